@@ -1,0 +1,18 @@
+//! The vocabulary of decoded transactions, shared by the decoder, the change log and the formats.
+//!
+//! The types that derive `Serialize` are stored in the change log, field by field in order.
+//! Changing one changes the log's format.
+
+mod event;
+mod row;
+mod schema;
+mod table;
+mod transaction;
+
+pub use event::{Change, Event, OldRow};
+pub use row::{Row, RowWriter, Value};
+pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
+pub use table::{
+    Actions, BaseType, Column, Generated, Listing, Publication, ReplicaIdentity, Table, TableKind,
+};
+pub use transaction::{Database, Origin, Outcome, Prepared, Transaction};

@@ -1,0 +1,116 @@
+//! A table's definition as of a change: all that a format needs, so that none asks the catalog.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::datum::{Name, TypeName};
+use crate::wal::Oid;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub oid: Oid,
+    pub schema: Name,
+    pub name: Name,
+    pub kind: TableKind,
+    pub replica_identity: ReplicaIdentity,
+    /// The columns that are not dropped, in order. A row has one value for each.
+    pub columns: Vec<Column>,
+    /// The partitioned table of which this is a partition.
+    pub parent: Option<Arc<Table>>,
+    /// The publications that name this very table.
+    pub listings: Vec<Listing>,
+    /// The publications that name its schema.
+    pub schema_listings: Vec<Oid>,
+    /// Every publication in the database.
+    pub publications: Vec<Publication>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TableKind {
+    Ordinary,
+    Partitioned,
+    MaterializedView,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReplicaIdentity {
+    Default,
+    Nothing,
+    Full,
+    Index,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    /// `attnum`, by which column lists and row filters refer to it.
+    pub number: i16,
+    pub name: Name,
+    pub type_oid: Oid,
+    pub type_modifier: i32,
+    pub type_name: TypeName,
+    /// The type under all domains: the column's own, if that is no domain.
+    pub base_type: BaseType,
+    /// Where the column's type is a domain, the type directly under it and that one's modifier.
+    pub domain_over: Option<(TypeName, i32)>,
+    pub not_null: bool,
+    pub has_default: bool,
+    pub generated: Option<Generated>,
+    /// Whether it is a key column of the index that serves as replica identity. Never so under
+    /// `REPLICA IDENTITY FULL`, which uses none.
+    pub in_identity_index: bool,
+    pub in_primary_key: bool,
+}
+
+/// A type by its own row in `pg_type`, where an array of `mood` is `_mood`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BaseType {
+    pub oid: Oid,
+    pub schema: Name,
+    pub name: Name,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Generated {
+    Stored,
+    /// Computed when read, so its value in a row is always NULL.
+    Virtual,
+}
+
+/// A row of `pg_publication`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publication {
+    pub oid: Oid,
+    pub name: Name,
+    pub all_tables: bool,
+    pub actions: Actions,
+    pub via_partition_root: bool,
+    /// `publish_generated_columns = stored`.
+    pub generated_columns: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Actions {
+    pub insert: bool,
+    pub update: bool,
+    pub delete: bool,
+    pub truncate: bool,
+}
+
+/// A row of `pg_publication_rel`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    pub publication: Oid,
+    /// The numbers of the listed columns.
+    pub columns: Option<Vec<i16>>,
+    /// The row filter, as the text of its `pg_node_tree`.
+    pub filter: Option<Vec<u8>>,
+}
+
+impl fmt::Display for Table {
+    /// For messages.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema, self.name)
+    }
+}

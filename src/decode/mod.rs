@@ -1,0 +1,1 @@
+//! WAL records to committed transactions.

@@ -1,0 +1,1 @@
+//! Committed transactions in the formats that consumers ask for.

@@ -1,0 +1,27 @@
+//! `tee` for PostgreSQL's write-ahead log.
+//!
+//! waltee is a program, and this library is its inside: [`main`] is the only public item. A
+//! module uses only those in the groups above it; `docs/architecture.md` follows a change
+//! through them.
+
+#![allow(dead_code, unused_imports)]
+
+mod datum;
+mod wal;
+mod wire;
+
+mod catalog;
+mod change;
+
+mod format;
+mod store;
+
+mod decode;
+
+mod serve;
+mod upstream;
+
+mod cli;
+mod source;
+
+pub use cli::main;

@@ -1,0 +1,5 @@
+//! The `waltee` program.
+
+fn main() -> std::process::ExitCode {
+    waltee::main()
+}

@@ -1,0 +1,1 @@
+//! The port on which waltee speaks as PostgreSQL.

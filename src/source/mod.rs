@@ -1,0 +1,1 @@
+//! One source: the wiring and supervision of its parts.

@@ -1,0 +1,1 @@
+//! Everything that waltee keeps on disk.

@@ -1,0 +1,93 @@
+//! The numbers by which PostgreSQL names things, each as a type of its own.
+
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+/// The identifier of a catalog object.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Oid(pub u32);
+
+impl Oid {
+    pub const INVALID: Self = Self(0);
+    /// Objects below this have the same OID in every cluster of a major.
+    pub const FIRST_GENERATED: Self = Self(10_000);
+    /// Objects from here on were made after `initdb`.
+    pub const FIRST_USER: Self = Self(16_384);
+
+    pub fn valid(self) -> Option<Self> {
+        (self != Self::INVALID).then_some(self)
+    }
+}
+
+/// A transaction identifier. It wraps around, so it has [`Xid::precedes`] in place of `Ord`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Xid(pub u32);
+
+impl Xid {
+    pub const INVALID: Self = Self(0);
+
+    /// Whether this is a real transaction, and not the invalid, bootstrap or frozen one.
+    pub fn is_normal(self) -> bool {
+        self.0 >= 3
+    }
+
+    /// Whether this was assigned before `other`. Both must be within 2^31 of each other, which
+    /// PostgreSQL guarantees for every xid that is not frozen.
+    pub fn precedes(self, other: Self) -> bool {
+        (self.0.wrapping_sub(other.0) as i32) < 0
+    }
+}
+
+/// A branch of a cluster's history. Each promotion starts a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Timeline(pub u32);
+
+/// The storage of one relation. Shared catalogs have no database.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RelFile {
+    pub tablespace: Oid,
+    pub database: Oid,
+    pub number: Oid,
+}
+
+/// Microseconds since 2000-01-01 00:00 UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Timestamp(pub i64);
+
+impl Timestamp {
+    const EPOCH: Duration = Duration::from_secs(946_684_800);
+
+    pub fn now() -> Self {
+        let elapsed = SystemTime::now().duration_since(UNIX_EPOCH + Self::EPOCH);
+        Self(elapsed.map_or(0, |elapsed| elapsed.as_micros() as i64))
+    }
+}
+
+impl fmt::Display for Oid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for Xid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for Timeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for RelFile {
+    /// As `pg_waldump` prints it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.tablespace, self.database, self.number)
+    }
+}

@@ -1,0 +1,5 @@
+//! PostgreSQL's frontend/backend protocol.
+
+mod error;
+
+pub use error::{SqlError, SqlState};
