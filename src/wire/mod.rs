@@ -1,5 +1,19 @@
-//! PostgreSQL's frontend/backend protocol.
+//! PostgreSQL's frontend/backend protocol. Only [`Connection`] does I/O.
 
+pub mod backend;
+mod command;
+mod connection;
 mod error;
+mod frame;
+pub mod scram;
+mod startup;
+mod streaming;
 
-pub use error::{SqlError, SqlState};
+pub use command::{Command, CommandOption};
+pub use connection::{Connection, Inbox, Outbox, Socket};
+pub use error::{ProtocolError, SqlError, SqlState};
+pub use frame::Frame;
+pub use startup::{CancelKey, Mode, Opening, Startup, parse_bool};
+pub use streaming::{
+    EpochXid, FromReceiver, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
+};

@@ -1,0 +1,201 @@
+//! The server's side of SCRAM-SHA-256 (RFC 5802 and 7677), with and without channel binding.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use bytes::Buf;
+use ring::{digest, hmac};
+use subtle::ConstantTimeEq;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+
+use super::ProtocolError;
+use super::frame::split_string;
+
+const PLAIN: &str = "SCRAM-SHA-256";
+const PLUS: &str = "SCRAM-SHA-256-PLUS";
+const MALFORMED: ProtocolError = ProtocolError::Malformed("SCRAM message");
+
+/// What the server knows of a password. It has no `Debug`, so that it cannot reach a log.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Verifier {
+    iterations: u32,
+    salt: String,
+    stored_key: [u8; 32],
+    server_key: [u8; 32],
+}
+
+impl Verifier {
+    /// From `rolpassword`, unless that is an MD5 hash.
+    pub fn parse(stored: &[u8]) -> Option<Self> {
+        let stored = str::from_utf8(stored)
+            .ok()?
+            .strip_prefix("SCRAM-SHA-256$")?;
+        let (cost, keys) = stored.split_once('$')?;
+        let (iterations, salt) = cost.split_once(':')?;
+        let (stored_key, server_key) = keys.split_once(':')?;
+        let key = |text| BASE64.decode(text).ok()?.try_into().ok();
+        Some(Self {
+            iterations: iterations.parse().ok()?,
+            salt: salt.to_owned(),
+            stored_key: key(stored_key)?,
+            server_key: key(server_key)?,
+        })
+    }
+
+    pub fn of_password(password: &[u8]) -> Option<Self> {
+        Self::parse(postgres_protocol::password::scram_sha_256(password).as_bytes())
+    }
+
+    /// One that no password matches, and that looks real to whoever lacks `secret`.
+    pub fn decoy(secret: &[u8], user: &[u8]) -> Self {
+        Self {
+            iterations: 4096,
+            salt: BASE64.encode(&sign(secret, user).as_ref()[..16]),
+            stored_key: [0; 32],
+            server_key: [0; 32],
+        }
+    }
+}
+
+/// An exchange in which the server has answered the client's first message.
+pub struct Exchange {
+    verifier: Verifier,
+    /// How the client's last message must begin: with the channel binding and the nonce.
+    expected: String,
+    client_first: String,
+    server_first: String,
+}
+
+impl Exchange {
+    /// The mechanisms to offer on a channel whose [`end_point`] is `binding`.
+    pub fn mechanisms(binding: Option<&[u8]>) -> &'static [&'static str] {
+        if binding.is_some() {
+            &[PLUS, PLAIN]
+        } else {
+            &[PLAIN]
+        }
+    }
+
+    /// Reads the body of a SASLInitialResponse. `nonce` must be fresh and unpredictable.
+    pub fn begin(
+        verifier: Verifier,
+        binding: Option<&[u8]>,
+        nonce: &[u8],
+        response: &[u8],
+    ) -> Result<Self, ProtocolError> {
+        let (mechanism, mut message) = split_string(response).ok_or(MALFORMED)?;
+        if message.try_get_u32()? as usize != message.len() {
+            return Err(MALFORMED);
+        }
+        let message = str::from_utf8(message).map_err(|_| MALFORMED)?;
+        let (flag, client_first) = message.split_once(",,").ok_or(MALFORMED)?;
+        let bound = match (str::from_utf8(mechanism), flag, binding) {
+            (Ok(PLUS), "p=tls-server-end-point", Some(binding)) => binding,
+            // "y" says that binding was not offered. If it was, someone removed the offer.
+            (Ok(PLAIN), "n", _) | (Ok(PLAIN), "y", None) => &[],
+            _ => return Err(ProtocolError::Malformed("choice of SCRAM channel binding")),
+        };
+        // The user is the one in the startup packet, whatever is named here.
+        let mut attributes = client_first.split(',');
+        let mut attribute = |key| attributes.next()?.strip_prefix(key);
+        let client_nonce = attribute("n=").and(attribute("r=")).ok_or(MALFORMED)?;
+
+        let nonce = format!("{client_nonce}{}", BASE64.encode(nonce));
+        let channel = BASE64.encode([flag.as_bytes(), b",,", bound].concat());
+        Ok(Self {
+            expected: format!("c={channel},r={nonce},"),
+            client_first: client_first.to_owned(),
+            server_first: format!("r={nonce},s={},i={}", verifier.salt, verifier.iterations),
+            verifier,
+        })
+    }
+
+    pub fn challenge(&self) -> &str {
+        &self.server_first
+    }
+
+    /// Reads the body of a SASLResponse. Gives the server's last message if the proof is right.
+    pub fn finish(self, response: &[u8]) -> Result<Option<String>, ProtocolError> {
+        let message = str::from_utf8(response).map_err(|_| MALFORMED)?;
+        if !message.starts_with(&self.expected) {
+            return Err(ProtocolError::Malformed("SCRAM nonce or channel binding"));
+        }
+        let (client_final, proof) = message.rsplit_once(",p=").ok_or(MALFORMED)?;
+        let proof = BASE64.decode(proof).map_err(|_| MALFORMED)?;
+        let mut client_key: [u8; 32] = proof.try_into().map_err(|_| MALFORMED)?;
+
+        let transcript = format!("{},{},{client_final}", self.client_first, self.server_first);
+        let mask = sign(&self.verifier.stored_key, transcript.as_bytes());
+        (client_key.iter_mut().zip(mask.as_ref())).for_each(|(byte, mask)| *byte ^= mask);
+        let stored_key = digest::digest(&digest::SHA256, &client_key);
+        let right: bool = stored_key.as_ref().ct_eq(&self.verifier.stored_key).into();
+        let signature = || sign(&self.verifier.server_key, transcript.as_bytes());
+        Ok(right.then(|| format!("v={}", BASE64.encode(signature()))))
+    }
+}
+
+/// The `tls-server-end-point` binding (RFC 5929) of a certificate in DER, if the algorithm of its
+/// signature names a hash.
+pub fn end_point(certificate: &[u8]) -> Option<Vec<u8>> {
+    let signature = Certificate::from_der(certificate)
+        .ok()?
+        .signature_algorithm()
+        .oid;
+    let hash = match signature.to_string().as_str() {
+        // RSA and ECDSA. SHA-256 also stands in for MD5 and SHA-1.
+        "1.2.840.113549.1.1.4" | "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" => &digest::SHA256,
+        "1.2.840.113549.1.1.11" | "1.2.840.10045.4.3.2" => &digest::SHA256,
+        "1.2.840.113549.1.1.12" | "1.2.840.10045.4.3.3" => &digest::SHA384,
+        "1.2.840.113549.1.1.13" | "1.2.840.10045.4.3.4" => &digest::SHA512,
+        _ => return None,
+    };
+    Some(digest::digest(hash, certificate).as_ref().to_vec())
+}
+
+fn sign(key: &[u8], data: &[u8]) -> hmac::Tag {
+    hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), data)
+}
+
+#[cfg(test)]
+mod tests {
+    use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
+
+    use super::*;
+
+    /// Whether rust-postgres's client gets in with the password "docket".
+    fn log_in(
+        verifier: &Verifier,
+        offered: Option<&[u8]>,
+        (mechanism, seen): (&str, ChannelBinding),
+    ) -> Result<bool, ProtocolError> {
+        let mut client = ScramSha256::new(b"docket", seen);
+        let size = (client.message().len() as u32).to_be_bytes();
+        let response = [mechanism.as_bytes(), &[0], &size, client.message()].concat();
+        let exchange = Exchange::begin(verifier.clone(), offered, b"nonce", &response)?;
+        client.update(exchange.challenge().as_bytes()).unwrap();
+        let last = exchange.finish(client.message())?;
+        Ok(last.is_some_and(|last| client.finish(last.as_bytes()).is_ok()))
+    }
+
+    #[test]
+    fn only_the_right_password_gets_in() {
+        let attempt = |verifier| log_in(&verifier, None, (PLAIN, ChannelBinding::unrequested()));
+        assert_eq!(attempt(Verifier::of_password(b"docket").unwrap()), Ok(true));
+        assert_eq!(
+            attempt(Verifier::of_password(b"Docket").unwrap()),
+            Ok(false)
+        );
+        assert_eq!(attempt(Verifier::decoy(b"secret", b"clerk")), Ok(false));
+    }
+
+    #[test]
+    fn channel_binding_notices_another_certificate_and_a_removed_offer() {
+        let verifier = Verifier::of_password(b"docket").unwrap();
+        let attempt = |choice| log_in(&verifier, Some(b"ours"), choice);
+        let bound = |to: &str| (PLUS, ChannelBinding::tls_server_end_point(to.into()));
+        assert_eq!(attempt(bound("ours")), Ok(true));
+        assert_eq!(attempt((PLAIN, ChannelBinding::unsupported())), Ok(true));
+        assert!(attempt(bound("theirs")).is_err());
+        assert!(attempt((PLAIN, ChannelBinding::unrequested())).is_err());
+    }
+}
