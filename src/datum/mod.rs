@@ -4,17 +4,31 @@
 //! `TimeZone = UTC`, `IntervalStyle = postgres`, `extra_float_digits = 1`, `bytea_output = hex`,
 //! `lc_monetary = C` and an empty `search_path`.
 
+mod array;
+mod container;
 mod encoding;
+mod float;
+mod input;
+mod jsonb;
 mod name;
+mod numeric;
 mod print;
+mod quote;
+mod scalar;
 mod stored;
+mod time;
 mod type_name;
+mod write;
 
+pub use array::array_elements;
 pub use encoding::Encoding;
 pub use name::Name;
-pub use print::{Context, Field, ObjectKind, ObjectNames, Scalar, Shape, Type};
+pub use print::{Context, Field, ObjectKind, ObjectNames, Shape, Type};
+pub use scalar::Scalar;
 pub use stored::{Fields, HeapTuple, Layout, Stored, ToastPointer};
+pub use time::timestamptz as write_timestamptz;
 pub use type_name::TypeName;
+pub use write::{hex as write_hex, json_string as write_json_string};
 
 /// Stored bytes are not a value of their type. It says what was wrong with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Encoding, Layout, Malformed, Name};
+use super::container::Container;
+use super::input::Input;
+use super::{Encoding, Layout, Malformed, Name, Scalar};
 use crate::wal::{Major, Oid};
 
 /// A type as the catalog described it at some LSN. A domain is its base type.
@@ -42,19 +44,6 @@ pub enum Field {
     },
 }
 
-/// A type without parts, known by its output function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scalar {
-    Text,
-}
-
-impl Scalar {
-    /// The type whose output function has this C symbol (`pg_proc.prosrc`).
-    pub fn with_output_function(symbol: &[u8]) -> Option<Self> {
-        (symbol == b"textout").then_some(Self::Text)
-    }
-}
-
 /// What printing needs to know beyond the type.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -89,8 +78,37 @@ pub enum ObjectKind {
 
 impl Type {
     /// Appends the text of `value`, which is unpacked and has no length header.
-    pub fn print(&self, value: &[u8], _: &Context, out: &mut Vec<u8>) -> Result<(), Malformed> {
-        out.extend_from_slice(value);
-        Ok(())
+    #[inline]
+    pub fn print(
+        &self,
+        value: &[u8],
+        context: &Context,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        self.print_within(0, value, context, out)
+    }
+
+    /// Prints a value that lies within `depth` containers.
+    #[inline]
+    pub(super) fn print_within(
+        &self,
+        depth: u8,
+        value: &[u8],
+        context: &Context,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let container = Container { context, depth };
+        match &self.shape {
+            Shape::Scalar(scalar) => scalar.print(value, context, out),
+            Shape::Enum(labels) => {
+                let label = labels.get(&Oid(Input(value).u32()?));
+                out.extend_from_slice(label.ok_or(Malformed("an enum value has no label"))?);
+                Ok(())
+            }
+            Shape::Array { element, delimiter } => container.array(element, *delimiter, value, out),
+            Shape::Composite(fields) => container.composite(fields, value, out),
+            Shape::Range(bound) => container.range(bound, value, out),
+            Shape::Multirange(bound) => container.multirange(bound, value, out),
+        }
     }
 }

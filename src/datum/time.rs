@@ -1,0 +1,172 @@
+//! Dates, times and intervals.
+
+use super::input::Input;
+use super::write::two_digits;
+use super::{Malformed, write};
+use crate::wal::{Major, Timestamp};
+
+const SECOND: u64 = 1_000_000;
+const HOUR: u64 = 3600 * SECOND;
+const DAY: i64 = 24 * HOUR as i64;
+
+pub fn date(days: i32, out: &mut Vec<u8>) {
+    match days {
+        i32::MIN => out.extend_from_slice(b"-infinity"),
+        i32::MAX => out.extend_from_slice(b"infinity"),
+        _ => {
+            let date = Date::from_days(days.into());
+            date.print(out);
+            date.print_era(out);
+        }
+    }
+}
+
+/// Prints a time of day, or the hours and less of an interval.
+pub fn time(micros: u64, out: &mut Vec<u8>) {
+    match micros / HOUR {
+        hours @ ..100 => out.extend_from_slice(&two_digits(hours as u32)),
+        hours => write::integer(hours, out),
+    }
+    let seconds = (micros % HOUR / SECOND) as u32;
+    let ([a, b], [c, d]) = (two_digits(seconds / 60), two_digits(seconds % 60));
+    out.extend_from_slice(&[b':', a, b, b':', c, d]);
+
+    let fraction = (micros % SECOND) as u32;
+    if fraction != 0 {
+        let [[a, b], [c, d], [e, f]] =
+            [fraction / 10_000, fraction / 100, fraction].map(two_digits);
+        out.extend_from_slice(&[b'.', a, b, c, d, e, f]);
+        while out.pop_if(|digit| *digit == b'0').is_some() {}
+    }
+}
+
+pub fn timetz(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    time(input.u64()?, out);
+    let seconds_west = input.i32()?;
+    out.push(if seconds_west > 0 { b'-' } else { b'+' });
+    let seconds = seconds_west.unsigned_abs();
+    write::padded((seconds / 3600).into(), 2, out);
+    for (left, part) in [(seconds % 3600, seconds / 60), (seconds % 60, seconds)] {
+        if left != 0 {
+            out.push(b':');
+            out.extend_from_slice(&two_digits(part % 60));
+        }
+    }
+    Ok(())
+}
+
+pub fn timestamp(time: Timestamp, out: &mut Vec<u8>) {
+    date_and_time(time, b"", out);
+}
+
+/// Appends `time` as a `timestamptz` prints in UTC: `2024-02-29 13:05:09.25+00`.
+pub fn timestamptz(time: Timestamp, out: &mut Vec<u8>) {
+    date_and_time(time, b"+00", out);
+}
+
+#[inline]
+fn date_and_time(Timestamp(micros): Timestamp, zone: &[u8], out: &mut Vec<u8>) {
+    match micros {
+        i64::MIN => out.extend_from_slice(b"-infinity"),
+        i64::MAX => out.extend_from_slice(b"infinity"),
+        _ => {
+            let date = Date::from_days(micros.div_euclid(DAY));
+            date.print(out);
+            out.push(b' ');
+            time(micros.rem_euclid(DAY) as u64, out);
+            out.extend_from_slice(zone);
+            date.print_era(out);
+        }
+    }
+}
+
+pub fn interval(mut input: Input, major: Major, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    let (micros, days, months) = (input.i64()?, input.i32()?, input.i32()?);
+    // Before 17 these two are ordinary values.
+    match (micros, days, months) {
+        (i64::MIN, i32::MIN, i32::MIN) if major >= Major::V17 => {
+            out.extend_from_slice(b"-infinity")
+        }
+        (i64::MAX, i32::MAX, i32::MAX) if major >= Major::V17 => out.extend_from_slice(b"infinity"),
+        _ => finite_interval(micros, days, months, out),
+    }
+    Ok(())
+}
+
+fn finite_interval(micros: i64, days: i32, months: i32, out: &mut Vec<u8>) {
+    // A part has a plus sign only if the part just before it is negative.
+    let mut was_negative = None;
+    let mut begin_part = |negative: bool, out: &mut Vec<u8>| {
+        out.extend_from_slice(match (was_negative.replace(negative), negative) {
+            (None, false) => b"",
+            (None, true) => b"-",
+            (Some(_), true) => b" -",
+            (Some(true), false) => b" +",
+            (Some(false), false) => b" ",
+        });
+    };
+    for (count, unit) in [
+        (months / 12, " year"),
+        (months % 12, " mon"),
+        (days, " day"),
+    ] {
+        if count != 0 {
+            begin_part(count < 0, out);
+            write::integer(count.unsigned_abs(), out);
+            out.extend_from_slice(unit.as_bytes());
+            if count != 1 {
+                out.push(b's');
+            }
+        }
+    }
+    if micros != 0 || (days, months) == (0, 0) {
+        begin_part(micros < 0, out);
+        time(micros.unsigned_abs(), out);
+    }
+}
+
+/// A day of the proleptic Gregorian calendar. Year 0 is 1 BC.
+struct Date {
+    year: i64,
+    month: u32,
+    day: u32,
+}
+
+impl Date {
+    /// The date that is `days` after 2000-01-01.
+    #[inline]
+    fn from_days(days: i64) -> Self {
+        const FOUR_CENTURIES: i64 = 146_097;
+        const FOUR_YEARS: u32 = 1461;
+        // Counted from 2000-03-01, a leap day is the last of its year, of its four years and of its
+        // four centuries, and the months' lengths repeat every five months, or 153 days.
+        let quarter_days = 4 * (days - 60) + 3;
+        let century = quarter_days.div_euclid(FOUR_CENTURIES);
+        let in_century = quarter_days.rem_euclid(FOUR_CENTURIES) as u32 | 3;
+        let fifths = in_century % FOUR_YEARS / 4 * 5 + 2;
+        let since_january = fifths / 153 + 2;
+        Self {
+            year: 2000 + 100 * century + i64::from(in_century / FOUR_YEARS + since_january / 12),
+            month: since_january % 12 + 1,
+            day: fifths % 153 / 5 + 1,
+        }
+    }
+
+    #[inline]
+    fn print(&self, out: &mut Vec<u8>) {
+        let year = self.year.max(1 - self.year) as u32;
+        if year > 9999 {
+            write::integer(year / 10_000, out);
+        }
+        let [[a, b], [c, d], [e, f], [g, h]] =
+            [year / 100, year, self.month, self.day].map(two_digits);
+        out.extend_from_slice(&[a, b, c, d, b'-', e, f, b'-', g, h]);
+    }
+
+    #[inline]
+    fn print_era(&self, out: &mut Vec<u8>) {
+        if self.year < 1 {
+            out.extend_from_slice(b" BC");
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Digits, lists and quotes, appended without `core::fmt`.
+
+use super::Malformed;
+
+/// PostgreSQL cannot allocate a longer text, so it prints none.
+const MAX_TEXT: usize = 0x3FFF_FFFF;
+
+pub const LOWER_HEX: &[u8; 16] = b"0123456789abcdef";
+pub const UPPER_HEX: &[u8; 16] = b"0123456789ABCDEF";
+
+#[inline]
+pub fn integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
+/// Appends `number` with leading zeros, up to `width` digits.
+#[inline]
+pub fn padded(number: u64, width: usize, out: &mut Vec<u8>) {
+    let mut buffer = itoa::Buffer::new();
+    let digits = buffer.format(number).as_bytes();
+    zeros(width.saturating_sub(digits.len()), out);
+    out.extend_from_slice(digits);
+}
+
+#[inline]
+pub fn zeros(count: usize, out: &mut Vec<u8>) {
+    out.resize(out.len() + count, b'0');
+}
+
+/// The last two decimal digits of `number`.
+#[inline]
+pub fn two_digits(number: u32) -> [u8; 2] {
+    [b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8]
+}
+
+/// Appends two lower-case hex digits for each byte.
+pub fn hex(bytes: &[u8], out: &mut Vec<u8>) {
+    hex_with(b'a', bytes, out);
+}
+
+/// As [`hex`], with `ten` as the first of the letters. Arithmetic in place of a table lets the
+/// compiler vectorize the loop.
+#[inline]
+pub fn hex_with(ten: u8, bytes: &[u8], out: &mut Vec<u8>) {
+    let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { ten - 10 };
+    let start = out.len();
+    out.resize(start + 2 * bytes.len(), 0);
+    for (pair, byte) in out[start..].as_chunks_mut().0.iter_mut().zip(bytes) {
+        *pair = [digit(byte >> 4), digit(byte & 0xF)];
+    }
+}
+
+/// Appends `number` in hex, without leading zeros.
+pub fn hex_number(number: u32, digits: &[u8; 16], out: &mut Vec<u8>) {
+    let places = (0..=(number | 1).ilog2() / 4).rev();
+    out.extend(places.map(|place| digits[(number >> (4 * place) & 0xF) as usize]));
+}
+
+/// Stops a text that has grown beyond any that PostgreSQL prints. A few stored bytes can stand
+/// for very many digits, and every level of nesting doubles the quotes.
+#[inline]
+pub fn check_length(length: usize) -> Result<(), Malformed> {
+    match length {
+        ..=MAX_TEXT => Ok(()),
+        _ => Err(Malformed("a value's text would be longer than 1 GB")),
+    }
+}
+
+/// Prints each item, with `separator` between them.
+#[inline]
+pub fn list<T>(
+    items: impl IntoIterator<Item = T>,
+    separator: &[u8],
+    out: &mut Vec<u8>,
+    mut print: impl FnMut(T, &mut Vec<u8>) -> Result<(), Malformed>,
+) -> Result<(), Malformed> {
+    let start = out.len();
+    for (index, item) in items.into_iter().enumerate() {
+        if index > 0 {
+            out.extend_from_slice(separator);
+        }
+        print(item, out)?;
+        check_length(out.len() - start)?;
+    }
+    Ok(())
+}
+
+/// Appends `text` as a JSON string, escaped as PostgreSQL does it.
+pub fn json_string(mut text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    while let Some(at) = text
+        .iter()
+        .position(|&b| matches!(b, ..b' ' | b'"' | b'\\'))
+    {
+        out.extend_from_slice(&text[..at]);
+        match text[at] {
+            0x08 => out.extend_from_slice(b"\\b"),
+            0x0C => out.extend_from_slice(b"\\f"),
+            b'\n' => out.extend_from_slice(b"\\n"),
+            b'\r' => out.extend_from_slice(b"\\r"),
+            b'\t' => out.extend_from_slice(b"\\t"),
+            byte @ (b'"' | b'\\') => out.extend_from_slice(&[b'\\', byte]),
+            byte => {
+                out.extend_from_slice(b"\\u00");
+                hex(&[byte], out);
+            }
+        }
+        text = &text[at + 1..];
+    }
+    out.extend_from_slice(text);
+    out.push(b'"');
+}
