@@ -1,0 +1,170 @@
+//! The data directory: one process at a time, and a subdirectory for each source.
+
+use std::collections::BTreeMap;
+use std::fs::{File, OpenOptions, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::disk::{self, At, Format};
+use crate::wal::Cluster;
+
+// A source's name has no dot, so it cannot collide with these.
+const LOCK_FILE: &str = "waltee.lock";
+const FORMAT_FILE: &str = "waltee.format";
+
+const LAYOUT: Format = Format {
+    name: "data-directory",
+    version: 1,
+};
+const PROFILE: Format = Format {
+    name: "profile",
+    version: 1,
+};
+
+/// The data directory. It is locked from the time that it exists until this is dropped.
+pub struct DataDir {
+    path: PathBuf,
+    lock: Option<File>,
+}
+
+impl DataDir {
+    /// Locks the directory if waltee has used it before. Nothing is written.
+    pub fn inspect(path: &Path) -> Result<Self> {
+        let mut dir = Self {
+            path: path.to_owned(),
+            lock: None,
+        };
+        let names = match disk::list(path) {
+            Err(error) if error.is_missing() => return Ok(dir),
+            Err(error) => bail!("{error}; the data directory must be one that this user owns"),
+            Ok(names) => names,
+        };
+        if LAYOUT.load::<()>(&path.join(FORMAT_FILE))?.is_some() {
+            dir.lock()?;
+        } else if let Some(name) = names.iter().find(|name| is_foreign(name)) {
+            bail!(
+                "{} is not a waltee data directory, and holds \"{name}\"; choose a new or empty directory",
+                path.display()
+            );
+        }
+        Ok(dir)
+    }
+
+    /// Creates and locks the directory, unless [`Self::inspect`] found it.
+    pub fn create(&mut self) -> Result<()> {
+        if self.lock.is_none() {
+            if let Err(error) = disk::create_dir(&self.path) {
+                bail!("{error}; choose a data directory where this user may write");
+            }
+            self.lock()?;
+            LAYOUT.save(&self.path.join(FORMAT_FILE), &())?;
+        }
+        Ok(())
+    }
+
+    pub fn source(&self, name: &str) -> SourceDir {
+        SourceDir(self.path.join(name))
+    }
+
+    fn lock(&mut self) -> Result<()> {
+        let path = self.path.join(LOCK_FILE);
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false).mode(0o600);
+        let file = match options.open(&path).at("open", &path) {
+            Ok(file) => file,
+            Err(error) => bail!("{error}; run waltee as the owner of the data directory"),
+        };
+        match file.try_lock() {
+            Ok(()) => self.lock = Some(file),
+            Err(TryLockError::WouldBlock) => bail!(
+                "the data directory {} is locked by another waltee; stop that one, or choose another directory",
+                self.path.display()
+            ),
+            Err(TryLockError::Error(cause)) => Err(cause).at("lock", &path)?,
+        }
+        Ok(())
+    }
+}
+
+/// Whether a name is more than a fresh file system or an interrupted [`DataDir::create`] leaves.
+fn is_foreign(name: &str) -> bool {
+    let name = name.strip_suffix(disk::TEMPORARY).unwrap_or(name);
+    ![LOCK_FILE, FORMAT_FILE, "lost+found"].contains(&name)
+}
+
+/// The directory of one source. Each part creates its own subdirectory.
+#[derive(Clone, Debug)]
+pub struct SourceDir(PathBuf);
+
+impl SourceDir {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn wal(&self) -> PathBuf {
+        self.0.join("wal")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.0.join("log")
+    }
+
+    pub fn slots(&self) -> PathBuf {
+        self.0.join("slots")
+    }
+
+    pub fn spill(&self) -> PathBuf {
+        self.0.join("spill")
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.0.join("checkpoints")
+    }
+
+    /// The cluster that this directory belongs to, once it belongs to one.
+    pub fn profile(&self) -> disk::Result<Option<Profile>> {
+        PROFILE.load(&self.0.join("profile"))
+    }
+
+    pub fn save_profile(&self, profile: &Profile) -> disk::Result<()> {
+        disk::create_dir(&self.0)?;
+        PROFILE.save(&self.0.join("profile"), profile)
+    }
+}
+
+/// What the primary last said of itself, kept so that the port can answer while it is away.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    pub cluster: Cluster,
+    /// As `SHOW` prints them: `server_version`, `server_version_num`, `server_encoding`,
+    /// `data_directory_mode`, `wal_segment_size`, `wal_block_size`, `wal_level`, `TimeZone`.
+    pub settings: BTreeMap<String, String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inspecting_writes_nothing_and_creating_locks() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("data");
+        let mut first = DataDir::inspect(&path).unwrap();
+        assert!(!path.exists());
+        first.create().unwrap();
+        let refusal = DataDir::inspect(&path).err().unwrap().to_string();
+        assert!(refusal.contains("locked by another waltee"), "{refusal}");
+    }
+
+    #[test]
+    fn a_directory_with_other_files_is_left_alone() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::write(root.path().join("PG_VERSION"), "18\n").unwrap();
+        let refusal = DataDir::inspect(root.path()).err().unwrap().to_string();
+        assert!(refusal.contains("holds \"PG_VERSION\""), "{refusal}");
+        assert_eq!(disk::list(root.path()).unwrap(), ["PG_VERSION"]);
+    }
+}

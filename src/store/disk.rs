@@ -1,0 +1,312 @@
+//! Files that are private, durable and checked.
+//!
+//! A failed write may be tried again, and [`patiently`] does so while the disk is full. A failed
+//! sync may not: the kernel can drop the dirty pages and report success the next time. Its error
+//! is therefore never [`Error::is_full`], and whoever gets it stops writing for good.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+
+/// What [`replace`] appends to a name while it writes. Such a file is left over from a crash.
+pub const TEMPORARY: &str = ".tmp";
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error("cannot sync {}: {cause}; check the disk, then restart waltee", path.display())]
+    Sync { path: PathBuf, cause: io::Error },
+    #[error("{} is damaged at offset {offset}: {problem}", path.display())]
+    Damaged {
+        path: PathBuf,
+        offset: u64,
+        problem: String,
+    },
+    #[error(
+        "{} has format version {found}, and this waltee reads version {known}; run the waltee that wrote it, or a later one",
+        path.display()
+    )]
+    Version {
+        path: PathBuf,
+        found: u32,
+        known: u32,
+    },
+}
+
+impl Error {
+    pub fn damaged(path: &Path, offset: u64, problem: impl Into<String>) -> Self {
+        Self::Damaged {
+            path: path.to_owned(),
+            offset,
+            problem: problem.into(),
+        }
+    }
+
+    /// Whether the same write can succeed once there is room.
+    pub fn is_full(&self) -> bool {
+        matches!(
+            self.kind(),
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+        )
+    }
+
+    pub fn is_missing(&self) -> bool {
+        self.kind() == Some(ErrorKind::NotFound)
+    }
+
+    fn kind(&self) -> Option<ErrorKind> {
+        match self {
+            Self::Io { cause, .. } => Some(cause.kind()),
+            _ => None,
+        }
+    }
+}
+
+/// Names the file in an I/O error: `file.read_exact(..).at("read", &path)?`.
+pub trait At<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::Io {
+            action,
+            path: path.to_owned(),
+            cause,
+        })
+    }
+}
+
+/// A kind of small file that is written whole: the line `waltee NAME VERSION`, a value in
+/// postcard's encoding, and the CRC-32C of both.
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub name: &'static str,
+    pub version: u32,
+}
+
+impl Format {
+    /// Replaces the file at `path`, atomically and durably.
+    pub fn save(self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let header = format!("waltee {} {}\n", self.name, self.version).into_bytes();
+        let encoded = postcard::to_extend(value, header).map_err(io::Error::other);
+        let mut bytes = encoded.at("encode", path)?;
+        bytes.extend(crc32c::crc32c(&bytes).to_le_bytes());
+        replace(path, &bytes)
+    }
+
+    /// The value in the file at `path`, or `None` if there is no such file.
+    pub fn load<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>> {
+        let bytes = match fs::read(path).at("read", path) {
+            Err(error) if error.is_missing() => return Ok(None),
+            other => other?,
+        };
+        let foreign = || Error::damaged(path, 0, format!("it is not a waltee {} file", self.name));
+        let (checked, checksum) = bytes.split_last_chunk::<4>().ok_or_else(foreign)?;
+        let (found, body) = self.split_header(checked).ok_or_else(foreign)?;
+        if found != self.version {
+            let (path, known) = (path.to_owned(), self.version);
+            return Err(Error::Version { path, found, known });
+        }
+        let offset = (checked.len() - body.len()) as u64;
+        if crc32c::crc32c(checked) != u32::from_le_bytes(*checksum) {
+            let problem = format!("the next {} bytes fail their checksum", body.len());
+            return Err(Error::damaged(path, offset, problem));
+        }
+        postcard::from_bytes(body)
+            .map(Some)
+            .map_err(|error| Error::damaged(path, offset, error.to_string()))
+    }
+
+    fn split_header(self, bytes: &[u8]) -> Option<(u32, &[u8])> {
+        let rest = bytes.strip_prefix(format!("waltee {} ", self.name).as_bytes())?;
+        let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
+        Some((str::from_utf8(version).ok()?.parse().ok()?, rest.get(1..)?))
+    }
+}
+
+/// Creates a directory and its missing parents, each for its owner only, durably.
+pub fn create_dir(path: &Path) -> Result<()> {
+    let absent = |dir: &&Path| !dir.as_os_str().is_empty() && !dir.is_dir();
+    let missing: Vec<_> = path.ancestors().take_while(absent).collect();
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    created.at("create directory", path)?;
+    missing.iter().try_for_each(|dir| sync_dir(parent(dir)))
+}
+
+/// Creates or empties a file, for its owner only. Its name is durable after [`sync_dir`].
+pub fn create(path: &Path) -> Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).truncate(true);
+    options.mode(0o600).open(path).at("create", path)
+}
+
+/// Opens an existing file for reading and writing.
+pub fn open(path: &Path) -> Result<File> {
+    let opened = OpenOptions::new().read(true).write(true).open(path);
+    opened.at("open", path)
+}
+
+/// Makes `bytes` the content of `path`. A crash leaves the old content or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let temporary = with_suffix(path, TEMPORARY);
+    let mut file = create(&temporary)?;
+    if let Err(error) = file.write_all(bytes).at("write", &temporary) {
+        remove(&temporary)?;
+        return Err(error);
+    }
+    sync(&file, &temporary)?;
+    rename(&temporary, path)
+}
+
+/// Renames a file within its directory, durably.
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).at("rename", from)?;
+    sync_dir(parent(to))
+}
+
+/// Removes a file if it exists. That is durable after [`sync_dir`].
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path).at("remove", path) {
+        Err(error) if error.is_missing() => Ok(()),
+        other => other,
+    }
+}
+
+/// Makes a file's content and length durable.
+pub fn sync(file: &File, path: &Path) -> Result<()> {
+    file.sync_data().map_err(|cause| sync_failed(path, cause))
+}
+
+/// Makes the names in a directory durable.
+pub fn sync_dir(path: &Path) -> Result<()> {
+    let directory = File::open(path).at("open", path)?;
+    let synced = directory.sync_all();
+    synced.map_err(|cause| sync_failed(path, cause))
+}
+
+/// The names in a directory, sorted. waltee writes none that is not UTF-8, so those are left out.
+pub fn list(path: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(path).at("list", path)? {
+        names.extend(entry.at("list", path)?.file_name().into_string().ok());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// Runs `write` again and again while the disk is full, until `stop`. It must be safe to repeat,
+/// as `write_all_at` is.
+pub fn patiently<T>(stop: &CancellationToken, mut write: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut waited = false;
+    loop {
+        match write() {
+            Err(error) if error.is_full() && !stop.is_cancelled() => {
+                if !std::mem::replace(&mut waited, true) {
+                    tracing::error!("{error}; free some space, and waltee goes on by itself");
+                }
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            Ok(value) if waited => {
+                tracing::info!("the disk has room again");
+                return Ok(value);
+            }
+            other => return other,
+        }
+    }
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+fn sync_failed(path: &Path, cause: io::Error) -> Error {
+    let path = path.to_owned();
+    Error::Sync { path, cause }
+}
+
+fn parent(path: &Path) -> &Path {
+    let named = path.parent().filter(|dir| !dir.as_os_str().is_empty());
+    named.unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    const DOCKET: Format = Format {
+        name: "docket",
+        version: 1,
+    };
+
+    #[test]
+    fn a_saved_value_is_private_and_reads_back() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = root.path().join("a/b");
+        create_dir(&dir).unwrap();
+        let path = dir.join("docket");
+        assert_eq!(DOCKET.load::<String>(&path).unwrap(), None);
+        DOCKET.save(&path, &"2024CF000117").unwrap();
+        let loaded = DOCKET.load::<String>(&path).unwrap();
+        assert_eq!(loaded.as_deref(), Some("2024CF000117"));
+        let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        assert_eq!((mode(&dir), mode(&path)), (0o700, 0o600));
+        assert_eq!(list(&dir).unwrap(), ["docket"]);
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_is_noticed() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("docket");
+        DOCKET.save(&path, &"2024CF000117").unwrap();
+        let good = fs::read(&path).unwrap();
+        for bit in 0..good.len() * 8 {
+            let mut flipped = good.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            for bad in [&flipped[..], &good[..bit / 8]] {
+                fs::write(&path, bad).unwrap();
+                let error = DOCKET.load::<String>(&path).unwrap_err();
+                assert!(error.to_string().contains("docket"), "{error}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_later_version_is_refused_as_such() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("docket");
+        let version = 2;
+        Format { version, ..DOCKET }.save(&path, &7).unwrap();
+        let error = DOCKET.load::<i32>(&path).unwrap_err();
+        assert!(matches!(error, Error::Version { found: 2, .. }), "{error}");
+    }
+
+    #[test]
+    fn only_a_full_disk_is_waited_out() {
+        let stop = CancellationToken::new();
+        let mut outcomes = [ErrorKind::StorageFull, ErrorKind::Other].into_iter();
+        let write = || Err::<(), _>(outcomes.next().unwrap().into()).at("write", Path::new("f"));
+        assert_eq!(
+            patiently(&stop, write).unwrap_err().kind(),
+            Some(ErrorKind::Other)
+        );
+        assert!(!sync_failed(Path::new("f"), ErrorKind::StorageFull.into()).is_full());
+    }
+}

@@ -1,0 +1,246 @@
+//! The spool: the primary's WAL, byte for byte, as ordinary segment and history files.
+//!
+//! One [`SpoolWriter`] appends, and each [`SpoolReader`] follows at its own pace. A segment's name
+//! ends in `.partial` until it is complete and synced, so a restart checks only those. The spool
+//! is one line of WAL, that of the current timeline's history; the files of abandoned branches
+//! stay until they are trimmed, and are never read.
+
+mod backfill;
+mod history;
+mod reader;
+mod recovery;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::disk::{self, Format};
+use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
+
+pub use backfill::Backfill;
+pub use history::{History, Switch};
+pub use reader::{Follow, ReadError, SpoolReader};
+pub use writer::SpoolWriter;
+
+const PARTIAL: &str = ".partial";
+const MANIFEST_FILE: &str = "manifest";
+/// Its version is also that of the segment and history files beside it.
+const MANIFEST: Format = Format {
+    name: "spool",
+    version: 1,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    cluster: Cluster,
+    timeline: Timeline,
+}
+
+/// How far the spool reaches. Positions go back only when `timeline` changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    /// The primary's timeline. The positions lie in its history, perhaps still on an ancestor.
+    pub timeline: Timeline,
+    /// What can be read. Standbys follow this: the primary has synced it already.
+    pub written: Lsn,
+    /// What survives a power cut.
+    pub flushed: Lsn,
+    /// What may be acknowledged and emitted: `flushed`, or less if [`Spool::hold`] is in force.
+    pub settled: Lsn,
+}
+
+/// A shared handle on one source's spool.
+#[derive(Clone)]
+pub struct Spool(Arc<Shared>);
+
+struct Shared {
+    dir: PathBuf,
+    cluster: Cluster,
+    state: Mutex<State>,
+    /// Tell of a new head: the one to threads, the other to tasks.
+    moved: Condvar,
+    head: watch::Sender<Head>,
+    /// Held while files at the old end come or go.
+    old_end: Mutex<()>,
+}
+
+struct State {
+    head: Head,
+    start: Lsn,
+    hold: Lsn,
+    /// The history of `head.timeline`.
+    history: History,
+    known: BTreeMap<Timeline, History>,
+}
+
+impl Spool {
+    pub fn cluster(&self) -> Cluster {
+        self.0.cluster
+    }
+
+    pub fn head(&self) -> Head {
+        *self.0.head.borrow()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Head> {
+        self.0.head.subscribe()
+    }
+
+    /// The oldest position kept. It is the start of a segment.
+    pub fn start(&self) -> Lsn {
+        self.state().start
+    }
+
+    /// The bytes of WAL kept.
+    pub fn size(&self) -> u64 {
+        let state = self.state();
+        state.head.written.since(state.start)
+    }
+
+    /// The history of the current timeline.
+    pub fn history(&self) -> History {
+        self.state().history.clone()
+    }
+
+    /// The history of any timeline that the spool has heard of.
+    pub fn history_of(&self, timeline: Timeline) -> Option<History> {
+        self.state().known.get(&timeline).cloned()
+    }
+
+    /// Where the WAL of `timeline` stops being the spool's. `None` for the current timeline.
+    pub fn fork_from(&self, timeline: Timeline) -> Option<Lsn> {
+        self.state().fork_from(timeline)
+    }
+
+    /// A reader at `from`, for someone who knows the WAL before it as that of `timeline`.
+    pub fn reader(&self, timeline: Timeline, from: Lsn, follow: Follow) -> SpoolReader {
+        SpoolReader::new(self.clone(), timeline, from, follow)
+    }
+
+    /// The file and offset that hold `lsn`, for a report of damage.
+    pub fn locate(&self, lsn: Lsn) -> (PathBuf, u64) {
+        let path = self.segment_path(&self.history(), lsn);
+        let partial = disk::with_suffix(&path, PARTIAL);
+        let path = if partial.exists() { partial } else { path };
+        (path, self.segment_size().offset(lsn))
+    }
+
+    /// Keeps [`Head::settled`] from passing `limit`.
+    pub fn hold(&self, limit: Lsn) {
+        self.update(|state| state.hold = limit);
+    }
+
+    /// Removes the segments that end at or before `before`. The last complete one always stays:
+    /// a restart finds the spool's end by it. Trimming needs no free space.
+    pub fn trim(&self, before: Lsn) -> disk::Result<()> {
+        let _old_end = lock(&self.0.old_end);
+        let size = self.segment_size();
+        let start = {
+            let mut state = self.state();
+            let last_complete = Lsn(state.head.flushed.0.saturating_sub(size.bytes()));
+            let start = size.floor(before.min(last_complete));
+            if start <= state.start {
+                return Ok(());
+            }
+            state.start = start;
+            start
+        };
+        let mut old = segments(&self.0.dir, size)?;
+        old.retain(|segment| segment.start < start);
+        old.iter().try_for_each(|it| disk::remove(&it.path))?;
+        disk::sync_dir(&self.0.dir)
+    }
+
+    /// Keeps a history file, for standbys to fetch.
+    pub fn remember(&self, history: &History) -> disk::Result<()> {
+        let timeline = history.timeline();
+        if !history.file().is_empty() {
+            let path = self.0.dir.join(History::file_name(timeline));
+            disk::replace(&path, history.file())?;
+        }
+        self.state().known.insert(timeline, history.clone());
+        Ok(())
+    }
+
+    fn segment_size(&self) -> SegmentSize {
+        self.0.cluster.segment_size
+    }
+
+    /// The complete segment that holds `lsn`. A new timeline's first segment repeats what came
+    /// before the switch, so the timeline of a segment's last byte has all of it.
+    fn segment_path(&self, history: &History, lsn: Lsn) -> PathBuf {
+        let size = self.segment_size();
+        let timeline = history.timeline_at(size.floor(lsn) + (size.bytes() - 1));
+        self.0.dir.join(size.file_name(timeline, lsn))
+    }
+
+    /// Whether `segment` is part of the line of WAL that `history` describes.
+    fn holds(&self, history: &History, segment: &SegmentFile) -> bool {
+        segment.path.with_extension("") == self.segment_path(history, segment.start)
+    }
+
+    fn save_manifest(&self, timeline: Timeline) -> disk::Result<()> {
+        let cluster = self.0.cluster;
+        let path = self.0.dir.join(MANIFEST_FILE);
+        MANIFEST.save(&path, &Manifest { cluster, timeline })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.state)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state();
+        let before = state.head;
+        change(&mut state);
+        state.head.settled = state.head.flushed.min(state.hold);
+        if state.head != before {
+            self.0.head.send_replace(state.head);
+        }
+        drop(state);
+        self.0.moved.notify_all();
+    }
+}
+
+impl State {
+    fn fork_from(&self, timeline: Timeline) -> Option<Lsn> {
+        match self.known.get(&timeline) {
+            Some(other) => self.history.fork_from(other),
+            None if timeline == self.head.timeline => None,
+            None => Some(self.history.end_of(timeline).map_or(Lsn::ZERO, |it| it.at)),
+        }
+    }
+}
+
+struct SegmentFile {
+    start: Lsn,
+    path: PathBuf,
+    partial: bool,
+}
+
+/// The segment files of all timelines, oldest position first.
+fn segments(dir: &Path, size: SegmentSize) -> disk::Result<Vec<SegmentFile>> {
+    let parse = |name: String| {
+        let stem = name.strip_suffix(PARTIAL);
+        let (_, start) = size.parse_file_name(stem.unwrap_or(&name))?;
+        Some(SegmentFile {
+            start,
+            partial: stem.is_some(),
+            path: dir.join(name),
+        })
+    };
+    let mut segments: Vec<_> = disk::list(dir)?.into_iter().filter_map(parse).collect();
+    segments.sort_by_key(|segment| segment.start);
+    Ok(segments)
+}
+
+/// No update under these locks can be left half done, so a panic elsewhere does not spoil them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,148 @@
+//! Reading the spool in order.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use super::{Head, History, PARTIAL, Spool};
+use crate::store::disk::{self, At};
+use crate::wal::{Lsn, Timeline};
+
+/// Which position of the [`Head`] a reader stays behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Follow {
+    Written,
+    Flushed,
+    Settled,
+}
+
+impl Follow {
+    fn limit(self, head: Head) -> Lsn {
+        match self {
+            Self::Written => head.written,
+            Self::Flushed => head.flushed,
+            Self::Settled => head.settled,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the WAL at {wanted} is no longer in the spool, which starts at {start}")]
+    Trimmed { wanted: Lsn, start: Lsn },
+    /// What the reader has read from `at` on is no longer part of the cluster's history.
+    #[error("timeline {timeline} forked at {at}, before WAL that was already read")]
+    Forked { timeline: Timeline, at: Lsn },
+    #[error(transparent)]
+    Disk(#[from] disk::Error),
+}
+
+/// A cursor on the spool. Its calls block, and it crosses timeline switches by itself.
+pub struct SpoolReader {
+    spool: Spool,
+    follow: Follow,
+    timeline: Timeline,
+    position: Lsn,
+    segment: Option<OpenSegment>,
+}
+
+struct OpenSegment {
+    start: Lsn,
+    file: File,
+    path: PathBuf,
+}
+
+impl SpoolReader {
+    pub(super) fn new(spool: Spool, timeline: Timeline, position: Lsn, follow: Follow) -> Self {
+        Self {
+            spool,
+            follow,
+            timeline,
+            position,
+            segment: None,
+        }
+    }
+
+    /// The position of the next byte.
+    pub fn position(&self) -> Lsn {
+        self.position
+    }
+
+    /// The timeline in whose history all that was read lies.
+    pub fn timeline(&self) -> Timeline {
+        self.timeline
+    }
+
+    /// Fills as much of `buffer` as there is WAL for in one segment. Zero means none yet.
+    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ReadError> {
+        let (head, start, history) = {
+            let state = self.spool.state();
+            let timeline = state.head.timeline;
+            if timeline != self.timeline {
+                let fork = state.fork_from(self.timeline);
+                if let Some(at) = fork.filter(|&at| at < self.position) {
+                    return Err(ReadError::Forked { timeline, at });
+                }
+                (self.timeline, self.segment) = (timeline, None);
+            }
+            (state.head, state.start, state.history.clone())
+        };
+        let wanted = self.position;
+        if wanted < start {
+            return Err(ReadError::Trimmed { wanted, start });
+        }
+        let size = self.spool.segment_size();
+        let offset = size.offset(wanted);
+        let available = self.follow.limit(head).since(wanted);
+        let length = available
+            .min(size.bytes() - offset)
+            .min(buffer.len() as u64) as usize;
+        if length == 0 {
+            return Ok(0);
+        }
+        let segment = match self.segment.take() {
+            Some(open) if open.start == size.floor(wanted) => open,
+            _ => self.open(&history)?,
+        };
+        let OpenSegment { file, path, .. } = self.segment.insert(segment);
+        match file.read_exact_at(&mut buffer[..length], offset) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                let end = file.metadata().at("read", path)?.len();
+                Err(disk::Error::damaged(path, end, "the segment is cut short"))?
+            }
+            other => other.at("read", path)?,
+        }
+        self.position += length as u64;
+        Ok(length)
+    }
+
+    /// Blocks until [`Self::read`] has something to tell or `timeout` passes, and says which.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let moved = &self.spool.0.moved;
+        let waited = moved.wait_timeout_while(self.spool.state(), timeout, |state| {
+            state.head.timeline == self.timeline && self.follow.limit(state.head) <= self.position
+        });
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    fn open(&self, history: &History) -> Result<OpenSegment, ReadError> {
+        let wanted = self.position;
+        let complete = self.spool.segment_path(history, wanted);
+        let partial = disk::with_suffix(&complete, PARTIAL);
+        // In this order, a rename between the two attempts cannot hide the file.
+        let opened = match File::open(&partial) {
+            Ok(file) => Ok((file, partial)),
+            Err(_) => (File::open(&complete).at("open", &complete)).map(|file| (file, complete)),
+        };
+        let start = self.spool.start();
+        if wanted < start {
+            return Err(ReadError::Trimmed { wanted, start });
+        }
+        let (file, path) = opened?;
+        let start = self.spool.segment_size().floor(wanted);
+        Ok(OpenSegment { start, file, path })
+    }
+}

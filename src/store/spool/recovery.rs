@@ -1,0 +1,158 @@
+//! Creating a spool, and opening one after a stop or a crash.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+
+use super::{
+    Head, History, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, SegmentFile, Shared, Spool, State,
+    segments,
+};
+use crate::store::disk::{self, At};
+use crate::wal::{Cluster, Lsn, Timeline};
+
+impl Spool {
+    /// Whether `dir` holds a spool.
+    pub fn exists(dir: &Path) -> bool {
+        dir.join(MANIFEST_FILE).exists()
+    }
+
+    /// Creates an empty spool that begins with the segment of `start`.
+    pub fn create(
+        dir: &Path,
+        cluster: Cluster,
+        history: &History,
+        start: Lsn,
+    ) -> disk::Result<Self> {
+        disk::create_dir(dir)?;
+        // An earlier attempt may have got as far as its empty first segment.
+        for segment in segments(dir, cluster.segment_size)? {
+            if fs::metadata(&segment.path).at("read", &segment.path)?.len() > 0 {
+                let problem = "it is missing, though WAL lies beside it";
+                return Err(disk::Error::damaged(&dir.join(MANIFEST_FILE), 0, problem));
+            }
+            disk::remove(&segment.path)?;
+        }
+        let spool = Self::new(dir, cluster, history.clone(), BTreeMap::new());
+        let start = cluster.segment_size.floor(start);
+        disk::create(&disk::with_suffix(
+            &spool.segment_path(history, start),
+            PARTIAL,
+        ))?;
+        spool.remember(history)?;
+        spool.save_manifest(history.timeline())?;
+        spool.set_extent(start, start);
+        Ok(spool)
+    }
+
+    /// Opens the spool in `dir`, and cuts off a torn tail.
+    pub fn open(dir: &Path) -> disk::Result<Self> {
+        let path = dir.join(MANIFEST_FILE);
+        let missing = || disk::Error::damaged(&path, 0, "it is missing");
+        let Manifest { cluster, timeline } = MANIFEST.load(&path)?.ok_or_else(missing)?;
+        let known = read_histories(dir)?;
+        let history = match known.get(&timeline) {
+            Some(history) => history.clone(),
+            None if timeline == Timeline(1) => History::root(timeline),
+            None => {
+                let path = dir.join(History::file_name(timeline));
+                let problem = "it is missing; copy it from the primary's pg_wal";
+                return Err(disk::Error::damaged(&path, 0, problem));
+            }
+        };
+        let spool = Self::new(dir, cluster, history.clone(), known);
+        let mut files = segments(dir, cluster.segment_size)?;
+        files.retain(|file| spool.holds(&history, file));
+        let (Some(first), Some(last)) = (files.first(), files.last()) else {
+            let problem = "all its WAL segments are missing";
+            return Err(disk::Error::damaged(dir, 0, problem));
+        };
+        let complete = files.iter().rposition(|file| !file.partial);
+        let end = match &files[complete.map_or(0, |index| index + 1)..] {
+            [] => last.start + cluster.segment_size.bytes(),
+            tail => spool.repair(first.start, tail)?,
+        };
+        for name in disk::list(dir)? {
+            if name.ends_with(disk::TEMPORARY) {
+                disk::remove(&dir.join(name))?;
+            }
+        }
+        disk::sync_dir(dir)?;
+        spool.set_extent(first.start, end);
+        Ok(spool)
+    }
+
+    /// Keeps as much of the partial segments as is valid, and returns where that ends.
+    fn repair(&self, start: Lsn, tail: &[SegmentFile]) -> disk::Result<Lsn> {
+        let size = self.segment_size();
+        let end = tail[0].start.max(start);
+        for segment in tail {
+            let kept = end.since(segment.start).min(size.bytes());
+            if segment.start > end {
+                disk::remove(&segment.path)?;
+                continue;
+            }
+            let file = disk::open(&segment.path)?;
+            file.set_len(kept).at("truncate", &segment.path)?;
+            disk::sync(&file, &segment.path)?;
+            if kept == size.bytes() {
+                disk::rename(&segment.path, &segment.path.with_extension(""))?;
+            }
+        }
+        Ok(end)
+    }
+
+    fn new(
+        dir: &Path,
+        cluster: Cluster,
+        history: History,
+        known: BTreeMap<Timeline, History>,
+    ) -> Self {
+        let head = Head {
+            timeline: history.timeline(),
+            written: Lsn::ZERO,
+            flushed: Lsn::ZERO,
+            settled: Lsn::ZERO,
+        };
+        let state = State {
+            head,
+            start: Lsn::ZERO,
+            hold: Lsn::MAX,
+            history,
+            known,
+        };
+        Self(Arc::new(Shared {
+            dir: dir.to_owned(),
+            cluster,
+            state: Mutex::new(state),
+            moved: Default::default(),
+            head: watch::Sender::new(head),
+            old_end: Mutex::default(),
+        }))
+    }
+
+    fn set_extent(&self, start: Lsn, end: Lsn) {
+        self.update(|state| {
+            state.start = start;
+            (state.head.written, state.head.flushed) = (end, end);
+        });
+    }
+}
+
+fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, History>> {
+    let mut known = BTreeMap::new();
+    for name in disk::list(dir)? {
+        let number = name.strip_suffix(".history");
+        if let Some(number) = number.and_then(|it| u32::from_str_radix(it, 16).ok()) {
+            let path = dir.join(&name);
+            let file = fs::read(&path).at("read", &path)?;
+            let history = History::parse(Timeline(number), &file)
+                .map_err(|it| disk::Error::damaged(&path, it.offset as u64, it.to_string()))?;
+            known.insert(history.timeline(), history);
+        }
+    }
+    Ok(known)
+}

@@ -1,0 +1,319 @@
+//! Appending to the spool.
+//!
+//! One thread writes and another syncs, so that standbys never wait for a sync and each sync
+//! covers all that was written during the one before.
+//!
+//! The durability rule: [`Head::flushed`](super::Head) passes a byte only when that byte, its
+//! file's name and all WAL before it are synced; and it reaches a segment's end only when the
+//! segment has lost its `.partial` durably. So a restart never resumes in a segment earlier than
+//! that of an acknowledged position, which is the first one that the primary keeps.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc as thread_channel};
+use std::thread;
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::{History, PARTIAL, Spool, lock, segments};
+use crate::store::disk::{self, At, patiently};
+use crate::wal::Lsn;
+
+/// A walsender's message holds at most 128 KiB, so this bounds the queue at 4 MiB.
+const QUEUE_LENGTH: usize = 32;
+/// Messages are copied together into one write up to this size.
+const BATCH_BYTES: usize = 64 << 10;
+/// How far writing may run ahead of syncing, which bounds what a restart has to check.
+const UNSYNCED_BYTES: u64 = 128 << 20;
+
+/// The right to append to a spool.
+pub struct SpoolWriter {
+    commands: mpsc::Sender<Command>,
+    outcome: oneshot::Receiver<disk::Result<()>>,
+    end: Lsn,
+}
+
+enum Command {
+    Append(Bytes),
+    Switch(History, oneshot::Sender<Lsn>),
+}
+
+impl SpoolWriter {
+    /// Starts the threads. `stop` ends a wait for disk space.
+    pub fn start(spool: &Spool, stop: CancellationToken) -> anyhow::Result<Self> {
+        let (commands, queue) = mpsc::channel(QUEUE_LENGTH);
+        let (report, outcome) = oneshot::channel();
+        let (spool, end) = (spool.clone(), spool.head().written);
+        let span = tracing::Span::current();
+        let write = move || report.send(span.in_scope(|| write(&spool, queue, &stop)));
+        let thread = thread::Builder::new().name("spool-write".into());
+        thread.spawn(write).context("cannot start a thread")?;
+        Ok(Self {
+            commands,
+            outcome,
+            end,
+        })
+    }
+
+    /// The position of the next byte to append.
+    pub fn end(&self) -> Lsn {
+        self.end
+    }
+
+    /// Waits until the queue has room, then takes `wal` and appends it. If this is cancelled,
+    /// `wal` is untouched.
+    pub async fn append(&mut self, wal: &mut Bytes) -> anyhow::Result<()> {
+        if let Ok(room) = self.commands.reserve().await {
+            self.end += wal.len() as u64;
+            room.send(Command::Append(std::mem::take(wal)));
+            return Ok(());
+        }
+        Err(self.failure().await)
+    }
+
+    /// Makes `history` the spool's. What it holds beyond the point where that leaves the current
+    /// history is abandoned.
+    pub async fn switch(&mut self, history: History) -> anyhow::Result<()> {
+        let (done, end) = oneshot::channel();
+        let sent = self.commands.send(Command::Switch(history, done)).await;
+        match (sent, end.await) {
+            (Ok(()), Ok(end)) => self.end = end,
+            _ => return Err(self.failure().await),
+        }
+        Ok(())
+    }
+
+    /// Waits until writing has failed, which is final.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        if !self.outcome.is_terminated()
+            && let Ok(Err(error)) = (&mut self.outcome).await
+        {
+            return error.into();
+        }
+        anyhow!("the spool's writer has stopped; restart waltee")
+    }
+
+    /// Writes and syncs what is queued.
+    pub async fn close(self) -> anyhow::Result<()> {
+        drop(self.commands);
+        Ok(self.outcome.await??)
+    }
+}
+
+/// A segment that is being written.
+struct Segment {
+    file: File,
+    partial: PathBuf,
+    complete: PathBuf,
+    end: Lsn,
+}
+
+/// Runs both threads, anew for each timeline, so that a switch happens with nothing in flight.
+fn write(
+    spool: &Spool,
+    mut queue: mpsc::Receiver<Command>,
+    stop: &CancellationToken,
+) -> disk::Result<()> {
+    loop {
+        let (written, unsynced) = thread_channel::channel();
+        let span = tracing::Span::current();
+        let next = thread::scope(|scope| {
+            let thread = thread::Builder::new().name("spool-sync".into());
+            let syncer = thread.spawn_scoped(scope, move || {
+                span.in_scope(|| sync(spool, &unsynced, stop))
+            });
+            let syncer = syncer.at("start a thread for", &spool.0.dir)?;
+            let appender = Appender {
+                spool,
+                stop,
+                written,
+                syncer: &syncer,
+                segment: None,
+            };
+            let next = appender.run(&mut queue);
+            let synced = syncer.join();
+            synced.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            next
+        })?;
+        let Some((history, done)) = next else {
+            return Ok(());
+        };
+        let end = patiently(stop, || switch(spool, &history))?;
+        done.send(end).ok();
+    }
+}
+
+struct Appender<'a> {
+    spool: &'a Spool,
+    stop: &'a CancellationToken,
+    written: thread_channel::Sender<(Arc<Segment>, Lsn)>,
+    syncer: &'a thread::ScopedJoinHandle<'a, disk::Result<()>>,
+    segment: Option<Arc<Segment>>,
+}
+
+impl Appender<'_> {
+    /// Appends until a switch is asked for, the queue closes or the syncing thread fails.
+    fn run(
+        mut self,
+        queue: &mut mpsc::Receiver<Command>,
+    ) -> disk::Result<Option<(History, oneshot::Sender<Lsn>)>> {
+        let mut batch = Vec::new();
+        while !self.syncer.is_finished() {
+            let command = match queue.try_recv() {
+                Ok(command) => Some(command),
+                Err(_) => {
+                    self.drain(&mut batch)?;
+                    queue.blocking_recv()
+                }
+            };
+            match command {
+                Some(Command::Append(wal)) if batch.len() + wal.len() <= BATCH_BYTES => {
+                    batch.extend_from_slice(&wal);
+                }
+                Some(Command::Append(wal)) => {
+                    self.drain(&mut batch)?;
+                    self.append(&wal)?;
+                }
+                Some(Command::Switch(history, done)) => {
+                    self.drain(&mut batch)?;
+                    return Ok(Some((history, done)));
+                }
+                None => break,
+            }
+        }
+        Ok(None)
+    }
+
+    fn drain(&mut self, batch: &mut Vec<u8>) -> disk::Result<()> {
+        self.append(batch)?;
+        batch.clear();
+        Ok(())
+    }
+
+    fn append(&mut self, mut wal: &[u8]) -> disk::Result<()> {
+        while !wal.is_empty() {
+            let at = self.spool.head().written;
+            let segment = match self.segment.take() {
+                Some(segment) if at < segment.end => segment,
+                _ => Arc::new(patiently(self.stop, || self.open(at))?),
+            };
+            let (piece, rest) = wal.split_at(wal.len().min(segment.end.since(at) as usize));
+            let offset = self.spool.segment_size().offset(at);
+            patiently(self.stop, || {
+                let written = segment.file.write_all_at(piece, offset);
+                written.at("write", &segment.partial)
+            })?;
+            let end = at + piece.len() as u64;
+            self.spool.update(|state| state.head.written = end);
+            // If the syncing thread is gone, `run` notices.
+            self.written.send((segment.clone(), end)).ok();
+            (self.segment, wal) = (Some(segment), rest);
+        }
+        Ok(())
+    }
+
+    fn open(&self, at: Lsn) -> disk::Result<Segment> {
+        while at.since(self.spool.head().flushed) > UNSYNCED_BYTES && !self.syncer.is_finished() {
+            thread::sleep(std::time::Duration::from_millis(2));
+        }
+        let size = self.spool.segment_size();
+        let complete = self.spool.segment_path(&self.spool.history(), at);
+        let partial = disk::with_suffix(&complete, PARTIAL);
+        let file = match size.offset(at) {
+            0 => disk::create(&partial)?,
+            _ => disk::open(&partial)?,
+        };
+        Ok(Segment {
+            file,
+            partial,
+            complete,
+            end: size.floor(at) + size.bytes(),
+        })
+    }
+}
+
+fn sync(
+    spool: &Spool,
+    unsynced: &thread_channel::Receiver<(Arc<Segment>, Lsn)>,
+    stop: &CancellationToken,
+) -> disk::Result<()> {
+    let mut named = None;
+    while let Ok((segment, mut end)) = unsynced.recv() {
+        // Until a segment is full, every later message is about the same one.
+        while end < segment.end
+            && let Ok((_, later)) = unsynced.try_recv()
+        {
+            end = later;
+        }
+        disk::sync(&segment.file, &segment.partial)?;
+        if end == segment.end {
+            patiently(stop, || disk::rename(&segment.partial, &segment.complete))?;
+        } else if named.replace(segment.end) != Some(segment.end) {
+            disk::sync_dir(&spool.0.dir)?;
+        }
+        spool.update(|state| state.head.flushed = end);
+    }
+    Ok(())
+}
+
+/// Saving the manifest is what makes the switch, so a crash before that leaves the old timeline
+/// whole: no file that is touched until then is part of it.
+fn switch(spool: &Spool, history: &History) -> disk::Result<Lsn> {
+    let _old_end = lock(&spool.0.old_end);
+    let size = spool.segment_size();
+    let (old, written) = (spool.history(), spool.head().written);
+    let shared = history.fork_from(&old).unwrap_or(Lsn::MAX).min(written);
+    let first = size.floor(shared);
+    let end = if shared < spool.start() {
+        first
+    } else {
+        shared
+    };
+
+    // A history can lead back onto a branch that was abandoned.
+    for stale in segments(&spool.0.dir, size)? {
+        if spool.holds(history, &stale) && !spool.holds(&old, &stale) {
+            disk::remove(&stale.path)?;
+        }
+    }
+    let path = spool.segment_path(history, first);
+    if end < spool.start() || path != spool.segment_path(&old, first) {
+        copy_prefix(spool, end, &disk::with_suffix(&path, PARTIAL))?;
+    }
+    disk::sync_dir(&spool.0.dir)?;
+    spool.remember(history)?;
+    spool.save_manifest(history.timeline())?;
+    spool.update(|state| {
+        state.history = history.clone();
+        state.start = state.start.min(first);
+        state.head.timeline = history.timeline();
+        (state.head.written, state.head.flushed) = (end, end);
+        if state.hold != Lsn::MAX {
+            state.hold = state.hold.min(end);
+        }
+    });
+    Ok(end)
+}
+
+/// Starts a new timeline's segment as PostgreSQL does, with the WAL that precedes `end` in it.
+fn copy_prefix(spool: &Spool, end: Lsn, path: &Path) -> disk::Result<()> {
+    let mut file = disk::create(path)?;
+    let (old, length) = spool.locate(end);
+    if length > 0 {
+        let mut prefix = File::open(&old).at("open", &old)?.take(length);
+        let copied = io::copy(&mut prefix, &mut file).at("write", path)?;
+        if copied < length {
+            return Err(disk::Error::damaged(
+                &old,
+                copied,
+                "the segment is cut short",
+            ));
+        }
+    }
+    disk::sync(&file, path)
+}
