@@ -5,9 +5,11 @@
 //! `lc_monetary = C` and an empty `search_path`.
 
 mod array;
+mod charset;
 mod container;
 mod encoding;
 mod float;
+mod ident;
 mod input;
 mod jsonb;
 mod name;
@@ -21,7 +23,8 @@ mod type_name;
 mod write;
 
 pub use array::array_elements;
-pub use encoding::Encoding;
+pub use encoding::{Conversion, Encoding, EncodingError};
+pub use ident::{quote_identifier, quote_qualified};
 pub use name::Name;
 pub use print::{Context, Field, ObjectKind, ObjectNames, Shape, Type};
 pub use scalar::Scalar;
