@@ -1,0 +1,8 @@
+//! Scenarios that drive the `waltee` program against real PostgreSQL servers.
+//!
+//! They form one binary, so that the harness is built once. `docs/testing.md` is the guide.
+
+#[allow(dead_code, unused_imports)]
+mod support;
+
+mod harness;

@@ -1,0 +1,378 @@
+//! Throwaway PostgreSQL clusters.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{Seek, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use super::postgres::Server;
+use super::{Client, Endpoint, Installation, Lsn, MAJORS, Rows, run, wait_until};
+
+pub const OLDEST: u32 = MAJORS[0];
+pub const NEWEST: u32 = MAJORS[MAJORS.len() - 1];
+
+const SETTINGS: &[(&str, &str)] = &[
+    ("max_prepared_transactions", "16"),
+    ("max_replication_slots", "64"),
+    ("max_wal_senders", "16"),
+    ("wal_init_zero", "off"),
+    ("wal_receiver_status_interval", "1s"),
+    ("wal_retrieve_retry_interval", "100ms"),
+];
+
+/// The majors on which version-dependent tests run: `WALTEE_MAJORS`, or the oldest and newest.
+pub fn majors() -> Vec<u32> {
+    match std::env::var("WALTEE_MAJORS") {
+        Ok(list) => (list.split([' ', ',']).filter(|major| !major.is_empty()))
+            .map(|major| major.parse().expect("WALTEE_MAJORS lists numbers"))
+            .collect(),
+        Err(_) => vec![OLDEST, NEWEST],
+    }
+}
+
+/// The programs of one major.
+#[track_caller]
+pub fn installation(major: u32) -> Installation {
+    (Installation::all(major).next()).unwrap_or_else(|| {
+        panic!("PostgreSQL {major} is not installed: run scripts/install-postgres {major}")
+    })
+}
+
+/// A cluster that is yet to start.
+pub struct ClusterBuilder {
+    major: u32,
+    installation: Option<Installation>,
+    initdb: Vec<String>,
+    settings: Vec<(String, String)>,
+    fresh: bool,
+}
+
+impl ClusterBuilder {
+    pub fn major(mut self, major: u32) -> Self {
+        self.major = major;
+        self
+    }
+
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    /// Adds an option for `initdb`, such as `--wal-segsize=1`.
+    pub fn initdb(mut self, option: &str) -> Self {
+        self.initdb.push(option.into());
+        self
+    }
+
+    /// Gives the cluster its own system identifier. Others are copies of a cached one.
+    pub fn fresh(mut self) -> Self {
+        self.fresh = true;
+        self
+    }
+
+    /// Chooses the newest server that has the wal2json plugin.
+    #[track_caller]
+    pub fn wal2json(mut self) -> Self {
+        let has_plugin = |found: &Installation| {
+            let places = ["../lib/wal2json.so", "../lib/postgresql/wal2json.so"];
+            places.iter().any(|place| found.bin.join(place).exists())
+        };
+        let (major, found) = (MAJORS.into_iter().rev())
+            .find_map(|major| Some((major, Installation::all(major).find(has_plugin)?)))
+            .expect("no PostgreSQL has wal2json: run scripts/install-postgres wal2json");
+        let known = run(found.command("postgres").arg("--describe-config"));
+        (self.major, self.installation) = (major, Some(found));
+        match known.contains("output_plugin_libraries") {
+            true => self.setting("output_plugin_libraries", "pgoutput,test_decoding,wal2json"),
+            false => self,
+        }
+    }
+
+    #[track_caller]
+    pub fn start(self) -> Cluster {
+        let programs = (self.installation).unwrap_or_else(|| installation(self.major));
+        let server = Server::new(programs).unwrap();
+        match self.fresh {
+            true => server.initdb(&self.initdb).unwrap(),
+            false => initdb_from_cache(&server, &self.initdb),
+        }
+        server.configure(SETTINGS).unwrap();
+        server.configure(&self.settings).unwrap();
+        let major = self.major;
+        let mut cluster = Cluster { server, major };
+        cluster.start_again();
+        cluster
+    }
+}
+
+/// A running cluster that trusts loopback, with the superuser and database `postgres`.
+pub struct Cluster {
+    server: Server,
+    pub major: u32,
+}
+
+impl Endpoint for Cluster {
+    fn port(&self) -> u16 {
+        self.server.port.number
+    }
+}
+
+impl Cluster {
+    /// A primary of the newest major at `wal_level = logical`.
+    #[track_caller]
+    pub fn start() -> Self {
+        Self::builder().start()
+    }
+
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder {
+            major: NEWEST,
+            installation: None,
+            initdb: vec!["--auth=trust".into()],
+            settings: Vec::new(),
+            fresh: false,
+        }
+    }
+
+    /// Runs [`Client::sql`] on a new connection.
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> Rows {
+        self.connect().sql(sql)
+    }
+
+    /// Runs [`Client::value`] on a new connection.
+    #[track_caller]
+    pub fn value(&self, sql: &str) -> String {
+        self.connect().value(sql)
+    }
+
+    /// Runs statements one by one through psql, up to the first error.
+    #[track_caller]
+    pub fn script(&self, sql: &str) -> String {
+        let mut input = tempfile::tempfile().unwrap();
+        input.write_all(sql.as_bytes()).unwrap();
+        input.rewind().unwrap();
+        run(self.psql().args(["-vON_ERROR_STOP=1", "-f-"]).stdin(input))
+    }
+
+    /// Waits until a query gives `expected`, as [`Rows::text`]. Errors count as "not yet".
+    #[track_caller]
+    pub fn wait_for_value(&self, sql: &str, expected: &str) {
+        let mut client = self.connect();
+        wait_until(&format!("{sql} to give {expected:?}"), || {
+            client
+                .try_sql(sql)
+                .is_ok_and(|rows| rows.text() == expected)
+        });
+    }
+
+    /// Flushes all WAL written so far, and returns a position just past it.
+    #[track_caller]
+    pub fn flush(&self) -> Lsn {
+        flush(self)
+    }
+
+    /// One of PostgreSQL's client programs, with `PG*` variables that point to this cluster.
+    pub fn program(&self, program: &str) -> Command {
+        self.program_for(self, program)
+    }
+
+    /// One of this cluster's client programs, pointed to another server, such as waltee.
+    pub fn program_for(&self, server: &impl Endpoint, program: &str) -> Command {
+        aim(self.server.installation.command(program), server)
+    }
+
+    /// A quiet psql that prints bare values.
+    pub fn psql(&self) -> Command {
+        let mut psql = self.program("psql");
+        psql.arg("-XqAt").env("PGCLIENTENCODING", "UTF8");
+        psql
+    }
+
+    /// A running standby, made by `pg_basebackup -R` from `upstream`: this cluster, or waltee.
+    #[track_caller]
+    pub fn standby(&self, upstream: &impl Endpoint) -> Self {
+        let mut standby = self.backup(upstream, &["--write-recovery-conf"]);
+        standby.start_again();
+        standby
+    }
+
+    /// A base backup from `upstream` that has not been started.
+    #[track_caller]
+    pub fn backup(&self, upstream: &impl Endpoint, options: &[&str]) -> Self {
+        let server = Server::new(self.server.installation.clone()).unwrap();
+        let mut backup = aim(server.command("pg_basebackup"), upstream);
+        backup.args(["--checkpoint=fast", "--no-sync", "--pgdata"]);
+        run(backup.arg(server.data()).args(options));
+        let major = self.major;
+        Self { server, major }
+    }
+
+    /// Changes only this standby's `primary_conninfo`.
+    #[track_caller]
+    pub fn follow(&self, upstream: &impl Endpoint) {
+        self.set("primary_conninfo", &upstream.conninfo());
+    }
+
+    /// Waits until this standby has replayed all that `primary` has written.
+    #[track_caller]
+    pub fn catch_up_with(&self, primary: &Self) {
+        let end = primary.flush();
+        self.wait_for_value(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"), "t");
+    }
+
+    #[track_caller]
+    pub fn promote(&self) {
+        assert_eq!(self.value("SELECT pg_promote()"), "t");
+    }
+
+    /// Changes a setting and reloads. Some settings also take a [`Self::restart`].
+    #[track_caller]
+    pub fn set(&self, name: &str, value: &str) {
+        let value = value.replace('\'', "''");
+        self.sql(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        self.reload();
+    }
+
+    /// Puts lines at the top of `pg_hba.conf` and reloads.
+    #[track_caller]
+    pub fn hba(&self, lines: &str) {
+        let path = self.data().join("pg_hba.conf");
+        let rest = fs::read_to_string(&path).unwrap();
+        fs::write(path, format!("{lines}\n{rest}")).unwrap();
+        self.reload();
+    }
+
+    /// Shuts down cleanly.
+    pub fn stop(&mut self) {
+        self.server.stop(Signal::SIGINT).unwrap();
+    }
+
+    /// Stops with no checkpoint, losing the WAL that is only in memory.
+    pub fn crash(&mut self) {
+        self.server.stop(Signal::SIGQUIT).unwrap();
+    }
+
+    /// Starts after a stop or a crash, on the same port.
+    #[track_caller]
+    pub fn start_again(&mut self) {
+        self.server.start().unwrap();
+    }
+
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.stop();
+        self.start_again();
+    }
+
+    /// The data directory.
+    pub fn data(&self) -> PathBuf {
+        self.server.data()
+    }
+
+    /// A new directory that the server may write to: for a tablespace, or an archive.
+    pub fn directory(&self, name: &str) -> PathBuf {
+        let path = self.server.home.path().join(name);
+        make_directory(&path);
+        self.server.hand_over(&path).unwrap();
+        path
+    }
+
+    /// Writes a file into the data directory, private to the server's user.
+    pub fn write_file(&self, name: &str, contents: impl AsRef<[u8]>) {
+        use std::os::unix::fs::PermissionsExt;
+        let path = self.data().join(name);
+        fs::write(&path, contents).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        self.server.hand_over(&path).unwrap();
+    }
+
+    pub fn log(&self) -> String {
+        self.server.log()
+    }
+
+    /// Reloads, and waits until new connections see the result.
+    #[track_caller]
+    fn reload(&self) {
+        let mut client = self.connect();
+        let before = client.value("SELECT pg_conf_load_time()");
+        client.sql("SELECT pg_reload_conf()");
+        wait_until("the configuration to be reloaded", || {
+            client.value("SELECT pg_conf_load_time()") != before
+        });
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let name = format!("PostgreSQL {} on port {}", self.major, self.port());
+        super::show_log_if_failing(&name, || self.log());
+    }
+}
+
+/// A restore point is a record that no plugin shows, and committing an xid after it flushes it.
+#[track_caller]
+pub(super) fn flush(primary: &impl Endpoint) -> Lsn {
+    let mut client: Client = primary.connect();
+    let result = client.sql(
+        "SET synchronous_commit = local; SET log_min_messages = fatal;
+         SELECT pg_catalog.pg_create_restore_point('flush') AS lsn, pg_catalog.pg_current_xact_id()",
+    );
+    Lsn::parse(result.get("lsn").unwrap())
+}
+
+fn aim(mut command: Command, server: &impl Endpoint) -> Command {
+    command.env("PGHOST", "127.0.0.1");
+    command.env("PGPORT", server.port().to_string());
+    command.envs([("PGUSER", "postgres"), ("PGDATABASE", "postgres")]);
+    command
+}
+
+/// Copying a data directory is several times cheaper than `initdb`.
+fn initdb_from_cache(server: &Server, options: &[String]) {
+    let program = server.installation.bin.join("postgres");
+    let installed = fs::metadata(&program).unwrap().modified().unwrap();
+    let mut key = DefaultHasher::new();
+    let runner = include_str!("../../src/cli/demo/postgres.rs");
+    (program, installed, options, runner).hash(&mut key);
+
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    fs::create_dir_all(cache).unwrap();
+    let template = cache.join(format!("initdb-{:016x}", key.finish()));
+    let lock = File::create(template.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if template.exists() {
+        drop(lock);
+        copy_tree(&template, &server.data(), &|path| {
+            server.hand_over(path).unwrap();
+        });
+    } else {
+        server.initdb(options).unwrap();
+        let staging = tempfile::tempdir_in(cache).unwrap();
+        let copy = staging.path().join("data");
+        copy_tree(&server.data(), &copy, &|_| {});
+        fs::rename(copy, template).unwrap();
+    }
+}
+
+/// Copies a directory, and calls `created` for each new path.
+pub fn copy_tree(from: &Path, to: &Path, created: &dyn Fn(&Path)) {
+    if from.is_dir() {
+        make_directory(to);
+        for entry in fs::read_dir(from).unwrap() {
+            let name = entry.unwrap().file_name();
+            copy_tree(&from.join(&name), &to.join(&name), created);
+        }
+    } else {
+        fs::copy(from, to).unwrap();
+    }
+    created(to);
+}
+
+fn make_directory(path: &Path) {
+    fs::DirBuilder::new().mode(0o700).create(path).unwrap();
+}
