@@ -122,7 +122,7 @@ impl Endpoint for Cluster {
 }
 
 impl Cluster {
-    /// A primary of the newest major at `wal_level = logical`.
+    /// A primary of the newest of the [`majors`], at `wal_level = logical`.
     #[track_caller]
     pub fn start() -> Self {
         Self::builder().start()
@@ -130,7 +130,7 @@ impl Cluster {
 
     pub fn builder() -> ClusterBuilder {
         ClusterBuilder {
-            major: NEWEST,
+            major: majors().into_iter().max().unwrap_or(NEWEST),
             installation: None,
             initdb: vec!["--auth=trust".into()],
             settings: Vec::new(),

@@ -72,6 +72,16 @@ pub fn run_failing(command: &mut std::process::Command) -> String {
     Process::spawn(command).failure()
 }
 
+/// A Python that has psycopg2.
+#[track_caller]
+pub fn python() -> std::process::Command {
+    (postgres::roots().map(|root| root.join("python/bin/python3")))
+        .chain(["/usr/bin/python3".into(), "python3".into()])
+        .find(|path| postgres::run(postgres::command(path).args(["-c", "import psycopg2"])).is_ok())
+        .map(postgres::command)
+        .expect("no Python has psycopg2: run scripts/install-postgres psycopg2")
+}
+
 /// A directory that is removed when dropped.
 pub fn scratch() -> tempfile::TempDir {
     tempfile::TempDir::with_prefix("waltee-test-").unwrap()

@@ -32,19 +32,11 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Every installation of `major`, in order of preference. `scripts/lib/postgres.sh` looks in
+    /// Every installation of `major`, in order of preference. `scripts/install-postgres` looks in
     /// the same places.
     pub fn all(major: u32) -> impl Iterator<Item = Self> {
-        let home_cache = env::home_dir().map(|home| home.join(".cache"));
-        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-        let roots = [
-            env::var_os("WALTEE_POSTGRES").map(PathBuf::from),
-            Some("/opt/waltee-postgres".into()),
-            cache.or(home_cache).map(|dir| dir.join("waltee-postgres")),
-            Some("/usr/lib/postgresql".into()),
-        ];
         let path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-        (roots.into_iter().flatten())
+        roots()
             .map(move |root| root.join(major.to_string()).join("bin"))
             .chain(path)
             .map(|bin| Self { bin })
@@ -106,13 +98,17 @@ impl Server {
     /// Prepares a server whose data directory is yet to be made, by `initdb` or a base backup.
     pub fn new(installation: Installation) -> Result<Self> {
         let user = Uid::effective().is_root().then(unprivileged_user);
+        let mut parent = env::temp_dir();
+        if user.is_some() && !parent.ancestors().all(anyone_may_enter) {
+            parent = "/tmp".into();
+        }
         let server = Self {
             installation,
             port: Port::reserve()?,
             home: tempfile::Builder::new()
                 .prefix("waltee-postgres-")
                 .permissions(fs::Permissions::from_mode(0o700))
-                .tempdir()?,
+                .tempdir_in(parent)?,
             user: user.transpose()?,
             postmaster: None,
         };
@@ -217,6 +213,19 @@ impl Drop for Server {
     }
 }
 
+/// The directories that may hold a prefix for each major.
+pub fn roots() -> impl Iterator<Item = PathBuf> {
+    let home_cache = env::home_dir().map(|home| home.join(".cache"));
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let roots = [
+        env::var_os("WALTEE_POSTGRES").map(PathBuf::from),
+        Some("/opt/waltee-postgres".into()),
+        cache.or(home_cache).map(|dir| dir.join("waltee-postgres")),
+        Some("/usr/lib/postgresql".into()),
+    ];
+    roots.into_iter().flatten()
+}
+
 /// A command with no input and without the caller's `PG*` variables.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
@@ -255,4 +264,8 @@ fn unprivileged_user() -> Result<User> {
     (["postgres", "nobody"].into_iter())
         .find_map(|name| User::from_name(name).ok().flatten())
         .context("PostgreSQL does not run as root: add a user named postgres, or run as another")
+}
+
+fn anyone_may_enter(directory: &Path) -> bool {
+    fs::metadata(directory).is_ok_and(|found| found.permissions().mode() & 0o001 != 0)
 }
