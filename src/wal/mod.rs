@@ -1,12 +1,107 @@
 //! WAL bytes to typed records.
+//!
+//! [`Reader`] strips the page headers, joins records that span pages and checks each one's CRC.
+//! [`Record::body`] splits a record into its block references and main data, and
+//! [`Action::parse`] tells what it does. Nothing is copied unless a record spans pages. All that
+//! differs between majors in these layouts is in this module; all are those of little-endian,
+//! 64-bit machines.
 
+mod action;
 mod cluster;
+mod heap;
 mod ids;
 mod lsn;
+mod reader;
+mod record;
+mod xact;
 
+pub use action::{Action, Checkpoint, Message, RelationMap, multixact_updates};
 pub use cluster::{Cluster, Major, SystemId};
+pub use heap::{HeapOp, HeapRecord, LoggedTuple, OldTuple};
 pub use ids::{Oid, RelFile, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, SegmentSize};
+pub use reader::Reader;
+pub use record::{Block, Body, Record};
+pub use xact::{Ending, Verdict};
 
 /// The size of a WAL page and of a heap page. Builds with other sizes are not decoded.
 pub const PAGE_SIZE: usize = 8192;
+
+/// The bytes at `lsn` are not valid WAL.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid WAL at {lsn}: {problem}")]
+pub struct InvalidWal {
+    pub lsn: Lsn,
+    pub problem: String,
+}
+
+impl InvalidWal {
+    #[cold]
+    pub fn new(lsn: Lsn, problem: impl ToString) -> Self {
+        let problem = problem.to_string();
+        Self { lsn, problem }
+    }
+}
+
+/// A record that passed its CRC check fails to parse only if its layout is not the one expected,
+/// so the parsers need not say more than "no".
+type Parsed<'a, T> = nom::IResult<&'a [u8], T, ()>;
+
+mod field {
+    use nom::Parser;
+    use nom::number::complete::{le_i64, le_u32, le_u64};
+
+    use super::{Lsn, Oid, Parsed, RelFile, Timestamp, Xid};
+
+    #[inline]
+    pub fn oid(input: &[u8]) -> Parsed<'_, Oid> {
+        le_u32.map(Oid).parse(input)
+    }
+
+    #[inline]
+    pub fn xid(input: &[u8]) -> Parsed<'_, Xid> {
+        le_u32.map(Xid).parse(input)
+    }
+
+    #[inline]
+    pub fn lsn(input: &[u8]) -> Parsed<'_, Lsn> {
+        le_u64.map(Lsn).parse(input)
+    }
+
+    #[inline]
+    pub fn timestamp(input: &[u8]) -> Parsed<'_, Timestamp> {
+        le_i64.map(Timestamp).parse(input)
+    }
+
+    #[inline]
+    pub fn rel_file(input: &[u8]) -> Parsed<'_, RelFile> {
+        let (rest, (tablespace, database, number)) = (oid, oid, oid).parse(input)?;
+        let file = RelFile {
+            tablespace,
+            database,
+            number,
+        };
+        Ok((rest, file))
+    }
+
+    /// The next `size` bytes.
+    #[inline]
+    pub fn bytes(input: &[u8], size: usize) -> Parsed<'_, &[u8]> {
+        let (taken, rest) = input.split_at_checked(size).ok_or(nom::Err::Error(()))?;
+        Ok((rest, taken))
+    }
+
+    /// The next `count` items of `N` bytes each.
+    #[inline]
+    pub fn items<const N: usize>(input: &[u8], count: u32) -> Parsed<'_, &[[u8; N]]> {
+        let (rest, taken) = bytes(input, count as usize * N)?;
+        Ok((rest, taken.as_chunks().0))
+    }
+
+    /// A 32-bit count, then that many items of `N` bytes.
+    #[inline]
+    pub fn counted<const N: usize>(input: &[u8]) -> Parsed<'_, &[[u8; N]]> {
+        let (rest, count) = le_u32(input)?;
+        items(rest, count)
+    }
+}

@@ -1,0 +1,245 @@
+//! Records that write rows.
+
+use nom::Parser;
+use nom::number::complete::{le_u8, le_u16, le_u32};
+
+use super::{Block, Body, Parsed, RelFile};
+
+/// A change to the rows of one file.
+#[derive(Clone, Copy, Debug)]
+pub struct HeapRecord<'a> {
+    pub file: RelFile,
+    /// The page that gets the new tuples, or else the one changed.
+    pub page: u32,
+    /// The page starts empty.
+    pub initializes: bool,
+    /// The new tuples are here for logical decoding, whole and even if a page image is too. It is
+    /// never so for a catalog, where an image or the old tuple may stand in for them.
+    pub logical: bool,
+    pub op: HeapOp<'a>,
+    data: &'a [u8],
+}
+
+/// An offset is a tuple's place on its page, from one.
+#[derive(Clone, Copy, Debug)]
+pub enum HeapOp<'a> {
+    Insert {
+        offset: u16,
+        /// Made by `ON CONFLICT`, and void unless a `Confirm` follows.
+        speculative: bool,
+    },
+    MultiInsert {
+        count: u16,
+        /// Empty if the page starts empty, and so is filled in order.
+        offsets: &'a [[u8; 2]],
+        /// It ends the batch whose TOAST chunks were written before the first.
+        last: bool,
+    },
+    Update {
+        old_offset: u16,
+        new_offset: u16,
+        /// The new tuple takes its first or last bytes from the old one.
+        prefix: bool,
+        suffix: bool,
+        /// The multixact that the old tuple's `xmax` became, if others held locks on it.
+        multixact: Option<u32>,
+        old: Option<OldTuple<'a>>,
+    },
+    Delete {
+        offset: u16,
+        /// It withdraws a speculative insert.
+        speculative: bool,
+        multixact: Option<u32>,
+        old: Option<OldTuple<'a>>,
+    },
+    Confirm,
+    /// Overwrites a catalog tuple's values, outside any transaction.
+    InPlace {
+        offset: u16,
+    },
+}
+
+/// A tuple without the fields of its header that say where it is and who wrote it.
+#[derive(Clone, Copy, Debug)]
+pub struct LoggedTuple<'a> {
+    /// `t_infomask2`, `t_infomask` and `t_hoff`.
+    pub header: [u8; 5],
+    /// The NULL bitmap, padding and values.
+    pub body: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OldTuple<'a> {
+    pub tuple: LoggedTuple<'a>,
+    /// The columns outside the replica identity are NULL.
+    pub key_only: bool,
+}
+
+impl<'a> HeapRecord<'a> {
+    /// The new tuple of an insert, or of an update that takes nothing from the old one.
+    #[inline]
+    pub fn new_tuple(&self) -> Option<LoggedTuple<'a>> {
+        logged_tuple(self.data)
+    }
+
+    /// The new tuple of an update, less the bytes that it shares with the old one, and how many
+    /// those are at its start and at its end.
+    pub fn difference(&self) -> Option<(usize, LoggedTuple<'a>, usize)> {
+        let HeapOp::Update { prefix, suffix, .. } = self.op else {
+            return None;
+        };
+        let size = |present| nom::combinator::cond(present, le_u16::<_, ()>);
+        let (rest, (prefix, suffix)) = (size(prefix), size(suffix)).parse(self.data).ok()?;
+        let bytes = |size: Option<u16>| size.map_or(0, usize::from);
+        Some((bytes(prefix), logged_tuple(rest)?, bytes(suffix)))
+    }
+
+    /// The tuples of a multi-insert. It ends early if the data does.
+    #[inline]
+    pub fn new_tuples(&self) -> impl Iterator<Item = LoggedTuple<'a>> + use<'a> {
+        let (data, mut at) = (self.data, 0_usize);
+        std::iter::from_fn(move || {
+            at = at.next_multiple_of(2);
+            let (size, rest) = data.get(at..)?.split_first_chunk()?;
+            let size = usize::from(u16::from_le_bytes(*size));
+            at += 2 + 5 + size;
+            logged_tuple(rest.get(..5 + size)?)
+        })
+    }
+
+    /// The values that an in-place update writes.
+    pub fn new_values(&self) -> &'a [u8] {
+        self.data
+    }
+}
+
+#[inline]
+fn logged_tuple(bytes: &[u8]) -> Option<LoggedTuple<'_>> {
+    let (&header, body) = bytes.split_first_chunk()?;
+    Some(LoggedTuple { header, body })
+}
+
+pub(super) const OPERATION: u8 = 0x70;
+const INITIALIZES: u8 = 0x80;
+
+pub(super) const INSERT: u8 = 0x00;
+pub(super) const DELETE: u8 = 0x10;
+pub(super) const UPDATE: u8 = 0x20;
+pub(super) const TRUNCATE: u8 = 0x30;
+pub(super) const HOT_UPDATE: u8 = 0x40;
+pub(super) const CONFIRM: u8 = 0x50;
+pub(super) const IN_PLACE: u8 = 0x70;
+/// Of the second heap resource manager.
+pub(super) const MULTI_INSERT: u8 = 0x50;
+
+/// An operation, and whether its new tuples are there for logical decoding.
+type Operation<'a> = Parsed<'a, (HeapOp<'a>, bool)>;
+
+#[inline]
+pub(super) fn record<'a>(
+    info: u8,
+    body: &Body<'a>,
+    operation: impl FnOnce(&'a [u8]) -> Operation<'a>,
+) -> Parsed<'a, HeapRecord<'a>> {
+    let block: &Block = body.first_block().ok_or(nom::Err::Error(()))?;
+    let (rest, (op, logical)) = operation(body.main)?;
+    let record = HeapRecord {
+        file: block.file,
+        page: block.number,
+        initializes: info & INITIALIZES != 0,
+        logical,
+        op,
+        data: block.data,
+    };
+    Ok((rest, record))
+}
+
+const INSERT_LAST: u8 = 0x02;
+const INSERT_SPECULATIVE: u8 = 0x04;
+const INSERT_LOGICAL: u8 = 0x08;
+
+#[inline]
+pub(super) fn insert(input: &[u8]) -> Operation<'_> {
+    let (rest, (offset, flags)) = (le_u16, le_u8).parse(input)?;
+    let op = HeapOp::Insert {
+        offset,
+        speculative: flags & INSERT_SPECULATIVE != 0,
+    };
+    Ok((rest, (op, flags & INSERT_LOGICAL != 0)))
+}
+
+#[inline]
+pub(super) fn multi_insert(input: &[u8]) -> Operation<'_> {
+    let (rest, (flags, _padding, count)) = (le_u8, le_u8, le_u16).parse(input)?;
+    let op = HeapOp::MultiInsert {
+        count,
+        offsets: rest.as_chunks().0,
+        last: flags & INSERT_LAST != 0,
+    };
+    Ok((&[], (op, flags & INSERT_LOGICAL != 0)))
+}
+
+#[inline]
+pub(super) fn update(input: &[u8]) -> Operation<'_> {
+    const WHOLE_OLD: u8 = 0x04;
+    const OLD_KEY: u8 = 0x08;
+    const LOGICAL: u8 = 0x10;
+    const PREFIX: u8 = 0x20;
+    const SUFFIX: u8 = 0x40;
+    let (rest, ((old_offset, multixact, flags), _new_xmax, new_offset)) =
+        (superseded, le_u32, le_u16).parse(input)?;
+    let (rest, old) = old_tuple(rest, flags & WHOLE_OLD != 0, flags & OLD_KEY != 0)?;
+    let op = HeapOp::Update {
+        old_offset,
+        new_offset,
+        prefix: flags & PREFIX != 0,
+        suffix: flags & SUFFIX != 0,
+        multixact,
+        old,
+    };
+    Ok((rest, (op, flags & LOGICAL != 0)))
+}
+
+#[inline]
+pub(super) fn delete(input: &[u8]) -> Operation<'_> {
+    const WHOLE_OLD: u8 = 0x02;
+    const OLD_KEY: u8 = 0x04;
+    const SPECULATIVE: u8 = 0x08;
+    let (rest, (offset, multixact, flags)) = superseded(input)?;
+    let (rest, old) = old_tuple(rest, flags & WHOLE_OLD != 0, flags & OLD_KEY != 0)?;
+    let op = HeapOp::Delete {
+        offset,
+        speculative: flags & SPECULATIVE != 0,
+        multixact,
+        old,
+    };
+    Ok((rest, (op, false)))
+}
+
+pub(super) fn confirm(input: &[u8]) -> Operation<'_> {
+    Ok((input, (HeapOp::Confirm, false)))
+}
+
+pub(super) fn in_place(input: &[u8]) -> Operation<'_> {
+    le_u16
+        .map(|offset| (HeapOp::InPlace { offset }, false))
+        .parse(input)
+}
+
+/// How updates and deletes start: the old tuple's offset and multixact, and the record's flags.
+#[inline]
+fn superseded(input: &[u8]) -> Parsed<'_, (u16, Option<u32>, u8)> {
+    const XMAX_IS_MULTIXACT: u8 = 0x01;
+    let (rest, (xmax, offset, bits, flags)) = (le_u32, le_u16, le_u8, le_u8).parse(input)?;
+    let multixact = (bits & XMAX_IS_MULTIXACT != 0).then_some(xmax);
+    Ok((rest, (offset, multixact, flags)))
+}
+
+#[inline]
+fn old_tuple(input: &[u8], whole: bool, key_only: bool) -> Parsed<'_, Option<OldTuple<'_>>> {
+    if !whole && !key_only {
+        return Ok((input, None));
+    }
+    let tuple = logged_tuple(input).ok_or(nom::Err::Error(()))?;
+    Ok((&[], Some(OldTuple { tuple, key_only })))
+}
