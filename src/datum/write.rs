@@ -85,6 +85,17 @@ pub fn list<T>(
     Ok(())
 }
 
+pub fn integers(
+    numbers: impl IntoIterator<Item = impl itoa::Integer>,
+    separator: &[u8],
+    out: &mut Vec<u8>,
+) -> Result<(), Malformed> {
+    list(numbers, separator, out, |number, out| {
+        integer(number, out);
+        Ok(())
+    })
+}
+
 /// Appends `text` as a JSON string, escaped as PostgreSQL does it.
 pub fn json_string(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
@@ -109,4 +120,24 @@ pub fn json_string(mut text: &[u8], out: &mut Vec<u8>) {
     }
     out.extend_from_slice(text);
     out.push(b'"');
+}
+
+/// Appends `text` between two `quote`s. `escape` gives what goes before a byte, if anything does.
+pub fn quoted(text: &[u8], quote: u8, escape: impl Fn(u8) -> Option<u8>, out: &mut Vec<u8>) {
+    out.push(quote);
+    for &byte in text {
+        out.extend(escape(byte));
+        out.push(byte);
+    }
+    out.push(quote);
+}
+
+/// Appends the letter of each flag that is among `bits`.
+pub fn flags(bits: u32, letters: &[(u32, u8)], out: &mut Vec<u8>) {
+    out.extend(
+        letters
+            .iter()
+            .filter(|(flag, _)| bits & flag != 0)
+            .map(|(_, letter)| letter),
+    );
 }
