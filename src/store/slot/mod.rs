@@ -1,0 +1,383 @@
+//! Replication slots: where each standby and consumer stands.
+//!
+//! A change takes effect in memory and reaches the disk with the next [`Slots::save`]. Data is
+//! trimmed only behind [`Listed::holds`], which is durable, so a slot that a crash sets back
+//! still finds what it needs. The methods that say "blocks" do file I/O.
+
+mod file;
+mod name;
+mod state;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::{Notify, watch};
+
+use self::file::SlotFile;
+pub use self::name::SlotName;
+pub use self::state::{Condition, Logical, Slot};
+use super::disk;
+use crate::wal::{Lsn, Oid, Timeline};
+use crate::wire::{SqlError, SqlState};
+
+/// The slots of one source. Clones share them.
+#[derive(Clone)]
+pub struct Slots(Arc<Registry>);
+
+/// A slot as [`Slots::list`] found it.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    pub name: SlotName,
+    pub slot: Slot,
+    pub temporary: bool,
+    /// The process number of the session that has it.
+    pub user: Option<u32>,
+    /// The position from which data must be kept for it.
+    pub holds: Option<Lsn>,
+}
+
+/// The sole use of a slot. A slot that was never persisted ends with its lease.
+pub struct Lease {
+    slots: Slots,
+    cell: Arc<Cell>,
+}
+
+struct Registry {
+    dir: PathBuf,
+    cells: Mutex<BTreeMap<SlotName, Arc<Cell>>>,
+    unsaved: Notify,
+}
+
+struct Cell {
+    name: SlotName,
+    /// Never held across I/O. Watchers hear of every change but those that the user makes.
+    live: watch::Sender<Live>,
+    /// Taken before `live`.
+    file: Mutex<Option<SlotFile>>,
+}
+
+struct Live {
+    slot: Slot,
+    user: Option<u32>,
+    /// The slot in its file, unless it is temporary.
+    saved: Option<Slot>,
+}
+
+impl Slots {
+    pub const LIMIT: usize = 1000;
+
+    /// Blocks. `timeline` and `wal_end` say where the spool ends.
+    pub fn open(dir: &Path, timeline: Timeline, wal_end: Lsn) -> disk::Result<Self> {
+        disk::create_dir(dir)?;
+        let mut cells = BTreeMap::new();
+        for entry in disk::list(dir)? {
+            let path = dir.join(&entry);
+            if entry.ends_with(disk::TEMPORARY) {
+                disk::remove(&path)?;
+            } else if let Ok(name) = entry.parse::<SlotName>() {
+                let file = SlotFile::open(path)?;
+                let mut slot = file.saved().clone();
+                slot.recover(timeline, wal_end);
+                cells.insert(name.clone(), Cell::new(name, slot, None, Some(file)));
+            }
+        }
+        let slots = Self(Arc::new(Registry {
+            dir: dir.to_owned(),
+            cells: Mutex::new(cells),
+            unsaved: Notify::new(),
+        }));
+        slots.0.unsaved.notify_one();
+        Ok(slots)
+    }
+
+    /// A new slot, temporary until [`Lease::persist`].
+    pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SqlError> {
+        let mut cells = lock(&self.0.cells);
+        if cells.contains_key(name) {
+            let message = format!("replication slot \"{name}\" already exists");
+            return Err(SqlError::new(SqlState::DUPLICATE_OBJECT, message));
+        }
+        if cells.len() >= Self::LIMIT {
+            let message = format!("all {} replication slots are in use; drop one", Self::LIMIT);
+            return Err(SqlError::new(
+                SqlState::CONFIGURATION_LIMIT_EXCEEDED,
+                message,
+            ));
+        }
+        let cell = Cell::new(name.clone(), slot, Some(user), None);
+        cells.insert(name.clone(), cell.clone());
+        let slots = self.clone();
+        Ok(Lease { slots, cell })
+    }
+
+    pub fn acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
+        let cells = lock(&self.0.cells);
+        let cell = cells.get(name).cloned().ok_or_else(|| {
+            let message = format!("replication slot \"{name}\" does not exist");
+            SqlError::new(SqlState::UNDEFINED_OBJECT, message)
+        })?;
+        if let Some(other) = cell.live.borrow().user {
+            let message = format!("replication slot \"{name}\" is active for PID {other}");
+            return Err(SqlError::new(SqlState::OBJECT_IN_USE, message));
+        }
+        cell.live.send_modify(|live| live.user = Some(user));
+        let slots = self.clone();
+        Ok(Lease { slots, cell })
+    }
+
+    /// Waits until nobody has the slot, or it is gone.
+    pub async fn released(&self, name: &SlotName) {
+        if let Some(cell) = self.cell(name) {
+            cell.wait_for(|live| live.user.is_none()).await;
+        }
+    }
+
+    pub fn get(&self, name: &SlotName) -> Option<Listed> {
+        self.cell(name).map(|cell| cell.listed())
+    }
+
+    /// All slots, by name.
+    pub fn list(&self) -> Vec<Listed> {
+        self.cells().iter().map(|cell| cell.listed()).collect()
+    }
+
+    /// Blocks. Takes a slot's place away and ends its stream. Its data may be removed afterwards.
+    pub fn lose(&self, name: &SlotName) -> disk::Result<()> {
+        self.cell(name).map_or(Ok(()), |cell| {
+            (cell.live).send_modify(|live| live.slot.condition = Condition::Lost);
+            cell.save()
+        })
+    }
+
+    /// Blocks. Moves the logical slots to `timeline`, which branches off at `fork`, and stops those
+    /// that were sent an orphan. `first_orphan` gives the position of a database's first unit
+    /// past the fork. Slots that are on `timeline` already are left alone.
+    pub fn follow(
+        &self,
+        timeline: Timeline,
+        fork: Lsn,
+        first_orphan: impl Fn(Oid) -> Option<Lsn>,
+    ) -> disk::Result<()> {
+        for cell in self.cells() {
+            (cell.live).send_modify(|live| live.slot.follow(timeline, fork, &first_orphan));
+        }
+        self.save()
+    }
+
+    /// Waits until there may be something to save.
+    pub async fn unsaved(&self) {
+        self.0.unsaved.notified().await;
+    }
+
+    /// Blocks. Makes every change so far durable. One slot's failure does not hold up the others.
+    pub fn save(&self) -> disk::Result<()> {
+        let outcomes: Vec<_> = self.cells().iter().map(|cell| cell.save()).collect();
+        outcomes.into_iter().collect()
+    }
+
+    fn cell(&self, name: &SlotName) -> Option<Arc<Cell>> {
+        lock(&self.0.cells).get(name).cloned()
+    }
+
+    fn cells(&self) -> Vec<Arc<Cell>> {
+        lock(&self.0.cells).values().cloned().collect()
+    }
+}
+
+impl Lease {
+    pub fn name(&self) -> &SlotName {
+        &self.cell.name
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.cell.live.borrow().slot.clone()
+    }
+
+    /// Changes the slot. The change is saved soon.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Slot) -> T) -> T {
+        let outcome = self.note(change);
+        self.slots.0.unsaved.notify_one();
+        outcome
+    }
+
+    /// Changes the slot in a way that need not be saved before the lease ends.
+    pub fn note<T>(&self, change: impl FnOnce(&mut Slot) -> T) -> T {
+        let mut outcome = None;
+        self.cell.live.send_if_modified(|live| {
+            outcome = Some(change(&mut live.slot));
+            false
+        });
+        outcome.expect("the closure has run")
+    }
+
+    /// Waits until the slot can no longer be read, and says why. Cancel-safe.
+    pub async fn stopped(&self) -> SqlError {
+        loop {
+            if let Err(error) = self.slot().check(self.name()) {
+                return error;
+            }
+            let unsound = |live: &Live| live.slot.condition != Condition::Sound;
+            self.cell.wait_for(unsound).await;
+        }
+    }
+
+    /// Blocks. Makes a new slot durable.
+    pub fn persist(&self) -> disk::Result<()> {
+        let (mut file, slot) = (lock(&self.cell.file), self.slot());
+        *file = Some(SlotFile::create(self.path(), slot.clone())?);
+        self.cell.live.send_modify(|live| live.saved = Some(slot));
+        Ok(())
+    }
+
+    /// Blocks. Makes every change so far durable.
+    pub fn save(&self) -> disk::Result<()> {
+        self.cell.save()
+    }
+
+    /// Blocks. Must come before a logical stream sends anything.
+    pub fn begin_stream(&self) -> disk::Result<()> {
+        self.note(|slot| slot.set_streaming(true));
+        self.save()
+    }
+
+    /// Blocks. Removes the slot's file, so that the slot ends with this lease.
+    pub fn remove(&self) -> disk::Result<()> {
+        let mut file = lock(&self.cell.file);
+        if file.is_some() {
+            disk::remove(&self.path())?;
+            disk::sync_dir(&self.slots.0.dir)?;
+            *file = None;
+            self.cell.live.send_modify(|live| live.saved = None);
+        }
+        Ok(())
+    }
+
+    fn path(&self) -> PathBuf {
+        self.slots.0.dir.join(self.name().as_str())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut cells = lock(&self.slots.0.cells);
+        self.cell.live.send_modify(|live| {
+            live.user = None;
+            live.slot.set_streaming(false);
+            if live.saved.is_none() {
+                cells.remove(&self.cell.name);
+            }
+        });
+        self.slots.0.unsaved.notify_one();
+    }
+}
+
+impl Cell {
+    fn new(name: SlotName, slot: Slot, user: Option<u32>, file: Option<SlotFile>) -> Arc<Self> {
+        let saved = file.as_ref().map(|file| file.saved().clone());
+        Arc::new(Self {
+            name,
+            live: watch::Sender::new(Live { slot, user, saved }),
+            file: Mutex::new(file),
+        })
+    }
+
+    fn listed(&self) -> Listed {
+        let live = self.live.borrow();
+        let holds = [Some(&live.slot), live.saved.as_ref()]
+            .into_iter()
+            .flatten();
+        let holds = holds.filter(|slot| slot.condition != Condition::Lost);
+        Listed {
+            name: self.name.clone(),
+            slot: live.slot.clone(),
+            temporary: live.saved.is_none(),
+            user: live.user,
+            holds: holds
+                .map(|slot| slot.position)
+                .filter(|&lsn| lsn != Lsn::ZERO)
+                .min(),
+        }
+    }
+
+    fn save(&self) -> disk::Result<()> {
+        if let Some(file) = &mut *lock(&self.file) {
+            let slot = self.live.borrow().slot.clone();
+            file.save(slot)?;
+            self.live.send_if_modified(|live| {
+                live.saved = Some(file.saved().clone());
+                false
+            });
+        }
+        Ok(())
+    }
+
+    async fn wait_for(&self, condition: impl FnMut(&Live) -> bool) {
+        // The sender is a field of `self`, so the channel cannot close.
+        let _ = self.live.subscribe().wait_for(condition).await;
+    }
+}
+
+/// No panic can leave what these locks guard half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(dir: &Path) -> Slots {
+        Slots::open(dir, Timeline(1), Lsn(900)).unwrap()
+    }
+
+    fn create(slots: &Slots, name: &str) -> Lease {
+        let slot = Slot::logical(Timeline(1), Lsn(100), Oid(5), "pgoutput".into());
+        slots.create(&name.parse().unwrap(), slot, 1).unwrap()
+    }
+
+    #[test]
+    fn a_slot_holds_what_a_restart_would_need() {
+        let dir = tempfile::tempdir().unwrap();
+        let slots = open(dir.path());
+        let (durable, _temporary) = (create(&slots, "audit"), create(&slots, "scratch"));
+        durable.persist().unwrap();
+        let holds = |slots: &Slots| slots.list().iter().map(|s| s.holds).collect::<Vec<_>>();
+
+        durable.update(|slot| slot.confirm(Lsn(200), Lsn(200)));
+        assert_eq!(holds(&slots), [Some(Lsn(100)); 2]);
+        assert_eq!(holds(&open(dir.path())), [Some(Lsn(100))]);
+        slots.save().unwrap();
+        assert_eq!(holds(&slots)[0], Some(Lsn(200)));
+        assert_eq!(holds(&open(dir.path())), [Some(Lsn(200))]);
+        slots.lose(durable.name()).unwrap();
+        assert_eq!(holds(&open(dir.path())), [None]);
+        durable.remove().unwrap();
+        assert_eq!(holds(&open(dir.path())), []);
+    }
+
+    #[test]
+    fn what_a_stream_sent_is_known_after_a_stop_and_assumed_after_a_crash() {
+        let dir = tempfile::tempdir().unwrap();
+        let slots = open(dir.path());
+        let leases = ["crashed", "stopped"].map(|name| create(&slots, name));
+        for lease in &leases {
+            lease.persist().unwrap();
+            lease.begin_stream().unwrap();
+            lease.note(|slot| slot.send(Lsn(150), Lsn(150)));
+        }
+        let [_crashed, stopped] = leases;
+        drop(stopped);
+        slots.save().unwrap();
+
+        let fork = Lsn(200);
+        open(dir.path())
+            .follow(Timeline(2), fork, |_| Some(Lsn(250)))
+            .unwrap();
+        let conditions = open(dir.path())
+            .list()
+            .into_iter()
+            .map(|s| s.slot.condition);
+        assert!(conditions.eq([Condition::SawOrphans { fork }, Condition::Sound]));
+    }
+}
