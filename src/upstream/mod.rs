@@ -1,1 +1,26 @@
 //! Connections to the primary and its standby.
+//!
+//! A [`Conninfo`] leads to an ordinary SQL client or to a replication [`Session`]. The
+//! [`Receiver`] keeps one session streaming into the spool, and [`Primary`] is the handle through
+//! which the rest of a source reaches the same server.
+
+mod connect;
+mod conninfo;
+mod error;
+mod login;
+mod preflight;
+mod primary;
+mod probe;
+mod receiver;
+mod session;
+mod sql;
+mod stream;
+mod tls;
+
+pub use conninfo::Conninfo;
+pub use error::ServerError;
+pub use preflight::Preflight;
+pub use primary::{Primary, WrongCluster};
+pub use receiver::Receiver;
+pub use session::Session;
+pub use stream::Feedback;

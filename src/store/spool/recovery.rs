@@ -8,11 +8,14 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use super::{
-    Head, History, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, SegmentFile, Shared, Spool, State,
-    segments,
+    Follow, Head, History, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, ReadError, SegmentFile,
+    Shared, Spool, State, segments,
 };
 use crate::store::disk::{self, At};
-use crate::wal::{Cluster, Lsn, Timeline};
+use crate::wal::{self, Cluster, Lsn, PAGE_SIZE, Timeline};
+
+/// The bytes before the first record of a segment that continues none.
+const SEGMENT_HEADER: u64 = 40;
 
 impl Spool {
     /// Whether `dir` holds a spool.
@@ -88,7 +91,15 @@ impl Spool {
     /// Keeps as much of the partial segments as is valid, and returns where that ends.
     fn repair(&self, start: Lsn, tail: &[SegmentFile]) -> disk::Result<Lsn> {
         let size = self.segment_size();
-        let end = tail[0].start.max(start);
+        let trusted = tail[0].start;
+        let mut stored = trusted;
+        for segment in tail {
+            if segment.start == stored {
+                stored += settle(&segment.path)?.min(size.bytes());
+            }
+        }
+        self.set_extent(start, stored);
+        let end = self.valid_end(trusted)?.clamp(trusted, stored);
         for segment in tail {
             let kept = end.since(segment.start).min(size.bytes());
             if segment.start > end {
@@ -103,6 +114,42 @@ impl Spool {
             }
         }
         Ok(end)
+    }
+
+    /// The end of the last record that is whole. The record that spans `trusted` must be checked
+    /// too, so this looks back ever further for its start.
+    fn valid_end(&self, trusted: Lsn) -> disk::Result<Lsn> {
+        let mut back = 0;
+        loop {
+            let from = Lsn(trusted.0.saturating_sub(back)).max(self.start());
+            let (first, end) = self.scan(from, trusted)?;
+            if from == self.start() || first.is_some_and(|it| it <= trusted + SEGMENT_HEADER) {
+                return Ok(end);
+            }
+            back = (back * 4).max(PAGE_SIZE as u64);
+        }
+    }
+
+    /// Where the first record after the page boundary `from` starts, and the last valid one ends.
+    fn scan(&self, from: Lsn, trusted: Lsn) -> disk::Result<(Option<Lsn>, Lsn)> {
+        let mut source = self.reader(self.head().timeline, from, Follow::Written);
+        let mut records = wal::Reader::at_page(self.cluster(), from);
+        let (mut buffer, mut first) = (vec![0; 256 << 10], None);
+        loop {
+            let mut input = match source.read(&mut buffer) {
+                Ok(length @ 1..) => &buffer[..length],
+                Err(ReadError::Disk(error)) if source.position() >= trusted => return Err(error),
+                // Damage to older segments is for their readers to report.
+                _ => return Ok((first, records.end())),
+            };
+            loop {
+                match records.next(&mut input) {
+                    Ok(Some(record)) => first = first.or(Some(record.lsn)),
+                    Ok(None) => break,
+                    Err(_) => return Ok((first, records.end())),
+                }
+            }
+        }
     }
 
     fn new(
@@ -140,6 +187,19 @@ impl Spool {
             (state.head.written, state.head.flushed) = (end, end);
         });
     }
+}
+
+/// Syncs a file and gives its length. Its cached pages are dropped, so that what is checked is
+/// what the disk holds, also after a failed sync.
+fn settle(path: &Path) -> disk::Result<u64> {
+    let file = disk::open(path)?;
+    disk::sync(&file, path)?;
+    #[cfg(target_os = "linux")]
+    {
+        use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+        posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
+    }
+    Ok(file.metadata().at("read", path)?.len())
 }
 
 fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, History>> {

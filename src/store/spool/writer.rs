@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc as thread_channel};
 use std::thread;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -31,8 +31,12 @@ const BATCH_BYTES: usize = 64 << 10;
 /// How far writing may run ahead of syncing, which bounds what a restart has to check.
 const UNSYNCED_BYTES: u64 = 128 << 20;
 
+const STOPPED: &str = "the spool's writer has stopped";
+
 /// The right to append to a spool.
 pub struct SpoolWriter {
+    spool: Spool,
+    failed: CancellationToken,
     commands: mpsc::Sender<Command>,
     outcome: oneshot::Receiver<disk::Result<()>>,
     end: Lsn,
@@ -48,16 +52,22 @@ impl SpoolWriter {
     pub fn start(spool: &Spool, stop: CancellationToken) -> anyhow::Result<Self> {
         let (commands, queue) = mpsc::channel(QUEUE_LENGTH);
         let (report, outcome) = oneshot::channel();
-        let (spool, end) = (spool.clone(), spool.head().written);
-        let span = tracing::Span::current();
-        let write = move || report.send(span.in_scope(|| write(&spool, queue, &stop)));
-        let thread = thread::Builder::new().name("spool-write".into());
-        thread.spawn(write).context("cannot start a thread")?;
-        Ok(Self {
+        let writer = Self {
+            spool: spool.clone(),
+            failed: CancellationToken::new(),
             commands,
             outcome,
-            end,
-        })
+            end: spool.head().written,
+        };
+        let (spool, failed) = (spool.clone(), writer.failed.clone());
+        let span = tracing::Span::current();
+        let write = move || {
+            let _failed = failed.drop_guard_ref();
+            report.send(span.in_scope(|| write(&spool, queue, &stop, &failed)))
+        };
+        let thread = thread::Builder::new().name("spool-write".into());
+        thread.spawn(write).context("cannot start a thread")?;
+        Ok(writer)
     }
 
     /// The position of the next byte to append.
@@ -68,40 +78,37 @@ impl SpoolWriter {
     /// Waits until the queue has room, then takes `wal` and appends it. If this is cancelled,
     /// `wal` is untouched.
     pub async fn append(&mut self, wal: &mut Bytes) -> anyhow::Result<()> {
-        if let Ok(room) = self.commands.reserve().await {
-            self.end += wal.len() as u64;
-            room.send(Command::Append(std::mem::take(wal)));
-            return Ok(());
-        }
-        Err(self.failure().await)
+        let room = self.commands.reserve().await.context(STOPPED)?;
+        self.end += wal.len() as u64;
+        room.send(Command::Append(std::mem::take(wal)));
+        Ok(())
+    }
+
+    /// Waits until all that was appended can be read.
+    pub async fn written(&self) {
+        let mut head = self.spool.watch();
+        head.wait_for(|head| head.written == self.end).await.ok();
     }
 
     /// Makes `history` the spool's. What it holds beyond the point where that leaves the current
     /// history is abandoned.
     pub async fn switch(&mut self, history: History) -> anyhow::Result<()> {
         let (done, end) = oneshot::channel();
-        let sent = self.commands.send(Command::Switch(history, done)).await;
-        match (sent, end.await) {
-            (Ok(()), Ok(end)) => self.end = end,
-            _ => return Err(self.failure().await),
-        }
+        let room = self.commands.reserve().await.context(STOPPED)?;
+        room.send(Command::Switch(history, done));
+        self.end = end.await.context(STOPPED)?;
         Ok(())
     }
 
-    /// Waits until writing has failed, which is final.
-    pub async fn failure(&mut self) -> anyhow::Error {
-        if !self.outcome.is_terminated()
-            && let Ok(Err(error)) = (&mut self.outcome).await
-        {
-            return error.into();
-        }
-        anyhow!("the spool's writer has stopped; restart waltee")
+    /// Resolves when writing has failed, which is final. [`Self::close`] tells why.
+    pub fn failed(&self) -> impl Future<Output = ()> + use<> {
+        self.failed.clone().cancelled_owned()
     }
 
     /// Writes and syncs what is queued.
     pub async fn close(self) -> anyhow::Result<()> {
         drop(self.commands);
-        Ok(self.outcome.await??)
+        Ok(self.outcome.await.context(STOPPED)??)
     }
 }
 
@@ -118,6 +125,7 @@ fn write(
     spool: &Spool,
     mut queue: mpsc::Receiver<Command>,
     stop: &CancellationToken,
+    failed: &CancellationToken,
 ) -> disk::Result<()> {
     loop {
         let (written, unsynced) = thread_channel::channel();
@@ -125,7 +133,8 @@ fn write(
         let next = thread::scope(|scope| {
             let thread = thread::Builder::new().name("spool-sync".into());
             let syncer = thread.spawn_scoped(scope, move || {
-                span.in_scope(|| sync(spool, &unsynced, stop))
+                let synced = span.in_scope(|| sync(spool, &unsynced, stop));
+                synced.inspect_err(|_| failed.cancel())
             });
             let syncer = syncer.at("start a thread for", &spool.0.dir)?;
             let appender = Appender {

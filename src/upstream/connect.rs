@@ -1,0 +1,166 @@
+//! From a connection string to a session: the choice of host, the socket and its encryption.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::BytesMut;
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::time::timeout;
+
+use super::conninfo::Server;
+use super::error::{ServerError, state};
+use super::{Conninfo, tls};
+use crate::wire::{Socket, SqlState, scram};
+
+/// A socket on which the startup packet is due.
+pub(super) struct Channel {
+    pub server: Server,
+    pub socket: Box<dyn Socket>,
+    /// What SCRAM binds the login to, under TLS.
+    pub binding: Option<Vec<u8>>,
+}
+
+/// What a server says of itself at login, for `target_session_attrs`.
+#[derive(Clone, Copy)]
+pub(super) struct Role {
+    standby: bool,
+    read_only: bool,
+}
+
+impl Role {
+    pub fn new<'a>(parameter: impl Fn(&str) -> Option<&'a str>) -> Self {
+        let standby = parameter("in_hot_standby") == Some("on");
+        let read_only = standby || parameter("default_transaction_read_only") == Some("on");
+        Self { standby, read_only }
+    }
+
+    fn satisfies(self, target: &str) -> bool {
+        match target {
+            "primary" => !self.standby,
+            "standby" => self.standby,
+            "read-write" => !self.read_only,
+            "read-only" => self.read_only,
+            _ => true,
+        }
+    }
+}
+
+impl Conninfo {
+    /// Runs `log_in` on each host in turn, until it succeeds on one of the wanted kind.
+    pub(super) async fn connect<T, F>(&self, log_in: impl Fn(Channel) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<(T, Role)>>,
+    {
+        let targets = match self.option("target_session_attrs") {
+            Some("prefer-standby") => vec!["standby", "any"],
+            target => vec![target.unwrap_or("any")],
+        };
+        let mut failures = Vec::new();
+        for target in targets {
+            failures.clear();
+            for server in &self.servers {
+                let attempt = timeout(self.connect_timeout, self.connect_to(server, &log_in));
+                let failure = match attempt.await {
+                    Ok(Ok((session, role))) if role.satisfies(target) => return Ok(session),
+                    Ok(Ok(_)) => anyhow!("it does not fit target_session_attrs={target}"),
+                    Ok(Err(error)) => error,
+                    Err(_) => anyhow!(
+                        "no answer in {} s; check the host, the port and the firewall",
+                        self.connect_timeout.as_secs()
+                    ),
+                };
+                failures.push(format!("{server}: {failure:#}"));
+            }
+        }
+        bail!("cannot connect to {}", failures.join("; nor to "))
+    }
+
+    /// Under `allow` and `prefer`, a refusal is followed by a try with the other encryption.
+    async fn connect_to<T, F>(&self, server: &Server, log_in: &impl Fn(Channel) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let tries: &[bool] = match self.option("sslmode").unwrap_or("prefer") {
+            _ if server.unix_socket().is_some() => &[false],
+            "disable" => &[false],
+            "allow" => &[false, true],
+            "prefer" => &[true, false],
+            _ => &[true],
+        };
+        let mut refusal = None;
+        for &encrypt in tries {
+            let mut socket = self.open(server).await?;
+            let mut binding = None;
+            let encrypt = encrypt && offers_tls(&mut socket).await?;
+            if encrypt {
+                match tls::connect(self, &server.host, socket).await {
+                    Ok(stream) => {
+                        let chain = stream.get_ref().1.peer_certificates();
+                        binding = chain.and_then(|chain| scram::end_point(chain.first()?));
+                        socket = Box::new(stream);
+                    }
+                    Err(error) => {
+                        refusal.get_or_insert(error);
+                        continue;
+                    }
+                }
+            } else if !tries.contains(&false) {
+                break;
+            }
+            let channel = Channel {
+                server: server.clone(),
+                socket,
+                binding: binding.filter(|_| self.option("channel_binding") != Some("disable")),
+            };
+            match log_in(channel).await {
+                Err(error) if state(&error) == Some(SqlState::INVALID_AUTHORIZATION.code()) => {
+                    refusal.get_or_insert(ServerError::advise(error));
+                }
+                outcome => return outcome.map_err(ServerError::advise),
+            }
+        }
+        let no_tls = || anyhow!("the server has no TLS; set ssl = on there, or lower sslmode");
+        Err(refusal.unwrap_or_else(no_tls))
+    }
+
+    /// Every socket to a server is opened here.
+    async fn open(&self, server: &Server) -> Result<Box<dyn Socket>> {
+        let unreachable = |error| anyhow!("{error}; check that PostgreSQL runs and listens there");
+        if let Some(path) = server.unix_socket() {
+            return Ok(Box::new(
+                UnixStream::connect(path).await.map_err(unreachable)?,
+            ));
+        }
+        let addresses: Vec<_> = match server.address {
+            Some(address) => vec![SocketAddr::new(address, server.port)],
+            None => (lookup_host((server.host.as_str(), server.port)).await)
+                .map_err(|error| anyhow!("{error}; check the host name"))?
+                .collect(),
+        };
+        let stream = TcpStream::connect(&addresses[..]).await;
+        let stream = stream.map_err(unreachable)?;
+        stream.set_nodelay(true)?;
+        let options = socket2::SockRef::from(&stream);
+        if let Some(keepalive) = &self.keepalive {
+            let set = options.set_tcp_keepalive(keepalive);
+            set.context("cannot apply the keepalives options")?;
+        }
+        #[cfg(target_os = "linux")]
+        options.set_tcp_user_timeout(self.tcp_user_timeout)?;
+        Ok(Box::new(stream))
+    }
+}
+
+/// Reads exactly one byte of answer, so that nothing sent in the clear is taken as encrypted.
+async fn offers_tls(socket: &mut Box<dyn Socket>) -> Result<bool> {
+    let mut request = BytesMut::new();
+    frontend::ssl_request(&mut request);
+    socket.write_all(&request).await?;
+    match socket.read_u8().await {
+        Ok(b'S') => Ok(true),
+        Ok(b'N') => Ok(false),
+        _ => bail!("it does not answer as PostgreSQL does; check the port and the server's log"),
+    }
+}

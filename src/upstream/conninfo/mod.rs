@@ -1,0 +1,390 @@
+//! Where a server is and how to log in, told as libpq is told.
+
+mod syntax;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+/// libpq's options: the name, its environment variable, and the values that waltee can honour.
+/// An option that asks for more than waltee does is refused, never ignored.
+const OPTIONS: &[(&str, &str, Values)] = &[
+    ("application_name", "PGAPPNAME", ANY),
+    ("channel_binding", "PGCHANNELBINDING", BINDINGS),
+    ("client_encoding", "", ANY),
+    ("connect_timeout", "PGCONNECT_TIMEOUT", ANY),
+    ("dbname", "PGDATABASE", ANY),
+    ("fallback_application_name", "", ANY),
+    ("gssdelegation", "", ANY),
+    ("gssencmode", "PGGSSENCMODE", Some(&["disable", "prefer"])),
+    ("host", "PGHOST", ANY),
+    ("hostaddr", "PGHOSTADDR", ANY),
+    ("keepalives", "", Some(&["0", "1"])),
+    ("keepalives_count", "", ANY),
+    ("keepalives_idle", "", ANY),
+    ("keepalives_interval", "", ANY),
+    ("krbsrvname", "", ANY),
+    ("load_balance_hosts", "", Some(&["disable"])),
+    ("options", "PGOPTIONS", ANY),
+    ("passfile", "PGPASSFILE", ANY),
+    ("password", "PGPASSWORD", ANY),
+    ("port", "PGPORT", ANY),
+    ("replication", "", ANY),
+    ("require_auth", "PGREQUIREAUTH", NONE),
+    ("requirepeer", "PGREQUIREPEER", NONE),
+    ("service", "PGSERVICE", NONE),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION", TLS),
+    ("sslcert", "PGSSLCERT", ANY),
+    ("sslcertmode", "PGSSLCERTMODE", Some(&["allow"])),
+    ("sslcompression", "", ANY),
+    ("sslcrl", "PGSSLCRL", NONE),
+    ("sslcrldir", "PGSSLCRLDIR", NONE),
+    ("sslkey", "PGSSLKEY", ANY),
+    ("sslmode", "PGSSLMODE", SSL_MODES),
+    ("sslnegotiation", "", Some(&["postgres"])),
+    ("sslpassword", "", NONE),
+    ("sslrootcert", "PGSSLROOTCERT", ANY),
+    ("sslsni", "PGSSLSNI", Some(&["0", "1"])),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS", TARGETS),
+    ("tcp_user_timeout", "", ANY),
+    ("user", "PGUSER", ANY),
+];
+
+type Values = Option<&'static [&'static str]>;
+const ANY: Values = None;
+const NONE: Values = Some(&[]);
+const BINDINGS: Values = Some(&["disable", "prefer", "require"]);
+const TLS: Values = Some(&["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"]);
+const SSL_MODES: Values = Some(&[
+    "disable",
+    "allow",
+    "prefer",
+    "require",
+    "verify-ca",
+    "verify-full",
+]);
+const TARGETS: Values = Some(&[
+    "any",
+    "primary",
+    "standby",
+    "prefer-standby",
+    "read-write",
+    "read-only",
+]);
+
+/// Where packages put the socket, and where PostgreSQL itself does.
+const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
+
+/// A connection string, completed from the environment. It prints only its servers.
+#[derive(Clone)]
+pub struct Conninfo {
+    options: BTreeMap<&'static str, String>,
+    home: Option<PathBuf>,
+    pub(super) servers: Vec<Server>,
+    pub(super) user: String,
+    pub(super) connect_timeout: Duration,
+    pub(super) keepalive: Option<socket2::TcpKeepalive>,
+    pub(super) tcp_user_timeout: Option<Duration>,
+}
+
+/// One of the hosts of a connection string.
+#[derive(Clone, Debug)]
+pub(super) struct Server {
+    /// A name, an address or the directory of a Unix socket.
+    pub host: String,
+    /// Where to connect, in place of looking `host` up.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Conninfo {
+    /// Parses `text`, in which relative paths start from `base`.
+    pub fn parse(text: &str, base: &Path) -> Result<Self> {
+        Self::resolve(text, base, |name| std::env::var(name).ok())
+    }
+
+    fn resolve(text: &str, base: &Path, env: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut given = BTreeMap::new();
+        let mut after_password = false;
+        for (key, mut value) in syntax::parse(text)? {
+            let Some(&(name, ..)) = OPTIONS.iter().find(|option| option.0 == key) else {
+                return Err(unknown_option(&key, after_password));
+            };
+            let path = ["passfile", "sslcert", "sslkey", "sslrootcert"].contains(&name);
+            if path && !["", "system"].contains(&value.as_str()) {
+                value = base.join(value).to_string_lossy().into_owned();
+            }
+            after_password = name == "password";
+            given.insert(name, value);
+        }
+        let mut options = BTreeMap::new();
+        for &(name, variable, allowed) in OPTIONS {
+            let (origin, value) = match given.remove(name) {
+                None if !variable.is_empty() => (variable, env(variable)),
+                value => (name, value),
+            };
+            let Some(value) = value.filter(|value| !value.is_empty()) else {
+                continue;
+            };
+            match allowed {
+                Some([]) => bail!("waltee does not support {origin}; leave it unset"),
+                Some(values) if !values.contains(&value.as_str()) => {
+                    bail!("{origin} must be one of: {}", values.join(", "))
+                }
+                _ => options.insert(name, value),
+            };
+        }
+        if options.get("sslrootcert").is_some_and(|it| it == "system") {
+            let mode = options.entry("sslmode").or_insert("verify-full".into());
+            ensure!(
+                mode == "verify-full",
+                "sslrootcert=system needs sslmode=verify-full"
+            );
+        }
+
+        let account = nix::unistd::User::from_uid(nix::unistd::geteuid());
+        let (name, home) = account.ok().flatten().map(|it| (it.name, it.dir)).unzip();
+        let user = options.get("user").cloned().or(name);
+        let seconds = |name, default| {
+            let given = number::<u32>(&options, name)?.filter(|&seconds| seconds > 0);
+            anyhow::Ok(Duration::from_secs(given.unwrap_or(default).into()))
+        };
+        let keepalive = socket2::TcpKeepalive::new()
+            .with_time(seconds("keepalives_idle", 30)?)
+            .with_interval(seconds("keepalives_interval", 10)?)
+            .with_retries(number(&options, "keepalives_count")?.unwrap_or(3).max(1));
+        Ok(Self {
+            home: env("HOME").map(PathBuf::from).or(home),
+            servers: servers(&options)?,
+            user: user.context("this process has no user name; add user=")?,
+            connect_timeout: seconds("connect_timeout", 10)?,
+            keepalive: (number(&options, "keepalives")? != Some(0)).then_some(keepalive),
+            tcp_user_timeout: number::<u32>(&options, "tcp_user_timeout")?
+                .map(|milliseconds| Duration::from_millis(milliseconds.into())),
+            options,
+        })
+    }
+
+    /// Among several hosts, takes only a primary unless the string says otherwise. The other host
+    /// is usually the standby that waltee itself feeds.
+    pub fn of_primary(mut self) -> Self {
+        if self.servers.len() > 1 {
+            let target = self.options.entry("target_session_attrs");
+            target.or_insert("primary".into());
+        }
+        self
+    }
+
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+
+    /// The password of a replication connection to the first host, if there is one.
+    pub fn replication_password(&self) -> Option<String> {
+        self.password(self.servers.first()?, "replication")
+    }
+
+    /// The database for SQL that needs none in particular. A role that only replicates rarely has
+    /// one of its own name, so that is not the default here.
+    pub fn database(&self) -> &str {
+        let named = self.option("dbname").filter(|&it| it != "replication");
+        named.unwrap_or("postgres")
+    }
+
+    pub(super) fn option(&self, name: &str) -> Option<&str> {
+        self.options.get(name).map(String::as_str)
+    }
+
+    pub(super) fn application_name(&self) -> &str {
+        let fallback = self.option("fallback_application_name");
+        let named = self.option("application_name").or(fallback);
+        named.unwrap_or("waltee")
+    }
+
+    /// The file that the option `name` gives, or else `default` in the home directory if it exists.
+    pub(super) fn file(&self, name: &str, default: &str) -> Option<PathBuf> {
+        let default = || Some(self.home.as_ref()?.join(default)).filter(|path| path.exists());
+        self.option(name).map(PathBuf::from).or_else(default)
+    }
+
+    /// The file is read each time, so a new password needs no restart. A line for either the
+    /// configured database or `replication` serves for both, since waltee connects both ways.
+    pub(super) fn password(&self, server: &Server, database: &str) -> Option<String> {
+        if let Some(password) = self.option("password") {
+            return Some(password.to_owned());
+        }
+        let path = self.file("passfile", ".pgpass")?;
+        if path.metadata().ok()?.permissions().mode() & 0o077 != 0 {
+            return None;
+        }
+        let file = String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned();
+        let default_socket = SOCKET_DIRECTORIES.contains(&server.host.as_str());
+        let hosts = [
+            Some(&server.host[..]),
+            default_socket.then_some("localhost"),
+        ];
+        let port = server.port.to_string();
+        let find = |database| {
+            let wanted = |host| [host, port.as_str(), database, self.user()];
+            let mut hosts = hosts.into_iter().flatten();
+            hosts.find_map(|host| syntax::find_password(&file, wanted(host)))
+        };
+        let databases = [database, self.database(), "replication"];
+        databases.into_iter().find_map(find)
+    }
+
+    /// What to do when the server asks for a password and [`Self::password`] has none.
+    pub(super) fn missing_password(&self) -> anyhow::Error {
+        let private = |path: &PathBuf| {
+            (path.metadata()).is_ok_and(|file| file.permissions().mode() & 0o077 == 0)
+        };
+        let remedy = match self.file("passfile", ".pgpass") {
+            Some(path) if private(&path) => format!("add a line for it to {}", path.display()),
+            Some(path) => format!("{} must exist and have mode 0600", path.display()),
+            None => "give it in the connection string, PGPASSWORD or ~/.pgpass".into(),
+        };
+        anyhow!(
+            "the server wants a password for \"{}\"; {remedy}",
+            self.user
+        )
+    }
+}
+
+fn unknown_option(key: &str, after_password: bool) -> anyhow::Error {
+    let distance = |name: &&str| strsim::damerau_levenshtein(name, &key.to_lowercase());
+    let closest = OPTIONS.iter().map(|option| option.0).min_by_key(distance);
+    match closest.filter(|name| distance(name) <= 2) {
+        Some(name) => anyhow!("unknown connection option \"{key}\"; did you mean \"{name}\"?"),
+        None if after_password => anyhow!(
+            "unknown connection option after the password; put a password with spaces in single quotes"
+        ),
+        None => anyhow!("unknown connection option \"{key}\"; use libpq's, such as host or dbname"),
+    }
+}
+
+fn number<T: FromStr>(options: &BTreeMap<&str, String>, name: &str) -> Result<Option<T>> {
+    let parse = |text: &String| text.trim().parse().ok();
+    let parsed = options.get(name).map(parse);
+    let checked = parsed.map(|it| it.with_context(|| format!("{name} must be a whole number")));
+    checked.transpose()
+}
+
+fn servers(options: &BTreeMap<&str, String>) -> Result<Vec<Server>> {
+    let list = |name| match options.get(name) {
+        Some(text) => text.split(',').map(str::trim).collect(),
+        None => Vec::new(),
+    };
+    let (hosts, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+    let count = hosts.len().max(addresses.len()).max(1);
+    let fits = |list: &[&str]| list.is_empty() || list.len() == count;
+    ensure!(
+        fits(&hosts) && fits(&addresses) && (fits(&ports) || ports.len() == 1),
+        "host, hostaddr and port must list the same number of servers"
+    );
+    let server = |index: usize| {
+        let [host, address, port] = [&hosts, &addresses, &ports].map(|list| {
+            let item = list.get(index).or(list.first());
+            item.copied().filter(|it| !it.is_empty())
+        });
+        let port = port.map_or(Some(5432), |it| it.parse().ok().filter(|&port| port > 0));
+        let port = port.context("port must be a number from 1 to 65535")?;
+        let has_socket = |dir: &&str| Path::new(dir).join(socket_name(port)).exists();
+        let socket = || SOCKET_DIRECTORIES.into_iter().find(has_socket);
+        let host = host.or(address).or_else(socket);
+        let address = address.map(str::parse).transpose().ok();
+        Ok(Server {
+            host: host.unwrap_or(SOCKET_DIRECTORIES[0]).to_owned(),
+            address: address.context("hostaddr must be an IP address")?,
+            port,
+        })
+    };
+    (0..count).map(server).collect()
+}
+
+fn socket_name(port: u16) -> String {
+    format!(".s.PGSQL.{port}")
+}
+
+impl Server {
+    pub fn unix_socket(&self) -> Option<PathBuf> {
+        let local = self.address.is_none() && self.host.starts_with('/');
+        local.then(|| Path::new(&self.host).join(socket_name(self.port)))
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.unix_socket() {
+            Some(path) => path.display().fmt(f),
+            None if self.host.contains(':') => write!(f, "[{}]:{}", self.host, self.port),
+            None => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+impl fmt::Display for Conninfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let servers: Vec<_> = self.servers.iter().map(Server::to_string).collect();
+        f.write_str(&servers.join(","))
+    }
+}
+
+impl fmt::Debug for Conninfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(text: &str, env: &[(&str, &str)]) -> Result<Conninfo> {
+        let env = |name: &str| Some(env.iter().find(|it| it.0 == name)?.1.to_owned());
+        Conninfo::resolve(text, Path::new("/etc/waltee"), env)
+    }
+
+    #[test]
+    fn the_environment_fills_in_what_the_string_leaves_out() {
+        let env = [("PGHOST", "c"), ("PGPORT", "7"), ("PGUSER", "clerk")];
+        let conninfo = resolve("host=a,::1 sslrootcert=ca.pem", &env).unwrap();
+        assert_eq!(conninfo.to_string(), "a:7,[::1]:7");
+        assert_eq!(conninfo.user(), "clerk");
+        assert_eq!(conninfo.option("sslrootcert"), Some("/etc/waltee/ca.pem"));
+    }
+
+    #[test]
+    fn a_standbys_generated_conninfo_is_accepted() {
+        let generated = "user=u passfile='/p' channel_binding=prefer host=a port=5 sslmode=prefer \
+            sslnegotiation=postgres sslcompression=0 sslcertmode=allow sslsni=1 \
+            ssl_min_protocol_version=TLSv1.2 gssencmode=prefer krbsrvname=postgres \
+            gssdelegation=0 target_session_attrs=any load_balance_hosts=disable";
+        assert_eq!(resolve(generated, &[]).unwrap().to_string(), "a:5");
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_the_password_is_not() {
+        for (text, expected) in [
+            ("hots=a password=secret", "did you mean \"host\""),
+            ("password=top secret", "single quotes"),
+            ("password=top secret=1", "single quotes"),
+            ("password='secret", "closing quote"),
+            ("sslmode= password=secret", "sslmode must be one of"),
+            ("host=a,b port=1,2,3", "same number"),
+            ("sslcrl=secret", "does not support sslcrl"),
+            ("jdbc:postgresql://u:secret@a/d?x=y", "postgresql:// URI"),
+            ("postgres://u:secret/x@a/d", "%2F"),
+            ("postgres://u:secret", "port must be"),
+        ] {
+            let error = format!("{:#}", resolve(text, &[]).unwrap_err());
+            assert!(error.contains(expected), "{text}: {error}");
+            assert!(!error.contains("secret"), "{text}: {error}");
+        }
+    }
+}

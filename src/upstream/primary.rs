@@ -1,0 +1,163 @@
+//! What the rest of a source may ask of its primary.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::task::block_in_place;
+use tokio::time::{Instant, timeout};
+
+use super::Conninfo;
+use super::session::{Session, Streamed, receive};
+use crate::store::{Backfill, Spool};
+use crate::wal::{Cluster, Lsn, Timestamp};
+use crate::wire::{FromSender, StatusUpdate};
+
+/// How long [`Primary::position`] waits for a busy or silent link.
+const POSITION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A shared handle on a source's primary.
+#[derive(Clone)]
+pub struct Primary(Arc<Inner>);
+
+struct Inner {
+    conninfo: Conninfo,
+    spool: Spool,
+    /// The way to the receiver, while it streams.
+    questions: std::sync::Mutex<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
+    backfilling: Mutex<()>,
+}
+
+/// The primary is not the cluster whose WAL is stored. No retry can mend that.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{server} is cluster {} (PostgreSQL {}), but the data directory belongs to cluster {} (PostgreSQL {}); correct \"primary\", or use another data directory",
+    found.system_id, found.major, stored.system_id, stored.major
+)]
+pub struct WrongCluster {
+    server: String,
+    found: Cluster,
+    stored: Cluster,
+}
+
+impl WrongCluster {
+    pub fn check(session: &Session, stored: Cluster) -> Result<(), Self> {
+        let (server, found) = (session.server.clone(), session.profile.cluster);
+        let wrong = Self {
+            server,
+            found,
+            stored,
+        };
+        if found == stored { Ok(()) } else { Err(wrong) }
+    }
+}
+
+impl Primary {
+    pub fn new(conninfo: Conninfo, spool: Spool) -> Self {
+        Self(Arc::new(Inner {
+            conninfo,
+            spool,
+            questions: Default::default(),
+            backfilling: Mutex::default(),
+        }))
+    }
+
+    pub fn conninfo(&self) -> &Conninfo {
+        &self.0.conninfo
+    }
+
+    pub(super) fn spool(&self) -> &Spool {
+        &self.0.spool
+    }
+
+    /// How far the primary's WAL is flushed, as of a moment after this call. It is learnt on the
+    /// receiver's connection, and is `None` while that is down.
+    pub async fn position(&self) -> Option<Lsn> {
+        let questions = self.0.questions.lock().ok()?.clone()?;
+        let (question, answer) = oneshot::channel();
+        let asked = async {
+            questions.send(question).await.ok()?;
+            answer.await.ok()
+        };
+        timeout(POSITION_TIMEOUT, asked).await.ok()?
+    }
+
+    /// Directs the calls of [`Self::position`] to the result, for as long as that lives.
+    pub(super) fn questions(&self) -> mpsc::Receiver<oneshot::Sender<Lsn>> {
+        let (sender, receiver) = mpsc::channel(64);
+        if let Ok(mut questions) = self.0.questions.lock() {
+            *questions = Some(sender);
+        }
+        receiver
+    }
+
+    /// One more replication connection, to a host whose WAL is the spool's.
+    pub async fn connect(&self) -> Result<Session> {
+        let spool = self.spool();
+        let suits = |session: &Session| {
+            WrongCluster::check(session, spool.cluster())?;
+            let (found, ours) = (session.history.timeline(), spool.head().timeline);
+            ensure!(found == ours, "it is on timeline {found}, not {ours}");
+            Ok(())
+        };
+        Session::open(self.conninfo(), suits).await
+    }
+
+    /// Makes the spool reach back to `from`, with WAL that the primary still has. The caller
+    /// must already keep that WAL from being trimmed.
+    pub async fn backfill(&self, from: Lsn) -> Result<()> {
+        if self.spool().start() <= from {
+            return Ok(());
+        }
+        let _alone = self.0.backfilling.lock().await;
+        while from < self.spool().start() {
+            let mut backfill = Backfill::new(self.spool(), from);
+            let fetched = async {
+                let mut session = self.connect().await?;
+                tracing::info!("fetching the WAL from {from} to {}", self.spool().start());
+                fetch(&mut session, &mut backfill).await?;
+                session.close().await;
+                anyhow::Ok(block_in_place(|| backfill.finish())?)
+            };
+            let context = || format!("cannot fetch the WAL from {from} on from the primary");
+            fetched.await.with_context(context)?;
+        }
+        Ok(())
+    }
+}
+
+async fn fetch(session: &mut Session, backfill: &mut Backfill) -> Result<()> {
+    let (mut streaming, mut reported) = (false, Instant::now());
+    while let Some(wanted) = backfill.wanted() {
+        if !std::mem::replace(&mut streaming, true) {
+            let timeline = session.history.timeline_at(wanted);
+            session.start(None, wanted, timeline).await?;
+        }
+        let mut report = reported.elapsed() > Duration::from_secs(1);
+        match receive(&mut session.connection).await?.try_into()? {
+            Streamed::Message(FromSender::Data(header, wal)) if header.start == wanted => {
+                block_in_place(|| backfill.append(&wal))?;
+            }
+            Streamed::Message(FromSender::Data(header, _)) => {
+                bail!("it sent WAL for {} in place of {wanted}", header.start)
+            }
+            Streamed::Message(FromSender::Keepalive(_)) => report = true,
+            Streamed::EndOfTimeline => {
+                session.finish().await?;
+                (streaming, report) = (false, false);
+            }
+            Streamed::Nothing => {}
+        }
+        if report {
+            // With no position, this connection can never count as a synchronous standby.
+            let alive = StatusUpdate {
+                time: Timestamp::now(),
+                ..Default::default()
+            };
+            alive.write(session.connection.outbox.buffer());
+            reported = Instant::now();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,232 @@
+//! A physical replication connection and its commands.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::{Buf, Bytes};
+use postgres_protocol::message::frontend;
+use tokio::time::timeout;
+
+use super::Conninfo;
+use super::connect::{Channel, Role};
+use super::error::{ServerError, state};
+use super::login::log_in;
+use crate::store::{History, Profile};
+use crate::wal::{Cluster, Lsn, Major, SegmentSize, SystemId, Timeline};
+use crate::wire::{Connection, Frame, FromSender, ProtocolError, SqlState, backend};
+
+/// How long the server may say nothing when an answer is due.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+
+/// The settings that a [`Profile`] keeps.
+const SETTINGS: [&str; 8] = [
+    "TimeZone",
+    "data_directory_mode",
+    "server_encoding",
+    "server_version",
+    "server_version_num",
+    "wal_block_size",
+    "wal_level",
+    "wal_segment_size",
+];
+
+/// A connection to a walsender, and what its server was when the connection began.
+pub struct Session {
+    pub connection: Connection,
+    /// Its host and port.
+    pub server: String,
+    pub profile: Profile,
+    pub history: History,
+    /// How far its WAL was flushed.
+    pub position: Lsn,
+}
+
+impl Session {
+    /// Connects to the first host that `suits` accepts.
+    pub async fn open(
+        conninfo: &Conninfo,
+        suits: impl Fn(&Self) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let attempt = |channel| async {
+            let (session, role) = Self::identify(conninfo, channel).await?;
+            suits(&session)?;
+            Ok((session, role))
+        };
+        conninfo.connect(attempt).await
+    }
+
+    async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, Role)> {
+        let server = channel.server.to_string();
+        let (mut connection, role) = log_in(conninfo, channel).await?;
+        // All in one round trip.
+        for name in SETTINGS {
+            frontend::query(&format!("SHOW {name}"), connection.outbox.buffer())?;
+        }
+        frontend::query("IDENTIFY_SYSTEM", connection.outbox.buffer())?;
+        let mut settings = BTreeMap::new();
+        for name in SETTINGS {
+            let value: String = answer(&mut connection).await?.parse(0)?;
+            settings.insert(name.to_owned(), value);
+        }
+        let system = answer(&mut connection).await?;
+        let version: u32 = settings["server_version_num"].parse()?;
+        let cluster = Cluster {
+            system_id: SystemId(system.parse(0)?),
+            major: Major(u16::try_from(version / 10_000)?),
+            segment_size: segment_size(&settings["wal_segment_size"])?,
+        };
+        let mut session = Self {
+            connection,
+            server,
+            profile: Profile { cluster, settings },
+            history: History::root(Timeline(1)),
+            position: system.parse(2)?,
+        };
+        let timeline = Timeline(system.parse(1)?);
+        if timeline > Timeline(1) {
+            session.history = session.history_of(timeline).await?;
+        }
+        Ok((session, role))
+    }
+
+    pub async fn history_of(&mut self, timeline: Timeline) -> Result<History> {
+        let row = self
+            .command(&format!("TIMELINE_HISTORY {timeline}"))
+            .await?;
+        History::parse(timeline, row.column(1)?)
+            .with_context(|| format!("the history of timeline {timeline} is invalid"))
+    }
+
+    /// Creates a physical slot that holds WAL from now on, and says whether it is new.
+    pub async fn create_slot(&mut self, slot: &str) -> Result<bool> {
+        let command = format!("CREATE_REPLICATION_SLOT \"{slot}\" PHYSICAL RESERVE_WAL");
+        match self.command(&command).await {
+            Ok(_) => Ok(true),
+            Err(error) if state(&error) == Some(SqlState::DUPLICATE_OBJECT.code()) => Ok(false),
+            Err(error) => bail!(
+                "cannot create slot \"{slot}\" on {}: {error:#}; max_replication_slots must leave room for it",
+                self.server
+            ),
+        }
+    }
+
+    /// Starts a stream. `timeline` must reach beyond `from`.
+    pub async fn start(&mut self, slot: Option<&str>, from: Lsn, timeline: Timeline) -> Result<()> {
+        let slot = slot.map_or(String::new(), |name| format!("SLOT \"{name}\" "));
+        let command = format!("START_REPLICATION {slot}PHYSICAL {from} TIMELINE {timeline}");
+        self.command(&command).await.map(drop)
+    }
+
+    /// Ends a stream that the server has ended, as it does at the end of a timeline.
+    pub async fn finish(&mut self) -> Result<()> {
+        backend::copy_done(self.connection.outbox.buffer());
+        answer(&mut self.connection).await.map(drop)
+    }
+
+    /// Says goodbye, so that the server logs no broken connection.
+    pub async fn close(mut self) {
+        frontend::terminate(self.connection.outbox.buffer());
+        let closed = timeout(Duration::from_secs(1), self.connection.outbox.close());
+        closed.await.ok();
+    }
+
+    async fn command(&mut self, command: &str) -> Result<Row> {
+        frontend::query(command, self.connection.outbox.buffer())?;
+        answer(&mut self.connection).await
+    }
+}
+
+/// What a message of a running stream means.
+pub enum Streamed {
+    Message(FromSender),
+    EndOfTimeline,
+    Nothing,
+}
+
+impl TryFrom<Frame> for Streamed {
+    type Error = anyhow::Error;
+
+    fn try_from(frame: Frame) -> Result<Self> {
+        match frame.tag {
+            b'd' => Ok(Self::Message(FromSender::parse(frame.body)?)),
+            b'c' => Ok(Self::EndOfTimeline),
+            b'N' | b'S' => Ok(Self::Nothing),
+            b'C' => bail!("the server is shutting down"),
+            b'E' => bail!(ServerError::parse(&frame.body)),
+            tag => bail!(ProtocolError::Unexpected(tag)),
+        }
+    }
+}
+
+/// Sends what is pending, and reads the next message.
+pub async fn receive(connection: &mut Connection) -> Result<Frame> {
+    let exchange = async {
+        connection.outbox.flush().await?;
+        connection.inbox.next().await
+    };
+    let frame = timeout(SILENCE_LIMIT, exchange).await;
+    Ok(frame.map_err(|_| silent())??)
+}
+
+pub fn silent() -> anyhow::Error {
+    anyhow!("no answer in {} s", SILENCE_LIMIT.as_secs())
+}
+
+/// Reads until the server is ready or streams, and gives the last row that it sent.
+async fn answer(connection: &mut Connection) -> Result<Row> {
+    let mut outcome = Ok(Row::default());
+    loop {
+        let frame = match receive(connection).await {
+            Ok(frame) => frame,
+            // A fatal error says more than the end of the connection that follows it.
+            Err(error) => return outcome.and(Err(error)),
+        };
+        match frame.tag {
+            b'D' => outcome = Ok(Row::split(frame.body)?),
+            b'E' => outcome = Err(ServerError::parse(&frame.body).into()),
+            b'Z' | b'W' => return outcome,
+            b'T' | b'C' | b'N' | b'S' | b'd' => {}
+            tag => bail!(ProtocolError::Unexpected(tag)),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Row(Vec<Option<Bytes>>);
+
+impl Row {
+    const MALFORMED: ProtocolError = ProtocolError::Malformed("row");
+
+    fn split(mut body: Bytes) -> Result<Self, ProtocolError> {
+        let mut columns = Vec::new();
+        for _ in 0..body.try_get_u16()? {
+            columns.push(match usize::try_from(body.try_get_i32()?) {
+                Ok(length) if length > body.len() => return Err(Self::MALFORMED),
+                Ok(length) => Some(body.split_to(length)),
+                Err(_) => None,
+            });
+        }
+        Ok(Self(columns))
+    }
+
+    fn column(&self, index: usize) -> Result<&[u8], ProtocolError> {
+        let column = self.0.get(index).and_then(Option::as_deref);
+        column.ok_or(Self::MALFORMED)
+    }
+
+    fn parse<T: FromStr>(&self, index: usize) -> Result<T, ProtocolError> {
+        let text = String::from_utf8_lossy(self.column(index)?);
+        text.parse().map_err(|_| Self::MALFORMED)
+    }
+}
+
+fn segment_size(shown: &str) -> Result<SegmentSize> {
+    let size =
+        |unit, shift| Some(u64::from(shown.strip_suffix(unit)?.parse::<u16>().ok()?) << shift);
+    let bytes: Option<u64> = size("MB", 20).or(size("GB", 30));
+    Ok(bytes
+        .context("wal_segment_size is not a size")?
+        .try_into()?)
+}

@@ -1,0 +1,194 @@
+//! One running stream: WAL into the spool, and positions back to the primary.
+//!
+//! Nothing here waits for the disk. While the spool takes no more, the socket is not read, and
+//! status updates go out often enough that the primary never has to ask for one.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use bytes::{Buf, Bytes};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::Primary;
+use super::probe::Probe;
+use super::session::{SILENCE_LIMIT, Streamed, silent};
+use crate::store::SpoolWriter;
+use crate::wal::{Lsn, Timestamp};
+use crate::wire::{
+    Connection, EpochXid, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
+};
+
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
+/// The silence after which the primary is pinged.
+const PING_AFTER: Duration = Duration::from_secs(5);
+/// A primary that is shutting down asks for a reply again and again, until all its WAL is
+/// acknowledged. This paces the replies, and [`SHUTDOWN_PATIENCE`] ends them.
+const REPLY_DELAY: Duration = Duration::from_millis(5);
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the standbys have reported, taken together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Feedback {
+    /// Zero if no standby is connected.
+    pub replayed: Lsn,
+    /// The oldest `xmin` and `catalog_xmin`. While they are unknown, the slot keeps its own.
+    pub horizons: Option<[Option<EpochXid>; 2]>,
+}
+
+pub struct Stream<'a> {
+    writer: &'a mut SpoolWriter,
+    /// The position of the next byte from the primary.
+    position: Lsn,
+    /// The spool's last bytes, which the primary is sending again to prove that its WAL is ours.
+    overlap: Bytes,
+    /// Received, and not yet taken by the spool.
+    pending: Bytes,
+    probe: Probe,
+    heard: Instant,
+    report_at: Instant,
+    acknowledged: Lsn,
+    horizons: Option<[Option<EpochXid>; 2]>,
+    /// Since when the primary has been asking for an acknowledgement that does not come.
+    pressed: Option<Instant>,
+}
+
+impl<'a> Stream<'a> {
+    /// A stream that was started `overlap` before the writer's end.
+    pub fn new(writer: &'a mut SpoolWriter, overlap: Bytes) -> Self {
+        Self {
+            position: Lsn(writer.end().0 - overlap.len() as u64),
+            writer,
+            overlap,
+            pending: Bytes::new(),
+            probe: Probe::default(),
+            heard: Instant::now(),
+            report_at: Instant::now(),
+            acknowledged: Lsn::ZERO,
+            horizons: None,
+            pressed: None,
+        }
+    }
+
+    /// Runs until the timeline ends.
+    pub async fn run(
+        mut self,
+        connection: &mut Connection,
+        primary: &Primary,
+        feedback: &mut watch::Receiver<Feedback>,
+    ) -> Result<()> {
+        let Connection { inbox, outbox } = connection;
+        let (mut head, mut questions) = (primary.spool().watch(), primary.questions());
+        let timer = sleep_until(self.report_at);
+        tokio::pin!(timer);
+        loop {
+            let now = Instant::now();
+            let stalled = !self.pending.is_empty();
+            if stalled {
+                self.heard = now;
+                self.report_at = self.report_at.min(now + STALLED_STATUS_INTERVAL);
+            }
+            ensure!(now < self.heard + SILENCE_LIMIT, silent());
+            if now >= self.heard + PING_AFTER {
+                self.probe.want_ping();
+            }
+            let settled = head.borrow_and_update().settled;
+            if outbox.is_flushed() && (now >= self.due() || settled != self.acknowledged) {
+                self.report(outbox.buffer(), settled, *feedback.borrow_and_update());
+            }
+            let wake = match outbox.is_flushed() {
+                true => self.due(),
+                false => now + STATUS_INTERVAL,
+            };
+            if timer.is_elapsed() || wake < timer.deadline() {
+                timer.as_mut().reset(wake);
+            }
+
+            tokio::select! {
+                biased;
+                sent = outbox.flush(), if !outbox.is_flushed() => sent?,
+                Some(question) = questions.recv() => self.probe.ask(question),
+                Ok(()) = feedback.changed() => self.report_at = now,
+                taken = self.writer.append(&mut self.pending), if stalled => taken?,
+                frame = inbox.next(), if !stalled => {
+                    self.heard = Instant::now();
+                    match frame?.try_into()? {
+                        Streamed::Message(FromSender::Data(header, wal)) => self.on_wal(header, wal)?,
+                        Streamed::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,
+                        Streamed::EndOfTimeline => return Ok(()),
+                        Streamed::Nothing => {}
+                    }
+                }
+                Ok(()) = head.changed() => {}
+                () = &mut timer => {}
+            }
+        }
+    }
+
+    fn due(&self) -> Instant {
+        (self.probe.next_ping()).map_or(self.report_at, |ping| ping.min(self.report_at))
+    }
+
+    /// Only settled WAL is acknowledged, even as merely written: the primary may delete it, and
+    /// may tell a client that its commit is safe.
+    fn report(&mut self, out: &mut bytes::BytesMut, settled: Lsn, feedback: Feedback) {
+        let (now, time) = (Instant::now(), Timestamp::now());
+        let status = StatusUpdate {
+            written: settled,
+            flushed: settled,
+            applied: feedback.replayed.min(settled),
+            time,
+            reply_requested: self.probe.take_ping(now),
+        };
+        status.write(out);
+        if let Some([xmin, catalog_xmin]) = feedback.horizons
+            && feedback.horizons != self.horizons
+        {
+            let message = HotStandbyFeedback {
+                time,
+                xmin,
+                catalog_xmin,
+            };
+            message.write(out);
+            self.horizons = feedback.horizons;
+        }
+        if settled != self.acknowledged {
+            (self.acknowledged, self.pressed) = (settled, None);
+        }
+        self.report_at = now + STATUS_INTERVAL;
+    }
+
+    fn on_wal(&mut self, header: XLogData, mut wal: Bytes) -> Result<()> {
+        let (start, expected) = (header.start, self.position);
+        ensure!(
+            start == expected,
+            "it sent WAL for {start} in place of {expected}"
+        );
+        self.position += wal.len() as u64;
+        let repeated = wal.len().min(self.overlap.len());
+        ensure!(
+            wal[..repeated] == self.overlap[..repeated],
+            "its WAL at {start} differs from the spool's on the same timeline, so it is a copy of the primary that went its own way; point \"primary\" at the true one"
+        );
+        self.overlap.advance(repeated);
+        wal.advance(repeated);
+        self.pending = wal;
+        self.probe.on_wal(header.wal_end);
+        Ok(())
+    }
+
+    fn on_keepalive(&mut self, keepalive: Keepalive) -> Result<()> {
+        if !keepalive.reply_requested {
+            self.probe.on_answer(keepalive.wal_end);
+            return Ok(());
+        }
+        self.report_at = self.report_at.min(self.heard + REPLY_DELAY);
+        if self.acknowledged < keepalive.wal_end
+            && self.pressed.get_or_insert(self.heard).elapsed() > SHUTDOWN_PATIENCE
+        {
+            bail!("it waits for the standby, which is behind; disconnecting so that it can stop");
+        }
+        Ok(())
+    }
+}
