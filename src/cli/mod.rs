@@ -1,15 +1,64 @@
 //! The command line: one file per subcommand.
 
+mod run;
+
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
 
 #[derive(Parser)]
 #[command(version, about)]
-struct Arguments {}
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Arguments),
+}
 
 /// Runs the `waltee` command line with the arguments of this process.
 pub fn main() -> ExitCode {
-    Arguments::parse();
-    ExitCode::SUCCESS
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| redact(error).exit());
+    start_logging();
+    let outcome = match arguments.command {
+        Command::Run(arguments) => run::run(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let message = format!("{error:#}").replace(char::is_control, " ");
+            eprintln!("waltee: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .from_env_lossy();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// A connection string without its quotes or its flag would be echoed, password and all.
+fn redact(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
+        if let Some(ContextValue::String(word)) = error.get(kind)
+            && word.contains(['=', '@'])
+        {
+            let advice = "a connection string goes after its flag, in quotes\n";
+            error = clap::Error::raw(error.kind(), advice);
+        }
+    }
+    error
 }

@@ -1,1 +1,9 @@
 //! One source: the wiring and supervision of its parts.
+
+mod config;
+mod opening;
+mod running;
+mod supervisor;
+
+pub use config::{Config, SourceConfig};
+pub use supervisor::run;

@@ -131,9 +131,19 @@ impl Spool {
         (path, self.segment_size().offset(lsn))
     }
 
-    /// Keeps [`Head::settled`] from passing `limit`.
-    pub fn hold(&self, limit: Lsn) {
-        self.update(|state| state.hold = limit);
+    /// From now on, WAL settles only as far as it is released.
+    pub fn hold(&self) {
+        self.update(|state| state.hold = Lsn::ZERO);
+    }
+
+    /// Notes that a standby has flushed the WAL of `timeline` up to `end`.
+    pub fn release(&self, timeline: Timeline, end: Lsn) {
+        if self.state().hold < end {
+            self.update(|state| {
+                let shared = state.fork_from(timeline).map_or(end, |fork| fork.min(end));
+                state.hold = state.hold.max(shared);
+            });
+        }
     }
 
     /// Removes the segments that end at or before `before`. The last complete one always stays:

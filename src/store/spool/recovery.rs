@@ -23,6 +23,11 @@ impl Spool {
         dir.join(MANIFEST_FILE).exists()
     }
 
+    /// The cluster of the spool in `dir`. Nothing is written.
+    pub fn cluster_of(dir: &Path) -> disk::Result<Cluster> {
+        Ok(read_manifest(dir)?.cluster)
+    }
+
     /// Creates an empty spool that begins with the segment of `start`.
     pub fn create(
         dir: &Path,
@@ -53,9 +58,7 @@ impl Spool {
 
     /// Opens the spool in `dir`, and cuts off a torn tail.
     pub fn open(dir: &Path) -> disk::Result<Self> {
-        let path = dir.join(MANIFEST_FILE);
-        let missing = || disk::Error::damaged(&path, 0, "it is missing");
-        let Manifest { cluster, timeline } = MANIFEST.load(&path)?.ok_or_else(missing)?;
+        let Manifest { cluster, timeline } = read_manifest(dir)?;
         let known = read_histories(dir)?;
         let history = match known.get(&timeline) {
             Some(history) => history.clone(),
@@ -200,6 +203,12 @@ fn settle(path: &Path) -> disk::Result<u64> {
         posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
     }
     Ok(file.metadata().at("read", path)?.len())
+}
+
+fn read_manifest(dir: &Path) -> disk::Result<Manifest> {
+    let path = dir.join(MANIFEST_FILE);
+    let missing = || disk::Error::damaged(&path, 0, "it is missing");
+    MANIFEST.load(&path)?.ok_or_else(missing)
 }
 
 fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, History>> {

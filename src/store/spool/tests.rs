@@ -84,14 +84,15 @@ async fn only_the_unfinished_segment_is_partial() {
 #[tokio::test]
 async fn a_hold_stops_only_the_readers_of_settled_wal() {
     let (_dir, spool) = spool_at(MIB);
-    spool.hold(Lsn(MIB + 10));
+    spool.hold();
+    spool.release(FIRST, Lsn(MIB + 10));
     extend(&spool, None, MIB + 500).await;
     let mut reader = spool.reader(FIRST, Lsn(MIB), Follow::Settled);
     assert_eq!(read_all(&mut reader).unwrap().len(), 10);
     assert_eq!(contents(&spool).len(), 500);
     assert!(!reader.wait(Duration::from_millis(1)));
     let waiter = std::thread::spawn(move || reader.wait(Duration::from_secs(60)));
-    spool.hold(Lsn(MIB + 11));
+    spool.release(FIRST, Lsn(MIB + 11));
     assert!(waiter.join().unwrap());
 }
 

@@ -1,0 +1,71 @@
+//! `waltee run`: relay, decode and serve until told to stop.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::source::{self, Config};
+
+/// Receive WAL from primaries, relay it to standbys and serve it decoded
+#[derive(clap::Args)]
+#[command(
+    arg_required_else_help = true,
+    override_usage = "waltee run --config FILE\n       \
+        waltee run --primary CONNINFO [--standby CONNINFO] --listen ADDR --data-dir DIR [--trust-loopback]"
+)]
+pub struct Arguments {
+    /// A TOML file with any number of sources and all their settings
+    #[arg(long, value_name = "FILE", exclusive = true)]
+    config: Option<PathBuf>,
+    /// The primary, as a libpq string or URI
+    #[arg(long, value_name = "CONNINFO")]
+    primary: Option<String>,
+    /// A standby of that primary, near waltee
+    #[arg(long, value_name = "CONNINFO")]
+    standby: Option<String>,
+    /// Where standbys and consumers connect, such as 127.0.0.1:6432
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Where WAL, decoded changes and slots are kept
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Let clients on this machine in without a password
+    #[arg(long)]
+    trust_loopback: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let config = arguments.config()?;
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let outcome = runtime.block_on(async {
+        let stop = CancellationToken::new();
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let (mut signal, stop) = (signal(kind)?, stop.clone());
+            tokio::spawn(async move {
+                signal.recv().await;
+                stop.cancel();
+            });
+        }
+        source::run(config, stop).await
+    });
+    // All that matters is synced by now; a name lookup, say, may still hang.
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}
+
+impl Arguments {
+    fn config(self) -> Result<Config> {
+        if let Some(path) = self.config {
+            return Config::load(&path);
+        }
+        let (Some(primary), Some(listen), Some(dir)) = (self.primary, self.listen, self.data_dir)
+        else {
+            bail!("give either --config, or all of --primary, --listen and --data-dir");
+        };
+        let standby = self.standby.as_deref();
+        Config::from_flags(dir, &primary, standby, &listen, self.trust_loopback)
+    }
+}

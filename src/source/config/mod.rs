@@ -1,0 +1,279 @@
+//! What `waltee run` is told, in a file or by flags. `docs/configuration.md` describes each key.
+
+mod table;
+mod values;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ipnet::IpNet;
+
+use self::table::{File, Table};
+use crate::store::SlotName;
+use crate::upstream::Conninfo;
+
+const TOP_KEYS: &[&str] = &["data_dir", "sources"];
+const SOURCE_KEYS: &[&str] = &[
+    "primary",
+    "standby",
+    "listen",
+    "slot",
+    "wait_for_standby",
+    "keep_history",
+    "max_size",
+    "trust_loopback",
+    "tls_cert",
+    "tls_key",
+    "allow",
+    "allow_plaintext",
+    "max_connections",
+    "exclude",
+    "hex_types",
+];
+
+#[derive(Debug)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub sources: Vec<SourceConfig>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceConfig {
+    /// Safe as a file name.
+    pub name: String,
+    pub primary: Conninfo,
+    pub standby: Option<Conninfo>,
+    pub listen: SocketAddr,
+    /// waltee's own slot, on the primary.
+    pub slot: SlotName,
+    pub wait_for_standby: bool,
+    pub keep_history: Duration,
+    pub max_size: Option<u64>,
+    pub trust_loopback: bool,
+    /// The certificate and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// `None` admits every address.
+    pub allow: Option<Vec<IpNet>>,
+    pub allow_plaintext: bool,
+    pub max_connections: usize,
+    pub exclude: Vec<String>,
+    pub hex_types: Vec<String>,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path);
+        let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+        // A byte order mark, which Windows editors write, also tells of UTF-16.
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if malformed || text.contains('\0') {
+            bail!("{} is not UTF-8 text; save it as that", path.display());
+        }
+        Self::parse(File { path, text: &text })
+    }
+
+    /// One source, named `default`.
+    pub fn from_flags(
+        data_dir: PathBuf,
+        primary: &str,
+        standby: Option<&str>,
+        listen: &str,
+        trust_loopback: bool,
+    ) -> Result<Self> {
+        let conninfo = |text| Conninfo::parse(text, Path::new(""));
+        let primary = conninfo(primary).context("--primary")?;
+        let listen = values::address(listen).context("--listen")?;
+        let source = SourceConfig {
+            standby: standby.map(conninfo).transpose().context("--standby")?,
+            trust_loopback,
+            ..SourceConfig::new("default", primary, listen)?
+        };
+        let sources = vec![source];
+        Ok(Self { data_dir, sources })
+    }
+
+    fn parse(file: File) -> Result<Self> {
+        let base = file.path.parent().unwrap_or(Path::new(""));
+        let root = file.parse()?;
+        let root = Table::root(file, &root);
+        root.expect(TOP_KEYS, SOURCE_KEYS, "under a heading [sources.NAME]")?;
+        let mut sources: Vec<SourceConfig> = Vec::new();
+        for (name, table) in root.tables("sources")? {
+            let source = SourceConfig::read(name, &table, base)?;
+            if let Some(clash) = sources.iter().find_map(|other| source.clash(other)) {
+                return Err(table.error(clash));
+            }
+            sources.push(source);
+        }
+        let lacks = |what| anyhow!("{} has no {what}", file.path.display());
+        let data_dir = root.text("data_dir", |text| values::path(text, base))?;
+        let data_dir =
+            data_dir.ok_or_else(|| lacks("data_dir; begin it with data_dir = \"waltee-data\""))?;
+        ensure!(
+            !sources.is_empty(),
+            lacks("source; add [sources.NAME] with primary and listen")
+        );
+        Ok(Self { data_dir, sources })
+    }
+}
+
+impl SourceConfig {
+    /// A source with every default.
+    fn new(name: &str, primary: Conninfo, listen: SocketAddr) -> Result<Self> {
+        Ok(Self {
+            name: name.to_owned(),
+            primary: primary.of_primary(),
+            standby: None,
+            listen,
+            slot: "waltee".parse()?,
+            wait_for_standby: false,
+            keep_history: Duration::from_secs(3600),
+            max_size: None,
+            trust_loopback: false,
+            tls: None,
+            allow: None,
+            allow_plaintext: false,
+            max_connections: 200,
+            exclude: Vec::new(),
+            hex_types: Vec::new(),
+        })
+    }
+
+    fn read(name: &str, table: &Table, base: &Path) -> Result<Self> {
+        let plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        if !(1..=63).contains(&name.len()) || !name.chars().all(plain) {
+            let rule = "a source's name is up to 63 letters, digits, \"_\" and \"-\"";
+            return Err(table.error(rule));
+        }
+        table.expect(SOURCE_KEYS, TOP_KEYS, "above the first heading")?;
+        let conninfo = |text: &str| Conninfo::parse(text, base);
+        let path = |text: &str| values::path(text, base);
+        let needs = |key| table.error(format!("source \"{name}\" needs the key \"{key}\""));
+        let primary = table.text("primary", conninfo)?;
+        let primary = primary.ok_or_else(|| needs("primary"))?;
+        let listen = table.text("listen", values::address)?;
+        let default = Self::new(name, primary, listen.ok_or_else(|| needs("listen"))?)?;
+
+        let tls = match (table.text("tls_cert", path)?, table.text("tls_key", path)?) {
+            (Some(_), None) => return Err(needs("tls_key")),
+            (None, Some(_)) => return Err(needs("tls_cert")),
+            (certificate, key) => certificate.zip(key),
+        };
+        let slot = table.text("slot", |text| Ok(text.parse()?))?;
+        let keep_history = table.text("keep_history", values::duration)?;
+        let max_connections = table.text("max_connections", values::count)?;
+        let exclude = table.list("exclude", |text| {
+            values::dotted(text, [2, 3], "\"public.sealed\" or \"public.party.ssn\"")
+        })?;
+        let hex_types = table.list("hex_types", |text| {
+            values::dotted(text, [1, 2], "\"cube\" or \"public.cube\"")
+        })?;
+        Ok(Self {
+            standby: table.text("standby", conninfo)?,
+            slot: slot.unwrap_or(default.slot),
+            wait_for_standby: table.flag("wait_for_standby")?.unwrap_or_default(),
+            keep_history: keep_history.unwrap_or(default.keep_history),
+            max_size: table.text("max_size", values::size)?,
+            trust_loopback: table.flag("trust_loopback")?.unwrap_or_default(),
+            tls,
+            allow: table.list("allow", values::network)?,
+            allow_plaintext: table.flag("allow_plaintext")?.unwrap_or_default(),
+            max_connections: max_connections.unwrap_or(default.max_connections),
+            exclude: exclude.unwrap_or_default(),
+            hex_types: hex_types.unwrap_or_default(),
+            ..default
+        })
+    }
+
+    /// Why the two cannot run side by side, if they cannot.
+    fn clash(&self, other: &Self) -> Option<String> {
+        let same_primary = self.primary.to_string() == other.primary.to_string();
+        let shared = if self.name.eq_ignore_ascii_case(&other.name) {
+            "name"
+        } else if self.listen == other.listen && self.listen.port() != 0 {
+            "listen address"
+        } else if same_primary && self.slot == other.slot {
+            "primary and slot"
+        } else {
+            return None;
+        };
+        Some(format!(
+            "sources \"{}\" and \"{}\" have the same {shared}; change one",
+            other.name, self.name
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GOOD: &str = "data_dir = 'data'\n\n[sources.dane]\n\
+        primary = 'host=dane.example port=5432 password=secret'\nlisten = '127.0.0.1:6432'\n";
+
+    fn parse(text: &str) -> Result<Config> {
+        let path = Path::new("/etc/waltee.toml");
+        Config::parse(File { path, text })
+    }
+
+    #[test]
+    fn paths_start_from_the_file() {
+        let config = parse(&format!("{GOOD}tls_cert = 'a.crt'\ntls_key = '/b.key'")).unwrap();
+        assert_eq!(config.data_dir, Path::new("/etc/data"));
+        let tls = ("/etc/a.crt".into(), "/b.key".into());
+        assert_eq!(config.sources[0].tls, Some(tls));
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_the_same() {
+        let dir = tempfile::tempdir().unwrap();
+        let load = |bytes: &[u8]| {
+            let path = dir.path().join("waltee.toml");
+            std::fs::write(&path, bytes).unwrap();
+            format!("{:?}", Config::load(&path).unwrap())
+        };
+        let windows = format!("\u{feff}{}", GOOD.replace('\n', "\r\n"));
+        let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(load(windows.as_bytes()), load(GOOD.as_bytes()));
+        assert_eq!(load(&utf16), load(GOOD.as_bytes()));
+    }
+
+    #[test]
+    fn a_mistake_gets_its_line_and_a_remedy_but_never_the_password() {
+        let twin = "[sources.rock]\nprimary = 'host=dane.example port=5432'\nlisten = '[::1]:1'";
+        for (added, line, expected) in [
+            ("max_sise = '1GB'", 6, "did you mean \"max_size\"?"),
+            ("data_dir = 'x'", 6, "belongs above the first heading"),
+            ("[source.rock]", 6, "did you mean \"sources\"?"),
+            ("colour = 'secret'", 6, "the keys here are primary, standby"),
+            ("max_size = 500", 6, "max_size: write a size with its unit"),
+            ("trust_loopback = 'password=secret'", 6, "true or false"),
+            ("standby = 'password=secret", 6, "expected `'`"),
+            ("standby = password=secret", 6, ""),
+            (
+                "standby = 'hots=a'",
+                6,
+                "standby: unknown connection option",
+            ),
+            ("allow = ['10.0.0.0/33']", 6, "allow: write networks"),
+            ("exclude = ['sealed']", 6, "\"public.sealed\""),
+            ("slot = 'Dane County'", 6, "slot: "),
+            ("listen = '127.0.0.1:1'", 6, "duplicate key"),
+            ("tls_cert = 'a.crt'", 3, "needs the key \"tls_key\""),
+            ("[sources.'../x']", 6, "a source's name"),
+            ("[sources.rock]", 6, "needs the key \"primary\""),
+            (twin, 6, "the same primary and slot"),
+        ] {
+            let error = format!("{:#}", parse(&format!("{GOOD}{added}\n")).unwrap_err());
+            let place = format!("/etc/waltee.toml, line {line}: ");
+            assert!(error.starts_with(&place), "{added}: {error}");
+            assert!(error.contains(expected), "{added}: {error}");
+            assert!(
+                !error.contains("secret") && !error.contains('\n'),
+                "{error}"
+            );
+        }
+    }
+}

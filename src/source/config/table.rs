@@ -1,0 +1,127 @@
+//! TOML tables, read key by key so that each error has its line.
+//!
+//! An error never quotes a value or a line of the file, which may hold a password.
+
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Error, Result, anyhow};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+/// The text of a config file.
+#[derive(Clone, Copy)]
+pub struct File<'a> {
+    pub path: &'a Path,
+    pub text: &'a str,
+}
+
+impl<'a> File<'a> {
+    pub fn parse(self) -> Result<Spanned<DeTable<'a>>> {
+        DeTable::parse(self.text).map_err(|error| {
+            let problem = error.message().replace('\n', "; ");
+            self.error(&error.span().unwrap_or_default(), problem)
+        })
+    }
+
+    fn error(self, span: &Range<usize>, problem: impl std::fmt::Display) -> Error {
+        let before = self.text.bytes().take(span.start);
+        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        anyhow!("{}, line {line}: {problem}", self.path.display())
+    }
+}
+
+pub struct Table<'a> {
+    file: File<'a>,
+    entries: &'a DeTable<'a>,
+    span: Range<usize>,
+}
+
+impl<'a> Table<'a> {
+    pub fn root(file: File<'a>, root: &'a Spanned<DeTable<'a>>) -> Self {
+        Self {
+            file,
+            entries: root.get_ref(),
+            span: 0..0,
+        }
+    }
+
+    /// Refuses any key that is not `known`. The keys in `misplaced` belong `elsewhere`.
+    pub fn expect(&self, known: &[&str], misplaced: &[&str], elsewhere: &str) -> Result<()> {
+        let unknown = (self.entries.keys()).filter(|key| !known.contains(&key.get_ref().as_ref()));
+        let Some(key) = unknown.min_by_key(|key| key.span().start) else {
+            return Ok(());
+        };
+        let name: &str = key.get_ref();
+        let distance = |known: &&&str| strsim::damerau_levenshtein(known, &name.to_lowercase());
+        let advice = match known.iter().min_by_key(distance) {
+            _ if misplaced.contains(&name) => format!("it belongs {elsewhere}"),
+            Some(closest) if distance(&closest) <= 2 => format!("did you mean \"{closest}\"?"),
+            _ => format!("the keys here are {}", known.join(", ")),
+        };
+        let problem = format!("unknown key {name:?}; {advice}");
+        Err(self.file.error(&key.span(), problem))
+    }
+
+    /// An error about the table as a whole.
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+        self.file.error(&self.span, problem)
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        let unquoted = || anyhow!("write true or false, without quotes");
+        self.get(key, |value| value.as_bool().ok_or_else(unquoted))
+    }
+
+    /// A string, or the digits of an integer, as `parse` reads it.
+    pub fn text<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        self.get(key, |value| parse(&text(value)?))
+    }
+
+    /// A list of strings, or a single one.
+    pub fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<Vec<T>>> {
+        self.get(key, |value| match value.as_array() {
+            Some(items) => (items.iter().map(|it| parse(&text(it.get_ref())?))).collect(),
+            None => Ok(vec![parse(&text(value)?)?]),
+        })
+    }
+
+    /// The tables `[key.NAME]` with their names, in the order of the file.
+    pub fn tables(&self, key: &str) -> Result<Vec<(&'a str, Self)>> {
+        let shape = || anyhow!("each needs a heading with its name, such as [{key}.dane]");
+        let tables = self.get(key, |value| {
+            let entries = value.as_table().ok_or_else(shape)?.iter();
+            let tables = entries.map(|(name, value)| {
+                let table = Self {
+                    file: self.file,
+                    entries: value.get_ref().as_table().ok_or_else(shape)?,
+                    span: name.span(),
+                };
+                Ok((name.get_ref().as_ref(), table))
+            });
+            tables.collect::<Result<Vec<_>>>()
+        })?;
+        let mut tables = tables.unwrap_or_default();
+        tables.sort_by_key(|(_, table)| table.span.start);
+        Ok(tables)
+    }
+
+    fn get<T>(&self, key: &str, read: impl Fn(&'a DeValue<'a>) -> Result<T>) -> Result<Option<T>> {
+        let read = |value: &'a Spanned<DeValue<'a>>| {
+            let located = |error| self.file.error(&value.span(), format!("{key}: {error:#}"));
+            read(value.get_ref()).map_err(located)
+        };
+        self.entries.get(key).map(read).transpose()
+    }
+}
+
+fn text(value: &DeValue) -> Result<String> {
+    match value {
+        DeValue::String(text) => Ok(text.trim().to_owned()),
+        DeValue::Integer(number) => Ok(number.to_string()),
+        other => Err(anyhow!(
+            "expected text in quotes, found {}",
+            other.type_str()
+        )),
+    }
+}
