@@ -24,6 +24,8 @@ mod quote;
 mod scalar;
 mod stored;
 mod system;
+#[cfg(test)]
+mod tests;
 mod text_search;
 mod time;
 mod type_name;
