@@ -108,6 +108,13 @@ pub struct Listing {
     pub filter: Option<Vec<u8>>,
 }
 
+impl Table {
+    /// This table, then the partitioned tables above it, nearest first.
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |table| table.parent.as_deref())
+    }
+}
+
 impl fmt::Display for Table {
     /// For messages.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

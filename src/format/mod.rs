@@ -7,7 +7,11 @@
 mod cache;
 mod encoder;
 mod errors;
+mod filter;
+mod json;
+mod json_lines;
 mod options;
+mod pgoutput;
 mod plugin;
 mod redact;
 mod sink;
@@ -78,6 +82,8 @@ pub fn open(
     session: Session,
 ) -> Result<Encoder, SqlError> {
     let plugin: Box<dyn plugin::Plugin> = match plugin {
+        "pgoutput" => Box::new(pgoutput::PgOutput::new(options, &session)?),
+        "waltee" => Box::new(json_lines::JsonLines::new(options, &session)?),
         "test_decoding" => Box::new(test_decoding::TestDecoding::new(options, &session)?),
         _ => {
             let known = PLUGINS.join(", ");

@@ -42,6 +42,16 @@ impl PluginOption<'_> {
         }
     }
 
+    /// The option `origin`: whether to leave out what was itself replicated to the primary.
+    pub fn only_local(self) -> Result<bool> {
+        let value = self.value.unwrap_or_default();
+        match value.to_ascii_lowercase().as_str() {
+            "none" => Ok(true),
+            "any" => Ok(false),
+            _ => Err(invalid(format!("unrecognized origin value: \"{value}\""))),
+        }
+    }
+
     pub fn unparsable(self) -> SqlError {
         let (name, value) = (self.name, self.value.unwrap_or_default());
         invalid(format!(

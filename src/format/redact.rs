@@ -3,17 +3,16 @@
 //! A format is handed a table that lacks the excluded columns and rows to match, so none can leak
 //! them. What is said of a partitioned table holds for its partitions.
 
-use std::iter;
 use std::sync::Arc;
 
 use super::cache::TableCache;
-use super::errors;
 use super::plugin::Result;
+use super::{errors, text};
 use crate::change::{
     Change, Column, Event, OldRow, Row, RowWriter, SchemaChange, SchemaEvent, Table, Transaction,
     Value,
 };
-use crate::datum::{Conversion, Encoding, write_hex};
+use crate::datum::{Encoding, write_hex};
 use crate::wire::SqlError;
 
 pub struct Redactor {
@@ -157,7 +156,7 @@ fn rewrite(row: Row, columns: &[Treatment], mut writer: RowWriter) {
 
 impl Rules {
     fn view(&self, table: &Table, encoding: Encoding) -> Result<View> {
-        let lineage = || iter::successors(Some(table), |table| table.parent.as_deref());
+        let lineage = || table.lineage();
         if lineage().any(|table| lists(&self.exclude, &[&table.schema, &table.name], encoding)) {
             return Ok(View::Nothing);
         }
@@ -238,9 +237,8 @@ fn without(table: &Table, omitted: &dyn Fn(&Column) -> bool) -> Arc<Table> {
 /// Whether a setting, which is UTF-8, holds the name with these parts.
 fn lists(setting: &[String], parts: &[&[u8]], encoding: Encoding) -> bool {
     let name = parts.join(&b'.');
-    let converted = Conversion::new(encoding, Encoding::UTF8).and_then(|way| way.convert(&name));
-    let name = converted.as_deref().unwrap_or(&name);
-    setting.iter().any(|entry| entry.as_bytes() == name)
+    let name = text::utf8_name(&name, encoding);
+    setting.iter().any(|entry| entry.as_bytes() == &*name)
 }
 
 /// With part of a key, a consumer would update and delete the wrong rows.

@@ -242,10 +242,10 @@ impl Labels {
         let columns = table.columns.iter().map(|column| {
             let mut label = b" ".to_vec();
             quote_identifier(&column.name, major, &mut label);
-            put!(label, "[");
+            put!(&mut label, "[");
             let qualify = !column.type_name.is_visible(search_path);
             column.type_name.write(None, qualify, major, &mut label);
-            put!(label, "]:");
+            put!(&mut label, "]:");
             let literal = match column.type_oid {
                 oid if types::is_number(oid) => Literal::Number,
                 types::BOOL => Literal::Boolean,
@@ -256,7 +256,7 @@ impl Labels {
         });
         let mut label = b"table ".to_vec();
         quote_qualified(&table.schema, &table.name, major, &mut label);
-        put!(label, ":");
+        put!(&mut label, ":");
         Self {
             table: label,
             columns: columns.collect(),

@@ -4,7 +4,6 @@ use crate::wal::Oid;
 
 pub const BOOL: Oid = Oid(16);
 pub const BYTEA: Oid = Oid(17);
-pub const CHAR: Oid = Oid(18);
 pub const NAME: Oid = Oid(19);
 pub const INT8: Oid = Oid(20);
 pub const INT2: Oid = Oid(21);

@@ -1,0 +1,185 @@
+//! The row filters of publications.
+//!
+//! A filter is compiled from the tree that PostgreSQL stores, and evaluated on the text of the
+//! values, constants included. Whatever could give another answer than PostgreSQL's is refused.
+
+mod compile;
+mod like;
+mod order;
+mod tree;
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+
+use self::like::Pattern;
+use self::order::Order;
+use crate::change::{Database, Table, Value};
+use crate::wal::Major;
+
+pub struct Filter(Expr);
+
+/// What a filter holds or reads that waltee cannot evaluate, as a noun phrase.
+#[derive(Debug)]
+pub struct Refusal(pub String);
+
+enum Expr {
+    /// By its place in the row.
+    Column(usize),
+    Constant(Option<Vec<u8>>),
+    /// A `real` as the `double precision` of the same value, whose shortest text is longer.
+    Widen(Box<Expr>),
+    /// A `character(n)` without its padding.
+    Unpad(Box<Expr>),
+    All(Vec<Expr>),
+    Any(Vec<Expr>),
+    Not(Box<Expr>),
+    IsNull(Box<Expr>),
+    /// `IS TRUE` or `IS FALSE`.
+    Is(Box<Expr>, bool),
+    /// `IS DISTINCT FROM`.
+    Distinct(Box<[Expr; 2]>, Order),
+    /// Whether the value passes one test, or all.
+    Test {
+        value: Box<Expr>,
+        tests: Vec<Test>,
+        all: bool,
+    },
+}
+
+enum Test {
+    Compare(Order, fn(Ordering) -> bool, Expr),
+    /// Passed if matching gives the flag. The pattern may be NULL.
+    Like(Option<Pattern>, bool),
+}
+
+/// The text of a value, or NULL.
+type Datum<'a> = Option<Cow<'a, [u8]>>;
+
+impl Filter {
+    /// Compiles the filter `tree` of the table `owner`, to read rows of `table`, which is that
+    /// table or one of its partitions.
+    pub fn compile(
+        tree: &[u8],
+        owner: &Table,
+        table: &Table,
+        database: &Database,
+        major: Major,
+    ) -> Result<Self, Refusal> {
+        let compiler = compile::Compiler {
+            owner,
+            table,
+            database,
+            major,
+        };
+        let tree = tree::Tree::parse(tree).ok_or_else(Refusal::unreadable)?;
+        Ok(Self(compiler.expr(&tree)?.0))
+    }
+
+    pub fn passes(&self, row: &[Value]) -> Result<bool, Refusal> {
+        Ok(self.0.truth(row)? == Some(true))
+    }
+}
+
+impl Refusal {
+    fn unreadable() -> Self {
+        Self("an expression that is nested too deeply or stored in an unknown form".into())
+    }
+
+    fn malformed() -> Self {
+        Self("a value that is not of its type".into())
+    }
+}
+
+impl Expr {
+    fn truth(&self, row: &[Value]) -> Result<Option<bool>, Refusal> {
+        Ok(self.value(row)?.map(|text| *text == *b"t"))
+    }
+
+    fn value<'a>(&'a self, row: &[Value<'a>]) -> Result<Datum<'a>, Refusal> {
+        let truth = match self {
+            Self::Column(place) => {
+                return match row.get(*place) {
+                    Some(Value::Null) => Ok(None),
+                    Some(Value::Text(text)) => Ok(Some(Cow::Borrowed(text))),
+                    Some(Value::Unchanged) => Err(Refusal(
+                        "an unchanged TOAST value, which is not in the WAL".into(),
+                    )),
+                    Some(Value::Opaque(_)) | None => Err(Refusal::malformed()),
+                };
+            }
+            Self::Constant(text) => return Ok(text.as_deref().map(Cow::Borrowed)),
+            Self::Widen(real) => {
+                let widen = |text: Cow<[u8]>| {
+                    let real: f32 = order::parse(&text).ok_or_else(Refusal::malformed)?;
+                    Ok(format!("{:e}", f64::from(real)).into_bytes().into())
+                };
+                return real.value(row)?.map(widen).transpose();
+            }
+            Self::Unpad(text) => {
+                return Ok(text.value(row)?.map(|text| match text {
+                    Cow::Borrowed(text) => order::unpad(text).into(),
+                    Cow::Owned(text) => order::unpad(&text).to_vec().into(),
+                }));
+            }
+            Self::All(terms) => combine(true, terms.iter().map(|term| term.truth(row)))?,
+            Self::Any(terms) => combine(false, terms.iter().map(|term| term.truth(row)))?,
+            Self::Not(term) => term.truth(row)?.map(|truth| !truth),
+            Self::IsNull(value) => Some(match **value {
+                // Even a value that is not at hand is known to be there.
+                Self::Column(place) => row.get(place) == Some(&Value::Null),
+                _ => value.value(row)?.is_none(),
+            }),
+            Self::Is(term, truth) => Some(term.truth(row)? == Some(*truth)),
+            Self::Distinct(pair, order) => Some(match (pair[0].value(row)?, pair[1].value(row)?) {
+                (Some(left), Some(right)) => order
+                    .compare(&left, &right)
+                    .ok_or_else(Refusal::malformed)?
+                    .is_ne(),
+                (left, right) => left.is_some() || right.is_some(),
+            }),
+            Self::Test { value, tests, all } => {
+                let value = value.value(row)?;
+                combine(
+                    *all,
+                    tests.iter().map(|test| test.apply(value.as_deref(), row)),
+                )?
+            }
+        };
+        Ok(truth.map(|truth| Cow::Borrowed(&if truth { b"t" } else { b"f" }[..])))
+    }
+}
+
+impl Test {
+    fn apply(&self, value: Option<&[u8]>, row: &[Value]) -> Result<Option<bool>, Refusal> {
+        let Some(value) = value else { return Ok(None) };
+        match self {
+            Self::Like(pattern, wanted) => Ok(pattern
+                .as_ref()
+                .map(|pattern| pattern.matches(value) == *wanted)),
+            Self::Compare(order, accepts, other) => (other.value(row)?)
+                .map(|other| {
+                    order
+                        .compare(value, &other)
+                        .map(accepts)
+                        .ok_or_else(Refusal::malformed)
+                })
+                .transpose(),
+        }
+    }
+}
+
+/// SQL's AND (`all`) or OR, in which NULL is unknown.
+fn combine(
+    all: bool,
+    terms: impl Iterator<Item = Result<Option<bool>, Refusal>>,
+) -> Result<Option<bool>, Refusal> {
+    let mut answer = Some(all);
+    for term in terms {
+        match term? {
+            Some(truth) if truth != all => return Ok(Some(truth)),
+            Some(_) => {}
+            None => answer = None,
+        }
+    }
+    Ok(answer)
+}

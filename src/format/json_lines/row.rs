@@ -1,0 +1,141 @@
+//! The lines of inserts, updates and deletes.
+
+use super::spelling::Spelling;
+use crate::change::{Column, Generated, OldRow, ReplicaIdentity, Row, Table, Value};
+use crate::format::json::{self, Object};
+use crate::format::plugin::Result;
+use crate::format::text::put;
+use crate::format::{errors, types};
+use crate::wal::Lsn;
+
+/// The parts of a table's lines that never change, as JSON.
+pub struct Labels {
+    spelling: Spelling,
+    /// The members that describe the table.
+    table: Vec<u8>,
+    columns: Vec<Vec<u8>>,
+}
+
+impl Labels {
+    pub fn new(table: &Table, with_types: bool, spelling: Spelling) -> Result<Self> {
+        let mut columns = vec![Vec::new(); table.columns.len()];
+        for (column, label) in table.columns.iter().zip(&mut columns) {
+            spelling.name(&column.name, label)?;
+        }
+        let mut text = Vec::new();
+        let mut object = Object::new(&mut text);
+        spelling.table(&table.schema, &table.name, &mut object)?;
+        if let Some(root) = table.lineage().skip(1).last() {
+            spelling.table(
+                &root.schema,
+                &root.name,
+                &mut Object::new(object.member("root")),
+            )?;
+        }
+        if with_types {
+            let mut types = Object::new(object.member("types"));
+            for (column, label) in table
+                .columns
+                .iter()
+                .zip(&columns)
+                .filter(|(column, _)| is_stored(column))
+            {
+                let out = types.next();
+                put!(out, label, ":");
+                spelling.type_name(&column.type_name, column.type_modifier, out)?;
+            }
+        }
+        drop(object);
+        let members = text[1..text.len() - 1].to_vec();
+        Ok(Self {
+            spelling,
+            table: members,
+            columns,
+        })
+    }
+
+    pub fn write(
+        &self,
+        table: &Table,
+        old: Option<OldRow>,
+        new: Option<Row>,
+        lsn: Lsn,
+        line: &mut Object,
+    ) -> Result {
+        put!(line.next(), self.table);
+        let mut write =
+            |name, row, wanted| self.write_row(table, row, wanted, lsn, line.member(name));
+        // The WAL has no old row if the key stayed as it was.
+        if let Some(row) = old.map(OldRow::row).or(new) {
+            let in_identity_index: fn(&Column) -> bool = |column| column.in_identity_index;
+            let in_primary_key: fn(&Column) -> bool = |column| column.in_primary_key;
+            if table.columns.iter().any(in_identity_index) {
+                write("key", row, in_identity_index)?;
+            } else if table.replica_identity == ReplicaIdentity::Full
+                && table.columns.iter().any(in_primary_key)
+            {
+                write("key", row, in_primary_key)?;
+            }
+        }
+        if let Some(OldRow::Whole(row)) = old {
+            write("old", row, is_stored)?;
+        }
+        if let Some(row) = new {
+            write("new", row, is_stored)?;
+            let unchanged = row
+                .values()
+                .zip(&self.columns)
+                .filter(|(value, _)| *value == Value::Unchanged);
+            if unchanged.clone().next().is_some() {
+                json::array(
+                    unchanged,
+                    ",",
+                    line.member("unchanged"),
+                    |(_, label), out| -> Result {
+                        put!(out, label);
+                        Ok(())
+                    },
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_row(
+        &self,
+        table: &Table,
+        row: Row,
+        wanted: fn(&Column) -> bool,
+        lsn: Lsn,
+        out: &mut Vec<u8>,
+    ) -> Result {
+        let mut object = Object::new(out);
+        for ((value, column), label) in row.values().zip(&table.columns).zip(&self.columns) {
+            let text = match value {
+                _ if !wanted(column) => continue,
+                Value::Unchanged => continue,
+                Value::Opaque(_) => return Err(errors::unknown_type(table, column, lsn)),
+                Value::Null => None,
+                Value::Text(text) => Some(text),
+            };
+            let out = object.next();
+            put!(out, label, ":");
+            // Only what a double holds exactly is a JSON number: most parsers round the rest.
+            match (text, column.base_type.oid) {
+                (None, _) => put!(out, "null"),
+                (Some(text), types::BOOL) => put!(out, if text == b"t" { "true" } else { "false" }),
+                (
+                    Some(text),
+                    types::INT2 | types::INT4 | types::OID | types::FLOAT4 | types::FLOAT8,
+                ) if !json::is_special(text) => put!(out, text),
+                (Some(text), _) => self.spelling.text(text, out),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A virtual column reads as NULL in a row, which is not its value.
+fn is_stored(column: &Column) -> bool {
+    column.generated != Some(Generated::Virtual)
+}

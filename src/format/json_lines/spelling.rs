@@ -1,0 +1,75 @@
+//! What a database stores, as JSON in UTF-8, with nothing lost or replaced.
+
+use std::borrow::Cow;
+
+use crate::datum::{Conversion, Encoding, EncodingError, TypeName, write_hex, write_json_string};
+use crate::format::json::Object;
+use crate::format::plugin::Result;
+use crate::format::text::put;
+use crate::wal::Major;
+use crate::wire::SqlError;
+
+#[derive(Clone, Copy)]
+pub struct Spelling {
+    pub encoding: Encoding,
+    pub major: Major,
+}
+
+impl Spelling {
+    /// A string, or the bytes in hex if they are not text in the database's encoding.
+    pub fn text(self, text: &[u8], out: &mut Vec<u8>) {
+        match self.utf8(text) {
+            Ok(text) => write_json_string(&text, out),
+            Err(_) => hex(text, out),
+        }
+    }
+
+    /// For what may be text or binary. It is a string only if that has the very same bytes.
+    pub fn bytes(self, bytes: &[u8], out: &mut Vec<u8>) {
+        match self.utf8(bytes) {
+            Ok(text) if *text == *bytes && !bytes.contains(&0) => write_json_string(bytes, out),
+            _ => hex(bytes, out),
+        }
+    }
+
+    /// Always a string, since a name may be an object's key.
+    pub fn name(self, name: &[u8], out: &mut Vec<u8>) -> Result {
+        let name = self.utf8(name).map_err(|error| {
+            let (error, name) = (SqlError::from(error), name.escape_ascii());
+            SqlError::new(
+                error.state,
+                format!("cannot write the name \"{name}\" in JSON: {error}; use pgoutput"),
+            )
+        })?;
+        write_json_string(&name, out);
+        Ok(())
+    }
+
+    pub fn table(self, schema: &[u8], table: &[u8], object: &mut Object) -> Result {
+        self.name(schema, object.member("schema"))?;
+        self.name(table, object.member("table"))
+    }
+
+    /// As `format_type` prints it with an empty search path.
+    pub fn type_name(self, ty: &TypeName, modifier: i32, out: &mut Vec<u8>) -> Result {
+        let mut name = Vec::new();
+        ty.write(Some(modifier), !ty.is_visible(&[]), self.major, &mut name);
+        self.name(&name, out)
+    }
+
+    fn utf8(self, text: &[u8]) -> std::result::Result<Cow<'_, [u8]>, EncodingError> {
+        if text.is_ascii() {
+            return Ok(Cow::Borrowed(text));
+        }
+        let text = Conversion::new(self.encoding, Encoding::UTF8)?.convert(text)?;
+        // Even a UTF8 database can hold other bytes, in a "char" for one.
+        Encoding::check_utf8(&text)?;
+        Ok(text)
+    }
+}
+
+fn hex(bytes: &[u8], out: &mut Vec<u8>) {
+    put!(out, "{\"hex\":\"");
+    write_hex(bytes, out);
+    put!(out, "\"}");
+}

@@ -1,0 +1,297 @@
+//! `pgoutput`, the protocol of PostgreSQL's own logical replication.
+//!
+//! Transactions are always sent whole and values always as text, which every client must accept
+//! whatever it asked for. For most rows the work is one lookup by OID and one copy.
+
+mod message;
+mod plan;
+mod settings;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::message::Writer;
+use self::plan::{Operation, Plan};
+use self::settings::Settings;
+use super::cache::TableCache;
+use super::options::Options;
+use super::plugin::{Phase, Plugin, Result};
+use super::{Session, Sink};
+use crate::change::{
+    Change, Event, OldRow, Outcome, Prepared, Row, Table, TableKind, Transaction, Value,
+};
+use crate::datum::{Conversion, Encoding};
+use crate::wal::{Lsn, Major, Oid};
+
+pub struct PgOutput {
+    settings: Settings,
+    plans: TableCache<Option<Plan>>,
+    client: Client,
+}
+
+/// What the client has been told.
+struct Client {
+    encoding: Option<Encoding>,
+    /// Whether the current transaction's Begin is still held back.
+    begin_pending: bool,
+    /// The last Relation message of each partitioned table. Its partitions each send one, and
+    /// may do so as of different times.
+    roots: FxHashMap<Oid, Vec<u8>>,
+}
+
+impl PgOutput {
+    pub fn new(options: &Options, session: &Session) -> Result<Self> {
+        Ok(Self {
+            settings: Settings::new(options, session.major)?,
+            plans: TableCache::default(),
+            client: Client {
+                encoding: session.client_encoding,
+                begin_pending: false,
+                roots: FxHashMap::default(),
+            },
+        })
+    }
+
+    /// The plan of a table that is published, and the client to carry it out on.
+    #[inline]
+    fn plan(
+        &mut self,
+        txn: &Transaction,
+        table: &Arc<Table>,
+    ) -> Result<Option<(&mut Plan, &mut Client)>> {
+        let make = || {
+            Plan::new(
+                table,
+                &txn.database,
+                &self.settings,
+                self.client.writer(txn)?,
+            )
+        };
+        let plan = self.plans.get(txn, table, make)?;
+        Ok(plan.as_mut().map(|plan| (plan, &mut self.client)))
+    }
+
+    #[inline]
+    fn change(
+        &mut self,
+        txn: &Transaction,
+        lsn: Lsn,
+        table: &Arc<Table>,
+        operation: Operation<Row>,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        let Some((plan, client)) = self.plan(txn, table)? else {
+            return Ok(());
+        };
+        if !operation.is_among(plan.actions) {
+            return Ok(());
+        }
+        let writer = client.writer(txn)?;
+        if plan.is_verbatim
+            && let Some(copies) = operation.try_map(Row::tuple_data)
+        {
+            client.introduce(txn, plan, lsn, sink)?;
+            return sink.message(lsn, |out| {
+                message::change(&plan.target, copies, out, |bytes, out| {
+                    out.extend_from_slice(bytes);
+                    Ok(())
+                })
+            });
+        }
+        let values = operation.map(|row| row.values().collect::<Vec<Value>>());
+        let Some(values) = plan.filter(values, table, lsn)? else {
+            return Ok(());
+        };
+        client.introduce(txn, plan, lsn, sink)?;
+        sink.message(lsn, |out| {
+            message::change(&plan.target, values, out, |values, out| {
+                writer.tuple(table, &plan.columns, &values, lsn, out)
+            })
+        })
+    }
+
+    fn truncate(
+        &mut self,
+        txn: &Transaction,
+        lsn: Lsn,
+        tables: &[Arc<Table>],
+        flags: u8,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        let mut published = Vec::new();
+        for table in tables {
+            // A partition that is published as its ancestor cannot be emptied alone.
+            if let Some((plan, client)) = self.plan(txn, table)?
+                && plan.actions.truncate
+                && plan.target.oid == table.oid
+            {
+                client.introduce(txn, plan, lsn, sink)?;
+                published.push(table.oid);
+            }
+        }
+        if published.is_empty() {
+            return Ok(());
+        }
+        sink.message(lsn, |out| {
+            message::truncate(&published, flags, out);
+            Ok(())
+        })
+    }
+}
+
+impl Plugin for PgOutput {
+    fn is_binary(&self) -> bool {
+        true
+    }
+
+    fn wants_origin(&self, origin: u16) -> bool {
+        origin == 0 || !self.settings.only_local
+    }
+
+    fn needs(&mut self, txn: &Transaction, table: &Arc<Table>) -> Result<bool> {
+        Ok(self.plan(txn, table)?.is_some())
+    }
+
+    fn has_two_phases(&self, _: &Prepared) -> bool {
+        self.settings.major >= Major::V15 || self.settings.two_phase
+    }
+
+    fn begin(
+        &mut self,
+        txn: &Transaction,
+        prepared: Option<&Prepared>,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        self.client.begin_pending = true;
+        // From 15 on, a transaction with nothing to publish is not sent, unless it is prepared.
+        if prepared.is_some() || self.settings.major < Major::V15 {
+            self.client.begin(txn, prepared, txn.first_lsn, sink)?;
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, txn: &Transaction, event: &Event, _: u64, sink: &mut dyn Sink) -> Result {
+        let (table, operation) = match event.change {
+            Change::Insert { table, new } => (table, Operation::Insert(new)),
+            Change::Update { table, old, new } => {
+                (table, Operation::Update(old.map(OldRow::row), new))
+            }
+            Change::Delete {
+                table,
+                old: Some(old),
+            } => (table, Operation::Delete(old.row())),
+            Change::Truncate {
+                tables,
+                cascade,
+                restart_identity,
+            } => {
+                let flags = u8::from(cascade) | u8::from(restart_identity) << 1;
+                return self.truncate(txn, event.lsn, tables, flags, sink);
+            }
+            Change::Message { prefix, content } if self.settings.messages => {
+                let transactional = txn.outcome != Outcome::Message;
+                if transactional && self.client.begin_pending {
+                    self.client.begin(txn, None, event.lsn, sink)?;
+                }
+                let writer = self.client.writer(txn)?;
+                return sink.message(event.lsn, |out| {
+                    writer.message(transactional, event.lsn, prefix, content, out)
+                });
+            }
+            Change::Delete { old: None, .. }
+            | Change::Message { .. }
+            | Change::Schema(_)
+            | Change::Fault { .. } => {
+                return Ok(());
+            }
+        };
+        self.change(txn, event.lsn, table, operation, sink)
+    }
+
+    fn commit(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result {
+        if self.client.begin_pending {
+            return Ok(());
+        }
+        sink.message(txn.end_lsn, |out| {
+            message::commit(txn, out);
+            Ok(())
+        })
+    }
+
+    fn phase(
+        &mut self,
+        txn: &Transaction,
+        phase: Phase,
+        prepared: &Prepared,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        let lsn = if phase == Phase::Prepare {
+            prepared.end_lsn
+        } else {
+            txn.end_lsn
+        };
+        let writer = self.client.writer(txn)?;
+        sink.message(lsn, |out| writer.phase(txn, phase, prepared, out))
+    }
+}
+
+impl Client {
+    #[inline]
+    fn writer(&self, txn: &Transaction) -> Result<Writer> {
+        let stored = txn.database.encoding;
+        Ok(Writer(Conversion::new(
+            stored,
+            self.encoding.unwrap_or(stored),
+        )?))
+    }
+
+    /// Of messages that PostgreSQL writes in one go, only the last carries a position.
+    fn begin(
+        &mut self,
+        txn: &Transaction,
+        prepared: Option<&Prepared>,
+        lsn: Lsn,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        self.begin_pending = false;
+        let writer = self.writer(txn)?;
+        let own_lsn = if txn.origin.is_some() { Lsn::ZERO } else { lsn };
+        sink.message(own_lsn, |out| writer.begin(txn, prepared, out))?;
+        if let Some(origin) = &txn.origin
+            && let Some(name) = &origin.name
+        {
+            sink.message(lsn, |out| writer.origin(origin.lsn, name, out))?;
+        }
+        Ok(())
+    }
+
+    /// Sends what must come before a change at `lsn` that follows `plan`.
+    #[inline]
+    fn introduce(
+        &mut self,
+        txn: &Transaction,
+        plan: &mut Plan,
+        lsn: Lsn,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        if self.begin_pending {
+            self.begin(txn, None, lsn, sink)?;
+        }
+        let shared = plan.target.kind == TableKind::Partitioned;
+        if shared && self.roots.get(&plan.target.oid) != Some(plan.relation()) {
+            self.roots.insert(plan.target.oid, plan.relation().clone());
+            plan.is_introduced = false;
+        }
+        if !plan.is_introduced {
+            for message in plan.introduction() {
+                sink.message(Lsn::ZERO, |out| {
+                    out.extend_from_slice(message);
+                    Ok(())
+                })?;
+            }
+            plan.is_introduced = true;
+        }
+        Ok(())
+    }
+}

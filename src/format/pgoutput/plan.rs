@@ -1,0 +1,334 @@
+//! How one definition of a table is published: as which table, which operations, columns and rows.
+
+use std::sync::Arc;
+
+use super::message::Writer;
+use super::settings::Settings;
+use crate::change::{
+    Actions, Column, Database, Generated, Listing, Publication, Table, TableKind, Value,
+};
+use crate::format::filter::{Filter, Refusal};
+use crate::format::plugin::Result;
+use crate::format::{errors, text};
+use crate::wal::{Lsn, Major, Oid};
+use crate::wire::{SqlError, SqlState};
+
+pub struct Plan {
+    pub actions: Actions,
+    /// The table that changes are sent as: the table itself, or one above it.
+    pub target: Arc<Table>,
+    /// For each column that is sent, its place in a row.
+    pub columns: Vec<usize>,
+    /// Whether every row is sent, just as it is stored.
+    pub is_verbatim: bool,
+    pub is_introduced: bool,
+    /// The Type and Relation messages of `target`, and then of the table if that is another.
+    descriptions: [Vec<Vec<u8>>; 2],
+    /// For inserts, updates and deletes: the filters of which a row must pass one, if any.
+    filters: [Vec<Filter>; 3],
+}
+
+/// A change with its rows.
+#[derive(Clone, Copy)]
+pub enum Operation<R> {
+    Insert(R),
+    Update(Option<R>, R),
+    Delete(R),
+}
+
+impl Plan {
+    /// `None` if nothing of the table is published.
+    pub fn new(
+        table: &Arc<Table>,
+        database: &Database,
+        settings: &Settings,
+        writer: Writer,
+    ) -> Result<Option<Self>> {
+        if table.kind == TableKind::MaterializedView || table.oid < Oid::FIRST_USER {
+            return Ok(None);
+        }
+        let mut actions = Actions::default();
+        let mut reaching = Vec::new();
+        for publication in subscribed(table, database, settings)? {
+            if let Some(height) = height(table, publication) {
+                actions.insert |= publication.actions.insert;
+                actions.update |= publication.actions.update;
+                actions.delete |= publication.actions.delete;
+                actions.truncate |= publication.actions.truncate;
+                reaching.push((height, publication));
+            }
+        }
+        if actions == Actions::default() {
+            return Ok(None);
+        }
+
+        // The highest table wins, and only the publications that chose it shape its rows.
+        let top = reaching
+            .iter()
+            .map(|(height, _)| *height)
+            .max()
+            .unwrap_or(0);
+        let target = (0..top).fold(table, |table, _| table.parent.as_ref().unwrap_or(table));
+        let has_rows = actions.insert || actions.update || actions.delete;
+        let shaping: Vec<_> = (reaching.iter())
+            .filter_map(|&(height, publication)| (has_rows && height == top).then_some(publication))
+            .collect();
+
+        let selection = Selection::agreed(target, &shaping, settings.major)?;
+        let place = |column: &Column| table.columns.iter().position(|own| own.name == column.name);
+        let columns: Vec<_> = selection.of(target).filter_map(place).collect();
+        let filters =
+            |wanted| row_filters(table, target, &shaping, wanted, database, settings.major);
+        let filters = [
+            filters(|on| on.insert)?,
+            filters(|on| on.update)?,
+            filters(|on| on.delete)?,
+        ];
+        let describe = |table| writer.describe(table, &selection.of(table).collect::<Vec<_>>());
+        Ok(Some(Self {
+            actions,
+            target: Arc::clone(target),
+            is_verbatim: writer.0.is_copy()
+                && columns.iter().copied().eq(0..table.columns.len())
+                && filters.iter().all(Vec::is_empty),
+            is_introduced: false,
+            descriptions: [
+                describe(target)?,
+                if top > 0 {
+                    describe(table)?
+                } else {
+                    Vec::new()
+                },
+            ],
+            columns,
+            filters,
+        }))
+    }
+
+    /// The messages that describe the table to a client.
+    pub fn introduction(&self) -> impl Iterator<Item = &Vec<u8>> {
+        self.descriptions.iter().flatten()
+    }
+
+    /// The Relation message of `target`.
+    pub fn relation(&self) -> &Vec<u8> {
+        self.descriptions[0]
+            .last()
+            .expect("a description ends with its Relation message")
+    }
+
+    /// What the row filters leave of a change. To the client, a row that is updated into the
+    /// filter is new, and one that is updated out of it is gone.
+    pub fn filter<'a>(
+        &self,
+        operation: Operation<Vec<Value<'a>>>,
+        table: &Table,
+        lsn: Lsn,
+    ) -> Result<Option<Operation<Vec<Value<'a>>>>> {
+        let [inserts, updates, deletes] = &self.filters;
+        let passes = |filters: &[Filter], row: &[Value]| -> Result<bool> {
+            for filter in filters {
+                let passed = filter.passes(row).map_err(|Refusal(cause)| {
+                    errors::unsupported(format!(
+                        "cannot apply the row filter to a change of table {table} at {lsn}: it reads {cause}"
+                    ))
+                });
+                if passed? {
+                    return Ok(true);
+                }
+            }
+            Ok(filters.is_empty())
+        };
+        Ok(match operation {
+            Operation::Insert(ref new) => passes(inserts, new)?.then_some(operation),
+            Operation::Delete(ref old) => passes(deletes, old)?.then_some(operation),
+            Operation::Update(None, ref new) => passes(updates, new)?.then_some(operation),
+            Operation::Update(Some(old), new) => {
+                let whole = new.iter().zip(&old).map(|pair| match pair {
+                    (Value::Unchanged, old) if *old != Value::Null => *old,
+                    (new, _) => *new,
+                });
+                let whole: Vec<_> = whole.collect();
+                match (passes(updates, &old)?, passes(updates, &whole)?) {
+                    (true, true) => Some(Operation::Update(Some(old), new)),
+                    (true, false) => Some(Operation::Delete(old)),
+                    (false, true) => Some(Operation::Insert(whole)),
+                    (false, false) => None,
+                }
+            }
+        })
+    }
+}
+
+impl<R> Operation<R> {
+    pub fn is_among(&self, actions: Actions) -> bool {
+        match self {
+            Self::Insert(_) => actions.insert,
+            Self::Update(..) => actions.update,
+            Self::Delete(_) => actions.delete,
+        }
+    }
+
+    pub fn map<S>(self, f: impl Fn(R) -> S) -> Operation<S> {
+        match self {
+            Self::Insert(new) => Operation::Insert(f(new)),
+            Self::Update(old, new) => Operation::Update(old.map(&f), f(new)),
+            Self::Delete(old) => Operation::Delete(f(old)),
+        }
+    }
+
+    #[inline]
+    pub fn try_map<S>(self, f: impl Fn(R) -> Option<S>) -> Option<Operation<S>> {
+        Some(match self {
+            Self::Insert(new) => Operation::Insert(f(new)?),
+            Self::Update(None, new) => Operation::Update(None, f(new)?),
+            Self::Update(Some(old), new) => Operation::Update(Some(f(old)?), f(new)?),
+            Self::Delete(old) => Operation::Delete(f(old)?),
+        })
+    }
+}
+
+/// The publications that the client named, as they stood at the change.
+fn subscribed<'a>(
+    table: &'a Table,
+    database: &Database,
+    settings: &Settings,
+) -> Result<Vec<&'a Publication>> {
+    let mut found = Vec::new();
+    for name in &settings.publications {
+        let named = |publication: &&Publication| {
+            *text::utf8_name(&publication.name, database.encoding) == *name.as_bytes()
+        };
+        match table.publications.iter().find(named) {
+            Some(publication) => found.push(publication),
+            None if settings.major >= Major::V18 => {
+                tracing::warn!(
+                    "skipped publication \"{name}\", which did not exist at a change of table {table}"
+                );
+            }
+            None => {
+                let message = format!("publication \"{name}\" does not exist");
+                return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// How far above `table` the table is that `publication` sends its changes as, if it sends them.
+fn height(table: &Table, publication: &Publication) -> Option<usize> {
+    let covers =
+        |table: &Table| covers_wholly(table, publication) || listing(table, publication).is_some();
+    let (highest, _) = table
+        .lineage()
+        .enumerate()
+        .filter(|(_, table)| covers(table))
+        .last()?;
+    match publication.via_partition_root {
+        true => Some(highest),
+        false => (table.kind != TableKind::Partitioned).then_some(0),
+    }
+}
+
+fn covers_wholly(table: &Table, publication: &Publication) -> bool {
+    publication.all_tables || table.schema_listings.contains(&publication.oid)
+}
+
+fn listing<'a>(table: &'a Table, publication: &Publication) -> Option<&'a Listing> {
+    table
+        .listings
+        .iter()
+        .find(|listing| listing.publication == publication.oid)
+}
+
+/// The filters on `target` for one operation, reading rows of `table`. There are none if any
+/// publication of that operation has none.
+fn row_filters(
+    table: &Table,
+    target: &Table,
+    publications: &[&Publication],
+    wanted: fn(Actions) -> bool,
+    database: &Database,
+    major: Major,
+) -> Result<Vec<Filter>> {
+    let trees: Option<Vec<_>> = (publications.iter())
+        .filter(|publication| wanted(publication.actions))
+        .map(|publication| {
+            let tree = listing(target, publication)?.filter.as_ref()?;
+            (!covers_wholly(target, publication)).then_some((publication, tree))
+        })
+        .collect();
+    let compile = |(publication, tree): (&&Publication, &Vec<u8>)| {
+        Filter::compile(tree, target, table, database, major).map_err(|Refusal(what)| {
+            errors::unsupported(format!(
+                "waltee cannot evaluate the row filter of publication \"{}\" on table {target}: it \
+                 uses {what}; subscribe to a publication whose filter has only comparisons, AND, \
+                 OR, NOT, IS, IN and LIKE",
+                publication.name
+            ))
+        })
+    };
+    trees.into_iter().flatten().map(compile).collect()
+}
+
+/// Which columns are published.
+#[derive(Clone, Copy)]
+enum Selection<'a> {
+    Listed(&'a [i16]),
+    Unlisted { stored_generated: bool },
+}
+
+impl<'a> Selection<'a> {
+    /// A client has one description of a table, so its publications must agree.
+    fn agreed(target: &'a Table, publications: &[&Publication], major: Major) -> Result<Self> {
+        let mut agreed: Option<Self> = None;
+        for publication in publications {
+            let list = listing(target, publication).and_then(|listing| listing.columns.as_deref());
+            // Before 18, a list of every column that the table ever had counts as no list.
+            let complete = |list: &[i16]| {
+                major < Major::V18
+                    && target
+                        .columns
+                        .last()
+                        .is_some_and(|last| last.number as usize == list.len())
+            };
+            let own = match list {
+                Some(list) if !complete(list) => Self::Listed(list),
+                _ => Self::Unlisted {
+                    stored_generated: publication.generated_columns,
+                },
+            };
+            if agreed.is_some_and(|other| !other.of(target).eq(own.of(target))) {
+                let what = match (agreed, own) {
+                    (Some(Self::Unlisted { .. }), Self::Unlisted { .. }) => {
+                        "values of publish_generated_columns"
+                    }
+                    _ => "column lists",
+                };
+                return Err(errors::unsupported(format!(
+                    "cannot use different {what} for table \"{target}\" in different publications"
+                )));
+            }
+            if !matches!(agreed, Some(Self::Listed(_))) {
+                agreed = Some(own);
+            }
+        }
+        Ok(agreed.unwrap_or(Self::Unlisted {
+            stored_generated: false,
+        }))
+    }
+
+    /// PostgreSQL applies a list by number, even to a partition whose columns are numbered
+    /// otherwise than those of the table that has the list.
+    fn of(self, table: &Table) -> impl Iterator<Item = &Column> {
+        table
+            .columns
+            .iter()
+            .filter(move |column| match (self, column.generated) {
+                (Self::Listed(numbers), _) => numbers.contains(&column.number),
+                (_, None) => true,
+                (Self::Unlisted { stored_generated }, Some(Generated::Stored)) => stored_generated,
+                (_, Some(Generated::Virtual)) => false,
+            })
+    }
+}
