@@ -18,6 +18,7 @@ mod sink;
 mod test_decoding;
 mod text;
 mod types;
+mod wal2json;
 
 pub use encoder::Encoder;
 pub use sink::{Lines, Sink};
@@ -83,6 +84,7 @@ pub fn open(
 ) -> Result<Encoder, SqlError> {
     let plugin: Box<dyn plugin::Plugin> = match plugin {
         "pgoutput" => Box::new(pgoutput::PgOutput::new(options, &session)?),
+        "wal2json" => Box::new(wal2json::Wal2Json::new(options, &session)?),
         "waltee" => Box::new(json_lines::JsonLines::new(options, &session)?),
         "test_decoding" => Box::new(test_decoding::TestDecoding::new(options, &session)?),
         _ => {
