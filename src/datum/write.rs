@@ -99,10 +99,7 @@ pub fn integers(
 /// Appends `text` as a JSON string, escaped as PostgreSQL does it.
 pub fn json_string(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
-    while let Some(at) = text
-        .iter()
-        .position(|&b| matches!(b, ..b' ' | b'"' | b'\\'))
-    {
+    while let Some(at) = first_to_escape(text) {
         out.extend_from_slice(&text[..at]);
         match text[at] {
             0x08 => out.extend_from_slice(b"\\b"),
@@ -120,6 +117,16 @@ pub fn json_string(mut text: &[u8], out: &mut Vec<u8>) {
     }
     out.extend_from_slice(text);
     out.push(b'"');
+}
+
+/// Whole blocks are tested without a branch for each byte, which lets the compiler vectorize it.
+#[inline]
+fn first_to_escape(text: &[u8]) -> Option<usize> {
+    const BLOCK: usize = 16;
+    let special = |byte: &u8| (*byte < b' ') | (*byte == b'"') | (*byte == b'\\');
+    let clean = |block: &&[u8; BLOCK]| !block.iter().fold(false, |any, byte| any | special(byte));
+    let skipped = BLOCK * text.as_chunks().0.iter().take_while(clean).count();
+    Some(skipped + text[skipped..].iter().position(special)?)
 }
 
 /// Appends `text` between two `quote`s. `escape` gives what goes before a byte, if anything does.
