@@ -1,6 +1,7 @@
 //! The command line: one file per subcommand.
 
 mod run;
+mod slot;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Arguments),
+    Slot(slot::Arguments),
 }
 
 /// Runs the `waltee` command line with the arguments of this process.
@@ -27,6 +29,7 @@ pub fn main() -> ExitCode {
     start_logging();
     let outcome = match arguments.command {
         Command::Run(arguments) => run::run(arguments),
+        Command::Slot(arguments) => slot::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,1 +1,26 @@
-//! The port on which waltee speaks as PostgreSQL.
+//! The port on which a source speaks as PostgreSQL.
+//!
+//! [`Port`] accepts a connection, `login` lets it in, and a [`Session`] runs its commands. A
+//! stream of either kind talks to its client through a [`Link`].
+
+mod access;
+pub mod control;
+mod failure;
+mod link;
+mod login;
+mod port;
+mod primary;
+mod roles;
+mod roster;
+mod session;
+mod settings;
+mod shared;
+mod slots;
+
+pub use self::access::{Access, TlsFiles};
+use self::failure::{Failure, blocking};
+use self::link::{Heard, Link};
+pub use self::port::Port;
+pub use self::primary::{Pending, Primary};
+use self::session::Session;
+pub use self::shared::Shared;

@@ -66,7 +66,7 @@ impl DataDir {
     }
 
     pub fn source(&self, name: &str) -> SourceDir {
-        SourceDir(self.path.join(name))
+        SourceDir::new(&self.path, name)
     }
 
     fn lock(&mut self) -> Result<()> {
@@ -100,6 +100,10 @@ fn is_foreign(name: &str) -> bool {
 pub struct SourceDir(PathBuf);
 
 impl SourceDir {
+    pub fn new(data_dir: &Path, name: &str) -> Self {
+        Self(data_dir.join(name))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }

@@ -60,7 +60,7 @@ impl Command {
         let Ok((rest, verb)) = word(text) else {
             return Ok(None);
         };
-        let (arguments, usage): (fn(&[u8]) -> Parsed<Self>, _) = match verb {
+        let (arguments, usage): (Arguments, _) = match verb {
             b"IDENTIFY_SYSTEM" => (|rest| Ok((rest, Self::IdentifySystem)), ""),
             b"UPLOAD_MANIFEST" => (|rest| Ok((rest, Self::UploadManifest)), ""),
             b"SHOW" => (show, " name"),
@@ -106,6 +106,7 @@ impl CommandOption {
 }
 
 pub(super) type Parsed<'a, T> = IResult<&'a [u8], T>;
+type Arguments = fn(&[u8]) -> Parsed<Command>;
 type Error<'a> = nom::error::Error<&'a [u8]>;
 
 fn show(input: &[u8]) -> Parsed<'_, Command> {

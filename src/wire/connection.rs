@@ -63,21 +63,47 @@ impl Inbox {
             if let Some(frame) = self.buffered()? {
                 return Ok(frame);
             }
-            self.buffer.reserve(self.read_size);
-            let read = self.socket.read_buf(&mut self.buffer).await?;
-            if read == 0 {
-                let cause = "the connection was closed";
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause));
-            }
-            if read >= self.read_size {
-                self.read_size = (self.read_size * 2).min(Self::LARGEST_READ);
-            }
+            self.fill().await?;
         }
+    }
+
+    /// Waits until the peer hangs up or says Terminate. Cancel-safe, and consumes nothing: with
+    /// any other message waiting, it waits for ever.
+    pub async fn closed(&mut self) -> io::Error {
+        if self.buffer.is_empty()
+            && let Err(error) = self.fill().await
+        {
+            return error;
+        }
+        match self.buffer.first() {
+            Some(b'X') => io::ErrorKind::UnexpectedEof.into(),
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Reads to the end of the stream, and keeps nothing.
+    pub async fn discard(&mut self) -> io::Result<()> {
+        tokio::io::copy(&mut self.socket, &mut tokio::io::sink())
+            .await
+            .map(drop)
     }
 
     /// The next message, if all of it has been read already.
     pub fn buffered(&mut self) -> Result<Option<Frame>, ProtocolError> {
         Frame::split(&mut self.buffer, self.limit)
+    }
+
+    async fn fill(&mut self) -> io::Result<()> {
+        self.buffer.reserve(self.read_size);
+        let read = self.socket.read_buf(&mut self.buffer).await?;
+        if read == 0 {
+            let cause = "the connection was closed";
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause));
+        }
+        if read >= self.read_size {
+            self.read_size = (self.read_size * 2).min(Self::LARGEST_READ);
+        }
+        Ok(())
     }
 }
 

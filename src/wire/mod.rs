@@ -7,6 +7,7 @@ mod error;
 mod frame;
 pub mod scram;
 mod startup;
+mod statement;
 mod streaming;
 
 pub use command::{Command, CommandOption};
@@ -14,6 +15,7 @@ pub use connection::{Connection, Inbox, Outbox, Socket};
 pub use error::{ProtocolError, SqlError, SqlState};
 pub use frame::Frame;
 pub use startup::{CancelKey, Mode, Opening, Startup, parse_bool};
+pub use statement::Statement;
 pub use streaming::{
     EpochXid, FromReceiver, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
 };

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
 use self::file::SlotFile;
@@ -26,7 +27,7 @@ use crate::wire::{SqlError, SqlState};
 pub struct Slots(Arc<Registry>);
 
 /// A slot as [`Slots::list`] found it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listed {
     pub name: SlotName,
     pub slot: Slot,

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::wire::{SqlError, SqlState};
 
 /// From 1 to 63 lower-case letters, digits and underscores, and so safe as the name of a file.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
 pub struct SlotName(String);
 
 impl SlotName {
@@ -32,6 +35,14 @@ impl FromStr for SlotName {
         let remedy = "use 1 to 63 lower-case letters, digits and underscores";
         let message = format!("replication slot name {shown:?} {fault}; {remedy}");
         Err(SqlError::new(state, message))
+    }
+}
+
+impl TryFrom<String> for SlotName {
+    type Error = SqlError;
+
+    fn try_from(name: String) -> Result<Self, SqlError> {
+        name.parse()
     }
 }
 

@@ -1,0 +1,71 @@
+//! The ways in which a command can fail.
+
+use std::io;
+
+use crate::store::disk;
+use crate::wire::{ProtocolError, SqlError, SqlState};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The client is told, and may send another command.
+    #[error(transparent)]
+    Error(#[from] SqlError),
+    /// The client is told, and the connection is closed.
+    #[error(transparent)]
+    Fatal(SqlError),
+    /// There is nobody left to tell.
+    #[error(transparent)]
+    Closed(io::Error),
+}
+
+impl Failure {
+    pub fn error(state: SqlState, message: impl Into<String>) -> Self {
+        Self::Error(SqlError::new(state, message))
+    }
+
+    pub fn fatal(state: SqlState, message: impl Into<String>) -> Self {
+        Self::Fatal(SqlError::new(state, message))
+    }
+
+    /// The message as one line of bounded length, whatever text of the client's it quotes.
+    pub fn for_log(&self) -> String {
+        let printable = |c: char| if c.is_control() { '?' } else { c };
+        self.to_string().chars().take(1000).map(printable).collect()
+    }
+}
+
+impl From<ProtocolError> for Failure {
+    fn from(error: ProtocolError) -> Self {
+        Self::Fatal(error.into())
+    }
+}
+
+/// For the errors of the client's connection only.
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        (error.downcast::<ProtocolError>()).map_or_else(Self::Closed, Self::from)
+    }
+}
+
+impl From<disk::Error> for Failure {
+    fn from(error: disk::Error) -> Self {
+        let state = match error {
+            disk::Error::Damaged { .. } => SqlState::DATA_CORRUPTED,
+            _ => SqlState::IO_ERROR,
+        };
+        Self::error(state, error.to_string())
+    }
+}
+
+/// Runs `work` off the threads that serve sockets. It runs to its end even if this is dropped.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| error.try_into_panic())
+    {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and drops this task too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

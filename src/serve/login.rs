@@ -1,0 +1,308 @@
+//! From an accepted socket to a client that has logged in.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use super::access::Tls;
+use super::roster::{MAX_LOGGING_IN, Place, Roster};
+use super::settings::Settings;
+use super::{Access, Failure, Shared, roles};
+use crate::catalog::Directory;
+use crate::change::Database;
+use crate::datum::Name;
+use crate::store::disk::Format;
+use crate::wal::Timestamp;
+use crate::wire::scram::{Exchange, Verifier};
+use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, Startup, backend};
+
+/// The time from connecting to having shown the password.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a login waits for the roles to be loaded, before it goes on without them.
+const ROLES_WAIT: Duration = Duration::from_secs(2);
+/// How long a client that has shown its password waits for its database to be known.
+const DATABASE_WAIT: Duration = Duration::from_secs(30);
+
+/// What decoy verifiers are made from. It is kept, since a salt that changed with each restart
+/// would tell that its role does not exist.
+const DECOY_SECRET: Format = Format {
+    name: "login-secret",
+    version: 1,
+};
+
+/// What all logins of one port go through.
+pub struct Gate {
+    pub shared: Arc<Shared>,
+    access: Access,
+    tls: Option<Tls>,
+    roster: Roster,
+    decoy_secret: [u8; 32],
+    own_login: Option<(Name, Verifier)>,
+}
+
+/// A client that has been let in.
+pub struct Login {
+    pub user: Name,
+    pub mode: Mode,
+    /// A physical connection has none.
+    pub database: Option<Database>,
+    pub settings: Settings,
+}
+
+impl Gate {
+    pub fn new(access: Access, tls: Option<Tls>, mut shared: Shared) -> Result<Self> {
+        let path = shared.dir.path().join(DECOY_SECRET.name);
+        let decoy_secret = match DECOY_SECRET.load(&path)? {
+            Some(secret) => secret,
+            None => {
+                let secret = random()?;
+                DECOY_SECRET.save(&path, &secret)?;
+                secret
+            }
+        };
+        let own_login = shared.own_login.take().and_then(|(user, password)| {
+            Some((
+                user.as_str().into(),
+                Verifier::of_password(password.as_bytes())?,
+            ))
+        });
+        Ok(Self {
+            shared: Arc::new(shared),
+            access,
+            tls,
+            roster: Roster::default(),
+            decoy_secret,
+            own_login,
+        })
+    }
+
+    pub fn arrive(&self, peer: IpAddr) -> Option<Place> {
+        let secret = u32::from_ne_bytes(random().ok()?);
+        self.roster.arrive(secret, self.access.allows(peer))
+    }
+
+    /// Lets a client in, or gives `None` if it came only to cancel a command. `opened` gets the
+    /// connection as soon as a refusal could be sent over it.
+    pub async fn enter(
+        &self,
+        socket: TcpStream,
+        peer: IpAddr,
+        place: &Place,
+        opened: &mut Option<Connection>,
+    ) -> Result<Option<Login>, Failure> {
+        let identified = tokio::select! {
+            identified = self.identify(socket, peer, opened) => identified?,
+            () = sleep(LOGIN_TIMEOUT) => {
+                let message = format!("the login took longer than {LOGIN_TIMEOUT:?}");
+                return Err(Failure::fatal(SqlState::QUERY_CANCELED, message));
+            }
+            () = place.displaced.cancelled() => {
+                let message = format!("more than {MAX_LOGGING_IN} clients are logging in; try again");
+                return Err(Failure::fatal(SqlState::TOO_MANY_CONNECTIONS, message));
+            }
+        };
+        let Some((startup, directory)) = identified else {
+            return Ok(None);
+        };
+        let role = directory
+            .as_ref()
+            .map(|roles| roles::admit(roles, &startup.user));
+        let superuser = role.transpose()?.is_some_and(|role| role.superuser);
+        place.settle(startup.mode, self.access.max_connections)?;
+        let database = match startup.mode {
+            Mode::Physical => None,
+            Mode::Logical | Mode::Ordinary => Some(self.database(&startup).await?),
+        };
+        let profile = self.shared.profile.borrow();
+        Ok(Some(Login {
+            settings: Settings::new(&profile, &startup, database.as_ref(), superuser)?,
+            user: startup.user,
+            mode: startup.mode,
+            database,
+        }))
+    }
+
+    /// Who the client has proved to be, and the roles by which that was judged.
+    async fn identify(
+        &self,
+        socket: TcpStream,
+        peer: IpAddr,
+        opened: &mut Option<Connection>,
+    ) -> Result<Option<(Startup, Option<Arc<Directory>>)>, Failure> {
+        let (mut socket, tls, packet) = self.negotiate(socket).await?;
+        let packet = match packet {
+            Some(packet) => packet,
+            None => read_opening(&mut socket).await,
+        };
+        let connection = opened.insert(Connection::new(socket, Opening::LIMIT));
+        let packet = packet?;
+        self.access
+            .admit(peer, tls.is_some() || matches!(packet, Opening::Cancel(_)))?;
+        let startup = match packet {
+            Opening::Startup(startup) => startup,
+            Opening::Cancel(key) => {
+                self.roster.cancel(key);
+                return Ok(None);
+            }
+            _ => return Err(ProtocolError::Malformed("request for encryption").into()),
+        };
+        if let Some(extensions) = &startup.negotiate {
+            backend::negotiate_protocol_version(connection.outbox.buffer(), extensions);
+        }
+        let directory = self.shared.roles(ROLES_WAIT).await;
+        if !self.access.trusts(peer) {
+            let binding = tls.and_then(|tls| tls.binding.as_deref());
+            self.check_password(connection, binding, &startup.user, directory.as_deref())
+                .await?;
+        }
+        backend::authentication_ok(connection.outbox.buffer());
+        Ok(Some((startup, directory)))
+    }
+
+    /// Settles whether the connection is encrypted. If not, that is known only from a packet of
+    /// another kind, which is handed on. Nothing is read ahead, so no byte that came in the clear
+    /// can pass for one that came through TLS.
+    async fn negotiate(&self, mut socket: TcpStream) -> io::Result<Negotiated<'_>> {
+        let mut first = [0];
+        socket.peek(&mut first).await?;
+        if first == [Opening::TLS_HANDSHAKE] {
+            let refuse = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
+            let tls = self
+                .tls
+                .as_ref()
+                .ok_or_else(|| refuse("TLS is not configured"))?;
+            let socket = tls.acceptor.accept(socket).await?;
+            if socket.get_ref().1.alpn_protocol().is_none() {
+                return Err(refuse("direct TLS requires ALPN"));
+            }
+            return Ok((Box::new(socket), Some(tls), None));
+        }
+        // A client may ask for each kind of encryption once.
+        for _ in 0..2 {
+            match (read_opening(&mut socket).await, &self.tls) {
+                (Ok(Opening::SslRequest), Some(tls)) => {
+                    socket.write_all(b"S").await?;
+                    return Ok((
+                        Box::new(tls.acceptor.accept(socket).await?),
+                        Some(tls),
+                        None,
+                    ));
+                }
+                (Ok(Opening::SslRequest | Opening::GssEncRequest), _) => {
+                    socket.write_all(b"N").await?
+                }
+                (packet, _) => return Ok((Box::new(socket), None, Some(packet))),
+            }
+        }
+        Ok((Box::new(socket), None, None))
+    }
+
+    /// Runs the same exchange, with the same refusal, whether or not the role can log in.
+    async fn check_password(
+        &self,
+        connection: &mut Connection,
+        binding: Option<&[u8]>,
+        user: &Name,
+        directory: Option<&Directory>,
+    ) -> Result<(), Failure> {
+        let decoy = Verifier::decoy(&self.decoy_secret, user);
+        let verifier = self.verifier(user, directory);
+        backend::authentication_sasl(connection.outbox.buffer(), Exchange::mechanisms(binding));
+        let (response, nonce) = (respond(connection).await?, random::<18>()?);
+        let against = verifier.clone().unwrap_or(decoy);
+        let exchange = Exchange::begin(against, binding, &nonce, &response)?;
+        backend::authentication_sasl_continue(connection.outbox.buffer(), exchange.challenge());
+        let reason = match (exchange.finish(&respond(connection).await?)?, verifier) {
+            (Some(signature), Ok(_)) => {
+                backend::authentication_sasl_final(connection.outbox.buffer(), &signature);
+                return Ok(());
+            }
+            (None, Ok(_)) => "the password is wrong",
+            (_, Err(reason)) => reason,
+        };
+        info!("refusing role {user:?}: {reason}");
+        let mut message = format!("password authentication failed for user \"{user}\"");
+        if directory.is_none() {
+            message += &format!(
+                "; only the role in waltee's own primary setting can log in, because {}",
+                self.shared.why_not_decoding()
+            );
+        }
+        Err(Failure::fatal(SqlState::INVALID_PASSWORD, message))
+    }
+
+    /// Standbys must get WAL whatever becomes of the decoder. So when the roles are unknown or no
+    /// longer kept up to date, the one password that the primary is known to take is taken here.
+    fn verifier(
+        &self,
+        user: &Name,
+        directory: Option<&Directory>,
+    ) -> Result<Verifier, &'static str> {
+        let own = self.own_login.as_ref().filter(|(name, _)| name == user);
+        match (own, directory) {
+            (Some((_, own)), _) if directory.is_none() || self.shared.decoder_failed() => {
+                Ok(own.clone())
+            }
+            (_, Some(directory)) => roles::verifier(directory, user, Timestamp::now()),
+            (_, None) => Err("the primary's roles are not known"),
+        }
+    }
+
+    async fn database(&self, startup: &Startup) -> Result<Database, Failure> {
+        let connect = |directory: Option<Arc<Directory>>| match directory {
+            Some(directory) => Ok(roles::connect(
+                &directory,
+                &startup.user,
+                &startup.database,
+            )?),
+            None => Err(Failure::fatal(
+                SqlState::CANNOT_CONNECT_NOW,
+                self.shared.why_not_decoding(),
+            )),
+        };
+        if let Ok(database) = connect(self.shared.directory.borrow().clone()) {
+            return Ok(database);
+        }
+        // The database or the grant may be only a moment old.
+        let _ = timeout(DATABASE_WAIT, self.shared.catch_up()).await;
+        connect(self.shared.directory.borrow().clone())
+    }
+}
+
+type Negotiated<'a> = (
+    Box<dyn Socket>,
+    Option<&'a Tls>,
+    Option<Result<Opening, Failure>>,
+);
+
+async fn read_opening(socket: &mut (impl AsyncRead + Unpin)) -> Result<Opening, Failure> {
+    let mut length = [0; 4];
+    socket.read_exact(&mut length).await?;
+    let mut body = vec![0; Opening::body_size(length)?];
+    socket.read_exact(&mut body).await?;
+    Ok(Opening::parse(&body)?)
+}
+
+/// Sends what is queued, and gives the body of the client's SASL message.
+async fn respond(connection: &mut Connection) -> Result<bytes::Bytes, Failure> {
+    connection.outbox.flush().await?;
+    let frame = connection.inbox.next().await?;
+    match frame.tag {
+        b'p' => Ok(frame.body),
+        b'X' => Err(Failure::Closed(io::ErrorKind::UnexpectedEof.into())),
+        tag => Err(ProtocolError::Unexpected(tag).into()),
+    }
+}
+
+fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| io::Error::other(cause.to_string()))?;
+    Ok(bytes)
+}

@@ -1,0 +1,164 @@
+//! The listener, and the life of one connection.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, debug, error, info_span, warn};
+
+use super::access::Tls;
+use super::login::Gate;
+use super::roster::Place;
+use super::{Access, Failure, Session, Shared, blocking, control};
+use crate::store::Slots;
+use crate::wire::backend::{self, Severity};
+use crate::wire::{Connection, SqlError, SqlState};
+
+/// The least time between two rounds of saving slots, which bounds the syncs that consumers cause.
+const SAVE_PAUSE: Duration = Duration::from_millis(50);
+/// How long a client gets to take its last message, and a failing resource to recover.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// A bound port. Clients that come before [`Port::serve`] wait.
+pub struct Port {
+    listener: TcpListener,
+    access: Access,
+    tls: Option<Tls>,
+}
+
+impl Port {
+    pub async fn bind(access: Access) -> Result<Self> {
+        let tls = access.load_tls()?;
+        let listener = TcpListener::bind(access.listen).await.map_err(|cause| {
+            let address = access.listen;
+            anyhow!(
+                "cannot listen on {address}: {cause}; free that port, or choose another address"
+            )
+        })?;
+        Ok(Self {
+            listener,
+            access,
+            tls,
+        })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `stop`, then ends every session and saves the slots.
+    pub async fn serve(self, shared: Shared, stop: CancellationToken) -> Result<()> {
+        let slots = shared.slots.clone();
+        let control = control::Listener::bind(&shared.dir)?;
+        let gate = Arc::new(Gate::new(self.access, self.tls, shared)?);
+        let mut sessions = JoinSet::new();
+        tokio::select! {
+            () = accept(self.listener, &gate, &mut sessions, &stop) => {}
+            () = control.serve(&slots) => {}
+            () = keep_saved(&slots) => {}
+            () = stop.cancelled() => {}
+        }
+        while sessions.join_next().await.is_some() {}
+        Ok(blocking(move || slots.save()).await?)
+    }
+}
+
+async fn accept(
+    listener: TcpListener,
+    gate: &Arc<Gate>,
+    sessions: &mut JoinSet<()>,
+    stop: &CancellationToken,
+) {
+    loop {
+        match listener.accept().await {
+            Ok((socket, peer)) => {
+                if let Some(place) = gate.arrive(peer.ip()) {
+                    let span = info_span!("client", pid = place.key.process, %peer);
+                    let visit = visit(gate.clone(), socket, peer, place, stop.clone());
+                    sessions.spawn(visit.instrument(span));
+                }
+            }
+            Err(cause) => {
+                warn!("cannot accept a connection: {cause}");
+                sleep(GRACE / 10).await;
+            }
+        }
+        while sessions.try_join_next().is_some() {}
+    }
+}
+
+async fn keep_saved(slots: &Slots) {
+    loop {
+        slots.unsaved().await;
+        let save = || {
+            let slots = slots.clone();
+            blocking(move || slots.save())
+        };
+        while let Err(cause) = save().await {
+            error!("{cause}; the positions of slots are not being saved");
+            sleep(GRACE * 5).await;
+        }
+        sleep(SAVE_PAUSE).await;
+    }
+}
+
+async fn visit(
+    gate: Arc<Gate>,
+    socket: TcpStream,
+    peer: SocketAddr,
+    place: Place,
+    stop: CancellationToken,
+) {
+    // An idle session may hold a temporary slot, so a peer that vanished has to be noticed.
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+    let tuned = (socket.set_nodelay(true)).and(SockRef::from(&socket).set_tcp_keepalive(&probes));
+    if let Err(cause) = tuned {
+        return debug!("{cause}");
+    }
+    let mut opened = None;
+    let entered = tokio::select! {
+        entered = gate.enter(socket, peer.ip(), &place, &mut opened) => entered,
+        () = stop.cancelled() => Err(shutting_down()),
+    };
+    let (connection, outcome) = match (opened, entered) {
+        (Some(connection), Ok(Some(login))) => {
+            let mut session = Session::new(connection, gate.shared.clone(), login, place);
+            let outcome = tokio::select! {
+                outcome = session.run() => outcome,
+                () = stop.cancelled() => Err(shutting_down()),
+            };
+            (Some(session.into_connection()), outcome)
+        }
+        (connection, entered) => (connection, entered.map(drop)),
+    };
+    if let Err(failure) = outcome {
+        match &failure {
+            Failure::Closed(_) => debug!("{failure}"),
+            _ if stop.is_cancelled() => {}
+            _ => warn!("{}", failure.for_log()),
+        }
+        if let (Some(connection), Failure::Error(error) | Failure::Fatal(error)) =
+            (connection, failure)
+        {
+            let _ = timeout(GRACE, part(connection, &error)).await;
+        }
+    }
+}
+
+/// Closing with input unread would reset the connection, and could take the error with it.
+async fn part(mut connection: Connection, error: &SqlError) -> std::io::Result<()> {
+    backend::error(connection.outbox.buffer(), Severity::Fatal, error);
+    connection.outbox.close().await?;
+    connection.inbox.discard().await
+}
+
+fn shutting_down() -> Failure {
+    let message = "terminating connection because waltee is stopping";
+    Failure::fatal(SqlState::ADMIN_SHUTDOWN, message)
+}

@@ -1,0 +1,227 @@
+//! The commands that create, read, alter and drop slots.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tracing::info;
+
+use super::{Failure, Session, blocking};
+use crate::change::Database;
+use crate::format;
+use crate::store::{Condition, Lease, Slot, SlotName, Slots};
+use crate::wal::Lsn;
+use crate::wire::backend::ColumnType::{Int8, Text};
+use crate::wire::{CommandOption, SqlError, SqlState};
+
+/// A client that reconnects at once can be here before its old session has seen the disconnection.
+const HANDOVER: Duration = Duration::from_millis(500);
+
+/// The options of CREATE_REPLICATION_SLOT and ALTER_REPLICATION_SLOT.
+#[derive(Default)]
+struct Options {
+    reserve_wal: Option<bool>,
+    snapshot: Option<bool>,
+    two_phase: Option<bool>,
+    failover: Option<bool>,
+}
+
+impl Session {
+    /// Takes a slot for one command: a temporary slot of this session, or one that is not in use.
+    pub async fn acquire(&self, name: &SlotName) -> Result<Arc<Lease>, SqlError> {
+        match self.temporary.iter().find(|lease| lease.name() == name) {
+            Some(own) => Ok(own.clone()),
+            None => acquire(&self.shared.slots, name, self.id())
+                .await
+                .map(Arc::new),
+        }
+    }
+
+    /// The database of a connection that is fit for logical decoding.
+    pub fn database(&self) -> Result<&Database, SqlError> {
+        self.login.database.as_ref().ok_or_else(|| {
+            let message = "logical decoding requires a database connection; connect with replication=database";
+            SqlError::new(SqlState::NOT_IN_PREREQUISITE_STATE, message)
+        })
+    }
+
+    pub(super) async fn create_slot(
+        &mut self,
+        name: &SlotName,
+        temporary: bool,
+        plugin: Option<String>,
+        options: &[CommandOption],
+    ) -> Result<(), Failure> {
+        let lease = Arc::new(match &plugin {
+            Some(plugin) => self.create_logical(name, plugin, options).await?,
+            None => self.create_physical(name, options)?,
+        });
+        let slot = lease.slot();
+        if temporary {
+            self.temporary.push(lease);
+        } else {
+            blocking(move || lease.persist()).await?;
+            info!("created slot {name}");
+        }
+        let consistent_point = slot.logical.map_or(Lsn::ZERO, |_| slot.position);
+        self.row(&[
+            ("slot_name", Text, Some(name.to_string())),
+            ("consistent_point", Text, Some(consistent_point.to_string())),
+            ("snapshot_name", Text, None),
+            ("output_plugin", Text, plugin),
+        ]);
+        self.complete("CREATE_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    fn create_physical(
+        &self,
+        name: &SlotName,
+        options: &[CommandOption],
+    ) -> Result<Lease, SqlError> {
+        let reserve = Options::parse(options, &["reserve_wal"])?.reserve_wal == Some(true);
+        let spool = &self.shared.spool;
+        let position = if reserve { spool.start() } else { Lsn::ZERO };
+        let slot = Slot::physical(spool.head().timeline, position);
+        self.shared.slots.create(name, slot, self.id())
+    }
+
+    async fn create_logical(
+        &self,
+        name: &SlotName,
+        plugin: &str,
+        options: &[CommandOption],
+    ) -> Result<Lease, Failure> {
+        let options = Options::parse(options, &["snapshot", "two_phase", "failover"])?;
+        let database = self.database()?.oid;
+        if !format::is_known(plugin) {
+            let known = format::PLUGINS.join(", ");
+            let message = format!("waltee has no output plugin \"{plugin}\"; use one of {known}");
+            return Err(Failure::error(SqlState::UNDEFINED_FILE, message));
+        }
+        if options.snapshot == Some(true) {
+            let message = "waltee cannot give a snapshot for an initial copy; create the slot with SNAPSHOT 'nothing', or the subscription with copy_data = false";
+            return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        // The slot exists before its position is chosen, so that nothing after that is trimmed.
+        let slot =
+            |(timeline, position)| Slot::logical(timeline, position, database, plugin.into());
+        let lease =
+            self.shared
+                .slots
+                .create(name, slot(self.shared.decoded().await?), self.id())?;
+        let mut slot = slot(self.shared.consistent_point().await?);
+        if let Some(logical) = &mut slot.logical {
+            logical.two_phase = (options.two_phase == Some(true)).then_some(slot.position);
+            logical.failover = options.failover == Some(true);
+        }
+        lease.update(|reserved| *reserved = slot);
+        Ok(lease)
+    }
+
+    pub(super) async fn drop_slot(&mut self, name: &SlotName, wait: bool) -> Result<(), Failure> {
+        let lease = loop {
+            match self.acquire(name).await {
+                Err(error) if wait && error.state == SqlState::OBJECT_IN_USE => {
+                    // A client that has left must not drop the slot much later.
+                    tokio::select! {
+                        () = self.shared.slots.released(name) => {}
+                        closed = self.connection.inbox.closed() => return Err(closed.into()),
+                    }
+                }
+                other => break other?,
+            }
+        };
+        self.temporary.retain(|own| own.name() != name);
+        blocking(move || lease.remove()).await?;
+        info!("dropped slot {name}");
+        self.complete("DROP_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    pub(super) fn read_slot(&mut self, name: &str) -> Result<(), Failure> {
+        let listed = name
+            .parse()
+            .ok()
+            .and_then(|name| self.shared.slots.get(&name));
+        let slot = listed.map(|listed| listed.slot);
+        if slot.as_ref().is_some_and(|slot| slot.logical.is_some()) {
+            let message = "cannot use READ_REPLICATION_SLOT with a logical replication slot";
+            return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        let sound = slot
+            .as_ref()
+            .filter(|slot| slot.condition == Condition::Sound);
+        let position = sound
+            .map(|slot| slot.position)
+            .filter(|&lsn| lsn != Lsn::ZERO);
+        let timeline = position.map(|lsn| self.shared.spool.history().timeline_at(lsn));
+        self.row(&[
+            ("slot_type", Text, slot.map(|_| "physical".to_owned())),
+            ("restart_lsn", Text, position.map(|lsn| lsn.to_string())),
+            ("restart_tli", Int8, timeline.map(|it| it.to_string())),
+        ]);
+        self.complete("READ_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    pub(super) async fn alter_slot(
+        &mut self,
+        name: &SlotName,
+        options: &[CommandOption],
+    ) -> Result<(), Failure> {
+        let options = Options::parse(options, &["two_phase", "failover"])?;
+        let lease = self.acquire(name).await?;
+        let altered = lease.update(|slot| {
+            let logical = slot.logical.as_mut()?;
+            logical.failover = options.failover.unwrap_or(logical.failover);
+            if let Some(on) = options.two_phase {
+                logical.two_phase = on.then(|| logical.two_phase.unwrap_or(slot.position));
+            }
+            Some(())
+        });
+        if altered.is_none() {
+            let message = "cannot use ALTER_REPLICATION_SLOT with a physical replication slot";
+            return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        blocking(move || lease.save()).await?;
+        self.complete("ALTER_REPLICATION_SLOT");
+        Ok(())
+    }
+}
+
+/// Takes a slot, allowing its last user a moment to let go.
+pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
+    let _ = timeout(HANDOVER, slots.released(name)).await;
+    slots.acquire(name, user)
+}
+
+impl Options {
+    fn parse(given: &[CommandOption], allowed: &[&str]) -> Result<Self, SqlError> {
+        let syntax = |message: String| Err(SqlError::new(SqlState::SYNTAX_ERROR, message));
+        let mut options = Self::default();
+        for option in given {
+            let name = option.name.as_str();
+            let (field, value) = match (name, option.value.as_deref()) {
+                _ if !allowed.contains(&name) => {
+                    let allowed = allowed.join(", ");
+                    return syntax(format!(
+                        "unrecognized option \"{name}\"; this takes {allowed}"
+                    ));
+                }
+                ("snapshot", Some(b"export" | b"use")) => (&mut options.snapshot, true),
+                ("snapshot", Some(b"nothing")) => (&mut options.snapshot, false),
+                ("snapshot", _) => {
+                    return syntax("snapshot takes 'export', 'use' or 'nothing'".into());
+                }
+                ("reserve_wal", _) => (&mut options.reserve_wal, option.flag()?),
+                ("two_phase", _) => (&mut options.two_phase, option.flag()?),
+                _ => (&mut options.failover, option.flag()?),
+            };
+            if field.replace(value).is_some() {
+                return syntax("conflicting or redundant options".into());
+            }
+        }
+        Ok(options)
+    }
+}
