@@ -9,6 +9,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::source::{self, Config};
 
+/// A disk that hangs does not keep the process beyond this.
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// Receive WAL from primaries, relay it to standbys and serve it decoded
 #[derive(clap::Args)]
 #[command(
@@ -49,7 +52,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 stop.cancel();
             });
         }
-        source::run(config, stop).await
+        let overdue = async {
+            stop.cancelled().await;
+            tokio::time::sleep(STOP_TIMEOUT).await;
+        };
+        tokio::select! {
+            outcome = source::run(config, stop.clone()) => outcome,
+            () = overdue => bail!("stopping took too long; the next start recovers as after a crash"),
+        }
     });
     // All that matters is synced by now; a name lookup, say, may still hang.
     runtime.shutdown_timeout(Duration::from_millis(200));

@@ -4,10 +4,13 @@
 //! stream of either kind talks to its client through a [`Link`].
 
 mod access;
+mod base_backup;
 pub mod control;
 mod failure;
+mod hold;
 mod link;
 mod login;
+mod physical;
 mod port;
 mod primary;
 mod roles;
@@ -16,6 +19,7 @@ mod session;
 mod settings;
 mod shared;
 mod slots;
+mod standbys;
 
 pub use self::access::{Access, TlsFiles};
 use self::failure::{Failure, blocking};
@@ -24,3 +28,4 @@ pub use self::port::Port;
 pub use self::primary::{Pending, Primary};
 use self::session::Session;
 pub use self::shared::Shared;
+pub use self::standbys::Standbys;

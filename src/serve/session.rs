@@ -23,6 +23,8 @@ pub struct Session {
     pub login: Login,
     /// The temporary slots, which end with the session.
     pub temporary: Vec<Arc<Lease>>,
+    /// The connection to the primary that has the manifest for the next base backup.
+    pub backup: Option<Connection>,
     place: Place,
 }
 
@@ -33,6 +35,7 @@ impl Session {
             shared,
             login,
             temporary: Vec::new(),
+            backup: None,
             place,
         }
     }
@@ -171,11 +174,18 @@ impl Session {
             Command::DropSlot { slot, wait } => self.drop_slot(&slot.parse()?, wait).await,
             Command::ReadSlot(slot) => self.read_slot(&slot),
             Command::AlterSlot { slot, options } => self.alter_slot(&slot.parse()?, &options).await,
-            Command::StartLogical { .. }
-            | Command::StartPhysical { .. }
-            | Command::TimelineHistory(_)
-            | Command::BaseBackup(_)
-            | Command::UploadManifest => {
+            Command::StartPhysical {
+                slot,
+                start,
+                timeline,
+            } => {
+                let slot = slot.map(|name| name.parse()).transpose()?;
+                self.start_physical(slot, start, timeline).await
+            }
+            Command::TimelineHistory(timeline) => self.timeline_history(timeline),
+            Command::BaseBackup(options) => self.base_backup(&options, query).await,
+            Command::UploadManifest => self.upload_manifest(query).await,
+            Command::StartLogical { .. } => {
                 let message = format!("{} is not supported", query.escape_ascii());
                 Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message))
             }

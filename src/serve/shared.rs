@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::Primary;
+use super::{Primary, Standbys};
 use crate::catalog::Directory;
 use crate::store::{Profile, Slots, SourceDir, Spool};
 use crate::wal::{Lsn, Timeline};
@@ -17,6 +17,7 @@ pub struct Shared {
     pub primary: Arc<dyn Primary>,
     pub spool: Spool,
     pub slots: Slots,
+    pub standbys: Standbys,
     /// `None` until the catalog is loaded.
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     /// The role and password with which waltee logs in to the primary.

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::SourceConfig;
 use super::running::Source;
+use crate::serve::Port;
 use crate::store::{Profile, SourceDir, Spool};
 use crate::upstream::{Preflight, Session, WrongCluster};
 
@@ -21,12 +22,14 @@ const RECHECK: Duration = Duration::from_secs(10);
 pub struct Opening {
     config: SourceConfig,
     dir: SourceDir,
+    port: Port,
     preflight: Option<Preflight>,
 }
 
 impl Opening {
     pub async fn bind(config: SourceConfig, dir: SourceDir) -> Result<Self> {
         Ok(Self {
+            port: Port::bind(config.access.clone()).await?,
             config,
             dir,
             preflight: None,
@@ -60,6 +63,7 @@ impl Opening {
         let source = Source {
             config: self.config,
             dir: self.dir,
+            port: self.port,
             spool,
             profile,
         };

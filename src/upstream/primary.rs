@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout};
 
 use super::Conninfo;
 use super::session::{Session, Streamed, receive};
-use crate::store::{Backfill, Spool};
+use crate::store::{Backfill, Profile, Spool};
 use crate::wal::{Cluster, Lsn, Timestamp};
 use crate::wire::{FromSender, StatusUpdate};
 
@@ -24,6 +24,7 @@ pub struct Primary(Arc<Inner>);
 struct Inner {
     conninfo: Conninfo,
     spool: Spool,
+    profile: watch::Sender<Profile>,
     /// The way to the receiver, while it streams.
     questions: std::sync::Mutex<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
     backfilling: Mutex<()>,
@@ -54,10 +55,11 @@ impl WrongCluster {
 }
 
 impl Primary {
-    pub fn new(conninfo: Conninfo, spool: Spool) -> Self {
+    pub fn new(conninfo: Conninfo, spool: Spool, profile: Profile) -> Self {
         Self(Arc::new(Inner {
             conninfo,
             spool,
+            profile: watch::Sender::new(profile),
             questions: Default::default(),
             backfilling: Mutex::default(),
         }))
@@ -65,6 +67,15 @@ impl Primary {
 
     pub fn conninfo(&self) -> &Conninfo {
         &self.0.conninfo
+    }
+
+    /// What the primary said of itself when the receiver last connected.
+    pub fn profile(&self) -> watch::Receiver<Profile> {
+        self.0.profile.subscribe()
+    }
+
+    pub(super) fn set_profile(&self, profile: Profile) {
+        self.0.profile.send_replace(profile);
     }
 
     pub(super) fn spool(&self) -> &Spool {

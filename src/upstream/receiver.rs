@@ -52,7 +52,7 @@ impl Receiver {
     }
 
     /// Runs until `stop`. It fails only if the disk does, or the primary is another cluster.
-    pub async fn run(mut self, stop: &CancellationToken) -> Result<()> {
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
         let failed = self.writer.failed();
         let outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
@@ -106,6 +106,7 @@ impl Receiver {
         };
         let session = self.session.insert(session);
         WrongCluster::check(session, spool.cluster())?;
+        self.primary.set_profile(session.profile.clone());
         follow(session, spool, &mut self.writer).await?;
 
         loop {

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ipnet::IpNet;
 
 use self::table::{File, Table};
+use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
 use crate::upstream::Conninfo;
 
@@ -45,19 +45,12 @@ pub struct SourceConfig {
     pub name: String,
     pub primary: Conninfo,
     pub standby: Option<Conninfo>,
-    pub listen: SocketAddr,
+    pub access: Access,
     /// waltee's own slot, on the primary.
     pub slot: SlotName,
     pub wait_for_standby: bool,
     pub keep_history: Duration,
     pub max_size: Option<u64>,
-    pub trust_loopback: bool,
-    /// The certificate and its key.
-    pub tls: Option<(PathBuf, PathBuf)>,
-    /// `None` admits every address.
-    pub allow: Option<Vec<IpNet>>,
-    pub allow_plaintext: bool,
-    pub max_connections: usize,
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
 }
@@ -85,11 +78,9 @@ impl Config {
         let conninfo = |text| Conninfo::parse(text, Path::new(""));
         let primary = conninfo(primary).context("--primary")?;
         let listen = values::address(listen).context("--listen")?;
-        let source = SourceConfig {
-            standby: standby.map(conninfo).transpose().context("--standby")?,
-            trust_loopback,
-            ..SourceConfig::new("default", primary, listen)?
-        };
+        let mut source = SourceConfig::new("default", primary, listen)?;
+        source.standby = standby.map(conninfo).transpose().context("--standby")?;
+        source.access.trust_loopback = trust_loopback;
         let sources = vec![source];
         Ok(Self { data_dir, sources })
     }
@@ -126,16 +117,18 @@ impl SourceConfig {
             name: name.to_owned(),
             primary: primary.of_primary(),
             standby: None,
-            listen,
+            access: Access {
+                listen,
+                tls: None,
+                allow: None,
+                allow_plaintext: false,
+                trust_loopback: false,
+                max_connections: 200,
+            },
             slot: "waltee".parse()?,
             wait_for_standby: false,
             keep_history: Duration::from_secs(3600),
             max_size: None,
-            trust_loopback: false,
-            tls: None,
-            allow: None,
-            allow_plaintext: false,
-            max_connections: 200,
             exclude: Vec::new(),
             hex_types: Vec::new(),
         })
@@ -159,7 +152,7 @@ impl SourceConfig {
         let tls = match (table.text("tls_cert", path)?, table.text("tls_key", path)?) {
             (Some(_), None) => return Err(needs("tls_key")),
             (None, Some(_)) => return Err(needs("tls_cert")),
-            (certificate, key) => certificate.zip(key),
+            (cert, key) => cert.zip(key).map(|(cert, key)| TlsFiles { cert, key }),
         };
         let slot = table.text("slot", |text| Ok(text.parse()?))?;
         let keep_history = table.text("keep_history", values::duration)?;
@@ -176,11 +169,14 @@ impl SourceConfig {
             wait_for_standby: table.flag("wait_for_standby")?.unwrap_or_default(),
             keep_history: keep_history.unwrap_or(default.keep_history),
             max_size: table.text("max_size", values::size)?,
-            trust_loopback: table.flag("trust_loopback")?.unwrap_or_default(),
-            tls,
-            allow: table.list("allow", values::network)?,
-            allow_plaintext: table.flag("allow_plaintext")?.unwrap_or_default(),
-            max_connections: max_connections.unwrap_or(default.max_connections),
+            access: Access {
+                listen: default.access.listen,
+                tls,
+                allow: table.list("allow", values::network)?,
+                allow_plaintext: table.flag("allow_plaintext")?.unwrap_or_default(),
+                trust_loopback: table.flag("trust_loopback")?.unwrap_or_default(),
+                max_connections: max_connections.unwrap_or(default.access.max_connections),
+            },
             exclude: exclude.unwrap_or_default(),
             hex_types: hex_types.unwrap_or_default(),
             ..default
@@ -192,7 +188,7 @@ impl SourceConfig {
         let same_primary = self.primary.to_string() == other.primary.to_string();
         let shared = if self.name.eq_ignore_ascii_case(&other.name) {
             "name"
-        } else if self.listen == other.listen && self.listen.port() != 0 {
+        } else if self.access.listen == other.access.listen && self.access.listen.port() != 0 {
             "listen address"
         } else if same_primary && self.slot == other.slot {
             "primary and slot"
@@ -222,8 +218,8 @@ mod tests {
     fn paths_start_from_the_file() {
         let config = parse(&format!("{GOOD}tls_cert = 'a.crt'\ntls_key = '/b.key'")).unwrap();
         assert_eq!(config.data_dir, Path::new("/etc/data"));
-        let tls = ("/etc/a.crt".into(), "/b.key".into());
-        assert_eq!(config.sources[0].tls, Some(tls));
+        let tls = config.sources[0].access.tls.clone().unwrap();
+        assert_eq!([tls.cert, tls.key], ["/etc/a.crt", "/b.key"].map(Path::new));
     }
 
     #[test]

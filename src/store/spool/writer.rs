@@ -105,10 +105,13 @@ impl SpoolWriter {
         self.failed.clone().cancelled_owned()
     }
 
-    /// Writes and syncs what is queued.
+    /// Writes and syncs what is queued. What a full disk refuses was never acknowledged.
     pub async fn close(self) -> anyhow::Result<()> {
         drop(self.commands);
-        Ok(self.outcome.await.context(STOPPED)??)
+        match self.outcome.await.context(STOPPED)? {
+            Err(error) if error.is_full() => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 }
 

@@ -1,0 +1,152 @@
+//! What the standbys report, summed up for the primary.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::wal::Lsn;
+use crate::wire::{EpochXid, HotStandbyFeedback};
+
+/// How long a standby's `xmin` outlives its connection, and waltee's restart. Queries survive a
+/// short outage, and a standby that is gone for good does not hold up vacuum.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// The reports of one source's standbys. Clones share them.
+#[derive(Clone)]
+pub struct Standbys {
+    reports: watch::Sender<BTreeMap<u32, Report>>,
+    since: Instant,
+}
+
+struct Report {
+    name: String,
+    replayed: Lsn,
+    horizons: Option<[Option<EpochXid>; 2]>,
+    left: Option<Instant>,
+}
+
+/// One stream's line among the reports.
+pub(super) struct Reporter {
+    standbys: Standbys,
+    session: u32,
+    name: String,
+}
+
+impl Standbys {
+    pub fn new() -> Self {
+        Self {
+            reports: watch::Sender::default(),
+            since: Instant::now(),
+        }
+    }
+
+    /// Calls `news` whenever the sums may have changed: with the replay position of the hindmost
+    /// standby, or zero, and with the oldest `xmin` and `catalog_xmin` once those are known.
+    pub async fn watch(&self, mut news: impl FnMut(Lsn, Option<[Option<EpochXid>; 2]>)) {
+        let mut changes = self.reports.subscribe();
+        let mut expiry = tokio::time::interval(LINGER / 10);
+        loop {
+            let (replayed, horizons) = self.sum(Instant::now());
+            news(replayed, horizons);
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = expiry.tick() => {}
+            }
+        }
+    }
+
+    /// `name` is the same each time that a standby connects.
+    pub(super) fn reporter(&self, session: u32, name: String) -> Reporter {
+        let standbys = self.clone();
+        Reporter {
+            standbys,
+            session,
+            name,
+        }
+    }
+
+    fn sum(&self, now: Instant) -> (Lsn, Option<[Option<EpochXid>; 2]>) {
+        self.reports.send_if_modified(|reports| {
+            reports.retain(|_, it| it.left.is_none_or(|left| now < left + LINGER));
+            false
+        });
+        let reports = self.reports.borrow();
+        let present = reports.values().filter(|it| it.left.is_none());
+        let replayed = present.map(|it| it.replayed).filter(|&it| it != Lsn::ZERO);
+        let horizons = || reports.values().filter_map(|it| it.horizons);
+        let known = horizons().next().is_some() || now >= self.since + LINGER;
+        let oldest = [0, 1].map(|kind| horizons().filter_map(|it| it[kind]).min());
+        (replayed.min().unwrap_or_default(), known.then_some(oldest))
+    }
+}
+
+impl Reporter {
+    pub fn replayed(&self, position: Lsn) {
+        self.update(|report| std::mem::replace(&mut report.replayed, position) != position);
+    }
+
+    pub fn feedback(&self, feedback: HotStandbyFeedback) {
+        self.update(|report| {
+            report.horizons = Some([feedback.xmin, feedback.catalog_xmin]);
+            true
+        });
+        let superseded = |it: &Report| it.left.is_some() && it.name == self.name;
+        (self.standbys.reports).send_modify(|reports| reports.retain(|_, it| !superseded(it)));
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Report) -> bool) {
+        let blank = || Report {
+            name: self.name.clone(),
+            replayed: Lsn::ZERO,
+            horizons: None,
+            left: None,
+        };
+        (self.standbys.reports)
+            .send_if_modified(|reports| change(reports.entry(self.session).or_insert_with(blank)));
+    }
+}
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        self.standbys.reports.send_modify(|reports| {
+            if let Some(report) = reports.get_mut(&self.session) {
+                report.left = Some(Instant::now());
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn connect(standbys: &Standbys, session: u32, name: &str, position: u64) -> Reporter {
+        let reporter = standbys.reporter(session, name.into());
+        reporter.replayed(Lsn(position));
+        reporter.feedback(HotStandbyFeedback {
+            xmin: Some(EpochXid(position)),
+            ..Default::default()
+        });
+        reporter
+    }
+
+    #[test]
+    fn an_xmin_lingers_until_its_standby_returns_or_stays_away() {
+        let standbys = Standbys::new();
+        let sum = |later| standbys.sum(Instant::now() + later);
+        let expected = |replayed, xmin| (Lsn(replayed), Some([Some(EpochXid(xmin)), None]));
+        assert_eq!(sum(Duration::ZERO), (Lsn::ZERO, None));
+        assert_eq!(sum(LINGER), (Lsn::ZERO, Some([None, None])));
+
+        let _east = connect(&standbys, 1, "east", 30);
+        let west = connect(&standbys, 2, "west", 10);
+        assert_eq!(sum(LINGER), expected(10, 10));
+        drop(west);
+        assert_eq!(sum(Duration::ZERO), expected(30, 10));
+        drop(connect(&standbys, 3, "west", 20));
+        assert_eq!(sum(Duration::ZERO), expected(30, 20));
+        assert_eq!(sum(LINGER), expected(30, 30));
+    }
+}
