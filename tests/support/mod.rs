@@ -13,10 +13,12 @@
 
 mod client;
 mod cluster;
+mod disk;
 mod format;
 mod lsn;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
+mod spool;
 mod stream;
 mod twins;
 mod waltee;
@@ -27,9 +29,11 @@ use std::{env, thread};
 
 pub use client::{Client, Endpoint, Error, Login, Rows};
 pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, installation, majors};
+pub use disk::Disk;
 pub use format::{Format, Message, Unit, Units};
 pub use lsn::Lsn;
 pub use postgres::{Installation, MAJORS, Port};
+pub use spool::MIB;
 pub use stream::{Frame, Stream};
 pub use twins::{Twins, difference};
 pub use waltee::{Process, Waltee, WalteeBuilder, waltee_command};

@@ -115,7 +115,7 @@ impl WalteeBuilder {
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        self.0.env.insert(name.into(), value.as_ref().into());
+        self.0.env(name, value);
         self
     }
 
@@ -174,6 +174,11 @@ impl Waltee {
     /// Sets a key of the source for the next start.
     pub fn set(&mut self, key: &str, value: impl Into<toml::Value>) {
         self.source.insert(key.into(), value.into());
+    }
+
+    /// Sets a variable of the environment for the next start.
+    pub fn env(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.env.insert(name.into(), value.as_ref().into());
     }
 
     pub fn data_dir(&self) -> PathBuf {

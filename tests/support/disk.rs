@@ -1,0 +1,123 @@
+//! A simulated disk under waltee's data directory. `disk.c` is its other half.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Waltee, WalteeBuilder, run, scratch};
+
+/// Each sync copies its file, so clusters on it want `--wal-segsize=1`.
+pub struct Disk {
+    control: TempDir,
+    root: PathBuf,
+}
+
+impl Disk {
+    /// Starts waltee on a new disk.
+    #[track_caller]
+    pub fn start(builder: WalteeBuilder) -> (Waltee, Self) {
+        let control = scratch();
+        let library = control.path().join("disk.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/disk.c");
+        let options = ["-shared", "-fPIC", "-pthread", source, "-o"];
+        run(Command::new("cc").args(options).arg(&library));
+
+        let mut waltee = builder.stopped();
+        fs::create_dir(waltee.data_dir()).unwrap();
+        let root = waltee.data_dir().canonicalize().unwrap();
+        waltee.env("LD_PRELOAD", library);
+        waltee.env("DISK_CONTROL", control.path());
+        waltee.env("DISK_ROOT", &root);
+        let disk = Self { control, root };
+        disk.forget();
+        waltee.start_again();
+        (waltee, disk)
+    }
+
+    /// Whether files can no longer grow.
+    pub fn set_full(&self, on: bool) {
+        self.switch("full", on);
+    }
+
+    /// Whether syncs hang.
+    pub fn set_stalled(&self, on: bool) {
+        self.switch("stalled", on);
+    }
+
+    /// Whether syncs fail.
+    pub fn set_failing(&self, on: bool) {
+        self.switch("failing", on);
+    }
+
+    /// Kills waltee if it runs, and takes back every byte and every name that was not synced.
+    pub fn cut_power(&self, waltee: &mut Waltee) {
+        if waltee.process().is_running() {
+            waltee.kill();
+        }
+        let inode = inode(&self.root);
+        fs::remove_dir_all(&self.root).unwrap();
+        self.restore(&self.root, &inode);
+        self.forget();
+        self.sync_tree(&self.root);
+    }
+
+    fn switch(&self, fault: &str, on: bool) {
+        let path = self.control.path().join(fault);
+        let switched = if on {
+            fs::write(path, "")
+        } else {
+            fs::remove_file(path)
+        };
+        switched.unwrap();
+    }
+
+    fn durable(&self, inode: &str) -> PathBuf {
+        self.control.path().join("durable").join(inode)
+    }
+
+    fn forget(&self) {
+        for name in ["durable", "pinned"] {
+            let dir = self.control.path().join(name);
+            let _ = fs::remove_dir_all(&dir);
+            fs::create_dir(dir).unwrap();
+        }
+    }
+
+    fn restore(&self, dir: &Path, inode: &str) {
+        fs::create_dir(dir).unwrap();
+        let entries = fs::read_to_string(self.durable(inode)).unwrap_or_default();
+        for entry in entries.lines() {
+            let (inode, name) = entry[2..].split_once(' ').unwrap();
+            if entry.starts_with('d') {
+                self.restore(&dir.join(name), inode);
+            } else {
+                let content = fs::read(self.durable(inode)).unwrap_or_default();
+                fs::write(dir.join(name), content).unwrap();
+            }
+        }
+    }
+
+    fn sync_tree(&self, dir: &Path) {
+        let mut entries = String::new();
+        for entry in fs::read_dir(dir).unwrap() {
+            let path = entry.unwrap().path();
+            let (inode, name) = (inode(&path), path.file_name().unwrap().display());
+            if path.is_dir() {
+                entries += &format!("d {inode} {name}\n");
+                self.sync_tree(&path);
+            } else {
+                entries += &format!("f {inode} {name}\n");
+                fs::copy(&path, self.durable(&inode)).unwrap();
+                fs::hard_link(&path, self.control.path().join("pinned").join(inode)).unwrap();
+            }
+        }
+        fs::write(self.durable(&inode(dir)), entries).unwrap();
+    }
+}
+
+fn inode(path: &Path) -> String {
+    path.metadata().unwrap().ino().to_string()
+}
