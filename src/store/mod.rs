@@ -1,12 +1,20 @@
 //! Everything that waltee keeps on disk.
 
+mod block;
 mod data_dir;
 pub mod disk;
+pub mod entry;
+mod log;
 mod slot;
+mod spill;
 mod spool;
 
 pub use data_dir::{DataDir, Profile, SourceDir};
+pub use log::{
+    ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter, Orphans,
+};
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
+pub use spill::{Spill, Spilled};
 pub use spool::{
     Backfill, Follow, Head, History, ReadError, Spool, SpoolReader, SpoolWriter, Switch,
 };

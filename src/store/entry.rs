@@ -1,0 +1,225 @@
+//! The entries of the change log. An open transaction collects its events in the same form, so
+//! that a commit only copies them.
+//!
+//! An entry is a tag, a 32-bit size and that many bytes; integers are little-endian. A unit of the
+//! stream is a `BEGIN`, its events and an `END`. Tables and databases are named by the id of a
+//! definition that comes earlier in the same file.
+
+use serde::{Deserialize, Serialize};
+
+use crate::change::{Database, Origin, Outcome, SchemaEvent, Table};
+use crate::wal::{Lsn, Timestamp, Xid};
+
+pub(super) mod tag {
+    pub const TABLE: u8 = b'R';
+    pub const DATABASE: u8 = b'A';
+    pub const BEGIN: u8 = b'B';
+    pub const END: u8 = b'E';
+    pub const INSERT: u8 = b'I';
+    pub const UPDATE: u8 = b'U';
+    pub const DELETE: u8 = b'D';
+    pub const TRUNCATE: u8 = b'T';
+    pub const MESSAGE: u8 = b'M';
+    pub const SCHEMA: u8 = b'S';
+    pub const FAULT: u8 = b'F';
+}
+
+pub(super) const HEADER: usize = 5;
+
+/// The largest entry. PostgreSQL cannot send a message half this size.
+const MAX_ENTRY: usize = i32::MAX as usize;
+
+/// The number by which entries refer to a definition. It is never used for another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DefinitionId(pub u64);
+
+/// The entry that defines a table or a database.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Definition {
+    pub id: DefinitionId,
+    #[serde(with = "serde_bytes")]
+    pub(super) entry: Vec<u8>,
+}
+
+impl Definition {
+    pub fn of_table(id: DefinitionId, table: &Table) -> Self {
+        Self::new(tag::TABLE, id, table)
+    }
+
+    pub fn of_database(id: DefinitionId, database: &Database) -> Self {
+        Self::new(tag::DATABASE, id, database)
+    }
+
+    fn new(tag: u8, id: DefinitionId, value: &impl Serialize) -> Self {
+        let mut entry = Vec::new();
+        Draft::start(&mut entry, tag).value(&(id, value)).finish();
+        Self { id, entry }
+    }
+}
+
+/// What a `BEGIN` holds: a [`crate::change::Transaction`] with its database by id.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Begin {
+    pub lsn: Lsn,
+    pub end_lsn: Lsn,
+    pub first_lsn: Lsn,
+    pub xid: Xid,
+    pub time: Timestamp,
+    pub database: DefinitionId,
+    pub origin: Option<Origin>,
+    pub outcome: Outcome,
+}
+
+/// What every event starts with.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub lsn: Lsn,
+    pub xid: Xid,
+    pub origin: u16,
+}
+
+impl Stamp {
+    #[inline]
+    pub(super) fn parse(payload: &[u8]) -> Option<(Self, &[u8])> {
+        let (lsn, rest) = payload.split_first_chunk()?;
+        let (xid, rest) = rest.split_first_chunk()?;
+        let (origin, rest) = rest.split_first_chunk()?;
+        let stamp = Self {
+            lsn: Lsn(u64::from_le_bytes(*lsn)),
+            xid: Xid(u32::from_le_bytes(*xid)),
+            origin: u16::from_le_bytes(*origin),
+        };
+        Some((stamp, rest))
+    }
+}
+
+/// The rows that follow a row event's table: first the old one, if there is one, then the new.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowChange {
+    Insert,
+    Update(Old),
+    Delete(Old),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Old {
+    Absent = 0,
+    Key = 1,
+    Whole = 2,
+}
+
+/// An entry that is being appended to a buffer.
+#[must_use]
+pub struct Draft<'a> {
+    out: &'a mut Vec<u8>,
+    start: usize,
+}
+
+impl<'a> Draft<'a> {
+    /// Starts a row event. The caller appends the rows to [`Draft::buffer`].
+    #[inline]
+    pub fn row(out: &'a mut Vec<u8>, stamp: Stamp, table: DefinitionId, change: RowChange) -> Self {
+        let (tag, old) = match change {
+            RowChange::Insert => (tag::INSERT, Old::Absent),
+            RowChange::Update(old) => (tag::UPDATE, old),
+            RowChange::Delete(old) => (tag::DELETE, old),
+        };
+        Self::event(out, tag, stamp)
+            .bytes(&table.0.to_le_bytes())
+            .bytes(&[old as u8])
+    }
+
+    #[inline]
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        self.out
+    }
+
+    #[inline]
+    pub fn is_too_large(&self) -> bool {
+        self.out.len() - self.start > MAX_ENTRY
+    }
+
+    #[inline]
+    pub fn finish(self) {
+        let size = (self.out.len() - self.start - HEADER) as u32;
+        self.out[self.start + 1..][..4].copy_from_slice(&size.to_le_bytes());
+    }
+
+    pub fn abandon(self) {
+        self.out.truncate(self.start);
+    }
+
+    #[inline]
+    pub(super) fn start(out: &'a mut Vec<u8>, tag: u8) -> Self {
+        let start = out.len();
+        out.extend_from_slice(&[tag, 0, 0, 0, 0]);
+        Self { out, start }
+    }
+
+    #[inline]
+    fn event(out: &'a mut Vec<u8>, tag: u8, stamp: Stamp) -> Self {
+        Self::start(out, tag)
+            .bytes(&stamp.lsn.0.to_le_bytes())
+            .bytes(&stamp.xid.0.to_le_bytes())
+            .bytes(&stamp.origin.to_le_bytes())
+    }
+
+    #[inline]
+    fn bytes(self, bytes: &[u8]) -> Self {
+        self.out.extend_from_slice(bytes);
+        self
+    }
+
+    #[inline]
+    pub(super) fn value(self, value: &impl Serialize) -> Self {
+        postcard::to_io(value, &mut *self.out).expect("a derived encoding into memory");
+        self
+    }
+}
+
+pub fn write_truncate(
+    out: &mut Vec<u8>,
+    stamp: Stamp,
+    tables: &[DefinitionId],
+    cascade: bool,
+    restart_identity: bool,
+) {
+    let value = (tables, cascade, restart_identity);
+    Draft::event(out, tag::TRUNCATE, stamp)
+        .value(&value)
+        .finish();
+}
+
+pub fn write_message(out: &mut Vec<u8>, stamp: Stamp, prefix: &[u8], content: &[u8]) {
+    let prefix = serde_bytes::Bytes::new(prefix);
+    Draft::event(out, tag::MESSAGE, stamp)
+        .value(&prefix)
+        .bytes(content)
+        .finish();
+}
+
+pub fn write_schema_event(out: &mut Vec<u8>, stamp: Stamp, event: &SchemaEvent) {
+    Draft::event(out, tag::SCHEMA, stamp).value(event).finish();
+}
+
+pub fn write_fault(out: &mut Vec<u8>, stamp: Stamp, table: Option<DefinitionId>, cause: &str) {
+    Draft::event(out, tag::FAULT, stamp)
+        .value(&(table, cause))
+        .finish();
+}
+
+/// The first entry of `bytes` and what follows it, if a whole one is there.
+#[inline]
+pub(super) fn split(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let [_tag, size @ ..] = *bytes.first_chunk::<HEADER>()?;
+    bytes.split_at_checked(HEADER + u32::from_le_bytes(size) as usize)
+}
+
+/// Each event in `bytes`, with the transaction or subtransaction that wrote it.
+pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = (Xid, &[u8])> {
+    std::iter::from_fn(move || {
+        let entry;
+        (entry, bytes) = split(bytes)?;
+        Some((Stamp::parse(&entry[HEADER..])?.0.xid, entry))
+    })
+}

@@ -1,0 +1,182 @@
+//! The change log: decoded transactions in commit order, read by any number of cursors.
+//!
+//! A file is named after a position, holds the units from there up to the next file's, and
+//! defines every table that it mentions. The log is synced only for a checkpoint. What follows
+//! the last one is cut off by a restart and decoded again from the spool, with the same result,
+//! so it may be read at once.
+
+mod cursor;
+mod fork;
+mod parse;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use tokio::sync::watch;
+
+use super::disk::{self, At};
+use crate::wal::{Lsn, Timeline};
+
+pub use cursor::{Cursor, CursorError, Entry};
+pub use fork::{Fork, Orphans};
+pub use writer::{LogMark, LogWriter};
+
+const EXTENSION: &str = ".log";
+
+/// How far the log reaches. `decoded` goes back only when `timeline` changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LogHead {
+    pub timeline: Timeline,
+    /// Every unit before this position is in the log. It is zero until decoding runs.
+    pub decoded: Lsn,
+    pub status: LogStatus,
+}
+
+/// Whether the log is growing. Each reason is one line for a client or an operator.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogStatus {
+    /// It cannot be read yet, and this is what it waits for.
+    Starting(Arc<str>),
+    Running,
+    /// It will not grow until waltee restarts. What it holds can still be read.
+    Stopped(Arc<str>),
+}
+
+/// A shared handle on one source's change log.
+#[derive(Clone)]
+pub struct ChangeLog(Arc<Shared>);
+
+struct Shared {
+    dir: PathBuf,
+    state: Mutex<State>,
+    head: watch::Sender<LogHead>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The readable length of each file. It always ends with a whole unit.
+    files: BTreeMap<Lsn, u64>,
+    decoded: Lsn,
+    /// The position of each fork for which the log was cut back while this process ran.
+    rewinds: Vec<Lsn>,
+    forks: Vec<Fork>,
+}
+
+impl ChangeLog {
+    /// The log in `dir`. It reads as empty until a [`LogWriter`] has recovered it.
+    pub fn new(dir: PathBuf) -> Self {
+        let head = LogHead {
+            timeline: Timeline(0),
+            decoded: Lsn::ZERO,
+            status: LogStatus::Starting("the decoder is starting".into()),
+        };
+        Self(Arc::new(Shared {
+            dir,
+            state: Mutex::default(),
+            head: watch::Sender::new(head),
+        }))
+    }
+
+    pub fn head(&self) -> watch::Receiver<LogHead> {
+        self.0.head.subscribe()
+    }
+
+    pub fn report(&self, status: LogStatus) {
+        self.0.head.send_modify(|head| head.status = status);
+    }
+
+    /// The oldest position from which a cursor can read, once there is one.
+    pub fn start(&self) -> Option<Lsn> {
+        self.state().files.keys().next().copied()
+    }
+
+    /// A cursor on the units whose `lsn` is `from` or later.
+    pub fn cursor(&self, from: Lsn) -> Cursor {
+        Cursor::new(self.clone(), from)
+    }
+
+    /// The bytes that a reader at `from` keeps from being trimmed.
+    pub fn size_from(&self, from: Lsn) -> u64 {
+        let state = self.state();
+        let first = state.file_at(from).unwrap_or_default();
+        state.files.range(first..).map(|(_, length)| length).sum()
+    }
+
+    /// A position before which nothing was written since `time`.
+    pub fn written_since(&self, time: SystemTime) -> disk::Result<Lsn> {
+        let files: Vec<_> = self.state().files.keys().copied().collect();
+        for &file in &files {
+            let path = self.path(file);
+            let modified = path.metadata().and_then(|metadata| metadata.modified());
+            match modified.at("read", &path) {
+                Ok(modified) if modified < time => {}
+                Err(error) if !error.is_missing() => return Err(error),
+                _ => return Ok(file),
+            }
+        }
+        Ok(files.last().copied().unwrap_or_default())
+    }
+
+    /// Removes the files that hold only units before `before`. The newest always stays.
+    pub fn trim(&self, before: Lsn) -> disk::Result<()> {
+        let mut state = self.state();
+        let Some(first) = state.file_at(before) else {
+            return Ok(());
+        };
+        let kept = state.files.split_off(&first);
+        let old = std::mem::replace(&mut state.files, kept);
+        drop(state);
+        if old.is_empty() {
+            return Ok(());
+        }
+        old.keys()
+            .try_for_each(|&file| disk::remove(&self.path(file)))?;
+        disk::sync_dir(&self.0.dir)
+    }
+
+    /// Every failover that took back WAL which had been decoded, oldest first. A fork is listed
+    /// before the head shows its timeline.
+    pub fn forks(&self) -> Vec<Fork> {
+        self.state().forks.clone()
+    }
+
+    fn path(&self, file: Lsn) -> PathBuf {
+        file_path(&self.0.dir, file)
+    }
+
+    /// No update under this lock can be left half done, so a panic elsewhere does not spoil it.
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    /// The file in which a unit at `lsn` belongs.
+    fn file_at(&self, lsn: Lsn) -> Option<Lsn> {
+        self.files.range(..=lsn).next_back().map(|(&file, _)| file)
+    }
+}
+
+fn file_path(dir: &Path, file: Lsn) -> PathBuf {
+    dir.join(format!("{:016X}{EXTENSION}", file.0))
+}
+
+/// The log files in `dir`, with their lengths.
+fn list_files(dir: &Path) -> disk::Result<BTreeMap<Lsn, u64>> {
+    let position = |name: String| u64::from_str_radix(name.strip_suffix(EXTENSION)?, 16).ok();
+    let with_length = |file| {
+        let path = file_path(dir, file);
+        Ok((file, path.metadata().at("read", &path)?.len()))
+    };
+    disk::list(dir)?
+        .into_iter()
+        .filter_map(position)
+        .map(Lsn)
+        .map(with_length)
+        .collect()
+}

@@ -1,0 +1,130 @@
+//! Entries to transactions and events.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::change::{Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction};
+use crate::store::entry::{Begin, DefinitionId, Old, Stamp, tag};
+
+/// What earlier entries of a file have defined. Each method gives `None` for a malformed entry.
+#[derive(Default)]
+pub struct Parser {
+    tables: FxHashMap<DefinitionId, Arc<Table>>,
+    databases: FxHashMap<DefinitionId, Database>,
+    /// The last unit, and the id of its database.
+    transaction: Option<(Transaction, DefinitionId)>,
+    /// What the last event borrows, beyond its entry.
+    truncated: Vec<Arc<Table>>,
+    schema_event: Option<SchemaEvent>,
+}
+
+impl Parser {
+    pub fn define_table(&mut self, payload: &[u8]) -> Option<()> {
+        let (id, table) = postcard::from_bytes(payload).ok()?;
+        self.tables.insert(id, Arc::new(table));
+        Some(())
+    }
+
+    pub fn define_database(&mut self, payload: &[u8]) -> Option<()> {
+        let (id, database) = postcard::from_bytes(payload).ok()?;
+        self.databases.insert(id, database);
+        Some(())
+    }
+
+    #[inline]
+    pub fn begin(&mut self, payload: &[u8]) -> Option<&Transaction> {
+        let begin: Begin = postcard::from_bytes(payload).ok()?;
+        let database = match self.transaction.take() {
+            Some((last, id)) if id == begin.database => last.database,
+            _ => self.databases.get(&begin.database)?.clone(),
+        };
+        let transaction = Transaction {
+            lsn: begin.lsn,
+            end_lsn: begin.end_lsn,
+            first_lsn: begin.first_lsn,
+            xid: begin.xid,
+            time: begin.time,
+            database,
+            origin: begin.origin,
+            outcome: begin.outcome,
+        };
+        Some(&self.transaction.insert((transaction, begin.database)).0)
+    }
+
+    #[inline]
+    pub fn transaction(&self) -> Option<&Transaction> {
+        self.transaction
+            .as_ref()
+            .map(|(transaction, _)| transaction)
+    }
+
+    #[inline]
+    pub fn event<'a>(
+        &'a mut self,
+        tag: u8,
+        payload: &'a [u8],
+    ) -> Option<(&'a Transaction, Event<'a>)> {
+        let (Stamp { lsn, xid, origin }, body) = Stamp::parse(payload)?;
+        let change = match tag {
+            tag::INSERT | tag::UPDATE | tag::DELETE => row_change(&self.tables, tag, body)?,
+            tag::TRUNCATE => {
+                let (ids, cascade, restart_identity): (Vec<_>, _, _) =
+                    postcard::from_bytes(body).ok()?;
+                let tables = ids.iter().map(|id| self.tables.get(id).cloned());
+                self.truncated = tables.collect::<Option<_>>()?;
+                Change::Truncate {
+                    tables: &self.truncated,
+                    cascade,
+                    restart_identity,
+                }
+            }
+            tag::MESSAGE => {
+                let (prefix, content) = postcard::take_from_bytes(body).ok()?;
+                Change::Message { prefix, content }
+            }
+            tag::SCHEMA => {
+                Change::Schema(self.schema_event.insert(postcard::from_bytes(body).ok()?))
+            }
+            tag::FAULT => {
+                let (id, cause): (Option<DefinitionId>, _) = postcard::from_bytes(body).ok()?;
+                let table = match id {
+                    Some(id) => Some(self.tables.get(&id)?),
+                    None => None,
+                };
+                Change::Fault { table, cause }
+            }
+            _ => return None,
+        };
+        let event = Event {
+            lsn,
+            xid,
+            origin,
+            change,
+        };
+        Some((&self.transaction.as_ref()?.0, event))
+    }
+}
+
+#[inline]
+fn row_change<'a>(
+    tables: &'a FxHashMap<DefinitionId, Arc<Table>>,
+    tag: u8,
+    body: &'a [u8],
+) -> Option<Change<'a>> {
+    const KEY: u8 = Old::Key as u8;
+    const WHOLE: u8 = Old::Whole as u8;
+    let ([id @ .., old], rows) = body.split_first_chunk::<9>()?;
+    let table = tables.get(&DefinitionId(u64::from_le_bytes(*id)))?;
+    let row = |bytes| Row::parse(bytes, table.columns.len());
+    let (old, rows) = match *old {
+        KEY => row(rows).map(|(old, rest)| (Some(OldRow::Key(old)), rest))?,
+        WHOLE => row(rows).map(|(old, rest)| (Some(OldRow::Whole(old)), rest))?,
+        _ => (None, rows),
+    };
+    match tag {
+        tag::INSERT => row(rows).map(|(new, _)| Change::Insert { table, new }),
+        tag::UPDATE => row(rows).map(|(new, _)| Change::Update { table, old, new }),
+        _ => Some(Change::Delete { table, old }),
+    }
+}

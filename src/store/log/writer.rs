@@ -1,0 +1,237 @@
+//! Appending to the change log, and finding its end again.
+
+use std::path::PathBuf;
+
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::{ChangeLog, LogHead, LogStatus, fork, list_files};
+use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
+use crate::store::disk;
+use crate::store::entry::{self, Begin, Definition, DefinitionId, Draft, tag};
+use crate::wal::{Lsn, Timeline};
+
+/// An end of the log, up to which it is synced.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogMark {
+    file: Lsn,
+    length: u64,
+}
+
+pub struct LogWriter {
+    log: ChangeLog,
+    stop: CancellationToken,
+    /// A file is closed by the first unit that takes it past this size.
+    file_size: u64,
+    name: Lsn,
+    file: BlockWriter,
+    /// Entries that are not written yet.
+    pending: Vec<u8>,
+    defined: FxHashSet<DefinitionId>,
+    /// Closed files that readers have not been told of, and those that are not synced.
+    unpublished: Vec<(Lsn, u64)>,
+    unsynced: Vec<PathBuf>,
+}
+
+impl LogWriter {
+    /// Starts an empty log at `start`.
+    pub fn create(log: &ChangeLog, start: Lsn, stop: &CancellationToken) -> disk::Result<Self> {
+        disk::patiently(stop, || disk::create_dir(&log.0.dir))?;
+        for &file in list_files(&log.0.dir)?.keys().rev() {
+            disk::remove(&log.path(file))?;
+        }
+        Self::with(
+            log,
+            start,
+            BlockWriter::create(log.path(start), stop)?,
+            stop,
+        )
+    }
+
+    /// Cuts the log back to `mark`, which was taken when the WAL was decoded up to `decoded`.
+    pub fn recover(
+        log: &ChangeLog,
+        mark: LogMark,
+        decoded: Lsn,
+        stop: &CancellationToken,
+    ) -> disk::Result<Self> {
+        let files = list_files(&log.0.dir)?;
+        if files.range(..=mark.file).next().is_none() {
+            // Every reader was past the mark, and its file was trimmed.
+            return Self::create(log, decoded, stop);
+        }
+        let file = BlockWriter::reopen(log.path(mark.file), mark.length, stop)?;
+        for (&later, _) in files.range(mark.file + 1..).rev() {
+            disk::remove(&log.path(later))?;
+        }
+        Self::with(log, mark.file, file, stop)
+    }
+
+    /// Without a mark: keeps as many whole units from before `limit` as it can find, if any.
+    pub fn salvage(
+        log: &ChangeLog,
+        limit: Lsn,
+        stop: &CancellationToken,
+    ) -> disk::Result<Option<Self>> {
+        let files = match list_files(&log.0.dir) {
+            Err(error) if error.is_missing() => return Ok(None),
+            other => other?,
+        };
+        for (&file, &length) in files.range(..limit).rev() {
+            if let Ok(reader) = BlockReader::open(log.path(file)) {
+                let length = whole_units(reader, length, limit);
+                return Self::recover(log, LogMark { file, length }, limit, stop).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    fn with(
+        log: &ChangeLog,
+        name: Lsn,
+        file: BlockWriter,
+        stop: &CancellationToken,
+    ) -> disk::Result<Self> {
+        let (files, forks) = (list_files(&log.0.dir)?, fork::list(log)?);
+        let mut state = log.state();
+        (state.files, state.forks) = (files, forks);
+        Ok(Self {
+            log: log.clone(),
+            stop: stop.clone(),
+            file_size: 16 << 20,
+            name,
+            file,
+            pending: Vec::new(),
+            defined: FxHashSet::default(),
+            unpublished: Vec::new(),
+            unsynced: Vec::new(),
+        })
+    }
+
+    /// Makes files small enough to trim a log of at most `max_size` bytes in fair steps.
+    pub fn fit(&mut self, max_size: u64) {
+        self.file_size = self.file_size.min(max_size / 16).max(BLOCK_SIZE as u64);
+    }
+
+    /// Writes a definition that the next unit needs, unless the file has it.
+    #[inline]
+    pub fn define(&mut self, definition: &Definition) -> disk::Result<()> {
+        match self.defined.insert(definition.id) {
+            true => self.append(&definition.entry),
+            false => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn begin(&mut self, begin: &Begin) {
+        Draft::start(&mut self.pending, tag::BEGIN)
+            .value(begin)
+            .finish();
+    }
+
+    /// Adds whole entries.
+    #[inline]
+    pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
+        if self.pending.len() + entries.len() > BLOCK_SIZE {
+            self.write_pending()?;
+        }
+        if entries.len() > BLOCK_SIZE / 2 {
+            self.write_pending()?;
+            return self.file.write(entries);
+        }
+        self.pending.extend_from_slice(entries);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn end(&mut self, end_lsn: Lsn) -> disk::Result<()> {
+        Draft::start(&mut self.pending, tag::END).finish();
+        if self.file.length() + self.pending.len() as u64 >= self.file_size {
+            self.write_pending()?;
+            let next = BlockWriter::create(self.log.path(end_lsn), &self.stop)?;
+            let closed = std::mem::replace(&mut self.file, next);
+            self.unpublished.push((self.name, closed.length()));
+            self.unsynced.push(closed.path().to_owned());
+            self.name = end_lsn;
+            self.defined.clear();
+        }
+        Ok(())
+    }
+
+    /// Lets cursors read all that was appended. It is called between units.
+    pub fn publish(&mut self, timeline: Timeline, decoded: Lsn) -> disk::Result<()> {
+        self.write_pending()?;
+        let mut state = self.log.state();
+        state.files.extend(self.unpublished.drain(..));
+        state.files.insert(self.name, self.file.length());
+        state.decoded = decoded;
+        drop(state);
+        let status = LogStatus::Running;
+        let head = LogHead {
+            timeline,
+            decoded,
+            status,
+        };
+        self.log
+            .0
+            .head
+            .send_if_modified(|old| std::mem::replace(old, head.clone()) != head);
+        Ok(())
+    }
+
+    /// Makes all that was appended durable. It is called between units.
+    pub fn sync(&mut self) -> disk::Result<LogMark> {
+        self.write_pending()?;
+        for path in self.unsynced.drain(..) {
+            match disk::open(&path) {
+                Err(trimmed) if trimmed.is_missing() => {}
+                file => disk::sync(&file?, &path)?,
+            }
+        }
+        self.file.sync()?;
+        disk::sync_dir(&self.log.0.dir)?;
+        Ok(LogMark {
+            file: self.name,
+            length: self.file.length(),
+        })
+    }
+
+    /// Gives up the log because `timeline` forked at `at`, and sets the units from there on
+    /// aside. Cursors wait until another writer has cut the log back and taken over.
+    pub fn abandon(mut self, timeline: Timeline, at: Lsn) -> disk::Result<fork::Fork> {
+        self.write_pending()?;
+        let fork = fork::set_aside(&self.log, timeline, at, &self.stop)?;
+        let forks = fork::list(&self.log)?;
+        let mut state = self.log.state();
+        state.rewinds.push(at);
+        (state.forks, state.decoded) = (forks, Lsn::ZERO);
+        state.files.clear();
+        Ok(fork)
+    }
+
+    fn write_pending(&mut self) -> disk::Result<()> {
+        self.file.write(&self.pending)?;
+        self.pending.clear();
+        Ok(())
+    }
+}
+
+/// The end of the last sound block that ends with a unit and has none from `limit` on.
+fn whole_units(mut reader: BlockReader, length: u64, limit: Lsn) -> u64 {
+    let mut end = block::START;
+    while let Ok(true) = reader.advance(length) {
+        let (mut entries, mut last) = (reader.entries(), tag::BEGIN);
+        while let Some((entry, rest)) = entry::split(entries) {
+            (entries, last) = (rest, entry[0]);
+            let begin = || postcard::from_bytes::<Begin>(&entry[entry::HEADER..]);
+            if last == tag::BEGIN && !begin().is_ok_and(|begin| begin.lsn < limit) {
+                return end;
+            }
+        }
+        if last == tag::END {
+            end = reader.offset();
+        }
+    }
+    end
+}
