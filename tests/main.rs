@@ -5,4 +5,9 @@
 #[allow(dead_code, unused_imports)]
 mod support;
 
+mod demo;
+mod differential;
+mod directory;
+mod faults;
 mod harness;
+mod replay;

@@ -1,5 +1,6 @@
 //! The command line: one file per subcommand.
 
+mod demo;
 mod run;
 mod slot;
 
@@ -21,6 +22,8 @@ struct Arguments {
 enum Command {
     Run(run::Arguments),
     Slot(slot::Arguments),
+    /// Show waltee at work, on throwaway PostgreSQL servers
+    Demo,
 }
 
 /// Runs the `waltee` command line with the arguments of this process.
@@ -30,6 +33,7 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Run(arguments) => run::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
+        Command::Demo => demo::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -92,6 +92,7 @@ impl Format {
             stream,
             assembler: Assembler::new(&self.plugin),
             reached: Lsn(0),
+            progress: Instant::now(),
             ahead: None,
         })
     }
@@ -106,6 +107,13 @@ impl Format {
             true => command,
             false => format!("{command} ({})", options.join(", ")),
         }
+    }
+
+    /// The plugin and its options as flags of `waltee replay`.
+    pub fn flags(&self) -> Vec<String> {
+        let options = (self.options.iter()).map(|(name, value)| format!("-o{name}={value}"));
+        let plugin = format!("--plugin={}", self.plugin);
+        options.chain([plugin]).collect()
     }
 
     /// A logical replication login with this format's parameters.
@@ -149,8 +157,8 @@ pub struct Unit {
 pub struct Units {
     pub stream: Stream,
     assembler: Assembler,
-    /// Every unit that ends at or before this has been received.
     reached: Lsn,
+    progress: Instant,
     ahead: Option<Unit>,
 }
 
@@ -167,32 +175,46 @@ impl Units {
 
     /// The next unit, or `None` once the server has shown that no more end at or before `end`.
     pub fn try_next(&mut self, end: Lsn) -> Result<Option<Unit>, Error> {
-        let mut progress = Instant::now();
+        self.progress = Instant::now();
         while self.ahead.is_none() && self.reached < end {
-            match self.stream.try_frame()? {
-                Frame::Data { lsn, data } => {
-                    self.ahead = self.assembler.push(lsn, data);
-                    if self.ahead.is_none() && self.assembler.open.len() % 1024 == 1023 {
-                        progress = Instant::now();
-                    }
-                }
-                Frame::Keepalive { lsn, .. } if lsn > self.reached => {
-                    assert!(
-                        self.assembler.open.is_empty() || lsn < end,
-                        "a keepalive for {lsn} passes the unfinished {:?}",
-                        self.assembler.open[0]
-                    );
-                    (self.reached, progress) = (lsn, Instant::now());
-                }
-                Frame::Keepalive { .. } => assert!(
-                    progress.elapsed() < TIMEOUT,
-                    "timed out waiting for the stream to go from {} to {end}",
-                    self.reached
-                ),
-                Frame::Done => panic!("the server ended the stream"),
-            }
+            self.ahead = self.try_step()?;
         }
         Ok(self.ahead.take_if(|unit| unit.end <= end))
+    }
+
+    /// Reads one frame, and returns the unit that it completes, if any.
+    pub fn try_step(&mut self) -> Result<Option<Unit>, Error> {
+        match self.stream.try_frame()? {
+            Frame::Data { lsn, data } => {
+                self.progress = Instant::now();
+                let unit = self.assembler.push(lsn, data);
+                // A lone message may be a change, whose LSN says nothing of its commit.
+                if let Some(unit) = unit.as_ref().filter(|unit| unit.messages.len() > 1) {
+                    let (reached, last) = (self.reached, unit.messages.last());
+                    assert!(
+                        unit.end > reached,
+                        "a keepalive for {reached} passed {last:?}"
+                    );
+                }
+                return Ok(unit);
+            }
+            Frame::Keepalive { lsn, .. } if lsn > self.reached => {
+                (self.reached, self.progress) = (lsn, Instant::now());
+            }
+            Frame::Keepalive { lsn, .. } => {
+                assert!(
+                    self.progress.elapsed() < TIMEOUT,
+                    "the stream is stuck at {lsn}"
+                );
+            }
+            Frame::Done => panic!("the server ended the stream"),
+        }
+        Ok(None)
+    }
+
+    /// Every unit that ends at or before this position has been received.
+    pub fn reached(&self) -> Lsn {
+        self.reached
     }
 
     /// Confirms `lsn` and ends the stream in good order.

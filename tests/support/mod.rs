@@ -14,7 +14,9 @@
 mod client;
 mod cluster;
 mod disk;
+mod files;
 mod format;
+mod interleaving;
 mod lsn;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
@@ -30,13 +32,15 @@ use std::{env, thread};
 pub use client::{Client, Endpoint, Error, Login, Rows};
 pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, installation, majors};
 pub use disk::Disk;
+pub use files::{files_under, flip_byte};
 pub use format::{Format, Message, Unit, Units};
+pub use interleaving::Interleaving;
 pub use lsn::Lsn;
 pub use postgres::{Installation, MAJORS, Port};
 pub use spool::MIB;
 pub use stream::{Frame, Stream};
 pub use twins::{Twins, difference};
-pub use waltee::{Process, Waltee, WalteeBuilder, waltee_command};
+pub use waltee::{Process, Waltee, WalteeBuilder, record, waltee_command};
 
 /// How long any one wait may take. It only bounds a failing test, so it is generous.
 pub const TIMEOUT: Duration = Duration::from_secs(90);

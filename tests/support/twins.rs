@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use super::{Cluster, Endpoint, Format, Lsn, Message, Unit, Units};
+use super::{Cluster, Endpoint, Error, Format, Lsn, Message, Unit, Units};
 
 /// A slot on the primary and one in waltee, at the same position.
 ///
@@ -110,6 +110,18 @@ impl Twins {
         }
     }
 
+    /// Drops both slots.
+    #[track_caller]
+    pub fn drop_slots(self) {
+        for (server, slot) in [
+            (&self.native, &self.native_slot),
+            (&self.waltee, &self.slot),
+        ] {
+            let mut client = self.format.login(server).connect();
+            client.sql(&format!("DROP_REPLICATION_SLOT {slot} WAIT"));
+        }
+    }
+
     /// The native stream from the twins' position.
     #[track_caller]
     pub fn read_native(&self) -> Units {
@@ -122,6 +134,11 @@ impl Twins {
     #[track_caller]
     pub fn read_waltee(&self) -> Units {
         self.format.read(&self.waltee, &self.slot, self.position)
+    }
+
+    /// waltee's stream from a position of the caller's.
+    pub fn try_read_waltee_from(&self, start: Lsn) -> Result<Units, Error> {
+        self.format.try_read(&self.waltee, &self.slot, start)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
 use nix::sys::signal::{Signal, kill};
@@ -92,6 +92,22 @@ impl Drop for Process {
         let _ = postgres::end(&mut self.child, Signal::SIGKILL);
         super::show_log_if_failing(&self.name, || self.log());
     }
+}
+
+/// Runs `waltee record` around a workload.
+#[track_caller]
+pub fn record(primary: &impl Endpoint, output: &Path, workload: impl FnOnce()) {
+    let mut command = waltee_command();
+    command.args(["record", "--primary", &primary.conninfo(), "--output"]);
+    let mut recorder = Process::spawn(command.arg(output));
+    wait_until("the recording to start", || {
+        assert!(recorder.is_running(), "waltee record has exited");
+        recorder.log().contains("recording from")
+    });
+    workload();
+    super::cluster::flush(primary);
+    recorder.signal(Signal::SIGINT);
+    recorder.success();
 }
 
 /// A waltee that is yet to start.

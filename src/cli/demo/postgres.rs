@@ -180,7 +180,9 @@ impl Server {
         let log = File::options().create(true).append(true).open(log)?;
         let mut postgres = self.command("postgres");
         postgres.arg("-D").arg(self.data());
-        postgres.args(["-p", &self.port.number.to_string()]);
+        // This sets the port, and also keeps SQL that connects to "the default server" at home.
+        postgres.env("PGPORT", self.port.number.to_string());
+        postgres.env("PGHOST", "127.0.0.1");
         postgres.stdout(log.try_clone()?).stderr(log);
         let pid_file = self.data().join("postmaster.pid");
         let postmaster = self.postmaster.insert(postgres.spawn()?);

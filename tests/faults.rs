@@ -1,0 +1,128 @@
+//! Kills, power cuts and damaged files. Nothing may be lost, repeated or invented.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::support::*;
+
+#[test]
+fn kills_and_primary_crashes_lose_and_repeat_nothing() {
+    let primary = small_segments().start();
+    let waltee = Waltee::builder(&primary).stopped();
+    endure(primary, waltee, scaled(25));
+}
+
+fn small_segments() -> ClusterBuilder {
+    Cluster::builder().initdb("--wal-segsize=1")
+}
+
+/// Kills waltee again and again under a random workload, cuts the power of its disk if it has a
+/// simulated one, and crashes the primary now and then. A consumer must get what native gives.
+fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize) {
+    let mut rng = rng();
+    let mut workload = Interleaving::new(&primary, rng.fork());
+    // These sleeps wait for nothing: they choose the moment of the fault.
+    let pause = |rng: &mut Rng, most| thread::sleep(Duration::from_millis(rng.u64(..most)));
+
+    // The first deaths come while the data directory is made and the catalog seeded.
+    for _ in 0..kills.div_ceil(10) {
+        waltee.spawn();
+        pause(&mut rng, 300);
+        waltee.kill();
+    }
+    waltee.start_again();
+    let twins = Twins::new(&primary, &waltee, Format::test_decoding());
+
+    let (working, end) = (AtomicBool::new(true), AtomicU64::new(u64::MAX));
+    let received = thread::scope(|scope| {
+        let consumer = scope.spawn(|| consume(&twins, &end));
+        let worker = scope.spawn(|| {
+            while working.load(SeqCst) {
+                workload.step();
+                // Leaves waltee time to catch up between its deaths.
+                thread::sleep(Duration::from_millis(2));
+            }
+            workload.finish();
+        });
+        let _release = OnPanic(|| {
+            working.store(false, SeqCst);
+            end.store(0, SeqCst);
+        });
+
+        for kill in 0..kills {
+            if kill % 6 == 5 {
+                crash_with_a_torn_record(&mut primary);
+            }
+            pause(&mut rng, 600);
+            waltee.kill();
+            match rng.u8(..4) {
+                0 => waltee.spawn(),
+                _ => waltee.start_again(),
+            }
+        }
+        working.store(false, SeqCst);
+        worker.join().unwrap();
+        end.store(primary.flush().0, SeqCst);
+        consumer.join().unwrap()
+    });
+
+    let native = twins.read_native().until(Lsn(end.into_inner()));
+    for index in 0..native.len().max(received.len()) {
+        if let Some(difference) = difference(native.get(index), received.get(index)) {
+            panic!("{difference}");
+        }
+    }
+    assert!(native.len() > kills, "the workload hardly ran");
+    println!("{} transactions agree after {kills} kills", native.len());
+}
+
+/// Reads until `end`, as a careful consumer does: it resumes from the last transaction it has.
+fn consume(twins: &Twins, end: &AtomicU64) -> Vec<Unit> {
+    let mut received: Vec<Unit> = Vec::new();
+    let read = |received: &mut Vec<Unit>| {
+        let start = received.last().map_or(twins.position, |unit| unit.end);
+        let mut units = twins.try_read_waltee_from(start)?;
+        while units.reached() < Lsn(end.load(SeqCst)) {
+            if let Some(unit) = units.try_step()? {
+                let position = unit.end;
+                received.push(unit);
+                units.stream.try_confirm(position)?;
+            }
+        }
+        Ok::<_, Error>(())
+    };
+    while end.load(SeqCst) > 0 {
+        const CANNOT_CONNECT_NOW: &str = "57P03";
+        match read(&mut received) {
+            Ok(()) => break,
+            Err(error) if error.is_disconnect() || error.code == CANNOT_CONNECT_NOW => {
+                thread::sleep(Duration::from_millis(10));
+            }
+            Err(error) => panic!("the consumer failed with {error}"),
+        }
+    }
+    received
+}
+
+/// Crashes the primary in a transaction that will never end. Its last record is longer than the
+/// WAL buffers, so unless another commit flushes it in time, only its beginning is on disk.
+fn crash_with_a_torn_record(primary: &mut Cluster) {
+    let mut client = primary.connect();
+    client.sql("BEGIN; SELECT pg_logical_emit_message(true, 'torn', repeat('x', 1500000))");
+    primary.crash();
+    primary.start_again();
+}
+
+/// Runs a closure if it is dropped by a panic, so that other threads stop and the test ends.
+struct OnPanic<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnPanic<F> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            (self.0)();
+        }
+    }
+}

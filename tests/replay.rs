@@ -1,0 +1,178 @@
+//! Decoding with no server: recordings, the committed ones included, and archives.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const WORKLOAD: &str = include_str!("../fixtures/workload.sql");
+
+fn fixture(major: u32) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{major}"))
+}
+
+#[test]
+fn the_fixtures_of_every_major_replay_as_native_decoding() {
+    for major in MAJORS {
+        assert_replays(&fixture(major));
+    }
+}
+
+/// With `WALTEE_REMAKE_FIXTURES`, the new recordings take the place of the committed ones.
+#[test]
+fn a_new_recording_replays_as_native_decoding() {
+    for major in majors() {
+        let primary = Cluster::builder().major(major).start();
+        let new = scratch();
+        record(&primary, &new.path().join("recording"), || {
+            format().create_slot(&primary, "native");
+            primary.script(WORKLOAD);
+        });
+        fs::write(new.path().join("native.txt"), native_output(&primary)).unwrap();
+        drop(primary);
+        assert_replays(new.path());
+
+        if env::var_os("WALTEE_REMAKE_FIXTURES").is_some() {
+            if fixture(major).exists() {
+                fs::remove_dir_all(fixture(major)).unwrap();
+            }
+            copy_tree(new.path(), &fixture(major), &|_| {});
+        }
+    }
+}
+
+#[test]
+fn replay_prints_json_lines_by_default() {
+    let output = run(replay().arg(fixture(NEWEST).join("recording")));
+    for line in output.lines() {
+        serde_json::from_str::<serde_json::Value>(line).expect(line);
+    }
+    assert!(output.contains(r#""2031-SC-0007""#));
+}
+
+#[test]
+fn a_damaged_recording_is_refused_by_file() {
+    let original = fixture(NEWEST).join("recording");
+    for file in files_under(&original) {
+        let copy = scratch();
+        let recording = copy.path().join("recording");
+        copy_tree(&original, &recording, &|_| {});
+        let damaged = recording.join(file.strip_prefix(&original).unwrap());
+        let middle = fs::metadata(&damaged).unwrap().len() / 2;
+        flip_byte(&damaged, middle);
+
+        let complaint = run_failing(replay().arg(&recording));
+        let name = damaged.file_name().unwrap().to_str().unwrap();
+        assert!(complaint.contains(name), "{name}: {complaint}");
+    }
+}
+
+#[test]
+fn a_base_backup_and_its_archive_replay_as_native_decoding() {
+    for major in majors() {
+        let archive = Archive::new(major);
+        assert_same_lines(&archive.native, &run(&mut archive.replay()));
+    }
+}
+
+#[test]
+fn a_missing_segment_is_named() {
+    let archive = Archive::new(NEWEST);
+    fs::remove_file(archive.files.path().join("wal").join(&archive.middle)).unwrap();
+    let complaint = run_failing(&mut archive.replay());
+    assert!(complaint.contains(&archive.middle), "{complaint}");
+}
+
+/// What is left of a cluster: a plain base backup, and the WAL archived since before it.
+struct Archive {
+    files: TempDir,
+    native: String,
+    /// A segment with changes before and after it.
+    middle: String,
+}
+
+impl Archive {
+    fn new(major: u32) -> Self {
+        let primary = (Cluster::builder().major(major).initdb("--wal-segsize=1"))
+            .setting("archive_mode", "on")
+            .start();
+        let wal = primary.directory("archive");
+        primary.set("archive_command", &format!("cp %p '{}'", wal.display()));
+        let vault = primary.directory("vault").display().to_string();
+        primary.sql(&format!("CREATE TABLESPACE vault LOCATION '{vault}'"));
+        primary.sql("CREATE TABLE docket (id int PRIMARY KEY) TABLESPACE vault");
+
+        let files = scratch();
+        let mut backup = primary.program("pg_basebackup");
+        backup.args(["--checkpoint=fast", "--no-sync", "--wal-method=none"]);
+        backup.arg(format!("-T{vault}={}/vault", files.path().display()));
+        run(backup.arg("--pgdata").arg(files.path().join("backup")));
+
+        format().create_slot(&primary, "native");
+        let switch = || primary.value("SELECT pg_walfile_name(pg_switch_wal())");
+        primary.script(WORKLOAD);
+        switch();
+        primary.sql("INSERT INTO docket VALUES (1)");
+        let middle = switch();
+        primary.sql("INSERT INTO docket VALUES (2)");
+        let archived = format!(
+            "SELECT last_archived_wal >= '{}' FROM pg_stat_archiver",
+            switch()
+        );
+        primary.wait_for_value(&archived, "t");
+        copy_tree(&wal, &files.path().join("wal"), &|_| {});
+
+        Self {
+            files,
+            native: native_output(&primary),
+            middle,
+        }
+    }
+
+    fn replay(&self) -> Command {
+        let mut command = replay();
+        command.current_dir(&self.files).args(format().flags());
+        command.args(["--backup=backup", "--wal=wal"]);
+        command
+    }
+}
+
+fn format() -> Format {
+    Format::test_decoding().option("skip-empty-xacts", "on")
+}
+
+fn replay() -> Command {
+    let mut command = waltee_command();
+    command.arg("replay");
+    command
+}
+
+/// What `pg_recvlogical` would print from the slot `native`.
+fn native_output(primary: &Cluster) -> String {
+    let units = format()
+        .read(primary, "native", Lsn(0))
+        .until(primary.flush());
+    let messages = units.iter().flat_map(|unit| &unit.messages);
+    messages.map(|message| message.text() + "\n").collect()
+}
+
+#[track_caller]
+fn assert_replays(fixture: &Path) {
+    let native = fs::read_to_string(fixture.join("native.txt")).unwrap();
+    let output = run(replay()
+        .arg(fixture.join("recording"))
+        .args(format().flags()));
+    assert_same_lines(&native, &output);
+}
+
+#[track_caller]
+fn assert_same_lines(native: &str, waltee: &str) {
+    assert!(native.contains("TRUNCATE"), "the workload did not finish");
+    for (theirs, ours) in native.lines().zip(waltee.lines()) {
+        assert_eq!(ours, theirs);
+    }
+    assert_eq!(waltee.len(), native.len(), "one output ends early");
+}
