@@ -10,18 +10,21 @@ use crate::support::*;
 
 #[test]
 fn kills_and_primary_crashes_lose_and_repeat_nothing() {
-    let primary = small_segments().start();
+    let primary = Cluster::with_small_segments().start();
     let waltee = Waltee::builder(&primary).stopped();
-    endure(primary, waltee, scaled(25));
+    endure(primary, waltee, scaled(25), None);
 }
 
-fn small_segments() -> ClusterBuilder {
-    Cluster::builder().initdb("--wal-segsize=1")
+#[test]
+fn power_cuts_lose_and_repeat_nothing() {
+    let primary = Cluster::with_small_segments().start();
+    let (waltee, disk) = Disk::stopped(Waltee::builder(&primary));
+    endure(primary, waltee, scaled(15), Some(disk));
 }
 
 /// Kills waltee again and again under a random workload, cuts the power of its disk if it has a
 /// simulated one, and crashes the primary now and then. A consumer must get what native gives.
-fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize) {
+fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<Disk>) {
     let mut rng = rng();
     let mut workload = Interleaving::new(&primary, rng.fork());
     // These sleeps wait for nothing: they choose the moment of the fault.
@@ -31,7 +34,7 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize) {
     for _ in 0..kills.div_ceil(10) {
         waltee.spawn();
         pause(&mut rng, 300);
-        waltee.kill();
+        strike(&mut waltee, disk.as_ref(), &mut rng);
     }
     waltee.start_again();
     let twins = Twins::new(&primary, &waltee, Format::test_decoding());
@@ -57,7 +60,7 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize) {
                 crash_with_a_torn_record(&mut primary);
             }
             pause(&mut rng, 600);
-            waltee.kill();
+            strike(&mut waltee, disk.as_ref(), &mut rng);
             match rng.u8(..4) {
                 0 => waltee.spawn(),
                 _ => waltee.start_again(),
@@ -77,6 +80,20 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize) {
     }
     assert!(native.len() > kills, "the workload hardly ran");
     println!("{} transactions agree after {kills} kills", native.len());
+}
+
+/// Kills waltee. Its disk loses all that was not synced, or part of it, or keeps it unsynced for
+/// the next process to find.
+fn strike(waltee: &mut Waltee, disk: Option<&Disk>, rng: &mut Rng) {
+    waltee.kill();
+    match (disk, rng.u8(..4)) {
+        (None, _) | (_, 0) => {}
+        (Some(disk), 1) => disk.cut_power(waltee),
+        (Some(disk), _) => {
+            disk.write_back_some(rng);
+            disk.cut_power(waltee);
+        }
+    }
 }
 
 /// Reads until `end`, as a careful consumer does: it resumes from the last transaction it has.

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use fastrand::Rng;
 use tempfile::TempDir;
 
 use super::{Waltee, WalteeBuilder, run, scratch};
@@ -19,6 +20,13 @@ impl Disk {
     /// Starts waltee on a new disk.
     #[track_caller]
     pub fn start(builder: WalteeBuilder) -> (Waltee, Self) {
+        let (mut waltee, disk) = Self::stopped(builder);
+        waltee.start_again();
+        (waltee, disk)
+    }
+
+    /// Prepares waltee on a new disk.
+    pub fn stopped(builder: WalteeBuilder) -> (Waltee, Self) {
         let control = scratch();
         let library = control.path().join("disk.so");
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/disk.c");
@@ -33,7 +41,6 @@ impl Disk {
         waltee.env("DISK_ROOT", &root);
         let disk = Self { control, root };
         disk.forget();
-        waltee.start_again();
         (waltee, disk)
     }
 
@@ -62,6 +69,36 @@ impl Disk {
         self.restore(&self.root, &inode);
         self.forget();
         self.sync_tree(&self.root);
+    }
+
+    /// Lets a random part of what a dead waltee did not sync reach the disk after all: some
+    /// directories' names, some files' lengths, and some of their pages.
+    pub fn write_back_some(&self, rng: &mut Rng) {
+        self.write_back(&self.root, rng);
+    }
+
+    fn write_back(&self, dir: &Path, rng: &mut Rng) {
+        const PAGE: usize = 4096;
+        if rng.bool() {
+            self.sync_names(dir);
+        }
+        for path in children(dir) {
+            if path.is_dir() {
+                self.write_back(&path, rng);
+                continue;
+            }
+            let (written, durable) = (fs::read(&path).unwrap(), self.durable(&inode(&path)));
+            let mut content = fs::read(&durable).unwrap_or_default();
+            if rng.bool() {
+                content.resize(written.len(), 0);
+            }
+            let pages = content.chunks_mut(PAGE).zip(written.chunks(PAGE));
+            for (old, new) in pages.filter(|_| rng.bool()) {
+                let length = old.len().min(new.len());
+                old[..length].copy_from_slice(&new[..length]);
+            }
+            fs::write(durable, content).unwrap();
+        }
     }
 
     fn switch(&self, fault: &str, on: bool) {
@@ -101,21 +138,32 @@ impl Disk {
     }
 
     fn sync_tree(&self, dir: &Path) {
-        let mut entries = String::new();
-        for entry in fs::read_dir(dir).unwrap() {
-            let path = entry.unwrap().path();
-            let (inode, name) = (inode(&path), path.file_name().unwrap().display());
+        self.sync_names(dir);
+        for path in children(dir) {
             if path.is_dir() {
-                entries += &format!("d {inode} {name}\n");
                 self.sync_tree(&path);
             } else {
-                entries += &format!("f {inode} {name}\n");
+                let inode = inode(&path);
                 fs::copy(&path, self.durable(&inode)).unwrap();
                 fs::hard_link(&path, self.control.path().join("pinned").join(inode)).unwrap();
             }
         }
+    }
+
+    fn sync_names(&self, dir: &Path) {
+        let entry = |path: PathBuf| {
+            let kind = if path.is_dir() { 'd' } else { 'f' };
+            let name = path.file_name().unwrap().display();
+            format!("{kind} {} {name}\n", inode(&path))
+        };
+        let entries: String = children(dir).map(entry).collect();
         fs::write(self.durable(&inode(dir)), entries).unwrap();
     }
+}
+
+fn children(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(dir).unwrap();
+    entries.map(|entry| entry.unwrap().path())
 }
 
 fn inode(path: &Path) -> String {
