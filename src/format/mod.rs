@@ -16,6 +16,8 @@ mod plugin;
 mod redact;
 mod sink;
 mod test_decoding;
+#[cfg(test)]
+mod tests;
 mod text;
 mod types;
 mod wal2json;

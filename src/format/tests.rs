@@ -1,0 +1,258 @@
+//! What a live server cannot be made to show at will: gaps, faults and failures in mid-message.
+
+use std::sync::Arc;
+
+use super::*;
+use crate::change::*;
+use crate::datum::TypeName;
+use crate::wal::{Timestamp, Xid};
+
+const COURTS: Oid = Oid(16_400);
+
+/// A table of text columns, of which the first is the key. Only `docket` is published.
+fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
+    let column = |(index, name): (usize, &&str)| Column {
+        number: index as i16 + 1,
+        name: (*name).into(),
+        type_oid: types::TEXT,
+        type_modifier: -1,
+        type_name: TypeName {
+            oid: types::TEXT,
+            schema: "pg_catalog".into(),
+            name: "text".into(),
+            array: false,
+            modifier_output: None,
+        },
+        base_type: BaseType {
+            oid: types::TEXT,
+            schema: "pg_catalog".into(),
+            name: "text".into(),
+        },
+        domain_over: None,
+        not_null: false,
+        has_default: false,
+        generated: None,
+        in_identity_index: index == 0,
+        in_primary_key: index == 0,
+    };
+    let publication = Publication {
+        oid: Oid(17_000),
+        name: "records".into(),
+        all_tables: false,
+        actions: Actions {
+            insert: true,
+            ..Actions::default()
+        },
+        via_partition_root: false,
+        generated_columns: false,
+    };
+    let listing = Listing {
+        publication: publication.oid,
+        columns: None,
+        filter: None,
+    };
+    Arc::new(Table {
+        oid: Oid(oid),
+        schema: "public".into(),
+        name: name.into(),
+        kind: TableKind::Ordinary,
+        replica_identity: ReplicaIdentity::Default,
+        columns: columns.iter().enumerate().map(column).collect(),
+        parent: None,
+        listings: (name == "docket").then_some(listing).into_iter().collect(),
+        schema_listings: Vec::new(),
+        publications: vec![publication],
+    })
+}
+
+fn unit(database: Oid, outcome: Outcome) -> Transaction {
+    Transaction {
+        lsn: Lsn(0x300),
+        end_lsn: Lsn(0x340),
+        first_lsn: Lsn(0x100),
+        xid: Xid(700),
+        time: Timestamp(0),
+        database: Database {
+            oid: database,
+            name: "courts".into(),
+            encoding: Encoding::UTF8,
+            bytewise_collation: true,
+        },
+        origin: None,
+        outcome,
+    }
+}
+
+fn row<'a>(values: &[Value], buffer: &'a mut Vec<u8>) -> Row<'a> {
+    let mut writer = RowWriter::new(buffer, values.len());
+    values.iter().for_each(|&value| writer.push(value));
+    Row::parse(buffer, values.len()).unwrap().0
+}
+
+fn session() -> Session {
+    Session {
+        database: Some(COURTS),
+        ..Session::new(Major::V18)
+    }
+}
+
+/// What reached the sink, and the error that ended the unit.
+fn encode(
+    plugin: &str,
+    session: Session,
+    txn: &Transaction,
+    changes: &[Change],
+) -> (String, Option<String>) {
+    let options: &[_] = match plugin {
+        "pgoutput" => &[("proto_version", "1"), ("publication_names", "records")],
+        "wal2json" => &[("add-tables", "*.docket")],
+        _ => &[],
+    };
+    let options: Vec<_> = options
+        .iter()
+        .map(|&(name, value)| (name.into(), Some(value.into())))
+        .collect();
+    let (mut encoder, mut lines) = (open(plugin, &options, session).unwrap(), Lines::default());
+    let mut run = || {
+        encoder.begin(txn, &mut lines)?;
+        for &change in changes {
+            encoder.event(
+                txn,
+                &Event {
+                    lsn: Lsn(0x200),
+                    xid: txn.xid,
+                    origin: 0,
+                    change,
+                },
+                &mut lines,
+            )?;
+        }
+        encoder.end(txn, &mut lines)
+    };
+    let error = run().err().map(|error| error.message);
+    (String::from_utf8_lossy(&lines.0).into_owned(), error)
+}
+
+#[test]
+fn a_gap_stops_the_consumers_of_every_database() {
+    let gap = unit(Oid(1), Outcome::Gap("wal_level was lowered".into()));
+    for plugin in PLUGINS {
+        let error = encode(plugin, session(), &gap, &[]).1.unwrap();
+        assert!(
+            error.contains("from 0/300 on: wal_level was lowered"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_fault_stops_only_the_consumers_that_need_its_table() {
+    let (docket, drafts) = (
+        table(20_000, "docket", &["id"]),
+        table(20_001, "drafts", &["id"]),
+    );
+    let stopped = |database, table, exclude: &str| {
+        let session = Session {
+            exclude: vec![exclude.into()],
+            ..session()
+        };
+        let fault = [Change::Fault {
+            table,
+            cause: "a value is corrupt",
+        }];
+        PLUGINS.map(|plugin| {
+            encode(
+                plugin,
+                session.clone(),
+                &unit(database, Outcome::Commit),
+                &fault,
+            )
+            .1
+            .is_some()
+        })
+    };
+    assert_eq!(PLUGINS, ["pgoutput", "test_decoding", "wal2json", "waltee"]);
+    assert_eq!(stopped(COURTS, Some(&docket), "public.drafts"), [true; 4]);
+    assert_eq!(
+        stopped(COURTS, Some(&drafts), "public.docket"),
+        [false, true, false, true]
+    );
+    assert_eq!(stopped(COURTS, Some(&docket), "public.docket"), [false; 4]);
+    assert_eq!(stopped(COURTS, None, "public.docket"), [true; 4]);
+    assert_eq!(stopped(Oid(1), None, "public.docket"), [false; 4]);
+}
+
+#[test]
+fn an_error_leaves_no_part_of_a_message_behind() {
+    let (docket, mut buffer) = (table(20_000, "docket", &["id", "plat"]), Vec::new());
+    let new = row(
+        &[Value::Text(b"24-CV-1"), Value::Opaque(b"\x01")],
+        &mut buffer,
+    );
+    for plugin in PLUGINS {
+        let (sent, error) = encode(
+            plugin,
+            session(),
+            &unit(COURTS, Outcome::Commit),
+            &[Change::Insert {
+                table: &docket,
+                new,
+            }],
+        );
+        assert!(!sent.contains("24-CV-1"), "{sent}");
+        assert!(
+            error
+                .unwrap()
+                .contains("column \"plat\" of table public.docket at 0/200")
+        );
+    }
+}
+
+#[test]
+fn part_of_a_key_cannot_be_excluded() {
+    let (docket, mut buffer) = (table(20_000, "docket", &["id"]), Vec::new());
+    let insert = Change::Insert {
+        table: &docket,
+        new: row(&[Value::Text(b"1")], &mut buffer),
+    };
+    let session = Session {
+        exclude: vec!["public.docket.id".into()],
+        ..session()
+    };
+    let error = encode("waltee", session, &unit(COURTS, Outcome::Commit), &[insert])
+        .1
+        .unwrap();
+    assert!(error.contains("part of the replica identity"), "{error}");
+}
+
+#[test]
+fn a_prepared_transaction_is_delivered_once_wherever_two_phase_began() {
+    let prepared = Prepared {
+        gid: "g".into(),
+        lsn: Lsn(0x280),
+        end_lsn: Lsn(0x2C0),
+        time: Timestamp(0),
+    };
+    let stream = |two_phase_from| {
+        let session = Session {
+            two_phase_from,
+            ..session()
+        };
+        [Outcome::Prepare, Outcome::CommitPrepared].map(|outcome| {
+            encode(
+                "test_decoding",
+                session.clone(),
+                &unit(COURTS, outcome(prepared.clone())),
+                &[],
+            )
+            .0
+        })
+    };
+    let (first, second) = (
+        "BEGIN 700\nPREPARE TRANSACTION 'g', txid 700\n",
+        "COMMIT PREPARED 'g', txid 700\n",
+    );
+    assert_eq!(stream(None), ["", "BEGIN 700\nCOMMIT 700\n"]);
+    assert_eq!(stream(Some(Lsn(0x280))), [first, second]);
+    assert_eq!(stream(Some(Lsn(0x281))), ["", &format!("{first}{second}")]);
+}
