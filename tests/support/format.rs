@@ -97,6 +97,14 @@ impl Format {
         })
     }
 
+    /// The error with which a slot's stream must end, at its start or later.
+    pub fn refusal(&self, server: &impl Endpoint, slot: &str) -> Error {
+        match self.try_read(server, slot, Lsn(0)) {
+            Ok(units) => units.stream.error(),
+            Err(error) => error,
+        }
+    }
+
     /// The `START_REPLICATION` command.
     pub fn command(&self, slot: &str, start: Lsn) -> String {
         let options: Vec<_> = (self.options.iter())

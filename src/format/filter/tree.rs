@@ -38,16 +38,18 @@ impl<'a> Tree<'a> {
                     .map(Self::Word);
             }
         };
+        if depth == MAX_DEPTH {
+            return None;
+        }
         text.split_off_first();
         let mut items = Vec::new();
-        while depth < MAX_DEPTH {
+        loop {
             if let Some(rest) = text.trim_ascii_start().strip_prefix(&[close]) {
                 *text = rest;
                 return Some(make(items));
             }
             items.push(Self::read(text, depth + 1)?);
         }
-        None
     }
 
     /// The name of a node.

@@ -1,0 +1,18 @@
+CREATE TABLE judgments (id int PRIMARY KEY);
+BEGIN;
+INSERT INTO judgments VALUES (1);
+PREPARE TRANSACTION E'it''s \\ kept';
+BEGIN;
+INSERT INTO judgments VALUES (2);
+PREPARE TRANSACTION 'vacated';
+BEGIN;
+INSERT INTO judgments VALUES (3);
+PREPARE TRANSACTION 'late_nodecode';
+BEGIN;
+CREATE TYPE no_rows AS ENUM ();
+PREPARE TRANSACTION 'only DDL';
+INSERT INTO judgments VALUES (4);
+ROLLBACK PREPARED 'vacated';
+COMMIT PREPARED 'only DDL';
+COMMIT PREPARED 'late_nodecode';
+COMMIT PREPARED E'it''s \\ kept';
