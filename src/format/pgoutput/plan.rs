@@ -207,7 +207,10 @@ fn subscribed<'a>(
                 );
             }
             None => {
-                let message = format!("publication \"{name}\" does not exist");
+                let message = format!(
+                    "publication \"{name}\" does not exist as of a change to table {table}; check \
+                     the name, or start the stream after the publication was created"
+                );
                 return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
             }
         }
