@@ -244,6 +244,8 @@ mod tests {
             ("data_dir = 'x'", 6, "belongs above the first heading"),
             ("[source.rock]", 6, "did you mean \"sources\"?"),
             ("colour = 'secret'", 6, "the keys here are primary, standby"),
+            ("slot\u{a0}= 'dane'", 6, "no-break space"),
+            ("slot = “dane”", 6, "curly quote"),
             ("max_size = 500", 6, "max_size: write a size with its unit"),
             ("trust_loopback = 'password=secret'", 6, "true or false"),
             ("standby = 'password=secret", 6, "expected `'`"),

@@ -9,6 +9,9 @@ use anyhow::{Error, Result, anyhow};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+/// What text picks up on its way through a word processor or a web page.
+const LOOKALIKES: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
+
 /// The text of a config file.
 #[derive(Clone, Copy)]
 pub struct File<'a> {
@@ -19,14 +22,25 @@ pub struct File<'a> {
 impl<'a> File<'a> {
     pub fn parse(self) -> Result<Spanned<DeTable<'a>>> {
         DeTable::parse(self.text).map_err(|error| {
-            let problem = error.message().replace('\n', "; ");
-            self.error(&error.span().unwrap_or_default(), problem)
+            let span = error.span().unwrap_or_default();
+            let line = self.text.lines().nth(self.line(&span) - 1);
+            let problem = match line.unwrap_or_default() {
+                line if line.contains(LOOKALIKES) => {
+                    "it has a curly quote or a no-break space; type it again".to_owned()
+                }
+                _ => error.message().replace('\n', "; "),
+            };
+            self.error(&span, problem)
         })
     }
 
-    fn error(self, span: &Range<usize>, problem: impl std::fmt::Display) -> Error {
+    fn line(self, span: &Range<usize>) -> usize {
         let before = self.text.bytes().take(span.start);
-        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        1 + before.filter(|&byte| byte == b'\n').count()
+    }
+
+    fn error(self, span: &Range<usize>, problem: impl std::fmt::Display) -> Error {
+        let line = self.line(span);
         anyhow!("{}, line {line}: {problem}", self.path.display())
     }
 }

@@ -16,11 +16,12 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::disk::{self, Format};
+use super::disk::{self, At, Format};
 use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
 
 pub use backfill::Backfill;
@@ -97,10 +98,26 @@ impl Spool {
         self.state().start
     }
 
-    /// The bytes of WAL kept.
-    pub fn size(&self) -> u64 {
+    /// The bytes that stay if the spool is trimmed for a reader at `from`.
+    pub fn size_from(&self, from: Lsn) -> u64 {
         let state = self.state();
-        state.head.written.since(state.start)
+        state.head.written.since(self.start_for(&state, from))
+    }
+
+    /// A position before which nothing was written since `time`.
+    pub fn written_since(&self, time: SystemTime) -> disk::Result<Lsn> {
+        let (mut position, history) = (self.start(), self.history());
+        loop {
+            let path = self.segment_path(&history, position);
+            let modified = path.metadata().and_then(|file| file.modified());
+            let complete = position + self.segment_size().bytes() <= self.head().flushed;
+            match modified.at("read", &path) {
+                Ok(modified) if modified >= time => return Ok(position),
+                Err(error) if !error.is_missing() => return Err(error),
+                _ if complete => position += self.segment_size().bytes(),
+                _ => return Ok(position),
+            }
+        }
     }
 
     /// The history of the current timeline.
@@ -153,9 +170,8 @@ impl Spool {
         let size = self.segment_size();
         let start = {
             let mut state = self.state();
-            let last_complete = Lsn(state.head.flushed.0.saturating_sub(size.bytes()));
-            let start = size.floor(before.min(last_complete));
-            if start <= state.start {
+            let start = self.start_for(&state, before);
+            if start == state.start {
                 return Ok(());
             }
             state.start = start;
@@ -176,6 +192,12 @@ impl Spool {
         }
         self.state().known.insert(timeline, history.clone());
         Ok(())
+    }
+
+    fn start_for(&self, state: &State, from: Lsn) -> Lsn {
+        let size = self.segment_size();
+        let last_complete = Lsn(state.head.flushed.0.saturating_sub(size.bytes()));
+        size.floor(from.min(last_complete)).max(state.start)
     }
 
     fn segment_size(&self) -> SegmentSize {
