@@ -5,16 +5,22 @@
 #[allow(dead_code, unused_imports)]
 mod support;
 
+mod bad_input;
 mod demo;
 mod differential;
 mod directory;
 mod encodings;
+mod failover;
 mod faults;
 mod harness;
 mod json_lines;
 mod pgoutput;
+mod relay;
 mod replay;
+mod retention;
 mod row_filters;
+mod spool;
 mod test_decoding;
 mod unknown_types;
+mod upstream;
 mod wal2json;
