@@ -2,6 +2,7 @@
 
 mod config;
 mod opening;
+mod retention;
 mod running;
 mod supervisor;
 

@@ -9,8 +9,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::SourceConfig;
+use super::retention::{Decoder, Retention};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
-use crate::store::{Profile, Slots, SourceDir, Spool, SpoolWriter};
+use crate::store::{ChangeLog, Profile, Slots, SourceDir, Spool, SpoolWriter};
 use crate::upstream::{Feedback, Primary, Receiver, Session};
 use crate::wal::Lsn;
 use crate::wire::Connection;
@@ -50,6 +51,13 @@ impl Source {
             feedback,
             session,
         );
+        let log = ChangeLog::new(dir.log());
+        let retention = Retention::new(&config, spool.clone(), log.clone(), slots.clone());
+        let decoder = || Decoder {
+            needs: Lsn::ZERO,
+            failed: false,
+        };
+        background(retention.run(decoder), &stop);
         let password = config.primary.replication_password();
         let shared = Shared {
             dir,
@@ -81,6 +89,11 @@ async fn essential(
     tokio::spawn(part.in_current_span()).await?
 }
 
+/// Runs a part that has nothing to finish when the source stops.
+fn background(part: impl Future<Output = ()> + Send + 'static, stop: &CancellationToken) {
+    tokio::spawn((stop.clone().run_until_cancelled_owned(part)).in_current_span());
+}
+
 /// Keeps the receiver told of what the standbys report.
 fn feedback(standbys: Standbys, stop: &CancellationToken) -> watch::Receiver<Feedback> {
     let (sender, receiver) = watch::channel(Feedback::default());
@@ -88,8 +101,7 @@ fn feedback(standbys: Standbys, stop: &CancellationToken) -> watch::Receiver<Fee
         let new = Feedback { replayed, horizons };
         sender.send_if_modified(|old| std::mem::replace(old, new) != new);
     };
-    let forward = async move { standbys.watch(tell).await };
-    tokio::spawn(stop.clone().run_until_cancelled_owned(forward));
+    background(async move { standbys.watch(tell).await }, stop);
     receiver
 }
 
