@@ -89,7 +89,7 @@ pub struct Checkpoint {
 }
 
 /// The files of the catalogs that `pg_class` cannot locate, such as itself.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct RelationMap(Vec<(Oid, Oid)>);
 
 impl RelationMap {

@@ -105,11 +105,27 @@ pub struct Body<'a> {
     pub(super) main: &'a [u8],
     first: Option<Block<'a>>,
     blocks: Blocks<'a>,
+    has_images: bool,
 }
 
 impl<'a> Body<'a> {
     pub fn blocks(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
         self.blocks
+    }
+
+    /// The blocks of the main fork that come with an image.
+    #[inline]
+    pub fn images(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        let remaining = if self.has_images {
+            self.blocks.remaining
+        } else {
+            0
+        };
+        Blocks {
+            remaining,
+            ..self.blocks
+        }
+        .filter(|block| block.main_fork && block.image.is_some())
     }
 
     /// The block with the lowest id. All of a heap record's blocks are in this one's file.
@@ -194,7 +210,7 @@ const SHORT_MAIN: u8 = 255;
 fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
     let (mut origin, mut top_xid, mut first, mut file) = (0, None, None, None);
     let (mut input, mut block_bytes, mut main_size) = (payload, 0, 0);
-    let mut block_count = 0;
+    let (mut block_count, mut has_images) = (0, false);
     while input.len() > block_bytes + main_size {
         let (rest, id) = le_u8(input)?;
         match id {
@@ -204,6 +220,7 @@ fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
                 file = Some(header.file);
                 block_bytes += header.content_size();
                 block_count += 1;
+                has_images |= header.image.is_some();
                 first = first.or(Some(header));
             }
             SHORT_MAIN => (input, main_size) = le_u8.map(usize::from).parse(rest)?,
@@ -221,6 +238,7 @@ fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
         origin,
         top_xid,
         main,
+        has_images,
         first: first.and_then(|header| Some(header.with_content(contents)?.1)),
         blocks: Blocks {
             remaining: block_count,

@@ -1,0 +1,172 @@
+//! Catalog rows by key: the committed version, and those of transactions that are still open.
+//!
+//! Rows change in WAL order. A transaction sees its own changes from their records on, and
+//! everyone else does from its commit record. That needs no command ids: PostgreSQL never writes
+//! a row under a definition that the same transaction has already replaced.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::keys::Key;
+use super::tuple::Tuple;
+use crate::wal::{Oid, Xid};
+
+/// The transaction or subtransaction that writes a record, and the top-level one around it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Writer {
+    pub xid: Xid,
+    pub top: Xid,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Version {
+    /// Under a second key, the key says it all.
+    pub tuple: Option<Tuple>,
+    /// `None` once the insert has committed.
+    pub inserter: Option<Writer>,
+    pub deleter: Option<Writer>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Versions {
+    /// The oldest version comes first.
+    rows: BTreeMap<Key, Vec<Version>>,
+    /// The keys that each open transaction or subtransaction has written.
+    written: FxHashMap<Xid, Vec<Key>>,
+}
+
+impl Versions {
+    /// The rows in a range of keys, as the top-level transaction `viewer` sees them.
+    pub fn visible(
+        &self,
+        keys: RangeInclusive<Key>,
+        viewer: Xid,
+    ) -> impl Iterator<Item = (&Key, Option<&Tuple>)> {
+        let is_visible = move |version: &&Version| {
+            version.inserter.is_none_or(|writer| writer.top == viewer)
+                && version.deleter.is_none_or(|writer| writer.top != viewer)
+        };
+        self.rows.range(keys).filter_map(move |(key, versions)| {
+            Some((key, versions.iter().rev().find(is_visible)?.tuple.as_ref()))
+        })
+    }
+
+    pub fn add(&mut self, key: Key, version: Version) {
+        for writer in [version.inserter, version.deleter].into_iter().flatten() {
+            self.written.entry(writer.xid).or_default().push(key);
+        }
+        // Nearly every key has one version for all its life.
+        let versions = self
+            .rows
+            .entry(key)
+            .or_insert_with(|| Vec::with_capacity(1));
+        versions.push(version);
+    }
+
+    /// Deletes the version that `xmin` inserted, and tells whether there was one.
+    pub fn delete(&mut self, key: Key, xmin: Xid, writer: Writer) -> bool {
+        let Some(versions) = self.rows.get_mut(&key) else {
+            return false;
+        };
+        let uncommitted =
+            |it: &Version| it.deleter.is_none() && it.inserter.is_some_and(|by| by.xid == xmin);
+        let found = (versions.iter().rposition(uncommitted))
+            .or_else(|| versions.iter().position(|it| it.inserter.is_none()));
+        let Some(index) = found else {
+            return false;
+        };
+        if versions[index].inserter == Some(writer) {
+            versions.remove(index);
+        } else {
+            versions[index].deleter = Some(writer);
+            self.written.entry(writer.xid).or_default().push(key);
+        }
+        true
+    }
+
+    /// Changes the values of the committed version, as an in-place update does.
+    pub fn overwrite(&mut self, key: Key, tuple: &Tuple) {
+        let versions = self.rows.get_mut(&key).into_iter().flatten();
+        for version in versions.filter(|it| it.inserter.is_none()) {
+            version.tuple = Some(tuple.clone());
+        }
+    }
+
+    #[inline]
+    pub fn has_written(&self, xid: Xid) -> bool {
+        self.written.contains_key(&xid)
+    }
+
+    /// The open transactions and subtransactions that have written.
+    pub fn writers(&self) -> impl Iterator<Item = Xid> {
+        self.written.keys().copied()
+    }
+
+    /// Commits or undoes what `xids` wrote, and gives the keys concerned, in order.
+    pub fn end(&mut self, xids: &FxHashSet<Xid>, committed: bool) -> Vec<Key> {
+        let written = xids.iter().filter_map(|xid| self.written.remove(xid));
+        let mut keys: Vec<_> = written.flatten().collect();
+        keys.sort_unstable();
+        keys.dedup();
+        let ends = |writer: &mut Writer| xids.contains(&writer.xid);
+        for key in &keys {
+            let Some(versions) = self.rows.get_mut(key) else {
+                continue;
+            };
+            versions.retain_mut(|version| {
+                let inserted = version.inserter.take_if(ends).is_some();
+                let deleted = version.deleter.take_if(ends).is_some();
+                if committed { !deleted } else { !inserted }
+            });
+            // A catalog's rewrite inserts its TOAST chunks again, and deletes none.
+            if let Some(newest) = versions.iter().rposition(|it| it.inserter.is_none()) {
+                let mut index = 0..;
+                versions.retain(|it| index.next() == Some(newest) || it.inserter.is_some());
+            }
+            if versions.is_empty() {
+                self.rows.remove(key);
+            }
+        }
+        keys
+    }
+
+    /// Gives `to` the rows of `from`, in which no transaction is open.
+    pub fn copy_database(&mut self, from: Oid, to: Oid) {
+        let committed = |(key, versions): (&Key, &Vec<Version>)| {
+            let tuple = versions
+                .iter()
+                .find(|it| it.inserter.is_none())?
+                .tuple
+                .clone();
+            let (inserter, deleter) = (None, None);
+            Some((
+                Key {
+                    database: to,
+                    ..*key
+                },
+                vec![Version {
+                    tuple,
+                    inserter,
+                    deleter,
+                }],
+            ))
+        };
+        let rows = self.rows.iter().filter(|(key, _)| key.database == from);
+        let copies: Vec<_> = rows.filter_map(committed).collect();
+        self.rows.extend(copies);
+    }
+
+    pub fn drop_database(&mut self, database: Oid) {
+        self.rows.retain(|key, _| key.database != database);
+    }
+
+    pub fn tuples_mut(&mut self) -> impl Iterator<Item = &mut Tuple> {
+        self.rows
+            .values_mut()
+            .flatten()
+            .filter_map(|it| it.tuple.as_mut())
+    }
+}
