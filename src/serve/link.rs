@@ -79,6 +79,11 @@ impl<'a> Link<'a> {
         self.sent = self.sent.max(sent);
     }
 
+    /// Goes back to `fork` if the stream had passed it.
+    pub fn rewind(&mut self, fork: Lsn) {
+        (self.sent, self.told) = (self.sent.min(fork), self.told.min(fork));
+    }
+
     /// Tells the client how far the stream has come, unless it was told so already.
     pub fn announce(&mut self) {
         if self.told < self.sent {

@@ -8,16 +8,18 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::info;
 
 use super::access::Tls;
 use super::roster::{MAX_LOGGING_IN, Place, Roster};
 use super::settings::Settings;
+use super::shared::explain;
 use super::{Access, Failure, Shared, roles};
 use crate::catalog::Directory;
 use crate::change::Database;
 use crate::datum::Name;
+use crate::store::LogStatus;
 use crate::store::disk::Format;
 use crate::wal::Timestamp;
 use crate::wire::scram::{Exchange, Verifier};
@@ -29,6 +31,10 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const ROLES_WAIT: Duration = Duration::from_secs(2);
 /// How long a client that has shown its password waits for its database to be known.
 const DATABASE_WAIT: Duration = Duration::from_secs(30);
+/// How long the decoder gets to catch up before a password is checked, and before a database is
+/// refused.
+const PASSWORD_LAG: Duration = Duration::from_millis(100);
+const DATABASE_LAG: Duration = Duration::from_secs(5);
 
 /// What decoy verifiers are made from. It is kept, since a salt that changed with each restart
 /// would tell that its role does not exist.
@@ -156,8 +162,13 @@ impl Gate {
         if let Some(extensions) = &startup.negotiate {
             backend::negotiate_protocol_version(connection.outbox.buffer(), extensions);
         }
-        let directory = self.shared.roles(ROLES_WAIT).await;
-        if !self.access.trusts(peer) {
+        let trusted = self.access.trusts(peer);
+        if self.shared.directory(ROLES_WAIT).await.is_some() && !trusted {
+            let received = self.shared.spool.head().written;
+            self.shared.catch_up(received, PASSWORD_LAG).await;
+        }
+        let directory = self.shared.directory.borrow().clone();
+        if !trusted {
             let binding = tls.and_then(|tls| tls.binding.as_deref());
             self.check_password(connection, binding, &startup.user, directory.as_deref())
                 .await?;
@@ -232,7 +243,7 @@ impl Gate {
         if directory.is_none() {
             message += &format!(
                 "; only the role in waltee's own primary setting can log in, because {}",
-                self.shared.why_not_decoding()
+                explain(&self.shared.status())
             );
         }
         Err(Failure::fatal(SqlState::INVALID_PASSWORD, message))
@@ -246,10 +257,9 @@ impl Gate {
         directory: Option<&Directory>,
     ) -> Result<Verifier, &'static str> {
         let own = self.own_login.as_ref().filter(|(name, _)| name == user);
+        let stopped = matches!(self.shared.status(), LogStatus::Stopped(_));
         match (own, directory) {
-            (Some((_, own)), _) if directory.is_none() || self.shared.decoder_failed() => {
-                Ok(own.clone())
-            }
+            (Some((_, own)), _) if directory.is_none() || stopped => Ok(own.clone()),
             (_, Some(directory)) => roles::verifier(directory, user, Timestamp::now()),
             (_, None) => Err("the primary's roles are not known"),
         }
@@ -264,14 +274,18 @@ impl Gate {
             )?),
             None => Err(Failure::fatal(
                 SqlState::CANNOT_CONNECT_NOW,
-                self.shared.why_not_decoding(),
+                explain(&self.shared.status()),
             )),
         };
-        if let Ok(database) = connect(self.shared.directory.borrow().clone()) {
-            return Ok(database);
+        let directory = self.shared.directory(DATABASE_WAIT).await;
+        let known = directory.is_some();
+        let outcome = connect(directory);
+        if outcome.is_ok() || !known {
+            return outcome;
         }
         // The database or the grant may be only a moment old.
-        let _ = timeout(DATABASE_WAIT, self.shared.catch_up()).await;
+        let (_, now) = self.shared.wal_end().await;
+        self.shared.catch_up(now, DATABASE_LAG).await;
         connect(self.shared.directory.borrow().clone())
     }
 }

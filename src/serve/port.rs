@@ -15,7 +15,7 @@ use tracing::{Instrument, debug, error, info_span, warn};
 use super::access::Tls;
 use super::login::Gate;
 use super::roster::Place;
-use super::{Access, Failure, Session, Shared, blocking, control};
+use super::{Access, Failure, Session, Shared, blocking, control, timelines};
 use crate::store::Slots;
 use crate::wire::backend::{self, Severity};
 use crate::wire::{Connection, SqlError, SqlState};
@@ -61,6 +61,7 @@ impl Port {
         tokio::select! {
             () = accept(self.listener, &gate, &mut sessions, &stop) => {}
             () = control.serve(&slots) => {}
+            () = timelines::keep_following(&gate.shared) => {}
             () = keep_saved(&slots) => {}
             () = stop.cancelled() => {}
         }

@@ -185,10 +185,11 @@ impl Session {
             Command::TimelineHistory(timeline) => self.timeline_history(timeline),
             Command::BaseBackup(options) => self.base_backup(&options, query).await,
             Command::UploadManifest => self.upload_manifest(query).await,
-            Command::StartLogical { .. } => {
-                let message = format!("{} is not supported", query.escape_ascii());
-                Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message))
-            }
+            Command::StartLogical {
+                slot,
+                start,
+                options,
+            } => self.start_logical(&slot.parse()?, start, options).await,
         }
     }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use super::{Primary, Standbys};
 use crate::catalog::Directory;
-use crate::store::{Profile, Slots, SourceDir, Spool};
+use crate::store::{ChangeLog, LogHead, LogStatus, Profile, Slots, SourceDir, Spool};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
 
@@ -16,6 +17,7 @@ pub struct Shared {
     pub profile: watch::Receiver<Profile>,
     pub primary: Arc<dyn Primary>,
     pub spool: Spool,
+    pub log: ChangeLog,
     pub slots: Slots,
     pub standbys: Standbys,
     /// `None` until the catalog is loaded.
@@ -27,28 +29,73 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub(super) async fn roles(&self, _patience: Duration) -> Option<Arc<Directory>> {
-        self.directory.borrow().clone()
+    /// The roles and databases, if they are loaded within `patience`.
+    pub(super) async fn directory(&self, patience: Duration) -> Option<Arc<Directory>> {
+        let (mut directory, mut heads) = (self.directory.clone(), self.log.head());
+        tokio::select! {
+            _ = directory.wait_for(Option::is_some) => {}
+            _ = heads.wait_for(|head| check_running(head).is_err()) => {}
+            () = tokio::time::sleep(patience) => {}
+        }
+        directory.borrow().clone()
     }
 
-    pub(super) fn decoder_failed(&self) -> bool {
-        false
+    pub(super) fn status(&self) -> LogStatus {
+        self.log.head().borrow().status.clone()
     }
 
-    pub(super) fn why_not_decoding(&self) -> String {
-        "the catalog is not loaded".into()
+    /// Gives the decoder up to `patience` to reach `position`.
+    pub(super) async fn catch_up(&self, position: Lsn, patience: Duration) {
+        let there = |head: &LogHead| head.decoded >= position || head.status != LogStatus::Running;
+        let _ = timeout(patience, self.log.head().wait_for(there)).await;
     }
 
-    pub(super) async fn catch_up(&self) {}
-
-    pub(super) async fn decoded(&self) -> Result<(Timeline, Lsn), SqlError> {
-        Err(SqlError::new(
-            SqlState::CANNOT_CONNECT_NOW,
-            self.why_not_decoding(),
-        ))
+    /// Waits until the log can be read and is on the spool's timeline.
+    pub(super) async fn readable_log(&self) -> Result<LogHead, SqlError> {
+        let mut heads = self.log.head();
+        loop {
+            let head = heads.borrow_and_update().clone();
+            let starting = matches!(head.status, LogStatus::Starting(_));
+            if !starting && head.timeline == self.spool.head().timeline {
+                return Ok(head);
+            }
+            check_running(&head)?;
+            // The log holds the sender, so the channel cannot close.
+            let _ = heads.changed().await;
+        }
     }
 
-    pub(super) async fn consistent_point(&self) -> Result<(Timeline, Lsn), SqlError> {
-        self.decoded().await
+    /// Where the WAL ends now: at the primary, or in the spool if the primary is out of reach.
+    pub(super) async fn wal_end(&self) -> (Timeline, Lsn) {
+        loop {
+            let timeline = self.spool.head().timeline;
+            let position = self.primary.position().await;
+            let head = self.spool.head();
+            if head.timeline == timeline {
+                return (timeline, head.written.max(position.unwrap_or_default()));
+            }
+        }
+    }
+}
+
+/// Why the log will not grow, if it will not.
+pub(super) fn check_running(head: &LogHead) -> Result<(), SqlError> {
+    match &head.status {
+        LogStatus::Stopped(_) => Err(SqlError::new(
+            SqlState::NOT_IN_PREREQUISITE_STATE,
+            explain(&head.status),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// What to tell a client that needs the decoder and cannot have it.
+pub(super) fn explain(status: &LogStatus) -> String {
+    match status {
+        LogStatus::Starting(reason) => format!("waltee is not decoding yet: {reason}"),
+        LogStatus::Running => "waltee is not decoding yet".to_owned(),
+        LogStatus::Stopped(reason) => {
+            format!("waltee relays this source but does not decode it: {reason}")
+        }
     }
 }

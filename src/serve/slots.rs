@@ -6,16 +6,20 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tracing::info;
 
+use super::shared::{check_running, explain};
 use super::{Failure, Session, blocking};
 use crate::change::Database;
 use crate::format;
-use crate::store::{Condition, Lease, Slot, SlotName, Slots};
+use crate::store::{Condition, Lease, LogHead, Slot, SlotName, Slots};
 use crate::wal::Lsn;
 use crate::wire::backend::ColumnType::{Int8, Text};
+use crate::wire::backend::{self, Severity};
 use crate::wire::{CommandOption, SqlError, SqlState};
 
 /// A client that reconnects at once can be here before its old session has seen the disconnection.
 const HANDOVER: Duration = Duration::from_millis(500);
+/// How long a command waits for the decoder without saying so.
+const QUIET_WAIT: Duration = Duration::from_secs(5);
 
 /// The options of CREATE_REPLICATION_SLOT and ALTER_REPLICATION_SLOT.
 #[derive(Default)]
@@ -43,6 +47,20 @@ impl Session {
             let message = "logical decoding requires a database connection; connect with replication=database";
             SqlError::new(SqlState::NOT_IN_PREREQUISITE_STATE, message)
         })
+    }
+
+    /// Waits until the log can be read. If that takes a while, the client is told why.
+    pub async fn readable_log(&mut self) -> Result<LogHead, Failure> {
+        if let Ok(head) = timeout(QUIET_WAIT, self.shared.readable_log()).await {
+            return Ok(head?);
+        }
+        let notice = SqlError::new(SqlState::WARNING, explain(&self.shared.status()));
+        backend::error(self.connection.outbox.buffer(), Severity::Warning, &notice);
+        self.connection.outbox.flush().await?;
+        tokio::select! {
+            head = self.shared.readable_log() => Ok(head?),
+            closed = self.connection.inbox.closed() => Err(closed.into()),
+        }
     }
 
     pub(super) async fn create_slot(
@@ -87,7 +105,7 @@ impl Session {
     }
 
     async fn create_logical(
-        &self,
+        &mut self,
         name: &SlotName,
         plugin: &str,
         options: &[CommandOption],
@@ -103,14 +121,16 @@ impl Session {
             let message = "waltee cannot give a snapshot for an initial copy; create the slot with SNAPSHOT 'nothing', or the subscription with copy_data = false";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
+        let head = self.readable_log().await?;
+        check_running(&head)?;
         // The slot exists before its position is chosen, so that nothing after that is trimmed.
-        let slot =
-            |(timeline, position)| Slot::logical(timeline, position, database, plugin.into());
-        let lease =
-            self.shared
-                .slots
-                .create(name, slot(self.shared.decoded().await?), self.id())?;
-        let mut slot = slot(self.shared.consistent_point().await?);
+        let at = |timeline, position| Slot::logical(timeline, position, database, plugin.into());
+        let lease = (self.shared.slots).create(name, at(head.timeline, head.decoded), self.id())?;
+        let (timeline, end) = self.shared.wal_end().await;
+        let mut slot = at(
+            timeline,
+            end.max(self.shared.log.start().unwrap_or_default()),
+        );
         if let Some(logical) = &mut slot.logical {
             logical.two_phase = (options.two_phase == Some(true)).then_some(slot.position);
             logical.failover = options.failover == Some(true);
@@ -123,6 +143,7 @@ impl Session {
         let lease = loop {
             match self.acquire(name).await {
                 Err(error) if wait && error.state == SqlState::OBJECT_IN_USE => {
+                    info!("waiting to drop slot {name}, which is in use");
                     // A client that has left must not drop the slot much later.
                     tokio::select! {
                         () = self.shared.slots.released(name) => {}
@@ -184,7 +205,7 @@ impl Session {
             let message = "cannot use ALTER_REPLICATION_SLOT with a physical replication slot";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
-        blocking(move || lease.save()).await?;
+        save(&lease).await?;
         self.complete("ALTER_REPLICATION_SLOT");
         Ok(())
     }
@@ -194,6 +215,12 @@ impl Session {
 pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
     let _ = timeout(HANDOVER, slots.released(name)).await;
     slots.acquire(name, user)
+}
+
+/// Makes every change to the slot so far durable.
+pub async fn save(lease: &Arc<Lease>) -> Result<(), Failure> {
+    let lease = lease.clone();
+    Ok(blocking(move || lease.save()).await?)
 }
 
 impl Options {

@@ -64,6 +64,7 @@ impl Source {
             profile: primary.profile(),
             primary: Arc::new(primary),
             spool,
+            log,
             slots,
             standbys,
             directory: watch::channel(None).1,

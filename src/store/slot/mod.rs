@@ -17,9 +17,9 @@ use tokio::sync::{Notify, watch};
 
 use self::file::SlotFile;
 pub use self::name::SlotName;
-pub use self::state::{Condition, Logical, Slot};
+pub use self::state::{Condition, Slot};
 use super::disk;
-use crate::wal::{Lsn, Oid, Timeline};
+use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
 
 /// The slots of one source. Clones share them.
@@ -151,19 +151,16 @@ impl Slots {
         })
     }
 
-    /// Blocks. Moves the logical slots to `timeline`, which branches off at `fork`, and stops those
-    /// that were sent an orphan. `first_orphan` gives the position of a database's first unit
-    /// past the fork. Slots that are on `timeline` already are left alone.
-    pub fn follow(
-        &self,
-        timeline: Timeline,
-        fork: Lsn,
-        first_orphan: impl Fn(Oid) -> Option<Lsn>,
-    ) -> disk::Result<()> {
+    /// Changes every slot but those that a logical stream is reading.
+    pub fn update_resting(&self, change: impl Fn(&SlotName, &mut Slot)) {
         for cell in self.cells() {
-            (cell.live).send_modify(|live| live.slot.follow(timeline, fork, &first_orphan));
+            cell.live.send_modify(|live| {
+                if !live.slot.is_streaming() {
+                    change(&cell.name, &mut live.slot);
+                }
+            });
         }
-        self.save()
+        self.0.unsaved.notify_one();
     }
 
     /// Waits until there may be something to save.
@@ -234,12 +231,6 @@ impl Lease {
     /// Blocks. Makes every change so far durable.
     pub fn save(&self) -> disk::Result<()> {
         self.cell.save()
-    }
-
-    /// Blocks. Must come before a logical stream sends anything.
-    pub fn begin_stream(&self) -> disk::Result<()> {
-        self.note(|slot| slot.set_streaming(true));
-        self.save()
     }
 
     /// Blocks. Removes the slot's file, so that the slot ends with this lease.
@@ -327,6 +318,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wal::Oid;
 
     fn open(dir: &Path) -> Slots {
         Slots::open(dir, Timeline(1), Lsn(900)).unwrap()
@@ -364,7 +356,8 @@ mod tests {
         let leases = ["crashed", "stopped"].map(|name| create(&slots, name));
         for lease in &leases {
             lease.persist().unwrap();
-            lease.begin_stream().unwrap();
+            lease.note(|slot| slot.set_streaming(true));
+            lease.save().unwrap();
             lease.note(|slot| slot.send(Lsn(150), Lsn(150)));
         }
         let [_crashed, stopped] = leases;
@@ -372,13 +365,9 @@ mod tests {
         slots.save().unwrap();
 
         let fork = Lsn(200);
-        open(dir.path())
-            .follow(Timeline(2), fork, |_| Some(Lsn(250)))
-            .unwrap();
-        let conditions = open(dir.path())
-            .list()
-            .into_iter()
-            .map(|s| s.slot.condition);
+        let slots = open(dir.path());
+        slots.update_resting(|_, slot| slot.follow(Timeline(2), fork, Some(Lsn(250))));
+        let conditions = slots.list().into_iter().map(|it| it.slot.condition);
         assert!(conditions.eq([Condition::SawOrphans { fork }, Condition::Sound]));
     }
 }

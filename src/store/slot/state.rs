@@ -127,19 +127,20 @@ impl Slot {
         }
     }
 
-    pub(super) fn set_streaming(&mut self, streaming: bool) {
+    /// A logical stream must set this, and save the slot, before it sends anything.
+    pub fn set_streaming(&mut self, streaming: bool) {
         if let Some(logical) = &mut self.logical {
             logical.streaming = streaming;
         }
     }
 
+    pub(super) fn is_streaming(&self) -> bool {
+        self.logical.as_ref().is_some_and(|it| it.streaming)
+    }
+
     /// A stream that a crash cut off may have sent anything in the WAL, which ends at `wal_end`.
     pub(super) fn recover(&mut self, timeline: Timeline, wal_end: Lsn) {
-        if self
-            .logical
-            .as_ref()
-            .is_some_and(|logical| logical.streaming)
-        {
+        if self.is_streaming() {
             let bound = if timeline == self.timeline {
                 wal_end
             } else {
@@ -150,17 +151,13 @@ impl Slot {
         }
     }
 
-    /// Moves a logical slot to `timeline`, which leaves the slot's own at `fork`.
-    pub(super) fn follow(
-        &mut self,
-        timeline: Timeline,
-        fork: Lsn,
-        first_orphan: impl Fn(Oid) -> Option<Lsn>,
-    ) {
+    /// Moves a logical slot to `timeline`, which leaves the slot's own at `fork`. `first_orphan`
+    /// is the first unit of the slot's database that is lost by that.
+    pub fn follow(&mut self, timeline: Timeline, fork: Lsn, first_orphan: Option<Lsn>) {
         let Some(logical) = self.logical.as_mut().filter(|_| self.timeline < timeline) else {
             return;
         };
-        let saw_orphans = first_orphan(logical.database).is_some_and(|lsn| lsn < logical.delivered);
+        let saw_orphans = first_orphan.is_some_and(|lsn| lsn < logical.delivered);
         if saw_orphans && self.condition == Condition::Sound {
             self.condition = Condition::SawOrphans { fork };
         }
@@ -191,7 +188,7 @@ impl Logical {
                 if position > self.announced {
                     stretch.stale = position;
                 }
-                position != stretch.stale
+                position != stretch.stale && position != stretch.end
             }
             _ => true,
         }
@@ -211,7 +208,7 @@ mod tests {
     }
 
     fn fail_over(mut slot: Slot) -> Slot {
-        slot.follow(Timeline(2), FORK, |_| Some(Lsn(250)));
+        slot.follow(Timeline(2), FORK, Some(Lsn(250)));
         slot
     }
 

@@ -1,0 +1,173 @@
+//! Logical replication from the change log.
+//!
+//! A [`Pump`] encodes the next batch on another thread while the last one goes out, and then waits
+//! for it. So a consumer's pace sets only its own, and its connection is tended throughout.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::pump::{Batch, End, Pump};
+use super::shared::check_running;
+use super::slots::save;
+use super::{Failure, Heard, Link, Session, Shared, blocking, timelines};
+use crate::format::{self, Encoder};
+use crate::store::{Lease, SlotName};
+use crate::wal::Lsn;
+use crate::wire::{CommandOption, SqlError, SqlState};
+
+impl Session {
+    pub(super) async fn start_logical(
+        &mut self,
+        name: &SlotName,
+        requested: Lsn,
+        options: Vec<CommandOption>,
+    ) -> Result<(), Failure> {
+        let database = self.database()?.oid;
+        let lease = self.acquire(name).await?;
+        let fault = match lease.slot().logical {
+            Some(logical) if logical.database == database => None,
+            Some(_) => Some("was not created in this database"),
+            None => Some("is physical, and cannot be used for logical decoding"),
+        };
+        if let Some(fault) = fault {
+            let message = format!("replication slot \"{name}\" {fault}");
+            return Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message));
+        }
+        let timeline = self.readable_log().await?.timeline;
+        let shared = self.shared.clone();
+        lease.note(|slot| slot.set_streaming(true));
+        timelines::follow_lease(&shared, &lease, timeline).await?;
+        let start = lease.note(|slot| slot.start(requested));
+        let encoder = self.encoder(&lease, start, options)?;
+        save(&lease).await?;
+
+        info!("streaming slot {name} from {start}");
+        let mut sender = Sender {
+            link: self.link(start),
+            lease: &lease,
+        };
+        sender
+            .run(&shared, Pump::new(&shared, encoder, timeline, start))
+            .await?;
+        lease.note(|slot| slot.set_streaming(false));
+        save(&lease).await?;
+        self.complete("COPY 0");
+        self.complete("START_REPLICATION");
+        Ok(())
+    }
+
+    /// Turns the slot to two-phase if the options ask for that and are sound.
+    fn encoder(
+        &self,
+        lease: &Lease,
+        start: Lsn,
+        options: Vec<CommandOption>,
+    ) -> Result<Encoder, SqlError> {
+        let text = |value: Vec<u8>| String::from_utf8_lossy(&value).into_owned();
+        let options: Vec<_> = options
+            .into_iter()
+            .map(|it| (it.name, it.value.map(text)))
+            .collect();
+        let (plugin, two_phase) =
+            (lease.slot().logical.map(|it| (it.plugin, it.two_phase))).unwrap_or_default();
+        let two_phase =
+            two_phase.or(format::asks_for_two_phase(&plugin, &options).then_some(start));
+        let settings = &self.login.settings;
+        let session = format::Session {
+            major: self.shared.spool.cluster().major,
+            database: Some(self.database()?.oid),
+            client_encoding: Some(settings.client_encoding()),
+            search_path: settings.search_path(&self.login.user),
+            two_phase_from: two_phase,
+            exclude: self.shared.exclude.clone(),
+            hex_types: self.shared.hex_types.clone(),
+        };
+        let encoder = format::open(&plugin, &options, session)?;
+        lease.note(|slot| {
+            slot.logical
+                .iter_mut()
+                .for_each(|it| it.two_phase = two_phase)
+        });
+        Ok(encoder)
+    }
+}
+
+/// One running stream.
+struct Sender<'a> {
+    link: Link<'a>,
+    lease: &'a Arc<Lease>,
+}
+
+impl Sender<'_> {
+    /// Streams until the client ends the stream.
+    async fn run(&mut self, shared: &Shared, mut pump: Pump) -> Result<(), Failure> {
+        let mut heads = shared.log.head();
+        loop {
+            let running = check_running(&heads.borrow_and_update());
+            let pumping = blocking(move || (pump.batch(), pump));
+            let Some((batch, back)) = self.attend(pumping).await? else {
+                return Ok(());
+            };
+            pump = back;
+            let next = match self.send(batch)? {
+                End::Full => continue,
+                End::CaughtUp => {
+                    running?;
+                    self.attend(heads.changed()).await?.map(|_| pump)
+                }
+                End::Switched => self.switch(shared, pump).await?,
+            };
+            let Some(next) = next else {
+                return Ok(());
+            };
+            pump = next;
+        }
+    }
+
+    /// Tends the connection until `work` is done and all that was queued has gone out. Gives
+    /// `None` if the client ends the stream first.
+    async fn attend<T>(&mut self, work: impl Future<Output = T>) -> Result<Option<T>, Failure> {
+        let (mut work, mut stopped) = (pin!(work), pin!(self.lease.stopped()));
+        let mut outcome = None;
+        while outcome.is_none() || !self.link.has_room() {
+            tokio::select! {
+                biased;
+                error = &mut stopped => return Err(error.into()),
+                heard = self.link.next() => match heard? {
+                    Heard::Status(status) => {
+                        let sent = self.link.sent();
+                        self.lease.update(|slot| slot.confirm(status.flushed, sent));
+                    }
+                    Heard::Feedback(_) | Heard::Drained => {}
+                    Heard::Done => return Ok(None),
+                },
+                value = &mut work, if outcome.is_none() => outcome = Some(value),
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn send(&mut self, batch: Batch) -> Result<End, Failure> {
+        let silent = batch.messages.is_empty();
+        self.lease
+            .note(|slot| slot.send(batch.delivered, batch.through));
+        self.link.send(batch.messages.into(), batch.through);
+        if silent || !matches!(batch.end, Ok(End::Full)) {
+            self.link.announce();
+        }
+        batch.end
+    }
+
+    /// Goes on along the new timeline, unless the consumer was sent what that has undone.
+    async fn switch(&mut self, shared: &Shared, pump: Pump) -> Result<Option<Pump>, Failure> {
+        let Some(head) = self.attend(shared.readable_log()).await? else {
+            return Ok(None);
+        };
+        let timeline = head?.timeline;
+        let fork = timelines::follow_lease(shared, self.lease, timeline).await?;
+        self.link.rewind(fork.unwrap_or(Lsn::MAX));
+        Ok(Some(pump.restart(shared, timeline, self.link.sent())))
+    }
+}

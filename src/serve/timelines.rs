@@ -1,0 +1,67 @@
+//! Taking logical slots through a failover.
+//!
+//! A slot moves to a new timeline once the log has, since only then are the orphans known. A
+//! stream moves its own slot, between two batches; [`keep_following`] moves the others.
+
+use std::sync::Arc;
+
+use tracing::error;
+
+use super::slots::save;
+use super::{Failure, Shared};
+use crate::store::{Fork, Lease, Slot, SlotName};
+use crate::wal::{Lsn, Timeline};
+
+pub async fn keep_following(shared: &Shared) {
+    while let Ok(head) = shared.readable_log().await {
+        let forks = shared.log.forks();
+        (shared.slots).update_resting(|name, slot| {
+            follow(shared, &forks, name, slot, head.timeline);
+        });
+        let _ = shared
+            .log
+            .head()
+            .wait_for(|it| it.timeline != head.timeline)
+            .await;
+    }
+    std::future::pending().await
+}
+
+/// Moves a stream's slot to `timeline`, durably, and gives the fork if it was on another.
+pub async fn follow_lease(
+    shared: &Shared,
+    lease: &Arc<Lease>,
+    timeline: Timeline,
+) -> Result<Option<Lsn>, Failure> {
+    let forks = shared.log.forks();
+    let fork = lease.note(|slot| follow(shared, &forks, lease.name(), slot, timeline));
+    save(lease).await?;
+    lease.slot().check(lease.name())?;
+    Ok(fork)
+}
+
+fn follow(
+    shared: &Shared,
+    forks: &[Fork],
+    name: &SlotName,
+    slot: &mut Slot,
+    timeline: Timeline,
+) -> Option<Lsn> {
+    let database = slot
+        .logical
+        .as_ref()
+        .filter(|_| slot.timeline < timeline)?
+        .database;
+    let fork = shared.spool.fork_from(slot.timeline)?;
+    let first_orphan = (forks.iter().filter(|it| it.timeline > slot.timeline))
+        .flat_map(|it| &it.orphans)
+        .filter(|orphans| orphans.database == database)
+        .filter_map(|orphans| Some(orphans.first.first()?.0))
+        .min();
+    let was_sound = slot.check(name).is_ok();
+    slot.follow(timeline, fork, first_orphan);
+    if was_sound && let Err(stopped) = slot.check(name) {
+        error!("{stopped}");
+    }
+    Some(fork)
+}
