@@ -5,6 +5,7 @@
 #[allow(dead_code, unused_imports)]
 mod support;
 
+mod back_pressure;
 mod bad_input;
 mod demo;
 mod differential;
@@ -14,11 +15,14 @@ mod failover;
 mod faults;
 mod harness;
 mod json_lines;
+mod limits;
+mod logins;
 mod pgoutput;
 mod relay;
 mod replay;
 mod retention;
 mod row_filters;
+mod slots;
 mod spool;
 mod test_decoding;
 mod unknown_types;

@@ -20,6 +20,7 @@ mod interleaving;
 mod lsn;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
+mod raw;
 mod spool;
 mod stream;
 mod twins;
@@ -37,6 +38,7 @@ pub use format::{Format, Message, Unit, Units};
 pub use interleaving::Interleaving;
 pub use lsn::Lsn;
 pub use postgres::{Installation, MAJORS, Port};
+pub use raw::Raw;
 pub use spool::MIB;
 pub use stream::{Frame, Stream};
 pub use twins::{Twins, difference};
