@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::support::*;
@@ -220,6 +222,19 @@ fn a_cut_connection_and_a_dropped_slot_heal_by_themselves() {
 }
 
 #[test]
+fn a_link_that_falls_silent_is_given_up() {
+    let primary = Cluster::start();
+    let waltee = Waltee::start(&primary);
+    primary.wait_until_acknowledged();
+    let walsender = Pid::from_raw(primary.walsenders()[0].parse().unwrap());
+    kill(walsender, Signal::SIGSTOP).unwrap();
+    waltee.wait_for_log("no answer in 30 s");
+    kill(walsender, Signal::SIGCONT).unwrap();
+    primary.wait_until_acknowledged();
+    assert_ne!(primary.walsenders(), [walsender.to_string()]);
+}
+
+#[test]
 fn a_gap_is_refused_until_the_missing_wal_is_put_back() {
     let primary = Cluster::with_small_segments().start();
     let mut waltee = Waltee::start(&primary);
@@ -259,7 +274,7 @@ fn a_source_that_is_down_or_wrong_affects_no_other() {
     for primary in &primaries {
         primary.wait_until_acknowledged();
     }
-    waltee.signal(nix::sys::signal::Signal::SIGINT);
+    waltee.signal(Signal::SIGINT);
     waltee.success();
 
     let [healthy, mut down, _] = primaries;

@@ -181,7 +181,7 @@ impl Retention {
         let since = SystemTime::now().checked_sub(self.keep_history);
         let since = since.unwrap_or(SystemTime::UNIX_EPOCH);
         let (wal, changes) = (
-            self.spool.written_since(since)?,
+            self.spool.written_since(since, needed.spool)?,
             self.log.written_since(since)?,
         );
         let keeping_from = |oldest: Lsn| Floors {

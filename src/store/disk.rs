@@ -10,6 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
@@ -65,6 +66,18 @@ impl Error {
 
     pub fn is_missing(&self) -> bool {
         self.kind() == Some(ErrorKind::NotFound)
+    }
+
+    /// What lets the same call succeed, if it failed for want of something.
+    fn shortage(&self) -> Option<&'static str> {
+        let files = [Errno::EMFILE, Errno::ENFILE].map(|errno| Some(errno as i32));
+        match self {
+            _ if self.is_full() => Some("free some space"),
+            Self::Io { cause, .. } if files.contains(&cause.raw_os_error()) => {
+                Some("close some clients or raise the limit on open files")
+            }
+            _ => None,
+        }
     }
 
     fn kind(&self) -> Option<ErrorKind> {
@@ -174,8 +187,12 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Renames a file within its directory, durably.
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    // Opened first, so that every failure but the sync's leaves the rename to be tried again.
+    let path = parent(to);
+    let directory = File::open(path).at("open", path)?;
     fs::rename(from, to).at("rename", from)?;
-    sync_dir(parent(to))
+    let synced = directory.sync_all();
+    synced.map_err(|cause| sync_failed(path, cause))
 }
 
 /// Removes a file if it exists. That is durable after [`sync_dir`].
@@ -208,24 +225,26 @@ pub fn list(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Runs `write` again and again while the disk is full, until `stop`. It must be safe to repeat,
-/// as `write_all_at` is.
+/// Runs `write` again and again while the disk is full or no file can be opened, until `stop`.
+/// It must be safe to repeat, as `write_all_at` is.
 pub fn patiently<T>(stop: &CancellationToken, mut write: impl FnMut() -> Result<T>) -> Result<T> {
     let mut waited = false;
     loop {
-        match write() {
-            Err(error) if error.is_full() && !stop.is_cancelled() => {
-                if !std::mem::replace(&mut waited, true) {
-                    tracing::error!("{error}; free some space, and waltee goes on by itself");
-                }
-                std::thread::sleep(Duration::from_millis(200));
-            }
+        let error = match write() {
             Ok(value) if waited => {
-                tracing::info!("the disk has room again");
+                tracing::info!("writing again");
                 return Ok(value);
             }
-            other => return other,
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let Some(remedy) = error.shortage().filter(|_| !stop.is_cancelled()) else {
+            return Err(error);
+        };
+        if !std::mem::replace(&mut waited, true) {
+            tracing::error!("{error}; {remedy}, and waltee goes on by itself");
         }
+        std::thread::sleep(Duration::from_millis(200));
     }
 }
 
@@ -299,14 +318,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_full_disk_is_waited_out() {
+    fn only_a_shortage_is_waited_out() {
         let stop = CancellationToken::new();
-        let mut outcomes = [ErrorKind::StorageFull, ErrorKind::Other].into_iter();
+        let mut outcomes = [Errno::ENOSPC, Errno::EMFILE, Errno::ENOENT].into_iter();
         let write = || Err::<(), _>(outcomes.next().unwrap().into()).at("write", Path::new("f"));
-        assert_eq!(
-            patiently(&stop, write).unwrap_err().kind(),
-            Some(ErrorKind::Other)
-        );
+        assert!(patiently(&stop, write).unwrap_err().is_missing());
         assert!(!sync_failed(Path::new("f"), ErrorKind::StorageFull.into()).is_full());
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use bytes::{Buf, Bytes};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
@@ -50,8 +50,8 @@ pub struct Stream<'a> {
     report_at: Instant,
     acknowledged: Lsn,
     horizons: Option<[Option<EpochXid>; 2]>,
-    /// Since when the primary has been asking for an acknowledgement that does not come.
-    pressed: Option<Instant>,
+    /// When the primary first and last asked, without a break, for an acknowledgement in vain.
+    pressed: Option<(Instant, Instant)>,
 }
 
 impl<'a> Stream<'a> {
@@ -184,10 +184,16 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         self.report_at = self.report_at.min(self.heard + REPLY_DELAY);
-        if self.acknowledged < keepalive.wal_end
-            && self.pressed.get_or_insert(self.heard).elapsed() > SHUTDOWN_PATIENCE
-        {
-            bail!("it waits for the standby, which is behind; disconnecting so that it can stop");
+        if self.acknowledged < keepalive.wal_end {
+            let unbroken = self
+                .pressed
+                .filter(|&(_, last)| self.heard < last + STATUS_INTERVAL / 2);
+            let since = unbroken.map_or(self.heard, |(first, _)| first);
+            self.pressed = Some((since, self.heard));
+            ensure!(
+                self.heard < since + SHUTDOWN_PATIENCE,
+                "it is shutting down with WAL that cannot be acknowledged yet, so waltee lets it go"
+            );
         }
         Ok(())
     }

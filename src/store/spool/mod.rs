@@ -104,17 +104,17 @@ impl Spool {
         state.head.written.since(self.start_for(&state, from))
     }
 
-    /// A position before which nothing was written since `time`.
-    pub fn written_since(&self, time: SystemTime) -> disk::Result<Lsn> {
+    /// A position before which nothing was written since `time`. It looks no further than `limit`.
+    pub fn written_since(&self, time: SystemTime, limit: Lsn) -> disk::Result<Lsn> {
         let (mut position, history) = (self.start(), self.history());
         loop {
             let path = self.segment_path(&history, position);
             let modified = path.metadata().and_then(|file| file.modified());
-            let complete = position + self.segment_size().bytes() <= self.head().flushed;
+            let next = position + self.segment_size().bytes();
             match modified.at("read", &path) {
                 Ok(modified) if modified >= time => return Ok(position),
                 Err(error) if !error.is_missing() => return Err(error),
-                _ if complete => position += self.segment_size().bytes(),
+                _ if next <= limit.min(self.head().flushed) => position = next,
                 _ => return Ok(position),
             }
         }

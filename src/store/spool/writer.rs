@@ -266,7 +266,7 @@ fn sync(
         if end == segment.end {
             patiently(stop, || disk::rename(&segment.partial, &segment.complete))?;
         } else if named.replace(segment.end) != Some(segment.end) {
-            disk::sync_dir(&spool.0.dir)?;
+            patiently(stop, || disk::sync_dir(&spool.0.dir))?;
         }
         spool.update(|state| state.head.flushed = end);
     }
