@@ -35,14 +35,25 @@ pub enum Request {
 /// The slots as they stand after the request, or why it was refused.
 type Reply = Result<Vec<Listed>, String>;
 
-pub(super) struct Listener {
+/// Answers requests for ever. The port goes on without the socket if it cannot be made.
+pub(super) async fn serve(dir: &SourceDir, slots: &Slots) {
+    loop {
+        match Listener::bind(dir) {
+            Ok(listener) => listener.serve(slots).await,
+            Err(error) => warn!("{error:#}; waltee slot cannot reach this source (retrying)"),
+        }
+        sleep(TIMEOUT).await;
+    }
+}
+
+struct Listener {
     socket: UnixListener,
     path: PathBuf,
 }
 
 impl Listener {
     /// The data directory is locked, so a socket that is there already is left from a crash.
-    pub fn bind(dir: &SourceDir) -> Result<Self> {
+    fn bind(dir: &SourceDir) -> Result<Self> {
         let path = dir.path().join(SOCKET);
         disk::remove(&path)?;
         let socket = with_address(dir.path(), |address| UnixListener::bind(address))
@@ -53,7 +64,7 @@ impl Listener {
         Ok(Self { socket, path })
     }
 
-    pub async fn serve(&self, slots: &Slots) {
+    async fn serve(&self, slots: &Slots) {
         loop {
             let answered = async {
                 let (socket, _) = self.socket.accept().await?;

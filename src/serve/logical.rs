@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::pump::{Batch, End, Pump};
 use super::shared::check_running;
-use super::slots::save;
+use super::slots::save_if_room;
 use super::{Failure, Heard, Link, Session, Shared, blocking, timelines};
 use crate::format::{self, Encoder};
 use crate::store::{Lease, SlotName};
@@ -41,7 +41,7 @@ impl Session {
         timelines::follow_lease(&shared, &lease, timeline).await?;
         let start = lease.note(|slot| slot.start(requested));
         let encoder = self.encoder(&lease, start, options)?;
-        save(&lease).await?;
+        save_if_room(&lease).await?;
 
         info!("streaming slot {name} from {start}");
         let mut sender = Sender {
@@ -52,7 +52,7 @@ impl Session {
             .run(&shared, Pump::new(&shared, encoder, timeline, start))
             .await?;
         lease.note(|slot| slot.set_streaming(false));
-        save(&lease).await?;
+        save_if_room(&lease).await?;
         self.complete("COPY 0");
         self.complete("START_REPLICATION");
         Ok(())

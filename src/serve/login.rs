@@ -9,7 +9,7 @@ use anyhow::Result;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::access::Tls;
 use super::roster::{MAX_LOGGING_IN, Place, Roster};
@@ -19,8 +19,8 @@ use super::{Access, Failure, Shared, roles};
 use crate::catalog::Directory;
 use crate::change::Database;
 use crate::datum::Name;
-use crate::store::LogStatus;
 use crate::store::disk::Format;
+use crate::store::{LogStatus, SourceDir};
 use crate::wal::Timestamp;
 use crate::wire::scram::{Exchange, Verifier};
 use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, Startup, backend};
@@ -64,15 +64,7 @@ pub struct Login {
 
 impl Gate {
     pub fn new(access: Access, tls: Option<Tls>, mut shared: Shared) -> Result<Self> {
-        let path = shared.dir.path().join(DECOY_SECRET.name);
-        let decoy_secret = match DECOY_SECRET.load(&path)? {
-            Some(secret) => secret,
-            None => {
-                let secret = random()?;
-                DECOY_SECRET.save(&path, &secret)?;
-                secret
-            }
-        };
+        let decoy_secret = decoy_secret(&shared.dir)?;
         let own_login = shared.own_login.take().and_then(|(user, password)| {
             Some((
                 user.as_str().into(),
@@ -295,6 +287,21 @@ type Negotiated<'a> = (
     Option<&'a Tls>,
     Option<Result<Opening, Failure>>,
 );
+
+/// Trouble with this file is no reason to keep standbys out.
+fn decoy_secret(dir: &SourceDir) -> io::Result<[u8; 32]> {
+    let path = dir.path().join(DECOY_SECRET.name);
+    match DECOY_SECRET.load(&path) {
+        Ok(Some(secret)) => return Ok(secret),
+        Ok(None) => {}
+        Err(error) => warn!("{error}; it is replaced"),
+    }
+    let secret = random()?;
+    if let Err(error) = DECOY_SECRET.save(&path, &secret) {
+        warn!("{error}");
+    }
+    Ok(secret)
+}
 
 async fn read_opening(socket: &mut (impl AsyncRead + Unpin)) -> Result<Opening, Failure> {
     let mut length = [0; 4];

@@ -55,12 +55,11 @@ impl Port {
     /// Serves until `stop`, then ends every session and saves the slots.
     pub async fn serve(self, shared: Shared, stop: CancellationToken) -> Result<()> {
         let slots = shared.slots.clone();
-        let control = control::Listener::bind(&shared.dir)?;
         let gate = Arc::new(Gate::new(self.access, self.tls, shared)?);
         let mut sessions = JoinSet::new();
         tokio::select! {
             () = accept(self.listener, &gate, &mut sessions, &stop) => {}
-            () = control.serve(&slots) => {}
+            () = control::serve(&gate.shared.dir, &slots) => {}
             () = timelines::keep_following(&gate.shared) => {}
             () = keep_saved(&slots) => {}
             () = stop.cancelled() => {}

@@ -205,7 +205,7 @@ impl Session {
             let message = "cannot use ALTER_REPLICATION_SLOT with a physical replication slot";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
-        save(&lease).await?;
+        blocking(move || lease.save()).await?;
         self.complete("ALTER_REPLICATION_SLOT");
         Ok(())
     }
@@ -217,10 +217,14 @@ pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease,
     slots.acquire(name, user)
 }
 
-/// Makes every change to the slot so far durable.
-pub async fn save(lease: &Arc<Lease>) -> Result<(), Failure> {
-    let lease = lease.clone();
-    Ok(blocking(move || lease.save()).await?)
+/// Makes every change to the slot so far durable. A file system that copies on write cannot do
+/// that when it is full, and then the stream matters more: the save is left to the background.
+pub async fn save_if_room(lease: &Arc<Lease>) -> Result<(), Failure> {
+    let saving = lease.clone();
+    match blocking(move || saving.save()).await {
+        Err(error) if error.is_full() => lease.update(|_| Ok(())),
+        saved => Ok(saved?),
+    }
 }
 
 impl Options {

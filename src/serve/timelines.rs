@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tracing::error;
 
-use super::slots::save;
+use super::slots::save_if_room;
 use super::{Failure, Shared};
 use crate::store::{Fork, Lease, Slot, SlotName};
 use crate::wal::{Lsn, Timeline};
@@ -35,7 +35,7 @@ pub async fn follow_lease(
 ) -> Result<Option<Lsn>, Failure> {
     let forks = shared.log.forks();
     let fork = lease.note(|slot| follow(shared, &forks, lease.name(), slot, timeline));
-    save(lease).await?;
+    save_if_room(lease).await?;
     lease.slot().check(lease.name())?;
     Ok(fork)
 }
