@@ -1,8 +1,8 @@
 //! Kills, power cuts and damaged files. Nothing may be lost, repeated or invented.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::thread;
 use std::time::Duration;
+use std::{fs, iter, thread};
 
 use fastrand::Rng;
 
@@ -20,6 +20,80 @@ fn power_cuts_lose_and_repeat_nothing() {
     let primary = Cluster::with_small_segments().start();
     let (waltee, disk) = Disk::stopped(Waltee::builder(&primary));
     endure(primary, waltee, scaled(15), Some(disk));
+}
+
+#[test]
+fn damage_to_any_file_is_healed_or_reported_by_file_and_offset() {
+    let primary = Cluster::with_small_segments().start();
+    let mut waltee = Waltee::start(&primary);
+    let twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    // After the restart a checkpoint covers the first part, and the rest is only in the spool.
+    primary.write_filings(1);
+    twins.read_waltee().until(primary.flush());
+    waltee.restart();
+    primary.write_filings(3);
+    let end = primary.wait_until_acknowledged();
+    let native = twins.read_native().until(end);
+    waltee.kill();
+
+    let (data, saved) = (waltee.data_dir(), scratch());
+    let intact = saved.path().join("data");
+    copy_tree(&data, &intact, &|_| {});
+    let mut reported = Vec::new();
+    for file in files_under(&data) {
+        fs::remove_dir_all(&data).unwrap();
+        copy_tree(&intact, &data, &|_| {});
+        let middle = fs::metadata(&file).unwrap().len() / 2;
+        if middle == 0 {
+            continue;
+        }
+        flip_byte(&file, middle);
+        match read_or_complaint(&mut waltee, &twins, end) {
+            Ok(units) => assert!(units == native, "{file:?} changed the stream"),
+            Err(complaint) => {
+                let named = format!("{} is damaged at offset ", file.display());
+                assert!(complaint.contains(&named), "{file:?}: {complaint}");
+                reported.push(file.clone());
+
+                // Meeting the damage must not have destroyed anything.
+                flip_byte(&file, middle);
+                let units = read_or_complaint(&mut waltee, &twins, end).unwrap();
+                assert!(units == native, "the stream changed after {file:?}");
+            }
+        }
+    }
+    for kind in ["log", "slots", "wal"] {
+        let directory = waltee.source_dir().join(kind);
+        let seen = reported.iter().any(|file| file.starts_with(&directory));
+        assert!(seen, "no damage in {kind} was noticed, only {reported:?}");
+    }
+}
+
+/// Starts waltee for one reading of its slot, unless it exits or the reader gets an error.
+fn read_or_complaint(waltee: &mut Waltee, twins: &Twins, end: Lsn) -> Result<Vec<Unit>, String> {
+    let read = || {
+        let mut units = twins.try_read_waltee_from(twins.position)?;
+        iter::from_fn(|| units.try_next(end).transpose()).collect::<Result<_, Error>>()
+    };
+    waltee.spawn();
+    wait_for("a stream or a complaint", || {
+        if !waltee.process().is_running() {
+            return Some(Err(waltee.process().failure()));
+        }
+        match read() {
+            Err(error) if is_temporary(&error) => None,
+            outcome => {
+                waltee.kill();
+                Some(outcome.map_err(|error| error.to_string()))
+            }
+        }
+    })
+}
+
+/// Whether an error says only that waltee is down, or not yet up.
+fn is_temporary(error: &Error) -> bool {
+    const CANNOT_CONNECT_NOW: &str = "57P03";
+    error.is_disconnect() || error.code == CANNOT_CONNECT_NOW
 }
 
 /// Kills waltee again and again under a random workload, cuts the power of its disk if it has a
@@ -112,10 +186,9 @@ fn consume(twins: &Twins, end: &AtomicU64) -> Vec<Unit> {
         Ok::<_, Error>(())
     };
     while end.load(SeqCst) > 0 {
-        const CANNOT_CONNECT_NOW: &str = "57P03";
         match read(&mut received) {
             Ok(()) => break,
-            Err(error) if error.is_disconnect() || error.code == CANNOT_CONNECT_NOW => {
+            Err(error) if is_temporary(&error) => {
                 thread::sleep(Duration::from_millis(10));
             }
             Err(error) => panic!("the consumer failed with {error}"),
