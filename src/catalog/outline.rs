@@ -14,7 +14,7 @@ use crate::wal::Oid;
 pub struct Outline {
     pub schema: Name,
     pub name: Name,
-    pub partitioned: bool,
+    pub kind: TableKind,
     /// With their numbers, which a rename leaves alone. Keys are given by these.
     pub columns: Vec<(i16, SchemaColumn)>,
     pub primary_key: Vec<i16>,
@@ -69,7 +69,7 @@ impl<'a> View<'a> {
         Some(Outline {
             schema: self.schema_name(class.id.schema)?.into(),
             name: class.id.name.into(),
-            partitioned: kind == TableKind::Partitioned,
+            kind,
             columns: self
                 .attributes(oid)
                 .filter(|row| !row.dropped)
@@ -117,6 +117,7 @@ impl<'a> View<'a> {
                     None,
                     Some(rows::Class {
                         rewrites: Some(table),
+                        persistence: b'p' | b'u',
                         ..
                     }),
                 ] => one(table, Aspect::Rewrite, false),

@@ -123,7 +123,6 @@ impl<'a> View<'a> {
             base_type: self.base_type(row.type_oid)?,
             domain_over,
             not_null: row.not_null,
-            has_default: row.has_default,
             generated: match row.generated {
                 b's' => Some(Generated::Stored),
                 b'v' => Some(Generated::Virtual),

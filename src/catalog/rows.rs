@@ -76,7 +76,6 @@ pub struct Attribute<'a> {
     pub modifier: i32,
     pub layout: Layout,
     pub not_null: bool,
-    pub has_default: bool,
     pub generated: u8,
     pub dropped: bool,
     /// An array whose one element is what older tuples read as.
@@ -97,7 +96,7 @@ impl<'a> CatalogRow<'a> for Attribute<'a> {
         c.skip(INT2, usize::from(major >= Major::V16))?;
         let (_by_value, align, _storage, _compression) =
             (c.bool()?, c.char()?, c.char()?, c.char()?);
-        let (not_null, has_default, has_missing) = (c.bool()?, c.bool()?, c.bool()?);
+        let (not_null, _has_default, has_missing) = (c.bool()?, c.bool()?, c.bool()?);
         let (_identity, generated, dropped, _local) = (c.char()?, c.char()?, c.bool()?, c.bool()?);
         let counts_and_collation: &[Layout] = match major {
             Major::V14 | Major::V15 => &[INT4, INT4],
@@ -117,7 +116,6 @@ impl<'a> CatalogRow<'a> for Attribute<'a> {
             modifier,
             layout: Layout::new(length, align),
             not_null,
-            has_default,
             generated,
             dropped,
             missing: c.nullable(WIDE_VARLENA)?.filter(|_| has_missing),

@@ -39,8 +39,9 @@ pub struct Seed {
     catalog_version: u32,
     /// The redo point of a checkpoint that was complete before the first file was read.
     pub start: Lsn,
-    /// No transaction before this was prepared at that checkpoint and is so still.
-    oldest_prepared: Option<Xid>,
+    /// Every transaction before this had ended by then. A shutdown checkpoint does not say so of
+    /// the prepared ones.
+    oldest_running: Option<Xid>,
     /// By their paths in the data directory. `None` for one that did not exist.
     files: BTreeMap<String, Option<ByteBuf>>,
 }
@@ -72,14 +73,14 @@ impl Seed {
         major: Major,
         catalog_version: u32,
         start: Lsn,
-        oldest_prepared: Option<Xid>,
+        oldest_running: Option<Xid>,
     ) -> Self {
         let files = BTreeMap::new();
         Self {
             major,
             catalog_version,
             start,
-            oldest_prepared,
+            oldest_running,
             files,
         }
     }
@@ -221,7 +222,7 @@ impl Redo<'_> {
                 self.checkpoint = Some(*checkpoint);
                 let prepared = self
                     .seed
-                    .oldest_prepared
+                    .oldest_running
                     .filter(|xid| xid.precedes(checkpoint.next_xid));
                 // A later shutdown may have found more prepared than the seed knows of.
                 let at_start = (checkpoint.redo == self.seed.start)
@@ -231,6 +232,9 @@ impl Redo<'_> {
                     .or(at_start)
                     .inspect(|&xid| advance(&mut self.horizon, xid));
                 problem = problem.or((!checkpoint.full_page_writes).then_some(NO_IMAGES));
+            }
+            Action::WalLevel { logical: false } => {
+                problem = Some("wal_level was set below logical")
             }
             Action::FullPageWrites(false) => problem = Some(NO_IMAGES),
             // The WAL holds none of the copy's pages, and the files may show any moment of it.

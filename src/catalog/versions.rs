@@ -21,6 +21,13 @@ pub struct Writer {
     pub top: Xid,
 }
 
+impl Writer {
+    pub const NONE: Self = Self {
+        xid: Xid::INVALID,
+        top: Xid::INVALID,
+    };
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Version {
     /// Under a second key, the key says it all.

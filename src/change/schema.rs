@@ -27,8 +27,11 @@ pub enum SchemaChange {
         old_schema: Name,
         old_name: Name,
     },
-    /// Its rows were written anew, perhaps with other values, and are not in the stream.
-    TableRewritten,
+    /// Its rows were written anew, and are not in the stream.
+    TableRewritten {
+        /// Their values may differ. It is not so after `VACUUM FULL` or `CLUSTER`.
+        recomputed: bool,
+    },
     ColumnAdded {
         column: SchemaColumn,
         /// The text of the value that older rows read as, where a fast default gives them one.

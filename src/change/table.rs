@@ -55,7 +55,6 @@ pub struct Column {
     /// Where the column's type is a domain, the type directly under it and that one's modifier.
     pub domain_over: Option<(TypeName, i32)>,
     pub not_null: bool,
-    pub has_default: bool,
     pub generated: Option<Generated>,
     /// Whether it is a key column of the index that serves as replica identity. Never so under
     /// `REPLICA IDENTITY FULL`, which uses none.

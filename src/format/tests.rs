@@ -30,7 +30,6 @@ fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
         },
         domain_over: None,
         not_null: false,
-        has_default: false,
         generated: None,
         in_identity_index: index == 0,
         in_primary_key: index == 0,

@@ -1,9 +1,11 @@
 //! One source: the wiring and supervision of its parts.
 
 mod config;
+mod decoding;
 mod opening;
 mod retention;
 mod running;
+mod seeding;
 mod supervisor;
 
 pub use config::{Config, SourceConfig};

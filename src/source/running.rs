@@ -9,9 +9,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::SourceConfig;
+use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
-use crate::store::{ChangeLog, Profile, Slots, SourceDir, Spool, SpoolWriter};
+use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter};
 use crate::upstream::{Feedback, Primary, Receiver, Session};
 use crate::wal::Lsn;
 use crate::wire::Connection;
@@ -53,9 +54,26 @@ impl Source {
         );
         let log = ChangeLog::new(dir.log());
         let retention = Retention::new(&config, spool.clone(), log.clone(), slots.clone());
-        let decoder = || Decoder {
-            needs: Lsn::ZERO,
-            failed: false,
+        let (directory, logins) = watch::channel(None);
+        let (needs, needed) = watch::channel(Lsn::ZERO);
+        let decoding = Decoding {
+            dir: dir.clone(),
+            spool: spool.clone(),
+            log: log.clone(),
+            slots: slots.clone(),
+            primary: primary.clone(),
+            standby: config.standby.clone(),
+            max_size: config.max_size,
+            directory,
+            needs,
+            stop: stop.clone(),
+        };
+        let span = tracing::Span::current();
+        let decoding = tokio::task::spawn_blocking(move || span.in_scope(|| decoding.run()));
+        let decoded = log.head();
+        let decoder = move || Decoder {
+            needs: *needed.borrow(),
+            failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
         background(retention.run(decoder), &stop);
         let password = config.primary.replication_password();
@@ -67,7 +85,7 @@ impl Source {
             log,
             slots,
             standbys,
-            directory: watch::channel(None).1,
+            directory: logins,
             own_login: password.map(|password| (config.primary.user().to_owned(), password)),
             exclude: config.exclude,
             hex_types: config.hex_types,
@@ -77,6 +95,7 @@ impl Source {
         let receiving = essential(receiver.run(stop.clone()), &stop);
         let serving = essential(port.serve(shared, stop.clone()), &stop);
         let (received, served) = tokio::join!(receiving, serving);
+        decoding.await?;
         received.and(served)
     }
 }

@@ -1,6 +1,8 @@
 //! Everything that waltee keeps on disk.
 
+mod archive;
 mod block;
+mod checkpoints;
 mod data_dir;
 pub mod disk;
 pub mod entry;
@@ -9,6 +11,8 @@ mod slot;
 mod spill;
 mod spool;
 
+pub use archive::Archive;
+pub use checkpoints::{Checkpoint, Checkpoints};
 pub use data_dir::{DataDir, Profile, SourceDir};
 pub use log::{
     ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter, Orphans,

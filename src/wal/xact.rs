@@ -39,6 +39,16 @@ impl<'a> Ending<'a> {
         std::iter::once(self.xid).chain(subtransactions.map(|xid| Xid(u32::from_le_bytes(*xid))))
     }
 
+    /// Whether `xid` is one of [`Self::xids`], which are in the order of their assignment.
+    #[inline]
+    pub fn includes(&self, xid: Xid) -> bool {
+        let age = |xid: u32| xid.wrapping_sub(self.xid.0);
+        let search = |all: &[[u8; 4]]| {
+            all.binary_search_by_key(&age(xid.0), |it| age(u32::from_le_bytes(*it)))
+        };
+        xid == self.xid || search(self.subtransactions).is_ok()
+    }
+
     /// The files that go with the transaction's end.
     #[inline]
     pub fn dropped_files(&self) -> impl Iterator<Item = RelFile> + use<'a> {

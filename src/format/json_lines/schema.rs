@@ -11,7 +11,7 @@ pub fn op(change: &SchemaChange) -> &'static str {
         SchemaChange::TableCreated { .. } => "table_created",
         SchemaChange::TableDropped => "table_dropped",
         SchemaChange::TableRenamed { .. } => "table_renamed",
-        SchemaChange::TableRewritten => "table_rewritten",
+        SchemaChange::TableRewritten { .. } => "table_rewritten",
         SchemaChange::ColumnAdded { .. } => "column_added",
         SchemaChange::ColumnDropped { .. } => "column_dropped",
         SchemaChange::ColumnRenamed { .. } => "column_renamed",
@@ -50,7 +50,8 @@ pub fn write(event: &SchemaEvent, spelling: Spelling, line: &mut Object) -> Resu
             names(primary_key, line.member("primary_key"))?;
             line.boolean("partitioned", *partitioned);
         }
-        SchemaChange::TableDropped | SchemaChange::TableRewritten => {}
+        SchemaChange::TableDropped => {}
+        SchemaChange::TableRewritten { recomputed } => line.boolean("recomputed", *recomputed),
         SchemaChange::TableRenamed {
             old_schema,
             old_name,

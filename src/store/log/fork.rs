@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{ChangeLog, Cursor, CursorError, Entry, list_files};
 use crate::change::Outcome;
 use crate::store::disk::{self, At, Format};
-use crate::wal::{Lsn, Oid, Timeline, Xid};
+use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
 
 const FORK: Format = Format {
     name: "fork",
@@ -26,6 +26,7 @@ pub struct Fork {
     /// The new timeline.
     pub timeline: Timeline,
     pub at: Lsn,
+    pub major: Major,
     /// Empty if nothing committed in the WAL that was taken back.
     pub orphans: Vec<Orphans>,
     /// The directory that `waltee replay` reads them from.
@@ -62,6 +63,7 @@ pub(super) fn set_aside(
     log: &ChangeLog,
     timeline: Timeline,
     at: Lsn,
+    major: Major,
     stop: &CancellationToken,
 ) -> disk::Result<Fork> {
     const NAMED: usize = 10;
@@ -81,6 +83,7 @@ pub(super) fn set_aside(
     let mut fork = Fork {
         timeline,
         at,
+        major,
         orphans: Vec::new(),
         dir,
     };

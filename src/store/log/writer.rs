@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{ChangeLog, LogHead, LogStatus, fork, list_files};
+use crate::change::{Database, Outcome};
+use crate::datum::{Encoding, Name};
 use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
 use crate::store::disk;
 use crate::store::entry::{self, Begin, Definition, DefinitionId, Draft, tag};
-use crate::wal::{Lsn, Timeline};
+use crate::wal::{Lsn, Major, Oid, Timeline, Timestamp, Xid};
 
 /// An end of the log, up to which it is synced.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -159,6 +161,29 @@ impl LogWriter {
         Ok(())
     }
 
+    /// Adds a unit that says why the changes around it cannot be known.
+    pub fn gap(&mut self, lsn: Lsn, end_lsn: Lsn, reason: String) -> disk::Result<()> {
+        let id = DefinitionId::default();
+        let none = Database {
+            oid: Oid::INVALID,
+            name: Name::default(),
+            encoding: Encoding::SQL_ASCII,
+            bytewise_collation: true,
+        };
+        self.define(&Definition::of_database(id, &none))?;
+        self.begin(&Begin {
+            lsn,
+            end_lsn,
+            first_lsn: lsn,
+            xid: Xid::INVALID,
+            time: Timestamp::default(),
+            database: id,
+            origin: None,
+            outcome: Outcome::Gap(reason),
+        });
+        self.end(end_lsn)
+    }
+
     /// Lets cursors read all that was appended. It is called between units.
     pub fn publish(&mut self, timeline: Timeline, decoded: Lsn) -> disk::Result<()> {
         self.write_pending()?;
@@ -199,9 +224,14 @@ impl LogWriter {
 
     /// Gives up the log because `timeline` forked at `at`, and sets the units from there on
     /// aside. Cursors wait until another writer has cut the log back and taken over.
-    pub fn abandon(mut self, timeline: Timeline, at: Lsn) -> disk::Result<fork::Fork> {
+    pub fn abandon(
+        mut self,
+        timeline: Timeline,
+        at: Lsn,
+        major: Major,
+    ) -> disk::Result<fork::Fork> {
         self.write_pending()?;
-        let fork = fork::set_aside(&self.log, timeline, at, &self.stop)?;
+        let fork = fork::set_aside(&self.log, timeline, at, major, &self.stop)?;
         let forks = fork::list(&self.log)?;
         let mut state = self.log.state();
         state.rewinds.push(at);

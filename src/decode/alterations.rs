@@ -1,0 +1,299 @@
+//! Schema events, found by comparing a table's outline before and after a stretch of DDL.
+//!
+//! One command edits many catalog rows, and leaves the table half made in between. So the
+//! comparison waits until something else happens in the transaction: a row, a rename, another
+//! subtransaction's DDL, or its end. Each difference then takes the position of the edit that
+//! caused it, which puts the events back in order.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Aspect, Catalog, Outline, Touch, View};
+use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent, TableKind};
+use crate::datum::Name;
+use crate::store::entry::{self, Stamp};
+use crate::wal::{Lsn, Oid, Xid};
+
+/// The tables that one subtransaction has touched since the last report.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Alterations {
+    database: Oid,
+    xid: Xid,
+    origin: u16,
+    tables: BTreeMap<Oid, Altered>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Altered {
+    before: Option<Outline>,
+    first: Lsn,
+    last: Lsn,
+    /// The last edit to each aspect.
+    edits: FxHashMap<Aspect, Lsn>,
+    /// A rewrite inserted rows one by one, as it does when it computes them, and not by pages.
+    recomputed: bool,
+}
+
+impl Alterations {
+    /// Readies for an edit with this stamp, and reports those of another subtransaction first.
+    pub fn follow(
+        &mut self,
+        catalog: &Catalog,
+        top: Xid,
+        database: Oid,
+        stamp: Stamp,
+        out: &mut Vec<u8>,
+    ) {
+        if self.xid != stamp.xid {
+            self.report(catalog, top, out);
+        }
+        (self.database, self.xid, self.origin) = (database, stamp.xid, stamp.origin);
+    }
+
+    /// Notes an edit that is about to be made.
+    pub fn note(&mut self, view: View, touch: &Touch, lsn: Lsn) {
+        for &table in &touch.tables {
+            self.touch(view, table, touch.aspect, lsn);
+        }
+    }
+
+    pub fn note_recomputed(&mut self, view: View, table: Oid, lsn: Lsn) {
+        self.touch(view, table, Aspect::Rewrite, lsn).recomputed = true;
+    }
+
+    pub fn discard_if(&mut self, aborted: impl FnOnce(Xid) -> bool) {
+        if aborted(self.xid) {
+            self.tables.clear();
+        }
+    }
+
+    /// Appends the events for all that was noted.
+    #[inline]
+    pub fn report(&mut self, catalog: &Catalog, top: Xid, out: &mut Vec<u8>) {
+        if !self.tables.is_empty() {
+            self.write_events(catalog.view(self.database, top), out);
+        }
+    }
+
+    fn touch(&mut self, view: View, table: Oid, aspect: Aspect, lsn: Lsn) -> &mut Altered {
+        let altered = self.tables.entry(table).or_insert_with(|| Altered {
+            before: view.outline(table),
+            first: lsn,
+            last: lsn,
+            edits: FxHashMap::default(),
+            recomputed: false,
+        });
+        altered.last = lsn;
+        altered.edits.insert(aspect, lsn);
+        altered
+    }
+
+    fn write_events(&mut self, view: View, out: &mut Vec<u8>) {
+        let mut events = Vec::new();
+        for (table, altered) in std::mem::take(&mut self.tables) {
+            let after = view.outline(table);
+            let Some(named) = after.as_ref().or(altered.before.as_ref()) else {
+                continue;
+            };
+            let existing_value = |number| view.existing_value(table, number);
+            for (lsn, change) in altered.changes(after.as_ref(), existing_value) {
+                let (schema, name) = (named.schema.clone(), named.name.clone());
+                events.push((
+                    lsn,
+                    SchemaEvent {
+                        table,
+                        schema,
+                        name,
+                        change,
+                    },
+                ));
+            }
+        }
+        events.sort_by_key(|(lsn, _)| *lsn);
+        for (lsn, event) in events {
+            let stamp = Stamp {
+                lsn,
+                xid: self.xid,
+                origin: self.origin,
+            };
+            entry::write_schema_event(out, stamp, &event);
+        }
+    }
+}
+
+impl Altered {
+    fn changes(
+        &self,
+        after: Option<&Outline>,
+        existing_value: impl Fn(i16) -> Option<Vec<u8>>,
+    ) -> Vec<(Lsn, SchemaChange)> {
+        let Some(after) = after else {
+            return vec![(self.last, SchemaChange::TableDropped)];
+        };
+        let mut changes = Vec::new();
+        match &self.before {
+            Some(before) => {
+                if (&before.schema, &before.name) != (&after.schema, &after.name) {
+                    let (old_schema, old_name) = (before.schema.clone(), before.name.clone());
+                    changes.push((
+                        self.first,
+                        SchemaChange::TableRenamed {
+                            old_schema,
+                            old_name,
+                        },
+                    ));
+                }
+                self.column_changes(before, after, existing_value, &mut changes);
+            }
+            None => {
+                let created = SchemaChange::TableCreated {
+                    columns: after
+                        .columns
+                        .iter()
+                        .map(|(_, column)| column.clone())
+                        .collect(),
+                    primary_key: names(after, &after.primary_key),
+                    partitioned: after.kind == TableKind::Partitioned,
+                };
+                changes.push((self.first, created));
+            }
+        }
+        // What follows may name any column, so it must not come before one's event.
+        let settled = changes
+            .iter()
+            .map(|(lsn, _)| *lsn)
+            .max()
+            .unwrap_or(self.first);
+        let at = |aspect| self.at(aspect).max(settled);
+        if self.key_changed(after) {
+            let key = SchemaChange::KeyChanged {
+                primary_key: names(after, &after.primary_key),
+                replica_identity: after.replica_identity,
+                identity_columns: names(after, &after.identity_columns),
+            };
+            changes.push((at(Aspect::Key), key));
+        }
+        let old_parent = self
+            .before
+            .as_ref()
+            .and_then(|before| before.parent.clone());
+        if old_parent.as_ref().map(|it| it.0) != after.parent.as_ref().map(|it| it.0) {
+            let detached =
+                old_parent.map(
+                    |(_, parent_schema, parent)| SchemaChange::PartitionDetached {
+                        parent_schema,
+                        parent,
+                    },
+                );
+            let attached = (after.parent.clone()).map(|(_, parent_schema, parent)| {
+                SchemaChange::PartitionAttached {
+                    parent_schema,
+                    parent,
+                }
+            });
+            changes.extend(
+                detached
+                    .into_iter()
+                    .chain(attached)
+                    .map(|change| (at(Aspect::Parent), change)),
+            );
+        }
+        if self.edits.contains_key(&Aspect::Rewrite) {
+            // A refresh that leaves a view empty inserts nothing, and `SET LOGGED` brings in rows
+            // that were never in the stream.
+            let recomputed = self.recomputed
+                || after.kind == TableKind::MaterializedView
+                || self.before.is_none();
+            changes.push((
+                at(Aspect::Rewrite),
+                SchemaChange::TableRewritten { recomputed },
+            ));
+        }
+        changes
+    }
+
+    fn column_changes(
+        &self,
+        before: &Outline,
+        after: &Outline,
+        existing_value: impl Fn(i16) -> Option<Vec<u8>>,
+        changes: &mut Vec<(Lsn, SchemaChange)>,
+    ) {
+        let mut add = |number, change| changes.push((self.at(Aspect::Column(number)), change));
+        for (number, old) in before
+            .columns
+            .iter()
+            .filter(|it| column(after, it.0).is_none())
+        {
+            add(
+                *number,
+                SchemaChange::ColumnDropped {
+                    column: old.name.clone(),
+                },
+            );
+        }
+        for (number, new) in &after.columns {
+            let Some(old) = column(before, *number) else {
+                let (column, existing_value) = (new.clone(), existing_value(*number));
+                add(
+                    *number,
+                    SchemaChange::ColumnAdded {
+                        column,
+                        existing_value,
+                    },
+                );
+                continue;
+            };
+            if old.name != new.name {
+                let (old_name, column) = (old.name.clone(), new.name.clone());
+                add(*number, SchemaChange::ColumnRenamed { old_name, column });
+            }
+            let kind = |it: &SchemaColumn| (it.type_name.oid, it.type_name.array, it.type_modifier);
+            if kind(old) != kind(new) {
+                add(
+                    *number,
+                    SchemaChange::ColumnRetyped {
+                        old: old.clone(),
+                        column: new.clone(),
+                    },
+                );
+            }
+        }
+    }
+
+    /// A new table's event gives its primary key, and implies that this is its identity.
+    fn key_changed(&self, after: &Outline) -> bool {
+        let key = |it: &Outline| {
+            (
+                it.primary_key.clone(),
+                it.replica_identity,
+                it.identity_columns.clone(),
+            )
+        };
+        match &self.before {
+            Some(before) => key(before) != key(after),
+            None => after.replica_identity != ReplicaIdentity::Default,
+        }
+    }
+
+    fn at(&self, aspect: Aspect) -> Lsn {
+        self.edits.get(&aspect).copied().unwrap_or(self.last)
+    }
+}
+
+fn column(outline: &Outline, number: i16) -> Option<&SchemaColumn> {
+    let index = outline
+        .columns
+        .binary_search_by_key(&number, |it| it.0)
+        .ok()?;
+    Some(&outline.columns[index].1)
+}
+
+fn names(outline: &Outline, numbers: &[i16]) -> Vec<Name> {
+    numbers
+        .iter()
+        .filter_map(|&number| Some(column(outline, number)?.name.clone()))
+        .collect()
+}

@@ -1,0 +1,139 @@
+//! What is known of each file that rows are written to, kept so that a row costs no catalog lookup.
+
+use std::collections::hash_map::Entry;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use lru::LruCache;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::catalog::{Catalog, Contents, Relation, View};
+use crate::datum::Encoding;
+use crate::store::entry::{Definition, DefinitionId};
+use crate::wal::{Oid, RelFile, Xid};
+
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// How to treat the rows that are written to a file.
+pub enum Plan {
+    Table(Arc<TablePlan>),
+    Toast,
+    Rewrite(Oid),
+    Ignore,
+    /// The catalog does not explain the file.
+    Unknown,
+}
+
+pub struct TablePlan {
+    pub relation: Relation,
+    pub encoding: Encoding,
+    pub definition: Arc<Definition>,
+}
+
+/// The catalog's generation and the viewer's own mark. A plan holds while both stand.
+pub type Validity = (u64, u64);
+
+pub struct Plans {
+    files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
+    /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
+    /// unchanged definition keeps its id.
+    tables: LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    databases: FxHashMap<Oid, Definition>,
+    databases_generation: u64,
+}
+
+impl Default for Plans {
+    fn default() -> Self {
+        Self {
+            files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
+            tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
+            databases: FxHashMap::default(),
+            databases_generation: 0,
+        }
+    }
+}
+
+impl Plans {
+    #[inline]
+    pub fn of_file(
+        &mut self,
+        file: RelFile,
+        view: View,
+        validity: Validity,
+        counter: &mut u64,
+    ) -> &Plan {
+        let Self { files, tables, .. } = self;
+        let mut make = || match view.contents(file) {
+            Some(Contents::Table(oid)) => table_plan(tables, file.database, oid, view, counter)
+                .map_or(Plan::Unknown, Plan::Table),
+            Some(Contents::Toast) => Plan::Toast,
+            Some(Contents::Rewrite(table)) => Plan::Rewrite(table),
+            Some(Contents::Internal) => Plan::Ignore,
+            None => Plan::Unknown,
+        };
+        let cached = files.get_or_insert_mut(file, || (validity, make()));
+        if cached.0 != validity {
+            *cached = (validity, make());
+        }
+        &cached.1
+    }
+
+    pub fn of_table(
+        &mut self,
+        database: Oid,
+        oid: Oid,
+        view: View,
+        counter: &mut u64,
+    ) -> Option<Arc<TablePlan>> {
+        table_plan(&mut self.tables, database, oid, view, counter)
+    }
+
+    #[inline]
+    pub fn database(
+        &mut self,
+        oid: Oid,
+        catalog: &Catalog,
+        counter: &mut u64,
+    ) -> Option<&Definition> {
+        if std::mem::replace(&mut self.databases_generation, catalog.shared_generation())
+            != catalog.shared_generation()
+        {
+            self.databases.clear();
+        }
+        Some(match self.databases.entry(oid) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let database = catalog.view(oid, Xid::INVALID).database()?;
+                place.insert(Definition::of_database(next_id(counter), &database))
+            }
+        })
+    }
+}
+
+#[cold]
+fn table_plan(
+    known: &mut LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    database: Oid,
+    oid: Oid,
+    view: View,
+    counter: &mut u64,
+) -> Option<Arc<TablePlan>> {
+    let relation = view.relation(oid)?;
+    let definition = match known.get(&(database, oid)) {
+        Some(last) if last.relation.table == relation.table => last.definition.clone(),
+        _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
+    };
+    let encoding = view.database()?.encoding;
+    let plan = Arc::new(TablePlan {
+        relation,
+        encoding,
+        definition,
+    });
+    known.put((database, oid), plan.clone());
+    Some(plan)
+}
+
+pub fn next_id(counter: &mut u64) -> DefinitionId {
+    *counter += 1;
+    DefinitionId(*counter)
+}

@@ -1,0 +1,188 @@
+//! The transactions that are open, with their events so far, in bounded memory.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::alterations::Alterations;
+use super::render::Chunks;
+use super::subtransactions::Subtransactions;
+use crate::catalog::Writer;
+use crate::change::Prepared;
+use crate::store::entry::{Definition, DefinitionId};
+use crate::store::{Spill, Spilled, disk};
+use crate::wal::{Lsn, Xid};
+
+/// A transaction spills when it has buffered this much.
+const ONE_LIMIT: usize = 2 << 20;
+/// The largest ones spill when all buffers together take this much.
+const TOTAL_LIMIT: usize = 32 << 20;
+/// So many ended transactions lend their buffers, if those are small, to new ones.
+const SPARES: usize = 64;
+const SPARE_LIMIT: usize = 16 << 10;
+
+/// A top-level transaction. Its subtransactions' events are among its own, in WAL order.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Open {
+    pub first_lsn: Lsn,
+    /// It wrote a row somewhere, so native decoding reports it even if it has no events.
+    pub wrote: bool,
+    pub spilled: Option<Spilled>,
+    /// The entries that follow the spilled ones.
+    #[serde(with = "serde_bytes")]
+    pub events: Vec<u8>,
+    /// The definitions that the events refer to.
+    pub definitions: FxHashMap<DefinitionId, Arc<Definition>>,
+    /// A subtransaction aborted, so the events must be sifted at the end.
+    pub has_aborts: bool,
+    /// The values that were moved out of line for the row that comes next.
+    pub chunks: Chunks,
+    /// The entry of an `ON CONFLICT` insert that is not confirmed yet.
+    #[serde(with = "serde_bytes")]
+    pub speculative: Vec<u8>,
+    /// Changes whenever its own view of the catalog does, and is zero while it has none.
+    pub catalog_mark: u64,
+    pub alterations: Alterations,
+    pub prepared: Option<Prepared>,
+    runs: Vec<Xid>,
+    /// How much of the total is this one's.
+    #[serde(skip)]
+    memory: usize,
+}
+
+impl Open {
+    #[inline]
+    pub fn refer_to(&mut self, definition: &Arc<Definition>) -> DefinitionId {
+        self.definitions
+            .entry(definition.id)
+            .or_insert_with(|| definition.clone());
+        definition.id
+    }
+
+    fn spill(&mut self, spill: &Spill) -> disk::Result<()> {
+        if !self.events.is_empty() {
+            self.spilled = Some(spill.append(self.first_lsn, self.spilled, &self.events)?);
+            self.events.clear();
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Transactions {
+    open: FxHashMap<Xid, Box<Open>>,
+    subtransactions: Subtransactions,
+    #[serde(skip)]
+    #[expect(clippy::vec_box, reason = "the boxes move between here and `open`")]
+    spares: Vec<Box<Open>>,
+    #[serde(skip)]
+    memory: usize,
+}
+
+impl Transactions {
+    /// Notes that `xid` wrote the record at `lsn`. A subtransaction's first names its `top`.
+    #[inline]
+    pub fn meet(&mut self, xid: Xid, top: Option<Xid>, lsn: Lsn) -> Writer {
+        let run = top.and_then(|top| self.subtransactions.add(xid, top));
+        let top = top
+            .or_else(|| self.subtransactions.top_of(xid))
+            .unwrap_or(xid);
+        let open = self.open.entry(top).or_insert_with(|| {
+            let mut open = self.spares.pop().unwrap_or_default();
+            open.first_lsn = lsn;
+            open
+        });
+        open.runs.extend(run);
+        Writer { xid, top }
+    }
+
+    #[inline]
+    pub fn get(&mut self, top: Xid) -> Option<&mut Open> {
+        self.open.get_mut(&top).map(Box::as_mut)
+    }
+
+    #[inline]
+    pub fn top_of(&self, xid: Xid) -> Xid {
+        self.subtransactions.top_of(xid).unwrap_or(xid)
+    }
+
+    /// Forgets a transaction, and gives the part of it that is on disk.
+    #[inline]
+    pub fn remove(&mut self, top: Xid) -> Option<Spilled> {
+        let mut open = self.open.remove(&top)?;
+        open.runs
+            .iter()
+            .for_each(|&run| self.subtransactions.remove(run));
+        self.memory -= open.memory;
+        let spilled = open.spilled;
+        let is_small = open.events.capacity() <= SPARE_LIMIT && open.definitions.capacity() <= 64;
+        if is_small && self.spares.len() < SPARES {
+            open.events.clear();
+            open.definitions.clear();
+            *open = Open {
+                events: std::mem::take(&mut open.events),
+                definitions: std::mem::take(&mut open.definitions),
+                ..Open::default()
+            };
+            self.spares.push(open);
+        }
+        spilled
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Xid, &Open)> {
+        self.open.iter().map(|(&xid, open)| (xid, &**open))
+    }
+
+    /// Spills what must be, after `top` has added events.
+    #[inline]
+    pub fn bound_memory(&mut self, top: Xid, spill: &Spill) -> disk::Result<()> {
+        let Some(open) = self.open.get_mut(&top) else {
+            return Ok(());
+        };
+        if open.events.len() >= ONE_LIMIT {
+            open.spill(spill)?;
+            open.events.shrink_to(2 * ONE_LIMIT);
+        }
+        self.memory = self.memory - open.memory + open.events.capacity();
+        open.memory = open.events.capacity();
+        if self.memory > TOTAL_LIMIT {
+            self.spill_largest(spill)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn spill_largest(&mut self, spill: &Spill) -> disk::Result<()> {
+        let mut by_size: Vec<_> = self.open.values_mut().collect();
+        by_size.sort_by_key(|open| open.memory);
+        while self.memory > TOTAL_LIMIT / 2
+            && let Some(open) = by_size.pop()
+        {
+            open.spill(spill)?;
+            open.events = Vec::new();
+            self.memory -= std::mem::take(&mut open.memory);
+        }
+        Ok(())
+    }
+
+    /// Restores the tallies that a checkpoint leaves out.
+    pub fn count_memory(&mut self) {
+        self.open
+            .values_mut()
+            .for_each(|open| open.memory = open.events.capacity());
+        self.memory = self.open.values().map(|open| open.memory).sum();
+    }
+
+    pub fn spilled(&self) -> Vec<Lsn> {
+        self.open
+            .values()
+            .filter_map(|open| Some(open.spilled?.transaction))
+            .collect()
+    }
+
+    pub fn is_bulky(&self) -> bool {
+        let held = |open: &Open| open.chunks.size() + open.speculative.len();
+        self.open.values().map(|open| held(open)).sum::<usize>() > TOTAL_LIMIT
+    }
+}

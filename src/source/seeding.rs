@@ -1,0 +1,195 @@
+//! Seeding the catalog from a running server: from the standby if there is one, which spares the
+//! WAN, and else from the primary.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Row};
+use tracing::{info, warn};
+
+use crate::catalog::{Seed, Shortfall};
+use crate::decode::State;
+use crate::store::{Follow, Spool};
+use crate::upstream::{Conninfo, Primary, ServerError};
+use crate::wal::{Lsn, Reader, Timeline, Xid};
+
+/// How much of a file one query reads.
+const PIECE: i64 = 8 << 20;
+const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long to let the server finish what keeps a seed from ending, before starting over.
+const UNSETTLED_PAUSE: Duration = Duration::from_millis(200);
+const UNSETTLED_ROUNDS: u32 = 25;
+
+/// A seed, and the decoder's state at its end.
+pub struct Sown {
+    pub seed: Seed,
+    pub state: State,
+    pub timeline: Timeline,
+}
+
+pub async fn seed(primary: &Primary, standby: Option<&Conninfo>, spool: &Spool) -> Result<Sown> {
+    if let Some(standby) = standby {
+        match seed_from(standby, true, primary, spool).await {
+            Ok(sown) => return Ok(sown),
+            Err(error) => warn!(
+                "cannot read the catalog from the standby, so it is read from the primary: {error:#}"
+            ),
+        }
+    }
+    seed_from(primary.conninfo(), false, primary, spool).await
+}
+
+async fn seed_from(
+    server: &Conninfo,
+    is_standby: bool,
+    primary: &Primary,
+    spool: &Spool,
+) -> Result<Sown> {
+    let cluster = spool.cluster();
+    let node = Node(server.sql(None).await?);
+    let facts = node
+        .query(
+            "SELECT system_identifier, catalog_version_no, redo_lsn::text, timeline_id, \
+                pg_snapshot_xmin(pg_current_snapshot())::text, pg_is_in_recovery() \
+            FROM pg_control_system(), pg_control_checkpoint()",
+            &[],
+        )
+        .await?;
+    let system_id = facts.try_get::<_, i64>(0)? as u64;
+    ensure!(
+        system_id == cluster.system_id.0,
+        "{server} is cluster {system_id}, not {}",
+        cluster.system_id
+    );
+    ensure!(
+        !is_standby || facts.try_get(5)?,
+        "{server} is not a standby"
+    );
+    let start = facts.try_get::<_, &str>(2)?.parse()?;
+    let timeline = Timeline(facts.try_get::<_, i32>(3)? as u32);
+    ensure!(
+        spool.history().contains(timeline),
+        "{server} is on timeline {timeline}, which is not in the primary's history"
+    );
+    let oldest_running = Xid(facts.try_get::<_, &str>(4)?.parse::<u64>()? as u32);
+    let catalog_version = facts.try_get::<_, i32>(1)? as u32;
+    primary.backfill(start).await?;
+
+    let mut seed = Seed::new(cluster.major, catalog_version, start, Some(oldest_running));
+    let (mut wanted, mut pauses, mut bytes) = (Vec::new(), 0, 0);
+    loop {
+        wanted.extend(block_in_place(|| seed.wanted()));
+        if !wanted.is_empty() {
+            wanted.sort();
+            wanted.dedup();
+            let contents =
+                futures_util::future::try_join_all(wanted.iter().map(|path| node.read(path)))
+                    .await?;
+            for (path, content) in wanted.drain(..).zip(contents) {
+                bytes += content.as_ref().map_or(0, Vec::len);
+                seed.add(path, content);
+            }
+            continue;
+        }
+        let end = node.position().await?;
+        let mut head = spool.watch();
+        let timeline = head.wait_for(|head| head.flushed >= end).await?.timeline;
+        match block_in_place(|| replay(&seed, spool, timeline, end))? {
+            Ok(state) => {
+                info!(
+                    "read the catalog from {server}: {}",
+                    bytesize::ByteSize(bytes as u64)
+                );
+                return Ok(Sown {
+                    seed,
+                    state,
+                    timeline,
+                });
+            }
+            Err(Shortfall::Files(paths)) => wanted = paths,
+            Err(Shortfall::Unsettled(_)) if pauses < UNSETTLED_ROUNDS => {
+                pauses += 1;
+                sleep(UNSETTLED_PAUSE).await;
+            }
+            Err(Shortfall::Unsettled(reason)) => bail!("{reason}; waiting for that to end"),
+            Err(Shortfall::Spoiled(reason)) => {
+                bail!(
+                    "{reason}; waiting for the next checkpoint, which CHECKPOINT on the primary brings about"
+                )
+            }
+        }
+    }
+}
+
+fn replay(
+    seed: &Seed,
+    spool: &Spool,
+    timeline: Timeline,
+    end: Lsn,
+) -> Result<Result<State, Shortfall>> {
+    let mut redo = seed.redo();
+    let mut wal = spool.reader(timeline, seed.start, Follow::Flushed);
+    let mut reader = Reader::at_record(spool.cluster(), seed.start);
+    let mut buffer = vec![0; 256 << 10];
+    while wal.position() < end {
+        let wanted = end.since(wal.position()).min(buffer.len() as u64) as usize;
+        let read = wal.read(&mut buffer[..wanted])?;
+        ensure!(
+            read > 0 && wal.timeline() == timeline,
+            "the primary changed its timeline"
+        );
+        let mut input = &buffer[..read];
+        while let Some(record) = reader.next(&mut input)? {
+            redo.apply(&record)?;
+        }
+    }
+    Ok(redo
+        .finish()
+        .map(|seeded| State::seeded(spool.cluster(), reader.end(), seeded)))
+}
+
+/// The server whose files are read.
+struct Node(Client);
+
+impl Node {
+    /// A file in the data directory, or `None` if it is not there.
+    async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let query = "SELECT pg_catalog.pg_read_binary_file($1, $2, $3, true)";
+        let mut content = Vec::new();
+        loop {
+            let row = self
+                .query(query, &[&path, &(content.len() as i64), &PIECE])
+                .await;
+            let row = row.with_context(|| format!("cannot read {path}"))?;
+            let Some(piece) = row.try_get::<_, Option<&[u8]>>(0)? else {
+                return Ok(None);
+            };
+            content.extend_from_slice(piece);
+            if piece.len() < PIECE as usize {
+                return Ok(Some(content));
+            }
+        }
+    }
+
+    /// A position that no page in the server's files is ahead of.
+    async fn position(&self) -> Result<Lsn> {
+        let query = "SELECT (CASE WHEN pg_is_in_recovery() \
+            THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) \
+            ELSE pg_current_wal_flush_lsn() END)::text";
+        Ok(self
+            .query(query, &[])
+            .await?
+            .try_get::<_, &str>(0)?
+            .parse()?)
+    }
+
+    async fn query(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+        let answer = timeout(QUERY_TIMEOUT, self.0.query_one(query, parameters)).await;
+        answer
+            .context("the server does not answer")?
+            .map_err(ServerError::from_sql)
+    }
+}

@@ -1,0 +1,167 @@
+//! Checkpoints: the decoder's state at a record boundary, from which decoding can start again.
+//!
+//! A checkpoint is written only after the change log and the spill files that it names are
+//! synced. Several are kept, since a failover may fork the WAL before the newest.
+
+use std::io;
+use std::path::PathBuf;
+
+use rustc_hash::FxHashSet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::LogMark;
+use super::disk::{self, At, Format};
+use crate::wal::{Lsn, Timeline};
+
+/// Its version is also that of the state inside.
+const CHECKPOINT: Format = Format {
+    name: "checkpoint",
+    version: 1,
+};
+const MOST_KEPT: usize = 8;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub position: Lsn,
+    /// The timeline in whose history the WAL up to `position` lies.
+    pub timeline: Timeline,
+    pub log: LogMark,
+    pub spilled: Vec<Lsn>,
+}
+
+pub struct Checkpoints {
+    dir: PathBuf,
+    /// Oldest first.
+    kept: Vec<Checkpoint>,
+}
+
+impl Checkpoints {
+    /// A damaged checkpoint is reported and removed if another can stand in for it.
+    pub fn open(dir: PathBuf) -> disk::Result<Self> {
+        disk::create_dir(&dir)?;
+        let (mut kept, mut damaged) = (Vec::new(), Vec::new());
+        for name in disk::list(&dir)? {
+            let path = dir.join(&name);
+            if name.ends_with(disk::TEMPORARY) {
+                disk::remove(&path)?;
+                continue;
+            }
+            match CHECKPOINT.load::<(Checkpoint, ByteBuf)>(&path) {
+                Ok(loaded) => kept.extend(loaded.map(|(checkpoint, _)| checkpoint)),
+                Err(error @ disk::Error::Damaged { .. }) => damaged.push((path, error)),
+                Err(error) => return Err(error),
+            }
+        }
+        for (path, error) in damaged {
+            if kept.is_empty() {
+                return Err(error);
+            }
+            tracing::error!("{error}; decoding goes on from another checkpoint");
+            disk::remove(&path)?;
+        }
+        Ok(Self { dir, kept })
+    }
+
+    pub fn newest(&self) -> Option<&Checkpoint> {
+        self.kept.last()
+    }
+
+    /// The position of the newest checkpoint that is not beyond `fork`, or failing that the oldest.
+    /// Only those from `spool_start` on count.
+    pub fn anchor(&self, fork: Lsn, spool_start: Lsn) -> Lsn {
+        let usable = self
+            .kept
+            .iter()
+            .map(|it| it.position)
+            .filter(|&it| it >= spool_start);
+        usable
+            .reduce(|older, newer| if newer <= fork { newer } else { older })
+            .unwrap_or_default()
+    }
+
+    /// The transactions whose spill files some checkpoint names.
+    pub fn spilled(&self) -> FxHashSet<Lsn> {
+        self.kept
+            .iter()
+            .flat_map(|it| it.spilled.iter().copied())
+            .collect()
+    }
+
+    pub fn load<State: DeserializeOwned>(&self, position: Lsn) -> disk::Result<State> {
+        let path = self.path(position);
+        let loaded = CHECKPOINT.load::<(Checkpoint, ByteBuf)>(&path)?;
+        let (_, packed) = loaded
+            .ok_or(io::ErrorKind::NotFound.into())
+            .at("read", &path)?;
+        let bytes = zstd::decode_all(&packed[..]).at("unpack", &path)?;
+        postcard::from_bytes(&bytes)
+            .map_err(|error| disk::Error::damaged(&path, 0, error.to_string()))
+    }
+
+    pub fn save(&mut self, checkpoint: &Checkpoint, state: &impl Serialize) -> disk::Result<()> {
+        let path = self.path(checkpoint.position);
+        let packed = pack(state).at("encode", &path)?;
+        CHECKPOINT.save(&path, &(checkpoint, ByteBuf::from(packed)))?;
+        self.kept.retain(|it| it.position != checkpoint.position);
+        self.kept.push(checkpoint.clone());
+        Ok(())
+    }
+
+    /// Removes the checkpoints beyond `limit`, newest first.
+    pub fn remove_after(&mut self, limit: Lsn) -> disk::Result<()> {
+        while let Some(checkpoint) = self.kept.pop_if(|it| it.position > limit) {
+            disk::remove(&self.path(checkpoint.position))?;
+        }
+        disk::sync_dir(&self.dir)
+    }
+
+    /// Removes those whose WAL is gone from the spool, and thins the rest so that older ones lie
+    /// further apart. The newest and the one at `anchor` stay. It tells whether any went.
+    pub fn thin(&mut self, spool_start: Lsn, anchor: Lsn) -> disk::Result<bool> {
+        let before = self.kept.len();
+        while let Some(index) = self.dispensable(spool_start, anchor) {
+            disk::remove(&self.path(self.kept[index].position))?;
+            self.kept.remove(index);
+        }
+        if self.kept.len() < before {
+            disk::sync_dir(&self.dir)?;
+        }
+        Ok(self.kept.len() < before)
+    }
+
+    fn dispensable(&self, spool_start: Lsn, anchor: Lsn) -> Option<usize> {
+        let (newest, older) = self.kept.split_last()?;
+        if older.first()?.position < spool_start {
+            return Some(0);
+        }
+        let crowding = |&(_, three): &(usize, &[Checkpoint])| {
+            newest.position.since(three[0].position)
+                / three[2].position.since(three[0].position).max(1)
+        };
+        let middles = self
+            .kept
+            .windows(3)
+            .enumerate()
+            .filter(|(_, three)| three[1].position != anchor);
+        let (index, _) = middles
+            .max_by_key(crowding)
+            .filter(|_| self.kept.len() > MOST_KEPT)?;
+        Some(index + 1)
+    }
+
+    fn path(&self, position: Lsn) -> PathBuf {
+        self.dir.join(format!("{:016X}", position.0))
+    }
+}
+
+fn pack(state: &impl Serialize) -> io::Result<Vec<u8>> {
+    let encoder = zstd::Encoder::new(Vec::new(), 1)?;
+    let mut buffered = io::BufWriter::new(encoder);
+    postcard::to_io(state, &mut buffered).map_err(io::Error::other)?;
+    buffered
+        .into_inner()
+        .map_err(io::IntoInnerError::into_error)?
+        .finish()
+}
