@@ -34,6 +34,7 @@ INSERT INTO cases VALUES (4, 'civil', 420, NULL);
 CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE);
 INSERT INTO deferred VALUES (1);
 
+TRUNCATE cases;
 ALTER PUBLICATION everything SET (publish = 'insert, truncate');
 CALL exercise();
 ALTER TABLE cases REPLICA IDENTITY NOTHING;

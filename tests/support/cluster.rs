@@ -359,7 +359,7 @@ fn initdb_from_cache(server: &Server, options: &[String]) {
     }
 }
 
-/// Copies a directory, and calls `created` for each new path.
+/// Copies a directory but for its sockets, and calls `created` for each new path.
 pub fn copy_tree(from: &Path, to: &Path, created: &dyn Fn(&Path)) {
     if from.is_dir() {
         make_directory(to);
@@ -367,8 +367,10 @@ pub fn copy_tree(from: &Path, to: &Path, created: &dyn Fn(&Path)) {
             let name = entry.unwrap().file_name();
             copy_tree(&from.join(&name), &to.join(&name), created);
         }
-    } else {
+    } else if from.is_file() {
         fs::copy(from, to).unwrap();
+    } else {
+        return;
     }
     created(to);
 }

@@ -163,7 +163,7 @@ impl Disk {
 
 fn children(dir: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(dir).unwrap();
-    entries.map(|entry| entry.unwrap().path())
+    (entries.map(|entry| entry.unwrap().path())).filter(|path| path.is_dir() || path.is_file())
 }
 
 fn inode(path: &Path) -> String {

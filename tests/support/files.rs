@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// All files in a directory and below, in order.
 pub fn files_under(path: &Path) -> Vec<PathBuf> {
     if !path.is_dir() {
-        return vec![path.to_owned()];
+        return Vec::from_iter(path.is_file().then(|| path.to_owned()));
     }
     let entries = fs::read_dir(path).unwrap();
     let mut files: Vec<_> =

@@ -198,6 +198,11 @@ pub fn difference(native: Option<&Unit>, waltee: Option<&Unit>) -> Option<String
         let [left, right] = excerpts(&theirs.data, &ours.data);
         write!(report, "\n  native: {} {left}", theirs.lsn).unwrap();
         write!(report, "\n  waltee: {} {right}", ours.lsn).unwrap();
+        for (who, messages) in [("native", native), ("waltee", waltee)] {
+            for later in messages[index + 1..].iter().take(2) {
+                write!(report, "\n    then {who}: {later:?}").unwrap();
+            }
+        }
     } else {
         let in_force = |message: &Message| message.definitions.as_deref().unwrap_or(&[]).concat();
         let [left, right] = excerpts(&in_force(theirs), &in_force(ours));
