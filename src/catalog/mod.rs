@@ -79,6 +79,10 @@ impl Catalog {
         }
     }
 
+    pub fn major(&self) -> Major {
+        self.major
+    }
+
     /// The catalog as the top-level transaction `viewer` sees it, connected to `database`.
     pub fn view(&self, database: Oid, viewer: Xid) -> View<'_> {
         View::new(self, database, viewer)

@@ -1,6 +1,8 @@
 //! The command line: one file per subcommand.
 
 mod demo;
+mod record;
+mod replay;
 mod run;
 mod slot;
 
@@ -8,6 +10,8 @@ use std::process::ExitCode;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -22,6 +26,8 @@ struct Arguments {
 enum Command {
     Run(run::Arguments),
     Slot(slot::Arguments),
+    Record(record::Arguments),
+    Replay(replay::Arguments),
     /// Show waltee at work, on throwaway PostgreSQL servers
     Demo,
 }
@@ -33,6 +39,8 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Run(arguments) => run::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
+        Command::Record(arguments) => record::run(arguments),
+        Command::Replay(arguments) => replay::run(arguments),
         Command::Demo => demo::run(),
     };
     match outcome {
@@ -43,6 +51,19 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A token that SIGTERM or SIGINT cancels. It must be made inside a runtime.
+fn on_signal() -> std::io::Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signal, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move {
+            signal.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
 }
 
 fn start_logging() {

@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use crate::source::{self, Config};
 
@@ -50,14 +48,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(async {
-        let stop = CancellationToken::new();
-        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signal, stop) = (signal(kind)?, stop.clone());
-            tokio::spawn(async move {
-                signal.recv().await;
-                stop.cancel();
-            });
-        }
+let stop = super::on_signal()?;
         let overdue = async {
             stop.cancelled().await;
             tokio::time::sleep(STOP_TIMEOUT).await;

@@ -2,6 +2,7 @@
 
 mod config;
 mod decoding;
+mod offline;
 mod opening;
 mod retention;
 mod running;
@@ -9,4 +10,5 @@ mod seeding;
 mod supervisor;
 
 pub use config::{Config, SourceConfig};
+pub use offline::{Replay, record};
 pub use supervisor::run;

@@ -11,7 +11,7 @@ use super::SourceConfig;
 use super::running::Source;
 use crate::serve::Port;
 use crate::store::{Profile, SourceDir, Spool};
-use crate::upstream::{Preflight, Session, WrongCluster};
+use crate::upstream::{Preflight, Session, Tenure, WrongCluster};
 
 /// How long a restart waits for the primary before it serves without.
 const FIRST_CONTACT: Duration = Duration::from_secs(1);
@@ -89,7 +89,7 @@ impl Opening {
     ) -> Result<(Spool, Profile, Option<Session>)> {
         let profile = preflight.session.profile.clone();
         block_in_place(|| self.dir.save_profile(&profile))?;
-        let start = preflight.reserve().await?;
+        let start = preflight.reserve(Tenure::Durable).await?;
         let (dir, history) = (self.dir.wal(), &preflight.session.history);
         let spool = block_in_place(|| Spool::create(&dir, profile.cluster, history, start))?;
         Ok((spool, profile, Some(preflight.session)))

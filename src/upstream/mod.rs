@@ -22,5 +22,5 @@ pub use error::ServerError;
 pub use preflight::Preflight;
 pub use primary::{Primary, WrongCluster};
 pub use receiver::Receiver;
-pub use session::Session;
+pub use session::{Session, Tenure};
 pub use stream::Feedback;

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use postgres_protocol::escape::escape_identifier;
 
 use super::error::ServerError;
-use super::{Conninfo, Session};
+use super::{Conninfo, Session, Tenure};
 use crate::wal::Lsn;
 
 const READ_FILE: &str = "pg_catalog.pg_read_binary_file(text, bigint, bigint, boolean)";
@@ -37,9 +37,9 @@ impl Preflight {
 
     /// Creates the slot unless it exists, and gives the oldest position that it holds. For a new
     /// slot that is the last checkpoint's redo pointer, from which the catalog's seed needs WAL.
-    pub async fn reserve(&mut self) -> Result<Lsn> {
+    pub async fn reserve(&mut self, tenure: Tenure) -> Result<Lsn> {
         let (slot, session) = (&self.slot, &mut self.session);
-        let created = session.create_slot(slot).await?;
+        let created = session.create_slot(slot, tenure).await?;
         let verb = if created { "created" } else { "reusing" };
         tracing::info!("{verb} slot \"{slot}\" on {}", session.server);
         let Some(sql) = &self.sql else {

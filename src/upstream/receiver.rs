@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::Tenure;
 use super::error::state;
 use super::stream::Stream;
 use super::{Feedback, Primary, Session, WrongCluster};
@@ -25,6 +26,7 @@ const REMINDER: Duration = Duration::from_secs(60);
 pub struct Receiver {
     primary: Primary,
     slot: String,
+    tenure: Tenure,
     writer: SpoolWriter,
     feedback: watch::Receiver<Feedback>,
     session: Option<Session>,
@@ -44,11 +46,16 @@ impl Receiver {
         Self {
             primary,
             slot,
+            tenure: Tenure::Durable,
             writer,
             feedback,
             session,
             fault: None,
         }
+    }
+
+    pub fn with_tenure(self, tenure: Tenure) -> Self {
+        Self { tenure, ..self }
     }
 
     /// Runs until `stop`. It fails only if the disk does, or the primary is another cluster.
@@ -117,7 +124,7 @@ impl Receiver {
             match session.start(Some(&self.slot), from, timeline).await {
                 // Physical slots are not replicated, so a promoted standby has none.
                 Err(error) if state(&error) == Some(SqlState::UNDEFINED_OBJECT.code()) => {
-                    session.create_slot(&self.slot).await?;
+                    session.create_slot(&self.slot, self.tenure).await?;
                     tracing::warn!("slot \"{}\" was missing, and is created anew", self.slot);
                     session.start(Some(&self.slot), from, timeline).await?;
                 }

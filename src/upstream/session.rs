@@ -32,6 +32,13 @@ const SETTINGS: [&str; 8] = [
     "wal_segment_size",
 ];
 
+/// Whether a slot outlives the connection that creates it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tenure {
+    Durable,
+    Temporary,
+}
+
 /// A connection to a walsender, and what its server was when the connection began.
 pub struct Session {
     pub connection: Connection,
@@ -100,8 +107,13 @@ impl Session {
     }
 
     /// Creates a physical slot that holds WAL from now on, and says whether it is new.
-    pub async fn create_slot(&mut self, slot: &str) -> Result<bool> {
-        let command = format!("CREATE_REPLICATION_SLOT \"{slot}\" PHYSICAL RESERVE_WAL");
+    pub async fn create_slot(&mut self, slot: &str, tenure: Tenure) -> Result<bool> {
+        let temporary = if tenure == Tenure::Temporary {
+            " TEMPORARY"
+        } else {
+            ""
+        };
+        let command = format!("CREATE_REPLICATION_SLOT \"{slot}\"{temporary} PHYSICAL RESERVE_WAL");
         match self.command(&command).await {
             Ok(_) => Ok(true),
             Err(error) if state(&error) == Some(SqlState::DUPLICATE_OBJECT.code()) => Ok(false),

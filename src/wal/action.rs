@@ -151,7 +151,6 @@ impl<'a> Action<'a> {
 }
 
 fn rare(manager: u8, info: u8, input: &[u8], major: Major) -> Parsed<'_, Action<'_>> {
-    const LOGICAL: u32 = 2;
     // 15 gave the number of 14's DROP DATABASE to the new way of creating one.
     let drop_database = if major == Major::V14 { 0x10 } else { 0x20 };
     match (manager, info) {
@@ -160,7 +159,7 @@ fn rare(manager: u8, info: u8, input: &[u8], major: Major) -> Parsed<'_, Action<
         (manager::XLOG, 0x50) => lsn.map(Action::BackupEnd).parse(input),
         (manager::XLOG, 0x60) => {
             let (rest, level) = le_u32(field::bytes(input, 20)?.0)?;
-            let logical = level >= LOGICAL;
+            let logical = level >= super::LOGICAL_LEVEL;
             Ok((rest, Action::WalLevel { logical }))
         }
         (manager::XLOG, 0x80) => le_u8.map(|on| Action::FullPageWrites(on != 0)).parse(input),

@@ -8,6 +8,7 @@
 
 mod action;
 mod cluster;
+mod control;
 mod heap;
 mod ids;
 mod lsn;
@@ -17,6 +18,7 @@ mod xact;
 
 pub use action::{Action, Checkpoint, Message, RelationMap, multixact_updates};
 pub use cluster::{Cluster, Major, SystemId};
+pub use control::ControlFile;
 pub use heap::{HeapOp, HeapRecord, LoggedTuple, OldTuple};
 pub use ids::{Oid, RelFile, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, SegmentSize};
@@ -27,19 +29,35 @@ pub use xact::{Ending, Verdict};
 /// The size of a WAL page and of a heap page. Builds with other sizes are not decoded.
 pub const PAGE_SIZE: usize = 8192;
 
+/// `wal_level = logical`, as the server numbers it.
+const LOGICAL_LEVEL: u32 = 2;
+
 /// The bytes at `lsn` are not valid WAL.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("invalid WAL at {lsn}: {problem}")]
 pub struct InvalidWal {
     pub lsn: Lsn,
     pub problem: String,
+    /// Zeros stand where a record or a page should start, as they do after the end of the WAL.
+    pub blank: bool,
 }
 
 impl InvalidWal {
     #[cold]
     pub fn new(lsn: Lsn, problem: impl ToString) -> Self {
         let problem = problem.to_string();
-        Self { lsn, problem }
+        Self {
+            lsn,
+            problem,
+            blank: false,
+        }
+    }
+
+    fn blank(lsn: Lsn) -> Self {
+        Self {
+            blank: true,
+            ..Self::new(lsn, "nothing is written there")
+        }
     }
 }
 

@@ -147,6 +147,9 @@ impl Reader {
         if self.page_header.len() < size {
             return Ok(());
         }
+        if self.page_header.iter().all(|&byte| byte == 0) {
+            return Err(InvalidWal::blank(page));
+        }
         let (_, header) = page_header(&self.page_header)
             .map_err(|_| InvalidWal::new(page, "a page header is cut short"))?;
         self.page_header.clear();
@@ -183,6 +186,7 @@ impl Reader {
 #[inline]
 fn record_size(lsn: Lsn, bytes: &[u8]) -> Result<Option<usize>, InvalidWal> {
     match bytes.first_chunk().map(|b| u32::from_le_bytes(*b) as usize) {
+        Some(0) => Err(InvalidWal::blank(lsn)),
         Some(size) if !(RECORD_HEADER..=MAX_RECORD).contains(&size) => Err(InvalidWal::new(
             lsn,
             format_args!("{size} is not the size of a record"),

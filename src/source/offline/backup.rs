@@ -1,0 +1,259 @@
+//! A plain base backup as the seed, and its archive as the WAL.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::{BATCH, Replay, StoredWal};
+use crate::catalog::{Seed, Shortfall};
+use crate::decode::State;
+use crate::store::disk::{self, At};
+use crate::store::{Archive, History};
+use crate::wal::{
+    Action, Cluster, ControlFile, InvalidWal, Lsn, Major, Reader, SegmentSize, Timeline, Xid,
+};
+
+pub fn open(dir: &Path, archive: &Path) -> Result<Replay> {
+    let backup = Backup::open(dir, archive)?;
+    let mut seed = Seed::new(
+        backup.cluster.major,
+        backup.control.catalog_version,
+        backup.start,
+        backup.oldest_prepared(),
+    );
+    let mut wanted = Vec::new();
+    loop {
+        wanted.extend(seed.wanted());
+        if wanted.is_empty() {
+            match backup.replay(&seed)? {
+                Ok(state) => {
+                    let wal = backup.wal(state.position())?;
+                    return Ok(Replay {
+                        state,
+                        end: wal.end,
+                        wal: Box::new(wal),
+                    });
+                }
+                Err(Shortfall::Files(paths)) => wanted = paths,
+                Err(reason) => bail!(
+                    "the catalog in {} cannot be read: {reason}; use another backup",
+                    dir.display()
+                ),
+            }
+        }
+        for path in wanted.drain(..) {
+            let content = read_if_there(&dir.join(&path))?;
+            seed.add(path, content);
+        }
+    }
+}
+
+struct Backup {
+    dir: PathBuf,
+    /// The archive, and the backup's own `pg_wal`.
+    wal_dirs: Vec<PathBuf>,
+    cluster: Cluster,
+    control: ControlFile,
+    history: History,
+    start: Lsn,
+    /// A standby writes no record of a backup's end, which is then in the control file.
+    of_standby: bool,
+}
+
+impl Backup {
+    fn open(dir: &Path, archive: &Path) -> Result<Self> {
+        let read = |name: &str| {
+            let path = dir.join(name);
+            let advice = "--backup takes what pg_basebackup --format=plain wrote, before any server has started in it";
+            fs::read(&path)
+                .at("read", &path)
+                .map_err(|error| anyhow!("{error}; {advice}"))
+        };
+        let major = Major(
+            String::from_utf8_lossy(&read("PG_VERSION")?)
+                .trim()
+                .parse()
+                .context("PG_VERSION holds no major version")?,
+        );
+        ensure!(
+            major.page_magic().is_some(),
+            "this waltee decodes PostgreSQL 14 to 18, and not {major}"
+        );
+        let control = ControlFile::parse(&read("global/pg_control")?)
+            .context("global/pg_control is cut short")?;
+        ensure!(
+            control.logical,
+            "{} is of a server whose wal_level is below logical, so its WAL cannot be decoded",
+            dir.display()
+        );
+
+        let label = String::from_utf8_lossy(&read("backup_label")?).into_owned();
+        let field = |name: &str| {
+            label
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.split(' ').next())
+        };
+        ensure!(
+            field("INCREMENTAL FROM LSN: ").is_none(),
+            "{} is an incremental backup; run pg_combinebackup first",
+            dir.display()
+        );
+        let start = field("START WAL LOCATION: ").and_then(|lsn| lsn.parse().ok());
+        let timeline = field("START TIMELINE: ")
+            .and_then(|number| number.parse().ok())
+            .map(Timeline);
+        let (start, timeline) = start
+            .zip(timeline)
+            .context("backup_label does not say where the backup starts")?;
+
+        let wal_dirs: Vec<_> = [archive.to_owned()]
+            .into_iter()
+            .chain(Some(dir.join("pg_wal")).filter(|it| it.is_dir()))
+            .collect();
+        disk::list(archive)?;
+        Ok(Self {
+            dir: dir.to_owned(),
+            cluster: Cluster {
+                system_id: control.system_id,
+                major,
+                segment_size: SegmentSize::try_from(u64::from(control.segment_size))
+                    .context("global/pg_control is damaged")?,
+            },
+            control,
+            history: newest_history(archive, timeline, start)?,
+            wal_dirs,
+            start,
+            of_standby: field("BACKUP FROM: ") == Some("standby"),
+        })
+    }
+
+    fn oldest_prepared(&self) -> Option<Xid> {
+        let names = disk::list(&self.dir.join("pg_twophase")).unwrap_or_default();
+        let xids = names
+            .iter()
+            .filter_map(|name| Some(Xid(u64::from_str_radix(name, 16).ok()? as u32)));
+        xids.reduce(|a, b| if b.precedes(a) { b } else { a })
+    }
+
+    fn wal(&self, from: Lsn) -> Result<ArchivedWal> {
+        let archive = Archive::new(
+            self.wal_dirs.clone(),
+            self.cluster,
+            self.history.clone(),
+            from,
+        );
+        Ok(ArchivedWal {
+            end: archive.end()?,
+            archive,
+            dir: self.wal_dirs[0].clone(),
+            segment_size: self.cluster.segment_size,
+        })
+    }
+
+    /// Replays to the backup's end, or beyond it to the first point at which the seed can end.
+    fn replay(&self, seed: &Seed) -> Result<Result<State, Shortfall>> {
+        let (mut redo, mut wal) = (seed.redo(), self.wal(self.start)?);
+        let mut reader = Reader::at_record(self.cluster, self.start);
+        let (mut buffer, mut complete) = (vec![0; BATCH], false);
+        loop {
+            let read = wal.read(&mut buffer)?;
+            let mut input = &buffer[..read];
+            while let Some(record) = reader
+                .next(&mut input)
+                .map_err(|invalid| wal.damaged(&invalid))?
+            {
+                let action = redo.apply(&record)?;
+                let completes = match action {
+                    Action::BackupEnd(start) => start == self.start,
+                    _ => self.of_standby && !complete && record.end >= self.control.consistent_from,
+                };
+                complete |= completes;
+                if completes || complete && matches!(action, Action::End(_) | Action::Checkpoint(_))
+                {
+                    match redo.finish() {
+                        Err(Shortfall::Unsettled(_)) => {}
+                        outcome => {
+                            return Ok(outcome
+                                .map(|seeded| State::seeded(self.cluster, record.end, seeded)));
+                        }
+                    }
+                }
+            }
+            if read == 0 {
+                bail!(wal.missing("the backup is not consistent without it"));
+            }
+        }
+    }
+}
+
+/// The newest timeline in the archive that descends from the backup, as recovery would choose.
+fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<History> {
+    for name in disk::list(archive)?.iter().rev() {
+        let number = name
+            .strip_suffix(".history")
+            .and_then(|hex| u32::from_str_radix(hex, 16).ok());
+        if let Some(number) = number {
+            let path = archive.join(name);
+            let history = History::parse(Timeline(number), &fs::read(&path).at("read", &path)?);
+            let history = history.with_context(|| format!("{} is damaged", path.display()))?;
+            if history.contains(timeline) && history.timeline_at(start) == timeline {
+                return Ok(history);
+            }
+        }
+    }
+    Ok(History::root(timeline))
+}
+
+fn read_if_there(path: &Path) -> disk::Result<Option<Vec<u8>>> {
+    match fs::read(path).at("read", path) {
+        Err(error) if error.is_missing() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+struct ArchivedWal {
+    archive: Archive,
+    dir: PathBuf,
+    segment_size: SegmentSize,
+    end: Lsn,
+}
+
+impl ArchivedWal {
+    fn missing(&self, consequence: &str) -> anyhow::Error {
+        let name = self.archive.segment_name(self.archive.position());
+        anyhow!(
+            "segment {name} is missing from {}, or cut short, and {consequence}; restore it there, uncompressed",
+            self.dir.display()
+        )
+    }
+
+    fn damaged(&self, invalid: &InvalidWal) -> anyhow::Error {
+        let (name, offset) = (
+            self.archive.segment_name(invalid.lsn),
+            self.segment_size.offset(invalid.lsn),
+        );
+        anyhow!(
+            "segment {name} is damaged at offset {offset}: {invalid}; restore another copy of it"
+        )
+    }
+}
+
+impl StoredWal for ArchivedWal {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let read = self.archive.read(buffer)?;
+        let in_last_segment = self.archive.position() + self.segment_size.bytes() > self.end;
+        ensure!(
+            read > 0 || in_last_segment,
+            self.missing("later ones are there")
+        );
+        Ok(read)
+    }
+
+    /// `pg_receivewal` fills the segment that it is writing with zeros.
+    fn judge(&self, invalid: InvalidWal) -> Result<()> {
+        let in_last_segment = invalid.lsn + self.segment_size.bytes() >= self.end;
+        ensure!(invalid.blank && in_last_segment, self.damaged(&invalid));
+        Ok(())
+    }
+}

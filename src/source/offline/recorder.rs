@@ -1,0 +1,97 @@
+//! Making a recording from a running primary.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use super::recording;
+use crate::source::seeding::{self, Sown};
+use crate::store::{Spool, SpoolWriter, disk};
+use crate::upstream::{Conninfo, Feedback, Preflight, Primary, Receiver, Tenure};
+use crate::wal::Lsn;
+
+/// Records into `dir` until `enough`, and then up to the primary's position of that moment. The
+/// slot on the primary is temporary, so nothing stays behind there however this ends.
+pub async fn record(conninfo: Conninfo, dir: &Path, enough: CancellationToken) -> Result<()> {
+    if let Some(name) = disk::list(dir).unwrap_or_default().first() {
+        bail!(
+            "{} already holds \"{name}\"; choose a new or empty directory",
+            dir.display()
+        );
+    }
+    let slot = format!("waltee_record_{:08x}", getrandom::u32()?);
+    let mut preflight = Preflight::run(&conninfo, &slot).await?;
+    let profile = preflight.session.profile.clone();
+    let major = profile.cluster.major;
+    ensure!(
+        major.page_magic().is_some(),
+        "this waltee decodes PostgreSQL 14 to 18, and not {major}"
+    );
+
+    disk::create_dir(dir)?;
+    let scratch = tempfile::tempdir_in(dir)?;
+    let start = preflight.reserve(Tenure::Temporary).await?;
+    let spool = Spool::create(
+        scratch.path(),
+        profile.cluster,
+        &preflight.session.history,
+        start,
+    )?;
+    let primary = Primary::new(conninfo, spool.clone(), profile);
+    let stop = CancellationToken::new();
+    let writer = SpoolWriter::start(&spool, stop.clone())?;
+    let (_no_standby, feedback) = watch::channel(Feedback::default());
+    let receiver = Receiver::new(
+        primary.clone(),
+        slot,
+        writer,
+        feedback,
+        Some(preflight.session),
+    )
+    .with_tenure(Tenure::Temporary);
+    let receiving = async {
+        let _ends_the_recording = stop.drop_guard_ref();
+        tokio::spawn(receiver.run(stop.clone())).await?
+    };
+    let recording = async {
+        let _ends_receiving = stop.drop_guard_ref();
+        stop.run_until_cancelled(wait(&primary, &spool, &enough))
+            .await
+    };
+    let (received, recorded) = tokio::join!(receiving, recording);
+    received?;
+    let (sown, end) = recorded.context("the connection to the primary ended")??;
+    block_in_place(|| recording::save(dir, &sown.seed, sown.state.position(), &spool, end))?;
+    info!(
+        "recorded up to {end}; print it with: waltee replay {}",
+        dir.display()
+    );
+    Ok(())
+}
+
+/// The seed, and the position at which the recording ends.
+async fn wait(primary: &Primary, spool: &Spool, enough: &CancellationToken) -> Result<(Sown, Lsn)> {
+    let sown = enough
+        .run_until_cancelled(seeding::seed(primary, None, spool))
+        .await;
+    let sown = sown.context("stopped before the catalog was read, so nothing is recorded")??;
+    let start = sown.state.position();
+    match sown.state.awaited() {
+        Some(xid) => {
+            info!("recording from {start}, or once transaction {xid} has ended; Ctrl-C ends it")
+        }
+        None => info!("recording from {start}; Ctrl-C ends it"),
+    }
+    enough.cancelled().await;
+    let end = primary.position().await.unwrap_or(spool.head().flushed);
+    let mut head = spool.watch();
+    let timeline = head.wait_for(|head| head.flushed >= end).await?.timeline;
+    if let Some(fork) = spool.fork_from(sown.timeline).filter(|&fork| fork < start) {
+        bail!("timeline {timeline} forked at {fork}, before the catalog was read; record again");
+    }
+    Ok((sown, end))
+}
