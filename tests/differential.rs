@@ -119,6 +119,9 @@ fn databases_are_created_renamed_moved_and_dropped_while_streaming() {
     for major in majors() {
         let primary = Cluster::builder().major(major).start();
         let waltee = Waltee::start(&primary);
+        // A database may be younger than a waltee that is still starting.
+        primary.sql("CREATE DATABASE model TEMPLATE template0");
+        waltee.login().database("model").logical().connect();
         let mut bystander = Twins::new(&primary, &waltee, Format::test_decoding());
         let vault = primary.directory("vault").display().to_string();
         primary.sql(&format!("CREATE TABLESPACE vault LOCATION '{vault}'"));
@@ -137,7 +140,6 @@ fn databases_are_created_renamed_moved_and_dropped_while_streaming() {
             twins.drop_slots();
         };
 
-        primary.sql("CREATE DATABASE model TEMPLATE template0");
         sql_in(
             "model",
             "CREATE TYPE stage AS ENUM ('filed');

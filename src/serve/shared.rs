@@ -46,7 +46,9 @@ impl Shared {
 
     /// Gives the decoder up to `patience` to reach `position`.
     pub(super) async fn catch_up(&self, position: Lsn, patience: Duration) {
-        let there = |head: &LogHead| head.decoded >= position || head.status != LogStatus::Running;
+        let there = |head: &LogHead| {
+            head.decoded >= position || matches!(head.status, LogStatus::Stopped(_))
+        };
         let _ = timeout(patience, self.log.head().wait_for(there)).await;
     }
 

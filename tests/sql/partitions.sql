@@ -22,8 +22,11 @@ CALL exercise();
 ALTER TABLE cases ADD fee int DEFAULT 5;
 INSERT INTO cases VALUES (2031, 4, 'civil');
 ALTER TABLE cases DETACH PARTITION cases_2031;
-INSERT INTO cases_2031 VALUES ('detached', 5, 2031);
 ALTER TABLE cases DETACH PARTITION cases_2030 CONCURRENTLY;
+-- PostgreSQL 14 goes on publishing a detached partition as its old root until a publication changes.
+SELECT 'ALTER PUBLICATION everything SET (publish_via_partition_root = true)'
+WHERE current_setting('server_version_num')::int < 150000 \gexec
+INSERT INTO cases_2031 VALUES ('detached', 5, 2031);
 INSERT INTO cases_2030 VALUES (2030, 6, 'detached concurrently');
 ALTER PUBLICATION everything SET (publish_via_partition_root = false);
 
