@@ -94,17 +94,20 @@ fn a_catalog_seeded_amid_random_work_is_exact() {
     let mut workload = Interleaving::new(&primary, rng());
     let slots = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots";
     for _round in 0..scaled(3) {
-        let (waltee, mut twins) = std::thread::scope(|scope| {
+        let waltee = std::thread::scope(|scope| {
             let starting = scope.spawn(|| {
                 let waltee = Waltee::start(&primary);
-                let twins = Twins::new(&primary, &waltee, Format::test_decoding());
-                (waltee, twins)
+                Format::test_decoding().create_slot(&waltee, "once_seeded");
+                waltee
             });
             while !starting.is_finished() {
                 workload.step();
             }
             starting.join().unwrap()
         });
+        // A native slot that is created amid DDL can miss some of it, and is then no oracle.
+        workload.finish();
+        let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
         workload.run(400);
         twins.assert_same();
 

@@ -90,15 +90,15 @@ impl Core {
             );
             return log.gap(record.lsn, record.end, reason);
         }
-        let Some(open) = transactions.get(ending.xid) else {
+        let Some(open) = transactions.get(ending.xid).filter(|open| open.wrote) else {
             return Ok(());
         };
         let outcome = match (ending.verdict, &open.prepared) {
             (Verdict::Prepare, _) => Outcome::Prepare(prepared(ending, record)),
             (Verdict::Commit, Some(prepared)) => Outcome::CommitPrepared(prepared.clone()),
             (Verdict::Abort, Some(prepared)) => Outcome::RollbackPrepared(prepared.clone()),
-            (Verdict::Commit, None) if open.wrote => Outcome::Commit,
-            _ => return Ok(()),
+            (Verdict::Commit, None) => Outcome::Commit,
+            (Verdict::Abort, None) => return Ok(()),
         };
         // A process that is connected to no database writes no rows.
         let Some(database) = self.plans.database(ending.database, catalog, counter) else {
