@@ -25,6 +25,7 @@ mod row_filters;
 mod slots;
 mod spool;
 mod test_decoding;
+mod types;
 mod unknown_types;
 mod upstream;
 mod wal2json;
