@@ -90,13 +90,13 @@ fn every_character_of_every_encoding_reaches_a_client_as_native_sends_it() {
 #[test]
 fn names_and_values_of_a_database_in_another_encoding() {
     for major in majors() {
-        let primary = Cluster::builder().major(major).start();
-        let waltee = Waltee::start(&primary);
         for (name, encoding, word) in [
             ("west", "WIN1252", "dépôt€"),
             ("east", "EUC_JP", "裁判ｼｮ丂"),
         ] {
+            let primary = Cluster::builder().major(major).start();
             let mut client = database(&primary, name, encoding);
+            let waltee = Waltee::start(&primary);
             let formats = [
                 pgoutput(name, "UTF8").option("messages", "on"),
                 pgoutput(name, encoding),

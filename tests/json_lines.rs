@@ -134,7 +134,7 @@ fn schema_events_come_in_order_among_the_changes() {
                 {"op": "column_added", "table": "docket", "column": column("fee", "integer", true), "existing_value": "5"},
                 {"op": "column_dropped", "table": "docket", "column": {"name": "f2"}},
                 {"op": "column_retyped", "table": "docket", "column": column("fee", "numeric(8,2)", true), "was": column("fee", "integer", true)},
-                {"op": "table_rewritten", "table": "docket"},
+                {"op": "table_rewritten", "table": "docket", "recomputed": true},
             ]),
         );
         reader.expect(

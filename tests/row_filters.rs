@@ -15,7 +15,7 @@ const FAMILIES: &[(&[&str], &[&str])] = &[
         &["-Infinity", "-0", "0", "0.1", "1e30", "NaN"],
     ),
     (&["text COLLATE \"C\"", "name"], &["", "B", "a", "a ", "é"]),
-    (&["char(3) COLLATE \"C\""], &["", "a", "a\t", "a b"]),
+    (&["bpchar COLLATE \"C\""], &["", "a", "a ", "a\t", "a b"]),
     (&["bytea"], &["", "\\x00", "\\x0aff", "\\xa0"]),
     (
         &["uuid"],
@@ -207,7 +207,7 @@ fn any_other_filter_is_refused_by_name() {
         ("coalesce(n, 1) = 1", "COALESCE"),
         ("CASE WHEN n = 1 THEN true END", "CASE"),
         ("term > '1 day'", "regoperator"),
-        ("twice = 2", "virtual generated column \"twice\""),
+        ("twice = 2", "514::regoperator"),
         ("title COLLATE unicode < 'a'", "not bytewise"),
     ];
     for (index, (filter, _)) in filters.iter().enumerate() {

@@ -182,7 +182,12 @@ impl Plugin for TestDecoding {
         if matches!(event.change, Change::Schema(_)) {
             return Ok(());
         }
-        if self.begin_pending && txn.outcome != Outcome::Message {
+        // Before 17, a message does not count against a transaction's being empty.
+        let counts = match event.change {
+            Change::Message { .. } => txn.outcome != Outcome::Message && self.major >= Major::V17,
+            _ => true,
+        };
+        if self.begin_pending && counts {
             self.write_begin(txn, Lsn::ZERO, sink)?;
         }
         sink.message(event.lsn, |out| self.write_change(txn, event, out))

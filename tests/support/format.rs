@@ -199,8 +199,10 @@ impl Units {
                 // A lone message may be a change, whose LSN says nothing of its commit.
                 if let Some(unit) = unit.as_ref().filter(|unit| unit.messages.len() > 1) {
                     let (reached, last) = (self.reached, unit.messages.last());
+                    // A prepare from before the slot was two-phase comes late, with its own LSN.
+                    let is_prepare = last.is_some_and(|last| last.data[0] == b'P');
                     assert!(
-                        unit.end > reached,
+                        unit.end > reached || is_prepare,
                         "a keepalive for {reached} passed {last:?}"
                     );
                 }
