@@ -152,7 +152,7 @@ fn replay() -> Command {
 
 /// What `pg_recvlogical` would print from the slot `native`.
 fn native_output(primary: &Cluster) -> String {
-    let units = format()
+    let units = (format().parameter("search_path", ""))
         .read(primary, "native", Lsn(0))
         .until(primary.flush());
     let messages = units.iter().flat_map(|unit| &unit.messages);

@@ -48,6 +48,16 @@ RELEASE s;
 UPDATE docket SET document = 'updated' WHERE id = 1;
 COMMIT;
 
+-- The savepoint that is rolled back has written nothing itself.
+BEGIN;
+INSERT INTO docket VALUES (10, 'kept');
+SAVEPOINT silent;
+SAVEPOINT busy;
+INSERT INTO docket VALUES (11, 'undone');
+RELEASE busy;
+ROLLBACK TO silent;
+COMMIT;
+
 -- More subtransactions than a backend caches, every third of them failing.
 DO $$
 BEGIN
