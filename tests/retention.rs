@@ -132,6 +132,26 @@ fn a_standby_keeps_its_place_beyond_the_cap_and_across_a_restart() {
 }
 
 #[test]
+fn a_failed_decoder_neither_stops_the_relay_nor_fills_the_disk() {
+    let primary = Cluster::with_small_segments().start();
+    let mut waltee = Waltee::builder(&primary).set("max_size", "8MB").start();
+    let start = waltee.logical().create_slot("reader", "test_decoding");
+    waltee.stop();
+    for file in fs::read_dir(waltee.source_dir().join("checkpoints")).unwrap() {
+        fs::write(file.unwrap().path(), "damaged").unwrap();
+    }
+    waltee.start_again();
+    waltee.wait_for_log("decoding has stopped");
+
+    let standby = primary.standby(&waltee);
+    primary.write_filings(12);
+    standby.catch_up_with(&primary);
+    assert_eq!(standby.filings(), primary.filings());
+    waltee.wait_for_log("the failed decoder needs");
+    wait_until("the spool to be trimmed", || spool_start(&waltee) > start);
+}
+
+#[test]
 fn a_full_disk_is_still_trimmed() {
     let primary = Cluster::with_small_segments().start();
     let (waltee, disk) = Disk::start(Waltee::builder(&primary).set("keep_history", "0"));

@@ -151,9 +151,9 @@ impl Retention {
     fn judge_standby(&mut self, standby: &Listed, holds: Lsn, needed: Floors) {
         let (name, held) = (&standby.name, self.spool.size_from(holds));
         let segment = self.spool.cluster().segment_size.bytes();
-        let to_blame = holds == needed.spool && held > 2 * segment;
+        let to_blame = |cap| held > u64::max(cap / 2, 2 * segment);
         match self.max_size {
-            Some(cap) if to_blame && self.size(needed) > cap => {
+            Some(cap) if to_blame(cap) && self.size(needed) > cap => {
                 if self.warnings.about(Subject::Slot(name.clone())).is_due() {
                     error!(
                         "over max_size: slot \"{name}\" holds {} of WAL, and a standby never loses its place; start it, or run: waltee slot drop {name}",
