@@ -48,8 +48,12 @@ impl Role {
 }
 
 impl Conninfo {
-    /// Runs `log_in` on each host in turn, until it succeeds on one of the wanted kind.
-    pub(super) async fn connect<T, F>(&self, log_in: impl Fn(Channel) -> F) -> Result<T>
+    /// Runs `log_in` on each host in turn, until it succeeds on one of the wanted kind that `suits`.
+    pub(super) async fn connect<T, F>(
+        &self,
+        log_in: impl Fn(Channel) -> F,
+        suits: impl Fn(&T) -> Result<()>,
+    ) -> Result<T>
     where
         F: Future<Output = Result<(T, Role)>>,
     {
@@ -63,7 +67,10 @@ impl Conninfo {
             for server in &self.servers {
                 let attempt = timeout(self.connect_timeout, self.connect_to(server, &log_in));
                 let failure = match attempt.await {
-                    Ok(Ok((session, role))) if role.satisfies(target) => return Ok(session),
+                    Ok(Ok((session, role))) if role.satisfies(target) => match suits(&session) {
+                        Ok(()) => return Ok(session),
+                        Err(error) => error,
+                    },
                     Ok(Ok(_)) => anyhow!("it does not fit target_session_attrs={target}"),
                     Ok(Err(error)) => error,
                     Err(_) => anyhow!(

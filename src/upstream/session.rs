@@ -56,12 +56,8 @@ impl Session {
         conninfo: &Conninfo,
         suits: impl Fn(&Self) -> Result<()> + Sync,
     ) -> Result<Self> {
-        let attempt = |channel| async {
-            let (session, role) = Self::identify(conninfo, channel).await?;
-            suits(&session)?;
-            Ok((session, role))
-        };
-        conninfo.connect(attempt).await
+        let identify = |channel| Self::identify(conninfo, channel);
+        conninfo.connect(identify, suits).await
     }
 
     async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, Role)> {

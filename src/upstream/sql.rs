@@ -19,7 +19,8 @@ impl Conninfo {
     /// Connects to `database`, or to the configured one. Dropping the client disconnects.
     pub async fn sql(&self, database: Option<&str>) -> Result<Client> {
         let database = database.unwrap_or(self.database());
-        self.connect(|channel| self.log_in(channel, database)).await
+        self.connect(|channel| self.log_in(channel, database), |_| Ok(()))
+            .await
     }
 
     async fn log_in(&self, channel: Channel, database: &str) -> Result<(Client, Role)> {
