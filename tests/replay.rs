@@ -56,7 +56,9 @@ fn replay_prints_json_lines_by_default() {
 #[test]
 fn a_damaged_recording_is_refused_by_file() {
     let original = fixture(NEWEST).join("recording");
-    for file in files_under(&original) {
+    let files = files_under(&original);
+    assert!(!files.is_empty());
+    for file in files {
         let copy = scratch();
         let recording = copy.path().join("recording");
         copy_tree(&original, &recording, &|_| {});
@@ -172,7 +174,7 @@ fn assert_replays(fixture: &Path) {
 fn assert_same_lines(native: &str, waltee: &str) {
     assert!(native.contains("TRUNCATE"), "the workload did not finish");
     for (theirs, ours) in native.lines().zip(waltee.lines()) {
-        assert_eq!(ours, theirs);
+        assert!(ours == theirs, "\nnative: {theirs}\nwaltee: {ours}");
     }
     assert_eq!(waltee.len(), native.len(), "one output ends early");
 }
