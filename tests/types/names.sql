@@ -34,3 +34,19 @@ CALL keep('aclitem', '=/clerk', '=r/clerk', '"Deputy"=a*r*w*d*D*x*t*X*U*C*T*c*/"
     '"the ""§"" role"=Ur*/"the ""§"" role"', CASE WHEN since(15) THEN 'clerk=sA*/clerk' END,
     CASE WHEN since(17) THEN 'clerk=m*/clerk' END);
 INSERT INTO of_aclitem (value) VALUES (makeaclitem(4000000000, 4000000001, 'SELECT', false));
+
+-- A name is that of the moment, also within a transaction, and a dropped object has none.
+CREATE TABLE mentions (relation regclass, function regproc, type regtype, role regrole, privilege aclitem);
+INSERT INTO mentions VALUES ('"Branch 2"."order"', '"Branch 2".fee', 'ruling[]', 'clerk', 'clerk=r/clerk');
+BEGIN;
+ALTER SCHEMA "Branch 2" RENAME TO appeals;
+ALTER ROLE clerk RENAME TO "court clerk";
+UPDATE mentions SET role = role;
+CREATE FUNCTION appeals.fee() RETURNS int RETURN 2;
+ALTER TYPE ruling SET SCHEMA appeals;
+UPDATE mentions SET role = role;
+COMMIT;
+DROP TABLE appeals."order";
+DROP FUNCTION appeals.fee(int, text[]);
+DROP ROLE "court clerk";
+UPDATE mentions SET role = role;
