@@ -136,8 +136,8 @@ impl Sender<'_> {
             if self.link.sent() >= end {
                 self.link.end();
             }
-            if self.link.has_room() && self.link.sent() < head.written {
-                self.send(head.written.min(end)).await?;
+            if self.link.has_room() && self.link.sent() < head.relayed {
+                self.send(head.relayed.min(end)).await?;
                 self.credit();
             }
             let idle = self.link.has_room();

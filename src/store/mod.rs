@@ -20,5 +20,6 @@ pub use log::{
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
 pub use spill::{Spill, Spilled};
 pub use spool::{
-    Backfill, Follow, Head, History, ReadError, Spool, SpoolReader, SpoolWriter, Switch,
+    Backfill, Follow, Head, History, Progress, ReadError, SnapshotTaker, Spool, SpoolReader,
+    SpoolWriter, Switch,
 };

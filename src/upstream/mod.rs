@@ -14,6 +14,7 @@ mod probe;
 mod receiver;
 mod session;
 mod sql;
+mod standby;
 mod stream;
 mod tls;
 

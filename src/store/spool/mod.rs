@@ -9,6 +9,7 @@ mod backfill;
 mod history;
 mod reader;
 mod recovery;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -27,6 +28,7 @@ use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
 pub use backfill::Backfill;
 pub use history::{History, Switch};
 pub use reader::{Follow, ReadError, SpoolReader};
+pub use snapshot::{Progress, SnapshotTaker};
 pub use writer::SpoolWriter;
 
 const PARTIAL: &str = ".partial";
@@ -48,8 +50,10 @@ struct Manifest {
 pub struct Head {
     /// The primary's timeline. The positions lie in its history, perhaps still on an ancestor.
     pub timeline: Timeline,
-    /// What can be read. Standbys follow this: the primary has synced it already.
+    /// What can be read. The primary has synced it already.
     pub written: Lsn,
+    /// What standbys may be sent: `written`, or less during [`Spool::exact_snapshot`].
+    pub relayed: Lsn,
     /// What survives a power cut.
     pub flushed: Lsn,
     /// What may be acknowledged and emitted: `flushed`, or less if [`Spool::hold`] is in force.
@@ -75,6 +79,7 @@ struct State {
     head: Head,
     start: Lsn,
     hold: Lsn,
+    pauses: Vec<Lsn>,
     /// The history of `head.timeline`.
     history: History,
     known: BTreeMap<Timeline, History>,
@@ -232,6 +237,7 @@ impl Spool {
         let before = state.head;
         change(&mut state);
         state.head.settled = state.head.flushed.min(state.hold);
+        state.head.relayed = (state.pauses.iter().copied()).fold(state.head.written, Lsn::min);
         if state.head != before {
             self.0.head.send_replace(state.head);
         }

@@ -164,6 +164,7 @@ impl Spool {
         let head = Head {
             timeline: history.timeline(),
             written: Lsn::ZERO,
+            relayed: Lsn::ZERO,
             flushed: Lsn::ZERO,
             settled: Lsn::ZERO,
         };
@@ -171,6 +172,7 @@ impl Spool {
             head,
             start: Lsn::ZERO,
             hold: Lsn::MAX,
+            pauses: Vec::new(),
             history,
             known,
         };
