@@ -146,7 +146,12 @@ async fn visit(
         if let (Some(connection), Failure::Error(error) | Failure::Fatal(error)) =
             (connection, failure)
         {
-            let _ = timeout(GRACE, part(connection, &error)).await;
+            let grace = if stop.is_cancelled() {
+                GRACE / 10
+            } else {
+                GRACE
+            };
+            let _ = timeout(grace, part(connection, &error)).await;
         }
     }
 }

@@ -16,6 +16,8 @@ use crate::wire::{Command, Connection, Mode, ProtocolError, SqlError, SqlState, 
 
 /// The longest message from a client that has logged in.
 const MESSAGE_LIMIT: usize = 1 << 20;
+/// The results of one query are held in memory until it ends.
+const MAX_STATEMENTS: usize = 1000;
 
 pub struct Session {
     pub connection: Connection,
@@ -148,6 +150,10 @@ impl Session {
             Some(statements) if statements.is_empty() => {
                 backend::empty_query_response(self.connection.outbox.buffer());
                 Ok(())
+            }
+            Some(statements) if statements.len() > MAX_STATEMENTS => {
+                let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
+                Err(Failure::error(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
             }
             Some(statements) => statements.into_iter().try_for_each(|it| self.statement(it)),
             None => Err(Failure::error(
