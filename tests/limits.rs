@@ -77,7 +77,7 @@ fn a_session_is_held_to_its_limits() {
     let settings: String = (0..200).map(|n| format!("SET custom.s{n} = 1;")).collect();
     assert_eq!(client.error(&settings).code, "54000");
 
-    assert_eq!(client.error(&"SHOW TimeZone;".repeat(1001)).code, "54000");
+    assert_eq!(client.error(&"show TimeZone;".repeat(1001)).code, "54000");
 
     let create = |n| format!("CREATE_REPLICATION_SLOT s{n} TEMPORARY PHYSICAL");
     (0..1000).for_each(|n| drop(client.sql(&create(n))));

@@ -129,7 +129,6 @@ fn commands_are_answered_as_postgresql_answers_them() {
             "CREATE_REPLICATION_SLOT \"../a\" PHYSICAL",
             "CREATE_REPLICATION_SLOT \"A\" PHYSICAL",
             "CREATE_REPLICATION_SLOT b PHYSICAL RESERVE_WAL RESERVE_WAL",
-            "CREATE_REPLICATION_SLOT b LOGICAL no_such_plugin NOEXPORT_SNAPSHOT",
             "CREATE_REPLICATION_SLOT b",
             "START_REPLICATION SLOT a LOGICAL 0/0",
             "START_REPLICATION SLOT b LOGICAL 0/0",
@@ -199,6 +198,9 @@ fn what_cannot_be_honoured_is_said_and_the_session_goes_on() {
         client.send(tag, body).unwrap();
     }
     assert_eq!(client.results().unwrap_err().code, "0A000");
+
+    let unknown = client.error("CREATE_REPLICATION_SLOT a LOGICAL decoderbufs");
+    assert!(unknown.message.contains("use one of pgoutput"), "{unknown}");
 
     let created = client.sql("CREATE_REPLICATION_SLOT a LOGICAL pgoutput");
     assert_eq!(created.get("snapshot_name"), None);
@@ -342,7 +344,7 @@ fn an_operator_lists_and_drops_slots_whether_or_not_waltee_runs() {
 #[test]
 fn a_failover_that_loses_transactions_stops_only_the_slots_that_were_sent_them() {
     let (mut primary, mut waltee) = court(Cluster::start());
-    primary.sql("CREATE TABLE quiet (n int); CREATE PUBLICATION quiet FOR TABLE quiet");
+    primary.sql("CREATE TABLE quiet (id int); CREATE PUBLICATION quiet FOR TABLE quiet");
     let (everything, quiet) = (Format::test_decoding(), Format::pgoutput("quiet"));
     everything.create_slot(&waltee, "witness");
     everything.create_slot(&waltee, "absent");
@@ -390,4 +392,61 @@ fn a_failover_that_loses_transactions_stops_only_the_slots_that_were_sent_them()
         .read(&waltee, "witness", old_end)
         .until(standby.flush());
     assert_eq!(filings(&text(&units)), [2]);
+}
+
+#[test]
+fn open_streams_go_through_a_failover_unless_they_were_sent_an_orphan() {
+    let (mut primary, mut waltee) = court(Cluster::start());
+    primary.sql("CREATE TABLE quiet (id int); CREATE PUBLICATION quiet FOR TABLE quiet");
+    let mut standby = primary.standby(&waltee);
+    let ports = format!("{},{}", primary.port(), standby.port());
+    waltee.set(
+        "primary",
+        format!("host=127.0.0.1,127.0.0.1 port={ports} user=postgres"),
+    );
+    waltee.restart();
+    let (everything, quiet) = (Format::test_decoding(), Format::pgoutput("quiet"));
+    everything.create_slot(&waltee, "witness");
+    quiet.create_slot(&waltee, "bystander");
+    standby.catch_up_with(&primary);
+    standby.stop();
+
+    primary.sql("INSERT INTO filing SELECT generate_series(1000, 2000)");
+    let old_end = primary.flush();
+    let mut witness = everything.read(&waltee, "witness", Lsn(0));
+    let mut bystander = quiet.read(&waltee, "bystander", Lsn(0));
+    witness.until(old_end);
+    bystander.until(old_end);
+    bystander.stream.confirm(old_end);
+    primary.crash();
+    standby.write_file("postgresql.auto.conf", "");
+    standby.start_again();
+    standby.promote();
+    standby.sql("INSERT INTO quiet VALUES (1)");
+
+    let refusal = witness.stream.error();
+    assert!(
+        refusal.message.contains("waltee slot resume witness"),
+        "{refusal}"
+    );
+    let commit = loop {
+        if let (lsn, data) = bystander.stream.data()
+            && data.starts_with(b"C")
+        {
+            break lsn;
+        }
+    };
+    assert!(commit < old_end);
+
+    // It goes on reporting its old position, which must not pass for having the new commit.
+    standby.sql("INSERT INTO filing SELECT generate_series(1, 5000)");
+    bystander.until(standby.flush());
+    bystander.finish(old_end);
+    assert_eq!(
+        quiet
+            .read(&waltee, "bystander", old_end)
+            .until(standby.flush())
+            .len(),
+        1
+    );
 }

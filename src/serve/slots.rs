@@ -118,7 +118,7 @@ impl Session {
             return Err(Failure::error(SqlState::UNDEFINED_FILE, message));
         }
         if options.snapshot == Some(true) {
-            let message = "waltee cannot give a snapshot for an initial copy; create the slot with SNAPSHOT 'nothing', or the subscription with copy_data = false";
+            let message = "waltee cannot give a snapshot for an initial copy; create the slot with SNAPSHOT 'nothing'";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
         let head = self.readable_log().await?;
