@@ -24,4 +24,7 @@ mod upstream;
 mod cli;
 mod source;
 
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
+
 pub use cli::main;

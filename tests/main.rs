@@ -7,6 +7,7 @@ mod support;
 
 mod back_pressure;
 mod bad_input;
+mod catalog;
 mod demo;
 mod differential;
 mod directory;
@@ -23,6 +24,7 @@ mod replay;
 mod retention;
 mod row_filters;
 mod slots;
+mod spilling;
 mod spool;
 mod test_decoding;
 mod types;

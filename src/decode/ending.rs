@@ -18,7 +18,11 @@ impl Core {
         origin: u16,
         log: Option<&mut LogWriter>,
     ) -> Result<(), DecodeError> {
-        let top = self.state.transactions.top_of(ending.xid);
+        // A subtransaction that wrote only through those inside it is not known itself.
+        let mut tops = ending.xids().map(|xid| self.state.transactions.top_of(xid));
+        let top = tops
+            .find(|top| top.precedes(ending.xid))
+            .unwrap_or(ending.xid);
         if top != ending.xid {
             self.abort_subtransaction(top, ending);
         } else if let Some(log) = log.filter(|_| self.state.logical) {
@@ -55,7 +59,6 @@ impl Core {
             ..
         } = &mut self.state;
         if let Some(open) = transactions.get(top) {
-            open.has_aborts = true;
             open.chunks.clear();
             open.speculative.clear();
             open.alterations.discard_if(|xid| ending.includes(xid));
@@ -276,7 +279,7 @@ fn copy_events(
     spill: &Spill,
     log: &mut LogWriter,
 ) -> disk::Result<()> {
-    let mut copy = |events: &[u8]| match open.has_aborts {
+    let mut copy = |events: &[u8]| match open.has_subtransactions() {
         true => entry::events(events)
             .filter(|it| ending.includes(it.0))
             .try_for_each(|it| log.append(it.1)),

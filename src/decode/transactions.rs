@@ -34,8 +34,6 @@ pub struct Open {
     pub events: Vec<u8>,
     /// The definitions that the events refer to.
     pub definitions: FxHashMap<DefinitionId, Arc<Definition>>,
-    /// A subtransaction aborted, so the events must be sifted at the end.
-    pub has_aborts: bool,
     /// The values that were moved out of line for the row that comes next.
     pub chunks: Chunks,
     /// The entry of an `ON CONFLICT` insert that is not confirmed yet.
@@ -58,6 +56,10 @@ impl Open {
             .entry(definition.id)
             .or_insert_with(|| definition.clone());
         definition.id
+    }
+
+    pub fn has_subtransactions(&self) -> bool {
+        !self.runs.is_empty()
     }
 
     fn spill(&mut self, spill: &Spill) -> disk::Result<()> {

@@ -75,3 +75,15 @@ SAVEPOINT s;
 INSERT INTO docket VALUES (400, 'leaves the transaction empty');
 ROLLBACK TO s;
 COMMIT;
+
+-- The outer savepoint writes nothing itself, so no record says whose it is.
+BEGIN;
+INSERT INTO docket VALUES (500, 'kept');
+SAVEPOINT outer_one;
+SAVEPOINT inner_one;
+ALTER TABLE docket RENAME entry TO undone;
+INSERT INTO docket VALUES (501, 'released, then undone');
+RELEASE inner_one;
+ROLLBACK TO outer_one;
+INSERT INTO docket VALUES (502, 'kept, under the old name');
+COMMIT;

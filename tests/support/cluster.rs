@@ -186,6 +186,11 @@ impl Cluster {
         aim(self.server.installation.command(program), server)
     }
 
+    /// One of the programs that work on the data directory, run as its owner.
+    pub fn server_program(&self, program: &str) -> Command {
+        self.server.command(program)
+    }
+
     /// A quiet psql that prints bare values.
     pub fn psql(&self) -> Command {
         let mut psql = self.program("psql");

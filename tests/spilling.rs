@@ -1,0 +1,61 @@
+//! Transactions that do not fit in memory.
+
+use crate::support::*;
+
+const TABLE: &str = "CREATE TABLE filings (id int, body text);
+    ALTER TABLE filings ALTER body SET STORAGE external";
+
+/// About `kilobytes` of rows.
+fn filings(kilobytes: usize) -> String {
+    format!(
+        "INSERT INTO filings SELECT n, repeat('x', 1000) FROM generate_series(1, {kilobytes}) n"
+    )
+}
+
+fn spill_files(waltee: &Waltee) -> usize {
+    files_under(&waltee.source_dir().join("spill")).len()
+}
+
+#[test]
+fn a_spilled_transaction_outlives_restarts_and_loses_only_its_aborted_parts() {
+    let primary = Cluster::start();
+    primary.sql(TABLE);
+    let mut waltee = Waltee::start(&primary);
+    let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    let (mut long, rows) = (primary.connect(), filings(3000));
+    long.sql(&format!("BEGIN; {rows}; SAVEPOINT s; {rows}"));
+    primary.flush();
+    wait_until("a spill file", || spill_files(&waltee) == 1);
+    waltee.restart();
+
+    long.sql(&format!(
+        "ROLLBACK TO s; ALTER TABLE filings RENAME body TO text; {rows}"
+    ));
+    primary.wait_until_acknowledged();
+    waltee.kill();
+    waltee.start_again();
+    long.sql("COMMIT");
+    assert_eq!(twins.assert_same().len(), 2 + 6000);
+}
+
+#[test]
+fn many_open_transactions_spill_together() {
+    let primary = Cluster::builder().setting("max_connections", "60").start();
+    primary.sql(TABLE);
+    let waltee = Waltee::start(&primary);
+    let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    let large = "INSERT INTO filings VALUES (1, repeat('x', 1100000))";
+    let mut sessions: Vec<_> = (0..40).map(|_| primary.connect()).collect();
+    for session in &mut sessions {
+        session.sql(&format!("BEGIN; {large}"));
+    }
+    primary.flush();
+    wait_until("spill files", || spill_files(&waltee) > 1);
+    for (session, ending) in sessions
+        .iter_mut()
+        .zip(["COMMIT", "ROLLBACK"].iter().cycle())
+    {
+        session.sql(ending);
+    }
+    assert_eq!(twins.assert_same().len(), 20 * 3);
+}
