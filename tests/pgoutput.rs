@@ -175,11 +175,21 @@ fn partitions_are_published_as_themselves_or_as_an_ancestor() {
         let work = "INSERT INTO cases VALUES (2024, 1, 'a'), (1999, 1, 'b'), (1999, 2, 'c');
                     UPDATE cases SET id = id + 2; UPDATE cases SET year = 2024 WHERE id = 4;
                     DELETE FROM cases WHERE id = 3; TRUNCATE leaf; TRUNCATE archive.old; TRUNCATE cases;";
-        let workload = format!(
-            "{work} ALTER TABLE cases ADD fee int DEFAULT 5; {work}
-             ALTER TABLE cases DETACH PARTITION archive.old; INSERT INTO leaf VALUES (7, 'd', 1999);"
-        );
+        let workload = format!("{work} ALTER TABLE cases ADD fee int DEFAULT 5; {work}");
         compare(&primary, &waltee, formats, &workload);
+
+        // Once 14 has seen a partition, it goes on publishing it after a detach.
+        let before = if major >= 15 { work } else { "" };
+        let workload = format!(
+            "{before} ALTER TABLE cases DETACH PARTITION archive.old;
+             INSERT INTO leaf VALUES (7, 'd', 1999); INSERT INTO cases VALUES (2024, 8);"
+        );
+        compare(
+            &primary,
+            &waltee,
+            each(&["leaves", "root", "everything"]),
+            &workload,
+        );
     }
 }
 

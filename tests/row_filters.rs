@@ -87,6 +87,7 @@ const CONDITIONS: &[&str] = &[
     "code LIKE 'a  '",
     "code::text = 'a'",
     "title = 'abc'",
+    "title > 'a_c'",
     "title COLLATE \"C\" < 'ab'",
 ];
 
@@ -226,4 +227,23 @@ fn any_other_filter_is_refused_by_name() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn a_linguistic_default_collation_allows_equality_but_no_ordering() {
+    let primary = Cluster::builder().major(NEWEST).start();
+    primary.sql("CREATE DATABASE courts TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'");
+    let mut client = primary.login().database("courts").connect();
+    client.sql(
+        r#"CREATE TABLE docket (title text);
+           CREATE PUBLICATION exact FOR TABLE docket WHERE (title IN ('a', 'b') OR title COLLATE "C" < 'C');
+           CREATE PUBLICATION ordered FOR TABLE docket WHERE (title < 'C')"#,
+    );
+    let waltee = Waltee::start(&primary);
+    let [mut exact, ordered] = ["exact", "ordered"]
+        .map(|name| Twins::new(&primary, &waltee, Format::pgoutput(name).database("courts")));
+    client.sql("INSERT INTO docket VALUES ('a'), ('B'), ('c'), ('D')");
+    assert_eq!(exact.assert_same().len(), 4);
+    let error = ordered.format.refusal(&waltee, &ordered.slot);
+    assert!(error.message.contains("not bytewise"), "{error}");
 }

@@ -64,7 +64,7 @@ fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
     })
 }
 
-fn unit(database: Oid, outcome: Outcome) -> Transaction {
+pub fn unit(database: Oid, outcome: Outcome) -> Transaction {
     Transaction {
         lsn: Lsn(0x300),
         end_lsn: Lsn(0x340),

@@ -357,3 +357,28 @@ fn next_piece(settings: &Settings, depth: usize, out: &mut Vec<u8>) {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::tests::unit;
+    use crate::format::{Lines, Session};
+    use crate::wal::{Major, Oid};
+
+    #[test]
+    fn a_transaction_too_large_for_one_message_is_an_error() {
+        let settings = Settings::new(&[], &Session::new(Major::V18)).unwrap();
+        let (txn, mut lines) = (unit(Oid(1), Outcome::Commit), Lines::default());
+        // Zeroed pages take no memory until they are written.
+        let mut held = vec![0; MAX_DOCUMENT + 1024];
+        held.truncate(MAX_DOCUMENT - 100);
+        let mut document = Document {
+            held,
+            has_changes: true,
+        };
+        let mut add = || document.message(&settings, &txn, txn.lsn, b"audit", b"", &mut lines);
+        add().unwrap();
+        assert!(add().unwrap_err().message.contains("\"write-in-chunks\""));
+        assert!(document.held.is_empty() && lines.0.is_empty());
+    }
+}
