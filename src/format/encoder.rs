@@ -41,11 +41,6 @@ impl Encoder {
         }
     }
 
-    /// Whether the messages are binary, and not text.
-    pub fn is_binary(&self) -> bool {
-        self.plugin.is_binary()
-    }
-
     /// Starts a unit, and tells whether its events are wanted. If not, the caller may skip them,
     /// but must still call `end`.
     pub fn begin(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result<bool> {

@@ -11,10 +11,6 @@ pub type Result<T = ()> = std::result::Result<T, SqlError>;
 /// A transaction is `begin`, its events, then `commit` or the `phase` that prepares it. A message outside any
 /// transaction is a lone `event`.
 pub trait Plugin: Send {
-    fn is_binary(&self) -> bool {
-        false
-    }
-
     /// Whether to deliver what was written under this replication origin. Zero is none.
     fn wants_origin(&self, origin: u16) -> bool;
 

@@ -14,7 +14,6 @@ pub struct TestDecoding {
     search_path: Vec<Name>,
     xids: bool,
     timestamps: bool,
-    binary: bool,
     skip_empty: bool,
     only_local: bool,
     /// Whether the current transaction's `BEGIN` is still held back.
@@ -45,7 +44,6 @@ impl TestDecoding {
             search_path: session.search_path.clone(),
             xids: true,
             timestamps: false,
-            binary: false,
             skip_empty: false,
             only_local: false,
             begin_pending: false,
@@ -55,7 +53,6 @@ impl TestDecoding {
             match option.name {
                 "include-xids" => this.xids = option.boolean(true)?,
                 "include-timestamp" => this.timestamps = option.boolean(true)?,
-                "force-binary" => this.binary |= option.boolean(false)?,
                 "skip-empty-xacts" => this.skip_empty = option.boolean(true)?,
                 "only-local" => this.only_local = option.boolean(true)?,
                 "include-rewrites" if option.boolean(false)? => {
@@ -63,8 +60,10 @@ impl TestDecoding {
                         "waltee does not decode the rows of a table rewrite; leave out the option \"include-rewrites\"",
                     ));
                 }
-                // Transactions are always sent whole, which a streaming client must accept.
-                "include-rewrites" | "stream-changes" => _ = option.boolean(false)?,
+                // A stream has the same bytes as text or binary, and its transactions may be whole.
+                "force-binary" | "include-rewrites" | "stream-changes" => {
+                    _ = option.boolean(false)?
+                }
                 _ => return Err(option.unknown()),
             }
         }
@@ -158,10 +157,6 @@ impl TestDecoding {
 }
 
 impl Plugin for TestDecoding {
-    fn is_binary(&self) -> bool {
-        self.binary
-    }
-
     fn wants_origin(&self, origin: u16) -> bool {
         origin == 0 || !self.only_local
     }

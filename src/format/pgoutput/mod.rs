@@ -141,10 +141,6 @@ impl PgOutput {
 }
 
 impl Plugin for PgOutput {
-    fn is_binary(&self) -> bool {
-        true
-    }
-
     fn wants_origin(&self, origin: u16) -> bool {
         origin == 0 || !self.settings.only_local
     }
