@@ -76,14 +76,15 @@ INSERT INTO docket VALUES (400, 'leaves the transaction empty');
 ROLLBACK TO s;
 COMMIT;
 
--- The outer savepoint writes nothing itself, so no record says whose it is.
+-- DDL under a savepoint that writes nothing itself.
+CREATE TABLE minutes (id int, entry text);
 BEGIN;
-INSERT INTO docket VALUES (500, 'kept');
+INSERT INTO minutes VALUES (500, 'kept');
 SAVEPOINT outer_one;
 SAVEPOINT inner_one;
-ALTER TABLE docket RENAME entry TO undone;
-INSERT INTO docket VALUES (501, 'released, then undone');
+ALTER TABLE minutes RENAME entry TO undone;
+INSERT INTO minutes VALUES (501, 'released, then undone');
 RELEASE inner_one;
 ROLLBACK TO outer_one;
-INSERT INTO docket VALUES (502, 'kept, under the old name');
+INSERT INTO minutes VALUES (502, 'kept, under the old name');
 COMMIT;
