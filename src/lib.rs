@@ -19,6 +19,7 @@ mod store;
 mod decode;
 
 mod serve;
+mod target;
 mod upstream;
 
 mod cli;

@@ -5,6 +5,7 @@ mod record;
 mod replay;
 mod run;
 mod slot;
+mod target;
 
 use std::process::ExitCode;
 
@@ -26,6 +27,7 @@ struct Arguments {
 enum Command {
     Run(run::Arguments),
     Slot(slot::Arguments),
+    Target(target::Arguments),
     Record(record::Arguments),
     Replay(replay::Arguments),
     /// Show waltee at work, on throwaway PostgreSQL servers
@@ -39,6 +41,7 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Run(arguments) => run::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
+        Command::Target(arguments) => target::run(arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
         Command::Demo => demo::run(),

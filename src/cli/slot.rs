@@ -69,7 +69,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// The sources that the directory holds, or the chosen one of them.
-fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
+pub(super) fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
     let mut names = disk::list(root)?;
     names.retain(|name| Spool::exists(&SourceDir::new(root, name).wal()));
     let root = root.display();
@@ -119,7 +119,7 @@ fn describe(source: &str, listed: &Listed) -> [String; 5] {
     ]
 }
 
-fn table<const N: usize>(rows: &[[String; N]]) -> String {
+pub(super) fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let widths: [usize; N] =
         std::array::from_fn(|n| rows.iter().map(|row| row[n].len()).max().unwrap_or(0));
     let line = |row: &[String; N]| {

@@ -22,7 +22,9 @@ mod text;
 mod types;
 mod wal2json;
 
+pub use cache::TableCache;
 pub use encoder::Encoder;
+pub use redact::Redactor;
 pub use sink::{Lines, Sink};
 
 use crate::datum::{Encoding, Name};

@@ -13,6 +13,7 @@ use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter};
+use crate::target::{self, Targets};
 use crate::upstream::{Feedback, Primary, Receiver, Session};
 use crate::wal::Lsn;
 use crate::wire::Connection;
@@ -76,6 +77,19 @@ impl Source {
             failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
         background(retention.run(decoder), &stop);
+        let targets = Targets::new(target::Source {
+            name: config.name.clone(),
+            dir: dir.clone(),
+            spool: spool.clone(),
+            log: log.clone(),
+            slots: slots.clone(),
+            directory: logins.clone(),
+            standby: config.standby.clone(),
+            exclude: config.exclude.clone(),
+            hex_types: config.hex_types.clone(),
+        });
+        (config.targets.iter()).try_for_each(|target| targets.start(target.clone()))?;
+        background(targets.clone().answer_operators(), &stop);
         let password = config.primary.replication_password();
         let shared = Shared {
             dir,
@@ -95,6 +109,7 @@ impl Source {
         let receiving = essential(receiver.run(stop.clone()), &stop);
         let serving = essential(port.serve(shared, stop.clone()), &stop);
         let (received, served) = tokio::join!(receiving, serving);
+        targets.stop_all().await;
         decoding.await?;
         received.and(served)
     }

@@ -8,6 +8,7 @@ pub mod disk;
 pub mod entry;
 mod log;
 mod slot;
+mod socket;
 mod spill;
 mod spool;
 
@@ -18,6 +19,7 @@ pub use log::{
     ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter, Orphans,
 };
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
+pub use socket::Socket;
 pub use spill::{Spill, Spilled};
 pub use spool::{
     Backfill, Follow, Head, History, Progress, ReadError, SnapshotTaker, Spool, SpoolReader,

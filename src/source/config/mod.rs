@@ -1,10 +1,12 @@
 //! What `waltee run` is told, in a file or by flags. `docs/configuration.md` describes each key.
 
 mod table;
+mod target;
 mod values;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,9 +14,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use self::table::{File, Table};
 use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
+use crate::target::TargetConfig;
 use crate::upstream::Conninfo;
 
-const TOP_KEYS: &[&str] = &["data_dir", "sources"];
+const TOP_KEYS: &[&str] = &["data_dir", "sources", "targets"];
 const SOURCE_KEYS: &[&str] = &[
     "primary",
     "standby",
@@ -53,6 +56,8 @@ pub struct SourceConfig {
     pub max_size: Option<u64>,
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
+    /// The targets that read it. Sources share them.
+    pub targets: Vec<Arc<TargetConfig>>,
 }
 
 impl Config {
@@ -98,6 +103,11 @@ impl Config {
             }
             sources.push(source);
         }
+        for (name, table) in root.tables("targets")? {
+            let target = Arc::new(target::read(name, &table, base, &sources)?);
+            let read = sources.iter_mut().filter(|it| target.reads(&it.name));
+            read.for_each(|source| source.targets.push(target.clone()));
+        }
         let lacks = |what| anyhow!("{} has no {what}", file.path.display());
         let data_dir = root.text("data_dir", |text| values::path(text, base))?;
         let data_dir =
@@ -131,6 +141,7 @@ impl SourceConfig {
             max_size: None,
             exclude: Vec::new(),
             hex_types: Vec::new(),
+            targets: Vec::new(),
         })
     }
 

@@ -100,6 +100,34 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// A table whose every entry is a value or a list of them. Spaces in the values count.
+    pub fn lists<T>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str, Vec<String>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let shape =
+            || anyhow!("write it as {{ \"public.cases.status\" = [\"open\", \"closed\"] }}");
+        let exact = |value: &DeValue| match value {
+            DeValue::String(text) => Ok(text.to_string()),
+            DeValue::Boolean(truth) => Ok(if *truth { "t" } else { "f" }.to_owned()),
+            DeValue::Table(_) => Err(shape()),
+            other => text(other),
+        };
+        let entries = self.get(key, |value| {
+            let entries = value.as_table().ok_or_else(shape)?.iter();
+            let entries = entries.map(|(name, value)| {
+                let values = match value.get_ref().as_array() {
+                    Some(items) => items.iter().map(|it| exact(it.get_ref())).collect(),
+                    None => exact(value.get_ref()).map(|value| vec![value]),
+                };
+                parse(name.get_ref(), values?)
+            });
+            entries.collect()
+        })?;
+        Ok(entries.unwrap_or_default())
+    }
+
     /// The tables `[key.NAME]` with their names, in the order of the file.
     pub fn tables(&self, key: &str) -> Result<Vec<(&'a str, Self)>> {
         let shape = || anyhow!("each needs a heading with its name, such as [{key}.dane]");

@@ -1,0 +1,123 @@
+//! `waltee target`: show the targets of a running waltee, and get a stopped one going.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::slot::{sources, table};
+use crate::source::Config;
+use crate::store::SourceDir;
+use crate::target::Status;
+use crate::target::control::{Order, Request};
+
+/// Show the targets, or get a stopped one going again
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    /// The configuration file that waltee runs with
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    /// The data directory, in place of --config
+    #[arg(long, value_name = "DIR", global = true)]
+    data_dir: Option<PathBuf>,
+    /// The source, if the target reads several
+    #[arg(long, value_name = "NAME", global = true)]
+    source: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show how each target stands with each source, and why it is stopped if it is
+    Show { target: Option<String> },
+    /// Try again what stopped a target, for all of its stopped sources unless one is named
+    Retry { target: String },
+    /// Go on without the transaction that stopped a target
+    Skip { target: String },
+    /// Replace one source's rows at a PostgreSQL target with a new copy
+    Recopy {
+        target: String,
+        /// Only this table, by its name at the source
+        #[arg(long, value_name = "SCHEMA.TABLE")]
+        table: Option<String>,
+    },
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let root = match (arguments.config, arguments.data_dir) {
+        (Some(config), None) => Config::load(&config)?.data_dir,
+        (None, Some(root)) => root,
+        _ => bail!("give either --config or --data-dir"),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let ask = |source: &str, request: &Request| {
+        runtime.block_on(request.send(&SourceDir::new(&root, source)))
+    };
+    let mut answers = Vec::new();
+    for source in sources(&root, arguments.source.as_deref())? {
+        answers.push(ask(&source, &Request::Show)?);
+    }
+    let running = answers.iter().any(Option::is_some);
+    ensure!(running, "waltee is not running in {}", root.display());
+    let mut found: Vec<_> = answers.into_iter().flatten().flatten().collect();
+    found.sort_by(|a, b| a.target.cmp(&b.target));
+
+    let (target, order) = match arguments.action {
+        Action::Show { target } => (target, None),
+        Action::Retry { target } => (Some(target), Some(Order::Retry)),
+        Action::Skip { target } => (Some(target), Some(Order::Skip)),
+        Action::Recopy { target, table } => (Some(target), Some(Order::Recopy(table))),
+    };
+    if let Some(name) = &target {
+        found.retain(|status| status.target == *name);
+        ensure!(
+            !found.is_empty(),
+            "no target {name:?} is running; waltee target show lists them"
+        );
+    }
+    let Some(order) = order else {
+        return print(&show(&found));
+    };
+    if order == Order::Retry {
+        found.retain(|status| matches!(status.word(), "stopped" | "waiting"));
+        ensure!(!found.is_empty(), "nothing is stopped or waiting there");
+    } else if found.len() > 1 {
+        let names: Vec<_> = found.iter().map(|status| &*status.source).collect();
+        bail!("choose a source with --source: {}", names.join(", "));
+    }
+    for status in found {
+        let place = format!("target {}, source {}", status.target, status.source);
+        let request = Request::Order {
+            target: status.target.clone(),
+            order: order.clone(),
+        };
+        let answer = ask(&status.source, &request).context(place.clone())?;
+        answer.context("waltee has stopped")?;
+        print(&match &order {
+            Order::Retry => format!("{place}: retrying\n"),
+            Order::Skip => format!("{place}: skipping what had it {status}\n"),
+            Order::Recopy(_) => format!("{place}: copying again\n"),
+        })?;
+    }
+    Ok(())
+}
+
+fn show(found: &[Status]) -> String {
+    let mut rows = vec![["TARGET", "SOURCE", "POSITION", "STATE"].map(String::from)];
+    rows.extend(found.iter().map(|status| {
+        let position = status.position.map_or("-".into(), |lsn| lsn.to_string());
+        let (target, source) = (status.target.clone(), status.source.clone());
+        [target, source, position, status.to_string()]
+    }));
+    table(&rows)
+}
+
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}

@@ -1,0 +1,124 @@
+//! The targets of one source, each started and stopped on its own.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::control::Order;
+use super::worker::{self, Call};
+use super::{Halt, Position, Source, State, Status, TargetConfig};
+
+/// Clones share the workers, which stop when the last clone is dropped.
+#[derive(Clone)]
+pub struct Targets {
+    pub(super) source: Arc<Source>,
+    running: Arc<Mutex<BTreeMap<String, Running>>>,
+}
+
+struct Running {
+    status: watch::Receiver<Status>,
+    calls: mpsc::Sender<Call>,
+    stop: DropGuard,
+    /// Closed once the worker has let go of everything.
+    ended: oneshot::Receiver<()>,
+}
+
+impl Targets {
+    pub fn new(source: Source) -> Self {
+        Self {
+            source: Arc::new(source),
+            running: Arc::default(),
+        }
+    }
+
+    /// Starts a worker. It must be called inside a runtime.
+    pub fn start(&self, config: Arc<TargetConfig>) -> Result<()> {
+        let (name, source) = (config.name.clone(), self.source.clone());
+        let mut running = self.running();
+        ensure!(!running.contains_key(&name), "target {name} runs already");
+        let (report, status) = watch::channel(Status {
+            target: name.clone(),
+            source: source.name.clone(),
+            position: source.slots.get(&config.slot).map(|it| it.slot.position),
+            time: None,
+            state: State::Starting,
+            copying: None,
+        });
+        let head = source.spool.head();
+        let born = Position {
+            timeline: head.timeline,
+            lsn: head.flushed,
+        };
+        let ((calls, called), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
+        let (stop, runtime) = (CancellationToken::new(), Handle::current());
+        let span = tracing::error_span!("target", name = %name);
+        let stopped = stop.clone();
+        let work = move || {
+            let (_ending, _span, _alarm) = (ending, span.enter(), Alarm(report.clone()));
+            let work = worker::work(config, source, born, report, called);
+            runtime.block_on(stopped.run_until_cancelled(work));
+        };
+        let thread = std::thread::Builder::new().name(format!("target {name}"));
+        (thread.spawn(work)).with_context(|| format!("cannot start target {name}"))?;
+        let stop = stop.drop_guard();
+        let worker = Running {
+            status,
+            calls,
+            stop,
+            ended,
+        };
+        running.insert(name, worker);
+        Ok(())
+    }
+
+    /// Stops a worker. Its slot stays, so it can be started again where it was.
+    pub async fn stop(&self, name: &str) {
+        let Some(worker) = self.running().remove(name) else {
+            return;
+        };
+        drop(worker.stop);
+        drop(worker.ended.await);
+    }
+
+    pub async fn stop_all(&self) {
+        let names: Vec<_> = self.running().keys().cloned().collect();
+        futures_util::future::join_all(names.iter().map(|name| self.stop(name))).await;
+    }
+
+    /// Every target, by name.
+    pub fn list(&self) -> Vec<Status> {
+        let status = |worker: &Running| worker.status.borrow().clone();
+        self.running().values().map(status).collect()
+    }
+
+    pub(super) async fn order(&self, name: &str, order: Order) -> Result<(), String> {
+        let calls = self.running().get(name).map(|it| it.calls.clone());
+        let calls = calls.ok_or("no such target reads this source")?;
+        let (reply, outcome) = oneshot::channel();
+        drop(calls.send((order, reply)).await);
+        (outcome.await).unwrap_or_else(|_| Err("the target has ended".into()))
+    }
+
+    /// No panic can leave the map half changed.
+    fn running(&self) -> MutexGuard<'_, BTreeMap<String, Running>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Keeps a worker that has panicked from being shown as well.
+struct Alarm(watch::Sender<Status>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        let remedy = "report this with waltee's log, and restart waltee";
+        if std::thread::panicking()
+            && let Halt::Stopped(stop) = Halt::stop("an internal error ended the target", remedy)
+        {
+            (self.0).send_modify(|status| status.state = State::Stopped(*stop));
+        }
+    }
+}
