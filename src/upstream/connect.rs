@@ -136,9 +136,8 @@ impl Conninfo {
     async fn open(&self, server: &Server) -> Result<Box<dyn Socket>> {
         let unreachable = |error| anyhow!("{error}; check that PostgreSQL runs and listens there");
         if let Some(path) = server.unix_socket() {
-            return Ok(Box::new(
-                UnixStream::connect(path).await.map_err(unreachable)?,
-            ));
+            let stream = UnixStream::connect(path).await.map_err(unreachable)?;
+            return Ok(Box::new(self.traffic().count(stream)));
         }
         let addresses: Vec<_> = match server.address {
             Some(address) => vec![SocketAddr::new(address, server.port)],
@@ -156,7 +155,7 @@ impl Conninfo {
         }
         #[cfg(target_os = "linux")]
         options.set_tcp_user_timeout(self.tcp_user_timeout)?;
-        Ok(Box::new(stream))
+        Ok(Box::new(self.traffic().count(stream)))
     }
 }
 

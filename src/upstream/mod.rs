@@ -17,6 +17,7 @@ mod sql;
 mod standby;
 mod stream;
 mod tls;
+mod traffic;
 
 pub use conninfo::Conninfo;
 pub use error::ServerError;
@@ -25,3 +26,4 @@ pub use primary::{Primary, WrongCluster};
 pub use receiver::Receiver;
 pub use session::{Session, Tenure};
 pub use stream::Feedback;
+pub use traffic::Traffic;

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::Traffic;
+
 /// libpq's options: the name, its environment variable, and the values that waltee can honour.
 /// An option that asks for more than waltee does is refused, never ignored.
 const OPTIONS: &[(&str, &str, Values)] = &[
@@ -86,6 +88,7 @@ const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 pub struct Conninfo {
     options: BTreeMap<&'static str, String>,
     home: Option<PathBuf>,
+    traffic: Traffic,
     pub(super) servers: Vec<Server>,
     pub(super) user: String,
     pub(super) connect_timeout: Duration,
@@ -161,6 +164,7 @@ impl Conninfo {
             .with_retries(number(&options, "keepalives_count")?.unwrap_or(3).max(1));
         Ok(Self {
             home: env("HOME").map(PathBuf::from).or(home),
+            traffic: Traffic::default(),
             servers: servers(&options)?,
             user: user.context("this process has no user name; add user=")?,
             connect_timeout: seconds("connect_timeout", 10)?,
@@ -179,6 +183,11 @@ impl Conninfo {
             target.or_insert("primary".into());
         }
         self
+    }
+
+    /// The bytes of every connection made from this value or a clone of it.
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
     }
 
     pub fn user(&self) -> &str {
