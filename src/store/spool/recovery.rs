@@ -62,7 +62,6 @@ impl Spool {
         let known = read_histories(dir)?;
         let history = match known.get(&timeline) {
             Some(history) => history.clone(),
-            None if timeline == Timeline(1) => History::root(timeline),
             None => {
                 let path = dir.join(History::file_name(timeline));
                 let problem = "it is missing; copy it from the primary's pg_wal";
@@ -214,7 +213,8 @@ fn read_manifest(dir: &Path) -> disk::Result<Manifest> {
 }
 
 fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, History>> {
-    let mut known = BTreeMap::new();
+    // The first timeline has no file.
+    let mut known = BTreeMap::from([(Timeline(1), History::root(Timeline(1)))]);
     for name in disk::list(dir)? {
         let number = name.strip_suffix(".history");
         if let Some(number) = number.and_then(|it| u32::from_str_radix(it, 16).ok()) {

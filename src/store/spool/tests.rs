@@ -110,6 +110,7 @@ async fn a_fork_behind_the_end_stops_only_the_readers_beyond_it() {
     let error = read_all(&mut beyond).unwrap_err();
     assert!(matches!(error, ReadError::Forked { at, .. } if at.0 == fork));
     let reopened = Spool::open(dir.path()).unwrap();
+    assert_eq!(reopened.history_of(FIRST), Some(History::root(FIRST)));
     assert!(contents(&reopened) == [wal(1, MIB..fork), wal(2, fork..3 * MIB)].concat());
 }
 
