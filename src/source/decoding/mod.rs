@@ -19,7 +19,7 @@ use crate::catalog::Directory;
 use crate::decode::{DecodeError, Decoder, State};
 use crate::store::{
     ChangeLog, Checkpoint, Checkpoints, Follow, LogStatus, LogWriter, ReadError, Slots, SourceDir,
-    Spill, Spool, disk,
+    Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Timeline};
@@ -76,9 +76,10 @@ impl Decoding {
         let spill = Spill::open(self.dir.spill(), &self.stop)?;
         let mut checkpoints =
             disk::patiently(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
-        // The log must not keep units from here on.
-        let mut limit = Lsn::MAX;
+        let mut fork: Option<Switch> = None;
         loop {
+            // The log must not keep units from here on.
+            let limit = fork.map_or(Lsn::MAX, |fork| fork.at);
             checkpoints.remove_after(limit)?;
             // Retention gives up the WAL of a decoder that has failed, and the primary may have it.
             if let Some(newest) = checkpoints
@@ -93,12 +94,17 @@ impl Decoding {
                 );
             }
             let run = match checkpoints.newest().cloned() {
-                Some(checkpoint) => Some(self.resume(&checkpoint, &mut checkpoints, &spill)?),
+                Some(checkpoint) => {
+                    let mut run = self.resume(&checkpoint, &mut checkpoints, &spill)?;
+                    // On the checkpoint's own timeline it would run past the fork again.
+                    fork.map_or(Ok(()), |fork| run.enter(fork.next))?;
+                    Some(run)
+                }
                 None => self.begin(limit, &mut checkpoints, &spill)?,
             };
-            match run.map(Run::follow).transpose()?.flatten() {
-                Some(fork) => limit = fork,
-                None => return Ok(()),
+            fork = run.map(Run::follow).transpose()?.flatten();
+            if fork.is_none() {
+                return Ok(());
             }
         }
     }

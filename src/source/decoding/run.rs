@@ -8,7 +8,7 @@ use tracing::{error, info};
 use super::{BATCH, Decoding, TICK};
 use crate::decode::{DecodeError, Decoder};
 use crate::store::{
-    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, Spill, SpoolReader, disk,
+    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, Spill, SpoolReader, Switch, disk,
 };
 use crate::wal::{Lsn, Timeline};
 
@@ -56,7 +56,7 @@ impl<'a> Run<'a> {
     }
 
     /// Decodes until told to stop, or until the WAL forks before what was decoded, which is returned.
-    pub fn follow(mut self) -> Result<Option<Lsn>> {
+    pub fn follow(mut self) -> Result<Option<Switch>> {
         let Decoding { spool, stop, .. } = self.source;
         self.source
             .show_directory(self.decoder.state(), &mut self.shown);
@@ -71,10 +71,12 @@ impl<'a> Run<'a> {
                 if self.position() > fork {
                     let major = spool.cluster().major;
                     report_fork(&self.log.abandon(timeline, fork, major)?);
-                    return Ok(Some(fork));
+                    return Ok(Some(Switch {
+                        at: fork,
+                        next: timeline,
+                    }));
                 }
-                self.timeline = timeline;
-                self.checkpoint()?;
+                self.enter(timeline)?;
                 wal = self.reader();
                 continue;
             }
@@ -103,6 +105,12 @@ impl<'a> Run<'a> {
             self.checkpoint()?;
         }
         Ok(None)
+    }
+
+    /// Goes on along `timeline`, which shares all the WAL decoded so far.
+    pub fn enter(&mut self, timeline: Timeline) -> Result<()> {
+        self.timeline = timeline;
+        self.checkpoint()
     }
 
     fn position(&self) -> Lsn {
