@@ -8,17 +8,21 @@ use fastrand::Rng;
 
 use crate::support::*;
 
+const BULK: &str = "INSERT INTO bulk SELECT repeat('exhibit ', 200) FROM generate_series(1, 500)";
+/// A record longer than the WAL buffers. A crash tears it, unless a commit has flushed it by then.
+const TORN: &str = "SELECT pg_logical_emit_message(true, 'torn', repeat('x', 1500000))";
+
 #[test]
 fn kills_and_primary_crashes_lose_and_repeat_nothing() {
     let primary = Cluster::with_small_segments().start();
-    let waltee = Waltee::builder(&primary).stopped();
+    let waltee = cramped(&primary).stopped();
     endure(primary, waltee, scaled(25), None);
 }
 
 #[test]
 fn power_cuts_lose_and_repeat_nothing() {
     let primary = Cluster::with_small_segments().start();
-    let (waltee, disk) = Disk::stopped(Waltee::builder(&primary));
+    let (waltee, disk) = Disk::stopped(cramped(&primary));
     endure(primary, waltee, scaled(15), Some(disk));
 }
 
@@ -96,11 +100,17 @@ fn is_temporary(error: &Error) -> bool {
     error.is_disconnect() || error.code == CANNOT_CONNECT_NOW
 }
 
+/// With little room, checkpoints and trimming are frequent enough to be struck too.
+fn cramped(primary: &Cluster) -> WalteeBuilder {
+    (Waltee::builder(primary).set("max_size", "32MB")).set("keep_history", "0")
+}
+
 /// Kills waltee again and again under a random workload, cuts the power of its disk if it has a
 /// simulated one, and crashes the primary now and then. A consumer must get what native gives.
 fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<Disk>) {
     let mut rng = rng();
     let mut workload = Interleaving::new(&primary, rng.fork());
+    primary.sql("CREATE TABLE bulk (exhibit text)");
     // These sleeps wait for nothing: they choose the moment of the fault.
     let pause = |rng: &mut Rng, most| thread::sleep(Duration::from_millis(rng.u64(..most)));
 
@@ -114,8 +124,9 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
     let twins = Twins::new(&primary, &waltee, Format::test_decoding());
 
     let (working, end) = (AtomicBool::new(true), AtomicU64::new(u64::MAX));
+    let reached = AtomicU64::new(0);
     let received = thread::scope(|scope| {
-        let consumer = scope.spawn(|| consume(&twins, &end));
+        let consumer = scope.spawn(|| consume(&twins, &reached, &end));
         let worker = scope.spawn(|| {
             while working.load(SeqCst) {
                 workload.step();
@@ -129,9 +140,24 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
             end.store(0, SeqCst);
         });
 
+        let mut bulk = primary.connect();
         for kill in 0..kills {
-            if kill % 6 == 5 {
-                crash_with_a_torn_record(&mut primary);
+            // Two transactions that spill: one lives through four kills, one never ends.
+            match kill % 6 {
+                0 => drop(bulk.sql(&format!("BEGIN; {BULK}"))),
+                1..4 => drop(bulk.sql(BULK)),
+                4 => drop(bulk.sql(&format!("COMMIT; BEGIN; {BULK}"))),
+                _ => {
+                    bulk.sql(TORN);
+                    primary.crash();
+                    primary.start_again();
+                    bulk = primary.connect();
+                    // On a slow machine the consumer would otherwise outgrow `max_size`.
+                    let now = primary.flush().0;
+                    wait_until("the consumer", || {
+                        consumer.is_finished() || reached.load(SeqCst) >= now
+                    });
+                }
             }
             pause(&mut rng, 600);
             strike(&mut waltee, disk.as_ref(), &mut rng);
@@ -140,6 +166,7 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
                 _ => waltee.start_again(),
             }
         }
+        bulk.sql("COMMIT");
         working.store(false, SeqCst);
         worker.join().unwrap();
         end.store(primary.flush().0, SeqCst);
@@ -171,7 +198,7 @@ fn strike(waltee: &mut Waltee, disk: Option<&Disk>, rng: &mut Rng) {
 }
 
 /// Reads until `end`, as a careful consumer does: it resumes from the last transaction it has.
-fn consume(twins: &Twins, end: &AtomicU64) -> Vec<Unit> {
+fn consume(twins: &Twins, reached: &AtomicU64, end: &AtomicU64) -> Vec<Unit> {
     let mut received: Vec<Unit> = Vec::new();
     let read = |received: &mut Vec<Unit>| {
         let start = received.last().map_or(twins.position, |unit| unit.end);
@@ -182,6 +209,7 @@ fn consume(twins: &Twins, end: &AtomicU64) -> Vec<Unit> {
                 received.push(unit);
                 units.stream.try_confirm(position)?;
             }
+            reached.fetch_max(units.reached().0, SeqCst);
         }
         Ok::<_, Error>(())
     };
@@ -195,15 +223,6 @@ fn consume(twins: &Twins, end: &AtomicU64) -> Vec<Unit> {
         }
     }
     received
-}
-
-/// Crashes the primary in a transaction that will never end. Its last record is longer than the
-/// WAL buffers, so unless another commit flushes it in time, only its beginning is on disk.
-fn crash_with_a_torn_record(primary: &mut Cluster) {
-    let mut client = primary.connect();
-    client.sql("BEGIN; SELECT pg_logical_emit_message(true, 'torn', repeat('x', 1500000))");
-    primary.crash();
-    primary.start_again();
 }
 
 /// Runs a closure if it is dropped by a panic, so that other threads stop and the test ends.

@@ -2,7 +2,6 @@
 //!
 //! They form one binary, so that the harness is built once. `docs/testing.md` is the guide.
 
-#[allow(dead_code, unused_imports)]
 mod support;
 
 mod back_pressure;

@@ -36,7 +36,7 @@ pub fn majors() -> Vec<u32> {
 
 /// The programs of one major.
 #[track_caller]
-pub fn installation(major: u32) -> Installation {
+fn installation(major: u32) -> Installation {
     (Installation::all(major).next()).unwrap_or_else(|| {
         panic!("PostgreSQL {major} is not installed: run scripts/install-postgres {major}")
     })
@@ -215,12 +215,6 @@ impl Cluster {
         run(backup.arg(server.data()).args(options));
         let major = self.major;
         Self { server, major }
-    }
-
-    /// Changes only this standby's `primary_conninfo`.
-    #[track_caller]
-    pub fn follow(&self, upstream: &impl Endpoint) {
-        self.set("primary_conninfo", &upstream.conninfo());
     }
 
     /// Waits until this standby has replayed all that `primary` has written.

@@ -31,7 +31,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use client::{Client, Endpoint, Error, Login, Rows};
-pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, installation, majors};
+pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, majors};
 pub use disk::Disk;
 pub use files::{files_under, flip_byte};
 pub use format::{Format, Message, Unit, Units};
