@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::support::*;
 
@@ -36,10 +36,15 @@ fn consume(primary: &Cluster, waltee: &Waltee, slot: &str) -> usize {
     rows
 }
 
-/// Waits until the spool has let go of `position`. The decoder moves on only with new WAL.
+/// Waits until the spool has let go of `position`. The decoder takes a checkpoint when new WAL
+/// is followed by a pause.
 fn wait_until_trimmed_past(primary: &Cluster, waltee: &Waltee, position: Lsn) {
+    let mut next_write = Instant::now();
     wait_until("the spool to be trimmed", || {
-        primary.sql("SELECT pg_current_xact_id(), pg_switch_wal()");
+        if next_write <= Instant::now() {
+            primary.sql("SELECT pg_current_xact_id(), pg_switch_wal()");
+            next_write = Instant::now() + Duration::from_secs(3);
+        }
         spool_start(waltee) > position
     });
 }
