@@ -1,13 +1,14 @@
 //! The release build of waltee against native logical decoding, on the same WAL in the same run.
 //!
-//! `cargo bench` measures decoding, and `cargo bench -- memory` memory and restarts.
-//! `WALTEE_SCALE` scales every workload.
+//! `cargo bench` measures decoding, `cargo bench -- memory` memory and restarts, and
+//! `cargo bench -- link` the bytes on the WAN. `WALTEE_SCALE` scales every workload.
 
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/support/mod.rs"]
 mod support;
 
 mod decoding;
+mod link;
 mod memory;
 
 use std::process::ExitCode;
@@ -19,9 +20,10 @@ fn main() -> ExitCode {
     let choice = std::env::args().skip(1).find(|word| !word.starts_with('-'));
     match choice.as_deref() {
         None | Some("decoding") => decoding::measure(),
+        Some("link") => link::measure(),
         Some("memory") => memory::measure(),
         Some(other) => {
-            eprintln!("there is no benchmark {other}: choose decoding or memory");
+            eprintln!("there is no benchmark {other}: choose decoding, link or memory");
             return ExitCode::FAILURE;
         }
     }

@@ -17,6 +17,7 @@ mod format;
 mod store;
 
 mod decode;
+mod edge;
 
 mod serve;
 mod target;

@@ -10,6 +10,7 @@ mod catalog;
 mod demo;
 mod differential;
 mod directory;
+mod edge;
 mod encodings;
 mod failover;
 mod faults;

@@ -1,6 +1,8 @@
 //! The command line: one file per subcommand.
 
 mod demo;
+mod edge;
+mod keygen;
 mod record;
 mod replay;
 mod run;
@@ -30,6 +32,8 @@ enum Command {
     Target(target::Arguments),
     Record(record::Arguments),
     Replay(replay::Arguments),
+    Edge(edge::Arguments),
+    Keygen(keygen::Arguments),
     /// Show waltee at work, on throwaway PostgreSQL servers
     Demo,
 }
@@ -44,6 +48,8 @@ pub fn main() -> ExitCode {
         Command::Target(arguments) => target::run(arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
+        Command::Edge(arguments) => edge::run(arguments),
+        Command::Keygen(arguments) => keygen::run(arguments),
         Command::Demo => demo::run(),
     };
     match outcome {

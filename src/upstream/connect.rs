@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::BytesMut;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::conninfo::Server;
 use super::error::{ServerError, state};
 use super::{Conninfo, tls};
+use crate::edge::Edge;
 use crate::wire::{Socket, SqlState, scram};
 
 /// A socket on which the startup packet is due.
@@ -90,7 +91,7 @@ impl Conninfo {
         F: Future<Output = Result<T>>,
     {
         let tries: &[bool] = match self.option("sslmode").unwrap_or("prefer") {
-            _ if server.unix_socket().is_some() => &[false],
+            _ if server.unix_socket().is_some() || server.edge.is_some() => &[false],
             "disable" => &[false],
             "allow" => &[false, true],
             "prefer" => &[true, false],
@@ -123,7 +124,11 @@ impl Conninfo {
             };
             match log_in(channel).await {
                 Err(error) if state(&error) == Some(SqlState::INVALID_AUTHORIZATION.code()) => {
-                    refusal.get_or_insert(ServerError::advise(error));
+                    let error = ServerError::advise(error);
+                    refusal.get_or_insert(match server.edge {
+                        Some(_) => anyhow!("{error}, from the edge's address and without TLS"),
+                        None => error,
+                    });
                 }
                 outcome => return outcome.map_err(ServerError::advise),
             }
@@ -134,19 +139,39 @@ impl Conninfo {
 
     /// Every socket to a server is opened here.
     async fn open(&self, server: &Server) -> Result<Box<dyn Socket>> {
-        let unreachable = |error| anyhow!("{error}; check that PostgreSQL runs and listens there");
+        if let Some(edge) = &server.edge {
+            return self.open_tunnel(edge).await;
+        }
         if let Some(path) = server.unix_socket() {
-            let stream = UnixStream::connect(path).await.map_err(unreachable)?;
+            let stream = UnixStream::connect(path).await;
+            let stream = stream.map_err(|error| unreachable(error, "PostgreSQL"))?;
             return Ok(Box::new(self.traffic().count(stream)));
         }
-        let addresses: Vec<_> = match server.address {
+        let addresses = match server.address {
             Some(address) => vec![SocketAddr::new(address, server.port)],
-            None => (lookup_host((server.host.as_str(), server.port)).await)
-                .map_err(|error| anyhow!("{error}; check the host name"))?
-                .collect(),
+            None => look_up(&server.host, server.port).await?,
         };
-        let stream = TcpStream::connect(&addresses[..]).await;
-        let stream = stream.map_err(unreachable)?;
+        self.open_tcp(&addresses, "PostgreSQL").await
+    }
+
+    /// TLS inside the link would leave nothing to compress. The link is encrypted and its far end
+    /// proven, so it meets any `sslmode`, provided that it ends on the server's own machine.
+    async fn open_tunnel(&self, edge: &Edge) -> Result<Box<dyn Socket>> {
+        let addresses = look_up(&edge.address.host, edge.address.port).await?;
+        let tunnel = edge
+            .enter(self.open_tcp(&addresses, "waltee edge").await?)
+            .await?;
+        let mode = self.option("sslmode").unwrap_or("prefer");
+        ensure!(
+            tunnel.beside_primary || ["disable", "allow", "prefer"].contains(&mode),
+            "sslmode={mode}, but the edge reaches the primary over a network in the clear; run it on the primary's machine, or set sslmode=prefer"
+        );
+        Ok(Box::new(tunnel))
+    }
+
+    async fn open_tcp(&self, addresses: &[SocketAddr], program: &str) -> Result<Box<dyn Socket>> {
+        let stream = TcpStream::connect(addresses).await;
+        let stream = stream.map_err(|error| unreachable(error, program))?;
         stream.set_nodelay(true)?;
         let options = socket2::SockRef::from(&stream);
         if let Some(keepalive) = &self.keepalive {
@@ -157,6 +182,17 @@ impl Conninfo {
         options.set_tcp_user_timeout(self.tcp_user_timeout)?;
         Ok(Box::new(self.traffic().count(stream)))
     }
+}
+
+async fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let found = lookup_host((host, port)).await;
+    Ok(found
+        .map_err(|error| anyhow!("{error}; check the host name"))?
+        .collect())
+}
+
+fn unreachable(error: std::io::Error, program: &str) -> anyhow::Error {
+    anyhow!("{error}; check that {program} runs and listens there")
 }
 
 /// Reads exactly one byte of answer, so that nothing sent in the clear is taken as encrypted.

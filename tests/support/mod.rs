@@ -14,6 +14,7 @@
 mod client;
 mod cluster;
 mod disk;
+mod edge;
 mod files;
 mod format;
 mod interleaving;
@@ -25,6 +26,7 @@ mod spool;
 mod stream;
 mod twins;
 mod waltee;
+mod wan;
 
 use std::str::FromStr;
 use std::time::{Duration, Instant};
@@ -33,6 +35,7 @@ use std::{env, thread};
 pub use client::{Client, Endpoint, Error, Login, Rows};
 pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, majors};
 pub use disk::Disk;
+pub use edge::{Edge, keygen};
 pub use files::{files_under, flip_byte};
 pub use format::{Format, Message, Unit, Units};
 pub use interleaving::Interleaving;
@@ -43,6 +46,7 @@ pub use spool::MIB;
 pub use stream::{Frame, Stream};
 pub use twins::{Twins, difference};
 pub use waltee::{Process, Waltee, WalteeBuilder, record, waltee_command};
+pub use wan::Wan;
 
 /// How long any one wait may take. It only bounds a failing test, so it is generous.
 pub const TIMEOUT: Duration = Duration::from_secs(90);

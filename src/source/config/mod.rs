@@ -1,5 +1,6 @@
 //! What `waltee run` is told, in a file or by flags. `docs/configuration.md` describes each key.
 
+mod edge;
 mod table;
 mod target;
 mod values;
@@ -22,6 +23,8 @@ const SOURCE_KEYS: &[&str] = &[
     "primary",
     "standby",
     "listen",
+    "edge",
+    "edge_key_file",
     "slot",
     "wait_for_standby",
     "keep_history",
@@ -156,7 +159,7 @@ impl SourceConfig {
         let path = |text: &str| values::path(text, base);
         let needs = |key| table.error(format!("source \"{name}\" needs the key \"{key}\""));
         let primary = table.text("primary", conninfo)?;
-        let primary = primary.ok_or_else(|| needs("primary"))?;
+        let primary = edge::route(primary.ok_or_else(|| needs("primary"))?, table, base)?;
         let listen = table.text("listen", values::address)?;
         let default = Self::new(name, primary, listen.ok_or_else(|| needs("listen"))?)?;
 
@@ -271,6 +274,9 @@ mod tests {
             ("slot = 'Dane County'", 6, "slot: "),
             ("listen = '127.0.0.1:1'", 6, "duplicate key"),
             ("tls_cert = 'a.crt'", 3, "needs the key \"tls_key\""),
+            ("edge = 'dane.example'", 6, "edge: write a host and a port"),
+            ("edge = 'dane.example:6433'", 3, "needs \"edge_key_file\""),
+            ("edge_key_file = '/nowhere'", 6, "waltee keygen"),
             ("[sources.'../x']", 6, "a source's name"),
             ("[sources.rock]", 6, "needs the key \"primary\""),
             (twin, 6, "the same primary and slot"),

@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::Traffic;
+use crate::edge::Edge;
 
 /// libpq's options: the name, its environment variable, and the values that waltee can honour.
 /// An option that asks for more than waltee does is refused, never ignored.
@@ -104,6 +105,8 @@ pub(super) struct Server {
     /// Where to connect, in place of looking `host` up.
     pub address: Option<IpAddr>,
     pub port: u16,
+    /// The only way to it, if set. `host` and `port` then serve only to find the password.
+    pub edge: Option<Edge>,
 }
 
 impl Conninfo {
@@ -183,6 +186,24 @@ impl Conninfo {
             target.or_insert("primary".into());
         }
         self
+    }
+
+    /// Gives each host, in order, the edge through which it is reached, or none.
+    pub fn through(mut self, edges: Vec<Option<Edge>>) -> Result<Self> {
+        let hosts = self.servers.len();
+        ensure!(
+            edges.len() == hosts,
+            "\"edge\" needs one entry for each host of \"primary\", which has {hosts}; write \"direct\" for a host with no edge"
+        );
+        let tunnelled = edges.iter().any(Option::is_some);
+        ensure!(
+            !tunnelled || self.option("channel_binding") != Some("require"),
+            "channel_binding=require needs TLS, which an edge replaces; set channel_binding=prefer"
+        );
+        for (server, edge) in self.servers.iter_mut().zip(edges) {
+            server.edge = edge;
+        }
+        Ok(self)
     }
 
     /// The bytes of every connection made from this value or a clone of it.
@@ -311,6 +332,7 @@ fn servers(options: &BTreeMap<&str, String>) -> Result<Vec<Server>> {
             host: host.unwrap_or(SOCKET_DIRECTORIES[0]).to_owned(),
             address: address.context("hostaddr must be an IP address")?,
             port,
+            edge: None,
         })
     };
     (0..count).map(server).collect()
@@ -333,7 +355,8 @@ impl fmt::Display for Server {
             Some(path) => path.display().fmt(f),
             None if self.host.contains(':') => write!(f, "[{}]:{}", self.host, self.port),
             None => write!(f, "{}:{}", self.host, self.port),
-        }
+        }?;
+        (self.edge.iter()).try_for_each(|edge| write!(f, " via {}", edge.address))
     }
 }
 

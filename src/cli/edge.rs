@@ -1,0 +1,49 @@
+//! `waltee edge`: compress and encrypt, beside the primary.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::net::TcpListener;
+
+use crate::edge::{Address, Key, Rate, Server};
+
+/// Run beside a primary, and compress and encrypt all that waltee gets from it
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where waltee connects, such as 0.0.0.0:6433
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    /// The only server that the edge connects to, such as 127.0.0.1:5432
+    #[arg(long, value_name = "HOST:PORT")]
+    primary: String,
+    /// The file from `waltee keygen`, of which waltee has a copy
+    #[arg(long, value_name = "FILE")]
+    key_file: PathBuf,
+    /// The most to send each second over all connections, such as 1.5Mbit or 200kB
+    #[arg(long, value_name = "RATE")]
+    max_rate: Option<String>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    // Parsed here and not by clap, which would echo a connection string given by mistake.
+    let listen: Address = arguments.listen.parse().context("--listen")?;
+    let primary: Address = arguments.primary.parse().context("--primary")?;
+    let max_rate = arguments.max_rate.as_deref().map(str::parse::<Rate>);
+    let max_rate = max_rate.transpose().context("--max-rate")?;
+    let key = Key::load(&arguments.key_file)?;
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let outcome = runtime.block_on(async {
+        let stop = super::on_signal()?;
+        let bound = TcpListener::bind((&listen.host[..], listen.port)).await;
+        let listener = bound.map_err(|cause| {
+            anyhow!("cannot listen on {listen}: {cause}; free that port, or choose another address")
+        })?;
+        tracing::info!("listening on {listen}, for the primary at {primary}");
+        let server = Server::new(key, primary, max_rate);
+        stop.run_until_cancelled(server.serve(listener)).await;
+        Ok(())
+    });
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}

@@ -1,0 +1,169 @@
+//! How both ends prove that they hold the key, and agree on fresh keys for one link.
+//!
+//! ```text
+//! waltee                          edge
+//!   greeting, Noise message 1  ─▶
+//!                              ◀─  greeting, Noise message 2
+//!   Open                       ─▶
+//! ```
+//!
+//! The first message could be a recording. `Open` cannot, since its key depends on the edge's
+//! answer, so the edge believes nothing before it.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use snow::{Builder, HandshakeState};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::Key;
+use super::frames::{Kind, Link};
+use crate::wire::Socket;
+
+/// The ephemeral keys keep recorded traffic secret even if the key file is stolen later.
+const PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
+/// A name and the link's version. It is Noise's prologue too, so it cannot be changed on the way.
+const GREETING: [u8; 12] = *b"waltee-edge\x01";
+/// A public key and a tag.
+const MESSAGE: usize = 32 + 16;
+
+/// The central end's part.
+pub async fn initiate(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
+    let mut noise = builder(key)?.build_initiator()?;
+    socket.write_all(&speak(&mut noise)?).await?;
+    let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
+    let greeted = socket.read_exact(&mut greeting).await.is_ok();
+    match version(&greeting).filter(|_| greeted) {
+        Some(_) if greeting == GREETING => {}
+        Some(other) => bail!("the edge speaks {}", mismatch(other)),
+        None => bail!("no edge answers there; check that it is the port of waltee edge --listen"),
+    }
+    let answered = socket.read_exact(&mut message).await.is_ok();
+    ensure!(
+        answered && noise.read_message(&message, &mut []).is_ok(),
+        "the edge holds another key; edge_key_file must be a copy of its --key-file"
+    );
+    let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
+    link.sender.send(Kind::Open, &[]).await?;
+    Ok(link)
+}
+
+/// The edge's part. A peer without the key gets the greeting at most.
+pub async fn respond(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
+    let stranger = || anyhow!("it is not a waltee with this edge in its configuration");
+    let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
+    // In two steps, since a PostgreSQL client sends eight bytes and waits.
+    let (start, rest) = greeting.split_at_mut(8);
+    socket.read_exact(start).await.map_err(|_| stranger())?;
+    ensure!(GREETING.starts_with(start), stranger());
+    socket.read_exact(rest).await?;
+    let version = version(&greeting).ok_or_else(stranger)?;
+    socket.read_exact(&mut message).await?;
+
+    let mut noise = builder(key)?.build_responder()?;
+    if greeting != GREETING || noise.read_message(&message, &mut []).is_err() {
+        socket.write_all(&GREETING).await?;
+        ensure!(greeting == GREETING, "it speaks {}", mismatch(version));
+        bail!("it holds another key");
+    }
+    socket.write_all(&speak(&mut noise)?).await?;
+    let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
+    let opened = matches!(link.receiver.next().await, Ok((Kind::Open, _)));
+    ensure!(opened, "it did not finish the handshake");
+    Ok(link)
+}
+
+fn builder(key: &Key) -> Result<Builder<'_>> {
+    let builder = Builder::new(PROTOCOL.parse()?);
+    Ok(builder.prologue(&GREETING)?.psk(0, &key.0)?)
+}
+
+/// The greeting, and this end's message.
+fn speak(noise: &mut HandshakeState) -> Result<Vec<u8>> {
+    let mut message = [0; MESSAGE];
+    noise.write_message(&[], &mut message)?;
+    Ok([&GREETING[..], &message].concat())
+}
+
+fn version(greeting: &[u8; GREETING.len()]) -> Option<u8> {
+    let [name @ .., version] = greeting;
+    GREETING.starts_with(name).then_some(*version)
+}
+
+fn mismatch(theirs: u8) -> String {
+    let [.., ours] = GREETING;
+    format!(
+        "version {theirs} of the link, and this waltee {ours}; run the same release at both ends"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use super::*;
+
+    const KEY: Key = Key([1; 32]);
+
+    fn complaint(outcome: Result<Link>) -> String {
+        outcome.map(drop).unwrap_err().to_string()
+    }
+
+    #[tokio::test]
+    async fn a_recorded_handshake_is_of_no_use() {
+        let mut noise = builder(&KEY).unwrap().build_initiator().unwrap();
+        let first = speak(&mut noise).unwrap();
+        let mut recorded = Vec::new();
+        for genuine in [true, false] {
+            let (mut near, far) = duplex(1024);
+            let edge = tokio::spawn(respond(Box::new(far), &KEY));
+            near.write_all(&first).await.unwrap();
+            let mut answer = [0; GREETING.len() + MESSAGE];
+            near.read_exact(&mut answer).await.unwrap();
+            if genuine {
+                let spare = builder(&KEY).unwrap().build_initiator().unwrap();
+                let mut noise = std::mem::replace(&mut noise, spare);
+                noise
+                    .read_message(&answer[GREETING.len()..], &mut [])
+                    .unwrap();
+                let (tap, mut tapped) = duplex(1024);
+                let keys = noise.into_stateless_transport_mode().unwrap();
+                (Link::new(Box::new(tap), keys)
+                    .sender
+                    .send(Kind::Open, &[])
+                    .await)
+                    .unwrap();
+                tapped.read_to_end(&mut recorded).await.unwrap();
+            }
+            near.write_all(&recorded).await.unwrap();
+            assert_eq!(edge.await.unwrap().is_ok(), genuine);
+        }
+    }
+
+    #[tokio::test]
+    async fn an_edge_must_prove_the_key_and_speak_this_version() {
+        for (greeting, expected) in [
+            (&GREETING, "another key"),
+            (
+                b"waltee-edge\x02",
+                "version 2 of the link, and this waltee 1",
+            ),
+            (b"HTTP/1.1 400", "no edge answers"),
+        ] {
+            let (near, mut far) = duplex(1024);
+            let answer = [&greeting[..], &[9; MESSAGE]].concat();
+            far.write_all(&answer).await.unwrap();
+            let complaint = complaint(initiate(Box::new(near), &KEY).await);
+            assert!(complaint.contains(expected), "{complaint}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_peer_of_another_version_learns_the_edges() {
+        let (mut near, far) = duplex(1024);
+        let opening = [&b"waltee-edge\x02"[..], &[9; MESSAGE]].concat();
+        near.write_all(&opening).await.unwrap();
+        assert!(complaint(respond(Box::new(far), &KEY).await).contains("version 2"));
+        let mut answer = Vec::new();
+        near.read_to_end(&mut answer).await.unwrap();
+        assert_eq!(answer, GREETING);
+    }
+}

@@ -1,0 +1,109 @@
+//! The cap on what an edge sends.
+
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use tokio::time::{Instant, sleep_until};
+
+/// Below this, one message of WAL could take longer than the receiver waits for it.
+const SLOWEST: f64 = 128_000.0 / 8.0;
+/// The longest that one write occupies the link, and the most unused time that is made up for.
+const TURN: Duration = Duration::from_millis(20);
+
+/// Bytes a second.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate(f64);
+
+impl FromStr for Rate {
+    type Err = Error;
+
+    /// Bits count in thousands, as links are sold, and bytes in 1024s, as other sizes here do.
+    /// `Mb` could be meant as either, and is refused.
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || {
+            let text = text.trim().trim_end_matches("/s");
+            let (number, unit) = text.split_at(text.find(char::is_alphabetic)?);
+            let lower = unit.to_lowercase();
+            let bits = (["bit", "bits", "bps"].into_iter()).find_map(|it| lower.strip_suffix(it));
+            let (prefix, base, bytes) = match bits.filter(|_| !unit.ends_with("Bps")) {
+                Some(prefix) => (prefix, 1000_f64, 0.125),
+                None if unit.ends_with('B') => (lower.trim_end_matches(['i', 'b']), 1024.0, 1.0),
+                None => return None,
+            };
+            let power = ["", "k", "m", "g"].iter().position(|&it| it == prefix)?;
+            let rate = number.trim().parse::<f64>().ok()? * base.powi(power as i32) * bytes;
+            rate.is_finite().then_some(rate)
+        };
+        let rate = parse().context("write a rate with its unit, such as 1.5Mbit or 200kB")?;
+        ensure!(rate >= SLOWEST, "the lowest rate is 128kbit");
+        Ok(Self(rate))
+    }
+}
+
+/// Shares a [`Rate`] among links, which take turns in the order in which they ask.
+#[derive(Clone)]
+pub struct Pacer {
+    rate: Rate,
+    free_at: Arc<Mutex<Instant>>,
+}
+
+impl Pacer {
+    pub fn new(rate: Rate) -> Self {
+        let free_at = Arc::new(Mutex::new(Instant::now()));
+        Self { rate, free_at }
+    }
+
+    /// Waits for a turn, and says how many of the `wanted` bytes may be written in it.
+    pub async fn admit(&self, wanted: usize) -> usize {
+        let (start, granted) = self.reserve(wanted, Instant::now());
+        if start > Instant::now() {
+            sleep_until(start).await;
+        }
+        granted
+    }
+
+    fn reserve(&self, wanted: usize, now: Instant) -> (Instant, usize) {
+        let granted = wanted.min((self.rate.0 * TURN.as_secs_f64()) as usize);
+        let mut free_at = self.free_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = (*free_at).max(now.checked_sub(TURN).unwrap_or(now));
+        *free_at = start + Duration::from_secs_f64(granted as f64 / self.rate.0);
+        (start, granted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_says_whether_it_is_bits_or_bytes() {
+        for text in [
+            "2.048Mbit",
+            "2048 kbit/s",
+            "2048Kbps",
+            "250kB",
+            "250 KiB/s",
+            "256000B",
+        ] {
+            assert_eq!(text.parse::<Rate>().unwrap(), Rate(256_000.0), "{text}");
+        }
+        for text in [
+            "2", "2M", "2Mb", "2MBps", "Mbit", "-2Mbit", "64kbit", "2 Tbit", "",
+        ] {
+            assert!(text.parse::<Rate>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn links_share_the_rate_and_an_idle_hour_earns_no_burst() {
+        let first = Pacer::new(Rate(100_000.0));
+        let second = first.clone();
+        let now = Instant::now() + Duration::from_secs(3600);
+        let turns = [&first, &second].into_iter().cycle();
+        let turns = turns.map(|pacer| pacer.reserve(usize::MAX, now));
+        let in_a_second = turns.take_while(|&(start, _)| start < now + Duration::from_secs(1));
+        assert_eq!(in_a_second.map(|(_, bytes)| bytes).sum::<usize>(), 102_000);
+    }
+}

@@ -1,0 +1,258 @@
+//! The edge itself: a listener that joins peers who hold the key to one primary.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, info, info_span, warn};
+
+use super::frames::{Kind, Link};
+use super::pump::{self, Side};
+use super::rate::Pacer;
+use super::{Address, Key, Rate, handshake};
+
+/// Peers that have yet to prove the key, and how long each gets.
+const MOST_STRANGERS: usize = 64;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A source needs one link, and one more for each base backup, seed or fetch of older WAL.
+const MOST_LINKS: usize = 16;
+/// Shorter than waltee's own patience, so that it gets to hear the reason.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Strangers get one line of the log in this time.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+/// How much may wait unsent in the kernel. Beyond it, a slow link shows as time spent sending.
+#[cfg(target_os = "linux")]
+const UNSENT: u32 = 32 << 10;
+
+pub struct Server {
+    key: Key,
+    primary: Address,
+    pacer: Option<Pacer>,
+    links: Semaphore,
+}
+
+impl Server {
+    pub fn new(key: Key, primary: Address, max_rate: Option<Rate>) -> Self {
+        Self {
+            key,
+            primary,
+            pacer: max_rate.map(Pacer::new),
+            links: Semaphore::new(MOST_LINKS),
+        }
+    }
+
+    /// Serves for ever. Dropping the future cuts every link.
+    pub async fn serve(self, listener: TcpListener) {
+        let server = Arc::new(self);
+        let (mut handshakes, mut links) = (JoinSet::new(), JoinSet::new());
+        let mut strangers = Strangers::default();
+        loop {
+            tokio::select! {
+                // A flood of new connections must not keep a proven peer waiting.
+                biased;
+                Some(_) = links.join_next() => {}
+                Some(ended) = handshakes.join_next() => match ended {
+                    Ok((peer, Ok(link))) => {
+                        links.spawn(server.clone().carry(link).instrument(info_span!("link", %peer)));
+                    }
+                    Ok((peer, Err(cause))) => strangers.complain(format!("refused {peer}: {cause:#}")),
+                    Err(_) => {}
+                },
+                accepted = listener.accept() => match accepted {
+                    Ok((socket, peer)) => {
+                        let server = server.clone();
+                        let task = handshakes.spawn(async move { (peer, server.admit(socket).await) });
+                        strangers.add(peer, task);
+                    }
+                    Err(cause) => {
+                        strangers.complain(format!("cannot accept a connection: {cause}"));
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                },
+            }
+        }
+    }
+
+    async fn admit(&self, socket: TcpStream) -> Result<Link> {
+        socket.set_nodelay(true)?;
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT)?;
+        let handshake = handshake::respond(Box::new(socket), &self.key);
+        let late = |_| anyhow!("it showed no key in {} s", HANDSHAKE_TIMEOUT.as_secs());
+        timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(late)?
+    }
+
+    async fn carry(self: Arc<Self>, mut link: Link) {
+        let connected = async {
+            let place = self.links.try_acquire().map_err(|_| {
+                anyhow!("the edge has its limit of {MOST_LINKS} connections; wait for one to end")
+            })?;
+            anyhow::Ok((place, self.connect().await?))
+        };
+        let (_place, (primary, beside)) = match connected.await {
+            Ok(connected) => connected,
+            Err(cause) => {
+                warn!("{cause}");
+                let why = cause.to_string();
+                link.sender.send(Kind::Refusal, why.as_bytes()).await.ok();
+                return;
+            }
+        };
+        match beside {
+            true => info!("connected"),
+            false => warn!("connected, to another machine: that hop is not encrypted"),
+        }
+        link.sender.pacer = self.pacer.clone();
+        let carried = async {
+            link.sender.send(Kind::Open, &[beside.into()]).await?;
+            pump::run(link, primary, Side::Edge).await
+        };
+        match carried.await {
+            Ok(()) => info!("closed"),
+            Err(cause) => warn!("the link failed: {cause:#}"),
+        }
+    }
+
+    /// Connects to the primary, and says whether that is on this machine.
+    async fn connect(&self) -> Result<(TcpStream, bool)> {
+        let Address { host, port } = &self.primary;
+        let connecting = async {
+            let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect((&host[..], *port))).await??;
+            socket.set_nodelay(true)?;
+            let (ours, theirs) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
+            std::io::Result::Ok((socket, theirs.is_loopback() || theirs == ours))
+        };
+        connecting.await.map_err(|cause| {
+            let primary = &self.primary;
+            anyhow!(
+                "the edge cannot reach {primary}: {cause}; check that PostgreSQL runs and listens there"
+            )
+        })
+    }
+}
+
+/// The handshakes under way, oldest first, and the log's account of those that failed.
+#[derive(Default)]
+struct Strangers {
+    waiting: VecDeque<(IpAddr, AbortHandle)>,
+    complained: Option<Instant>,
+    untold: u64,
+}
+
+impl Strangers {
+    /// Room is made at the cost of the address with the most, so that it crowds out only itself.
+    fn add(&mut self, peer: SocketAddr, handshake: AbortHandle) {
+        self.waiting.retain(|(_, it)| !it.is_finished());
+        self.waiting.push_back((peer.ip(), handshake));
+        if self.waiting.len() <= MOST_STRANGERS {
+            return;
+        }
+        let count = |address| self.waiting.iter().filter(|it| it.0 == address).count();
+        let newest_first = self.waiting.iter().enumerate().rev();
+        let loser = newest_first.max_by_key(|(_, it)| count(it.0));
+        if let Some((index, _)) = loser
+            && let Some((address, handshake)) = self.waiting.remove(index)
+        {
+            handshake.abort();
+            self.complain(format!(
+                "refused {address}: too many have yet to show the key"
+            ));
+        }
+    }
+
+    fn complain(&mut self, complaint: String) {
+        if (self.complained).is_some_and(|at| at.elapsed() < COMPLAINT_INTERVAL) {
+            self.untold += 1;
+            return;
+        }
+        match std::mem::take(&mut self.untold) {
+            0 => warn!("{complaint}"),
+            untold => warn!("{complaint} (and {untold} refusals were not logged)"),
+        }
+        self.complained = Some(Instant::now());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::edge::tunnel::{Edge, Tunnel};
+    use crate::wire::Socket;
+
+    /// Starts an edge, and gives a way to open tunnels and the listener that stands for its primary.
+    async fn start() -> (impl AsyncFn() -> Result<Tunnel>, TcpListener) {
+        let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (listener, primary) = (bind().await, bind().await);
+        let address = |it: &TcpListener| it.local_addr().unwrap().to_string().parse().unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let edge = Edge {
+            address: address(&listener),
+            key_file: dir.path().join("dane.key"),
+        };
+        Key::generate(&edge.key_file).unwrap();
+        let server = Server::new(Key::load(&edge.key_file).unwrap(), address(&primary), None);
+        tokio::spawn(server.serve(listener));
+        let open = async move || {
+            let _kept = &dir;
+            let socket = TcpStream::connect(edge.address.to_string()).await?;
+            edge.enter(Box::new(socket)).await
+        };
+        (open, primary)
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_last_words_of_either_end_arrive() {
+        let (open, primary) = start().await;
+        let mut words = vec![0; 1 << 20];
+        fastrand::fill(&mut words);
+        for central_speaks in [true, false] {
+            let mut speaker: Box<dyn Socket> = Box::new(open().await.unwrap());
+            let mut hearer: Box<dyn Socket> = Box::new(primary.accept().await.unwrap().0);
+            if !central_speaks {
+                std::mem::swap(&mut speaker, &mut hearer);
+            }
+            let mut heard = Vec::new();
+            let speaking = async {
+                speaker.write_all(&words).await?;
+                speaker.shutdown().await
+            };
+            tokio::try_join!(speaking, hearer.read_to_end(&mut heard)).unwrap();
+            assert!(heard == words);
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn links_are_limited_and_a_dropped_one_makes_room() {
+        let (open, primary) = start().await;
+        let mut tunnels = Vec::new();
+        for _ in 0..MOST_LINKS {
+            tunnels.push(open().await.unwrap());
+        }
+        let refusal = open().await.map(drop).unwrap_err().to_string();
+        assert!(refusal.contains("limit of 16 connections"), "{refusal}");
+        tunnels.swap_remove(0);
+        let (mut first, _) = primary.accept().await.unwrap();
+        assert_eq!(first.read(&mut [0]).await.unwrap(), 0);
+        let room = async { while open().await.is_err() {} };
+        timeout(Duration::from_secs(60), room).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_crowd_from_one_address_does_not_push_out_another() {
+        let (mut strangers, mut tasks) = (Strangers::default(), JoinSet::new());
+        let [lone, crowd] = [1, 2].map(|host| SocketAddr::from(([127, 0, 0, host], 1)));
+        for peer in [lone].into_iter().chain([crowd; 2 * MOST_STRANGERS]) {
+            strangers.add(peer, tasks.spawn(std::future::pending::<()>()));
+        }
+        assert_eq!(strangers.waiting.len(), MOST_STRANGERS);
+        assert_eq!(strangers.waiting[0].0, lone.ip());
+    }
+}
