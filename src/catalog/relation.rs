@@ -92,7 +92,11 @@ impl<'a> View<'a> {
             oid,
             schema: self.schema_name(class.id.schema)?.into(),
             name: class.id.name.into(),
-            kind: table_kind(&class)?,
+            // A parent may be unlogged, which its partitions do not inherit.
+            kind: match depth {
+                0 => table_kind(&class)?,
+                _ => TableKind::Partitioned,
+            },
             replica_identity: replica_identity(&class),
             columns: live
                 .map(|row| self.column(&row, &keys))

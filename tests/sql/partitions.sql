@@ -35,3 +35,12 @@ CREATE TABLE sealed_papers (reason text, PRIMARY KEY (id)) INHERITS (papers);
 INSERT INTO sealed_papers VALUES (1, 'by order');
 UPDATE papers SET id = 2;
 TRUNCATE papers;
+
+-- Before 18 a partitioned table can be unlogged, and its partitions are logged all the same.
+SELECT format('CREATE %s TABLE notices (id int PRIMARY KEY) PARTITION BY HASH (id)',
+    CASE WHEN current_setting('server_version_num')::int < 180000 THEN 'UNLOGGED' END) \gexec
+CREATE TABLE all_notices PARTITION OF notices FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+ALTER PUBLICATION everything SET (publish_via_partition_root = true);
+INSERT INTO notices VALUES (1);
+UPDATE notices SET id = 2;
+TRUNCATE notices;
