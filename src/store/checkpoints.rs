@@ -64,6 +64,10 @@ impl Checkpoints {
         Ok(Self { dir, kept })
     }
 
+    pub fn oldest(&self) -> Option<&Checkpoint> {
+        self.kept.first()
+    }
+
     pub fn newest(&self) -> Option<&Checkpoint> {
         self.kept.last()
     }

@@ -78,9 +78,13 @@ impl Decoding {
             disk::patiently(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
         let mut fork: Option<Switch> = None;
         loop {
-            // The log must not keep units from here on.
-            let limit = fork.map_or(Lsn::MAX, |fork| fork.at);
-            checkpoints.remove_after(limit)?;
+            if let Some(Switch { at, .. }) = fork {
+                // With no checkpoint left, a restart could not tell the orphans from the rest.
+                if checkpoints.oldest().is_none_or(|it| it.position > at) {
+                    LogWriter::cut_back(&self.log, at, &self.stop)?;
+                }
+                checkpoints.remove_after(at)?;
+            }
             // Retention gives up the WAL of a decoder that has failed, and the primary may have it.
             if let Some(newest) = checkpoints
                 .newest()
@@ -100,7 +104,7 @@ impl Decoding {
                     fork.map_or(Ok(()), |fork| run.enter(fork.next))?;
                     Some(run)
                 }
-                None => self.begin(limit, &mut checkpoints, &spill)?,
+                None => self.begin(&mut checkpoints, &spill)?,
             };
             fork = run.map(Run::follow).transpose()?.flatten();
             if fork.is_none() {
@@ -124,7 +128,6 @@ impl Decoding {
     /// Seeds the catalog and starts the log. A log that is already there goes on after a gap.
     fn begin<'a>(
         &'a self,
-        limit: Lsn,
         checkpoints: &'a mut Checkpoints,
         spill: &'a Spill,
     ) -> Result<Option<Run<'a>>> {
@@ -140,7 +143,7 @@ impl Decoding {
             self.block_on(tokio::time::sleep(pause));
         };
         let start = decoder.state().position();
-        let log = match LogWriter::salvage(&self.log, limit.min(start), &self.stop)? {
+        let log = match LogWriter::salvage(&self.log, start, &self.stop)? {
             Some(mut log) => {
                 let reason = "waltee had no checkpoint to decode from, and read the catalog anew";
                 error!("{reason}; consumers that are not yet at {start} will be stopped there");

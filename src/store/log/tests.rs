@@ -158,6 +158,18 @@ fn a_fork_stops_only_the_cursors_beyond_it_and_keeps_the_orphans() {
 }
 
 #[test]
+fn what_is_cut_back_is_not_salvaged_later() {
+    for (limit, kept) in [(150, "(100 0 )"), (50, "")] {
+        let (scene, mut writer) = Scene::new();
+        commit(&mut writer, 100, 1);
+        commit(&mut writer, 200, 5);
+        LogWriter::cut_back(&scene.log, Lsn(limit), &scene.stop).unwrap();
+        LogWriter::salvage(&scene.log, Lsn::MAX, &scene.stop).unwrap();
+        assert_eq!(read(&mut scene.log.cursor(Lsn(100)), 99).unwrap(), kept);
+    }
+}
+
+#[test]
 fn damage_is_reported_by_file_and_offset_and_salvage_keeps_what_precedes_it() {
     let (scene, mut writer) = Scene::new();
     commit(&mut writer, 100, 1);

@@ -89,6 +89,15 @@ impl LogWriter {
         Ok(None)
     }
 
+    /// Removes the units from `limit` on, durably.
+    pub fn cut_back(log: &ChangeLog, limit: Lsn, stop: &CancellationToken) -> disk::Result<()> {
+        let mut writer = match Self::salvage(log, limit, stop)? {
+            Some(writer) => writer,
+            None => Self::create(log, limit, stop)?,
+        };
+        writer.sync().map(drop)
+    }
+
     fn with(
         log: &ChangeLog,
         name: Lsn,
