@@ -193,3 +193,56 @@ fn xids_wrap_around_inside_a_transaction() {
     assert_eq!(twins.assert_same().len(), 2 + 27);
     assert_eq!(primary.value("SELECT txid_current() >> 32"), "1");
 }
+
+#[test]
+fn aborted_ddl_that_the_seed_knew_by_hint_bits_stays_aborted_on_a_server_without_them() {
+    let mut primary = Cluster::start();
+    primary.sql("CREATE DATABASE model");
+    let promoted = primary.standby(&primary);
+    let mut model = primary.login().database("model").connect();
+    model.sql(TABLE);
+    model.sql("BEGIN; ALTER TABLE foo ADD undone int; ROLLBACK");
+    model.sql("SELECT count(attcompression) FROM pg_attribute; SELECT count(relam) FROM pg_class");
+    primary.sql("CHECKPOINT");
+    let mut waltee = Waltee::start(&primary);
+    Format::test_decoding().create_slot(&waltee, "once_seeded");
+    primary.stop();
+    promoted.promote();
+    waltee.set("primary", promoted.conninfo());
+    waltee.restart();
+
+    promoted.sql("CREATE DATABASE county TEMPLATE model");
+    promoted.wait_until_acknowledged();
+    let format = Format::test_decoding().database("county");
+    let mut twins = Twins::new(&promoted, &waltee, format);
+    let mut county = promoted.login().database("county").connect();
+    county.sql("INSERT INTO foo VALUES (1, 2)");
+    twins.assert_same();
+}
+
+#[test]
+fn an_index_may_have_the_file_number_of_another_databases_catalog() {
+    let mut primary = Cluster::start();
+    primary.sql("CREATE DATABASE model");
+    primary.sql("VACUUM FULL pg_namespace");
+    let number = primary.value("SELECT pg_relation_filenode('pg_namespace')");
+    let mut model = primary.login().database("model").connect();
+    model.sql("CREATE TABLE foo AS SELECT 1 AS id");
+    primary.stop();
+    // As when the counter has wrapped around.
+    let mut reset = primary.server_program("pg_resetwal");
+    let before = (number.parse::<u32>().unwrap() - 1).to_string();
+    run(reset.args(["-o", &before]).arg(primary.data()));
+    primary.start_again();
+    let mut model = primary.login().database("model").connect();
+    model.sql("CREATE INDEX ON foo (id); CREATE INDEX ON foo (id)");
+    let owner = format!("SELECT relkind FROM pg_class WHERE relfilenode = {number}");
+    assert_eq!(model.value(&owner), "i");
+    drop(model);
+
+    let waltee = Waltee::start(&primary);
+    let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    primary.sql("CREATE DATABASE county TEMPLATE model");
+    primary.sql("CREATE TABLE bar AS SELECT 1 AS id");
+    twins.assert_same();
+}

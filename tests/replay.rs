@@ -45,6 +45,24 @@ fn a_new_recording_replays_as_native_decoding() {
 }
 
 #[test]
+fn a_recording_waits_for_a_checkpoint_that_it_can_start_from() {
+    let primary = Cluster::builder()
+        .setting("full_page_writes", "off")
+        .start();
+    primary.sql("CHECKPOINT");
+    primary.set("full_page_writes", "on");
+    let output = scratch();
+    let mut command = waltee_command();
+    command.args(["record", "--primary", &primary.conninfo(), "--output"]);
+    let recorder = Process::spawn(command.arg(output.path()));
+    recorder.wait_for_log("waiting for the next checkpoint");
+    wait_until("the recording to start", || {
+        primary.sql("CHECKPOINT");
+        recorder.log().contains("recording from")
+    });
+}
+
+#[test]
 fn replay_prints_json_lines_by_default() {
     let output = run(replay().arg(fixture(NEWEST).join("recording")));
     for line in output.lines() {
@@ -86,6 +104,24 @@ fn a_missing_segment_is_named() {
     fs::remove_file(archive.files.path().join("wal").join(&archive.middle)).unwrap();
     let complaint = run_failing(&mut archive.replay());
     assert!(complaint.contains(&archive.middle), "{complaint}");
+
+    let files = files_under(&archive.files.path().join("wal"));
+    files.iter().for_each(|file| fs::remove_file(file).unwrap());
+    assert!(run_failing(&mut archive.replay()).contains("holds no WAL"));
+}
+
+#[test]
+fn a_last_segment_that_is_cut_short_or_compressed_does_not_pass_for_the_end() {
+    let archive = Archive::new(NEWEST);
+    let files = files_under(&archive.files.path().join("wal"));
+    let last = files.iter().max().unwrap();
+    let name = last.file_name().unwrap().to_str().unwrap();
+    fs::write(last, &fs::read(last).unwrap()[..100]).unwrap();
+    assert!(run_failing(&mut archive.replay()).contains(name));
+    fs::rename(last, last.with_extension("gz")).unwrap();
+    assert!(run_failing(&mut archive.replay()).contains(name));
+    fs::rename(last.with_extension("gz"), last.with_extension("partial")).unwrap();
+    run(&mut archive.replay());
 }
 
 /// What is left of a cluster: a plain base backup, and the WAL archived since before it.
@@ -100,6 +136,7 @@ impl Archive {
     fn new(major: u32) -> Self {
         let primary = (Cluster::builder().major(major).initdb("--wal-segsize=1"))
             .setting("archive_mode", "on")
+            .setting("full_page_writes", "off")
             .start();
         let wal = primary.directory("archive");
         primary.set("archive_command", &format!("cp %p '{}'", wal.display()));
@@ -107,11 +144,15 @@ impl Archive {
         primary.sql(&format!("CREATE TABLESPACE vault LOCATION '{vault}'"));
         primary.sql("CREATE TABLE docket (id int PRIMARY KEY) TABLESPACE vault");
 
+        // The backup ends amid the rewrite of a catalog.
+        let mut rewriting = primary.connect();
+        rewriting.sql("BEGIN; CLUSTER pg_enum USING pg_enum_oid_index");
         let files = scratch();
         let mut backup = primary.program("pg_basebackup");
         backup.args(["--checkpoint=fast", "--no-sync", "--wal-method=none"]);
         backup.arg(format!("-T{vault}={}/vault", files.path().display()));
         run(backup.arg("--pgdata").arg(files.path().join("backup")));
+        rewriting.sql("COMMIT");
 
         format().create_slot(&primary, "native");
         let switch = || primary.value("SELECT pg_walfile_name(pg_switch_wal())");

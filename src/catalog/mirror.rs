@@ -29,7 +29,7 @@ pub struct Mirror {
 pub struct File {
     /// Not yet known for a file of a database that is being created.
     pub kind: Option<Kind>,
-    /// A page's tuples by offset. `None` for a page that was torn when it was read.
+    /// A page's tuples by offset. `None` for a page that was read torn, or is no table's.
     pages: FxHashMap<u32, Option<Vec<Option<Tuple>>>>,
 }
 
@@ -97,8 +97,11 @@ impl Mirror {
         for block in body.images() {
             if let (Some(image), Some(file)) = (block.image, self.files.get_mut(&block.file)) {
                 let page = image.restore().as_ref().and_then(tuples_of);
-                let page = page.ok_or("the image of a catalog's page is malformed")?;
-                file.pages.insert(block.number, Some(page));
+                // A file that is only followed in case it is a catalog's may be an index.
+                if page.is_none() && file.kind.is_some() {
+                    return Err("the image of a catalog's page is malformed");
+                }
+                file.pages.insert(block.number, page);
             }
         }
         Ok(())
@@ -137,6 +140,10 @@ impl Mirror {
             in_place: matches!(record.op, HeapOp::InPlace { .. }),
         };
         Ok(changes.into_iter().map(edit).collect())
+    }
+
+    pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
+        self.files.values().flat_map(File::tuples)
     }
 
     pub fn tuples_mut(&mut self) -> impl Iterator<Item = &mut Tuple> {

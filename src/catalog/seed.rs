@@ -60,9 +60,14 @@ pub enum Shortfall {
     /// These must be read.
     #[error("the seed lacks {}", .0.join(", "))]
     Files(Vec<String>),
-    /// A later end will do.
-    #[error("{0}")]
-    Unsettled(&'static str),
+    /// A later end will do: one after this transaction's, or else after the checkpoint's record.
+    #[error("{}", match .0 {
+        Some(xid) => format!(
+            "transaction {xid} is rewriting a catalog, or creating, altering or dropping a database"
+        ),
+        None => "the checkpoint's record has not come".into(),
+    })]
+    Unsettled(Option<Xid>),
     /// Only a later checkpoint can help.
     #[error("{0}")]
     Spoiled(String),
@@ -109,6 +114,7 @@ impl Seed {
             horizon: None,
             newest_xid: None,
             spoiled: None,
+            images_are_forced: false,
         };
         for (path, content) in &self.files {
             redo.load(path, content.as_ref().map(|bytes| &bytes[..]));
@@ -176,6 +182,8 @@ pub struct Redo<'a> {
     horizon: Option<Xid>,
     newest_xid: Option<Xid>,
     spoiled: Option<String>,
+    /// A primary logs page images during a backup, whatever `full_page_writes` says.
+    pub images_are_forced: bool,
 }
 
 impl Redo<'_> {
@@ -196,14 +204,10 @@ impl Redo<'_> {
                 problem = problem.or(self.mirror.redo(rows, &body, record.xid, major).err())
             }
             Action::End(ending) if ending.verdict != Verdict::Prepare => {
-                let fate = if ending.verdict == Verdict::Commit {
-                    Fate::Committed
-                } else {
-                    Fate::Aborted
-                };
-                self.recent
-                    .fates
-                    .extend(ending.xids().map(|xid| (xid, fate)));
+                let committed = ending.verdict == Verdict::Commit;
+                ending
+                    .xids()
+                    .for_each(|xid| self.recent.end(xid, committed));
             }
             Action::CreateFile(file) => {
                 self.absent.remove(file);
@@ -231,12 +235,13 @@ impl Redo<'_> {
                     .oldest_running
                     .or(at_start)
                     .inspect(|&xid| advance(&mut self.horizon, xid));
-                problem = problem.or((!checkpoint.full_page_writes).then_some(NO_IMAGES));
+                let has_images = checkpoint.full_page_writes || self.images_are_forced;
+                problem = problem.or((!has_images).then_some(NO_IMAGES));
             }
             Action::WalLevel { logical: false } => {
                 problem = Some("wal_level was set below logical")
             }
-            Action::FullPageWrites(false) => problem = Some(NO_IMAGES),
+            Action::FullPageWrites(false) if !self.images_are_forced => problem = Some(NO_IMAGES),
             // The WAL holds none of the copy's pages, and the files may show any moment of it.
             Action::CopyDatabase { .. } => problem = Some("a database was copied or moved"),
             _ => {}
@@ -253,17 +258,15 @@ impl Redo<'_> {
             return Err(Shortfall::Spoiled(problem.clone()));
         }
         let (Some(checkpoint), Some(horizon)) = (self.checkpoint, self.horizon) else {
-            return Err(Shortfall::Unsettled("the checkpoint's record has not come"));
+            return Err(Shortfall::Unsettled(None));
         };
         let mut judge = SeedJudge::new(self.seed, &self.recent, horizon);
         let mut unsettled = None;
         let (files, mut unread) = self.survey(|tuple, kind, transient| {
             let standing = standing(tuple, &mut judge);
-            if standing.is_some_and(|open| open != (None, None))
-                && (transient || kind == Kind::Database)
-            {
-                unsettled =
-                    Some("a catalog is being rewritten, or a database created, altered or dropped");
+            if transient || kind == Kind::Database {
+                let open = standing.and_then(|(inserter, deleter)| inserter.or(deleter));
+                unsettled = unsettled.or(open);
             }
             standing.is_some_and(|(inserter, _)| inserter.is_none())
         });
@@ -282,14 +285,15 @@ impl Redo<'_> {
             .mirror
             .retain(|name, _| !self.absent.contains(&name) && files.iter().any(|it| it.0 == name));
         let adopted = catalog.adopt(&files, &mut judge);
+        catalog.mirror.tuples().for_each(|it| judge.note_hints(it));
         unread.extend(judge.unread);
         let (unread, in_vain): (Vec<_>, Vec<_>) = unread
             .into_iter()
             .partition(|path| self.seed.file(path).is_none());
         if !unread.is_empty() {
             return Err(Shortfall::Files(unread));
-        } else if let Some(reason) = unsettled {
-            return Err(Shortfall::Unsettled(reason));
+        } else if unsettled.is_some() {
+            return Err(Shortfall::Unsettled(unsettled));
         } else if let Some(path) = judge.deficient.as_ref().or(in_vain.first()) {
             return Err(Shortfall::Spoiled(format!(
                 "{path} is missing or cut short"

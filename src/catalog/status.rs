@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::adopt::{Fate, Judge};
 use super::creation::Past;
 use super::seed::Seed;
+use super::tuple::{Hint, Tuple};
 use crate::wal::{PAGE_SIZE, Xid, multixact_updates};
 
 const PAGES_PER_FILE: usize = 32;
@@ -14,8 +15,27 @@ const PAGES_PER_FILE: usize = 32;
 /// What the WAL told from the redo point on. The files have all that came before.
 #[derive(Default)]
 pub struct Recent {
-    pub fates: FxHashMap<Xid, Fate>,
+    /// For each 64 xids, a bit for those that ended and one for those that committed. The backup
+    /// of a large cluster spans very many.
+    fates: FxHashMap<u32, (u64, u64)>,
     pub updaters: FxHashMap<u32, Xid>,
+}
+
+impl Recent {
+    pub fn end(&mut self, xid: Xid, committed: bool) {
+        let bits = self.fates.entry(xid.0 / 64).or_default();
+        bits.0 |= 1 << (xid.0 % 64);
+        bits.1 |= u64::from(committed) << (xid.0 % 64);
+    }
+
+    fn fate(&self, xid: Xid) -> Option<Fate> {
+        let &(ended, committed) = self.fates.get(&(xid.0 / 64))?;
+        let is_in = |bits: u64| bits >> (xid.0 % 64) & 1 != 0;
+        is_in(ended).then_some(match is_in(committed) {
+            true => Fate::Committed,
+            false => Fate::Aborted,
+        })
+    }
 }
 
 pub struct SeedJudge<'a> {
@@ -44,7 +64,7 @@ impl<'a> SeedJudge<'a> {
 
     /// Like [`Judge::fate`], for a transaction that need not have written to a catalog.
     pub fn look_up(&mut self, xid: Xid) -> Fate {
-        if let Some(&fate) = self.recent.fates.get(&xid) {
+        if let Some(fate) = self.recent.fate(xid) {
             return fate;
         }
         let ended = xid.precedes(self.horizon);
@@ -56,6 +76,18 @@ impl<'a> SeedJudge<'a> {
             2 => Fate::Aborted,
             _ if ended => Fate::Aborted,
             _ => Fate::Open,
+        }
+    }
+
+    /// Adds to the past what the tuple's hint bits spared the judge.
+    pub fn note_hints(&mut self, tuple: &Tuple) {
+        for hint in tuple.hinted_aborts() {
+            let aborted = match hint {
+                Hint::Unknown(xid) => Some(xid),
+                Hint::Multixact(id) => self.updater(id),
+                Hint::Committed | Hint::Void => None,
+            };
+            self.past.aborted.extend(aborted);
         }
     }
 

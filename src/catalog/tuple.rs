@@ -77,6 +77,15 @@ impl Tuple {
         Self(bytes.into())
     }
 
+    /// The transactions that only a hint bit shows to have aborted. Hint bits are not logged, so
+    /// another server's copy of the tuple may lack them.
+    pub fn hinted_aborts(&self) -> impl Iterator<Item = Hint> {
+        let bits = self.infomask();
+        let inserter = (bits & XMIN_INVALID != 0).then(|| self.inserter_by(bits & !XMIN_INVALID));
+        let deleter = (bits & XMAX_INVALID != 0).then(|| self.deleter_by(bits & !XMAX_INVALID));
+        inserter.into_iter().chain(deleter)
+    }
+
     pub fn with_values(&self, values: &[u8]) -> Self {
         Self(
             [&self.0[..usize::from(self.0[DATA_OFFSET])], values]
@@ -98,17 +107,25 @@ impl Tuple {
     }
 
     pub fn inserter(&self) -> Hint {
+        self.inserter_by(self.infomask())
+    }
+
+    pub fn deleter(&self) -> Hint {
+        self.deleter_by(self.infomask())
+    }
+
+    fn inserter_by(&self, bits: u16) -> Hint {
         // A frozen tuple has both bits, and keeps an xmin that may since have been reused.
-        match self.infomask() {
-            bits if bits & XMIN_COMMITTED != 0 => Hint::Committed,
-            bits if bits & XMIN_INVALID != 0 || self.xmin() == Xid::INVALID => Hint::Void,
+        match bits {
+            _ if bits & XMIN_COMMITTED != 0 => Hint::Committed,
+            _ if bits & XMIN_INVALID != 0 || self.xmin() == Xid::INVALID => Hint::Void,
             _ if !self.xmin().is_normal() => Hint::Committed,
             _ => Hint::Unknown(self.xmin()),
         }
     }
 
-    pub fn deleter(&self) -> Hint {
-        let (bits, xmax) = (self.infomask(), self.word(XMAX));
+    fn deleter_by(&self, bits: u16) -> Hint {
+        let xmax = self.word(XMAX);
         // The second form is that of a lock taken before a pg_upgrade from 9.2.
         let only_locked = bits & XMAX_LOCK_ONLY != 0
             || bits & (XMAX_IS_MULTI | XMAX_EXCLUSIVE_LOCK | XMAX_KEY_SHARE_LOCK)

@@ -30,6 +30,19 @@ pub struct Sown {
     pub timeline: Timeline,
 }
 
+/// Why a seed has failed, when a later one may succeed with nothing changed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Untimely(String);
+
+impl Untimely {
+    fn until_checkpoint(reason: impl std::fmt::Display) -> Self {
+        Self(format!(
+            "{reason:#}; waiting for the next checkpoint, which CHECKPOINT on the primary brings about"
+        ))
+    }
+}
+
 pub async fn seed(primary: &Primary, standby: Option<&Conninfo>, spool: &Spool) -> Result<Sown> {
     if let Some(standby) = standby {
         match seed_from(standby, true, primary, spool).await {
@@ -76,7 +89,8 @@ async fn seed_from(
     );
     let oldest_running = Xid(facts.try_get::<_, &str>(4)?.parse::<u64>()? as u32);
     let catalog_version = facts.try_get::<_, i32>(1)? as u32;
-    primary.backfill(start).await?;
+    let fetched = primary.backfill(start).await;
+    fetched.map_err(Untimely::until_checkpoint)?;
 
     let mut seed = Seed::new(cluster.major, catalog_version, start, Some(oldest_running));
     let (mut wanted, mut pauses, mut bytes) = (Vec::new(), 0, 0);
@@ -114,12 +128,10 @@ async fn seed_from(
                 pauses += 1;
                 sleep(UNSETTLED_PAUSE).await;
             }
-            Err(Shortfall::Unsettled(reason)) => bail!("{reason}; waiting for that to end"),
-            Err(Shortfall::Spoiled(reason)) => {
-                bail!(
-                    "{reason}; waiting for the next checkpoint, which CHECKPOINT on the primary brings about"
-                )
+            Err(reason @ Shortfall::Unsettled(_)) => {
+                bail!(Untimely(format!("{reason}; waiting for that to end")))
             }
+            Err(Shortfall::Spoiled(reason)) => bail!(Untimely::until_checkpoint(reason)),
         }
     }
 }

@@ -44,13 +44,14 @@ impl Archive {
         )
     }
 
-    /// The end of the last segment that is there, whatever may be missing before it.
+    /// The end of the last segment that is there, whatever may be missing before it. One with a
+    /// suffix counts too, so that a compressed archive does not pass for an empty one.
     pub fn end(&self) -> disk::Result<Lsn> {
         let size = self.cluster.segment_size;
         let mut end = Lsn::ZERO;
         for dir in &self.dirs {
             for name in disk::list(dir)? {
-                let name = name.trim_end_matches(".partial");
+                let name = name.split(['.', '-']).next().unwrap_or_default();
                 let ours = size
                     .parse_file_name(name)
                     .filter(|it| self.segment_name(it.1) == name);
@@ -77,6 +78,12 @@ impl Archive {
             .at("read", path)?;
         self.position += read as u64;
         Ok(read)
+    }
+
+    /// Whether the last read was from a segment that was still being written.
+    pub fn is_in_partial(&self) -> bool {
+        let path = self.segment.as_ref().map(|(_, _, path)| path);
+        path.is_some_and(|path| path.extension().is_some())
     }
 
     fn open(&self, start: Lsn) -> disk::Result<Option<(Lsn, File, PathBuf)>> {

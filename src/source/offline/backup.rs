@@ -16,6 +16,14 @@ use crate::wal::{
 
 pub fn open(dir: &Path, archive: &Path) -> Result<Replay> {
     let backup = Backup::open(dir, archive)?;
+    let (cluster, history) = (backup.cluster, backup.history.clone());
+    let archived = Archive::new(vec![archive.to_owned()], cluster, history, backup.start);
+    ensure!(
+        archived.end()? > backup.start,
+        "{} holds no WAL from the backup's start on; give --wal the directory with segment {} or later ones",
+        archive.display(),
+        archived.segment_name(backup.start)
+    );
     let mut seed = Seed::new(
         backup.cluster.major,
         backup.control.catalog_version,
@@ -155,7 +163,8 @@ impl Backup {
     fn replay(&self, seed: &Seed) -> Result<Result<State, Shortfall>> {
         let (mut redo, mut wal) = (seed.redo(), self.wal(self.start)?);
         let mut reader = Reader::at_record(self.cluster, self.start);
-        let (mut buffer, mut complete) = (vec![0; BATCH], false);
+        redo.images_are_forced = !self.of_standby;
+        let (mut buffer, mut complete, mut awaited) = (vec![0; BATCH], false, None);
         loop {
             let read = wal.read(&mut buffer)?;
             let mut input = &buffer[..read];
@@ -169,10 +178,15 @@ impl Backup {
                     _ => self.of_standby && !complete && record.end >= self.control.consistent_from,
                 };
                 complete |= completes;
-                if completes || complete && matches!(action, Action::End(_) | Action::Checkpoint(_))
-                {
+                // Judging the rows is far too slow to try at every commit.
+                let settles = match (&action, awaited) {
+                    (Action::End(ending), Some(xid)) => ending.includes(xid),
+                    (Action::OldestRunning(oldest), Some(xid)) => xid.precedes(*oldest),
+                    (action, _) => matches!(action, Action::Checkpoint(_)),
+                };
+                if completes || complete && settles {
                     match redo.finish() {
-                        Err(Shortfall::Unsettled(_)) => {}
+                        Err(Shortfall::Unsettled(xid)) => awaited = xid,
                         outcome => {
                             return Ok(outcome
                                 .map(|seeded| State::seeded(self.cluster, record.end, seeded)));
@@ -242,10 +256,11 @@ impl ArchivedWal {
 impl StoredWal for ArchivedWal {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let read = self.archive.read(buffer)?;
-        let in_last_segment = self.archive.position() + self.segment_size.bytes() > self.end;
+        let position = self.archive.position();
+        let in_last_segment = position + self.segment_size.bytes() > self.end;
         ensure!(
-            read > 0 || in_last_segment,
-            self.missing("later ones are there")
+            read > 0 || position >= self.end || in_last_segment && self.archive.is_in_partial(),
+            self.missing("the archive does not end before it")
         );
         Ok(read)
     }

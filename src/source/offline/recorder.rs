@@ -1,18 +1,22 @@
 //! Making a recording from a running primary.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::recording;
-use crate::source::seeding::{self, Sown};
+use crate::source::seeding::{self, Sown, Untimely};
 use crate::store::{Spool, SpoolWriter, disk};
 use crate::upstream::{Conninfo, Feedback, Preflight, Primary, Receiver, Tenure};
 use crate::wal::Lsn;
+
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 /// Records into `dir` until `enough`, and then up to the primary's position of that moment. The
 /// slot on the primary is temporary, so nothing stays behind there however this ends.
@@ -75,9 +79,7 @@ pub async fn record(conninfo: Conninfo, dir: &Path, enough: CancellationToken) -
 
 /// The seed, and the position at which the recording ends.
 async fn wait(primary: &Primary, spool: &Spool, enough: &CancellationToken) -> Result<(Sown, Lsn)> {
-    let sown = enough
-        .run_until_cancelled(seeding::seed(primary, None, spool))
-        .await;
+    let sown = enough.run_until_cancelled(seed(primary, spool)).await;
     let sown = sown.context("stopped before the catalog was read, so nothing is recorded")??;
     let start = sown.state.position();
     match sown.state.awaited() {
@@ -94,4 +96,19 @@ async fn wait(primary: &Primary, spool: &Spool, enough: &CancellationToken) -> R
         bail!("timeline {timeline} forked at {fork}, before the catalog was read; record again");
     }
     Ok((sown, end))
+}
+
+/// Seeds, as often as it takes to find a moment that allows it.
+async fn seed(primary: &Primary, spool: &Spool) -> Result<Sown> {
+    let mut pause = Duration::from_millis(100);
+    loop {
+        match seeding::seed(primary, None, spool).await {
+            Err(cause) if cause.is::<Untimely>() => {
+                warn!("the catalog cannot be read yet: {cause}");
+            }
+            outcome => return outcome,
+        }
+        pause = SLOWEST_RETRY.min(pause * 2);
+        sleep(pause).await;
+    }
 }
