@@ -1,110 +1,145 @@
-//! How fast a backlog of pgbench transactions is decoded to pgoutput.
+//! How fast backlogs are decoded to pgoutput, and at what cost to the primary.
 
 use std::fs;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use crate::backlog::{BULK, Backlog, CONSUMERS, OLTP, Workload, slot};
 use crate::support::*;
-use crate::{Digest, pgoutput, print_heading, print_times, quiet_primary, timed};
+use crate::{pgoutput, print_heading, print_medians, timed};
 
-const CLIENTS: usize = 4;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
-pub fn measure() {
-    let primary = quiet_primary().setting("shared_buffers", "256MB").start();
-    run(primary
-        .program("pgbench")
-        .args(["--initialize", "--scale=10"]));
-    primary.sql("CREATE PUBLICATION everything FOR ALL TABLES");
-    primary.sql("CHECKPOINT");
+pub fn measure(workloads: &[Workload]) {
+    for &workload in workloads {
+        let size = scaled(workload.size);
+        let mut backlog = Backlog::new(workload, size);
+        let megabytes = (backlog.end.0 - backlog.start.0) / 1_000_000;
+        let Workload { name, unit, .. } = workload;
+        print_heading(
+            &format!("{name}: {size} {unit}s, {megabytes} MB of WAL"),
+            "native/waltee",
+        );
 
-    // waltee sleeps through the workload, and every round wakes a copy of it.
-    let mut waltee = Waltee::start(&primary);
-    let twins = Twins::new(&primary, &waltee, pgoutput());
-    waltee.stop();
-    let files = scratch();
-    let (asleep, recording) = (files.path().join("asleep"), files.path().join("recording"));
-    copy_tree(&waltee.data_dir(), &asleep, &|_| {});
+        let one = |_| [backlog.read_native(1).time, backlog.read_waltee(1).time];
+        print_medians("Backlog to one client", (0..ROUNDS).map(one).collect());
+        if name == OLTP.name {
+            measure_consumers(&mut backlog);
+        }
+        if name == OLTP.name || name == BULK.name {
+            measure_alone(&backlog);
+        }
+    }
+}
 
-    let each = scaled(150_000 / CLIENTS);
-    let transactions = each * CLIENTS;
-    record(&primary, &recording, || {
-        let mut pgbench = primary.program("pgbench");
-        pgbench.args(["--no-vacuum", "--protocol=prepared"]);
-        run(pgbench.args([format!("-c{CLIENTS}"), format!("-t{each}")]));
-    });
-    let megabytes = (primary.flush().0 - twins.position.0) / 1_000_000;
-    let version = primary.value("SHOW server_version");
-    println!("PostgreSQL {version}: {transactions} pgbench transactions, {megabytes} MB of WAL");
-    assert_replay_equals_peek(&primary, &twins, &recording);
-
-    let read = |mut units: Units| Digest::of(&mut units.stream, transactions);
-    let round = |_| {
-        let (streamed, expected) = timed(|| read(twins.read_native()));
-
-        fs::remove_dir_all(waltee.data_dir()).unwrap();
-        copy_tree(&asleep, &waltee.data_dir(), &|_| {});
-        let (first, digest) = timed(|| {
-            waltee.start_again();
-            read(twins.read_waltee())
-        });
-        assert_eq!(digest, expected);
-        let (further, digest) = timed(|| read(twins.read_waltee()));
-        assert_eq!(digest, expected);
-        waltee.stop();
-
-        let (peeked, _) = timed(|| peek(&primary, &twins, "count(*)"));
-        let (replayed, _) = timed(|| run(replay(&recording).stdout(Stdio::null())));
-        [streamed, first, further, peeked, replayed]
-    };
-    let [streamed, first, further, peeked, replayed] = medians((0..ROUNDS).map(round).collect());
-
-    print_heading(&format!("Median of {ROUNDS} rounds"), "native/waltee");
-    print_times(
-        "Streamed: start, receive, store, decode and serve",
-        streamed,
-        first,
+/// Whether the cost of each row stays the same at ten times the size.
+pub fn measure_scaling(workloads: &[Workload]) {
+    println!(
+        "\n{:<40} {:>16} {:>12}",
+        "waltee, backlog to one client", "time for each", "peak"
     );
-    print_times("Streamed to each further consumer", streamed, further);
-    print_times(
-        "Decoding alone: peek_binary_changes against replay",
-        peeked,
-        replayed,
+    for &workload in workloads {
+        for size in [scaled(workload.size), scaled(10 * workload.size)] {
+            let mut backlog = Backlog::new(workload, size);
+            let mut readings: Vec<_> = (0..ROUNDS).map(|_| backlog.read_waltee(1)).collect();
+            readings.sort_by_key(|reading| reading.time);
+            let median = &readings[ROUNDS / 2];
+            let what = format!("{}: {size} {}s", workload.name, workload.unit);
+            let each = median.time.as_secs_f64() * 1e6 / size as f64;
+            println!(
+                "{what:<40} {each:>13.2} µs {:>8.0} MiB",
+                median.waltee_mebibytes
+            );
+        }
+    }
+}
+
+fn measure_consumers(backlog: &mut Backlog) {
+    let (mut times, mut cpu, mut physical) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let (native, waltee) = (
+            backlog.read_native(CONSUMERS),
+            backlog.read_waltee(CONSUMERS),
+        );
+        times.push([native.time, waltee.time]);
+        cpu.push([native.primary_cpu, waltee.primary_cpu]);
+        physical.push([backlog.physical_cpu(), waltee.primary_cpu]);
+    }
+    print_medians("Backlog to ten clients", times);
+    print_medians("  CPU on the primary", cpu);
+    print_medians("  the same, against one physical walsender", physical);
+}
+
+/// `waltee replay` runs on one thread, over the same segment files as the others.
+fn measure_alone(backlog: &Backlog) {
+    let (primary, archive) = (&backlog.primary, scratch());
+    let segments = format!(
+        "SELECT name FROM pg_ls_waldir() WHERE name <= pg_walfile_name('{}')",
+        backlog.end
+    );
+    for name in primary.value(&segments).lines() {
+        fs::hard_link(
+            primary.data().join("pg_wal").join(name),
+            archive.path().join(name),
+        )
+        .unwrap();
+    }
+    assert_replay_equals_peek(backlog, archive.path());
+
+    let replayed = || timed(|| run(replay(backlog, archive.path()).stdout(Stdio::null()))).0;
+    let peeked = |_| [timed(|| peek(primary, "count(*)")).0, replayed()];
+    print_medians(
+        "Decoding alone, against peek_binary_changes",
+        (0..ROUNDS).map(peeked).collect(),
+    );
+    let dumped = |_| [waldump(backlog, archive.path()), replayed()];
+    print_medians(
+        "Decoding alone, against pg_waldump -q",
+        (0..ROUNDS).map(dumped).collect(),
     );
 }
 
-fn assert_replay_equals_peek(primary: &Cluster, twins: &Twins, recording: &Path) {
-    let output = replay(recording).output().unwrap();
-    assert!(output.status.success());
+fn assert_replay_equals_peek(backlog: &Backlog, archive: &Path) {
+    let output = replay(backlog, archive).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     let ours = ring::digest::digest(&ring::digest::SHA256, &output.stdout);
     let ours: String = ours.as_ref().iter().map(|b| format!("{b:02x}")).collect();
     let theirs = r"encode(sha256(string_agg(data || '\x0a', '')), 'hex')";
-    assert_eq!(ours, peek(primary, twins, theirs));
+    assert_eq!(ours, peek(&backlog.primary, theirs));
 }
 
 /// An aggregate keeps the output inside the server, so that only decoding is timed.
-fn peek(primary: &Cluster, twins: &Twins, aggregate: &str) -> String {
+fn peek(primary: &Cluster, aggregate: &str) -> String {
     primary.value(&format!(
-        "SET work_mem = '1GB';
+        "SET work_mem = '2GB';
          SELECT {aggregate} FROM pg_logical_slot_peek_binary_changes(
              '{}', NULL, NULL, 'proto_version', '1', 'publication_names', 'everything')",
-        twins.native_slot
+        slot(0)
     ))
 }
 
-fn replay(recording: &Path) -> std::process::Command {
+fn replay(backlog: &Backlog, archive: &Path) -> Command {
     let mut command = waltee_command();
+    command.arg("replay").args(pgoutput().flags());
     command
-        .arg("replay")
-        .arg(recording)
-        .args(pgoutput().flags());
+        .arg("--backup")
+        .arg(backlog.backup())
+        .arg("--wal")
+        .arg(archive);
     command
 }
 
-fn medians<const N: usize>(mut rounds: Vec<[Duration; N]>) -> [Duration; N] {
-    std::array::from_fn(|column| {
-        rounds.sort_by_key(|round| round[column]);
-        rounds[rounds.len() / 2][column]
-    })
+fn waldump(backlog: &Backlog, archive: &Path) -> Duration {
+    let mut command = backlog.primary.program("pg_waldump");
+    command.args([
+        "-q",
+        &format!("--start={}", backlog.start),
+        &format!("--end={}", backlog.end),
+    ]);
+    timed(|| run(command.arg("--path").arg(archive))).0
 }

@@ -1,13 +1,15 @@
 //! The release build of waltee against native logical decoding, on the same WAL in the same run.
 //!
-//! `cargo bench` measures decoding, `cargo bench -- memory` memory and restarts, and
-//! `cargo bench -- link` the bytes on the WAN. `WALTEE_SCALE` scales every workload.
+//! `cargo bench` prints the table of speeds. `docs/performance.md` lists the others, which are
+//! chosen by name. `WALTEE_SCALE` scales every workload.
 
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+mod backlog;
 mod decoding;
+mod latency;
 mod link;
 mod memory;
 
@@ -17,13 +19,24 @@ use std::time::{Duration, Instant};
 use support::*;
 
 fn main() -> ExitCode {
-    let choice = std::env::args().skip(1).find(|word| !word.starts_with('-'));
+    let mut words = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'));
+    let (choice, names): (_, Vec<_>) = (words.next(), words.collect());
+    let mut workloads = backlog::WORKLOADS.to_vec();
+    workloads.retain(|it| names.is_empty() || names.iter().any(|name| name == it.name));
     match choice.as_deref() {
-        None | Some("decoding") => decoding::measure(),
+        None => {
+            decoding::measure(&workloads);
+            latency::measure();
+        }
+        Some("decoding") => decoding::measure(&workloads),
+        Some("latency") => latency::measure(),
+        Some("scaling") => decoding::measure_scaling(&workloads),
         Some("link") => link::measure(),
         Some("memory") => memory::measure(),
         Some(other) => {
-            eprintln!("there is no benchmark {other}: choose decoding, link or memory");
+            eprintln!("there is no benchmark {other}: docs/performance.md lists them");
             return ExitCode::FAILURE;
         }
     }
@@ -80,4 +93,21 @@ fn print_times(what: &str, native: Duration, waltee: Duration) {
     let (native, waltee) = (native.as_secs_f64(), waltee.as_secs_f64());
     let ratio = native / waltee;
     println!("{what:<52} {native:>8.2} s {waltee:>8.2} s {ratio:>14.2}");
+}
+
+/// Prints the round, of native's time and waltee's, whose ratio is the median.
+fn print_medians(what: &str, mut rounds: Vec<[Duration; 2]>) {
+    rounds.sort_by(|a, b| {
+        a[0].div_duration_f64(a[1])
+            .total_cmp(&b[0].div_duration_f64(b[1]))
+    });
+    let [native, waltee] = rounds[rounds.len() / 2];
+    print_times(what, native, waltee);
+}
+
+fn peak_mebibytes(pid: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let words = status.split_whitespace();
+    let kibibytes = words.skip_while(|&word| word != "VmHWM:").nth(1);
+    kibibytes.unwrap().parse::<f64>().unwrap() / 1024.0
 }

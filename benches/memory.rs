@@ -1,9 +1,7 @@
 //! Peak memory under large transactions, and the time to restart. It reads Linux's `/proc`.
 
-use std::fs;
-
 use crate::support::*;
-use crate::{Digest, pgoutput, print_heading, print_times, quiet_primary, timed};
+use crate::{Digest, peak_mebibytes, pgoutput, print_heading, print_times, quiet_primary, timed};
 
 /// Writes at a given size, and returns how many transactions it committed.
 type Workload = fn(&Cluster, usize) -> usize;
@@ -76,13 +74,6 @@ fn peaks(size: usize, workload: Workload) -> [f64; 2] {
     let walsender = "SELECT active_pid FROM pg_replication_slots WHERE slot_type = 'logical'";
     let waltee = site.waltee.process().id().to_string();
     [site.primary.value(walsender), waltee].map(|pid| peak_mebibytes(&pid))
-}
-
-fn peak_mebibytes(pid: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let words = status.split_whitespace();
-    let kibibytes = words.skip_while(|&word| word != "VmHWM:").nth(1);
-    kibibytes.unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 fn insert(rows: usize) -> String {

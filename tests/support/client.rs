@@ -329,6 +329,40 @@ impl Client {
         }
     }
 
+    /// Reads a pgoutput stream up to its `count`th Commit, as cheaply as a client can.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn skim_commits(&mut self, mut count: usize) {
+        // CopyData's header, XLogData's, and the message's tag.
+        const HEAD: usize = 5 + 25 + 1;
+        self.socket
+            .set_read_timeout(Some(super::TIMEOUT * 10))
+            .unwrap();
+        self.patience = None;
+        let mut buffer = vec![0; self.input.len().max(256 << 10)];
+        let (mut at, mut end) = (0, self.input.len());
+        self.input.copy_to_slice(&mut buffer[..end]);
+        while count > 0 {
+            match buffer.get(at..end).unwrap_or_default() {
+                [b'E', ..] => panic!(
+                    "the stream failed: {}",
+                    String::from_utf8_lossy(&buffer[at..end])
+                ),
+                message @ [_, a, b, c, d, kind, ..] if *kind != b'w' || message.len() >= HEAD => {
+                    count -= usize::from(*kind == b'w' && message[HEAD - 1] == b'C');
+                    at += 1 + u32::from_be_bytes([*a, *b, *c, *d]) as usize;
+                }
+                _ => {
+                    let done = at.min(end);
+                    buffer.copy_within(done..end, 0);
+                    (at, end) = (at - done, end - done);
+                    let read = self.socket.read(&mut buffer[end..]).unwrap();
+                    assert!(read > 0, "the stream ended");
+                    end += read;
+                }
+            }
+        }
+    }
+
     fn buffered_message(&mut self) -> Option<(u8, Bytes)> {
         let length = 1 + self.input.get(1..5)?.get_u32() as usize;
         (self.input.len() >= length).then(|| {

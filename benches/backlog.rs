@@ -1,0 +1,253 @@
+//! A workload that has run while waltee slept, so that both sides have all of it to decode.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::support::*;
+use crate::{Digest, peak_mebibytes, pgoutput, quiet_primary, timed};
+
+pub const CONSUMERS: usize = 10;
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub name: &'static str,
+    /// What `size` counts.
+    pub unit: &'static str,
+    pub size: usize,
+    set_up: fn(&Cluster),
+    /// Writes at a given size, and returns how many transactions with rows it committed.
+    write: fn(&Cluster, usize) -> usize,
+}
+
+pub const OLTP: Workload = Workload {
+    name: "oltp",
+    unit: "transaction",
+    size: 150_000,
+    set_up: |primary| {
+        drop(run(primary
+            .program("pgbench")
+            .args(["--initialize", "--scale=10"])))
+    },
+    write: |primary, transactions| {
+        const CLIENTS: usize = 4;
+        let each = transactions.div_ceil(CLIENTS);
+        let mut pgbench = primary.program("pgbench");
+        pgbench.args(["--no-vacuum", "--protocol=prepared"]);
+        run(pgbench.args([format!("-c{CLIENTS}"), format!("-t{each}")]));
+        each * CLIENTS
+    },
+};
+
+pub const BULK: Workload = Workload {
+    name: "bulk",
+    unit: "row",
+    size: 1_000_000,
+    set_up: |primary| {
+        primary.sql(
+            "CREATE TABLE fees (id bigint PRIMARY KEY, county int, note text, paid timestamptz,
+                                amount numeric, receipt uuid, detail jsonb, waived bool)",
+        );
+    },
+    write: |primary, rows| {
+        primary.script(&format!(
+            "INSERT INTO fees
+             SELECT n, n % 72, 'filing fee for case ' || n, now() - n * interval '1.5 s', n / 100.0,
+                    gen_random_uuid(), jsonb_build_object('case', n, 'kind', 'civil'), n % 9 = 0
+             FROM generate_series(1, {rows}) n"
+        ));
+        1
+    },
+};
+
+pub const DOCUMENTS: Workload = Workload {
+    name: "documents",
+    unit: "document",
+    size: 1000,
+    set_up: |primary| {
+        primary.sql(
+            "CREATE TABLE documents (id int PRIMARY KEY, scan bytea);
+             ALTER TABLE documents ALTER scan SET STORAGE EXTERNAL;
+             CREATE TABLE sample AS
+             SELECT string_agg(sha256(int4send(n)), '') AS scan FROM generate_series(1, 31250) n",
+        );
+    },
+    write: |primary, count| {
+        let insert = |id| format!("INSERT INTO documents SELECT {id}, scan FROM sample;\n");
+        primary.script(&(0..count).map(insert).collect::<String>());
+        count
+    },
+};
+
+pub const DDL: Workload = Workload {
+    name: "ddl",
+    unit: "table",
+    size: 10_000,
+    set_up: |_| {},
+    write: |primary, tables| {
+        let table = |n| {
+            format!(
+                "CREATE TABLE t{n} (id int PRIMARY KEY, county int); INSERT INTO t{n} VALUES (1, 1);
+                 ALTER TABLE t{n} ADD sealed bool; INSERT INTO t{n} VALUES (2, 2, true);\n"
+            )
+        };
+        primary.script(&(0..tables).map(table).collect::<String>());
+        2 * tables
+    },
+};
+
+pub const WORKLOADS: [Workload; 4] = [OLTP, BULK, DOCUMENTS, DDL];
+
+pub struct Backlog {
+    waltee: Waltee,
+    pub primary: Cluster,
+    /// A copy of waltee's data directory and a base backup, both from before the workload.
+    files: TempDir,
+    pub start: Lsn,
+    pub end: Lsn,
+    transactions: usize,
+}
+
+/// What one reading of a backlog cost.
+pub struct Reading {
+    pub time: Duration,
+    /// Of all the walsenders on the primary.
+    pub primary_cpu: Duration,
+    pub waltee_mebibytes: f64,
+}
+
+impl Backlog {
+    /// Both sides get the slots `slot_0` to `slot_9`, and must agree on what is in them.
+    pub fn new(workload: Workload, size: usize) -> Self {
+        let primary = (quiet_primary().setting("shared_buffers", "256MB"))
+            .setting("logical_decoding_work_mem", "1GB")
+            .setting("wal_sender_timeout", "0")
+            .start();
+        (workload.set_up)(&primary);
+        primary.sql("CREATE PUBLICATION everything FOR ALL TABLES");
+        let files = scratch();
+        let mut backup = primary.program("pg_basebackup");
+        backup.args(["--checkpoint=fast", "--no-sync", "--pgdata"]);
+        run(backup.arg(files.path().join("backup")));
+
+        let mut waltee = Waltee::start(&primary);
+        for number in 0..CONSUMERS {
+            pgoutput().create_slot(&waltee, &slot(number));
+            pgoutput().create_slot(&primary, &slot(number));
+        }
+        waltee.stop();
+        copy_tree(&waltee.data_dir(), &files.path().join("asleep"), &|_| {});
+        // waltee's own slot moves with each reading, and this one keeps the WAL for the next.
+        primary.sql("SELECT pg_copy_physical_replication_slot('waltee', 'keeper')");
+
+        let start = primary.flush();
+        let transactions = (workload.write)(&primary, size);
+        let end = primary.flush();
+        primary.sql("SELECT pg_switch_wal()");
+        let mut backlog = Self {
+            waltee,
+            primary,
+            files,
+            start,
+            end,
+            transactions,
+        };
+        backlog.assert_agreement();
+        backlog
+    }
+
+    pub fn backup(&self) -> PathBuf {
+        self.files.path().join("backup")
+    }
+
+    pub fn read_native(&self, consumers: usize) -> Reading {
+        let (time, _streams) = timed(|| self.read(&self.primary, consumers));
+        Reading {
+            time,
+            primary_cpu: self.walsender_cpu(),
+            waltee_mebibytes: 0.0,
+        }
+    }
+
+    /// The time includes starting waltee, which must also receive, sync and decode the WAL.
+    pub fn read_waltee(&mut self, consumers: usize) -> Reading {
+        self.put_to_sleep();
+        let (time, _streams) = timed(|| {
+            self.waltee.start_again();
+            self.read(&self.waltee, consumers)
+        });
+        let primary_cpu = self.walsender_cpu();
+        let waltee_mebibytes = peak_mebibytes(&self.waltee.process().id().to_string());
+        self.waltee.kill();
+        Reading {
+            time,
+            primary_cpu,
+            waltee_mebibytes,
+        }
+    }
+
+    /// The processor time of a walsender that sends the backlog to a physical client.
+    pub fn physical_cpu(&self) -> Duration {
+        let mut stream =
+            (self.primary.physical()).stream(&format!("START_REPLICATION {}", self.start));
+        while stream.data().0.0 + (128 << 10) < self.end.0 {}
+        self.walsender_cpu()
+    }
+
+    fn assert_agreement(&mut self) {
+        self.waltee.start_again();
+        let digest = |mut units: Units| Digest::of(&mut units.stream, self.transactions);
+        let native = digest(pgoutput().read(&self.primary, &slot(0), Lsn(0)));
+        assert_eq!(
+            digest(pgoutput().read(&self.waltee, &slot(0), Lsn(0))),
+            native
+        );
+        self.waltee.kill();
+    }
+
+    fn put_to_sleep(&mut self) {
+        fs::remove_dir_all(self.waltee.data_dir()).unwrap();
+        copy_tree(
+            &self.files.path().join("asleep"),
+            &self.waltee.data_dir(),
+            &|_| {},
+        );
+        // What earlier rounds left unwritten must not be charged to this one's syncs.
+        nix::unistd::sync();
+        self.primary
+            .wait_for_value("SELECT count(*) FROM pg_stat_replication", "0");
+    }
+
+    /// Reads with clients that only look for the last commit, and leaves them connected.
+    fn read(&self, server: &(impl Endpoint + Sync), consumers: usize) -> Vec<Units> {
+        let read = |number| {
+            let mut units = pgoutput().read(server, &slot(number), Lsn(0));
+            units.stream.client.skim_commits(self.transactions);
+            units
+        };
+        std::thread::scope(|scope| {
+            let readers: Vec<_> = (0..consumers)
+                .map(|number| scope.spawn(move || read(number)))
+                .collect();
+            readers
+                .into_iter()
+                .map(|reader| reader.join().unwrap())
+                .collect()
+        })
+    }
+
+    fn walsender_cpu(&self) -> Duration {
+        let nanoseconds = |pid: &str| {
+            let statistics = fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+            statistics.split(' ').next()?.parse::<u64>().ok()
+        };
+        let pids = self.primary.value("SELECT pid FROM pg_stat_replication");
+        Duration::from_nanos(pids.lines().filter_map(nanoseconds).sum())
+    }
+}
+
+pub fn slot(number: usize) -> String {
+    format!("slot_{number}")
+}
