@@ -67,13 +67,10 @@ pub fn wal(input: &[u8]) {
             continue;
         };
         match redo.apply(&record) {
-            Ok(Action::Heap(rows)) => {
-                drop(black_box((rows.new_tuples().count(), rows.difference())))
+            Ok(Action::Heap(rows)) => _ = black_box((rows.new_tuples().count(), rows.difference())),
+            Ok(Action::End(end)) => {
+                _ = black_box((end.includes(Xid(7)), end.dropped_files().count()))
             }
-            Ok(Action::End(end)) => drop(black_box((
-                end.includes(Xid(7)),
-                end.dropped_files().count(),
-            ))),
             _ => {}
         }
     }

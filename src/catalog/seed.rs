@@ -301,7 +301,7 @@ impl Redo<'_> {
         }
         adopted.map_err(|error| Shortfall::Spoiled(error.to_string()))?;
         catalog.past = judge.past;
-        catalog.share_tuples();
+
         Ok(Seeded { catalog, open })
     }
 
