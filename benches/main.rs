@@ -9,6 +9,7 @@ mod support;
 
 mod backlog;
 mod decoding;
+mod fleet;
 mod latency;
 mod link;
 mod memory;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         Some("latency") => latency::measure(),
         Some("scaling") => decoding::measure_scaling(&workloads),
         Some("link") => link::measure(),
+        Some("fleet") => fleet::measure(),
         Some("memory") => memory::measure(),
         Some(other) => {
             eprintln!("there is no benchmark {other}: docs/performance.md lists them");

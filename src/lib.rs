@@ -24,6 +24,7 @@ mod target;
 mod upstream;
 
 mod cli;
+mod ops;
 mod source;
 
 #[cfg(any(fuzzing, test))]

@@ -214,6 +214,7 @@ fn a_fork_before_delivered_transactions_stops_only_those_who_saw_them() {
         let command = Format::test_decoding().command("eager", Lsn(0));
         let error = waltee.logical().error(&command);
         assert!(error.message.contains("waltee slot resume"), "{error:?}");
+        wait_for_fault(&waltee, "slot_orphaned", "waltee slot resume eager");
         let mut resume = waltee_command();
         resume.args(["slot", "resume", "eager", "--config"]);
         run(resume.arg(waltee.config_file()));

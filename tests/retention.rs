@@ -97,6 +97,7 @@ fn at_the_cap_history_goes_first_and_then_the_hindmost_consumer() {
     assert_eq!(consume(&primary, &waltee, "diligent"), 20 * 900);
     primary.write_filings(20);
     let loss = waltee.wait_for_log("lost its place");
+    wait_for_fault(&waltee, "slot_lost", "create it again");
     assert!(
         loss.contains("ERROR") && loss.contains("\"hindmost\""),
         "{loss}"

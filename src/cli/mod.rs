@@ -1,5 +1,7 @@
 //! The command line: one file per subcommand.
 
+mod check;
+mod completions;
 mod demo;
 mod edge;
 mod keygen;
@@ -7,8 +9,10 @@ mod record;
 mod replay;
 mod run;
 mod slot;
+mod status;
 mod target;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ContextValue};
@@ -23,17 +27,29 @@ use tracing_subscriber::filter::LevelFilter;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// How the log on standard error is written
+    #[arg(long, value_name = "FORMAT", global = true, default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
 enum Command {
     Run(run::Arguments),
+    Check(check::Arguments),
+    Status(status::Arguments),
     Slot(slot::Arguments),
     Target(target::Arguments),
     Record(record::Arguments),
     Replay(replay::Arguments),
     Edge(edge::Arguments),
     Keygen(keygen::Arguments),
+    Completions(completions::Arguments),
     /// Show waltee at work, on throwaway PostgreSQL servers
     Demo,
 }
@@ -41,22 +57,28 @@ enum Command {
 /// Runs the `waltee` command line with the arguments of this process.
 pub fn main() -> ExitCode {
     let arguments = Arguments::try_parse().unwrap_or_else(|error| redact(error).exit());
-    start_logging();
+    start_logging(arguments.log_format);
     let outcome = match arguments.command {
         Command::Run(arguments) => run::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
+        Command::Status(arguments) => status::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
         Command::Target(arguments) => target::run(arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
         Command::Edge(arguments) => edge::run(arguments),
         Command::Keygen(arguments) => keygen::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments),
         Command::Demo => demo::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let message = format!("{error:#}").replace(char::is_control, " ");
-            eprintln!("waltee: {message}");
+            match arguments.log_format {
+                LogFormat::Text => eprintln!("waltee: {message}"),
+                LogFormat::Json => tracing::error!("{message}"),
+            }
             ExitCode::FAILURE
         }
     }
@@ -75,16 +97,27 @@ fn on_signal() -> std::io::Result<CancellationToken> {
     Ok(stop)
 }
 
-fn start_logging() {
+/// Writes to standard output. A reader that has seen enough may close it.
+fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
+fn start_logging(format: LogFormat) {
     let filter = EnvFilter::builder()
         .with_default_directive(LevelFilter::INFO.into())
         .from_env_lossy();
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
         .with_writer(std::io::stderr)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => (log.json().flatten_event(true).with_current_span(false)).init(),
+    }
 }
 
 /// A connection string without its quotes or its flag would be echoed, password and all.

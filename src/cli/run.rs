@@ -1,12 +1,16 @@
 //! `waltee run`: relay, decode and serve until told to stop.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::block_in_place;
+use tokio_util::sync::CancellationToken;
 
-use crate::source::{self, Config};
+use crate::ops::{HttpPort, Monitor};
+use crate::source::{Config, Fleet};
 
 /// A disk that hangs does not keep the process beyond this.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -19,8 +23,14 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(30);
         waltee run --primary CONNINFO [--standby CONNINFO] --listen ADDR --data-dir DIR [--trust-loopback]"
 )]
 pub struct Arguments {
-    /// A TOML file with any number of sources and all their settings
-    #[arg(long, value_name = "FILE", exclusive = true)]
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A TOML file with any number of sources and all their settings; SIGHUP reloads it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["primary", "standby", "listen", "data_dir", "trust_loopback"])]
     config: Option<PathBuf>,
     /// The primary, as a libpq string or URI
     #[arg(long, value_name = "CONNINFO")]
@@ -40,21 +50,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let config = arguments.config()?;
-    // The usual soft limit of 1024 files is for programs that use select(). If it stays, waltee
-    // says so when it matters.
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();
-    }
+    let file = arguments.settings.config.clone();
+    let config = arguments.settings.config()?;
+    allow_many_files();
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(async {
-let stop = super::on_signal()?;
+        let stop = super::on_signal()?;
         let overdue = async {
             stop.cancelled().await;
             tokio::time::sleep(STOP_TIMEOUT).await;
         };
         tokio::select! {
-            outcome = source::run(config, stop.clone()) => outcome,
+            outcome = serve(config, file.as_deref(), stop.clone()) => outcome,
             () = overdue => bail!("stopping took too long; the next start recovers as after a crash"),
         }
     });
@@ -63,8 +70,51 @@ let stop = super::on_signal()?;
     outcome
 }
 
-impl Arguments {
-    fn config(self) -> Result<Config> {
+async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    let http = config.http.map(HttpPort::bind).transpose()?;
+    let Some(mut fleet) = Fleet::start(config, stop.clone()).await? else {
+        return Ok(());
+    };
+    let mut monitor = Monitor::start(fleet.overview());
+    monitor.serve_http(http);
+    loop {
+        tokio::select! {
+            outcome = fleet.ended() => return outcome,
+            _ = hangups.recv() => match file {
+                _ if stop.is_cancelled() => {}
+                Some(file) => {
+                    let reloaded = reload(file, &mut fleet, &mut monitor).await;
+                    reloaded.unwrap_or_else(|cause| fleet.reject(&cause));
+                }
+                None => tracing::warn!("there is nothing to reload without --config"),
+            },
+        }
+    }
+}
+
+/// Whatever can fail comes before the first change.
+async fn reload(file: &Path, fleet: &mut Fleet, monitor: &mut Monitor) -> Result<()> {
+    let config = block_in_place(|| Config::load(file))?;
+    if config.http == monitor.http_address() {
+        return fleet.reload(config).await;
+    }
+    let http = config.http.map(HttpPort::bind).transpose()?;
+    fleet.reload(config).await?;
+    monitor.serve_http(http);
+    Ok(())
+}
+
+/// The usual soft limit of 1024 files is for programs that use select(). If it stays, waltee says
+/// so when it matters.
+pub fn allow_many_files() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();
+    }
+}
+
+impl Settings {
+    pub fn config(self) -> Result<Config> {
         if let Some(path) = self.config {
             return Config::load(&path);
         }

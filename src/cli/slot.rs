@@ -1,6 +1,5 @@
 //! `waltee slot`: list, drop and resume the slots of a source, running or not.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -38,7 +37,7 @@ enum Action {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let root = match (arguments.config, arguments.data_dir) {
-        (Some(config), None) => Config::load(&config)?.data_dir,
+        (Some(config), None) => Config::data_dir_in(&config)?,
         (None, Some(root)) => root,
         _ => bail!("give either --config or --data-dir"),
     };
@@ -62,10 +61,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Request::DropSlot(slot) => format!("dropped slot {slot}\n"),
         Request::ResumeSlot(slot) => format!("resumed slot {slot}\n"),
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+    super::print(&text)
 }
 
 /// The sources that the directory holds, or the chosen one of them.

@@ -1,10 +1,10 @@
 //! `waltee target`: show the targets of a running waltee, and get a stopped one going.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::print;
 use super::slot::{sources, table};
 use crate::source::Config;
 use crate::store::SourceDir;
@@ -46,7 +46,7 @@ enum Action {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let root = match (arguments.config, arguments.data_dir) {
-        (Some(config), None) => Config::load(&config)?.data_dir,
+        (Some(config), None) => Config::data_dir_in(&config)?,
         (None, Some(root)) => root,
         _ => bail!("give either --config or --data-dir"),
     };
@@ -113,11 +113,4 @@ fn show(found: &[Status]) -> String {
         [target, source, position, status.to_string()]
     }));
     table(&rows)
-}
-
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
 }

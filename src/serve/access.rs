@@ -39,6 +39,11 @@ pub(super) struct Tls {
 }
 
 impl Access {
+    /// Whether a port could be opened with these settings, if its address is free.
+    pub fn check(&self) -> Result<()> {
+        self.load_tls().map(drop)
+    }
+
     /// Loads the certificate, and refuses a port that would carry records in the clear.
     pub(super) fn load_tls(&self) -> Result<Option<Tls>> {
         if self.tls.is_none() && !self.allow_plaintext && !is_loopback(self.listen.ip()) {

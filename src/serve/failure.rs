@@ -2,7 +2,8 @@
 
 use std::io;
 
-use crate::store::disk;
+use crate::store::{Lease, disk};
+use crate::wal::Lsn;
 use crate::wire::{ProtocolError, SqlError, SqlState};
 
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +26,13 @@ impl Failure {
 
     pub fn fatal(state: SqlState, message: impl Into<String>) -> Self {
         Self::Fatal(SqlError::new(state, message))
+    }
+
+    /// Shows operators what has ended a slot's stream at `position`. A client may leave as it likes.
+    pub fn note(&self, lease: &Lease, position: Lsn) {
+        if !matches!(self, Self::Closed(_)) {
+            lease.fail(position, self.for_log());
+        }
     }
 
     /// The message as one line of bounded length, whatever text of the client's it quotes.

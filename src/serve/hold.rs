@@ -75,6 +75,10 @@ impl Hold {
         }
     }
 
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
     /// Makes a new slot last. The stream does not wait for that, and goes on if it fails.
     pub fn keep(&mut self) {
         if self.origin == Origin::Made {
@@ -125,6 +129,7 @@ impl Hold {
     pub fn advance(&self, timeline: Timeline, flushed: Lsn) {
         let size = self.shared.spool.cluster().segment_size;
         let moved = Slot::physical(timeline, flushed);
+        self.lease.pass(flushed);
         let before = self.lease.note(|slot| std::mem::replace(slot, moved));
         if size.floor(before.position) != size.floor(flushed) {
             self.lease.update(|_| {});

@@ -40,7 +40,8 @@ impl Session {
         lease.note(|slot| slot.set_streaming(true));
         timelines::follow_lease(&shared, &lease, timeline).await?;
         let start = lease.note(|slot| slot.start(requested));
-        let encoder = self.encoder(&lease, start, options)?;
+        let encoder = self.encoder(&lease, start, options).map_err(Failure::from);
+        let encoder = encoder.inspect_err(|failure| failure.note(&lease, start))?;
         save_if_room(&lease).await?;
 
         info!("streaming slot {name} from {start}");
@@ -48,9 +49,9 @@ impl Session {
             link: self.link(start),
             lease: &lease,
         };
-        sender
-            .run(&shared, Pump::new(&shared, encoder, timeline, start))
-            .await?;
+        let pump = Pump::new(&shared, encoder, timeline, start);
+        let outcome = sender.run(&shared, pump).await;
+        outcome.inspect_err(|failure| failure.note(&lease, sender.link.sent()))?;
         lease.note(|slot| slot.set_streaming(false));
         save_if_room(&lease).await?;
         self.complete("COPY 0");
@@ -156,6 +157,11 @@ impl Sender<'_> {
         self.link.send(batch.messages.into(), batch.through);
         if silent || !matches!(batch.end, Ok(End::Full)) {
             self.link.announce();
+        }
+        match batch.end {
+            Ok(End::CaughtUp) => self.lease.pass(Lsn::MAX),
+            Ok(_) => self.lease.pass(batch.through),
+            Err(_) => {}
         }
         batch.end
     }

@@ -50,10 +50,11 @@ impl Session {
         }
         if switch.is_none_or(|switch| start < switch.at) {
             let mut hold = Hold::take(self, slot, start).await?;
-            reach(&shared, start).await?;
+            let reached = reach(&shared, start).await;
+            reached.inspect_err(|failure| failure.note(hold.lease(), start))?;
             hold.keep();
             info!("streaming WAL from {start} on timeline {timeline}");
-            let sender = Sender {
+            let mut sender = Sender {
                 reporter: shared.standbys.reporter(self.id(), hold.client()),
                 link: self.link(start),
                 shared,
@@ -64,7 +65,8 @@ impl Session {
                 reader: None,
                 status: StatusUpdate::default(),
             };
-            switch = sender.run().await?;
+            let (outcome, lease) = (sender.run().await, sender.hold.lease());
+            switch = outcome.inspect_err(|failure| failure.note(lease, sender.link.sent()))?;
         }
         if let Some(Switch { at, next }) = switch {
             self.row(&[
@@ -122,7 +124,7 @@ struct Sender<'a> {
 
 impl Sender<'_> {
     /// Streams until both sides have ended, and gives the end of the timeline if it has one.
-    async fn run(mut self) -> Result<Option<Switch>, Failure> {
+    async fn run(&mut self) -> Result<Option<Switch>, Failure> {
         let mut heads = self.shared.spool.watch();
         loop {
             let head = *heads.borrow_and_update();

@@ -57,6 +57,12 @@ impl Standbys {
         }
     }
 
+    /// How far the standby of a session has replayed, if it has said.
+    pub fn replayed(&self, session: u32) -> Option<Lsn> {
+        let replayed = self.reports.borrow().get(&session)?.replayed;
+        (replayed != Lsn::ZERO).then_some(replayed)
+    }
+
     /// `name` is the same each time that a standby connects.
     pub(super) fn reporter(&self, session: u32, name: String) -> Reporter {
         let standbys = self.clone();

@@ -8,7 +8,10 @@ mod retention;
 mod running;
 mod seeding;
 mod supervisor;
+mod vitals;
 
 pub use config::{Config, SourceConfig};
 pub use offline::{Replay, record};
-pub use supervisor::run;
+pub use retention::Notice;
+pub use supervisor::Fleet;
+pub use vitals::{Overview, Parts, Phase, Vitals};

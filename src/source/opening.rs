@@ -1,14 +1,16 @@
 //! Starting a source. Whatever can be refused is refused before anything is stored.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::SourceConfig;
-use super::running::Source;
+use super::running::{Source, Wanted};
+use super::{Phase, SourceConfig, Vitals};
 use crate::serve::Port;
 use crate::store::{Profile, SourceDir, Spool};
 use crate::upstream::{Preflight, Session, Tenure, WrongCluster};
@@ -18,26 +20,28 @@ const FIRST_CONTACT: Duration = Duration::from_secs(1);
 /// How often a new source, among others that run, is checked again.
 const RECHECK: Duration = Duration::from_secs(10);
 
-/// A source that has its port, and has stored nothing since the process began.
+/// A source that has its port, and has stored nothing in this run.
 pub struct Opening {
     config: SourceConfig,
     dir: SourceDir,
+    vitals: Arc<Vitals>,
     port: Port,
     preflight: Option<Preflight>,
 }
 
 impl Opening {
-    pub async fn bind(config: SourceConfig, dir: SourceDir) -> Result<Self> {
+    pub async fn bind(vitals: Arc<Vitals>) -> Result<Self> {
         Ok(Self {
-            port: Port::bind(config.access.clone()).await?,
-            config,
-            dir,
+            port: Port::bind(vitals.config.access.clone()).await?,
+            config: vitals.config.clone(),
+            dir: vitals.dir.clone(),
+            vitals,
             preflight: None,
         })
     }
 
-    pub fn name(&self) -> &str {
-        &self.config.name
+    pub fn vitals(&self) -> &Arc<Vitals> {
+        &self.vitals
     }
 
     pub fn is_new(&self) -> bool {
@@ -55,7 +59,11 @@ impl Opening {
     }
 
     /// Runs the source until `stop`.
-    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+    pub async fn run(
+        mut self,
+        targets: watch::Receiver<Wanted>,
+        stop: CancellationToken,
+    ) -> Result<()> {
         let Some(opened) = stop.run_until_cancelled(self.open()).await else {
             return Ok(());
         };
@@ -63,6 +71,8 @@ impl Opening {
         let source = Source {
             config: self.config,
             dir: self.dir,
+            vitals: self.vitals,
+            wanted: targets,
             port: self.port,
             spool,
             profile,
@@ -76,7 +86,11 @@ impl Opening {
                 return self.create(preflight).await;
             }
             if let Err(error) = self.check().await {
-                tracing::error!("{error:#} (retrying)");
+                let reason = format!("{error:#}");
+                if !matches!(self.vitals.phase(), Phase::Refused(told) if told == reason) {
+                    tracing::error!("{reason} (retrying)");
+                    self.vitals.enter(Phase::Refused(reason));
+                }
                 sleep(RECHECK).await;
             }
         }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytesize::ByteSize;
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::{error, warn};
@@ -29,6 +30,16 @@ pub struct Retention {
     keep_history: Duration,
     max_size: Option<u64>,
     warnings: Warnings,
+    notices: watch::Sender<Vec<Notice>>,
+}
+
+/// A warning that stands, with its remedy.
+#[derive(Clone)]
+pub struct Notice {
+    pub slot: Option<SlotName>,
+    /// The harm is being done, and not only foreseen.
+    pub grave: bool,
+    pub message: String,
 }
 
 /// The decoder as a reader of the spool.
@@ -54,7 +65,12 @@ impl Retention {
             keep_history: config.keep_history,
             max_size: config.max_size,
             warnings: Warnings::default(),
+            notices: watch::Sender::default(),
         }
+    }
+
+    pub fn notices(&self) -> watch::Receiver<Vec<Notice>> {
+        self.notices.subscribe()
     }
 
     /// Trims from time to time, until it is dropped.
@@ -62,11 +78,11 @@ impl Retention {
         loop {
             sleep(INTERVAL).await;
             self.warnings.begin_round();
-            if let Err(cause) = block_in_place(|| self.enforce(decoder()))
-                && self.warnings.about(Subject::Disk).is_due()
-            {
-                error!("{cause}; nothing is trimmed until that is mended");
+            if let Err(cause) = block_in_place(|| self.enforce(decoder())) {
+                let message = format!("{cause}; nothing is trimmed until that is mended");
+                self.warnings.about(Subject::Disk).say(true, message);
             }
+            self.notices.send_replace(self.warnings.standing());
         }
     }
 
@@ -107,11 +123,10 @@ impl Retention {
         };
         let warning = self.warnings.about(Subject::Decoder);
         let (over, shown) = (held > cap && warning.has_had_notice(), ByteSize(held));
-        if warning.is_due() {
-            warn!(
-                "the failed decoder needs {shown} of WAL to resume; what is beyond max_size is given up for the relay's sake"
-            );
-        }
+        let message = format!(
+            "the failed decoder needs {shown} of WAL to resume; what is beyond max_size is given up for the relay's sake"
+        );
+        warning.say(false, message);
         match over {
             true => Lsn(self.spool.head().written.0.saturating_sub(cap)),
             false => decoder.needs,
@@ -140,11 +155,10 @@ impl Retention {
             );
             return Ok(false);
         }
-        if warning.is_due() {
-            warn!(
-                "slot \"{name}\" holds {held} and loses its place above {share}; let its consumer catch up, or raise max_size"
-            );
-        }
+        let message = format!(
+            "slot \"{name}\" holds {held} and loses its place above {share}; let its consumer catch up, or raise max_size"
+        );
+        warning.say(false, message);
         Ok(true)
     }
 
@@ -154,12 +168,11 @@ impl Retention {
         let to_blame = |cap| held > u64::max(cap / 2, 2 * segment);
         match self.max_size {
             Some(cap) if to_blame(cap) && self.size(needed) > cap => {
-                if self.warnings.about(Subject::Slot(name.clone())).is_due() {
-                    error!(
-                        "over max_size: slot \"{name}\" holds {} of WAL, and a standby never loses its place; start it, or run: waltee slot drop {name}",
-                        ByteSize(held)
-                    );
-                }
+                let message = format!(
+                    "over max_size: slot \"{name}\" holds {} of WAL, and a standby never loses its place; start it, or run: waltee slot drop {name}",
+                    ByteSize(held)
+                );
+                (self.warnings.about(Subject::Slot(name.clone()))).say(true, message);
             }
             _ => self.point_out(standby, held),
         }
@@ -167,12 +180,12 @@ impl Retention {
 
     fn point_out(&mut self, listed: &Listed, held: u64) {
         let name = &listed.name;
-        if listed.user.is_none()
-            && held > CONSPICUOUS
-            && self.warnings.about(Subject::Slot(name.clone())).is_due()
-        {
+        if listed.user.is_none() && held > CONSPICUOUS {
             let held = ByteSize(held);
-            warn!("slot \"{name}\" is not in use, and holds {held}; drop it if it is retired");
+            let message = format!(
+                "slot \"{name}\" is not in use, and holds {held}; drop it if it is retired"
+            );
+            (self.warnings.about(Subject::Slot(name.clone()))).say(false, message);
         }
     }
 
@@ -222,6 +235,7 @@ enum Subject {
 struct Warning {
     since: Instant,
     logged: Option<Instant>,
+    said: Option<(bool, String)>,
 }
 
 impl Warnings {
@@ -230,9 +244,28 @@ impl Warnings {
     }
 
     fn about(&mut self, subject: Subject) -> &mut Warning {
-        let (since, logged) = (Instant::now(), None);
-        let warning = self.previous.remove(&subject);
-        (self.current.entry(subject)).or_insert(warning.unwrap_or(Warning { since, logged }))
+        let warning = self.previous.remove(&subject).unwrap_or(Warning {
+            since: Instant::now(),
+            logged: None,
+            said: None,
+        });
+        self.current.entry(subject).or_insert(warning)
+    }
+
+    fn standing(&mut self) -> Vec<Notice> {
+        let notices = self.current.iter_mut().filter_map(|(subject, warning)| {
+            let (grave, message) = warning.said.take()?;
+            let slot = match subject {
+                Subject::Slot(name) => Some(name.clone()),
+                Subject::Decoder | Subject::Disk => None,
+            };
+            Some(Notice {
+                slot,
+                grave,
+                message,
+            })
+        });
+        notices.collect()
     }
 }
 
@@ -241,12 +274,15 @@ impl Warning {
         self.since.elapsed() >= NOTICE
     }
 
-    /// Whether to log it now.
-    fn is_due(&mut self) -> bool {
-        let due = self.logged.is_none_or(|at| at.elapsed() >= REMINDER);
-        if due {
+    /// Gives the warning its words for this round, and logs them from time to time.
+    fn say(&mut self, grave: bool, message: String) {
+        if self.logged.is_none_or(|at| at.elapsed() >= REMINDER) {
             self.logged = Some(Instant::now());
+            match grave {
+                true => error!("{message}"),
+                false => warn!("{message}"),
+            }
         }
-        due
+        self.said = Some((grave, message));
     }
 }

@@ -2,25 +2,31 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::SourceConfig;
 use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
+use super::{Parts, Phase, SourceConfig, Vitals};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter};
-use crate::target::{self, Targets};
+use crate::target::{self, TargetConfig, Targets};
 use crate::upstream::{Feedback, Primary, Receiver, Session};
 use crate::wal::Lsn;
 use crate::wire::Connection;
 
+/// The targets that a source is to run.
+pub type Wanted = Vec<Arc<TargetConfig>>;
+
 pub struct Source {
     pub config: SourceConfig,
     pub dir: SourceDir,
+    pub vitals: Arc<Vitals>,
+    pub wanted: watch::Receiver<Wanted>,
     pub port: Port,
     pub spool: Spool,
     pub profile: Profile,
@@ -28,15 +34,19 @@ pub struct Source {
 
 impl Source {
     /// Runs until `stop`, or until receiving or serving fails. Nothing else ends the relay.
+    /// Every part has ended when this returns, so the source can be run again at once.
     pub async fn run(self, session: Option<Session>, stop: CancellationToken) -> Result<()> {
         let _stop_on_failure = stop.drop_guard_ref();
         let Self {
             config,
             dir,
+            vitals,
+            wanted,
             port,
             spool,
             profile,
         } = self;
+        let (address, mut tasks) = (port.address()?, JoinSet::new());
         if config.wait_for_standby {
             spool.hold();
         }
@@ -45,7 +55,7 @@ impl Source {
         let primary = Primary::new(config.primary.clone(), spool.clone(), profile);
         let standbys = Standbys::new();
         let writer = SpoolWriter::start(&spool, stop.clone())?;
-        let feedback = feedback(standbys.clone(), &stop);
+        let feedback = feedback(standbys.clone(), &mut tasks, &stop);
         let receiver = Receiver::new(
             primary.clone(),
             config.slot.to_string(),
@@ -69,14 +79,13 @@ impl Source {
             needs,
             stop: stop.clone(),
         };
-        let span = tracing::Span::current();
-        let decoding = tokio::task::spawn_blocking(move || span.in_scope(|| decoding.run()));
-        let decoded = log.head();
+        let decoder_ended = start_decoder(decoding)?;
+        let (decoded, decoder_needs, notices) = (log.head(), needed.clone(), retention.notices());
         let decoder = move || Decoder {
             needs: *needed.borrow(),
             failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
-        background(retention.run(decoder), &stop);
+        background(retention.run(decoder), &mut tasks, &stop);
         let targets = Targets::new(target::Source {
             name: config.name.clone(),
             dir: dir.clone(),
@@ -88,8 +97,19 @@ impl Source {
             exclude: config.exclude.clone(),
             hex_types: config.hex_types.clone(),
         });
-        (config.targets.iter()).try_for_each(|target| targets.start(target.clone()))?;
-        background(targets.clone().answer_operators(), &stop);
+        tasks.spawn(keep_targets(targets.clone(), wanted, stop.clone()).in_current_span());
+        background(targets.clone().answer_operators(), &mut tasks, &stop);
+        vitals.enter(Phase::Running(Arc::new(Parts {
+            primary: primary.clone(),
+            spool: spool.clone(),
+            log: log.clone(),
+            slots: slots.clone(),
+            standbys: standbys.clone(),
+            targets,
+            decoder_needs,
+            notices,
+        })));
+        let spool_readers = spool.clone();
         let password = config.primary.replication_password();
         let shared = Shared {
             dir,
@@ -105,13 +125,59 @@ impl Source {
             hex_types: config.hex_types,
         };
 
-        tracing::info!("listening on {}", port.address()?);
+        tracing::info!("listening on {address}");
         let receiving = essential(receiver.run(stop.clone()), &stop);
         let serving = essential(port.serve(shared, stop.clone()), &stop);
         let (received, served) = tokio::join!(receiving, serving);
-        targets.stop_all().await;
-        decoding.await?;
+        spool_readers.wake_readers();
+        while tasks.join_next().await.is_some() {}
+        decoder_ended.cancelled().await;
         received.and(served)
+    }
+}
+
+/// Gives a token that tells when the decoder has ended. Its thread is not one of the runtime's,
+/// whose number is bounded.
+fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
+    let (ended, span) = (CancellationToken::new(), tracing::Span::current());
+    let (ending, runtime) = (ended.clone().drop_guard(), Handle::current());
+    let decode = move || {
+        let (_ending, _runtime) = (ending, runtime.enter());
+        span.in_scope(|| decoding.run());
+    };
+    let thread = std::thread::Builder::new().name("decoder".into());
+    thread.spawn(decode).context("cannot start a thread")?;
+    Ok(ended)
+}
+
+/// Runs the targets that are `wanted`, until `stop`. One whose settings change is started anew.
+async fn keep_targets(
+    targets: Targets,
+    mut wanted: watch::Receiver<Wanted>,
+    stop: CancellationToken,
+) {
+    let mut running = Wanted::new();
+    let is_among = |all: &Wanted, target| all.iter().any(|it| Arc::ptr_eq(it, &target));
+    loop {
+        let next = wanted.borrow_and_update().clone();
+        let gone: Wanted = running
+            .extract_if(.., |it| !is_among(&next, it.clone()))
+            .collect();
+        for target in gone {
+            targets.stop(&target.name).await;
+            tracing::info!("stopped target {}", target.name);
+        }
+        for target in next {
+            if !is_among(&running, target.clone()) {
+                match targets.start(target.clone()) {
+                    Ok(()) => running.push(target),
+                    Err(error) => tracing::error!("{error:#}; a reload tries again"),
+                }
+            }
+        }
+        let Some(Ok(())) = stop.run_until_cancelled(wanted.changed()).await else {
+            return targets.stop_all().await;
+        };
     }
 }
 
@@ -125,18 +191,27 @@ async fn essential(
 }
 
 /// Runs a part that has nothing to finish when the source stops.
-fn background(part: impl Future<Output = ()> + Send + 'static, stop: &CancellationToken) {
-    tokio::spawn((stop.clone().run_until_cancelled_owned(part)).in_current_span());
+fn background(
+    part: impl Future<Output = ()> + Send + 'static,
+    tasks: &mut JoinSet<()>,
+    stop: &CancellationToken,
+) {
+    let part = stop.clone().run_until_cancelled_owned(part);
+    tasks.spawn(async { part.await.unwrap_or_default() }.in_current_span());
 }
 
 /// Keeps the receiver told of what the standbys report.
-fn feedback(standbys: Standbys, stop: &CancellationToken) -> watch::Receiver<Feedback> {
+fn feedback(
+    standbys: Standbys,
+    tasks: &mut JoinSet<()>,
+    stop: &CancellationToken,
+) -> watch::Receiver<Feedback> {
     let (sender, receiver) = watch::channel(Feedback::default());
     let tell = move |replayed, horizons| {
         let new = Feedback { replayed, horizons };
         sender.send_if_modified(|old| std::mem::replace(old, new) != new);
     };
-    background(async move { standbys.watch(tell).await }, stop);
+    background(async move { standbys.watch(tell).await }, tasks, stop);
     receiver
 }
 

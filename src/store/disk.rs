@@ -8,6 +8,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -225,25 +226,49 @@ pub fn list(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// A write that waits in [`patiently`].
+pub struct Shortage {
+    pub path: PathBuf,
+    /// The cause and the remedy.
+    pub message: String,
+}
+
+/// Each is listed for as long as its write keeps it alive.
+static SHORTAGES: Mutex<Vec<Weak<Shortage>>> = Mutex::new(Vec::new());
+
+/// The writes of this process that are waiting now.
+pub fn shortages() -> Vec<Arc<Shortage>> {
+    let listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
+    listed.iter().filter_map(Weak::upgrade).collect()
+}
+
 /// Runs `write` again and again while the disk is full or no file can be opened, until `stop`.
 /// It must be safe to repeat, as `write_all_at` is.
 pub fn patiently<T>(stop: &CancellationToken, mut write: impl FnMut() -> Result<T>) -> Result<T> {
-    let mut waited = false;
+    let mut shortage = None;
     loop {
         let error = match write() {
-            Ok(value) if waited => {
+            Ok(value) if shortage.is_some() => {
                 tracing::info!("writing again");
                 return Ok(value);
             }
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
-        let Some(remedy) = error.shortage().filter(|_| !stop.is_cancelled()) else {
+        let remedy = error.shortage().filter(|_| !stop.is_cancelled());
+        let (Some(remedy), Error::Io { path, .. }) = (remedy, &error) else {
             return Err(error);
         };
-        if !std::mem::replace(&mut waited, true) {
-            tracing::error!("{error}; {remedy}, and waltee goes on by itself");
-        }
+        shortage.get_or_insert_with(|| {
+            let message = format!("{error}; {remedy}, and waltee goes on by itself");
+            tracing::error!("{message}");
+            let path = path.clone();
+            let shortage = Arc::new(Shortage { path, message });
+            let mut listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
+            listed.retain(|it| it.strong_count() > 0);
+            listed.push(Arc::downgrade(&shortage));
+            shortage
+        });
         std::thread::sleep(Duration::from_millis(200));
     }
 }

@@ -9,7 +9,7 @@ use crate::wal::{Lsn, Oid, Timeline};
 use crate::wire::SqlState;
 
 /// No client can ask for this plugin, so none can read a target's slot.
-const PLUGIN: &str = "target";
+pub const PLUGIN: &str = "target";
 
 /// A place between two units of the change log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Hold {
     }
 
     pub fn confirm(&self, position: Position) {
-        self.0.update(|slot| {
+        self.0.update_at_leisure(|slot| {
             (slot.timeline, slot.position) = (position.timeline, position.lsn);
             slot.send(position.lsn, position.lsn);
         });

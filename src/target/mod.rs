@@ -22,7 +22,7 @@ pub use config::{Kind, TargetConfig};
 pub use feed::{Feed, Item};
 pub use filter::Filter;
 pub use halt::{Halt, Obstacle, Stop};
-pub use hold::Position;
+pub use hold::{PLUGIN, Position};
 pub use postgres::{Mode, PostgresConfig};
 pub use roster::Targets;
 pub use status::{Copying, State, Status};

@@ -55,7 +55,7 @@ impl Targets {
         };
         let ((calls, called), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
         let (stop, runtime) = (CancellationToken::new(), Handle::current());
-        let span = tracing::error_span!("target", name = %name);
+        let span = tracing::error_span!("target", id = %name);
         let stopped = stop.clone();
         let work = move || {
             let (_ending, _span, _alarm) = (ending, span.enter(), Alarm(report.clone()));

@@ -21,8 +21,8 @@ mod traffic;
 
 pub use conninfo::Conninfo;
 pub use error::ServerError;
-pub use preflight::Preflight;
-pub use primary::{Primary, WrongCluster};
+pub use preflight::{Preflight, READ_FILE};
+pub use primary::{Contact, Primary, WrongCluster};
 pub use receiver::Receiver;
 pub use session::{Session, Tenure};
 pub use stream::Feedback;

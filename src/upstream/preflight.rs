@@ -7,7 +7,7 @@ use super::error::ServerError;
 use super::{Conninfo, Session, Tenure};
 use crate::wal::Lsn;
 
-const READ_FILE: &str = "pg_catalog.pg_read_binary_file(text, bigint, bigint, boolean)";
+pub const READ_FILE: &str = "pg_catalog.pg_read_binary_file(text, bigint, bigint, boolean)";
 
 /// A primary that has passed the checks. Nothing on it has been changed.
 pub struct Preflight {

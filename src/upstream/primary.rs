@@ -1,6 +1,7 @@
 //! What the rest of a source may ask of its primary.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -28,6 +29,17 @@ struct Inner {
     /// The way to the receiver, while it streams.
     questions: std::sync::Mutex<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
     backfilling: Mutex<()>,
+    contact: watch::Sender<Contact>,
+    wal_end: AtomicU64,
+}
+
+/// How the receiver stands with the primary.
+#[derive(Clone)]
+pub enum Contact {
+    Connecting,
+    Streaming,
+    /// Why there is no stream. The receiver keeps trying.
+    Broken(String),
 }
 
 /// The primary is not the cluster whose WAL is stored. No retry can mend that.
@@ -62,6 +74,8 @@ impl Primary {
             profile: watch::Sender::new(profile),
             questions: Default::default(),
             backfilling: Mutex::default(),
+            contact: watch::Sender::new(Contact::Connecting),
+            wal_end: AtomicU64::new(0),
         }))
     }
 
@@ -76,6 +90,23 @@ impl Primary {
 
     pub(super) fn set_profile(&self, profile: Profile) {
         self.0.profile.send_replace(profile);
+    }
+
+    pub fn contact(&self) -> Contact {
+        self.0.contact.borrow().clone()
+    }
+
+    pub(super) fn set_contact(&self, contact: Contact) {
+        self.0.contact.send_replace(contact);
+    }
+
+    /// Where the primary last said that its WAL ends. It may be ahead of what has arrived.
+    pub fn wal_end(&self) -> Lsn {
+        Lsn(self.0.wal_end.load(Ordering::Relaxed))
+    }
+
+    pub(super) fn set_wal_end(&self, end: Lsn) {
+        self.0.wal_end.store(end.0, Ordering::Relaxed);
     }
 
     pub(super) fn spool(&self) -> &Spool {

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::Tenure;
 use super::error::state;
 use super::stream::Stream;
-use super::{Feedback, Primary, Session, WrongCluster};
+use super::{Contact, Feedback, Primary, Session, WrongCluster};
 use crate::store::{Follow, Spool, SpoolWriter};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline};
 use crate::wire::SqlState;
@@ -82,6 +82,7 @@ impl Receiver {
                 (Err(error), Some(session)) => self.explain(&error, &session),
                 (Err(error), None) => format!("{error:#}"),
             };
+            self.primary.set_contact(Contact::Broken(message.clone()));
             let told = |(it, at): &(String, Instant)| *it == message && at.elapsed() < REMINDER;
             if !self.fault.as_ref().is_some_and(told) {
                 tracing::error!("{message} (retrying)");
@@ -114,6 +115,7 @@ impl Receiver {
         let session = self.session.insert(session);
         WrongCluster::check(session, spool.cluster())?;
         self.primary.set_profile(session.profile.clone());
+        self.primary.set_wal_end(session.position);
         follow(session, spool, &mut self.writer).await?;
 
         loop {
@@ -134,6 +136,7 @@ impl Receiver {
             let announce = || {
                 tracing::info!("receiving from {server} at {end} on timeline {timeline}");
                 self.fault = None;
+                self.primary.set_contact(Contact::Streaming);
             };
             let stream = Stream::new(&mut self.writer, overlap);
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);

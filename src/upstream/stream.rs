@@ -114,7 +114,10 @@ impl<'a> Stream<'a> {
                 frame = inbox.next(), if !stalled => {
                     self.heard = Instant::now();
                     match frame?.try_into()? {
-                        Streamed::Message(FromSender::Data(header, wal)) => self.on_wal(header, wal)?,
+                        Streamed::Message(FromSender::Data(header, wal)) => {
+                            primary.set_wal_end(header.wal_end);
+                            self.on_wal(header, wal)?;
+                        }
                         Streamed::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,
                         Streamed::EndOfTimeline => return Ok(()),
                         Streamed::Nothing => {}

@@ -1,6 +1,7 @@
 //! What `waltee run` is told, in a file or by flags. `docs/configuration.md` describes each key.
 
 mod edge;
+mod fingerprint;
 mod table;
 mod target;
 mod values;
@@ -12,13 +13,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+pub use self::fingerprint::Fingerprints;
 use self::table::{File, Table};
 use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
 use crate::target::TargetConfig;
 use crate::upstream::Conninfo;
 
-const TOP_KEYS: &[&str] = &["data_dir", "sources", "targets"];
+const TOP_KEYS: &[&str] = &["data_dir", "http", "sources", "targets"];
 const SOURCE_KEYS: &[&str] = &[
     "primary",
     "standby",
@@ -42,7 +44,9 @@ const SOURCE_KEYS: &[&str] = &[
 #[derive(Debug)]
 pub struct Config {
     pub data_dir: PathBuf,
+    pub http: Option<SocketAddr>,
     pub sources: Vec<SourceConfig>,
+    pub fingerprints: Fingerprints,
 }
 
 #[derive(Clone, Debug)]
@@ -65,14 +69,20 @@ pub struct SourceConfig {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path);
-        let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
-        // A byte order mark, which Windows editors write, also tells of UTF-16.
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        if malformed || text.contains('\0') {
-            bail!("{} is not UTF-8 text; save it as that", path.display());
-        }
-        Self::parse(File { path, text: &text })
+        let text = &read(path)?;
+        Self::parse(File { path, text })
+    }
+
+    /// The data directory that a file names. A mistake further down, for which the running waltee
+    /// has refused the file, does not hide it.
+    pub fn data_dir_in(path: &Path) -> Result<PathBuf> {
+        let whole = read(path)?;
+        let top = whole
+            .lines()
+            .take_while(|line| !line.trim_start().starts_with('['));
+        let text = &top.collect::<Vec<_>>().join("\n");
+        let file = File { path, text };
+        data_dir(file, &Table::root(file, &file.parse()?))
     }
 
     /// One source, named `default`.
@@ -89,8 +99,12 @@ impl Config {
         let mut source = SourceConfig::new("default", primary, listen)?;
         source.standby = standby.map(conninfo).transpose().context("--standby")?;
         source.access.trust_loopback = trust_loopback;
-        let sources = vec![source];
-        Ok(Self { data_dir, sources })
+        Ok(Self {
+            data_dir,
+            http: None,
+            sources: vec![source],
+            fingerprints: Fingerprints::default(),
+        })
     }
 
     fn parse(file: File) -> Result<Self> {
@@ -111,15 +125,27 @@ impl Config {
             let read = sources.iter_mut().filter(|it| target.reads(&it.name));
             read.for_each(|source| source.targets.push(target.clone()));
         }
-        let lacks = |what| anyhow!("{} has no {what}", file.path.display());
-        let data_dir = root.text("data_dir", |text| values::path(text, base))?;
-        let data_dir =
-            data_dir.ok_or_else(|| lacks("data_dir; begin it with data_dir = \"waltee-data\""))?;
+        let data_dir = data_dir(file, &root)?;
         ensure!(
             !sources.is_empty(),
-            lacks("source; add [sources.NAME] with primary and listen")
+            "{} has no source; add [sources.NAME] with primary and listen",
+            file.path.display()
         );
-        Ok(Self { data_dir, sources })
+        let http = root.text("http", |text| {
+            let address = values::address(text)?;
+            let taken = |it: &&SourceConfig| it.access.listen == address && address.port() != 0;
+            match sources.iter().find(taken) {
+                Some(source) => bail!("source \"{}\" listens there; change one", source.name),
+                None => Ok(address),
+            }
+        })?;
+        let fingerprints = Fingerprints::take(&root, base)?;
+        Ok(Self {
+            data_dir,
+            http,
+            sources,
+            fingerprints,
+        })
     }
 }
 
@@ -216,6 +242,24 @@ impl SourceConfig {
     }
 }
 
+fn read(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path);
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+    // A byte order mark, which Windows editors write, also tells of UTF-16.
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        bail!("{} is not UTF-8 text; save it as that", path.display());
+    }
+    Ok(text.into_owned())
+}
+
+fn data_dir(file: File, root: &Table) -> Result<PathBuf> {
+    let base = file.path.parent().unwrap_or(Path::new(""));
+    let found = root.text("data_dir", |text| values::path(text, base))?;
+    let path = file.path.display();
+    found.ok_or_else(|| anyhow!("{path} has no data_dir; begin it with data_dir = \"waltee-data\""))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -234,6 +278,21 @@ mod tests {
         assert_eq!(config.data_dir, Path::new("/etc/data"));
         let tls = config.sources[0].access.tls.clone().unwrap();
         assert_eq!([tls.cert, tls.key], ["/etc/a.crt", "/b.key"].map(Path::new));
+    }
+
+    #[test]
+    fn a_fingerprint_follows_the_meaning_and_the_certificate() {
+        let dir = tempfile::tempdir().unwrap();
+        let cert = dir.path().join("a.crt");
+        let take = |keys: &str| {
+            let text = format!("{GOOD}{keys}\ntls_cert = {cert:?}\ntls_key = 'a.key'");
+            parse(&text).unwrap().fingerprints.sources
+        };
+        let first = take("slot = 'a'\nallow = ['::1']");
+        assert_eq!(first, take("# note\nallow = [ \"::1\", ]\nslot='a'"));
+        assert_ne!(first, take("slot = 'a'\nallow = ['::2']"));
+        std::fs::write(&cert, "renewed").unwrap();
+        assert_ne!(first, take("slot = 'a'\nallow = ['::1']"));
     }
 
     #[test]
@@ -256,6 +315,7 @@ mod tests {
         for (added, line, expected) in [
             ("max_sise = '1GB'", 6, "did you mean \"max_size\"?"),
             ("data_dir = 'x'", 6, "belongs above the first heading"),
+            ("http = '[::1]:1'", 6, "belongs above the first heading"),
             ("[source.rock]", 6, "did you mean \"sources\"?"),
             ("colour = 'secret'", 6, "the keys here are primary, standby"),
             ("slot\u{a0}= 'dane'", 6, "no-break space"),

@@ -148,12 +148,37 @@ impl<'a> Table<'a> {
         Ok(tables)
     }
 
+    /// What the table says, but for the key `except`, in one spelling. It may hold a password.
+    pub fn meaning(&self, except: &str) -> String {
+        spell_table(self.entries, Some(except))
+    }
+
     fn get<T>(&self, key: &str, read: impl Fn(&'a DeValue<'a>) -> Result<T>) -> Result<Option<T>> {
         let read = |value: &'a Spanned<DeValue<'a>>| {
             let located = |error| self.file.error(&value.span(), format!("{key}: {error:#}"));
             read(value.get_ref()).map_err(located)
         };
         self.entries.get(key).map(read).transpose()
+    }
+}
+
+fn spell_table(table: &DeTable, except: Option<&str>) -> String {
+    let entries = (table.iter()).filter(|(key, _)| Some(key.get_ref().as_ref()) != except);
+    let spelt = entries.map(|(key, it)| format!("{:?}={}", key.get_ref(), spell(it.get_ref())));
+    let mut spelt: Vec<_> = spelt.collect();
+    spelt.sort();
+    format!("{{{}}}", spelt.join(","))
+}
+
+/// The parser bounds how deep values nest.
+fn spell(value: &DeValue) -> String {
+    match value {
+        DeValue::Table(table) => spell_table(table, None),
+        DeValue::Array(items) => {
+            let items: Vec<_> = items.iter().map(|it| spell(it.get_ref())).collect();
+            format!("[{}]", items.join(","))
+        }
+        plain => format!("{plain:?}"),
     }
 }
 

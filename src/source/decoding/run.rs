@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tracing::{error, info};
 
-use super::{BATCH, Decoding, TICK};
+use super::{BATCH, Decoding};
 use crate::decode::{DecodeError, Decoder};
 use crate::store::{
     Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, Spill, SpoolReader, Switch, disk,
@@ -92,7 +92,7 @@ impl<'a> Run<'a> {
             if self.is_checkpoint_due(last_wal) {
                 self.checkpoint()?;
             }
-            if read == 0 && !wal.wait(TICK) {
+            if read == 0 && !wal.wait_unless(CHECKPOINT_PAUSE, || stop.is_cancelled()) {
                 self.release()?;
             }
         }

@@ -107,6 +107,11 @@ impl ChangeLog {
         state.files.range(first..).map(|(_, length)| length).sum()
     }
 
+    /// The file in which a unit at `lsn` belongs.
+    pub fn locate(&self, lsn: Lsn) -> Option<PathBuf> {
+        self.state().file_at(lsn).map(|file| self.path(file))
+    }
+
     /// A position before which nothing was written since `time`.
     pub fn written_since(&self, time: SystemTime) -> disk::Result<Lsn> {
         let files: Vec<_> = self.state().files.keys().copied().collect();

@@ -11,6 +11,7 @@ mod state;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
@@ -21,6 +22,9 @@ pub use self::state::{Condition, Slot};
 use super::disk;
 use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
+
+/// How long a change waits to be saved if nothing hangs on it but retention.
+const LEISURE: Duration = Duration::from_secs(2);
 
 /// The slots of one source. Clones share them.
 #[derive(Clone)]
@@ -36,6 +40,8 @@ pub struct Listed {
     pub user: Option<u32>,
     /// The position from which data must be kept for it.
     pub holds: Option<Lsn>,
+    /// The error that ended a stream, until another gets further. It may quote a row.
+    pub error: Option<String>,
 }
 
 /// The sole use of a slot. A slot that was never persisted ends with its lease.
@@ -48,6 +54,7 @@ struct Registry {
     dir: PathBuf,
     cells: Mutex<BTreeMap<SlotName, Arc<Cell>>>,
     unsaved: Notify,
+    unsaved_at_leisure: Notify,
 }
 
 struct Cell {
@@ -63,6 +70,8 @@ struct Live {
     user: Option<u32>,
     /// The slot in its file, unless it is temporary.
     saved: Option<Slot>,
+    /// How far a stream had come when an error ended it.
+    error: Option<(Lsn, String)>,
 }
 
 impl Slots {
@@ -87,6 +96,7 @@ impl Slots {
             dir: dir.to_owned(),
             cells: Mutex::new(cells),
             unsaved: Notify::new(),
+            unsaved_at_leisure: Notify::new(),
         }));
         slots.0.unsaved.notify_one();
         Ok(slots)
@@ -165,7 +175,14 @@ impl Slots {
 
     /// Waits until there may be something to save.
     pub async fn unsaved(&self) {
-        self.0.unsaved.notified().await;
+        let at_leisure = async {
+            self.0.unsaved_at_leisure.notified().await;
+            tokio::time::sleep(LEISURE).await;
+        };
+        tokio::select! {
+            () = self.0.unsaved.notified() => {}
+            () = at_leisure => {}
+        }
     }
 
     /// Blocks. Makes every change so far durable. One slot's failure does not hold up the others.
@@ -197,6 +214,25 @@ impl Lease {
         let outcome = self.note(change);
         self.slots.0.unsaved.notify_one();
         outcome
+    }
+
+    /// Changes the slot of a reader that keeps its own position, and so can spare the syncs.
+    pub fn update_at_leisure(&self, change: impl FnOnce(&mut Slot)) {
+        self.note(change);
+        self.slots.0.unsaved_at_leisure.notify_one();
+    }
+
+    /// Notes for operators that an error ended the slot's stream at `position`.
+    pub fn fail(&self, position: Lsn, error: String) {
+        (self.cell.live).send_modify(|live| live.error = Some((position, error)));
+    }
+
+    /// Forgets an error that a stream at `position` has left behind.
+    pub fn pass(&self, position: Lsn) {
+        self.cell.live.send_if_modified(|live| {
+            live.error.take_if(|(at, _)| *at < position);
+            false
+        });
     }
 
     /// Changes the slot in a way that need not be saved before the lease ends.
@@ -269,7 +305,12 @@ impl Cell {
         let saved = file.as_ref().map(|file| file.saved().clone());
         Arc::new(Self {
             name,
-            live: watch::Sender::new(Live { slot, user, saved }),
+            live: watch::Sender::new(Live {
+                slot,
+                user,
+                saved,
+                error: None,
+            }),
             file: Mutex::new(file),
         })
     }
@@ -285,6 +326,7 @@ impl Cell {
             slot: live.slot.clone(),
             temporary: live.saved.is_none(),
             user: live.user,
+            error: live.error.as_ref().map(|(_, error)| error.clone()),
             holds: holds
                 .map(|slot| slot.position)
                 .filter(|&lsn| lsn != Lsn::ZERO)

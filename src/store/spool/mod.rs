@@ -153,6 +153,10 @@ impl Spool {
         (path, self.segment_size().offset(lsn))
     }
 
+    pub fn wake_readers(&self) {
+        self.update(|_| {});
+    }
+
     /// From now on, WAL settles only as far as it is released.
     pub fn hold(&self) {
         self.update(|state| state.hold = Lsn::ZERO);

@@ -121,9 +121,16 @@ impl SpoolReader {
 
     /// Blocks until [`Self::read`] has something to tell or `timeout` passes, and says which.
     pub fn wait(&self, timeout: Duration) -> bool {
+        self.wait_unless(timeout, || false)
+    }
+
+    /// Also ends if `stopped` holds at the start, or after a call of [`Spool::wake_readers`].
+    pub fn wait_unless(&self, timeout: Duration, stopped: impl Fn() -> bool) -> bool {
         let moved = &self.spool.0.moved;
         let waited = moved.wait_timeout_while(self.spool.state(), timeout, |state| {
-            state.head.timeline == self.timeline && self.follow.limit(state.head) <= self.position
+            state.head.timeline == self.timeline
+                && self.follow.limit(state.head) <= self.position
+                && !stopped()
         });
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }

@@ -1,0 +1,155 @@
+//! `waltee status`: how a running waltee stands.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::print;
+use super::slot::table;
+use crate::ops::{self, Progress, Report, SourceReport, bytes, seconds};
+use crate::source::Config;
+
+/// Show positions, lag, disk use and faults of the running waltee
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The configuration file that waltee runs with
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The data directory, in place of --config
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Only this source, with every holder of its disk space
+    #[arg(long, value_name = "NAME")]
+    source: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let root = match (arguments.config, arguments.data_dir) {
+        (Some(config), None) => Config::data_dir_in(&config)?,
+        (None, Some(root)) => root,
+        _ => bail!("give either --config or --data-dir"),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let report = runtime.block_on(ops::ask(&root))?;
+    let mut report =
+        report.with_context(|| format!("waltee is not running in {}", root.display()))?;
+    if let Some(name) = &arguments.source {
+        let names: Vec<_> = report.sources.iter().map(|it| it.name.clone()).collect();
+        let known = names.contains(name);
+        ensure!(
+            known,
+            "there is no source {name:?}, only {}",
+            names.join(", ")
+        );
+        report.sources.retain(|source| source.name == *name);
+    }
+    match arguments.json {
+        true => print(&format!("{}\n", serde_json::to_string_pretty(&report)?)),
+        false => print(&describe(&report)),
+    }
+}
+
+/// The faults come last, where they stay in sight.
+fn describe(report: &Report) -> String {
+    let sections = [sources, consumers, disk, faults].map(|section| section(report));
+    let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
+    sections.join("\n")
+}
+
+fn sources(report: &Report) -> String {
+    let heading = [
+        "SOURCE", "HEALTH", "RECEIVED", "DECODED", "REPLAYED", "WAN IN", "WAN OUT", "DISK",
+    ];
+    section(heading, report, |source| {
+        let cap = source
+            .disk
+            .limit_bytes
+            .map(|it| format!(" of {}", bytes(it)));
+        vec![[
+            source.name.clone(),
+            source.health.to_string(),
+            position(&source.received),
+            position(&source.decoded),
+            position(&source.replayed),
+            bytes(source.wan.received_bytes),
+            bytes(source.wan.sent_bytes),
+            bytes(source.disk.used_bytes) + &cap.unwrap_or_default(),
+        ]]
+    })
+}
+
+fn consumers(report: &Report) -> String {
+    let heading = [
+        "SOURCE", "CONSUMER", "KIND", "STATE", "POSITION", "LAG", "AGE",
+    ];
+    section(heading, report, |source| {
+        let rows = source.consumers.iter().map(|consumer| {
+            let lag = |show: fn(&Progress) -> String| consumer.progress.as_ref().map(show);
+            [
+                source.name.clone(),
+                consumer.name.clone(),
+                consumer.kind.to_string(),
+                consumer.state.clone(),
+                position(&consumer.progress),
+                lag(|it| bytes(it.lag_bytes)).unwrap_or("-".into()),
+                lag(|it| seconds(it.lag_seconds)).unwrap_or("-".into()),
+            ]
+        });
+        rows.collect()
+    })
+}
+
+/// Among several sources, each shows only its largest holder.
+fn disk(report: &Report) -> String {
+    let most = if report.sources.len() > 1 {
+        1
+    } else {
+        usize::MAX
+    };
+    let holders = section(["SOURCE", "HOLDER", "HOLDS", "WHY"], report, |source| {
+        let rows = source.disk.holders.iter().take(most).map(|holder| {
+            let (name, reason) = (source.name.clone(), holder.reason.clone());
+            [name, holder.to_string(), bytes(holder.bytes), reason]
+        });
+        rows.collect()
+    });
+    let free = report
+        .disk_free_bytes
+        .map(|it| format!("{} are free on the disk.\n", bytes(it)));
+    holders + &free.unwrap_or_default()
+}
+
+fn faults(report: &Report) -> String {
+    let lines = report.all_faults().into_iter().map(|(source, fault)| {
+        let place = source.map(|name| format!("{name}: ")).unwrap_or_default();
+        let severity = fault.severity.to_string().to_uppercase();
+        format!("{severity}: {place}{}\n", fault.message)
+    });
+    Some(lines.collect::<String>())
+        .filter(|lines| !lines.is_empty())
+        .unwrap_or("No faults.\n".into())
+}
+
+/// A table of every source's rows, or nothing if none has any.
+fn section<const N: usize>(
+    heading: [&str; N],
+    report: &Report,
+    rows_of: impl Fn(&SourceReport) -> Vec<[String; N]>,
+) -> String {
+    let mut rows = vec![heading.map(String::from)];
+    rows.extend(report.sources.iter().flat_map(rows_of));
+    if rows.len() > 1 {
+        table(&rows)
+    } else {
+        String::new()
+    }
+}
+
+fn position(progress: &Option<Progress>) -> String {
+    (progress.as_ref()).map_or("-".into(), |it| it.position.clone())
+}

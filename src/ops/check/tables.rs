@@ -1,0 +1,111 @@
+//! What a target needs of a source: the database, and tables that can be copied and followed.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::{Server, Verdict, quote};
+use crate::source::SourceConfig;
+use crate::target::{Kind, TargetConfig};
+
+/// A schema, and a name in it.
+pub type TableName = (String, String);
+
+/// Every table whose changes are in the WAL, with the names of itself and its ancestors.
+const TABLES: &str = "SELECT n.nspname::text, c.relname::text, \
+        coalesce(line.schemas, ARRAY[n.nspname::text]), coalesce(line.names, ARRAY[c.relname::text]), \
+        has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT'), \
+        c.relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid \
+            AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END), \
+        row_security_active(c.oid) \
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, \
+        LATERAL (SELECT array_agg(an.nspname::text) AS schemas, array_agg(a.relname::text) AS names \
+            FROM pg_partition_ancestors(c.oid) AS up JOIN pg_class a ON a.oid = up.relid \
+            JOIN pg_namespace an ON an.oid = a.relnamespace) AS line \
+    WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND c.oid >= 16384 ORDER BY 1, 2";
+
+/// Gives the tables of which the target is to keep a copy.
+pub async fn check(
+    source: &SourceConfig,
+    primary: &Server,
+    target: &TargetConfig,
+    verdict: &mut Verdict,
+) -> Result<Vec<TableName>> {
+    let (name, database) = (&target.name, target.database.as_str());
+    let exists = "(SELECT true FROM pg_database WHERE datname = $1)";
+    if !primary.holds(exists, &[&database]).await? {
+        let problem = format!(
+            "it has no database {}, which target {name} reads",
+            quote(database)
+        );
+        verdict.error(
+            problem,
+            "correct the target's key database, or its key sources",
+        );
+        return Ok(Vec::new());
+    }
+    let copies = match &target.kind {
+        Kind::Postgres(postgres) if postgres.mode.is_mirror() => postgres.copy,
+        _ => return Ok(Vec::new()),
+    };
+    let copier = source.standby.as_ref().filter(|_| copies);
+    if copies && copier.is_none() {
+        let problem = format!("target {name} copies its tables from a standby, and there is none");
+        verdict.error(
+            problem,
+            "set the source's key standby, or the target's copy = false",
+        );
+    }
+    let server = match copier {
+        Some(standby) => verdict.connect(standby, database).await,
+        // waltee itself needs no entry to this database, so a refusal is no finding.
+        None => source.primary.sql(Some(database)).await.ok().map(Server),
+    };
+    let Some(server) = server else {
+        return Ok(Vec::new());
+    };
+
+    let place = format!("-- on the primary, in database {}", quote(database));
+    let role = quote(copier.unwrap_or(&source.primary).user());
+    let (mut tables, mut unreadable) = (Vec::new(), BTreeSet::new());
+    for row in server.rows(TABLES, &[]).await? {
+        let (schema, table): TableName = (row.try_get(0)?, row.try_get(1)?);
+        let (schemas, names): (Vec<String>, Vec<String>) = (row.try_get(2)?, row.try_get(3)?);
+        let lineage: Vec<_> = schemas.into_iter().zip(names).collect();
+        let excluded =
+            |(schema, name): &TableName| source.exclude.contains(&format!("{schema}.{name}"));
+        if !target.filter.selects(&lineage) || lineage.iter().any(excluded) {
+            continue;
+        }
+        let qualified = format!("{}.{}", quote(&schema), quote(&table));
+        if copier.is_some() && !row.try_get::<_, bool>(4)? {
+            unreadable.insert((quote(&schema), qualified.clone()));
+        }
+        if !row.try_get::<_, bool>(5)? {
+            verdict.warning(
+                format!("{qualified} has no key, so an UPDATE or DELETE there stops a target"),
+                format!("ALTER TABLE {qualified} REPLICA IDENTITY FULL; {place}"),
+            );
+        }
+        if copier.is_some() && row.try_get(6)? {
+            let problem = format!("row security hides rows of {qualified} from a copy");
+            verdict.error(
+                problem,
+                format!("ALTER ROLE {role} BYPASSRLS; -- on the primary"),
+            );
+        }
+        tables.push((schema, table));
+    }
+    for schema in unreadable.iter().map(|it| &it.0).collect::<BTreeSet<_>>() {
+        let names = unreadable
+            .iter()
+            .filter(|it| it.0 == *schema)
+            .map(|it| &*it.1);
+        let names = names.collect::<Vec<_>>().join(", ");
+        verdict.error(
+            format!("role {role} may not copy tables in schema {schema} for target {name}"),
+            format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {names} TO {role}; {place}"),
+        );
+    }
+    Ok(tables)
+}

@@ -1,0 +1,152 @@
+//! A report in Prometheus's text format. `docs/monitoring.md` describes each metric.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use super::report::{Report, SourceReport};
+use crate::wal::Lsn;
+
+/// Each metric's name after `waltee_`, and its help. Those that end in `_total` are counters.
+#[rustfmt::skip]
+const METRICS: [(&str, &str); 14] = [
+    ("build_info", "The version of waltee."),
+    ("faults", "Faults that stand now."),
+    ("source_up", "Whether WAL is streaming from the primary."),
+    ("source_position_bytes", "The WAL position that is received and synced."),
+    ("source_lag_bytes", "WAL that the primary has and a stage has not."),
+    ("source_lag_seconds", "The age of the oldest WAL that a stage has not."),
+    ("wan_bytes_total", "Bytes on the connections to the primary."),
+    ("consumer_up", "Whether a standby, consumer or target is at work."),
+    ("consumer_lag_bytes", "WAL that the primary has and a consumer has not confirmed."),
+    ("consumer_lag_seconds", "The age of the oldest WAL that a consumer has not confirmed."),
+    ("disk_used_bytes", "The size of a source's files."),
+    ("disk_limit_bytes", "A source's max_size."),
+    ("disk_held_bytes", "What a holder keeps from being removed."),
+    ("disk_free_bytes", "Free space on the data directory's file system."),
+];
+
+/// The lines of each metric.
+#[derive(Default)]
+struct Samples(BTreeMap<&'static str, String>);
+
+pub fn render(report: &Report) -> String {
+    let mut samples = Samples::default();
+    samples.add("build_info", &[("version", &report.version)], 1);
+    if let Some(free) = report.disk_free_bytes {
+        samples.add("disk_free_bytes", &[], free);
+    }
+    let mut counts = BTreeMap::<_, u32>::new();
+    for (source, it) in report.all_faults() {
+        *counts.entry((source, it.kind, it.severity)).or_default() += 1;
+    }
+    for ((source, kind, severity), count) in counts {
+        let (kind, severity) = (kind.to_string(), severity.to_string());
+        let source = ("source", source.unwrap_or_default());
+        samples.add(
+            "faults",
+            &[source, ("kind", &kind), ("severity", &severity)],
+            count,
+        );
+    }
+    for source in &report.sources {
+        samples.add_source(source);
+        samples.add_readers(source);
+    }
+    let family = |(name, help): (&str, &str)| {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let lines = samples.0.get(name).map_or("", String::as_str);
+        format!("# HELP waltee_{name} {help}\n# TYPE waltee_{name} {kind}\n{lines}")
+    };
+    METRICS.map(family).concat()
+}
+
+impl Samples {
+    fn add_source(&mut self, report: &SourceReport) {
+        let source = ("source", report.name.as_str());
+        self.add("source_up", &[source], u8::from(report.streaming));
+        if let Some(Ok(Lsn(position))) = report.received.as_ref().map(|it| it.position.parse()) {
+            self.add("source_position_bytes", &[source], position);
+        }
+        for (stage, progress) in report.stages() {
+            let labels = [source, ("stage", stage)];
+            self.add("source_lag_bytes", &labels, progress.lag_bytes);
+            self.add("source_lag_seconds", &labels, progress.lag_seconds);
+        }
+        let wan = &report.wan;
+        for (direction, count) in [("received", wan.received_bytes), ("sent", wan.sent_bytes)] {
+            self.add(
+                "wan_bytes_total",
+                &[source, ("direction", direction)],
+                count,
+            );
+        }
+        self.add("disk_used_bytes", &[source], report.disk.used_bytes);
+        if let Some(limit) = report.disk.limit_bytes {
+            self.add("disk_limit_bytes", &[source], limit);
+        }
+    }
+
+    /// Temporary slots are left out: each has a new name, which would be a new series.
+    fn add_readers(&mut self, report: &SourceReport) {
+        let source = ("source", report.name.as_str());
+        let (temporary, lasting): (Vec<_>, Vec<_>) =
+            report.consumers.iter().partition(|it| it.temporary);
+        for consumer in lasting {
+            let kind = consumer.kind.to_string();
+            let labels = [source, ("kind", &kind), ("name", &consumer.name)];
+            let at_work = ["streaming", "copying"].contains(&consumer.state.as_str());
+            self.add("consumer_up", &labels, u8::from(at_work));
+            if let Some(progress) = &consumer.progress {
+                self.add("consumer_lag_bytes", &labels, progress.lag_bytes);
+                self.add("consumer_lag_seconds", &labels, progress.lag_seconds);
+            }
+        }
+        for holder in &report.disk.holders {
+            let (kind, name) = (holder.kind, holder.name.as_deref().unwrap_or_default());
+            if !(temporary.iter()).any(|it| it.kind == kind && it.name == name) {
+                let kind = kind.to_string();
+                let labels = [source, ("kind", &kind), ("name", name)];
+                self.add("disk_held_bytes", &labels, holder.bytes);
+            }
+        }
+    }
+
+    /// An empty label is the same as none.
+    fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: impl Display) {
+        debug_assert!(METRICS.iter().any(|metric| metric.0 == name));
+        let labels = labels.iter().filter(|(_, value)| !value.is_empty());
+        let labels = labels.map(|(label, value)| {
+            let value = value.replace('\\', "\\\\").replace('"', "\\\"");
+            format!("{label}=\"{}\"", value.replace('\n', "\\n"))
+        });
+        let labels = match labels.collect::<Vec<_>>().join(",") {
+            none if none.is_empty() => none,
+            labels => format!("{{{labels}}}"),
+        };
+        *self.0.entry(name).or_default() += &format!("waltee_{name}{labels} {value}\n");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn named_in(text: &str) -> BTreeSet<&str> {
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        words.filter_map(|it| it.strip_prefix("waltee_")).collect()
+    }
+
+    #[test]
+    fn the_manual_lists_every_metric_and_the_alerts_use_no_other() {
+        let all = BTreeSet::from(METRICS.map(|metric| metric.0));
+        assert_eq!(named_in(include_str!("../../docs/monitoring.md")), all);
+        let used = named_in(include_str!("../../docs/examples/alerts.yml"));
+        assert!(!used.is_empty() && used.is_subset(&all), "{used:?}");
+    }
+}

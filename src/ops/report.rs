@@ -1,0 +1,220 @@
+//! How waltee stands. These types are the JSON of `waltee status`, as `docs/monitoring.md` has it:
+//! a field or a word may be added, but none renamed or removed.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub version: String,
+    pub disk_free_bytes: Option<u64>,
+    /// Those that belong to no source.
+    pub faults: Vec<Fault>,
+    /// Worst first.
+    pub sources: Vec<SourceReport>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct SourceReport {
+    pub name: String,
+    pub health: Health,
+    /// WAL is coming from the primary.
+    pub streaming: bool,
+    pub timeline: Option<u32>,
+    pub received: Option<Progress>,
+    pub decoded: Option<Progress>,
+    /// By the hindmost standby that is connected.
+    pub replayed: Option<Progress>,
+    pub wan: Wan,
+    pub consumers: Vec<Consumer>,
+    pub disk: Disk,
+    pub faults: Vec<Fault>,
+}
+
+/// A position, and how far it is behind the end of the primary's WAL.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Progress {
+    pub position: String,
+    pub lag_bytes: u64,
+    pub lag_seconds: f64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Wan {
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Consumer {
+    pub name: String,
+    pub kind: Role,
+    pub state: String,
+    /// It ends with its connection.
+    pub temporary: bool,
+    pub progress: Option<Progress>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Disk {
+    pub used_bytes: u64,
+    pub limit_bytes: Option<u64>,
+    /// Largest first. Several may hold the same bytes.
+    pub holders: Vec<Holder>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Holder {
+    pub kind: Role,
+    /// That of the consumer, if it is one.
+    pub name: Option<String>,
+    pub bytes: u64,
+    pub reason: String,
+}
+
+/// What a consumer is, or who else holds disk space.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Physical,
+    Logical,
+    Target,
+    Decoder,
+    History,
+    Transactions,
+    Catalog,
+    Orphans,
+    /// A source that does not run.
+    Source,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub severity: Health,
+    pub consumer: Option<String>,
+    /// The cause, then the remedy.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    #[default]
+    Ok,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    SourceStopped,
+    DiskFull,
+    PrimaryUnavailable,
+    DecoderStopped,
+    SlotLost,
+    SlotOrphaned,
+    ConsumerStopped,
+    Retention,
+    ConfigRejected,
+    DiskSlow,
+    DecoderWaiting,
+    ConsumerWaiting,
+    StandbyAbsent,
+    Leftover,
+}
+
+impl Report {
+    /// Every fault with its source, errors first.
+    pub fn all_faults(&self) -> Vec<(Option<&str>, &Fault)> {
+        let mut all: Vec<_> = self.faults.iter().map(|fault| (None, fault)).collect();
+        for source in &self.sources {
+            all.extend(source.faults.iter().map(|it| (Some(&*source.name), it)));
+        }
+        all.sort_by_key(|(_, fault)| Reverse(fault.severity));
+        all
+    }
+
+    pub fn sort(&mut self) {
+        self.sources.sort_by(|a, b| {
+            // Whole seconds, so that sources that keep up keep their places.
+            let badness = |it: &SourceReport| (it.health, it.lag_seconds() as u64);
+            badness(b).cmp(&badness(a)).then(a.name.cmp(&b.name))
+        });
+    }
+}
+
+impl SourceReport {
+    pub fn stages(&self) -> impl Iterator<Item = (&'static str, &Progress)> {
+        let stages = [
+            ("received", &self.received),
+            ("decoded", &self.decoded),
+            ("replayed", &self.replayed),
+        ];
+        (stages.into_iter()).filter_map(|(stage, progress)| Some((stage, progress.as_ref()?)))
+    }
+
+    /// That of whatever is furthest behind.
+    pub fn lag_seconds(&self) -> f64 {
+        let consumers = self.consumers.iter().flat_map(|it| &it.progress);
+        let all = self.stages().map(|(_, it)| it).chain(consumers);
+        all.map(|it| it.lag_seconds).fold(0.0, f64::max)
+    }
+}
+
+impl Fault {
+    /// The message for those who may see no row, which an error about a change can quote.
+    pub fn without_rows(&self) -> String {
+        let name = self.consumer.as_deref().unwrap_or_default();
+        match self.kind {
+            FaultKind::ConsumerStopped => {
+                format!("\"{name}\" was stopped by an error; waltee status gives cause and remedy")
+            }
+            FaultKind::ConsumerWaiting => {
+                format!("\"{name}\" cannot go on for now; waltee status gives cause and remedy")
+            }
+            _ => self.message.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.name, self.kind) {
+            (Some(name), Role::Target) => write!(f, "target {name}"),
+            (Some(name), _) => write!(f, "slot {name}"),
+            (None, kind) => write!(f, "{kind}"),
+        }
+    }
+}
+
+/// Each shows as its word in the JSON.
+macro_rules! display_as_serialized {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+display_as_serialized!(Role, Health, FaultKind);
+
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).to_string()
+}
+
+/// Such as `0.4 s`, `12 min` or `3.5 h`.
+pub fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..0.05 => "0 s".into(),
+        ..9.95 => format!("{seconds:.1} s"),
+        ..120.0 => format!("{seconds:.0} s"),
+        ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        ..172_800.0 => format!("{:.1} h", seconds / 3600.0),
+        _ => format!("{:.1} days", seconds / 86_400.0),
+    }
+}

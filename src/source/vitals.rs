@@ -1,0 +1,80 @@
+//! What the sources show of themselves to those who watch. Looking never holds a source up.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::SourceConfig;
+use super::retention::Notice;
+use crate::serve::Standbys;
+use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
+use crate::target::Targets;
+use crate::upstream::Primary;
+use crate::wal::Lsn;
+
+/// The sources of the process.
+#[derive(Clone, Default)]
+pub struct Overview {
+    pub data_dir: PathBuf,
+    pub sources: Vec<Arc<Vitals>>,
+    /// Why the configuration was not reloaded the last time, if it was not.
+    pub rejection: Option<String>,
+}
+
+/// One run of one source.
+pub struct Vitals {
+    /// As of the start of the run. Its targets may have changed since.
+    pub config: SourceConfig,
+    pub dir: SourceDir,
+    phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone)]
+pub enum Phase {
+    Opening,
+    /// A new source whose primary does not pass the checks yet.
+    Refused(String),
+    Running(Arc<Parts>),
+    Failed(String),
+}
+
+/// Handles on the parts of a running source.
+pub struct Parts {
+    pub primary: Primary,
+    pub spool: Spool,
+    pub log: ChangeLog,
+    pub slots: Slots,
+    pub standbys: Standbys,
+    pub targets: Targets,
+    /// The oldest WAL that the decoder may have to read again.
+    pub decoder_needs: watch::Receiver<Lsn>,
+    pub notices: watch::Receiver<Vec<Notice>>,
+}
+
+impl Vitals {
+    pub fn new(config: SourceConfig, dir: SourceDir) -> Self {
+        let phase = watch::Sender::new(Phase::Opening);
+        Self { config, dir, phase }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase.borrow().clone()
+    }
+
+    pub(super) fn enter(&self, phase: Phase) {
+        self.phase.send_replace(phase);
+    }
+
+    /// Whether something has stopped that only another run can start again.
+    pub(super) fn needs_restart(&self) -> bool {
+        match self.phase() {
+            Phase::Opening | Phase::Refused(_) => false,
+            Phase::Failed(_) => true,
+            Phase::Running(parts) => {
+                let decodable = parts.spool.cluster().major.page_magic().is_some();
+                decodable && matches!(parts.log.head().borrow().status, LogStatus::Stopped(_))
+            }
+        }
+    }
+}
