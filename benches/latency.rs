@@ -41,10 +41,10 @@ pub fn measure() {
     standby.set("fsync", "on");
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
-        standby.follow(&primary);
+        standby.set("primary_conninfo", &primary.conninfo());
         let native = to_standby(&primary, &standby, primary.port());
         waltee.start_again();
-        standby.follow(&waltee);
+        standby.set("primary_conninfo", &waltee.conninfo());
         rounds.push([native, to_standby(&primary, &standby, waltee.port())]);
         waltee.stop();
     }
