@@ -8,11 +8,13 @@
 mod support;
 
 mod backlog;
+mod consumers;
 mod decoding;
 mod fleet;
 mod latency;
 mod link;
 mod memory;
+mod snapshots;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -36,7 +38,9 @@ fn main() -> ExitCode {
         Some("scaling") => decoding::measure_scaling(&workloads),
         Some("link") => link::measure(),
         Some("fleet") => fleet::measure(),
+        Some("consumers") => consumers::measure(),
         Some("memory") => memory::measure(),
+        Some("snapshots") => snapshots::measure(),
         Some(other) => {
             eprintln!("there is no benchmark {other}: docs/performance.md lists them");
             return ExitCode::FAILURE;

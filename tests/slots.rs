@@ -450,3 +450,69 @@ fn open_streams_go_through_a_failover_unless_they_were_sent_an_orphan() {
         1
     );
 }
+
+#[test]
+fn an_operator_creates_slots_and_moves_them_both_ways() {
+    let primary = Cluster::start();
+    let mut waltee = Waltee::builder(&primary).set("keep_history", "1h").start();
+    let slot = |line: &str| slot_command(&waltee, &line.split(' ').collect::<Vec<_>>());
+    let format = Format::test_decoding();
+    format.create_slot(&primary, "native");
+    let create = "create audit --database postgres --plugin test_decoding";
+    assert!(run(&mut slot(create)).starts_with("created slot audit at 0/"));
+    primary.script(
+        "CREATE TABLE t AS SELECT 1 AS n; INSERT INTO t VALUES (2); INSERT INTO t VALUES (3);",
+    );
+    let end = primary.flush();
+    let commits =
+        |units: &mut Units| -> Vec<_> { units.until(end).iter().map(|it| it.end).collect() };
+    let native = commits(&mut format.read(&primary, "native", Lsn(0)));
+    let read = |name: &str| {
+        let mut units = format.read(&waltee, name, Lsn(0));
+        let commits = commits(&mut units);
+        units.finish(end);
+        commits
+    };
+    assert_eq!((read("audit"), read("audit")), (native.clone(), vec![]));
+    let moved = run(&mut slot(&format!("move audit {}", native[0])));
+    assert_eq!(moved, format!("moved slot audit to {}\n", native[0]));
+    assert_eq!(read("audit"), native[1..]);
+    run(&mut slot("move audit oldest"));
+    run(&mut slot("move audit now"));
+    assert_eq!(read("audit"), []);
+    run(&mut slot(
+        &format!("{create} --at oldest").replace("audit", "late"),
+    ));
+    assert_eq!(read("late"), native);
+    run(&mut slot("create spare --physical"));
+    let spare = waltee.physical().sql("READ_REPLICATION_SLOT spare");
+    assert!(Lsn::parse(spare.get("restart_lsn").unwrap()) >= end);
+
+    let _busy = format.read(&waltee, "late", Lsn(0));
+    for (line, complaint) in [
+        (create, "already exists"),
+        ("create other --database nowhere", "does not exist"),
+        (
+            "create other --database postgres --at 0/1",
+            "oldest position kept",
+        ),
+        ("move audit 0/1", "oldest position kept"),
+        ("move audit FF/0", "ahead of the WAL"),
+        ("move audit yesterday", "oldest, now, or an LSN"),
+        ("move late oldest", "is active"),
+    ] {
+        let refusal = run_failing(&mut slot(line));
+        assert!(refusal.contains(complaint), "{line}: {refusal}");
+    }
+    assert!(!run(&mut slot("list")).contains("other"));
+
+    run(&mut slot(&format!("move audit {}", native[1])));
+    let mut while_stopped = slot("move audit now");
+    waltee.kill();
+    assert!(run_failing(&mut while_stopped).contains("must be running"));
+    waltee.start_again();
+    assert_eq!(
+        commits(&mut format.read(&waltee, "audit", Lsn(0))),
+        native[2..]
+    );
+}

@@ -1,15 +1,16 @@
-//! `waltee slot`: list, drop and resume the slots of a source, running or not.
+//! `waltee slot`: the slots of a source, as its operator sees them.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
 use crate::serve::control::Request;
+use crate::serve::{Position, Reading};
 use crate::source::Config;
 use crate::store::{Condition, DataDir, Listed, Slots, SourceDir, Spool, disk};
 use crate::wal::{Lsn, Timeline};
 
-/// List, drop or resume the replication slots that waltee keeps
+/// List, create, move, drop or resume the replication slots that waltee keeps
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(subcommand)]
@@ -29,6 +30,31 @@ pub struct Arguments {
 enum Action {
     /// Show each slot with its position and state
     List,
+    /// Make a slot for a consumer or a standby that is yet to come
+    Create {
+        slot: String,
+        /// The database whose changes the slot gives
+        #[arg(long, value_name = "NAME", required_unless_present = "physical")]
+        database: Option<String>,
+        /// The output plugin
+        #[arg(long, value_name = "NAME", default_value = "pgoutput")]
+        plugin: String,
+        /// Send prepared transactions when they are prepared
+        #[arg(long)]
+        two_phase: bool,
+        /// Keep WAL, in place of changes
+        #[arg(long, conflicts_with_all = ["database", "plugin", "two_phase"])]
+        physical: bool,
+        /// Where it starts: an LSN, oldest or now
+        #[arg(long, value_name = "POSITION", default_value = "now")]
+        at: Position,
+    },
+    /// Move a slot that is not in use, forwards or back
+    Move {
+        slot: String,
+        /// An LSN, oldest or now
+        position: Position,
+    },
     /// Remove a slot that is not in use, and release the data that it holds
     Drop { slot: String },
     /// Let a slot go on that was stopped because a failover undid what it was sent
@@ -45,6 +71,22 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let request = match arguments.action {
         Action::List => Request::ListSlots,
         _ if sources.len() > 1 => bail!("choose a source with --source: {}", sources.join(", ")),
+        Action::Create {
+            slot,
+            database,
+            plugin,
+            two_phase,
+            at,
+            ..
+        } => {
+            let reading = database.map(|database| Reading {
+                database,
+                plugin,
+                two_phase,
+            });
+            Request::CreateSlot(slot, reading, at)
+        }
+        Action::Move { slot, position } => Request::MoveSlot(slot, position),
         Action::Drop { slot } => Request::DropSlot(slot),
         Action::Resume { slot } => Request::ResumeSlot(slot),
     };
@@ -56,7 +98,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let slots = runtime.block_on(execute(&request, &root, source))?;
         rows.extend(slots.iter().map(|listed| describe(source, listed)));
     }
+    let position = |slot: &str| {
+        let row = rows.iter().find(|[_, name, ..]| name == slot);
+        row.map_or("-", |[.., position, _]| position)
+    };
     let text = match request {
+        Request::CreateSlot(slot, ..) => format!("created slot {slot} at {}\n", position(&slot)),
+        Request::MoveSlot(slot, _) => format!("moved slot {slot} to {}\n", position(&slot)),
         Request::ListSlots => table(&rows),
         Request::DropSlot(slot) => format!("dropped slot {slot}\n"),
         Request::ResumeSlot(slot) => format!("resumed slot {slot}\n"),
@@ -86,7 +134,7 @@ async fn execute(request: &Request, root: &Path, source: &str) -> Result<Vec<Lis
         DataDir::inspect(root).with_context(|| format!("source \"{source}\" does not answer"))?;
     // Where the spool ends is not known here, so a stream cut off by a crash may have sent anything.
     let slots = Slots::open(&dir.slots(), Timeline(0), Lsn::MAX)?;
-    request.execute(&slots).await
+    request.execute(&slots, None).await
 }
 
 fn describe(source: &str, listed: &Listed) -> [String; 5] {

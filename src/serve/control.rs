@@ -15,31 +15,32 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Failure, blocking, slots};
+use super::operator::{self, OPERATOR, Position, Reading};
+use super::{Failure, Shared, blocking, slots};
 use crate::store::{Condition, Listed, Slots, SourceDir, disk};
 use crate::wire::SqlState;
 
 const SOCKET: &str = "control.sock";
 const REQUEST_LIMIT: u64 = 4096;
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// Who has a slot while an operator changes it. No session has this number.
-const OPERATOR: u32 = 0;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     ListSlots,
     DropSlot(String),
     ResumeSlot(String),
+    CreateSlot(String, Option<Reading>, Position),
+    MoveSlot(String, Position),
 }
 
 /// The slots as they stand after the request, or why it was refused.
 type Reply = Result<Vec<Listed>, String>;
 
 /// Answers requests for ever. The port goes on without the socket if it cannot be made.
-pub(super) async fn serve(dir: &SourceDir, slots: &Slots) {
+pub(super) async fn serve(shared: &Shared) {
     loop {
-        match Listener::bind(dir) {
-            Ok(listener) => listener.serve(slots).await,
+        match Listener::bind(&shared.dir) {
+            Ok(listener) => listener.serve(shared).await,
             Err(error) => warn!("{error:#}; waltee slot cannot reach this source (retrying)"),
         }
         sleep(TIMEOUT).await;
@@ -64,11 +65,11 @@ impl Listener {
         Ok(Self { socket, path })
     }
 
-    async fn serve(&self, slots: &Slots) {
+    async fn serve(&self, shared: &Shared) {
         loop {
             let answered = async {
                 let (socket, _) = self.socket.accept().await?;
-                timeout(TIMEOUT, answer(socket, slots)).await?
+                timeout(TIMEOUT, answer(socket, shared)).await?
             };
             if let Err(cause) = answered.await {
                 warn!("a request on {} failed: {cause}", self.path.display());
@@ -111,15 +112,24 @@ impl Request {
             .map_err(|refusal| anyhow!(refusal))
     }
 
-    pub async fn execute(&self, slots: &Slots) -> Result<Vec<Listed>> {
-        self.change(slots).await?;
+    /// `running` is the source, unless it is stopped.
+    pub async fn execute(&self, slots: &Slots, running: Option<&Shared>) -> Result<Vec<Listed>> {
+        let running = running.context("waltee must be running to place a slot; start it");
+        match self {
+            Self::ListSlots => {}
+            Self::CreateSlot(name, reading, at) => {
+                operator::create(running?, &name.parse()?, reading.as_ref(), *at).await?;
+            }
+            Self::MoveSlot(name, to) => {
+                let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
+                operator::place(running?, lease, *to).await?;
+            }
+            Self::DropSlot(name) | Self::ResumeSlot(name) => self.change(slots, name).await?,
+        }
         Ok(slots.list())
     }
 
-    async fn change(&self, slots: &Slots) -> Result<(), Failure> {
-        let (Self::DropSlot(name) | Self::ResumeSlot(name)) = self else {
-            return Ok(());
-        };
+    async fn change(&self, slots: &Slots, name: &str) -> Result<(), Failure> {
         let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
         if let Self::DropSlot(_) = self {
             blocking(move || lease.remove()).await?;
@@ -145,7 +155,7 @@ impl Request {
     }
 }
 
-async fn answer(mut socket: UnixStream, slots: &Slots) -> io::Result<()> {
+async fn answer(mut socket: UnixStream, shared: &Shared) -> io::Result<()> {
     let mut request = Vec::new();
     (&mut socket)
         .take(REQUEST_LIMIT)
@@ -153,7 +163,7 @@ async fn answer(mut socket: UnixStream, slots: &Slots) -> io::Result<()> {
         .await?;
     let reply: Reply = match serde_json::from_slice::<Request>(&request) {
         Ok(request) => request
-            .execute(slots)
+            .execute(&shared.slots, Some(shared))
             .await
             .map_err(|error| error.to_string()),
         Err(_) => Err("the running waltee does not know this request; use the same version".into()),

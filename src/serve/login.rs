@@ -22,7 +22,7 @@ use crate::datum::Name;
 use crate::store::disk::Format;
 use crate::store::{LogStatus, SourceDir};
 use crate::wal::Timestamp;
-use crate::wire::scram::{Exchange, Verifier};
+use crate::wire::scram::{ClientKey, Exchange, Verifier};
 use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, Startup, backend};
 
 /// The time from connecting to having shown the password.
@@ -60,7 +60,14 @@ pub struct Login {
     /// A physical connection has none.
     pub database: Option<Database>,
     pub settings: Settings,
+    /// The settings in the startup packet.
+    pub requested: Vec<(String, String)>,
+    /// What the client's password gave, if it showed one and there is a standby to use it on.
+    pub key: Option<ClientKey>,
 }
+
+/// Who a client has proved to be, and the roles by which that was judged.
+type Identity = (Startup, Option<ClientKey>, Option<Arc<Directory>>);
 
 impl Gate {
     pub fn new(access: Access, tls: Option<Tls>, mut shared: Shared) -> Result<Self> {
@@ -106,7 +113,7 @@ impl Gate {
                 return Err(Failure::fatal(SqlState::TOO_MANY_CONNECTIONS, message));
             }
         };
-        let Some((startup, directory)) = identified else {
+        let Some((startup, key, directory)) = identified else {
             return Ok(None);
         };
         let role = directory
@@ -121,19 +128,20 @@ impl Gate {
         let profile = self.shared.profile.borrow();
         Ok(Some(Login {
             settings: Settings::new(&profile, &startup, database.as_ref(), superuser)?,
+            key: key.filter(|_| database.is_some() && self.shared.standby.is_some()),
+            requested: startup.settings,
             user: startup.user,
             mode: startup.mode,
             database,
         }))
     }
 
-    /// Who the client has proved to be, and the roles by which that was judged.
     async fn identify(
         &self,
         socket: TcpStream,
         peer: IpAddr,
         opened: &mut Option<Connection>,
-    ) -> Result<Option<(Startup, Option<Arc<Directory>>)>, Failure> {
+    ) -> Result<Option<Identity>, Failure> {
         let (mut socket, tls, packet) = self.negotiate(socket).await?;
         let packet = match packet {
             Some(packet) => packet,
@@ -160,13 +168,15 @@ impl Gate {
             self.shared.catch_up(received, PASSWORD_LAG).await;
         }
         let directory = self.shared.directory.borrow().clone();
+        let mut key = None;
         if !trusted {
             let binding = tls.and_then(|tls| tls.binding.as_deref());
-            self.check_password(connection, binding, &startup.user, directory.as_deref())
-                .await?;
+            let check =
+                self.check_password(connection, binding, &startup.user, directory.as_deref());
+            key = Some(check.await?);
         }
         backend::authentication_ok(connection.outbox.buffer());
-        Ok(Some((startup, directory)))
+        Ok(Some((startup, key, directory)))
     }
 
     /// Settles whether the connection is encrypted. If not, that is known only from a packet of
@@ -214,7 +224,7 @@ impl Gate {
         binding: Option<&[u8]>,
         user: &Name,
         directory: Option<&Directory>,
-    ) -> Result<(), Failure> {
+    ) -> Result<ClientKey, Failure> {
         let decoy = Verifier::decoy(&self.decoy_secret, user);
         let verifier = self.verifier(user, directory);
         backend::authentication_sasl(connection.outbox.buffer(), Exchange::mechanisms(binding));
@@ -223,9 +233,9 @@ impl Gate {
         let exchange = Exchange::begin(against, binding, &nonce, &response)?;
         backend::authentication_sasl_continue(connection.outbox.buffer(), exchange.challenge());
         let reason = match (exchange.finish(&respond(connection).await?)?, verifier) {
-            (Some(signature), Ok(_)) => {
+            (Some((signature, key)), Ok(_)) => {
                 backend::authentication_sasl_final(connection.outbox.buffer(), &signature);
-                return Ok(());
+                return Ok(key);
             }
             (None, Ok(_)) => "the password is wrong",
             (_, Err(reason)) => reason,

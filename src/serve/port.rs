@@ -59,7 +59,7 @@ impl Port {
         let mut sessions = JoinSet::new();
         tokio::select! {
             () = accept(self.listener, &gate, &mut sessions, &stop) => {}
-            () = control::serve(&gate.shared.dir, &slots) => {}
+            () = control::serve(&gate.shared) => {}
             () = timelines::keep_following(&gate.shared) => {}
             () = keep_saved(&slots) => {}
             () = stop.cancelled() => {}

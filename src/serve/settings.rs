@@ -187,6 +187,17 @@ impl Settings {
         }
     }
 
+    /// Whether `name` is one of those that hold whatever a client asks for.
+    pub fn is_for_printing(name: &str) -> bool {
+        printing(name).is_some()
+    }
+
+    /// What a session on the standby needs in order to behave as this one says that it does.
+    pub fn in_force(&self) -> Vec<(String, String)> {
+        let printing = PRINTING.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        self.current.clone().into_iter().chain(printing).collect()
+    }
+
     pub fn application_name(&self) -> &str {
         self.get("application_name").unwrap_or_default()
     }

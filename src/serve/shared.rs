@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::{Primary, Standbys};
+use super::{Primary, Standby, Standbys};
 use crate::catalog::Directory;
 use crate::store::{ChangeLog, LogHead, LogStatus, Profile, Slots, SourceDir, Spool};
 use crate::wal::{Lsn, Timeline};
@@ -16,6 +16,8 @@ pub struct Shared {
     pub dir: SourceDir,
     pub profile: watch::Receiver<Profile>,
     pub primary: Arc<dyn Primary>,
+    /// The one that SQL goes to.
+    pub standby: Option<Box<dyn Standby>>,
     pub spool: Spool,
     pub log: ChangeLog,
     pub slots: Slots,
@@ -38,6 +40,13 @@ impl Shared {
             () = tokio::time::sleep(patience) => {}
         }
         directory.borrow().clone()
+    }
+
+    pub(super) fn standby(&self) -> Result<&dyn Standby, SqlError> {
+        self.standby.as_deref().ok_or_else(|| {
+            let message = "SQL and snapshots come from a standby, and this source has none; set `standby`, or do without an initial copy";
+            SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+        })
     }
 
     pub(super) fn status(&self) -> LogStatus {

@@ -7,6 +7,7 @@ use tokio::time::timeout;
 use tracing::info;
 
 use super::shared::{check_running, explain};
+use super::sql::Snapshot;
 use super::{Failure, Session, blocking};
 use crate::change::Database;
 use crate::format;
@@ -25,7 +26,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 struct Options {
     reserve_wal: Option<bool>,
-    snapshot: Option<bool>,
+    snapshot: Option<Snapshot>,
     two_phase: Option<bool>,
     failover: Option<bool>,
 }
@@ -70,10 +71,11 @@ impl Session {
         plugin: Option<String>,
         options: &[CommandOption],
     ) -> Result<(), Failure> {
-        let lease = Arc::new(match &plugin {
+        let (lease, snapshot) = match &plugin {
             Some(plugin) => self.create_logical(name, plugin, options).await?,
-            None => self.create_physical(name, options)?,
-        });
+            None => (self.create_physical(name, options)?, None),
+        };
+        let lease = Arc::new(lease);
         let slot = lease.slot();
         if temporary {
             self.temporary.push(lease);
@@ -85,7 +87,7 @@ impl Session {
         self.row(&[
             ("slot_name", Text, Some(name.to_string())),
             ("consistent_point", Text, Some(consistent_point.to_string())),
-            ("snapshot_name", Text, None),
+            ("snapshot_name", Text, snapshot),
             ("output_plugin", Text, plugin),
         ]);
         self.complete("CREATE_REPLICATION_SLOT");
@@ -104,42 +106,55 @@ impl Session {
         self.shared.slots.create(name, slot, self.id())
     }
 
+    /// Also gives the name of the snapshot, if one is exported.
     async fn create_logical(
         &mut self,
         name: &SlotName,
         plugin: &str,
         options: &[CommandOption],
-    ) -> Result<Lease, Failure> {
+    ) -> Result<(Lease, Option<String>), Failure> {
         let options = Options::parse(options, &["snapshot", "two_phase", "failover"])?;
         let database = self.database()?.oid;
-        if !format::is_known(plugin) {
-            let known = format::PLUGINS.join(", ");
-            let message = format!("waltee has no output plugin \"{plugin}\"; use one of {known}");
-            return Err(Failure::error(SqlState::UNDEFINED_FILE, message));
-        }
-        if options.snapshot == Some(true) {
-            let message = "waltee cannot give a snapshot for an initial copy; create the slot with SNAPSHOT 'nothing'";
-            return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
-        }
+        check_plugin(plugin)?;
+        let snapshot = options.snapshot.unwrap_or(match self.shared.standby {
+            Some(_) => Snapshot::Export,
+            None => Snapshot::Nothing,
+        });
         let head = self.readable_log().await?;
         check_running(&head)?;
         // The slot exists before its position is chosen, so that nothing after that is trimmed.
         let at = |timeline, position| Slot::logical(timeline, position, database, plugin.into());
         let lease = (self.shared.slots).create(name, at(head.timeline, head.decoded), self.id())?;
         let (timeline, end) = self.shared.wal_end().await;
-        let mut slot = at(
-            timeline,
-            end.max(self.shared.log.start().unwrap_or_default()),
-        );
+        let from = end.max(self.shared.log.start().unwrap_or_default());
+        let ((timeline, position), exported) = match snapshot {
+            Snapshot::Nothing => ((timeline, from), None),
+            Snapshot::Use => (self.use_snapshot(from).await?, None),
+            Snapshot::Export => {
+                let (position, name) = self.export_snapshot(from).await?;
+                (position, Some(name))
+            }
+        };
+        let mut slot = at(timeline, position);
+        if snapshot != Snapshot::Nothing {
+            // What the copy holds counts as sent, should a failover undo it.
+            slot.send(position, position);
+        }
         if let Some(logical) = &mut slot.logical {
             logical.two_phase = (options.two_phase == Some(true)).then_some(slot.position);
             logical.failover = options.failover == Some(true);
         }
         lease.update(|reserved| *reserved = slot);
-        Ok(lease)
+        Ok((lease, exported))
     }
 
     pub(super) async fn drop_slot(&mut self, name: &SlotName, wait: bool) -> Result<(), Failure> {
+        self.remove_slot(name, wait).await?;
+        self.complete("DROP_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    pub(super) async fn remove_slot(&mut self, name: &SlotName, wait: bool) -> Result<(), Failure> {
         let lease = loop {
             match self.acquire(name).await {
                 Err(error) if wait && error.state == SqlState::OBJECT_IN_USE => {
@@ -156,7 +171,6 @@ impl Session {
         self.temporary.retain(|own| own.name() != name);
         blocking(move || lease.remove()).await?;
         info!("dropped slot {name}");
-        self.complete("DROP_REPLICATION_SLOT");
         Ok(())
     }
 
@@ -211,6 +225,15 @@ impl Session {
     }
 }
 
+pub fn check_plugin(plugin: &str) -> Result<(), Failure> {
+    if format::is_known(plugin) {
+        return Ok(());
+    }
+    let known = format::PLUGINS.join(", ");
+    let message = format!("waltee has no output plugin \"{plugin}\"; use one of {known}");
+    Err(Failure::error(SqlState::UNDEFINED_FILE, message))
+}
+
 /// Takes a slot, allowing its last user a moment to let go.
 pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
     let _ = timeout(HANDOVER, slots.released(name)).await;
@@ -233,26 +256,32 @@ impl Options {
         let mut options = Self::default();
         for option in given {
             let name = option.name.as_str();
-            let (field, value) = match (name, option.value.as_deref()) {
+            let repeated = match (name, option.value.as_deref()) {
                 _ if !allowed.contains(&name) => {
                     let allowed = allowed.join(", ");
                     return syntax(format!(
                         "unrecognized option \"{name}\"; this takes {allowed}"
                     ));
                 }
-                ("snapshot", Some(b"export" | b"use")) => (&mut options.snapshot, true),
-                ("snapshot", Some(b"nothing")) => (&mut options.snapshot, false),
+                ("snapshot", Some(b"export")) => give(&mut options.snapshot, Snapshot::Export),
+                ("snapshot", Some(b"use")) => give(&mut options.snapshot, Snapshot::Use),
+                ("snapshot", Some(b"nothing")) => give(&mut options.snapshot, Snapshot::Nothing),
                 ("snapshot", _) => {
                     return syntax("snapshot takes 'export', 'use' or 'nothing'".into());
                 }
-                ("reserve_wal", _) => (&mut options.reserve_wal, option.flag()?),
-                ("two_phase", _) => (&mut options.two_phase, option.flag()?),
-                _ => (&mut options.failover, option.flag()?),
+                ("reserve_wal", _) => give(&mut options.reserve_wal, option.flag()?),
+                ("two_phase", _) => give(&mut options.two_phase, option.flag()?),
+                _ => give(&mut options.failover, option.flag()?),
             };
-            if field.replace(value).is_some() {
+            if repeated {
                 return syntax("conflicting or redundant options".into());
             }
         }
         Ok(options)
     }
+}
+
+/// Sets an option, and says whether it was set before.
+fn give<T>(option: &mut Option<T>, value: T) -> bool {
+    option.replace(value).is_some()
 }

@@ -13,11 +13,11 @@ use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
 use super::{Parts, Phase, SourceConfig, Vitals};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
-use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter};
+use crate::store::{ChangeLog, LogStatus, Profile, Progress, Slots, SourceDir, Spool, SpoolWriter};
 use crate::target::{self, TargetConfig, Targets};
-use crate::upstream::{Feedback, Primary, Receiver, Session};
+use crate::upstream::{Feedback, Primary, Receiver, Session, Standby};
 use crate::wal::Lsn;
-use crate::wire::Connection;
+use crate::wire::{Connection, Guest, Visit};
 
 /// The targets that a source is to run.
 pub type Wanted = Vec<Arc<TargetConfig>>;
@@ -111,10 +111,13 @@ impl Source {
         })));
         let spool_readers = spool.clone();
         let password = config.primary.replication_password();
+        let standby =
+            (config.standby.clone()).map(|it| Standby::new(it, spool.cluster().system_id));
         let shared = Shared {
             dir,
             profile: primary.profile(),
             primary: Arc::new(primary),
+            standby: standby.map(|it| Box::new(it) as _),
             spool,
             log,
             slots,
@@ -226,5 +229,23 @@ impl serve::Primary for Primary {
 
     fn connect(&self) -> Pending<'_, Result<Connection>> {
         Box::pin(async { Ok(self.connect().await?.connection) })
+    }
+}
+
+impl serve::Standby for Standby {
+    fn visit<'a>(&'a self, guest: &'a Guest) -> Pending<'a, Result<Visit>> {
+        Box::pin(self.visit(guest))
+    }
+
+    fn progress(&self) -> Pending<'_, Result<Progress>> {
+        Box::pin(self.progress())
+    }
+
+    fn replay(&self, position: Lsn) -> Pending<'_, Result<()>> {
+        Box::pin(self.replay(position))
+    }
+
+    fn exports_whole<'a>(&'a self, snapshot: &'a str) -> Pending<'a, Result<bool>> {
+        Box::pin(self.exports_whole(snapshot))
     }
 }

@@ -86,7 +86,11 @@ impl Conninfo {
     }
 
     /// Under `allow` and `prefer`, a refusal is followed by a try with the other encryption.
-    async fn connect_to<T, F>(&self, server: &Server, log_in: &impl Fn(Channel) -> F) -> Result<T>
+    pub(super) async fn connect_to<T, F>(
+        &self,
+        server: &Server,
+        log_in: &impl Fn(Channel) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {

@@ -19,12 +19,12 @@ use crate::wire::{Connection, ProtocolError};
 const MESSAGE_LIMIT: usize = 16 << 20;
 
 // The requests in an Authentication message.
-const OK: u32 = 0;
+pub(super) const OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
 const MD5: u32 = 5;
-const SASL: u32 = 10;
-const SASL_CONTINUE: u32 = 11;
-const SASL_FINAL: u32 = 12;
+pub(super) const SASL: u32 = 10;
+pub(super) const SASL_CONTINUE: u32 = 11;
+pub(super) const SASL_FINAL: u32 = 12;
 
 /// Gives a connection that is ready for a command.
 pub(super) async fn log_in(conninfo: &Conninfo, channel: Channel) -> Result<(Connection, Role)> {
@@ -104,7 +104,7 @@ async fn authenticate(
 }
 
 /// Sends what is pending, and reads an Authentication message.
-async fn request(connection: &mut Connection) -> Result<(u32, Bytes)> {
+pub(super) async fn request(connection: &mut Connection) -> Result<(u32, Bytes)> {
     connection.outbox.flush().await?;
     let mut frame = connection.inbox.next().await?;
     match frame.tag {
@@ -114,7 +114,7 @@ async fn request(connection: &mut Connection) -> Result<(u32, Bytes)> {
     }
 }
 
-async fn expect(connection: &mut Connection, wanted: u32) -> Result<Bytes> {
+pub(super) async fn expect(connection: &mut Connection, wanted: u32) -> Result<Bytes> {
     let (found, data) = request(connection).await?;
     ensure!(
         found == wanted,

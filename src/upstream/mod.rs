@@ -7,6 +7,7 @@
 mod connect;
 mod conninfo;
 mod error;
+mod guest;
 mod login;
 mod preflight;
 mod primary;
@@ -25,5 +26,6 @@ pub use preflight::{Preflight, READ_FILE};
 pub use primary::{Contact, Primary, WrongCluster};
 pub use receiver::Receiver;
 pub use session::{Session, Tenure};
+pub use standby::Standby;
 pub use stream::Feedback;
 pub use traffic::Traffic;

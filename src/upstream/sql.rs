@@ -23,7 +23,7 @@ impl Conninfo {
             .await
     }
 
-    async fn log_in(&self, channel: Channel, database: &str) -> Result<(Client, Role)> {
+    pub(super) async fn log_in(&self, channel: Channel, database: &str) -> Result<(Client, Role)> {
         let mut config = Config::new();
         config.user(&self.user).dbname(database);
         config.application_name(self.application_name());

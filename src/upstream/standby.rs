@@ -1,20 +1,153 @@
-//! waltee's own sessions on the standby.
+//! The standby: waltee's own session there, which only watches, and the sessions of its clients.
 
-use anyhow::{Context, Result};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::ServerError;
+use super::connect::Channel;
+use super::conninfo::Server;
+use super::{Conninfo, ServerError, guest};
 use crate::store::{Progress, SnapshotTaker};
+use crate::wal::{Lsn, SystemId};
+use crate::wire::{Guest, Visit};
+
+/// How long a statement waits for the standby to replay what it has to see.
+const REPLAY_PATIENCE: Duration = Duration::from_secs(20);
+
+/// A source's `standby`. It is connected to when first needed.
+pub struct Standby {
+    conninfo: Arc<Conninfo>,
+    system_id: SystemId,
+    watcher: Mutex<Option<Arc<Watcher>>>,
+}
+
+/// waltee's own session. No text from a client ever runs in it.
+struct Watcher {
+    client: Client,
+    server: Server,
+    /// The server has replayed at least this much.
+    replayed: AtomicU64,
+}
+
+impl Standby {
+    pub fn new(conninfo: Conninfo, system_id: SystemId) -> Self {
+        Self {
+            conninfo: Arc::new(conninfo),
+            system_id,
+            watcher: Mutex::default(),
+        }
+    }
+
+    /// Logs in as `guest`, on the host that is being watched.
+    pub async fn visit(&self, guest: &Guest) -> Result<Visit> {
+        let server = &self.watcher().await?.server;
+        let visit = guest::log_in(&self.conninfo, server, guest).await;
+        visit.with_context(|| format!("cannot log in to the standby as \"{}\"", guest.user))
+    }
+
+    pub async fn progress(&self) -> Result<Progress> {
+        Progress::parse(&self.ask(Progress::QUERY).await?.0)
+    }
+
+    /// Waits until the standby has replayed the records that end by `position`.
+    pub async fn replay(&self, position: Lsn) -> Result<()> {
+        // One that was promoted has all that there is.
+        const QUERY: &str = "SELECT CASE WHEN pg_catalog.pg_is_in_recovery() \
+            THEN pg_catalog.pg_last_wal_replay_lsn() ELSE 'FFFFFFFF/FFFFFFFF' END";
+        let mut seen = None;
+        let wait = async {
+            let mut interval = Duration::from_micros(500);
+            while self.watcher().await?.replayed.load(Ordering::Relaxed) < position.0 {
+                if seen.is_some() {
+                    sleep(interval).await;
+                    interval = (interval * 3 / 2).min(Duration::from_millis(50));
+                }
+                let (answer, watcher) = self.ask(QUERY).await?;
+                let replayed: Lsn = *seen.insert(answer.parse()?);
+                watcher.replayed.fetch_max(replayed.0, Ordering::Relaxed);
+            }
+            Ok(())
+        };
+        let seconds = REPLAY_PATIENCE.as_secs();
+        match (timeout(REPLAY_PATIENCE, wait).await, seen) {
+            (Ok(outcome), _) => outcome,
+            (_, None) => {
+                bail!("the standby did not answer within {seconds} s; see whether it runs")
+            }
+            (_, Some(replayed)) => bail!(
+                "the standby did not keep up with waltee for {seconds} s: it has replayed WAL up to {replayed}, of {position}; see that it streams from waltee and that its replay is neither paused nor delayed"
+            ),
+        }
+    }
+
+    /// Whether a session that imports this exported snapshot sees what the exporter sees. While
+    /// subtransactions have overflowed, a standby writes none of the running ones into the file.
+    pub async fn exports_whole(&self, snapshot: &str) -> Result<bool> {
+        let plain = |byte: u8| byte.is_ascii_hexdigit() || byte == b'-';
+        ensure!(snapshot.bytes().all(plain), "a snapshot has an odd name");
+        let read = format!(
+            "SELECT pg_catalog.encode(pg_catalog.pg_read_binary_file('pg_snapshots/{snapshot}', 0, 1 << 26, false), 'escape')"
+        );
+        let (file, _) = self.ask(&read).await.context(
+            "cannot check an exported snapshot, for which the role in `standby` needs EXECUTE on pg_read_binary_file(text, bigint, bigint, boolean)",
+        )?;
+        Ok(file.lines().any(|line| line == "sof:0"))
+    }
+
+    async fn ask(&self, query: &str) -> Result<(String, Arc<Watcher>)> {
+        let mut watcher = self.watcher().await?;
+        let mut answer = value(&watcher.client, query).await;
+        // The standby may have restarted since the last question.
+        if answer.is_err() && watcher.client.is_closed() {
+            watcher = self.watcher().await?;
+            answer = value(&watcher.client, query).await;
+        }
+        Ok((answer?, watcher))
+    }
+
+    async fn watcher(&self) -> Result<Arc<Watcher>> {
+        let mut kept = self.watcher.lock().await;
+        if let Some(watcher) = kept.as_ref().filter(|it| !it.client.is_closed()) {
+            return Ok(watcher.clone());
+        }
+        let log_in = |channel: Channel| async {
+            let (server, database) = (channel.server.clone(), self.conninfo.database());
+            let (client, role) = self.conninfo.log_in(channel, database).await?;
+            let query = "SELECT system_identifier FROM pg_catalog.pg_control_system()";
+            let found = value(&client, query).await?.parse::<i64>()?.cast_unsigned();
+            ensure!(
+                found == self.system_id.0,
+                "it is of cluster {found}, not {}; name a standby of this source's primary",
+                self.system_id
+            );
+            let replayed = AtomicU64::new(0);
+            let watcher = Watcher {
+                client,
+                server,
+                replayed,
+            };
+            Ok((watcher, role))
+        };
+        let watcher = self.conninfo.connect(log_in, |_| Ok(())).await;
+        let watcher = watcher.context("the standby is out of reach")?;
+        Ok(kept.insert(Arc::new(watcher)).clone())
+    }
+}
 
 /// On success, the client is left in a read-only transaction that has the snapshot.
 impl SnapshotTaker for Client {
     async fn progress(&mut self) -> Result<Progress> {
-        progress(self, Progress::QUERY).await
+        Progress::parse(&value(self, Progress::QUERY).await?)
     }
 
     async fn take(&mut self) -> Result<Progress> {
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
-        progress(self, &format!("{begin}; {}", Progress::QUERY)).await
+        Progress::parse(&value(self, &format!("{begin}; {}", Progress::QUERY)).await?)
     }
 
     async fn discard(&mut self) -> Result<()> {
@@ -22,11 +155,11 @@ impl SnapshotTaker for Client {
     }
 }
 
-async fn progress(client: &Client, query: &str) -> Result<Progress> {
+async fn value(client: &Client, query: &str) -> Result<String> {
     let messages = (client.simple_query(query).await).map_err(ServerError::from_sql)?;
     let answer = messages.iter().find_map(|message| match message {
         SimpleQueryMessage::Row(row) => row.try_get(0).ok()?,
         _ => None,
     });
-    Progress::parse(answer.context("the standby did not say how far it has come")?)
+    Ok(answer.context("the standby gave no answer")?.to_owned())
 }

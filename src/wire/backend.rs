@@ -24,6 +24,22 @@ pub enum Severity {
     Fatal,
 }
 
+/// The state of a session's transaction, as ReadyForQuery tells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Transaction {
+    Idle = b'I',
+    Open = b'T',
+    Failed = b'E',
+}
+
+impl Transaction {
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let all = [Self::Idle, Self::Open, Self::Failed];
+        all.into_iter().find(|&it| body == [it as u8])
+    }
+}
+
 pub fn authentication_ok(out: &mut BytesMut) {
     write(out, b'R', |out| out.put_u32(0));
 }
@@ -73,9 +89,8 @@ pub fn backend_key_data(out: &mut BytesMut, key: CancelKey) {
     });
 }
 
-/// Ready, outside any transaction.
-pub fn ready_for_query(out: &mut BytesMut) {
-    write(out, b'Z', |out| out.put_u8(b'I'));
+pub fn ready_for_query(out: &mut BytesMut, transaction: Transaction) {
+    write(out, b'Z', |out| out.put_u8(transaction as u8));
 }
 
 /// Columns in text format that belong to no table.

@@ -14,9 +14,13 @@ impl SqlState {
     pub const CHARACTER_NOT_IN_REPERTOIRE: Self = Self("22021");
     pub const INVALID_PARAMETER_VALUE: Self = Self("22023");
     pub const UNTRANSLATABLE_CHARACTER: Self = Self("22P05");
+    pub const ACTIVE_TRANSACTION: Self = Self("25001");
+    pub const READ_ONLY_TRANSACTION: Self = Self("25006");
+    pub const IN_FAILED_TRANSACTION: Self = Self("25P02");
     pub const INVALID_AUTHORIZATION: Self = Self("28000");
     pub const INVALID_PASSWORD: Self = Self("28P01");
     pub const INVALID_CATALOG_NAME: Self = Self("3D000");
+    pub const SERIALIZATION_FAILURE: Self = Self("40001");
     pub const INSUFFICIENT_PRIVILEGE: Self = Self("42501");
     pub const SYNTAX_ERROR: Self = Self("42601");
     pub const INVALID_NAME: Self = Self("42602");
@@ -53,6 +57,21 @@ impl SqlError {
     pub fn new(state: SqlState, message: impl Into<String>) -> Self {
         let message = message.into();
         Self { state, message }
+    }
+
+    /// From the body of a server's ErrorResponse. Only states that clients act on are kept.
+    pub fn parse(body: &[u8]) -> Self {
+        let kept = [
+            SqlState::IN_FAILED_TRANSACTION,
+            SqlState::SERIALIZATION_FAILURE,
+            SqlState::INSUFFICIENT_PRIVILEGE,
+            SqlState::QUERY_CANCELED,
+            SqlState::ADMIN_SHUTDOWN,
+        ];
+        let field = |kind| super::frame::field(body, kind).unwrap_or_default();
+        let state = kept.into_iter().find(|it| it.0.as_bytes() == field(b'C'));
+        let state = state.unwrap_or(SqlState::NOT_IN_PREREQUISITE_STATE);
+        Self::new(state, String::from_utf8_lossy(field(b'M')))
     }
 }
 

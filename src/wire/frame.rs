@@ -36,6 +36,11 @@ impl Frame {
         write(out, self.tag, |out| out.put_slice(&self.body));
     }
 
+    /// One field of an ErrorResponse or a NoticeResponse.
+    pub fn field(&self, kind: u8) -> Option<&[u8]> {
+        field(&self.body, kind)
+    }
+
     /// The body of a message that is one string, such as a Query.
     pub fn text(&self) -> Result<&[u8], ProtocolError> {
         match split_string(&self.body) {
@@ -43,6 +48,11 @@ impl Frame {
             _ => Err(ProtocolError::Malformed("string in a message")),
         }
     }
+}
+
+pub(super) fn field(body: &[u8], kind: u8) -> Option<&[u8]> {
+    let mut fields = body.split(|&byte| byte == 0);
+    fields.find_map(|field| field.strip_prefix(&[kind]))
 }
 
 /// Appends a message whose body `body` writes.

@@ -5,6 +5,8 @@ mod command;
 mod connection;
 mod error;
 mod frame;
+mod guest;
+mod lexer;
 pub mod scram;
 mod startup;
 mod statement;
@@ -14,6 +16,8 @@ pub use command::{Command, CommandOption};
 pub use connection::{Connection, Inbox, Outbox, Socket};
 pub use error::{ProtocolError, SqlError, SqlState};
 pub use frame::Frame;
+pub use guest::{Guest, Visit};
+pub use lexer::Token;
 pub use startup::{CancelKey, Mode, Opening, Startup, parse_bool};
 pub use statement::Statement;
 pub use streaming::{

@@ -1,4 +1,5 @@
-//! The server's side of SCRAM-SHA-256 (RFC 5802 and 7677), with and without channel binding.
+//! SCRAM-SHA-256 (RFC 5802 and 7677), with and without channel binding: the server's side, and
+//! that of a client which has a key in place of the password.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -54,6 +55,12 @@ impl Verifier {
             stored_key: [0; 32],
             server_key: [0; 32],
         }
+    }
+
+    /// The server's last message.
+    fn signature(&self, transcript: &str) -> String {
+        let signature = sign(&self.server_key, transcript.as_bytes());
+        format!("v={}", BASE64.encode(signature))
     }
 }
 
@@ -114,8 +121,9 @@ impl Exchange {
         &self.server_first
     }
 
-    /// Reads the body of a SASLResponse. Gives the server's last message if the proof is right.
-    pub fn finish(self, response: &[u8]) -> Result<Option<String>, ProtocolError> {
+    /// Reads the body of a SASLResponse. If the proof is right, gives the server's last message
+    /// and the key that the proof has revealed.
+    pub fn finish(self, response: &[u8]) -> Result<Option<(String, ClientKey)>, ProtocolError> {
         let message = str::from_utf8(response).map_err(|_| MALFORMED)?;
         if !message.starts_with(&self.expected) {
             return Err(ProtocolError::Malformed("SCRAM nonce or channel binding"));
@@ -129,8 +137,78 @@ impl Exchange {
         (client_key.iter_mut().zip(mask.as_ref())).for_each(|(byte, mask)| *byte ^= mask);
         let stored_key = digest::digest(&digest::SHA256, &client_key);
         let right: bool = stored_key.as_ref().ct_eq(&self.verifier.stored_key).into();
-        let signature = || sign(&self.verifier.server_key, transcript.as_bytes());
-        Ok(right.then(|| format!("v={}", BASE64.encode(signature()))))
+        let signature = self.verifier.signature(&transcript);
+        let key = ClientKey {
+            key: client_key,
+            verifier: self.verifier,
+        };
+        Ok(right.then_some((signature, key)))
+    }
+}
+
+/// What logs a role in to any server that has the same verifier. It has no `Debug`.
+#[derive(Clone)]
+pub struct ClientKey {
+    key: [u8; 32],
+    verifier: Verifier,
+}
+
+/// The client's side of an exchange.
+pub struct Attempt<'a> {
+    key: &'a ClientKey,
+    /// How the first message begins, and what the channel is bound to.
+    header: &'static str,
+    binding: Option<Vec<u8>>,
+    nonce: String,
+}
+
+impl<'a> Attempt<'a> {
+    /// `offered` is the body of AuthenticationSASL. `nonce` must be fresh and unpredictable.
+    pub fn new(key: &'a ClientKey, offered: &[u8], binding: Option<Vec<u8>>, nonce: &[u8]) -> Self {
+        let mut offered = offered.split(|&byte| byte == 0);
+        let plus = offered.any(|name| name == PLUS.as_bytes());
+        let header = match binding {
+            Some(_) if plus => "p=tls-server-end-point,,",
+            Some(_) => "y,,",
+            None => "n,,",
+        };
+        Self {
+            key,
+            header,
+            binding: binding.filter(|_| plus),
+            nonce: BASE64.encode(nonce),
+        }
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.binding.is_some()
+    }
+
+    /// The mechanism and the first message.
+    pub fn opening(&self) -> (&'static str, String) {
+        let mechanism = if self.is_bound() { PLUS } else { PLAIN };
+        (mechanism, format!("{}n=,r={}", self.header, self.nonce))
+    }
+
+    /// The last message, and what the server must say to it. `None` if the challenge is made from
+    /// another verifier.
+    pub fn answer(self, challenge: &[u8]) -> Result<Option<(String, String)>, ProtocolError> {
+        let ClientKey { key, verifier } = self.key;
+        let challenge = str::from_utf8(challenge).map_err(|_| MALFORMED)?;
+        let (nonce, cost) = challenge.split_once(',').ok_or(MALFORMED)?;
+        if !nonce.starts_with(&format!("r={}", self.nonce)) {
+            return Err(MALFORMED);
+        }
+        if cost != format!("s={},i={}", verifier.salt, verifier.iterations) {
+            return Ok(None);
+        }
+        let channel = [self.header.as_bytes(), &self.binding.unwrap_or_default()].concat();
+        let last = format!("c={},{nonce}", BASE64.encode(channel));
+        let transcript = format!("n=,r={},{challenge},{last}", self.nonce);
+        let mask = sign(&verifier.stored_key, transcript.as_bytes());
+        let proof: Vec<_> = key.iter().zip(mask.as_ref()).map(|(a, b)| a ^ b).collect();
+        let last = format!("{last},p={}", BASE64.encode(proof));
+        Ok(Some((last, verifier.signature(&transcript))))
     }
 }
 
@@ -174,7 +252,7 @@ mod tests {
         let exchange = Exchange::begin(verifier.clone(), offered, b"nonce", &response)?;
         client.update(exchange.challenge().as_bytes()).unwrap();
         let last = exchange.finish(client.message())?;
-        Ok(last.is_some_and(|last| client.finish(last.as_bytes()).is_ok()))
+        Ok(last.is_some_and(|(last, _)| client.finish(last.as_bytes()).is_ok()))
     }
 
     #[test]

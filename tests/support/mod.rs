@@ -11,6 +11,7 @@
 //! Whatever goes wrong panics, except in the methods named `try_*`. Everything is stopped and
 //! removed when dropped, and shows the end of its log if the test is failing.
 
+mod centre;
 mod client;
 mod cluster;
 mod disk;
@@ -33,6 +34,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+pub use centre::Centre;
 pub use client::{Client, Endpoint, Error, Login, Rows};
 pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, majors};
 pub use disk::Disk;

@@ -118,7 +118,8 @@ impl Spool {
             let mut take = std::pin::pin!(take);
             let in_time = timeout_at(deadline, &mut take).await;
             drop(pause);
-            debug!("paused the relay for {:?} at {received}", since.elapsed());
+            let paused = since.elapsed().as_secs_f64() * 1000.0;
+            debug!("paused the relay for {paused:.1} ms at {received}");
             match in_time {
                 Ok(taken) => taken?,
                 Err(_) => take.await?,

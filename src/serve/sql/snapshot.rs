@@ -1,0 +1,207 @@
+//! The snapshot that goes with a new slot: each row is in it or in the stream, and not in both.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::sleep;
+
+use super::Standby;
+use super::backend::{Backend, unavailable};
+use crate::datum::write_hex;
+use crate::serve::{Failure, Session, Shared};
+use crate::store::{Progress, SnapshotTaker};
+use crate::wal::{Lsn, Major, Timeline};
+use crate::wire::backend::{self, Severity, Transaction};
+use crate::wire::{SqlError, SqlState};
+
+/// How often an export that has to wait looks again.
+const RETRY: Duration = Duration::from_millis(200);
+
+/// What CREATE_REPLICATION_SLOT is to do with its snapshot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Snapshot {
+    Export,
+    Use,
+    Nothing,
+}
+
+/// A session in a REPEATABLE READ transaction that has no snapshot yet.
+struct Taker<'a> {
+    standby: &'a dyn Standby,
+    backend: &'a mut Backend,
+}
+
+impl Session {
+    /// Gives the client's open transaction a snapshot from `from` or later, and says from where.
+    pub(in crate::serve) async fn use_snapshot(
+        &mut self,
+        from: Lsn,
+    ) -> Result<(Timeline, Lsn), Failure> {
+        self.shared.standby()?;
+        let refuse = |when: &str| {
+            let message =
+                format!("CREATE_REPLICATION_SLOT ... (SNAPSHOT 'use') must be called {when}");
+            Failure::error(SqlState::ACTIVE_TRANSACTION, message)
+        };
+        let open = (self.relay.as_mut()).filter(|it| it.backend.transaction != Transaction::Idle);
+        let relay = open.ok_or_else(|| refuse("inside a transaction"))?;
+        let backend = &mut relay.backend;
+        if backend.ask("SHOW transaction_isolation").await?.as_deref() != Some("repeatable read") {
+            return Err(refuse("in REPEATABLE READ isolation mode transaction"));
+        }
+        // The server allows this only while there is neither a snapshot nor a savepoint.
+        match backend.ask("SET TRANSACTION NOT DEFERRABLE").await {
+            Err(Failure::Error(_)) => return Err(refuse("before any query or savepoint")),
+            other => other?,
+        };
+        let position = tokio::select! {
+            position = take(&self.shared, backend, from) => position?,
+            closed = self.connection.inbox.closed() => return Err(closed.into()),
+        };
+        relay.pinned = true;
+        Ok(position)
+    }
+
+    /// Exports a snapshot from `from` or later, which lasts until the client's next command.
+    pub(in crate::serve) async fn export_snapshot(
+        &mut self,
+        from: Lsn,
+    ) -> Result<((Timeline, Lsn), String), Failure> {
+        self.outside_transaction("CREATE_REPLICATION_SLOT ... (SNAPSHOT 'export')")?;
+        let (shared, mut guest) = (self.shared.clone(), self.guest()?);
+        let mut no_limit = |name: &str| guest.settings.push((name.into(), "0".into()));
+        no_limit("idle_in_transaction_session_timeout");
+        if shared.spool.cluster().major >= Major::V17 {
+            no_limit("transaction_timeout");
+        }
+        let mut backend = self.patiently(Backend::open(&shared, &guest)).await?;
+        (backend.ask("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")).await?;
+        let mut warned = false;
+        loop {
+            let position = self.patiently(take(&shared, &mut backend, from)).await?;
+            if let Some(name) = export(&shared, &mut backend).await? {
+                self.exporter = Some(backend);
+                return Ok((position, name));
+            }
+            if !std::mem::replace(&mut warned, true) {
+                let message = "waiting for transactions with more than 64 subtransactions to end on the primary, as a standby cannot export a snapshot until then";
+                let warning = SqlError::new(SqlState::WARNING, message);
+                backend::error(self.connection.outbox.buffer(), Severity::Warning, &warning);
+                self.connection.outbox.flush().await?;
+            }
+            self.patiently(outlast_overflow(&shared, &mut backend))
+                .await?;
+        }
+    }
+}
+
+/// Refuses to let a client export a slot's snapshot if importers would see more than it does.
+pub async fn check_exportable(shared: &Shared, backend: &mut Backend) -> Result<(), Failure> {
+    export(shared, backend).await?.map(drop).ok_or_else(|| {
+        let message = "a standby cannot export this snapshot, because a transaction with more than 64 subtransactions was open on the primary; start the copy again";
+        Failure::error(SqlState::SERIALIZATION_FAILURE, message)
+    })
+}
+
+/// Fails if a table that the transaction has read got new storage after its snapshot. The rows
+/// there are newer than the snapshot, so the table may have looked empty.
+pub async fn check_not_rewritten(backend: &mut Backend) -> Result<(), Failure> {
+    // The snapshot shows `relfilenode` as it was, and the function as it is.
+    const QUERY: &str = "SELECT c.oid::regclass FROM pg_locks l JOIN pg_class c ON c.oid = l.relation \
+        WHERE l.pid = pg_backend_pid() AND c.oid >= 16384 AND c.relkind IN ('r', 'm') \
+        AND c.relfilenode <> pg_relation_filenode(c.oid) LIMIT 1";
+    backend.ask(QUERY).await?.map_or(Ok(()), |table| {
+        let message = format!(
+            "table {table} was rewritten or truncated after this transaction's snapshot, and may have been read as empty; start the copy again"
+        );
+        Err(Failure::error(SqlState::SERIALIZATION_FAILURE, message))
+    })
+}
+
+async fn take(
+    shared: &Shared,
+    backend: &mut Backend,
+    from: Lsn,
+) -> Result<(Timeline, Lsn), Failure> {
+    let standby = shared.standby()?;
+    let mut taker = Taker { standby, backend };
+    let position = shared.spool.exact_snapshot(from, &mut taker).await;
+    let position = position.map_err(unavailable)?;
+    check_exclusions(&shared.exclude, backend).await?;
+    Ok(position)
+}
+
+/// The name under which the snapshot is exported, if it can be imported faithfully.
+async fn export(shared: &Shared, backend: &mut Backend) -> Result<Option<String>, Failure> {
+    let name = backend
+        .ask("SELECT pg_catalog.pg_export_snapshot()")
+        .await?;
+    let name = name.unwrap_or_default();
+    let whole = shared.standby()?.exports_whole(&name).await;
+    Ok(whole.map_err(unavailable)?.then_some(name))
+}
+
+/// Waits, without pausing the relay, until a snapshot could be exported.
+async fn outlast_overflow(shared: &Shared, backend: &mut Backend) -> Result<(), Failure> {
+    let mut possible = false;
+    loop {
+        backend.ask("ROLLBACK AND CHAIN").await?;
+        if possible {
+            return Ok(());
+        }
+        sleep(RETRY).await;
+        possible = export(shared, backend).await?.is_some();
+    }
+}
+
+/// A copy does not pass through the encoders, so only privileges can keep from it what the
+/// source's `exclude` keeps from the stream.
+async fn check_exclusions(exclude: &[String], backend: &mut Backend) -> Result<(), Failure> {
+    if exclude.is_empty() {
+        return Ok(());
+    }
+    // In hex, names need no quoting and no conversion to the client's encoding.
+    let mut names = Vec::new();
+    for name in exclude {
+        write_hex(name.as_bytes(), &mut names);
+        names.push(b',');
+    }
+    names.pop();
+    let names = names.escape_ascii();
+    let listed = |name| format!("encode(convert_to({name}, 'UTF8'), 'hex') = ANY ('{{{names}}}')");
+    let (table, column) = (
+        listed("concat_ws('.', nspname, relname)"),
+        listed("concat_ws('.', nspname, relname, attname)"),
+    );
+    let query = format!(
+        "WITH excluded AS MATERIALIZED (
+           SELECT c.oid::regclass AS relid, attname
+           FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
+           WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped AND ({table} OR {column}))
+         SELECT format('%s.%I', way.relid, attname) FROM excluded e, LATERAL (
+           SELECT e.relid UNION SELECT relid FROM pg_partition_tree(e.relid)
+           UNION SELECT relid FROM pg_partition_ancestors(e.relid)) AS way
+         WHERE has_column_privilege(way.relid, attname, 'SELECT') LIMIT 1"
+    );
+    backend.ask(&query).await?.map_or(Ok(()), |column| {
+        let message = format!(
+            "a copy by this role could hold {column}, which this source excludes; use a role that may not read it, or create the slot with SNAPSHOT 'nothing'"
+        );
+        Err(Failure::error(SqlState::INSUFFICIENT_PRIVILEGE, message))
+    })
+}
+
+impl SnapshotTaker for Taker<'_> {
+    async fn progress(&mut self) -> Result<Progress> {
+        self.standby.progress().await
+    }
+
+    async fn take(&mut self) -> Result<Progress> {
+        let answer = self.backend.ask(Progress::QUERY).await?;
+        Progress::parse(&answer.context("the standby gave no answer")?)
+    }
+
+    async fn discard(&mut self) -> Result<()> {
+        Ok(self.backend.ask("ROLLBACK AND CHAIN").await.map(drop)?)
+    }
+}
