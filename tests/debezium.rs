@@ -48,10 +48,7 @@ impl Engine {
         let mut python = Command::new(env::var("WALTEE_PYTHON").expect("run scripts/debezium"));
         python.args(["-c", include_str!("debezium.py"), &properties.to_string()]);
         python.arg(home.join("events")).stdin(input);
-        python.env(
-            "JAVA_TOOL_OPTIONS",
-            "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
-        );
+        python.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1");
         let process = Process::spawn(python.current_dir(home));
         Self {
             process,
