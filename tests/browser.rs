@@ -47,6 +47,7 @@ fn the_page_shows_every_source_worst_first_and_names_as_text() {
     (1..=count - 2).for_each(|n| fleet.add_source(&format!("county_{n:02}"), &primary));
     fleet.add_source("vilas", &primary);
     fleet.start();
+    fleet.wait_until_sound(count - 1);
     fleet.add_source("wood", &primary);
     fleet.set(
         "sources.wood",

@@ -75,6 +75,12 @@ fn status_tells_who_is_behind_and_what_that_holds() {
     );
     assert!(number(&source["disk"]["used_bytes"]) > 5.0 * mib);
 
+    primary.sql("SELECT pg_switch_wal()");
+    let end = primary.value("SELECT pg_current_wal_flush_lsn()");
+    wait_for_source(&waltee, "no lag after a switch", |it| {
+        lsn(&it["decoded"]) >= Lsn::parse(&end) && it["decoded"]["lag_seconds"] == 0.0
+    });
+
     standby.stop();
     wait_for_fault(&waltee, "standby_absent", "waltee slot drop standby_");
     let mut status = waltee_command();

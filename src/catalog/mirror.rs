@@ -145,14 +145,6 @@ impl Mirror {
     pub fn tuples(&self) -> impl Iterator<Item = &Tuple> {
         self.files.values().flat_map(File::tuples)
     }
-
-    pub fn tuples_mut(&mut self) -> impl Iterator<Item = &mut Tuple> {
-        let pages = self
-            .files
-            .values_mut()
-            .flat_map(|file| file.pages.values_mut());
-        pages.flatten().flatten().flatten()
-    }
 }
 
 /// The catalog's file that a row of the `pg_class` in `class_file` names, if it names one. A

@@ -14,6 +14,7 @@ mod kind;
 mod mirror;
 mod names;
 mod outline;
+mod pool;
 mod relation;
 mod rows;
 mod seed;
@@ -233,18 +234,6 @@ impl Catalog {
             }
             Action::Checkpoint(checkpoint) => self.past.forget_before(checkpoint.oldest_unfrozen),
             _ => {}
-        }
-    }
-
-    /// Lets equal tuples share their memory. Databases have most of theirs in common, and a row
-    /// is also in the mirror.
-    pub fn share_tuples(&mut self) {
-        let mut seen = FxHashSet::default();
-        for tuple in self.mirror.tuples_mut().chain(self.versions.tuples_mut()) {
-            match seen.get(tuple) {
-                Some(first) => tuple.clone_from(first),
-                None => drop(seen.insert(tuple.clone())),
-            }
         }
     }
 

@@ -47,7 +47,7 @@ impl Tuple {
         let data_offset = usize::from(*bytes.get(DATA_OFFSET)?);
         (HeapTuple::HEADER..=bytes.len())
             .contains(&data_offset)
-            .then(|| Self(bytes.into()))
+            .then(|| Self(super::pool::share(bytes)))
     }
 
     /// The tuple that `xid` logged, with the first and last bytes of its values added.

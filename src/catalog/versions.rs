@@ -169,11 +169,4 @@ impl Versions {
     pub fn drop_database(&mut self, database: Oid) {
         self.rows.retain(|key, _| key.database != database);
     }
-
-    pub fn tuples_mut(&mut self) -> impl Iterator<Item = &mut Tuple> {
-        self.rows
-            .values_mut()
-            .flatten()
-            .filter_map(|it| it.tuple.as_mut())
-    }
 }

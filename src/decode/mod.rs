@@ -111,7 +111,6 @@ struct Core {
 
 impl Decoder {
     pub fn new(mut state: State, spill: Spill) -> Self {
-        state.catalog.share_tuples();
         state.transactions.count_memory();
         Self {
             reader: Reader::at_record(state.cluster, state.position),

@@ -1,9 +1,11 @@
 //! Charts as inline SVG, which stretch to the box that the page gives them.
 
 use super::report::{bytes, seconds};
-use super::trend::{CHART_POINTS, CHART_STEP, Point};
+use super::trend::{CHART_STEP, Point};
 
 const HEIGHT: f64 = 100.0;
+/// A chart spans the time that it has points for, and no less than this.
+const FEWEST_STEPS: usize = 6;
 
 #[derive(Clone, Copy)]
 pub enum Measure {
@@ -25,8 +27,8 @@ impl Measure {
 
     /// The newest point is at the right edge.
     pub fn sketch(self, points: &[Point]) -> String {
-        let (top, width) = (self.top(points), CHART_POINTS - 1);
-        let left = CHART_POINTS.saturating_sub(points.len());
+        let (top, width) = (self.top(points), steps(points));
+        let left = (width + 1 - points.len()).min(width);
         let corner =
             |(n, point)| format!("{},{:.0} ", left + n, HEIGHT * (1.0 - self.of(point) / top));
         let line: String = points.iter().enumerate().map(corner).collect();
@@ -43,7 +45,7 @@ impl Measure {
 
     /// A sketch with a title, the present value and its scales.
     pub fn figure(self, title: &str, now: f64, points: &[Point]) -> String {
-        let span = seconds(CHART_STEP.as_secs_f64() * CHART_POINTS as f64);
+        let span = seconds(CHART_STEP.as_secs_f64() * steps(points) as f64);
         format!(
             "<figure><figcaption><span>{title} <b>{}</b></span><small>last {span}, scale 0 to {}</small></figcaption>{}</figure>",
             self.show(now),
@@ -67,4 +69,8 @@ impl Measure {
         };
         points.iter().map(|it| self.of(it)).fold(least, f64::max)
     }
+}
+
+fn steps(points: &[Point]) -> usize {
+    points.len().saturating_sub(1).max(FEWEST_STEPS)
 }

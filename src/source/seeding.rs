@@ -1,9 +1,11 @@
 //! Seeding the catalog from a running server: from the standby if there is one, which spares the
 //! WAN, and else from the primary.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::types::ToSql;
@@ -95,7 +97,7 @@ async fn seed_from(
     let mut seed = Seed::new(cluster.major, catalog_version, start, Some(oldest_running));
     let (mut wanted, mut pauses, mut bytes) = (Vec::new(), 0, 0);
     loop {
-        wanted.extend(block_in_place(|| seed.wanted()));
+        wanted.extend(in_turn(|| seed.wanted()).await);
         if !wanted.is_empty() {
             wanted.sort();
             wanted.dedup();
@@ -111,7 +113,7 @@ async fn seed_from(
         let end = node.position().await?;
         let mut head = spool.watch();
         let timeline = head.wait_for(|head| head.flushed >= end).await?.timeline;
-        match block_in_place(|| replay(&seed, spool, timeline, end))? {
+        match in_turn(|| replay(&seed, spool, timeline, end)).await? {
             Ok(state) => {
                 info!(
                     "read the catalog from {server}: {}",
@@ -134,6 +136,17 @@ async fn seed_from(
             Err(Shortfall::Spoiled(reason)) => bail!(Untimely::until_checkpoint(reason)),
         }
     }
+}
+
+/// Runs a step that builds the catalog in memory, on no more sources at once than there are cores.
+/// More would be no faster, and each would take its memory. No step waits for a server, so a
+/// source that is slow or away keeps no other waiting.
+pub async fn in_turn<T>(step: impl FnOnce() -> T) -> T {
+    static TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
+        Semaphore::new(std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)))
+    });
+    let _turn = TURNS.acquire().await;
+    block_in_place(step)
 }
 
 fn replay(

@@ -119,7 +119,8 @@ impl Decoding {
         checkpoints: &'a mut Checkpoints,
         spill: &'a Spill,
     ) -> Result<Run<'a>> {
-        let decoder = Decoder::new(checkpoints.load(checkpoint.position)?, spill.clone());
+        let state = self.block_on(seeding::in_turn(|| checkpoints.load(checkpoint.position)));
+        let decoder = Decoder::new(state.ok_or(anyhow!("stopped"))??, spill.clone());
         let log = LogWriter::recover(&self.log, checkpoint.log, checkpoint.position, &self.stop)?;
         info!("decoding from {}", checkpoint.position);
         Run::new(self, decoder, log, checkpoint.timeline, checkpoints, spill)
