@@ -120,6 +120,12 @@ fn tile(source: &SourceReport, points: &[Point]) -> String {
         None if source.streaming => format!("{} on disk", bytes(source.disk.used_bytes)),
         None => "starting".into(),
     };
+    // What a primary writes while it is away cannot be known.
+    let shown = if source.streaming {
+        Lag.show(lag)
+    } else {
+        "?".into()
+    };
     let late = if lag >= CONSPICUOUS_SECONDS {
         " class=late"
     } else {
@@ -127,9 +133,8 @@ fn tile(source: &SourceReport, points: &[Point]) -> String {
     };
     format!(
         "<a class='tile {}' href='sources/{name}' title='{name}'><h3>{name}</h3><p>{line}</p>\
-         <div><b{late}>{}</b>{}</div><div><b>{}</b>{}</div></a>",
+         <div><b{late}>lag {shown}</b>{}</div><div><b>{}</b>{}</div></a>",
         source.health,
-        Lag.show(lag),
         Lag.sketch(points),
         Traffic.show(Traffic.latest(points)),
         Traffic.sketch(points)
