@@ -24,6 +24,7 @@ mod wal2json;
 
 pub use cache::TableCache;
 pub use encoder::Encoder;
+pub use json_lines::Standalone;
 pub use redact::Redactor;
 pub use sink::{Lines, Sink};
 

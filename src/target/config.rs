@@ -1,6 +1,6 @@
 //! What a `[targets.NAME]` section says. `docs/targets.md` describes each key.
 
-use super::{Filter, PostgresConfig};
+use super::{FileConfig, Filter, NatsConfig, PostgresConfig};
 use crate::store::SlotName;
 
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ pub struct TargetConfig {
 #[derive(Clone, Debug)]
 pub enum Kind {
     Postgres(PostgresConfig),
+    File(FileConfig),
+    Nats(NatsConfig),
 }
 
 impl TargetConfig {

@@ -9,9 +9,12 @@
 mod config;
 pub mod control;
 mod feed;
+mod file;
 pub mod filter;
 mod halt;
 mod hold;
+mod lines;
+mod nats;
 mod postgres;
 mod roster;
 pub mod sql;
@@ -20,9 +23,11 @@ mod worker;
 
 pub use config::{Kind, TargetConfig};
 pub use feed::{Feed, Item};
+pub use file::FileConfig;
 pub use filter::Filter;
 pub use halt::{Halt, Obstacle, Stop};
 pub use hold::{PLUGIN, Position};
+pub use nats::NatsConfig;
 pub use postgres::{Mode, PostgresConfig};
 pub use roster::Targets;
 pub use status::{Copying, State, Status};

@@ -87,6 +87,8 @@ impl Worker {
     async fn run(&self) -> Result<Infallible, Halt> {
         match &self.config.kind {
             Kind::Postgres(config) => postgres::run(self, config).await,
+            Kind::File(config) => super::file::run(self, config).await,
+            Kind::Nats(config) => super::nats::run(self, config).await,
         }
     }
 

@@ -74,7 +74,7 @@ static void copy_entries(const char *alias, int out)
     DIR *dir = opendir(alias);
     for (struct dirent *entry; (entry = readdir(dir));) {
         const char *name = entry->d_name;
-        if (name[0] == '.' || fstatat(dirfd(dir), name, &file, 0) != 0)
+        if (!strcmp(name, ".") || !strcmp(name, "..") || fstatat(dirfd(dir), name, &file, 0) != 0)
             continue;
         linkat(dirfd(dir), name, AT_FDCWD, control(pin, "pinned", file.st_ino), 0);
         dprintf(out, "%c %lu %s\n", S_ISDIR(file.st_mode) ? 'd' : 'f', file.st_ino, name);

@@ -21,6 +21,7 @@ mod fleet;
 mod format;
 mod interleaving;
 mod lsn;
+mod nats;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
 mod raw;
@@ -44,6 +45,7 @@ pub use fleet::{Fleet, item, wait_for_fault, wait_for_status};
 pub use format::{Format, Message, Unit, Units};
 pub use interleaving::Interleaving;
 pub use lsn::Lsn;
+pub use nats::{Nats, Published};
 pub use postgres::{Installation, MAJORS, Port};
 pub use raw::Raw;
 pub use spool::MIB;

@@ -124,6 +124,12 @@ impl WalteeBuilder {
         self.set("standby", standby.conninfo())
     }
 
+    /// Adds a target that reads the database `postgres`. `keys` are lines of TOML.
+    pub fn target(mut self, name: &str, keys: &str) -> Self {
+        self.0.targets += &format!("[targets.{name}]\ndatabase = 'postgres'\n{keys}\n");
+        self
+    }
+
     /// Passes the source's keys as flags, in place of a config file.
     pub fn flags(mut self) -> Self {
         self.0.flags = true;
@@ -155,6 +161,7 @@ pub struct Waltee {
     port: Port,
     home: TempDir,
     source: toml::Table,
+    targets: String,
     flags: bool,
     env: BTreeMap<String, OsString>,
 }
@@ -179,6 +186,7 @@ impl Waltee {
             port,
             home: scratch(),
             source: toml::Table::new(),
+            targets: String::new(),
             flags: false,
             env: BTreeMap::new(),
         };
@@ -229,10 +237,40 @@ impl Waltee {
         } else {
             let data_dir = toml::Value::from(self.data_dir().display().to_string());
             let config = format!("data_dir = {data_dir}\n[sources.default]\n{}", self.source);
-            fs::write(self.config_file(), config).unwrap();
+            fs::write(self.config_file(), config + &self.targets).unwrap();
             command.arg("--config").arg(self.config_file());
         }
         command
+    }
+
+    /// Another subcommand, such as `["target", "show"]`, on this waltee's data directory.
+    pub fn tool(&self, arguments: &[&str]) -> Command {
+        let mut command = waltee_command();
+        command
+            .args(arguments)
+            .arg("--data-dir")
+            .arg(self.data_dir());
+        command
+    }
+
+    /// Waits until `waltee target show` prints `text`, and returns all that it printed.
+    #[track_caller]
+    pub fn wait_for_target(&self, text: &str) -> String {
+        wait_for(&format!("a target to show {text:?}"), || {
+            let shown = postgres::run(&mut self.tool(&["target", "show"]));
+            shown.ok().filter(|it| it.contains(text))
+        })
+    }
+
+    /// Waits until the change log has all that `primary` has committed.
+    #[track_caller]
+    pub fn wait_until_decoded(&self, primary: &impl Endpoint) {
+        let mark =
+            "SELECT pg_logical_emit_message(true, 'decoded', ''), pg_current_xact_id() AS xid";
+        let xid = primary.connect().sql(mark).get("xid").unwrap().to_owned();
+        wait_until("the change log to catch up", || {
+            postgres::run(&mut self.tool(&["log", "--xid", &xid])).is_ok_and(|it| !it.is_empty())
+        });
     }
 
     /// Starts waltee without waiting for anything.

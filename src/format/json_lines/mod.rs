@@ -5,8 +5,11 @@
 mod row;
 mod schema;
 mod spelling;
+mod standalone;
 
 use std::sync::Arc;
+
+pub use self::standalone::Standalone;
 
 use self::row::Labels;
 use self::spelling::Spelling;
@@ -28,6 +31,8 @@ pub struct JsonLines {
     /// Whether the current transaction's `begin` is still held back.
     begin_pending: bool,
     tables: TableCache<Labels>,
+    /// For lines that are read apart from any stream.
+    source: Option<Arc<str>>,
 }
 
 impl JsonLines {
@@ -38,6 +43,7 @@ impl JsonLines {
             only_local: false,
             begin_pending: false,
             tables: TableCache::default(),
+            source: None,
         };
         for option in options::each(options) {
             match option.name {
@@ -65,7 +71,7 @@ impl JsonLines {
     /// A line that starts or ends a transaction. `step` is the position and time that it tells of.
     fn write_boundary(&self, op: &str, txn: &Transaction, step: Step, out: &mut Vec<u8>) -> Result {
         let spelling = self.spelling(txn);
-        let mut line = start_line(op, out);
+        let mut line = start_line(op, self.source.as_deref(), out);
         spelling.name(&txn.database.name, line.member("database"))?;
         line.number("xid", txn.xid.0);
         let (lsn, end_lsn, time) = match step {
@@ -98,8 +104,9 @@ impl JsonLines {
         out: &mut Vec<u8>,
     ) -> Result {
         let spelling = self.spelling(txn);
+        let source = self.source.as_deref();
         let start = |op, out| -> Result<Object> {
-            let mut line = start_line(op, out);
+            let mut line = start_line(op, source, out);
             let Lsn(lsn) = txn.lsn;
             line.plain(
                 "position",
@@ -108,6 +115,9 @@ impl JsonLines {
             spelling.name(&txn.database.name, line.member("database"))?;
             if txn.outcome != Outcome::Message {
                 line.number("xid", txn.xid.0);
+                if source.is_some() {
+                    line.time("time", txn.time);
+                }
             }
             Ok(line)
         };
@@ -139,11 +149,19 @@ impl JsonLines {
             Change::Schema(event) => {
                 return schema::write(event, spelling, &mut start(schema::op(&event.change), out)?);
             }
-            Change::Fault { .. } => return Ok(()),
+            Change::Fault { table, cause } => {
+                let mut line = start("fault", out)?;
+                if let Some(table) = table {
+                    spelling.table(&table.schema, &table.name, &mut line)?;
+                }
+                line.string("cause", cause);
+                return Ok(());
+            }
         };
         let labels = self
             .tables
             .get(txn, table, || Labels::new(table, self.types, spelling))?;
+        labels.shows_stored = source.is_some();
         labels.write(table, old, new, event.lsn, &mut start(op, out)?)
     }
 }
@@ -155,10 +173,13 @@ enum Step<'a> {
     Verdict(&'a Prepared),
 }
 
-fn start_line<'a>(op: &str, out: &'a mut Vec<u8>) -> Object<'a> {
+fn start_line<'a>(op: &str, source: Option<&str>, out: &'a mut Vec<u8>) -> Object<'a> {
     let mut line = Object::new(out);
     line.number("v", VERSION);
     line.string("op", op);
+    if let Some(source) = source {
+        line.string("source", source);
+    }
     line
 }
 

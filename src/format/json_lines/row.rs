@@ -2,6 +2,7 @@
 
 use super::spelling::Spelling;
 use crate::change::{Column, Generated, OldRow, ReplicaIdentity, Row, Table, Value};
+use crate::datum::write_hex;
 use crate::format::json::{self, Object};
 use crate::format::plugin::Result;
 use crate::format::text::put;
@@ -14,6 +15,8 @@ pub struct Labels {
     /// The members that describe the table.
     table: Vec<u8>,
     columns: Vec<Vec<u8>>,
+    /// Whether a value that cannot be printed is given as its stored bytes, or is an error.
+    pub shows_stored: bool,
 }
 
 impl Labels {
@@ -51,6 +54,7 @@ impl Labels {
             spelling,
             table: members,
             columns,
+            shows_stored: false,
         })
     }
 
@@ -114,6 +118,13 @@ impl Labels {
             let text = match value {
                 _ if !wanted(column) => continue,
                 Value::Unchanged => continue,
+                Value::Opaque(bytes) if self.shows_stored => {
+                    let out = object.next();
+                    put!(out, label, ":{\"stored\":\"");
+                    write_hex(bytes, out);
+                    put!(out, "\"}");
+                    continue;
+                }
                 Value::Opaque(_) => return Err(errors::unknown_type(table, column, lsn)),
                 Value::Null => None,
                 Value::Text(text) => Some(text),

@@ -1,6 +1,9 @@
 //! What a target needs at its own end.
 
+use std::path::Path;
+
 use anyhow::Result;
+use nix::unistd::{AccessFlags, access};
 
 use super::tables::TableName;
 use super::{Server, Verdict, quote, setting};
@@ -31,9 +34,34 @@ pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) 
     let mut verdict = Verdict::new(format!("target {}", target.name));
     let outcome = match &target.kind {
         Kind::Postgres(config) => postgres(config, sources, tables, &mut verdict).await,
+        Kind::File(config) => {
+            directory(&config.directory, &mut verdict);
+            Ok(())
+        }
+        Kind::Nats(config) => {
+            if let Err(error) = config.probe().await {
+                verdict.error(
+                    format!("{error:#}"),
+                    "see to the server, or correct the target's url",
+                );
+            }
+            Ok(())
+        }
     };
     verdict.unless_failed(outcome);
     verdict
+}
+
+/// What is missing of the path will be created.
+fn directory(path: &Path, verdict: &mut Verdict) {
+    let nearest = path
+        .ancestors()
+        .find(|it| it.exists())
+        .unwrap_or(Path::new("."));
+    if !nearest.is_dir() || access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).is_err() {
+        let problem = format!("this user cannot create files in {}", nearest.display());
+        verdict.error(problem, "change its owner, or the target's directory");
+    }
 }
 
 async fn postgres(

@@ -1,13 +1,14 @@
 //! The sections `[targets.NAME]`.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::table::Table;
 use super::{SourceConfig, TOP_KEYS, values};
 use crate::target::filter::{Condition, Pattern};
-use crate::target::{Filter, Kind, Mode, PostgresConfig, TargetConfig};
+use crate::target::{FileConfig, Filter, Kind, Mode, NatsConfig, PostgresConfig, TargetConfig};
 use crate::upstream::Conninfo;
 
 const COMMON_KEYS: &[&str] = &[
@@ -25,19 +26,23 @@ const COMMON_KEYS: &[&str] = &[
 type Reader = (&'static str, &'static [&'static str], ReadKind);
 type ReadKind = fn(&Section) -> Result<Kind>;
 
-const KINDS: &[Reader] = &[(
-    "postgres",
-    &[
-        "conninfo",
-        "source_column",
-        "workers",
-        "mode",
-        "history_table",
-        "copy",
-        "follow_drops",
-    ],
-    postgres,
-)];
+const KINDS: &[Reader] = &[
+    (
+        "postgres",
+        &[
+            "conninfo",
+            "source_column",
+            "workers",
+            "mode",
+            "history_table",
+            "copy",
+            "follow_drops",
+        ],
+        postgres,
+    ),
+    ("file", &["directory", "rotate_size", "rotate_after"], file),
+    ("nats", &["url", "tls_root_cert", "stream", "subject"], nats),
+];
 
 struct Section<'a> {
     name: &'a str,
@@ -165,6 +170,51 @@ fn postgres(section: &Section) -> Result<Kind> {
         copy: copy.unwrap_or(true),
         follow_drops: follow_drops.unwrap_or_default(),
     }))
+}
+
+fn file(section: &Section) -> Result<Kind> {
+    let table = section.table;
+    let directory = table.text("directory", |text| values::path(text, section.base))?;
+    let rotate_after = table.text("rotate_after", values::duration)?;
+    Ok(Kind::File(FileConfig {
+        directory: section.needs("directory", directory)?,
+        rotate_size: (table.text("rotate_size", values::size)?).unwrap_or(128 << 20),
+        rotate_after: rotate_after.unwrap_or(Duration::from_secs(3600)),
+    }))
+}
+
+fn nats(section: &Section) -> Result<Kind> {
+    let (table, name) = (section.table, section.name);
+    let is_word = |text: &str| {
+        let plain = |it: char| it.is_ascii_alphanumeric() || "_-".contains(it);
+        (1..=64).contains(&text.len()) && text.chars().all(plain)
+    };
+    let stream = table.text("stream", |text| {
+        ensure!(
+            is_word(text),
+            "write up to 64 letters, digits, \"_\" and \"-\""
+        );
+        Ok(text.to_owned())
+    })?;
+    let subject = table.text("subject", |text| {
+        let sound = text.len() <= 255 && text.split('.').all(is_word);
+        ensure!(
+            sound,
+            "write the start of the subjects, such as \"courts.changes\", with no wildcard"
+        );
+        Ok(text.to_owned())
+    })?;
+    let servers = table.list("url", str::parse)?.filter(|it| !it.is_empty());
+    let config = NatsConfig {
+        servers: section.needs("url", servers)?,
+        tls_root_cert: table.text("tls_root_cert", |text| values::path(text, section.base))?,
+        stream: stream.unwrap_or_else(|| format!("waltee_{name}")),
+        subject: subject.unwrap_or_else(|| format!("waltee.{name}")),
+    };
+    if config.tls_root_cert.is_some() && !config.servers.iter().all(|it| it.tls) {
+        return Err(table.error("tls_root_cert needs a url that starts with tls://"));
+    }
+    Ok(Kind::Nats(config))
 }
 
 fn identifier(text: &str) -> Result<String> {
