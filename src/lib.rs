@@ -23,6 +23,8 @@ mod serve;
 mod target;
 mod upstream;
 
+mod history;
+
 mod cli;
 mod ops;
 mod source;

@@ -5,12 +5,14 @@ mod completions;
 mod demo;
 mod edge;
 mod keygen;
+mod log;
 mod record;
 mod replay;
 mod run;
 mod slot;
 mod status;
 mod target;
+mod topoff;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -45,6 +47,8 @@ enum Command {
     Status(status::Arguments),
     Slot(slot::Arguments),
     Target(target::Arguments),
+    Log(log::Arguments),
+    Topoff(topoff::Arguments),
     Record(record::Arguments),
     Replay(replay::Arguments),
     Edge(edge::Arguments),
@@ -64,6 +68,8 @@ pub fn main() -> ExitCode {
         Command::Status(arguments) => status::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
         Command::Target(arguments) => target::run(arguments),
+        Command::Log(arguments) => log::run(arguments),
+        Command::Topoff(arguments) => topoff::run(arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
         Command::Edge(arguments) => edge::run(arguments),

@@ -7,6 +7,7 @@
 
 mod cursor;
 mod fork;
+mod inspect;
 mod parse;
 #[cfg(test)]
 mod tests;

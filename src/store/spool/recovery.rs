@@ -56,8 +56,8 @@ impl Spool {
         Ok(spool)
     }
 
-    /// Opens the spool in `dir`, and cuts off a torn tail.
-    pub fn open(dir: &Path) -> disk::Result<Self> {
+    /// Whose WAL is in `dir`, and through which timelines. It only reads.
+    pub fn lineage(dir: &Path) -> disk::Result<(Cluster, History)> {
         let Manifest { cluster, timeline } = read_manifest(dir)?;
         let known = read_histories(dir)?;
         let history = match known.get(&timeline) {
@@ -68,6 +68,13 @@ impl Spool {
                 return Err(disk::Error::damaged(&path, 0, problem));
             }
         };
+        Ok((cluster, history))
+    }
+
+    /// Opens the spool in `dir`, and cuts off a torn tail.
+    pub fn open(dir: &Path) -> disk::Result<Self> {
+        let (cluster, history) = Self::lineage(dir)?;
+        let known = read_histories(dir)?;
         let spool = Self::new(dir, cluster, history.clone(), known);
         let mut files = segments(dir, cluster.segment_size)?;
         files.retain(|file| spool.holds(&history, file));

@@ -1,0 +1,61 @@
+//! `waltee topoff`: apply the retained history to a restored database.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::log::{Place, xid};
+use crate::history::{Retained, topoff};
+use crate::upstream::Conninfo;
+use crate::wal::{Lsn, Xid};
+
+/// Apply the history to a database that was restored to a point in time, from that point on
+#[derive(clap::Args)]
+#[command(arg_required_else_help = true)]
+pub struct Arguments {
+    #[command(flatten)]
+    place: Place,
+    /// The restored database, as a superuser
+    #[arg(long, value_name = "CONNINFO")]
+    into: String,
+    /// The database's name at the source, if it is another
+    #[arg(long, value_name = "NAME")]
+    database: Option<String>,
+    /// Leave out these transactions
+    #[arg(long, value_name = "XID", value_parser = xid, value_delimiter = ',')]
+    skip_xid: Vec<Xid>,
+    /// Where the restored database ends, if it cannot tell that itself
+    #[arg(long, value_name = "LSN")]
+    from: Option<Lsn>,
+    /// Apply only what committed at this position or earlier
+    #[arg(long, value_name = "LSN")]
+    to: Option<Lsn>,
+    /// Go past the schema changes at this position, which you have made by hand
+    #[arg(long, value_name = "LSN", value_delimiter = ',')]
+    ddl_done: Vec<Lsn>,
+    /// Report what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let into = Conninfo::parse(&arguments.into, Path::new("")).context("--into")?;
+    let (root, sources) = arguments.place.find()?;
+    let [source] = &sources[..] else {
+        bail!("choose a source with --source: {}", sources.join(", "));
+    };
+    let options = topoff::Options {
+        database: (arguments.database).unwrap_or_else(|| into.database().to_owned()),
+        into,
+        skip: arguments.skip_xid,
+        from: arguments.from,
+        to: arguments.to,
+        ddl_done: arguments.ddl_done,
+        dry_run: arguments.dry_run,
+    };
+    let history = Retained::open(&root, source)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(topoff::run(&history, &options))
+}

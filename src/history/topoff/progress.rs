@@ -1,0 +1,236 @@
+//! Where a restored database ends, and how far it has been topped off.
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio_postgres::Row;
+
+use super::{Options, plain};
+use crate::history::Retained;
+use crate::store::History;
+use crate::target::sql::Session;
+use crate::wal::{Lsn, Timeline, Xid};
+
+const CREATE: &str = "CREATE SCHEMA IF NOT EXISTS waltee;
+    CREATE TABLE IF NOT EXISTS waltee.topoff (
+        system_id text, database text, start pg_lsn, timeline bigint NOT NULL,
+        lsn pg_lsn NOT NULL, events bigint NOT NULL, skipped bigint[] NOT NULL,
+        PRIMARY KEY (system_id, database, start))";
+const LOAD: &str = "SELECT start::text, timeline, lsn::text, events, skipped FROM waltee.topoff
+    WHERE system_id = $1 AND database = $2 ORDER BY lsn DESC";
+const SAVE: &str =
+    "INSERT INTO waltee.topoff VALUES ($1, $2, $3::text::pg_lsn, $4, $5::text::pg_lsn, $6, $7)
+    ON CONFLICT (system_id, database, start) DO UPDATE SET (timeline, lsn, events, skipped) =
+        (excluded.timeline, excluded.lsn, excluded.events, excluded.skipped)";
+/// The wait is for the session of a run that was killed. The key spells "waltee" in ASCII.
+const LOCK: &str = "SET lock_timeout = '10s'; SELECT pg_advisory_lock(x'77616c746565'::bigint);
+    RESET lock_timeout";
+
+/// Before the unit at `lsn`, or after so many of its events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub lsn: Lsn,
+    pub events: u64,
+}
+
+impl Place {
+    pub const fn before(lsn: Lsn) -> Self {
+        Self { lsn, events: 0 }
+    }
+
+    /// The timeline that wrote the last of what lies before it.
+    fn timeline(self, timelines: &History) -> Timeline {
+        timelines.timeline_at(Lsn(self.lsn.0.saturating_sub(u64::from(self.events == 0))))
+    }
+}
+
+pub struct Progress {
+    database: String,
+    /// The restore holds what committed before this.
+    pub start: Lsn,
+    pub done: Place,
+    /// What any run was told to skip. A later run need not repeat that.
+    pub skip: Vec<Xid>,
+}
+
+impl Progress {
+    /// Keeps other runs out for as long as the session lasts.
+    pub async fn find(session: &Session, history: &Retained, options: &Options) -> Result<Self> {
+        (session.script(LOCK).await.map_err(plain))
+            .context("another waltee topoff is at work on this database")?;
+        let state = "SELECT pg_is_in_recovery(), current_setting('is_superuser') = 'on',
+            to_regclass('waltee.topoff') IS NOT NULL,
+            (SELECT min(gid) FROM pg_prepared_xacts WHERE database = current_database())";
+        let state = one_row(session, state).await?;
+        ensure!(
+            !state.get::<_, bool>(0),
+            "the server is still in recovery; promote it at the point to start from"
+        );
+        ensure!(
+            state.get::<_, bool>(1),
+            "--into needs a superuser, to write every table with its triggers off"
+        );
+        if let Some(gid) = state.get::<_, Option<String>>(3) {
+            bail!(
+                "the restored database holds prepared transactions, such as {gid:?}; run ROLLBACK PREPARED on each, since the history has those that committed"
+            );
+        }
+        let (system_id, database) = (history.cluster.system_id.to_string(), &options.database);
+        let rows = match state.get(2) {
+            true => session
+                .query(LOAD, &[&system_id, database])
+                .await
+                .map_err(plain)?,
+            false => Vec::new(),
+        };
+        let read =
+            |row| Self::read(row, database).context("waltee.topoff is not as waltee made it");
+        let mut earlier = rows.iter().map(read).collect::<Result<Vec<_>>>()?;
+
+        // A row on a timeline that the source has left is from a top-off that the backup includes.
+        let current = |(it, timeline): &(Self, Timeline)| {
+            it.has_moved() && it.done.timeline(&history.timelines) == *timeline
+        };
+        if let Some(index) = earlier.iter().position(current) {
+            let (found, _) = earlier.swap_remove(index);
+            let Self { start, done, .. } = found;
+            ensure!(
+                options.from.is_none_or(|it| it == start),
+                "this database was topped off from {start} to {}; leave out --from to go on from there",
+                done.lsn
+            );
+            return Ok(found);
+        }
+        let start = match options.from {
+            Some(from) => from,
+            None => restore_point(session, history).await?,
+        };
+        match earlier.into_iter().find(|(it, _)| it.start == start) {
+            Some((found, _)) if found.has_moved() => {
+                bail!(
+                    "a failover of the source has undone transactions that were applied here; restore again"
+                )
+            }
+            Some((found, _)) => Ok(found),
+            None => Ok(Self {
+                database: database.clone(),
+                start,
+                done: Place::before(start),
+                skip: Vec::new(),
+            }),
+        }
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.done != Place::before(self.start)
+    }
+
+    pub async fn create_table(session: &Session) -> Result<()> {
+        session.script(CREATE).await.map_err(plain)
+    }
+
+    /// Records `done` in the session's transaction.
+    pub async fn save(&self, session: &Session, history: &Retained, done: Place) -> Result<()> {
+        let system_id = history.cluster.system_id.to_string();
+        let (start, lsn) = (self.start.to_string(), done.lsn.to_string());
+        let (timeline, events) = (
+            i64::from(done.timeline(&history.timelines).0),
+            done.events as i64,
+        );
+        let skip: Vec<_> = self.skip.iter().map(|it| i64::from(it.0)).collect();
+        let saved = session
+            .query(
+                SAVE,
+                &[
+                    &system_id,
+                    &self.database,
+                    &start,
+                    &timeline,
+                    &lsn,
+                    &events,
+                    &skip,
+                ],
+            )
+            .await;
+        saved.map(drop).map_err(plain)
+    }
+
+    fn read(row: &Row, database: &str) -> Result<(Self, Timeline)> {
+        let lsn = |index| Ok::<Lsn, anyhow::Error>(row.try_get::<_, &str>(index)?.parse()?);
+        let skip = row.try_get::<_, Vec<i64>>(4)?.into_iter();
+        let progress = Self {
+            database: database.to_owned(),
+            start: lsn(0)?,
+            done: Place {
+                lsn: lsn(2)?,
+                events: row.try_get::<_, i64>(3)?.try_into()?,
+            },
+            skip: skip
+                .map(|it| it.try_into().map(Xid))
+                .collect::<Result<_, _>>()?,
+        };
+        Ok((progress, Timeline(row.try_get::<_, i64>(1)?.try_into()?)))
+    }
+}
+
+/// A recovery to a point in time ends with a new timeline, whose history file tells where.
+async fn restore_point(session: &Session, history: &Retained) -> Result<Lsn> {
+    let sql = "SELECT system_identifier, name, pg_read_binary_file('pg_wal/' || name || '.history', 0, 1 << 20, true)
+        FROM pg_control_system(), left(pg_walfile_name(pg_current_wal_insert_lsn()), 8) name";
+    let row = one_row(session, sql).await?;
+    ensure!(
+        row.get::<_, i64>(0) as u64 == history.cluster.system_id.0,
+        "the server is no physical copy of source {}; check --into and --source, or say with --from where its data ends",
+        history.source
+    );
+    let timeline = Timeline(u32::from_str_radix(row.get(1), 16)?);
+    let file: Option<&[u8]> = row.get(2);
+    let restored = History::parse(timeline, file.unwrap_or_default())
+        .context("cannot read the server's timeline history")?;
+    parting(&restored, &history.timelines)
+}
+
+/// Where `restored` left the WAL of `source`. The two may have given one number to different timelines.
+fn parting(restored: &History, source: &History) -> Result<Lsn> {
+    let mut timeline = restored.timeline_at(Lsn::ZERO);
+    loop {
+        match (restored.end_of(timeline), source.end_of(timeline)) {
+            (Some(ours), Some(theirs)) if ours == theirs => timeline = ours.next,
+            (Some(ours), Some(theirs)) if ours.at > theirs.at => bail!(
+                "the restore followed timeline {timeline} past {}, where the source left it; restore to an earlier point, or along the source's timeline",
+                theirs.at
+            ),
+            (Some(ours), _) if source.contains(timeline) => return Ok(ours.at),
+            _ => bail!(
+                "the server has not left the source's timeline, so it may be the source itself; if it is a copy, say with --from where its data ends"
+            ),
+        }
+    }
+}
+
+async fn one_row(session: &Session, sql: &str) -> Result<Row> {
+    let mut rows = session.query(sql, &[]).await.map_err(plain)?;
+    rows.pop().context("the server gave no answer")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_restore_parts_from_the_source_where_it_first_switched_alone() {
+        let history =
+            |timeline, file: &str| History::parse(Timeline(timeline), file.as_bytes()).unwrap();
+        let source = history(2, "1\t0/500\n");
+        for (timeline, file, expected) in [
+            (2, "1\t0/300\n", Some(0x300)),
+            (3, "1\t0/500\n", Some(0x500)),
+            (3, "1\t0/500\n2\t0/700\n", Some(0x700)),
+            (4, "1\t0/300\n3\t0/900\n", Some(0x300)),
+            (3, "1\t0/600\n", None),
+            (2, "1\t0/500\n", None),
+            (1, "", None),
+        ] {
+            let found = parting(&history(timeline, file), &source).ok();
+            assert_eq!(found, expected.map(Lsn), "{file:?}");
+        }
+    }
+}
