@@ -15,6 +15,7 @@ mod latency;
 mod link;
 mod memory;
 mod snapshots;
+mod target;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
         Some("consumers") => consumers::measure(),
         Some("memory") => memory::measure(),
         Some("snapshots") => snapshots::measure(),
+        Some("target") => target::measure(),
         Some(other) => {
             eprintln!("there is no benchmark {other}: docs/performance.md lists them");
             return ExitCode::FAILURE;

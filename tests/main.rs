@@ -35,6 +35,7 @@ mod snapshots;
 mod spilling;
 mod spool;
 mod subscriptions;
+mod targets;
 mod test_decoding;
 mod topoff;
 mod types;

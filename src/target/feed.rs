@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::filter::{Audience, Sieve};
 use super::worker::undecoded;
-use super::{Halt, Obstacle, Position, State, Worker, hold};
+use super::{Halt, Obstacle, Position, Worker, hold};
 use crate::change::{Change, Event, OldRow, Outcome, Transaction, Value};
 use crate::store::{Cursor, CursorError, Entry, Head, LogHead, LogStatus};
 use crate::wal::{Lsn, Oid, Timeline};
@@ -64,8 +64,9 @@ impl<'a> Feed<'a> {
         let (source, filter) = (&worker.source, &worker.config.filter);
         let timeline = source.readable_log().await?.timeline;
         let start = (worker.hold).resume(source, from, timeline, worker.skip.get())?;
+        // Unlike the other obstacles, a later loss could not be told from this one.
+        (worker.skip).set(worker.skip.get().filter(|&it| it != Obstacle::Loss));
         worker.confirm(start, None);
-        worker.report(State::Streaming);
         let sieve = |filter, audience| {
             let (exclude, hex_types) = (source.exclude.clone(), source.hex_types.clone());
             Sieve::new(Arc::new(filter), exclude, hex_types, audience)
@@ -104,9 +105,14 @@ impl<'a> Feed<'a> {
         self.unit.is_some()
     }
 
+    pub(super) fn limit(&self) -> Lsn {
+        self.limit
+    }
+
     /// Has the feed end at `limit`, which it must not have passed, as if the log did.
     pub(super) fn pause_at(&mut self, limit: Lsn) {
-        if self.through == self.limit && self.unit.is_none() {
+        // The cursor may have read the start of the unit that the old limit held back.
+        if self.through >= self.limit && limit != self.limit {
             self.cursor = self.worker.source.log.cursor(self.through);
         }
         self.limit = limit;
@@ -175,10 +181,9 @@ impl<'a> Feed<'a> {
 
     /// Waits until [`Self::step`] may have more. Cancel-safe.
     pub async fn wait(&mut self) -> Result<(), Halt> {
-        let reached = self.through;
         if let LogStatus::Stopped(reason) = &self.heads.borrow().status
             && self.heads.has_changed().is_ok_and(|changed| !changed)
-            && reached < self.limit
+            && self.through < self.limit
         {
             return Err(undecoded(reason));
         }

@@ -61,8 +61,12 @@ impl Halt {
     }
 
     pub fn in_transaction(self, txn: &Transaction) -> Self {
-        self.amend(|stop| stop.xid = Some(txn.xid))
-            .at(Obstacle::Unit(txn.lsn))
+        self.in_unit(txn.lsn, txn.xid)
+    }
+
+    pub fn in_unit(self, lsn: Lsn, xid: Xid) -> Self {
+        self.amend(|stop| stop.xid = Some(xid))
+            .at(Obstacle::Unit(lsn))
     }
 
     pub fn in_table(self, table: impl fmt::Display) -> Self {

@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 
 use super::control::Order;
 use super::hold::Hold;
-use super::{Copying, Halt, Kind, Obstacle, Position, State, Status, TargetConfig, postgres};
+use super::{Halt, Kind, Obstacle, Position, State, Status, TargetConfig, postgres};
 use crate::catalog::Directory;
 use crate::change::Database;
 use crate::store::{ChangeLog, LogHead, LogStatus, Slots, SourceDir, Spool};
@@ -45,7 +45,7 @@ pub struct Worker {
     pub(super) hold: Hold,
     /// What an operator said to pass over.
     pub(super) skip: Cell<Option<Obstacle>>,
-    status: watch::Sender<Status>,
+    pub(super) status: watch::Sender<Status>,
 }
 
 impl Worker {
@@ -68,20 +68,6 @@ impl Worker {
 
     pub(super) fn report(&self, state: State) {
         self.status.send_modify(|status| status.state = state);
-    }
-
-    pub(super) fn report_copy(&self, change: impl FnOnce(&mut Option<Copying>)) {
-        self.status
-            .send_modify(|status| change(&mut status.copying));
-    }
-
-    /// Blocks. Moves the slot to the end of the log, for a target that will copy everything.
-    pub(super) fn start_over(&self) -> Result<Position, Halt> {
-        let database = self.source.database(&self.config.database)?;
-        let head = self.source.log.head().borrow().clone();
-        let (timeline, lsn) = (head.timeline, head.decoded);
-        let start = Position { timeline, lsn };
-        self.hold.reset(database.oid, start).map(|()| start)
     }
 
     async fn run(&self) -> Result<Infallible, Halt> {

@@ -8,7 +8,7 @@ pub use sieve::{Audience, Sieve};
 
 use std::str::FromStr;
 
-use anyhow::{Error, bail};
+use anyhow::{Context, Error};
 
 use crate::change::Table;
 use crate::datum::{Conversion, Encoding};
@@ -90,17 +90,24 @@ impl Filter {
     }
 }
 
+impl Operation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Insert => "insert",
+            Self::Update => "update",
+            Self::Delete => "delete",
+            Self::Truncate => "truncate",
+        }
+    }
+}
+
 impl FromStr for Operation {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Ok(match text.to_lowercase().as_str() {
-            "insert" => Self::Insert,
-            "update" => Self::Update,
-            "delete" => Self::Delete,
-            "truncate" => Self::Truncate,
-            _ => bail!("choose among \"insert\", \"update\", \"delete\" and \"truncate\""),
-        })
+        let mut all = [Self::Insert, Self::Update, Self::Delete, Self::Truncate].into_iter();
+        (all.find(|it| it.name().eq_ignore_ascii_case(text)))
+            .context("choose among \"insert\", \"update\", \"delete\" and \"truncate\"")
     }
 }
 

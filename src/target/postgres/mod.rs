@@ -1,7 +1,22 @@
 //! A PostgreSQL database as a target.
+//!
+//! `apply` reads the feed into a sink, which is a `history` or a `mirror`, and hands what that
+//! makes of it to the `pipeline`. There it commits together with the position, in the `ledger`.
 
-use std::convert::Infallible;
+mod apply;
+mod batch;
+mod copy;
+mod history;
+mod layout;
+mod ledger;
+mod mirror;
+mod pipeline;
+mod scope;
+mod types;
 
+pub(super) use self::apply::run;
+use self::ledger::Ledger;
+use super::sql::Session;
 use super::{Halt, Worker};
 use crate::upstream::Conninfo;
 
@@ -32,16 +47,23 @@ impl Mode {
     }
 }
 
-pub(super) async fn run(_: &Worker, _: &PostgresConfig) -> Result<Infallible, Halt> {
-    Err(Halt::stop(
-        "this waltee cannot write to PostgreSQL",
-        "remove the target",
-    ))
-}
-
-pub(super) async fn recopy(_: &Worker, _: &PostgresConfig, _: Option<&str>) -> Result<(), Halt> {
-    Err(Halt::stop(
-        "this waltee cannot write to PostgreSQL",
-        "remove the target",
-    ))
+/// Has one table of the worker's source copied again, or all of them.
+pub(super) async fn recopy(
+    worker: &Worker,
+    config: &PostgresConfig,
+    table: Option<&str>,
+) -> Result<(), Halt> {
+    if worker.source.standby.is_none() {
+        let remedy = "set standby for the source, and restart waltee";
+        return Err(Halt::stop(
+            "a copy is read from the source's standby",
+            remedy,
+        ));
+    }
+    let (session, ledger) = (Session::open(&config.conninfo).await?, Ledger::of(worker));
+    ledger::install(&session).await?;
+    match table {
+        Some(table) => ledger.order_copy(&session, table).await,
+        None => ledger.start_over(&session, worker, config).await,
+    }
 }

@@ -1,0 +1,167 @@
+//! The narrowest type that holds the values of two others, all as `format_type` prints them.
+
+/// A type in parts: `numeric(10,2)[]` is `numeric`, 10 and 2, and an array.
+#[derive(Clone, PartialEq, Eq)]
+struct Parts {
+    base: String,
+    limits: Vec<i64>,
+    array: bool,
+}
+
+/// Each holds those before it.
+const LADDERS: [&[&str]; 5] = [
+    &["smallint", "integer", "bigint", "numeric"],
+    &["smallint", "real", "double precision"],
+    &["integer", "double precision"],
+    &[
+        "date",
+        "timestamp without time zone",
+        "timestamp with time zone",
+    ],
+    &["jsonb", "json"],
+];
+
+/// Gives `None` if neither is a wider form of the other's kind.
+pub fn join(have: &str, want: &str) -> Option<String> {
+    if have == want || ["text", "character varying"].contains(&have) {
+        return Some(have.to_owned());
+    } else if want == "text" {
+        return Some(want.to_owned());
+    }
+    let (a, b) = (Parts::parse(have)?, Parts::parse(want)?);
+    if a.array != b.array {
+        return None;
+    }
+    let bases = [a.base.as_str(), b.base.as_str()];
+    let among = |names: &[&str]| bases.iter().all(|base| names.contains(base));
+    let wider = |base: &str| match (&a.limits[..], &b.limits[..]) {
+        ([one], [other]) => a.with(base, vec![*one.max(other)]),
+        _ => a.with(base, Vec::new()),
+    };
+    let joined = if bases.contains(&"text") {
+        a.with("text", Vec::new())
+    } else if bases.contains(&"numeric") && among(LADDERS[0]) {
+        let limits = a.digits().zip(b.digits()).map(|(a, b)| {
+            let scale = a.1.max(b.1);
+            vec![a.0.max(b.0) + scale, scale]
+        });
+        a.with("numeric", limits.unwrap_or_default())
+    } else if bases == ["character"; 2] {
+        wider("character")
+    } else if among(&["character", "character varying", "bpchar"]) {
+        wider("character varying")
+    } else if among(&["bit", "bit varying"]) {
+        wider("bit varying")
+    } else if bases[0] == bases[1] && bases[0].starts_with("time") || among(&["interval"]) {
+        wider(bases[0])
+    } else {
+        let ladder = LADDERS.iter().find(|ladder| among(ladder))?;
+        let base = ladder.iter().rfind(|base| bases.contains(base))?;
+        a.with(base, Vec::new())
+    };
+    Some(joined.print())
+}
+
+/// Whether a column can go from one to the other by PostgreSQL's own cast, with the text of each
+/// value kept, apart from a number's trailing zeros.
+pub fn is_same_kind(from: &str, to: &str) -> bool {
+    let base = |declared| Parts::parse(declared).map(|it| it.base);
+    let (from, to) = (base(from), base(to));
+    from == to || from.as_deref() == Some("character varying") && to.as_deref() == Some("text")
+}
+
+impl Parts {
+    fn parse(declared: &str) -> Option<Self> {
+        let element = declared.strip_suffix("[]");
+        let (whole, array) = (element.unwrap_or(declared), element.is_some());
+        let (base, limits) = match whole.split_once('(') {
+            None => (whole.to_owned(), Vec::new()),
+            Some((head, rest)) => {
+                let (limits, tail) = rest.split_once(')')?;
+                let limits = limits
+                    .split(',')
+                    .map(|it| it.parse::<i32>().ok().map(i64::from));
+                (format!("{head}{tail}"), limits.collect::<Option<_>>()?)
+            }
+        };
+        Some(Self {
+            base,
+            limits,
+            array,
+        })
+    }
+
+    fn with(&self, base: &str, limits: Vec<i64>) -> Self {
+        let (base, array) = (base.to_owned(), self.array);
+        Self {
+            base,
+            limits,
+            array,
+        }
+    }
+
+    /// How many digits it has before the point and after, if that is limited.
+    fn digits(&self) -> Option<(i64, i64)> {
+        match (self.base.as_str(), &self.limits[..]) {
+            ("smallint", _) => Some((5, 0)),
+            ("integer", _) => Some((10, 0)),
+            ("bigint", _) => Some((19, 0)),
+            (_, [precision, scale]) => Some((precision - scale, *scale)),
+            _ => None,
+        }
+    }
+
+    fn print(&self) -> String {
+        let (head, zone) = (self.base).split_at(self.base.find(" with").unwrap_or(self.base.len()));
+        let limits: Vec<_> = self.limits.iter().map(i64::to_string).collect();
+        let limits = match limits.join(",") {
+            none if none.is_empty() => none,
+            limits => format!("({limits})"),
+        };
+        format!("{head}{limits}{zone}{}", if self.array { "[]" } else { "" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_join_holds_both_and_no_more() {
+        for (one, other, joined) in [
+            ("integer", "bigint", Some("bigint")),
+            ("integer[]", "smallint[]", Some("integer[]")),
+            ("integer", "numeric(6,2)", Some("numeric(12,2)")),
+            ("numeric(10,2)", "numeric(6,4)", Some("numeric(12,4)")),
+            ("numeric(10,2)", "numeric", Some("numeric")),
+            ("real", "double precision", Some("double precision")),
+            (
+                "character(4)",
+                "character varying(2)",
+                Some("character varying(4)"),
+            ),
+            (
+                "character varying(9)",
+                "character varying",
+                Some("character varying"),
+            ),
+            ("uuid", "text", Some("text")),
+            (
+                "timestamp(0) with time zone",
+                "timestamp(3) with time zone",
+                Some("timestamp(3) with time zone"),
+            ),
+            (
+                "date",
+                "timestamp without time zone",
+                Some("timestamp without time zone"),
+            ),
+            ("bigint", "double precision", None),
+            ("integer", "uuid", None),
+            ("integer", "integer[]", None),
+        ] {
+            assert_eq!(join(one, other).as_deref(), joined, "{one}, {other}");
+            assert_eq!(join(other, one).as_deref(), joined, "{other}, {one}");
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Changes arriving at a PostgreSQL target.
+
+use super::*;
+
+#[test]
+fn keyless_rows_toast_changed_keys_and_odd_names_come_out_right() {
+    let mut hub = streaming(2, "");
+    let odd = "\"Odd \"\"schema\"\"\".\"t'; DROP TABLE cases; --\"";
+    everywhere(
+        &hub,
+        &format!(
+            r#"CREATE TYPE mood AS ENUM ('calm', 'tense');
+            CREATE TABLE notes (n numeric, body text, extra json, spot point, tone mood);
+            ALTER TABLE notes REPLICA IDENTITY FULL;
+            CREATE TABLE filings (id int PRIMARY KEY, body text, pages int,
+                twice int GENERATED ALWAYS AS (pages * 2) STORED, tags text[], code char(3));
+            CREATE SCHEMA "Odd ""schema""";
+            CREATE TABLE {odd} ("a""b" text PRIMARY KEY, "$1" bytea, v bit(3));
+            INSERT INTO notes SELECT 1.0, {LONG}, '{{"a": 1}}', '(1,2)', 'calm' FROM generate_series(1, 3);
+            INSERT INTO notes VALUES (1.00), (1.0), (NULL), (NULL);
+            INSERT INTO filings SELECT n, {LONG}, 1 FROM generate_series(1, 4) n;
+            INSERT INTO {odd} VALUES (E'\\''"\n', '\x00ff', '101'), ('NULL', NULL, NULL);"#
+        ),
+    );
+    hub.settle("cir");
+    // What happens meanwhile reaches the target as one batch.
+    hub.stop();
+    dane(&hub).script(&format!(
+        r#"UPDATE notes SET tone = 'tense' WHERE ctid = (SELECT min(ctid) FROM notes WHERE body > '');
+        DELETE FROM notes WHERE n::text = '1.00';
+        DELETE FROM notes WHERE ctid = (SELECT min(ctid) FROM notes WHERE n IS NULL);
+        INSERT INTO notes VALUES (5), (5); DELETE FROM notes WHERE ctid = (SELECT min(ctid) FROM notes WHERE n = 5);
+        UPDATE filings SET pages = 2, tags = '{{"a,b",NULL}}', code = 'x' WHERE id = 1;
+        UPDATE filings SET body = body || '!' WHERE id = 2; UPDATE filings SET pages = 3 WHERE id = 2;
+        INSERT INTO filings VALUES (9, {LONG}, 1); UPDATE filings SET pages = 4 WHERE id = 9;
+        DELETE FROM filings WHERE id = 4; INSERT INTO filings VALUES (4, 'again', 1);
+        UPDATE filings SET id = 30 WHERE id = 3; UPDATE filings SET pages = 5 WHERE id = 30;
+        UPDATE {odd} SET v = '010';
+        BEGIN; INSERT INTO filings VALUES (40); PREPARE TRANSACTION 'kept'; COMMIT PREPARED 'kept';
+        BEGIN; INSERT INTO filings VALUES (41); PREPARE TRANSACTION 'undone'; ROLLBACK PREPARED 'undone';"#
+    ));
+    rock(&hub).sql("TRUNCATE notes");
+    hub.start();
+    hub.settle("cir");
+    hub.assert_merged("notes", "n, body, extra, spot, tone");
+    hub.assert_merged("filings", "id, body, pages, twice, tags, code");
+    hub.assert_merged(odd, r#""a""b", "$1", v"#);
+    let origins = "SELECT roname FROM pg_replication_origin WHERE roname LIKE '%/0' ORDER BY 1";
+    assert_central(&hub, origins, "waltee/cir/dane/0\nwaltee/cir/rock/0");
+}
+
+#[test]
+fn a_backlog_goes_over_several_connections_in_order_and_a_giant_transaction_whole() {
+    let mut hub = streaming(1, "workers = 3");
+    dane(&hub).sql(&format!(
+        "{CASES}; CREATE TABLE tally (id int PRIMARY KEY, cases int); INSERT INTO tally VALUES (1, 0)"
+    ));
+    hub.settle("cir");
+    hub.stop();
+    let file = |from: &str, count: usize| {
+        format!(
+            "INSERT INTO cases SELECT {from} + n, repeat('x', 2000) FROM generate_series(1, {count}) n;
+            UPDATE cases SET status = 'y' || status WHERE case_no = {from} - 50;
+            UPDATE tally SET cases = cases + {count};"
+        )
+    };
+    let (small, giant) = (file("i * 100", 100), file("100000", 6000));
+    dane(&hub).sql(&format!(
+        "DO $$ BEGIN FOR i IN 1..80 LOOP {small} COMMIT; END LOOP; END $$"
+    ));
+    dane(&hub).sql(&giant);
+
+    // While the first batch waits for this lock, the next ones write what does not depend on it.
+    let mut blocker = hub.central.connect();
+    blocker.sql("BEGIN; SELECT FROM tally FOR UPDATE");
+    hub.start();
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'advisory' AND backend_xid IS NOT NULL";
+    hub.central.wait_for_value(waiting, "2");
+    assert_central(&hub, "SELECT count(*) FROM cases", "0");
+    blocker.sql("COMMIT");
+    wait_until("the backlog to be applied", || {
+        let seen = hub
+            .central
+            .sql("SELECT (SELECT count(*) FROM cases), cases FROM tally")
+            .text();
+        let (rows, tally) = seen.split_once('|').unwrap();
+        assert_eq!(rows, tally);
+        rows == "14000"
+    });
+    hub.assert_merged("cases", "case_no, md5(status)");
+}
+
+#[test]
+fn a_deadlock_is_retried() {
+    let hub = streaming(1, "");
+    dane(&hub).sql(&format!(
+        "{CASES}; INSERT INTO cases VALUES (1, 'open'), (2, 'open')"
+    ));
+    hub.settle("cir");
+    let mut clerk = hub.central.connect();
+    clerk.sql(
+        "SET deadlock_timeout = '1min'; BEGIN; SELECT FROM cases WHERE case_no = 2 FOR UPDATE",
+    );
+    // waltee takes case 1, waits here, and then finds the clerk waiting for it.
+    let mut gate = hub.central.connect();
+    gate.sql("BEGIN; SELECT FROM cases WHERE case_no = 1 FOR UPDATE");
+    dane(&hub).sql("DELETE FROM cases WHERE case_no = 1; UPDATE cases SET status = 'closed'");
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+    hub.central.wait_for_value(waiting, "1");
+    std::thread::scope(|scope| {
+        scope.spawn(|| clerk.sql("SELECT FROM cases WHERE case_no = 1 FOR UPDATE; COMMIT"));
+        hub.central.wait_for_value(waiting, "2");
+        gate.sql("COMMIT");
+    });
+    hub.settle("cir");
+    hub.process().wait_for_log("deadlock detected");
+    hub.assert_merged("cases", "case_no, status");
+}
+
+#[test]
+fn a_plain_role_writes_to_its_own_tables_with_their_constraints_in_force() {
+    let mut hub = hub(1);
+    let schema = "CREATE TABLE cases (case_no int PRIMARY KEY, docket int UNIQUE);
+        CREATE TABLE filings (id int PRIMARY KEY, case_no int REFERENCES cases);
+        CREATE TABLE rooms (id int PRIMARY KEY, door int UNIQUE);
+        INSERT INTO cases VALUES (1, 1); INSERT INTO filings VALUES (1, 1);
+        INSERT INTO rooms VALUES (1, 1), (2, 2);";
+    dane(&hub).script(schema);
+    hub.central.script(&format!(
+        "CREATE ROLE loader LOGIN; CREATE SCHEMA waltee AUTHORIZATION loader; {schema}
+        GRANT ALL ON cases, filings, rooms TO loader; GRANT CREATE ON SCHEMA public TO loader;"
+    ));
+    hub.add_target("cir", "copy = false");
+    hub.sections = hub.sections.replace("user=postgres", "user=loader");
+    hub.start();
+    dane(&hub).script(
+        "BEGIN; INSERT INTO cases VALUES (2, 2); UPDATE filings SET case_no = 2;
+        DELETE FROM cases WHERE case_no = 1; COMMIT;
+        BEGIN; UPDATE rooms SET door = 0 WHERE id = 1; UPDATE rooms SET door = 1 WHERE id = 2;
+        UPDATE rooms SET door = 2 WHERE id = 1; COMMIT;",
+    );
+    hub.settle("cir");
+    assert_central(&hub, "SELECT * FROM cases, filings", "2|2|1|2");
+    assert_central(&hub, "TABLE rooms ORDER BY id", "1|2\n2|1");
+}
+
+#[test]
+fn another_encoding_is_converted_in_the_copy_and_in_the_stream() {
+    let primary = Cluster::builder()
+        .initdb("--encoding=LATIN1")
+        .initdb("--locale=C");
+    let mut hub = Hub::new([primary.start()], Cluster::start()).with_standbys();
+    dane(&hub).script("CREATE TABLE año (señal text PRIMARY KEY); INSERT INTO año VALUES ('§ 1')");
+    hub.add_target("cir", "tables = ['public.año']");
+    hub.start();
+    hub.settle("cir");
+    dane(&hub).script("INSERT INTO año VALUES ('§ 2'); ALTER TABLE año ADD más text DEFAULT 'sí'");
+    hub.settle("cir");
+    assert_eq!(
+        hub.central
+            .script("SELECT señal, más FROM año ORDER BY 1")
+            .trim(),
+        "§ 1|sí\n§ 2|sí"
+    );
+}
+
+#[test]
+fn history_has_each_change_once() {
+    let mut hub = hub(1);
+    hub.add_target("audit", "mode = 'history'");
+    hub.start();
+    dane(&hub).script(&format!(
+        "{CASES}; INSERT INTO cases VALUES (1, {LONG}); UPDATE cases SET case_no = 2;"
+    ));
+    hub.kill();
+    hub.start();
+    let xid = dane(&hub).script(
+        "ALTER TABLE cases REPLICA IDENTITY FULL; INSERT INTO cases VALUES (3, 'say \"open\"');
+        UPDATE cases SET status = NULL WHERE case_no = 3 RETURNING xmin; TRUNCATE cases;",
+    );
+    hub.central.crash();
+    hub.central.start_again();
+    hub.settle("audit");
+    let sql = "SELECT source, operation, table_name, old_row, left(new_row::text, 48) \
+        FROM waltee.history WHERE committed_at > now() - interval '1h' ORDER BY lsn, ordinal";
+    let expected = r#"dane|insert|cases||{"status": "c4ca4238a0b923820dcc509a6f75849bc81e
+dane|update|cases|{"case_no": "1"}|{"case_no": "2"}
+dane|insert|cases||{"status": "say \"open\"", "case_no": "3"}
+dane|update|cases|{"status": "say \"open\"", "case_no": "3"}|{"status": null, "case_no": "3"}
+dane|truncate|cases||"#;
+    assert_central(&hub, sql, expected);
+    let last =
+        "SELECT xid FROM waltee.history WHERE operation = 'update' ORDER BY lsn DESC LIMIT 1";
+    assert_central(&hub, last, xid.trim());
+}
