@@ -193,3 +193,69 @@ dane|truncate|cases||"#;
         "SELECT xid FROM waltee.history WHERE operation = 'update' ORDER BY lsn DESC LIMIT 1";
     assert_central(&hub, last, xid.trim());
 }
+
+#[test]
+fn the_net_effect_of_random_changes_is_that_of_the_changes() {
+    let mut hub = hub(1);
+    hub.central.sql("CREATE DATABASE partial");
+    let only_ones = "where = { '*.*.n' = 1 }\ntables = ['public.whole', 'public.keyless']";
+    hub.add_target("partial", &format!("copy = false\n{only_ones}"));
+    hub.sections = hub.sections.replace("dbname=postgres", "dbname=partial");
+    hub.add_target("cir", &format!("{BY_COUNTY}\ncopy = false"));
+    hub.start();
+    dane(&hub).script(
+        "CREATE TABLE keyed (id int PRIMARY KEY, n int, a text, b text);
+        CREATE TABLE whole (LIKE keyed INCLUDING ALL); ALTER TABLE whole REPLICA IDENTITY FULL;
+        CREATE TABLE keyless (LIKE keyed); ALTER TABLE keyless REPLICA IDENTITY FULL;",
+    );
+    let mut random = rng();
+    for _ in 0..scaled(4) {
+        let mut script = String::new();
+        for _ in 0..300 {
+            let table = random.choice(["keyed", "whole", "keyless"]).unwrap();
+            let [id, other, n] = [6, 6, 3].map(|bound| random.u8(..bound));
+            let long = format!("{other} || {LONG}");
+            let text = random.choice(["NULL", "'short'", &long]).unwrap();
+            let row = format!("ctid = (SELECT min(ctid) FROM {table} WHERE id = {id})");
+            let free = format!("NOT EXISTS (SELECT FROM {table} WHERE id = {other})");
+            script += &match random.u8(..8) {
+                0 | 1 => format!("INSERT INTO {table} VALUES ({id}, {n}, {text}, {long}) ON CONFLICT DO NOTHING;"),
+                2 => format!("DELETE FROM {table} WHERE {row};"),
+                3 => format!("UPDATE {table} SET id = {other} WHERE {row} AND {free};"),
+                4 => format!("UPDATE {table} SET a = {text} WHERE {row};"),
+                5 => format!("UPDATE {table} SET b = {text} WHERE {row};"),
+                _ => format!("UPDATE {table} SET n = {n} WHERE id = {id};"),
+            };
+        }
+        hub.stop();
+        dane(&hub).script(&script);
+        hub.start();
+        hub.settle("cir");
+        for table in ["keyed", "whole", "keyless"] {
+            hub.assert_merged(table, "id, n, md5(a), md5(b)");
+        }
+        let (end, mut partial) = (dane(&hub).flush(), hub.central.login().database("partial").connect());
+        wait_until("the partial copy", || {
+            hub.wait_for_state("partial", "dane", "streaming");
+            partial.value(&format!("SELECT lsn >= '{end}' FROM waltee.positions")) == "t"
+        });
+        for table in ["whole", "keyless"] {
+            let rows = |condition| format!("SELECT id, n, md5(a), md5(b) FROM {table} {condition} ORDER BY 1, 2, 3, 4");
+            assert_eq!(partial.sql(&rows("")).text(), dane(&hub).sql(&rows("WHERE n = 1")).text());
+        }
+        assert!(!hub.process().log().contains("change by change"));
+    }
+}
+
+#[test]
+fn rows_that_share_a_deferred_key_for_a_while_stop_the_target_and_are_never_confused() {
+    let hub = streaming(1, "");
+    dane(&hub).script(
+        "CREATE TABLE rooms (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED, use text);
+        ALTER TABLE rooms REPLICA IDENTITY FULL; INSERT INTO rooms VALUES (1, 'old');",
+    );
+    hub.settle("cir");
+    dane(&hub).sql("INSERT INTO rooms VALUES (1, 'new'); DELETE FROM rooms WHERE use = 'old'");
+    let line = hub.wait_for_state("cir", "dane", "stopped");
+    assert!(line.contains("row (id)=(1): duplicate key"), "{line}");
+}

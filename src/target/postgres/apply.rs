@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
+use tracing::info;
 
 use super::history::History;
 use super::ledger::{self, Ledger};
@@ -76,6 +77,12 @@ pub async fn run(worker: &Worker, config: &PostgresConfig) -> Result<Infallible,
         match halt {
             // A stop is believed when it comes twice, since another source's DDL may cause one.
             Halt::Stopped(stop) if last_stop.as_ref() != Some(&stop) && collisions < MOST_RUNS => {
+                if last_stop.is_none() && careful_before < reached {
+                    info!(
+                        "going change by change up to {reached}, after: {}",
+                        stop.cause
+                    );
+                }
                 (careful_before, last_stop) = (careful_before.max(reached), Some(stop));
             }
             Halt::Again if collisions < MOST_COLLISIONS => {}
