@@ -63,7 +63,7 @@ impl Place {
     /// The data directory, and the chosen sources in it.
     pub(super) fn find(self) -> Result<(PathBuf, Vec<String>)> {
         let root = match (self.config, self.data_dir) {
-            (Some(config), None) => Config::load(&config)?.data_dir,
+            (Some(config), None) => Config::data_dir_in(&config)?,
             (None, Some(root)) => root,
             _ => bail!("give either --config or --data-dir"),
         };

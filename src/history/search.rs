@@ -44,7 +44,8 @@ pub enum Style {
 
 /// The columns that a table's rows are searched in, and the values in its database's encoding.
 /// `None` if no change to it can match.
-type Probe = Option<Vec<(usize, Vec<u8>)>>;
+type Probe = Option<Vec<Sought>>;
+type Sought = (usize, Vec<u8>);
 
 impl Query {
     /// Prints the changes that match, in commit order, and tells how many there were. A gap is
@@ -103,7 +104,7 @@ impl Query {
             return false;
         }
         let encoding = txn.database.encoding;
-        let mut test = |table: &Arc<Table>, passes: &dyn Fn(&[(usize, Vec<u8>)]) -> bool| {
+        let mut test = |table: &Arc<Table>, passes: &dyn Fn(&[Sought]) -> bool| {
             let probe = probes.get(txn, table, || Ok(self.probe(table, encoding)));
             probe.is_ok_and(|probe| probe.as_deref().is_some_and(passes))
         };
