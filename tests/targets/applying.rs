@@ -219,7 +219,9 @@ fn the_net_effect_of_random_changes_is_that_of_the_changes() {
             let row = format!("ctid = (SELECT min(ctid) FROM {table} WHERE id = {id})");
             let free = format!("NOT EXISTS (SELECT FROM {table} WHERE id = {other})");
             script += &match random.u8(..8) {
-                0 | 1 => format!("INSERT INTO {table} VALUES ({id}, {n}, {text}, {long}) ON CONFLICT DO NOTHING;"),
+                0 | 1 => format!(
+                    "INSERT INTO {table} VALUES ({id}, {n}, {text}, {long}) ON CONFLICT DO NOTHING;"
+                ),
                 2 => format!("DELETE FROM {table} WHERE {row};"),
                 3 => format!("UPDATE {table} SET id = {other} WHERE {row} AND {free};"),
                 4 => format!("UPDATE {table} SET a = {text} WHERE {row};"),
@@ -234,14 +236,22 @@ fn the_net_effect_of_random_changes_is_that_of_the_changes() {
         for table in ["keyed", "whole", "keyless"] {
             hub.assert_merged(table, "id, n, md5(a), md5(b)");
         }
-        let (end, mut partial) = (dane(&hub).flush(), hub.central.login().database("partial").connect());
+        let (end, mut partial) = (
+            dane(&hub).flush(),
+            hub.central.login().database("partial").connect(),
+        );
         wait_until("the partial copy", || {
             hub.wait_for_state("partial", "dane", "streaming");
             partial.value(&format!("SELECT lsn >= '{end}' FROM waltee.positions")) == "t"
         });
         for table in ["whole", "keyless"] {
-            let rows = |condition| format!("SELECT id, n, md5(a), md5(b) FROM {table} {condition} ORDER BY 1, 2, 3, 4");
-            assert_eq!(partial.sql(&rows("")).text(), dane(&hub).sql(&rows("WHERE n = 1")).text());
+            let rows = |condition| {
+                format!("SELECT id, n, md5(a), md5(b) FROM {table} {condition} ORDER BY 1, 2, 3, 4")
+            };
+            assert_eq!(
+                partial.sql(&rows("")).text(),
+                dane(&hub).sql(&rows("WHERE n = 1")).text()
+            );
         }
         assert!(!hub.process().log().contains("change by change"));
     }

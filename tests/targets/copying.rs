@@ -99,6 +99,16 @@ fn tables_that_come_into_scope_or_are_rewritten_are_copied_by_themselves() {
     hub.assert_merged("drafts.events_1", "year");
     hub.assert_merged("drafts.events_2", "year");
     assert_central(&hub, untouched, &before);
+
+    everywhere(
+        &hub,
+        "CREATE MATERIALIZED VIEW dues AS TABLE fees; CREATE UNIQUE INDEX ON dues (id)",
+    );
+    hub.settle("cir");
+    hub.assert_merged("dues", "id, amount");
+    dane(&hub).script("UPDATE fees SET amount = 0; REFRESH MATERIALIZED VIEW CONCURRENTLY dues");
+    hub.settle("cir");
+    hub.assert_merged("dues", "id, amount");
 }
 
 #[test]

@@ -13,7 +13,9 @@ use super::copy::Copier;
 use super::layout::{Arrival, Layout, relation};
 use super::ledger::{Opening, TableState};
 use super::pipeline::{Pipeline, Work};
-use crate::change::{Change, Event, OldRow, Row, SchemaEvent, Table, Transaction, Value};
+use crate::change::{
+    Change, Event, OldRow, Row, SchemaEvent, Table, TableKind, Transaction, Value,
+};
 use crate::datum::Encoding;
 use crate::target::feed::check;
 use crate::target::filter::lineage;
@@ -42,6 +44,8 @@ enum Kept {
     Row(KeptRow),
     Truncate(Vec<Oid>),
     Schema(SchemaEvent, Encoding),
+    /// A change that names no row, to a table that cannot be given a replica identity.
+    Refresh(Oid),
     /// A table is in scope that is not known.
     Stranger,
 }
@@ -102,6 +106,13 @@ impl<'a> Mirror<'a> {
         edit: Edit,
         careful: bool,
     ) -> Result<Option<Kept>, Halt> {
+        if table.kind == TableKind::MaterializedView
+            && !edit.insert
+            && edit.old.is_none()
+            && self.layout.is_consistent(table.oid)
+        {
+            return Ok(Some(Kept::Refresh(table.oid)));
+        }
         let cached = (self.routes.get_mut(&table.oid)).and_then(|(known, route)| {
             if !Arc::ptr_eq(known, table) {
                 *known = Arc::clone((known == table).then_some(table)?);
@@ -286,6 +297,12 @@ impl Sink for Mirror<'_> {
                 followed
                     .map_err(|halt| halt.in_table(format!("{}.{}", event.schema, event.name)))?;
                 self.layout.close(pipeline).await.map(|()| true)
+            }
+            Some(Kept::Refresh(oid)) => {
+                self.routes.remove(&oid);
+                let session = pipeline.transaction().await?;
+                let marked = self.layout.set_state(session, oid, TableState::Copying);
+                marked.await.map(|()| true)
             }
             Some(Kept::Stranger) if !self.layout.listed => Ok(false),
             Some(Kept::Stranger) => {
