@@ -98,7 +98,6 @@ fn a_primary_that_is_absent_silent_or_not_postgresql() {
 #[test]
 fn a_primary_with_the_wrong_settings() {
     for (name, value, expected) in [
-        ("wal_level", "replica", "SET wal_level = logical"),
         ("full_page_writes", "off", "SET full_page_writes = on"),
         ("max_replication_slots", "0", "raise max_replication_slots"),
         ("max_wal_senders", "0", "raise max_wal_senders"),

@@ -119,36 +119,6 @@ fn once_seeded_the_catalog_needs_no_page_images() {
 }
 
 #[test]
-fn a_spell_below_logical_stops_the_slots_before_it_and_no_later_one() {
-    let mut primary = Cluster::start();
-    primary.sql(TABLE);
-    let waltee = Waltee::start(&primary);
-    let format = Format::test_decoding();
-    format.create_slot(&waltee, "early");
-    for (level, sql) in [
-        (
-            "replica",
-            "INSERT INTO foo VALUES (1); ALTER TABLE foo RENAME f1 TO f2",
-        ),
-        ("logical", "CHECKPOINT"),
-    ] {
-        primary.sql(&format!("ALTER SYSTEM SET wal_level = {level}"));
-        primary.restart();
-        primary.sql(sql);
-    }
-    primary.wait_until_acknowledged();
-    let refusal = format.refusal(&waltee, "early");
-    assert!(
-        refusal.message.contains("wal_level below logical"),
-        "{refusal:?}"
-    );
-
-    let mut twins = Twins::new(&primary, &waltee, format);
-    primary.sql("INSERT INTO foo VALUES (2, 2)");
-    twins.assert_same();
-}
-
-#[test]
 fn without_its_checkpoints_waltee_seeds_again_and_admits_the_gap() {
     let primary = Cluster::start();
     primary.sql(TABLE);

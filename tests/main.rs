@@ -23,6 +23,7 @@ mod limits;
 mod logins;
 mod monitoring;
 mod nats_target;
+mod old_rows;
 mod pgoutput;
 mod queries;
 mod relay;

@@ -12,13 +12,12 @@ use super::columns::CatalogRow;
 use super::kind::Kind;
 use super::rows::Class;
 use super::tuple::Tuple;
-use crate::wal::{Body, HeapOp, HeapRecord, Major, Oid, PAGE_SIZE, RelFile, Xid};
+use crate::wal::{
+    Body, HeapOp, HeapRecord, MAX_OFFSET, Major, Oid, PAGE_SIZE, RelFile, Xid, page_tuples,
+};
 
 /// The tablespace of the shared catalogs.
 pub const GLOBAL: Oid = Oid(1664);
-
-/// A line pointer takes four bytes, which bounds a tuple's offset.
-const MAX_OFFSET: usize = PAGE_SIZE / 4;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Mirror {
@@ -197,29 +196,17 @@ impl File {
         }
         let whole = |logged| Tuple::logged(xid, &[], logged, &[]);
         let change = match record.op {
-            HeapOp::Insert { offset, .. } => {
-                let new = self.place(page, offset, imaged(page), || whole(record.new_tuple()?))?;
-                (None, Some(new))
-            }
-            HeapOp::MultiInsert { count, offsets, .. } => {
+            HeapOp::Insert { .. } | HeapOp::MultiInsert { .. } => {
                 let mut logged = record.new_tuples();
-                let insert = |index: u16| {
-                    let offset = match record.initializes {
-                        true => index + 1,
-                        false => u16::from_le_bytes(*offsets.get(usize::from(index))?),
-                    };
+                let insert = |offset| {
                     let new = self.place(page, offset, imaged(page), || whole(logged.next()?))?;
                     Some((None, Some(new)))
                 };
-                return (0..count).map(insert).collect();
+                return record.new_offsets().map(insert).collect();
             }
-            HeapOp::Update {
-                old_offset,
-                new_offset,
-                ..
-            } => {
-                let other = body.blocks().find(|block| block.id == 1 && block.main_fork);
-                let old = self.supersede(other.map_or(page, |it| it.number), old_offset, xid)?;
+            HeapOp::Update { new_offset, .. } => {
+                let (old_page, old_offset) = record.old_place(body)?;
+                let old = self.supersede(old_page, old_offset, xid)?;
                 let new = self.place(page, new_offset, imaged(page), || {
                     let (prefix, middle, suffix) = record.difference()?;
                     let values = old.values();
@@ -273,22 +260,6 @@ impl File {
 
 /// A page's tuples by offset, or `None` if it is malformed.
 fn tuples_of(page: &[u8; PAGE_SIZE]) -> Option<Vec<Option<Tuple>>> {
-    const PAGE_HEADER: usize = 24;
-    const IN_USE: u32 = 1;
-    // A page that was added and never written is all zeros.
-    let pointers_end = usize::from(u16::from_le_bytes([page[12], page[13]])).max(PAGE_HEADER);
-    let tuple = |pointer: &[u8; 4]| {
-        let pointer = u32::from_le_bytes(*pointer);
-        let (start, state, size) = (pointer & 0x7FFF, pointer >> 15 & 3, pointer >> 17);
-        match state {
-            IN_USE => Tuple::new(page.get(start as usize..(start + size) as usize)?).map(Some),
-            _ => Some(None),
-        }
-    };
-    page.get(PAGE_HEADER..pointers_end)?
-        .as_chunks()
-        .0
-        .iter()
-        .map(tuple)
-        .collect()
+    let own = |tuple: Option<&[u8]>| tuple.map_or(Some(None), |bytes| Tuple::new(bytes).map(Some));
+    page_tuples(page)?.into_iter().map(own).collect()
 }

@@ -58,6 +58,8 @@ pub enum CatalogError {
 #[derive(Serialize, Deserialize)]
 pub struct Catalog {
     major: Major,
+    /// Whether the primary runs at `wal_level=logical`.
+    logical: bool,
     mirror: Mirror,
     versions: Versions,
     creations: Vec<Creation>,
@@ -68,9 +70,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    fn empty(major: Major, mirror: Mirror) -> Self {
+    fn empty(major: Major, logical: bool, mirror: Mirror) -> Self {
         Self {
             major,
+            logical,
             mirror,
             versions: Versions::default(),
             creations: Vec::new(),
@@ -82,6 +85,11 @@ impl Catalog {
 
     pub fn major(&self) -> Major {
         self.major
+    }
+
+    #[inline]
+    pub fn is_logical(&self) -> bool {
+        self.logical
     }
 
     /// The catalog as the top-level transaction `viewer` sees it, connected to `database`.
@@ -137,6 +145,8 @@ impl Catalog {
     }
 
     pub fn edit(&mut self, edit: Edit, writer: Writer) -> Result<(), CatalogError> {
+        // Below `wal_level=logical` others may see the edit at once.
+        self.generation += u64::from(!self.logical);
         let keys = |tuple| {
             keys::keys(edit.database, edit.kind, tuple, self.major).ok_or(CatalogError::Record(
                 "the record writes a malformed catalog row",
@@ -232,6 +242,9 @@ impl Catalog {
             } if self.versions.has_written(xid) => {
                 self.past.updaters.insert(id, xid);
             }
+            Action::WalLevel { logical } => {
+                (self.logical, self.generation) = (logical, self.generation + 1)
+            }
             Action::Checkpoint(checkpoint) => self.past.forget_before(checkpoint.oldest_unfrozen),
             _ => {}
         }
@@ -244,6 +257,7 @@ impl Catalog {
             self.shared_generation +=
                 u64::from(keys.iter().any(|key| key.database == Oid::INVALID));
         } else {
+            self.generation += u64::from(!self.logical && !xids.is_empty());
             self.past.aborted.extend(xids);
         }
         self.end_creations(xids, committed)

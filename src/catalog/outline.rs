@@ -46,6 +46,10 @@ pub struct Touch {
 impl<'a> View<'a> {
     /// `None` for a relation whose changes are not in the logical stream.
     pub fn outline(self, oid: Oid) -> Option<Outline> {
+        self.locking(oid).outline_of_locked(oid)
+    }
+
+    fn outline_of_locked(self, oid: Oid) -> Option<Outline> {
         let class: rows::Class = self.get(Kind::Class, oid)?;
         let kind = table_kind(&class)?;
         let column = |row: rows::Attribute| {
@@ -84,7 +88,10 @@ impl<'a> View<'a> {
 
     /// The text of a column's fast default, if it has one that can be printed.
     pub fn existing_value(self, table: Oid, number: i16) -> Option<Vec<u8>> {
-        let row = self.attributes(table).find(|row| row.number == number)?;
+        let row = self
+            .locking(table)
+            .attributes(table)
+            .find(|row| row.number == number)?;
         let Attribute::Live { ty, missing, .. } = self.attribute(&row)? else {
             return None;
         };

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::columns::vector_items;
+use super::columns::{CatalogRow, vector_items};
 use super::keys::Order;
 use super::kind::Kind;
-use super::{Attribute, View, rows};
+use super::{Attribute, Edit, View, rows};
 use crate::change::{Column, Generated, Listing, ReplicaIdentity, Table, TableKind};
 use crate::wal::{Major, Oid, RelFile};
 
@@ -45,7 +45,7 @@ impl<'a> View<'a> {
     pub fn contents(self, file: RelFile) -> Option<Contents> {
         // A number is unique only within a tablespace, and among permanent relations.
         let class = (self.find(Order::ClassByFile, file.number.0))
-            .filter_map(|oid| self.get::<rows::Class>(Kind::Class, oid))
+            .filter_map(|oid| self.locking(oid).get::<rows::Class>(Kind::Class, oid))
             .filter(|it| it.persistence != b't')
             .filter(|it| {
                 it.tablespace
@@ -61,11 +61,38 @@ impl<'a> View<'a> {
         })
     }
 
+    /// The ordinary table whose rows are in `file`.
+    pub fn table_in(self, file: RelFile) -> Option<Oid> {
+        let Contents::Table(oid) = self.contents(file)? else {
+            return None;
+        };
+        let class = self.locking(oid).get(Kind::Class, oid)?;
+        (table_kind(&class)? == TableKind::Ordinary).then_some(oid)
+    }
+
+    /// The table that `edit`, which has not been made yet, gives a new and empty file. A rewrite
+    /// gives it the file of another relation, and a move one in another tablespace.
+    pub fn truncated_by(self, edit: &Edit) -> Option<Oid> {
+        let class = |tuple| {
+            rows::Class::parse(
+                Option::as_ref(tuple).filter(|_| edit.kind == Kind::Class)?,
+                self.major(),
+            )
+        };
+        let (old, new) = (class(&edit.old)?, class(&edit.new)?);
+        let is_fresh = old.tablespace == new.tablespace
+            && self.find(Order::ClassByFile, new.file.0).next().is_none();
+        (table_kind(&new)? == TableKind::Ordinary && is_fresh).then_some(new.id.oid)
+    }
+
     /// `None` if there is no such table, or a row that it refers to is missing.
     pub fn relation(self, oid: Oid) -> Option<Relation> {
-        let attributes = self.attributes(oid).map(|row| self.attribute(&row));
+        let attributes = self
+            .locking(oid)
+            .attributes(oid)
+            .map(|row| self.attribute(&row));
         Some(Relation {
-            table: self.table(oid, 0)?,
+            table: self.locking(oid).table(oid, 0)?,
             attributes: attributes.collect::<Option<_>>()?,
         })
     }
@@ -81,7 +108,7 @@ impl<'a> View<'a> {
         }
         let live = self.attributes(oid).filter(|row| !row.dropped);
         let parent = match self.partitioned_parent(&class) {
-            Some(parent) => Some(Arc::new(self.table(parent, depth + 1)?)),
+            Some(parent) => Some(Arc::new(self.locking(parent).table(parent, depth + 1)?)),
             None => None,
         };
         let listings = self

@@ -23,11 +23,12 @@ use super::status::{Recent, SeedJudge};
 use super::tuple::Tuple;
 use super::{Catalog, shared_rows};
 use crate::wal::{
-    Action, Checkpoint, InvalidWal, Lsn, Major, Oid, PAGE_SIZE, Record, RelFile, RelationMap,
-    Verdict, Xid,
+    Action, Checkpoint, ControlFile, InvalidWal, Lsn, Major, Oid, PAGE_SIZE, Record, RelFile,
+    RelationMap, Verdict, Xid,
 };
 
 const DEFAULT_TABLESPACE: Oid = Oid(1663);
+const CONTROL_FILE: &str = "global/pg_control";
 const RELATION_MAP: &str = "pg_filenode.map";
 /// A relation goes on in another file after this many pages.
 const PAGES_PER_FILE: u32 = 1 << 17;
@@ -52,6 +53,8 @@ pub struct Seeded {
     /// The transactions and subtransactions that are open there. Their changes so far are lost
     /// to decoding, so it must not emit anything before they have ended.
     pub open: FxHashSet<Xid>,
+    /// The redo point that the WAL was replayed from.
+    pub redo: Lsn,
 }
 
 /// Why a seed cannot end here.
@@ -93,6 +96,7 @@ impl Seed {
     /// The files that those read so far point to.
     pub fn wanted(&self) -> Vec<String> {
         let (_, mut paths) = self.redo().survey(|_, _, _| true);
+        paths.push(CONTROL_FILE.into());
         paths.retain(|path| self.file(path).is_none());
         paths.sort();
         paths.dedup();
@@ -115,6 +119,12 @@ impl Seed {
             newest_xid: None,
             spoiled: None,
             images_are_forced: false,
+            // Recordings that lack the file were all made at `logical`.
+            logical: self
+                .file(CONTROL_FILE)
+                .flatten()
+                .and_then(ControlFile::parse)
+                .is_none_or(|it| it.logical),
         };
         for (path, content) in &self.files {
             redo.load(path, content.as_ref().map(|bytes| &bytes[..]));
@@ -184,6 +194,8 @@ pub struct Redo<'a> {
     spoiled: Option<String>,
     /// A primary logs page images during a backup, whatever `full_page_writes` says.
     pub images_are_forced: bool,
+    /// Whether `wal_level` is `logical`.
+    logical: bool,
 }
 
 impl Redo<'_> {
@@ -238,9 +250,7 @@ impl Redo<'_> {
                 let has_images = checkpoint.full_page_writes || self.images_are_forced;
                 problem = problem.or((!has_images).then_some(NO_IMAGES));
             }
-            Action::WalLevel { logical: false } => {
-                problem = Some("wal_level was set below logical")
-            }
+            Action::WalLevel { logical } => self.logical = *logical,
             Action::FullPageWrites(false) if !self.images_are_forced => problem = Some(NO_IMAGES),
             // The WAL holds none of the copy's pages, and the files may show any moment of it.
             Action::CopyDatabase { .. } => problem = Some("a database was copied or moved"),
@@ -280,7 +290,7 @@ impl Redo<'_> {
             .filter(|&xid| xid.is_normal() && judge.look_up(xid) == Fate::Open)
             .collect();
 
-        let mut catalog = Catalog::empty(self.seed.major, self.mirror.clone());
+        let mut catalog = Catalog::empty(self.seed.major, self.logical, self.mirror.clone());
         catalog
             .mirror
             .retain(|name, _| !self.absent.contains(&name) && files.iter().any(|it| it.0 == name));
@@ -301,8 +311,11 @@ impl Redo<'_> {
         }
         adopted.map_err(|error| Shortfall::Spoiled(error.to_string()))?;
         catalog.past = judge.past;
-
-        Ok(Seeded { catalog, open })
+        Ok(Seeded {
+            catalog,
+            open,
+            redo: self.seed.start,
+        })
     }
 
     fn load(&mut self, path: &str, content: Option<&[u8]>) -> Option<()> {

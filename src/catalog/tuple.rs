@@ -52,8 +52,7 @@ impl Tuple {
 
     /// The tuple that `xid` logged, with the first and last bytes of its values added.
     pub fn logged(xid: Xid, prefix: &[u8], logged: LoggedTuple, suffix: &[u8]) -> Option<Self> {
-        let bitmap_size = usize::from(logged.header[4]).checked_sub(HeapTuple::HEADER)?;
-        let (bitmap, middle) = logged.body.split_at_checked(bitmap_size)?;
+        let (bitmap, middle) = logged.split()?;
         let (xmin, unlogged) = (xid.0.to_le_bytes(), [0; INFOMASK2 - XMAX]);
         Self::new(
             &[

@@ -37,6 +37,15 @@ pub struct Version {
     pub deleter: Option<Writer>,
 }
 
+/// Which uncommitted changes a viewer sees.
+#[derive(Clone, Copy)]
+pub enum Sight {
+    Own,
+    /// Also those to rows that no commit has made yet.
+    NewObjects,
+    All,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Versions {
     /// The oldest version comes first.
@@ -51,12 +60,17 @@ impl Versions {
         &self,
         keys: RangeInclusive<Key>,
         viewer: Xid,
+        sight: Sight,
     ) -> impl Iterator<Item = (&Key, Option<&Tuple>)> {
-        let is_visible = move |version: &&Version| {
-            version.inserter.is_none_or(|writer| writer.top == viewer)
-                && version.deleter.is_none_or(|writer| writer.top != viewer)
-        };
         self.rows.range(keys).filter_map(move |(key, versions)| {
+            let sees_all = match sight {
+                Sight::Own => false,
+                Sight::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
+                Sight::All => true,
+            };
+            let sees = |writer: Writer| sees_all || writer.top == viewer;
+            let is_visible =
+                |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
             Some((key, versions.iter().rev().find(is_visible)?.tuple.as_ref()))
         })
     }

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use super::columns::CatalogRow;
 use super::keys::{Key, Order};
 use super::kind::Kind;
+use super::versions::Sight;
 use super::{Catalog, rows, shared_rows};
 use crate::change::Database;
 use crate::datum::{Name, Stored};
@@ -17,6 +18,8 @@ pub struct View<'a> {
     catalog: &'a Catalog,
     database: Oid,
     viewer: Xid,
+    /// A relation that the viewer has locked.
+    locked: Oid,
 }
 
 impl<'a> View<'a> {
@@ -25,6 +28,31 @@ impl<'a> View<'a> {
             catalog,
             database,
             viewer,
+            locked: Oid::INVALID,
+        }
+    }
+
+    pub(super) fn locking(self, locked: Oid) -> Self {
+        Self { locked, ..self }
+    }
+
+    /// Below `wal_level=logical` a subtransaction's parent is not known, but must be seen. Nobody
+    /// else can have altered a relation that the viewer has locked, and the viewer refers to no
+    /// object that a stranger is still creating.
+    fn sight(self, order: Order, first: u32) -> Sight {
+        use Kind::{
+            Attribute, Class, Index, Inherits, Publication, PublicationRel, PublicationSchema,
+        };
+        match order {
+            _ if self.catalog.logical || self.viewer == Xid::INVALID => Sight::Own,
+            Order::ClassByFile => Sight::All,
+            Order::Own(Class | Attribute | Index | Inherits)
+                if self.locked.valid() == Some(Oid(first)) =>
+            {
+                Sight::All
+            }
+            Order::Own(Publication | PublicationRel | PublicationSchema) => Sight::Own,
+            _ => Sight::NewObjects,
         }
     }
 
@@ -61,7 +89,7 @@ impl<'a> View<'a> {
         let keys = key_range(self.database, order, value..=value);
         self.catalog
             .versions
-            .visible(keys, self.viewer)
+            .visible(keys, self.viewer, self.sight(order, value))
             .map(|(key, _)| Oid(key.second))
     }
 
@@ -108,8 +136,9 @@ impl<'a> View<'a> {
         } else {
             self.database
         };
+        let sight = self.sight(Order::Own(kind), *first.start());
         let keys = key_range(database, Order::Own(kind), first);
-        let rows = self.catalog.versions.visible(keys, self.viewer);
+        let rows = self.catalog.versions.visible(keys, self.viewer, sight);
         rows.filter_map(move |(_, tuple)| R::parse(tuple?, self.major()))
     }
 }

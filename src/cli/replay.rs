@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::change::{Outcome, Transaction};
+use crate::decode::OldRows;
 use crate::format::{self, Encoder, Lines, Session};
 use crate::source::Replay;
 use crate::store::{Cursor, Entry, Fork};
@@ -40,6 +41,9 @@ pub struct Arguments {
     /// Print two-phase transactions when they are prepared
     #[arg(long)]
     two_phase: bool,
+    /// Give updates and deletes the old row's replica identity, or all of it
+    #[arg(long, value_name = "WHICH", default_value = "identity", value_parser = ["identity", "full"])]
+    old_rows: String,
     /// Leave out a table (SCHEMA.TABLE) or a column (SCHEMA.TABLE.COLUMN)
     #[arg(long, value_name = "NAME")]
     exclude: Vec<String>,
@@ -97,6 +101,11 @@ impl Arguments {
         Ok(Printer {
             encoder: format::open(&self.plugin, &options, session)?,
             database: self.database.as_deref(),
+            old_rows: if self.old_rows == "full" {
+                OldRows::All
+            } else {
+                OldRows::Identity
+            },
             lines: Lines::default(),
             printed_any: false,
         })
@@ -106,6 +115,7 @@ impl Arguments {
 struct Printer<'a> {
     encoder: Encoder,
     database: Option<&'a str>,
+    old_rows: OldRows,
     lines: Lines,
     printed_any: bool,
 }
@@ -121,7 +131,7 @@ impl Printer<'_> {
         bar.set_style(ProgressStyle::with_template(
             "{wide_bar} {bytes} of {total_bytes} of WAL, {eta} left",
         )?);
-        let outcome = replay.run(|cursor| {
+        let outcome = replay.run(self.old_rows.clone(), |cursor| {
             self.print(cursor)?;
             bar.set_position(cursor.position().since(start));
             Ok(())

@@ -99,6 +99,11 @@ pub struct ToastPointer {
 }
 
 impl ToastPointer {
+    /// The size of its chunks together.
+    pub fn stored_size(self) -> usize {
+        self.stored_size as usize
+    }
+
     /// The value, given its chunks joined in order.
     pub fn join(self, chunks: &[u8]) -> Result<Stored<'_>, Malformed> {
         if chunks.len() != self.stored_size as usize {

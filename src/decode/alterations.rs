@@ -63,6 +63,10 @@ impl Alterations {
         self.touch(view, table, Aspect::Rewrite, lsn).recomputed = true;
     }
 
+    pub fn concern(&self, tables: &[Oid]) -> bool {
+        tables.iter().any(|table| self.tables.contains_key(table))
+    }
+
     pub fn discard_if(&mut self, aborted: impl FnOnce(Xid) -> bool) {
         if aborted(self.xid) {
             self.tables.clear();

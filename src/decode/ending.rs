@@ -2,12 +2,12 @@
 
 use super::plans::next_id;
 use super::transactions::Open;
-use super::{Core, DecodeError, State};
+use super::{Core, DecodeError, State, merge};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
 use crate::store::{LogWriter, Spill, disk};
-use crate::wal::{Action, Ending, Lsn, Message, Record, Timestamp, Verdict, Xid};
+use crate::wal::{Ending, Lsn, Message, Record, Timestamp, Verdict, Xid};
 
 impl Core {
     #[inline]
@@ -25,14 +25,20 @@ impl Core {
             .unwrap_or(ending.xid);
         if top != ending.xid {
             self.abort_subtransaction(top, ending);
-        } else if let Some(log) = log.filter(|_| self.state.logical) {
-            self.emit(ending, record, origin, log)?;
+        } else {
+            if ending.verdict != Verdict::Abort {
+                let strays = ending
+                    .xids()
+                    .skip(1)
+                    .filter(|&xid| self.state.transactions.get(xid).is_some());
+                let strays: Vec<_> = strays.collect();
+                self.adopt(top, &strays, record.lsn)?;
+            }
+            log.map_or(Ok(()), |log| self.emit(ending, record, origin, log))?;
         }
         let State {
             catalog,
             transactions,
-            unseen,
-            logical,
             ..
         } = &mut self.state;
         self.writer = Writer::NONE;
@@ -41,15 +47,42 @@ impl Core {
                 open.prepared = Some(prepared(ending, record));
                 open.alterations.report(catalog, top, &mut open.events);
             }
-            unseen.extend((!*logical).then_some(top));
             return Ok(());
         }
         catalog.end(ending).map_err(|cause| DecodeError::Catalog {
             lsn: record.lsn,
             cause,
         })?;
-        // Where its first record was not seen, a subtransaction has passed for a transaction.
-        ending.xids().try_for_each(|xid| Ok(self.forget(xid)?))
+        ending.xids().try_for_each(|xid| {
+            self.state.unseen.remove(&xid);
+            Ok(self.forget(xid)?)
+        })
+    }
+
+    /// Follows a record that names the top-level transaction of subtransactions.
+    #[inline]
+    pub(super) fn adopt(
+        &mut self,
+        top: Xid,
+        subtransactions: &[Xid],
+        lsn: Lsn,
+    ) -> disk::Result<()> {
+        if subtransactions.is_empty() {
+            return Ok(());
+        }
+        let State {
+            catalog,
+            transactions,
+            ..
+        } = &mut self.state;
+        for &xid in subtransactions {
+            if let Some(open) = transactions.get(xid) {
+                open.alterations.report(catalog, xid, &mut open.events);
+            }
+        }
+        transactions.adopt(top, subtransactions, lsn, &self.files.spill)?;
+        self.writer = Writer::NONE;
+        subtransactions.iter().try_for_each(|&xid| self.forget(xid))
     }
 
     fn abort_subtransaction(&mut self, top: Xid, ending: &Ending) {
@@ -60,6 +93,7 @@ impl Core {
         } = &mut self.state;
         if let Some(open) = transactions.get(top) {
             open.chunks.clear();
+            open.deletion = None;
             open.speculative.clear();
             open.alterations.discard_if(|xid| ending.includes(xid));
             if open.catalog_mark != 0 {
@@ -79,20 +113,9 @@ impl Core {
         let State {
             catalog,
             transactions,
-            unseen,
             counter,
             ..
         } = &mut self.state;
-        let strayed = |xid| transactions.get(xid).is_some_and(|open| open.wrote);
-        if ending.verdict != Verdict::Abort
-            && (unseen.contains(&ending.xid) || ending.xids().skip(1).any(strayed))
-        {
-            let reason = format!(
-                "transaction {} wrote while wal_level was below logical",
-                ending.xid
-            );
-            return log.gap(record.lsn, record.end, reason);
-        }
         let Some(open) = transactions.get(ending.xid).filter(|open| open.wrote) else {
             return Ok(());
         };
@@ -104,8 +127,9 @@ impl Core {
             (Verdict::Abort, None) => return Ok(()),
         };
         // A process that is connected to no database writes no rows.
-        let Some(database) = self.plans.database(ending.database, catalog, counter) else {
-            let reason = format!("the catalog knows no database with OID {}", ending.database);
+        let oid = ending.database.valid().unwrap_or(open.database);
+        let Some(database) = self.plans.database(oid, catalog, counter) else {
+            let reason = format!("the catalog knows no database with OID {oid}");
             return match open.definitions.is_empty() {
                 true => Ok(()),
                 false => log.gap(record.lsn, record.end, reason),
@@ -126,17 +150,29 @@ impl Core {
             database: database.id,
             origin: (origin != 0).then(|| Origin {
                 id: origin,
-                name: catalog
-                    .view(ending.database, ending.xid)
-                    .origin_name(origin),
+                name: catalog.view(oid, ending.xid).origin_name(origin),
                 lsn: ending.origin_lsn,
             }),
             outcome,
         });
         if ending.verdict != Verdict::Abort {
-            copy_events(open, ending, &self.spill, log)?;
+            copy_events(open, ending, &self.files.spill, log)?;
         }
         log.end(record.end)
+    }
+
+    pub(super) fn add_message(&mut self, message: &Message, stamp: Stamp) {
+        let State {
+            catalog,
+            transactions,
+            ..
+        } = &mut self.state;
+        if let Some(open) = transactions.get(self.writer.top) {
+            open.note_write(message.database);
+            open.alterations
+                .report(catalog, self.writer.top, &mut open.events);
+            entry::write_message(&mut open.events, stamp, message.prefix, message.content);
+        }
     }
 
     pub(super) fn emit_message(
@@ -147,13 +183,10 @@ impl Core {
         log: Option<&mut LogWriter>,
     ) -> Result<(), DecodeError> {
         let State {
-            catalog,
-            counter,
-            logical,
-            ..
+            catalog, counter, ..
         } = &mut self.state;
         let database = self.plans.database(message.database, catalog, counter);
-        let (Some(log), Some(database), true) = (log, database, *logical) else {
+        let (Some(log), Some(database)) = (log, database) else {
             return Ok(());
         };
         log.define(database)?;
@@ -184,45 +217,17 @@ impl Core {
         Ok(log.end(record.end)?)
     }
 
-    /// Follows a record that concerns the server as a whole.
-    pub(super) fn follow_server(
-        &mut self,
-        action: &Action,
-        record: &Record,
-        log: Option<&mut LogWriter>,
-    ) -> Result<(), DecodeError> {
-        self.state.catalog.apply(action, record.xid);
-        let restarted = match *action {
-            Action::Checkpoint(checkpoint) => checkpoint.shutdown,
-            Action::EndOfRecovery => true,
-            Action::OldestRunning(oldest) => {
-                return self.bury(record.lsn, |xid, _| xid.precedes(oldest));
-            }
-            Action::WalLevel { logical } if logical != self.state.logical => {
-                // Once at each end, so that no slot can start inside the gap and miss it.
-                self.state.logical = logical;
-                if let Some(log) = log {
-                    let reason = "the primary ran with wal_level below logical".to_owned();
-                    log.gap(record.lsn, record.end, reason)?;
-                }
-                false
-            }
-            _ => false,
-        };
-        match restarted {
-            true => self.bury(record.lsn, |_, may_be_prepared| !may_be_prepared),
-            false => Ok(()),
-        }
-    }
-
     /// Forgets the transactions that a crash ended without a record. `is_dead` is also told
     /// whether a transaction may have been prepared.
-    fn bury(&mut self, lsn: Lsn, is_dead: impl Fn(Xid, bool) -> bool) -> Result<(), DecodeError> {
+    pub(super) fn bury(
+        &mut self,
+        lsn: Lsn,
+        is_dead: impl Fn(Xid, bool) -> bool,
+    ) -> Result<(), DecodeError> {
         let State {
             catalog,
             transactions,
             unseen,
-            logical,
             ..
         } = &mut self.state;
         let prepared: Vec<_> = transactions
@@ -230,13 +235,9 @@ impl Core {
             .filter(|it| it.1.prepared.is_some())
             .map(|it| it.0)
             .collect();
-        // Below `wal_level=logical` nothing ties a subtransaction to a prepared parent.
         let is_dead = |xid| {
             let top = transactions.top_of(xid);
-            is_dead(
-                top,
-                prepared.contains(&top) || unseen.contains(&top) || !*logical,
-            )
+            is_dead(top, prepared.contains(&top) || unseen.contains(&top))
         };
         catalog
             .abort_where(is_dead)
@@ -247,18 +248,22 @@ impl Core {
             .chain(unseen.iter().copied());
         let dead: Vec<_> = known.filter(|&xid| is_dead(xid)).collect();
         self.writer = Writer::NONE;
-        dead.into_iter().try_for_each(|xid| Ok(self.forget(xid)?))
+        dead.into_iter().try_for_each(|xid| {
+            self.state.unseen.remove(&xid);
+            Ok(self.forget(xid)?)
+        })
     }
 
     #[inline]
     fn forget(&mut self, xid: Xid) -> disk::Result<()> {
-        self.state.unseen.remove(&xid);
-        match self.state.transactions.remove(xid) {
-            Some(spilled) if !self.pinned.contains(&spilled.transaction) => {
-                self.spill.remove(spilled.transaction)
-            }
-            _ => Ok(()),
-        }
+        self.state.truncations.forget(xid);
+        let mut unpinned = self
+            .state
+            .transactions
+            .remove(xid)
+            .into_iter()
+            .filter(|key| !self.pinned.contains(key));
+        unpinned.try_for_each(|key| self.files.spill.remove(key))
     }
 }
 
@@ -279,14 +284,19 @@ fn copy_events(
     spill: &Spill,
     log: &mut LogWriter,
 ) -> disk::Result<()> {
-    let mut copy = |events: &[u8]| match open.has_subtransactions() {
-        true => entry::events(events)
-            .filter(|it| ending.includes(it.0))
-            .try_for_each(|it| log.append(it.1)),
-        false => log.append(events),
-    };
-    if let Some(spilled) = open.spilled {
-        spill.read(spilled, &mut copy)?;
+    if open.has_subtransactions() {
+        return merge::in_order(open.buffers(), spill, |event| {
+            match ending.includes(event.stamp.xid) {
+                true => log.append(event.entry),
+                false => Ok(()),
+            }
+        });
     }
-    copy(&open.events)
+    if let Some(spilled) = open.spilled {
+        let mut reader = spill.reader(spilled)?;
+        while reader.advance()? {
+            log.append(reader.entries())?;
+        }
+    }
+    log.append(&open.events)
 }

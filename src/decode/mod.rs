@@ -6,7 +6,11 @@
 //! which is all that recovery relies on.
 
 mod alterations;
+mod ddl;
 mod ending;
+mod events;
+mod merge;
+mod mirror;
 mod plans;
 mod render;
 mod rows;
@@ -16,12 +20,16 @@ mod transactions;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+use self::ddl::Truncations;
+use self::mirror::{Disk, Mirror};
 use self::plans::Plans;
 use self::transactions::Transactions;
 use crate::catalog::{Catalog, CatalogError, Seeded, Writer};
 use crate::store::entry::Stamp;
 use crate::store::{LogWriter, Spill, disk};
 use crate::wal::{Action, Cluster, InvalidWal, Lsn, Reader, Record, Xid};
+
+pub use mirror::OldRows;
 
 /// Decoding cannot go on. What was decoded before it stands.
 #[derive(Debug, thiserror::Error)]
@@ -45,8 +53,8 @@ pub struct State {
     transactions: Transactions,
     /// Open transactions of whose changes some were never seen.
     unseen: FxHashSet<Xid>,
-    /// Whether the primary runs at `wal_level=logical`. Below it only the catalog is kept.
-    logical: bool,
+    truncations: Truncations,
+    mirror: Mirror,
     /// The source of definitions' ids, and of marks for catalog edits.
     counter: u64,
 }
@@ -60,7 +68,8 @@ impl State {
             catalog: seeded.catalog,
             transactions: Transactions::default(),
             unseen: seeded.open,
-            logical: true,
+            truncations: Truncations::default(),
+            mirror: Mirror::new(seeded.redo),
             // A log may be continued after a second seed, so ids must not start over.
             counter: position.0,
         }
@@ -72,11 +81,6 @@ impl State {
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
-    }
-
-    /// The transactions that have a spill file, by their first positions.
-    pub fn spilled(&self) -> Vec<Lsn> {
-        self.transactions.spilled()
     }
 
     /// Whether a checkpoint would have to hold a large value that is half read.
@@ -93,6 +97,13 @@ impl State {
     }
 }
 
+/// Where the decoder keeps what does not fit in memory.
+#[derive(Clone)]
+pub struct Files {
+    pub spill: Spill,
+    pub pages: Spill,
+}
+
 pub struct Decoder {
     reader: Reader,
     core: Core,
@@ -102,7 +113,7 @@ pub struct Decoder {
 struct Core {
     state: State,
     plans: Plans,
-    spill: Spill,
+    files: Files,
     /// Spill files that a checkpoint names, which must outlive their transactions.
     pinned: FxHashSet<Lsn>,
     /// The writer of the last record that had one.
@@ -110,18 +121,30 @@ struct Core {
 }
 
 impl Decoder {
-    pub fn new(mut state: State, spill: Spill) -> Self {
+    /// `earlier` reads the WAL from a given position on. It is asked, for WAL from before the
+    /// state, if pages are to be mirrored that were not so far.
+    pub fn new<E: From<DecodeError>, R: FnMut(&mut [u8]) -> Result<usize, E>>(
+        mut state: State,
+        files: Files,
+        old_rows: OldRows,
+        earlier: impl FnOnce(Lsn) -> Result<R, E>,
+    ) -> Result<Self, E> {
         state.transactions.count_memory();
-        Self {
-            reader: Reader::at_record(state.cluster, state.position),
-            core: Core {
-                state,
-                plans: Plans::default(),
-                spill,
-                pinned: FxHashSet::default(),
-                writer: Writer::NONE,
-            },
+        let reader = Reader::at_record(state.cluster, state.position);
+        let mut core = Core {
+            state,
+            plans: Plans::new(old_rows),
+            files,
+            pinned: FxHashSet::default(),
+            writer: Writer::NONE,
+        };
+        if let Some(redo) = core
+            .set_mirror_scope()
+            .filter(|&redo| redo < core.state.position)
+        {
+            core.fill_mirror(redo, earlier(redo)?)?;
         }
+        Ok(Self { reader, core })
     }
 
     pub fn state(&self) -> &State {
@@ -133,12 +156,50 @@ impl Decoder {
         self.reader = Reader::at_record(self.core.state.cluster, self.core.state.position);
     }
 
-    /// Keeps the spill files of these transactions, and removes the others that are not in use.
-    pub fn pin(&mut self, transactions: FxHashSet<Lsn>) -> disk::Result<()> {
-        let mut kept = transactions.clone();
-        kept.extend(self.core.state.spilled());
-        self.core.pinned = transactions;
-        self.core.spill.keep_only(&kept)
+    /// Makes the files durable that the state names, for a checkpoint, and gives their keys.
+    pub fn sync(&mut self) -> disk::Result<Vec<Lsn>> {
+        let Core { state, files, .. } = &mut self.core;
+        state.mirror.flush(Disk {
+            files: &files.pages,
+            at: state.position,
+        })?;
+        files.pages.sync(state.mirror.files())?;
+        files.spill.sync(state.transactions.spill_files())?;
+        Ok(state
+            .mirror
+            .files()
+            .chain(state.transactions.spill_files())
+            .collect())
+    }
+
+    /// Keeps the files with these keys, and removes the others that are not in use.
+    pub fn pin(&mut self, keys: FxHashSet<Lsn>) -> disk::Result<()> {
+        let Core {
+            state,
+            files,
+            pinned,
+            ..
+        } = &mut self.core;
+        *pinned = keys;
+        files.spill.keep_only(
+            pinned
+                .iter()
+                .copied()
+                .chain(state.transactions.spill_files()),
+        )?;
+        files
+            .pages
+            .keep_only(pinned.iter().copied().chain(state.mirror.files()))
+    }
+
+    pub fn mirrors_pages(&self) -> bool {
+        self.core.state.mirror.is_on()
+    }
+
+    /// Lets the mirror forget pages, given that every server that may write WAL has passed
+    /// `position` and has a checkpoint or restartpoint from `redo` on.
+    pub fn trim_mirror(&mut self, position: Lsn, redo: Lsn) {
+        self.core.state.mirror.trim(position, redo);
     }
 
     /// Decodes without emitting until no transaction is [`State::awaited`], and tells whether that
@@ -189,7 +250,13 @@ impl Core {
             lsn: record.lsn,
             cause,
         };
-        self.state.catalog.take_images(&body).map_err(misfit)?;
+        if body.has_images() {
+            self.state.catalog.take_images(&body).map_err(misfit)?;
+            if self.state.mirror.is_on() {
+                let writer = record.xid.is_normal().then_some(self.writer.top);
+                self.mirror_images(&body, record.lsn, writer.unwrap_or_default())?;
+            }
+        }
         let stamp = Stamp {
             lsn: record.lsn,
             xid: record.xid,
@@ -199,7 +266,12 @@ impl Core {
             Action::Heap(rows) if self.state.catalog.follows(rows.file) => {
                 self.edit_catalog(&rows, &body, stamp).map_err(misfit)?;
             }
-            Action::Heap(rows) => self.change_rows(&rows, stamp),
+            Action::Heap(rows) => self.change_rows(&rows, &body, stamp)?,
+            Action::ShortenFile(file, 0)
+                if record.xid.is_normal() && !self.state.catalog.follows(file) =>
+            {
+                self.follow_emptying(file, stamp)
+            }
             Action::End(ending) => return self.end(&ending, record, body.origin, log),
             Action::Truncate {
                 database,
@@ -222,11 +294,101 @@ impl Core {
                 return self.emit_message(&message, record, body.origin, log);
             }
             Action::Other => return Ok(()),
-            action => return self.follow_server(&action, record, log),
+            action => return self.follow_server(&action, record),
         }
         Ok(self
             .state
             .transactions
-            .bound_memory(self.writer.top, &self.spill)?)
+            .bound_memory(self.writer.top, &self.files.spill)?)
+    }
+
+    /// Follows a record that adds no event.
+    fn follow_server(&mut self, action: &Action, record: &Record) -> Result<(), DecodeError> {
+        let lsn = record.lsn;
+        self.state.catalog.apply(action, record.xid);
+        let unprepared = |_, may_be_prepared: bool| !may_be_prepared;
+        match *action {
+            Action::Assign {
+                top,
+                ref subtransactions,
+            } if !self.state.catalog.is_logical() => self.adopt(top, subtransactions, lsn)?,
+            Action::Checkpoint(checkpoint) => {
+                self.state.mirror.note_checkpoint(lsn, checkpoint.redo);
+                if checkpoint.shutdown {
+                    self.bury(lsn, unprepared)?;
+                }
+            }
+            Action::EndOfRecovery => self.bury(lsn, unprepared)?,
+            Action::OldestRunning(oldest) => self.bury(lsn, |xid, _| xid.precedes(oldest))?,
+            // The server has just started, and has changed no page since its checkpoint.
+            Action::WalLevel { .. } => _ = self.set_mirror_scope(),
+            Action::CopyDatabase { from, to } => self.state.mirror.copy_directory(
+                from,
+                to,
+                Disk {
+                    files: &self.files.pages,
+                    at: lsn,
+                },
+            )?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn set_mirror_scope(&mut self) -> Option<Lsn> {
+        self.state
+            .mirror
+            .set_scope(match self.state.catalog.is_logical() {
+                true => self.plans.old_rows().clone(),
+                false => OldRows::All,
+            })
+    }
+
+    /// Gives the mirror alone the WAL from `redo` to the state's position. The catalog is ahead of
+    /// that WAL, so it cannot say which files matter, and all are followed.
+    fn fill_mirror<E: From<DecodeError>>(
+        &mut self,
+        redo: Lsn,
+        mut read: impl FnMut(&mut [u8]) -> Result<usize, E>,
+    ) -> Result<(), E> {
+        let State {
+            cluster,
+            position,
+            mirror,
+            ..
+        } = &mut self.state;
+        // New files must not take the names of any that an earlier checkpoint has.
+        let mut disk = Disk {
+            files: &self.files.pages,
+            at: *position,
+        };
+        let mut follow = |reader: &mut Reader, mut input: &[u8]| {
+            disk.at += 1;
+            while let Some(record) = reader
+                .next(&mut input)?
+                .filter(|record| record.lsn < *position)
+            {
+                let body = record.body(cluster.major)?;
+                body.images()
+                    .filter(|_| record.is_relevant())
+                    .try_for_each(|block| mirror.take_image(&block, disk))?;
+                if let Action::Heap(rows) = Action::parse(&record, &body, cluster.major)? {
+                    mirror.redo(&rows, &body, disk)?;
+                }
+            }
+            Ok::<_, DecodeError>(())
+        };
+        let (mut reader, mut buffer) = (Reader::at_record(*cluster, redo), vec![0; 256 << 10]);
+        while reader.end() < *position {
+            let wanted = position.since(reader.position()).min(buffer.len() as u64) as usize;
+            match read(&mut buffer[..wanted])? {
+                0 => Err(DecodeError::Wal(InvalidWal::new(
+                    reader.position(),
+                    "the WAL ends there",
+                )))?,
+                length => follow(&mut reader, &buffer[..length])?,
+            }
+        }
+        Ok(())
     }
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::mirror::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
+use crate::change::{ReplicaIdentity, Table};
 use crate::datum::Encoding;
 use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
@@ -24,7 +26,22 @@ pub enum Plan {
     Unknown,
 }
 
+impl Plan {
+    /// Whether the file's pages belong in a mirror of this scope. A TOAST table does not say whose
+    /// it is, and a file of a database that is being created is not known yet.
+    #[inline]
+    pub fn is_mirrored(&self, scope: &OldRows) -> bool {
+        match self {
+            Self::Table(plan) => plan.whole_rows || matches!(scope, OldRows::All),
+            Self::Toast | Self::Rewrite(_) | Self::Unknown => true,
+            Self::Ignore => false,
+        }
+    }
+}
+
 pub struct TablePlan {
+    /// Its old rows are given whole, and `relation` says `REPLICA IDENTITY FULL`.
+    whole_rows: bool,
     pub relation: Relation,
     pub encoding: Encoding,
     pub definition: Arc<Definition>,
@@ -34,6 +51,7 @@ pub struct TablePlan {
 pub type Validity = (u64, u64);
 
 pub struct Plans {
+    old_rows: OldRows,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
     /// unchanged definition keeps its id.
@@ -42,18 +60,21 @@ pub struct Plans {
     databases_generation: u64,
 }
 
-impl Default for Plans {
-    fn default() -> Self {
+impl Plans {
+    pub fn new(old_rows: OldRows) -> Self {
         Self {
+            old_rows,
             files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             databases: FxHashMap::default(),
             databases_generation: 0,
         }
     }
-}
 
-impl Plans {
+    pub fn old_rows(&self) -> &OldRows {
+        &self.old_rows
+    }
+
     #[inline]
     pub fn of_file(
         &mut self,
@@ -62,10 +83,17 @@ impl Plans {
         validity: Validity,
         counter: &mut u64,
     ) -> &Plan {
-        let Self { files, tables, .. } = self;
+        let Self {
+            files,
+            tables,
+            old_rows,
+            ..
+        } = self;
         let mut make = || match view.contents(file) {
-            Some(Contents::Table(oid)) => table_plan(tables, file.database, oid, view, counter)
-                .map_or(Plan::Unknown, Plan::Table),
+            Some(Contents::Table(oid)) => {
+                table_plan(tables, old_rows, file.database, oid, view, counter)
+                    .map_or(Plan::Unknown, Plan::Table)
+            }
             Some(Contents::Toast) => Plan::Toast,
             Some(Contents::Rewrite(table)) => Plan::Rewrite(table),
             Some(Contents::Internal) => Plan::Ignore,
@@ -85,7 +113,14 @@ impl Plans {
         view: View,
         counter: &mut u64,
     ) -> Option<Arc<TablePlan>> {
-        table_plan(&mut self.tables, database, oid, view, counter)
+        table_plan(
+            &mut self.tables,
+            &self.old_rows,
+            database,
+            oid,
+            view,
+            counter,
+        )
     }
 
     #[inline]
@@ -113,24 +148,42 @@ impl Plans {
 #[cold]
 fn table_plan(
     known: &mut LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    old_rows: &OldRows,
     database: Oid,
     oid: Oid,
     view: View,
     counter: &mut u64,
 ) -> Option<Arc<TablePlan>> {
-    let relation = view.relation(oid)?;
+    let mut relation = view.relation(oid)?;
+    let whole_rows = old_rows.covers(&relation.table);
+    present(&mut relation.table, old_rows);
     let definition = match known.get(&(database, oid)) {
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
         _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
     };
     let encoding = view.database()?.encoding;
     let plan = Arc::new(TablePlan {
+        whole_rows,
         relation,
         encoding,
         definition,
     });
     known.put((database, oid), plan.clone());
     Some(plan)
+}
+
+/// Makes the tables whose old rows are whole say so, as every format then follows.
+fn present(table: &mut Table, old_rows: &OldRows) {
+    if old_rows.covers(table) {
+        table.replica_identity = ReplicaIdentity::Full;
+        table
+            .columns
+            .iter_mut()
+            .for_each(|column| column.in_identity_index = false);
+    }
+    if let Some(parent) = &mut table.parent {
+        present(Arc::make_mut(parent), old_rows);
+    }
 }
 
 pub fn next_id(counter: &mut u64) -> DefinitionId {

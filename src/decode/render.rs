@@ -12,13 +12,48 @@ use crate::wal::{LoggedTuple, Oid};
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Chunks(FxHashMap<Oid, ByteBuf>);
+pub struct Chunks {
+    values: FxHashMap<Oid, ByteBuf>,
+    /// A chunk could not be read, and so it is not known of which value.
+    lost: bool,
+}
 
 impl Chunks {
-    /// Takes a row of a TOAST table. A chunk that is lost or malformed leaves its value short,
-    /// which is noticed when the value is used.
-    pub fn add(&mut self, logged: LoggedTuple) -> Option<()> {
-        let mut fields = HeapTuple::from_parts(logged.header, logged.body)
+    /// Takes a row of a TOAST table, or `None` for one that is not known.
+    pub fn add(&mut self, chunk: Option<LoggedTuple>) {
+        self.lost |= chunk.and_then(|chunk| self.append(chunk)).is_none();
+    }
+
+    #[inline]
+    pub fn has_lost_one(&self) -> bool {
+        self.lost
+    }
+
+    /// Whether a value that `tuple` has out of line is not whole yet, and may become so.
+    pub fn awaits_more_of(&self, tuple: LoggedTuple, plan: &TablePlan) -> bool {
+        let is_short = |stored| match stored {
+            Some(Stored::External(pointer)) => self
+                .values
+                .get(&pointer.value)
+                .is_none_or(|it| it.len() < pointer.stored_size()),
+            _ => false,
+        };
+        !self.lost && live_values(tuple, plan).any(is_short)
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        if self.lost || !self.values.is_empty() {
+            *self = Self::default();
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.values.values().map(|value| value.len()).sum()
+    }
+
+    fn append(&mut self, chunk: LoggedTuple) -> Option<()> {
+        let mut fields = HeapTuple::from_parts(chunk.header, chunk.body)
             .ok()?
             .fields();
         let mut plain = |length| match fields.read(Layout::new(length, b'i')) {
@@ -26,24 +61,48 @@ impl Chunks {
             _ => None,
         };
         let value = Oid(u32::from_le_bytes(plain(4)?.try_into().ok()?));
-        let joined = self.0.entry(value).or_default();
+        let joined = self.values.entry(value).or_default();
         if plain(4)? == [0; 4] {
             joined.clear();
         }
         joined.extend_from_slice(plain(-1)?);
         Some(())
     }
+}
 
-    #[inline]
-    pub fn clear(&mut self) {
-        if !self.0.is_empty() {
-            self.0 = FxHashMap::default();
-        }
-    }
+/// The columns to render. The others read as NULL.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Columns {
+    All,
+    Identity,
+}
 
-    pub fn size(&self) -> usize {
-        self.0.values().map(|value| value.len()).sum()
-    }
+/// Whether an update changes the replica identity, or has some of it out of line.
+pub fn keys_differ(old: LoggedTuple, new: LoggedTuple, plan: &TablePlan) -> bool {
+    let pairs = live_values(old, plan).zip(live_values(new, plan));
+    let mut keys = pairs
+        .zip(&plan.relation.table.columns)
+        .filter(|(_, column)| column.in_identity_index);
+    keys.any(|((old, new), _)| old != new || matches!(old, Some(Stored::External(_))))
+}
+
+/// The stored value of each column. It ends early at a malformed one, which [`render`] reports.
+fn live_values<'a>(
+    tuple: LoggedTuple<'a>,
+    plan: &'a TablePlan,
+) -> impl Iterator<Item = Option<Stored<'a>>> {
+    let mut fields = HeapTuple::from_parts(tuple.header, tuple.body)
+        .map(HeapTuple::fields)
+        .ok();
+    let read = move |attribute: &'a Attribute| match attribute {
+        Attribute::Dropped(layout) => fields.as_mut()?.read(*layout).ok().map(|_| None),
+        Attribute::Live {
+            layout, missing, ..
+        } => next_value(fields.as_mut()?, *layout, missing.as_deref())
+            .ok()
+            .map(Some),
+    };
+    plan.relation.attributes.iter().map_while(read).flatten()
 }
 
 /// Why a row could not be rendered, and the index of the column at fault, if one is.
@@ -57,6 +116,7 @@ pub struct Unreadable {
 pub fn render(
     logged: LoggedTuple,
     plan: &TablePlan,
+    columns: Columns,
     chunks: &Chunks,
     context: &Context,
     out: &mut Vec<u8>,
@@ -81,8 +141,18 @@ pub fn render(
                 ty,
                 missing,
             } => {
+                let is_wanted = columns == Columns::All
+                    || plan.relation.table.columns[column].in_identity_index;
                 next_value(&mut fields, *layout, missing.as_deref())
-                    .and_then(|stored| write(stored, ty.as_ref(), chunks, context, &mut row))
+                    .and_then(|stored| {
+                        write(
+                            stored.filter(|_| is_wanted),
+                            ty.as_ref(),
+                            chunks,
+                            context,
+                            &mut row,
+                        )
+                    })
                     .map_err(|cause| Unreadable {
                         column: Some(column),
                         cause,
@@ -118,7 +188,7 @@ fn write(
     let bytes = match stored {
         Some(Stored::Plain(bytes)) => bytes,
         Some(Stored::External(pointer)) => {
-            let Some(joined) = chunks.0.get(&pointer.value) else {
+            let Some(joined) = chunks.values.get(&pointer.value) else {
                 row.push(Value::Unchanged);
                 return Ok(());
             };

@@ -1,71 +1,98 @@
-//! Records that add events to an open transaction.
+//! Records that write to tables.
 
-use super::plans::{Plan, TablePlan, next_id};
-use super::render::{Chunks, Unreadable, render};
+use super::events::{Deletion, EventWriter, OldRow};
+use super::mirror::{Disk, Known, OldRows};
+use super::plans::{Plan, TablePlan};
 use super::transactions::Open;
 use super::{Core, State};
-use crate::catalog::{CatalogError, View};
-use crate::datum::{Context, Malformed};
-use crate::store::entry::{self, Draft, Old, RowChange, Stamp};
-use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Message, Oid, OldTuple};
+use crate::catalog::{Catalog, View};
+use crate::change::ReplicaIdentity;
+use crate::store::disk;
+use crate::store::entry::{self, Stamp};
+use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, OldTuple, Xid};
 
 impl Core {
     /// Follows a record that writes to a file which is not one of the catalogs that are kept.
     #[inline]
-    pub(super) fn change_rows(&mut self, record: &HeapRecord, stamp: Stamp) {
+    pub(super) fn change_rows(
+        &mut self,
+        record: &HeapRecord,
+        body: &Body,
+        stamp: Stamp,
+    ) -> disk::Result<()> {
         let State {
             catalog,
             transactions,
+            truncations,
+            mirror,
             counter,
-            logical: true,
             ..
-        } = &mut self.state
-        else {
-            return;
+        } = &mut self.state;
+        let (top, logical) = (self.writer.top, catalog.is_logical());
+        let open = transactions
+            .get(top)
+            .filter(|_| !matches!(record.op, HeapOp::InPlace { .. }));
+        let Some(open) = open else {
+            return Ok(());
         };
-        let top = self.writer.top;
-        let Some(open) = transactions.get(top) else {
-            return;
-        };
+        open.note_write(record.file.database);
         match record.op {
-            HeapOp::InPlace { .. } => return,
-            _ => open.wrote = true,
-        }
-        match record.op {
-            HeapOp::Confirm => return open.events.append(&mut open.speculative),
+            HeapOp::Confirm => return Ok(open.events.append(&mut open.speculative)),
             HeapOp::Delete {
                 speculative: true, ..
-            } => return open.speculative.clear(),
-            HeapOp::Delete { .. } => {}
-            _ if !record.logical => return,
+            } => return Ok(open.speculative.clear()),
             _ => {}
         }
         let view = catalog.view(record.file.database, top);
         let validity = (catalog.generation(), open.catalog_mark);
-        match self.plans.of_file(record.file, view, validity, counter) {
+        let plan = self.plans.of_file(record.file, view, validity, counter);
+        let mut known = Known::default();
+        if mirror.is_on() {
+            match plan.is_mirrored(mirror.scope()) {
+                true => {
+                    known = mirror.redo(
+                        record,
+                        body,
+                        Disk {
+                            files: &self.files.pages,
+                            at: stamp.lsn,
+                        },
+                    )?
+                }
+                false => body
+                    .first_block()
+                    .into_iter()
+                    .for_each(|block| mirror.skip(block)),
+            }
+        }
+        let is_delete = matches!(record.op, HeapOp::Delete { .. });
+        if logical && !record.logical && !is_delete {
+            return Ok(());
+        }
+        match plan {
             Plan::Table(plan) => {
+                truncations.note_row(plan.relation.table.oid);
                 open.alterations.report(catalog, top, &mut open.events);
-                add_rows(open, record, plan, view, stamp);
+                add_rows(open, record, known, plan, view, stamp, logical);
+            }
+            Plan::Toast if is_delete => {
+                if logical && *self.plans.old_rows() == OldRows::Identity {
+                    return Ok(());
+                }
+                open.chunks.add(known.old);
+                return Ok(self.finish_deletion());
             }
             Plan::Toast => {
-                if let (HeapOp::Insert { .. }, Some(chunk)) = (record.op, record.new_tuple()) {
-                    open.chunks.add(chunk);
-                }
-                return;
+                known
+                    .new_tuples(record)
+                    .for_each(|chunk| open.chunks.add(chunk));
+                return Ok(());
             }
-            Plan::Rewrite(table) => {
-                open.alterations.follow(
-                    catalog,
-                    top,
-                    record.file.database,
-                    stamp,
-                    &mut open.events,
-                );
-                open.alterations.note_recomputed(view, *table, stamp.lsn);
+            &Plan::Rewrite(table) => {
+                note_rewrite(open, catalog, top, record.file.database, table, stamp)
             }
             Plan::Ignore => {}
-            // Only a catalog that `pg_class` does not locate deletes with no trace of a table.
-            Plan::Unknown if matches!(record.op, HeapOp::Delete { old: None, .. }) => {}
+            Plan::Unknown if is_unlocated_catalog(record, known, logical) => {}
             Plan::Unknown => {
                 let cause = format!("the catalog knows no table in file {}", record.file);
                 entry::write_fault(&mut open.events, stamp, None, &cause);
@@ -74,65 +101,40 @@ impl Core {
         if !matches!(record.op, HeapOp::MultiInsert { last: false, .. }) {
             open.chunks.clear();
         }
+        Ok(())
     }
 
-    /// Follows a record that writes to one of the catalogs that are kept.
-    pub(super) fn edit_catalog(
-        &mut self,
-        record: &HeapRecord,
-        body: &Body,
-        stamp: Stamp,
-    ) -> Result<(), CatalogError> {
+    /// Gives the mirror the page images in any record.
+    pub(super) fn mirror_images(&mut self, body: &Body, lsn: Lsn, writer: Xid) -> disk::Result<()> {
         let State {
             catalog,
             transactions,
+            mirror,
             counter,
             ..
         } = &mut self.state;
-        let (writer, database) = (self.writer, record.file.database);
-        let edits = catalog.redo(record, body, stamp.xid)?;
-        let in_place = matches!(record.op, HeapOp::InPlace { .. });
-        let Some(open) = transactions.get(writer.top).filter(|_| !in_place) else {
-            return edits
-                .into_iter()
-                .try_for_each(|edit| catalog.edit(edit, writer));
-        };
-        (open.wrote, open.catalog_mark) = (true, next_id(counter).0);
-        let Open {
-            alterations,
-            events,
-            ..
-        } = open;
-        for edit in edits {
-            let touch = catalog.view(database, writer.top).touch(&edit);
-            // A rename is reported by itself, so that each event names a table as it was then.
-            let renames = touch.as_ref().is_some_and(|touch| touch.renames);
-            if renames {
-                alterations.report(catalog, writer.top, events);
-            }
-            // The shared catalogs hold nothing of a table's outline.
-            if database != Oid::INVALID {
-                alterations.follow(catalog, writer.top, database, stamp, events);
-            }
-            touch.inspect(|touch| {
-                alterations.note(catalog.view(database, writer.top), touch, stamp.lsn)
-            });
-            catalog.edit(edit, writer)?;
-            if renames {
-                alterations.report(catalog, writer.top, events);
+        let mark = transactions.get(writer).map_or(0, |open| open.catalog_mark);
+        for block in body.images().filter(|block| !catalog.follows(block.file)) {
+            let view = catalog.view(block.file.database, writer);
+            let plan = self
+                .plans
+                .of_file(block.file, view, (catalog.generation(), mark), counter);
+            match plan.is_mirrored(mirror.scope()) {
+                true => mirror.take_image(
+                    &block,
+                    Disk {
+                        files: &self.files.pages,
+                        at: lsn,
+                    },
+                )?,
+                false => mirror.skip(&block),
             }
         }
         Ok(())
     }
 
-    pub(super) fn truncate(
-        &mut self,
-        database: Oid,
-        tables: &[Oid],
-        cascade: bool,
-        restart_identity: bool,
-        stamp: Stamp,
-    ) {
+    /// Writes the delete that waits for its row's out-of-line values, if they have all come.
+    fn finish_deletion(&mut self) {
         let State {
             catalog,
             transactions,
@@ -143,152 +145,129 @@ impl Core {
         let Some(open) = transactions.get(top) else {
             return;
         };
-        open.wrote = true;
-        open.alterations.report(catalog, top, &mut open.events);
-        let mut ids = Vec::new();
-        for &oid in tables {
-            match self
-                .plans
-                .of_table(database, oid, catalog.view(database, top), counter)
-            {
-                Some(plan) => ids.push(open.refer_to(&plan.definition)),
-                None => {
-                    let cause =
-                        format!("the catalog knows no table with OID {oid}, which was truncated");
-                    return entry::write_fault(&mut open.events, stamp, None, &cause);
-                }
-            }
+        let Some(deletion) = &open.deletion else {
+            return;
+        };
+        let view = catalog.view(deletion.file.database, top);
+        let validity = (catalog.generation(), open.catalog_mark);
+        if let Plan::Table(plan) = self.plans.of_file(deletion.file, view, validity, counter)
+            && EventWriter::new(plan, &open.chunks, &view, deletion.stamp)
+                .try_delete(deletion, &mut open.events)
+        {
+            open.deletion = None;
+            open.chunks.clear();
         }
-        entry::write_truncate(&mut open.events, stamp, &ids, cascade, restart_identity);
     }
+}
 
-    pub(super) fn add_message(&mut self, message: &Message, stamp: Stamp) {
-        let State {
-            catalog,
-            transactions,
-            ..
-        } = &mut self.state;
-        if let Some(open) = transactions.get(self.writer.top) {
-            open.wrote = true;
-            open.alterations
-                .report(catalog, self.writer.top, &mut open.events);
-            entry::write_message(&mut open.events, stamp, message.prefix, message.content);
-        }
+fn note_rewrite(
+    open: &mut Open,
+    catalog: &Catalog,
+    top: Xid,
+    database: Oid,
+    table: Oid,
+    stamp: Stamp,
+) {
+    open.alterations
+        .follow(catalog, top, database, stamp, &mut open.events);
+    open.alterations
+        .note_recomputed(catalog.view(database, top), table, stamp.lsn);
+}
+
+/// Whether a record on a file that `pg_class` does not name is for one of the catalogs that only a
+/// relation map does. Of those that are not kept, all in a database are TOAST tables.
+fn is_unlocated_catalog(record: &HeapRecord, known: Known, logical: bool) -> bool {
+    const CHUNK_COLUMNS: usize = 3;
+    let is_chunk =
+        |tuple: Option<LoggedTuple>| tuple.is_some_and(|it| it.columns() == CHUNK_COLUMNS);
+    match record.op {
+        HeapOp::Delete { old, .. } => old.is_none(),
+        _ if logical => false,
+        _ => record.file.database == Oid::INVALID || known.new_tuples(record).all(is_chunk),
     }
 }
 
 #[inline]
-fn add_rows(open: &mut Open, record: &HeapRecord, plan: &TablePlan, view: View, stamp: Stamp) {
+fn add_rows(
+    open: &mut Open,
+    record: &HeapRecord,
+    known: Known,
+    plan: &TablePlan,
+    view: View,
+    stamp: Stamp,
+    logical: bool,
+) {
     open.refer_to(&plan.definition);
-    let context = Context {
-        major: view.major(),
-        encoding: plan.encoding,
-        names: &view,
-    };
-    let writer = EventWriter {
-        plan,
-        chunks: &open.chunks,
-        context,
-        stamp,
-    };
-    let kind = |old: Option<OldTuple>| match old {
-        Some(OldTuple { key_only: true, .. }) => Old::Key,
-        Some(_) => Old::Whole,
-        None => Old::Absent,
-    };
-    let events = &mut open.events;
+    let writer = EventWriter::new(plan, &open.chunks, &view, stamp);
+    let mut new = known.new_tuples(record);
+    let old_row =
+        |logged: Option<OldTuple>| OldSource::choose(logged.map(|it| it.key_only), plan, logical);
     match record.op {
         HeapOp::Insert {
-            speculative: false, ..
-        } => writer.write(RowChange::Insert, None, record.new_tuple(), events),
-        HeapOp::Insert { .. } => {
+            speculative: true, ..
+        } => {
             open.speculative.clear();
-            writer.write(
-                RowChange::Insert,
-                None,
-                record.new_tuple(),
-                &mut open.speculative,
-            );
+            writer.insert(new.next().flatten(), &mut open.speculative);
         }
-        HeapOp::MultiInsert { count, .. } => {
-            let mut tuples = record.new_tuples();
-            (0..count).for_each(|_| writer.write(RowChange::Insert, None, tuples.next(), events));
+        HeapOp::Insert { .. } | HeapOp::MultiInsert { .. } => {
+            new.for_each(|tuple| writer.insert(tuple, &mut open.events))
         }
-        HeapOp::Update { old, .. } => writer.write(
-            RowChange::Update(kind(old)),
-            old,
-            record.new_tuple(),
-            events,
-        ),
-        HeapOp::Delete { old, .. } => writer.write(RowChange::Delete(kind(old)), old, None, events),
+        HeapOp::Update { old, .. } => {
+            let old = match old_row(old) {
+                OldSource::Record => old.map_or(OldRow::Absent, OldRow::Logged),
+                OldSource::Mirror { key_only } => OldRow::Mirrored {
+                    tuple: known.old,
+                    key_only,
+                },
+            };
+            writer.update(old, new.next().flatten(), &mut open.events);
+        }
+        HeapOp::Delete { old, .. } => match old_row(old) {
+            OldSource::Record => {
+                writer.delete(old.map_or(OldRow::Absent, OldRow::Logged), &mut open.events)
+            }
+            // The chunks of its out-of-line values are deleted after the row.
+            OldSource::Mirror { key_only } => {
+                match known.old.filter(|tuple| tuple.has_external()) {
+                    Some(tuple) => {
+                        let deletion = Deletion::new(record.file, stamp, tuple, key_only);
+                        open.deletion =
+                            (!writer.try_delete(&deletion, &mut open.events)).then_some(deletion);
+                    }
+                    None => writer.delete(
+                        OldRow::Mirrored {
+                            tuple: known.old,
+                            key_only,
+                        },
+                        &mut open.events,
+                    ),
+                }
+            }
+        },
         HeapOp::Confirm | HeapOp::InPlace { .. } => {}
     }
 }
 
-struct EventWriter<'a> {
-    plan: &'a TablePlan,
-    chunks: &'a Chunks,
-    context: Context<'a>,
-    stamp: Stamp,
+/// Where the old row of an update or a delete comes from.
+enum OldSource {
+    Record,
+    Mirror { key_only: bool },
 }
 
-impl EventWriter<'_> {
-    /// Appends the event, or a fault in its place.
+impl OldSource {
+    /// `logged` tells whether the record has an old row, and then whether that is only its key.
     #[inline]
-    fn write(
-        &self,
-        change: RowChange,
-        old: Option<OldTuple>,
-        new: Option<LoggedTuple>,
-        out: &mut Vec<u8>,
-    ) {
-        let mut draft = Draft::row(out, self.stamp, self.plan.definition.id, change);
-        match self.write_rows(change, old, new, &mut draft) {
-            Ok(()) => draft.finish(),
-            Err(unreadable) => {
-                draft.abandon();
-                self.write_fault(&unreadable, out);
+    fn choose(logged: Option<bool>, plan: &TablePlan, logical: bool) -> Self {
+        let table = &plan.relation.table;
+        match logged {
+            Some(false) => Self::Record,
+            _ if table.replica_identity == ReplicaIdentity::Full => {
+                Self::Mirror { key_only: false }
             }
+            _ if !logical && table.columns.iter().any(|it| it.in_identity_index) => {
+                Self::Mirror { key_only: true }
+            }
+            _ => Self::Record,
         }
-    }
-
-    #[inline]
-    fn write_rows(
-        &self,
-        change: RowChange,
-        old: Option<OldTuple>,
-        new: Option<LoggedTuple>,
-        draft: &mut Draft,
-    ) -> Result<(), Unreadable> {
-        let whole = |problem| Unreadable {
-            column: None,
-            cause: Malformed(problem),
-        };
-        if let Some(old) = old {
-            render(
-                old.tuple,
-                self.plan,
-                self.chunks,
-                &self.context,
-                draft.buffer(),
-            )?;
-        }
-        if !matches!(change, RowChange::Delete(_)) {
-            let new = new.ok_or_else(|| whole("the record lacks its row"))?;
-            render(new, self.plan, self.chunks, &self.context, draft.buffer())?;
-        }
-        match draft.is_too_large() {
-            true => Err(whole("the row's text exceeds 2 GiB")),
-            false => Ok(()),
-        }
-    }
-
-    #[cold]
-    fn write_fault(&self, Unreadable { column, cause }: &Unreadable, out: &mut Vec<u8>) {
-        let cause = match column.and_then(|index| self.plan.relation.table.columns.get(index)) {
-            Some(column) => format!("in column {}, {cause}", column.name),
-            None => cause.to_string(),
-        };
-        entry::write_fault(out, self.stamp, Some(self.plan.definition.id), &cause);
     }
 }

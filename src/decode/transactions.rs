@@ -6,18 +6,21 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::alterations::Alterations;
+use super::events::Deletion;
+use super::merge;
 use super::render::Chunks;
 use super::subtransactions::Subtransactions;
 use crate::catalog::Writer;
 use crate::change::Prepared;
 use crate::store::entry::{Definition, DefinitionId};
 use crate::store::{Spill, Spilled, disk};
-use crate::wal::{Lsn, Xid};
+use crate::wal::{Lsn, Oid, Xid};
 
 /// A transaction spills when it has buffered this much.
 const ONE_LIMIT: usize = 2 << 20;
 /// The largest ones spill when all buffers together take this much.
 const TOTAL_LIMIT: usize = 32 << 20;
+const ADOPTED_LIMIT: usize = 32 << 10;
 /// So many ended transactions lend their buffers, if those are small, to new ones.
 const SPARES: usize = 64;
 const SPARE_LIMIT: usize = 16 << 10;
@@ -26,6 +29,10 @@ const SPARE_LIMIT: usize = 16 << 10;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Open {
     pub first_lsn: Lsn,
+    /// The name of its spill file.
+    key: Lsn,
+    /// The database that it wrote in, which a commit record may not say.
+    pub database: Oid,
     /// It wrote a row somewhere, so native decoding reports it even if it has no events.
     pub wrote: bool,
     pub spilled: Option<Spilled>,
@@ -36,6 +43,9 @@ pub struct Open {
     pub definitions: FxHashMap<DefinitionId, Arc<Definition>>,
     /// The values that were moved out of line for the row that comes next.
     pub chunks: Chunks,
+    pub deletion: Option<Deletion>,
+    /// The events that subtransactions wrote before they were known to be this one's.
+    pub adopted: Option<Box<Open>>,
     /// The entry of an `ON CONFLICT` insert that is not confirmed yet.
     #[serde(with = "serde_bytes")]
     pub speculative: Vec<u8>,
@@ -58,13 +68,30 @@ impl Open {
         definition.id
     }
 
+    #[inline]
+    pub fn note_write(&mut self, database: Oid) {
+        self.wrote = true;
+        self.database = database.valid().unwrap_or(self.database);
+    }
+
+    /// Its own buffer, and that of the events that it has adopted.
+    pub fn buffers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.adopted.as_deref())
+    }
+
+    pub fn spill_files(&self) -> impl Iterator<Item = Lsn> {
+        self.buffers().filter_map(|open| Some(open.spilled?.key))
+    }
+
     pub fn has_subtransactions(&self) -> bool {
         !self.runs.is_empty()
     }
 
     fn spill(&mut self, spill: &Spill) -> disk::Result<()> {
         if !self.events.is_empty() {
-            self.spilled = Some(spill.append(self.first_lsn, self.spilled, &self.events)?);
+            let mut writer = spill.writer(self.key, self.spilled)?;
+            writer.append(&self.events)?;
+            self.spilled = Some(writer.spilled());
             self.events.clear();
         }
         Ok(())
@@ -92,7 +119,7 @@ impl Transactions {
             .unwrap_or(xid);
         let open = self.open.entry(top).or_insert_with(|| {
             let mut open = self.spares.pop().unwrap_or_default();
-            open.first_lsn = lsn;
+            (open.first_lsn, open.key) = (lsn, lsn);
             open
         });
         open.runs.extend(run);
@@ -109,15 +136,64 @@ impl Transactions {
         self.subtransactions.top_of(xid).unwrap_or(xid)
     }
 
-    /// Forgets a transaction, and gives the part of it that is on disk.
+    /// Ties subtransactions to `top` at `lsn`, and takes over the events of those that have passed
+    /// for transactions so far. The caller then removes those.
+    pub fn adopt(
+        &mut self,
+        top: Xid,
+        subtransactions: &[Xid],
+        lsn: Lsn,
+        spill: &Spill,
+    ) -> disk::Result<()> {
+        subtransactions
+            .iter()
+            .for_each(|&xid| _ = self.meet(xid, Some(top), lsn));
+        let Some(mut parent) = self.open.remove(&top) else {
+            return Ok(());
+        };
+        let children = || {
+            subtransactions
+                .iter()
+                .filter_map(|xid| self.open.get(xid).map(Box::as_ref))
+        };
+        for child in children() {
+            parent.first_lsn = parent.first_lsn.min(child.first_lsn);
+            parent.definitions.extend(child.definitions.clone());
+            if child.wrote {
+                parent.note_write(child.database);
+            }
+        }
+        // These began after all that were adopted before, whose later events are the parent's own.
+        let copied = merge::in_order(children(), spill, |event| {
+            // No record starts at an odd position, so no transaction's file has this name.
+            let adopted = parent.adopted.get_or_insert_with(|| {
+                Box::new(Open {
+                    key: lsn + 1,
+                    ..Open::default()
+                })
+            });
+            adopted.events.extend_from_slice(event.entry);
+            if adopted.events.len() >= ADOPTED_LIMIT {
+                adopted.spill(spill)?;
+                adopted.events.shrink_to(2 * ADOPTED_LIMIT);
+            }
+            Ok(())
+        });
+        self.open.insert(top, parent);
+        copied
+    }
+
+    /// Forgets a transaction, and gives the names of its spill files.
     #[inline]
-    pub fn remove(&mut self, top: Xid) -> Option<Spilled> {
-        let mut open = self.open.remove(&top)?;
+    pub fn remove(&mut self, top: Xid) -> Vec<Lsn> {
+        let Some(mut open) = self.open.remove(&top) else {
+            return Vec::new();
+        };
         open.runs
             .iter()
             .for_each(|&run| self.subtransactions.remove(run));
         self.memory -= open.memory;
-        let spilled = open.spilled;
+        let spilled = open.spill_files().collect();
         let is_small = open.events.capacity() <= SPARE_LIMIT && open.definitions.capacity() <= 64;
         if is_small && self.spares.len() < SPARES {
             open.events.clear();
@@ -134,6 +210,10 @@ impl Transactions {
 
     pub fn iter(&self) -> impl Iterator<Item = (Xid, &Open)> {
         self.open.iter().map(|(&xid, open)| (xid, &**open))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Xid, &mut Open)> {
+        self.open.iter_mut().map(|(&xid, open)| (xid, &mut **open))
     }
 
     /// Spills what must be, after `top` has added events.
@@ -176,11 +256,8 @@ impl Transactions {
         self.memory = self.open.values().map(|open| open.memory).sum();
     }
 
-    pub fn spilled(&self) -> Vec<Lsn> {
-        self.open
-            .values()
-            .filter_map(|open| Some(open.spilled?.transaction))
-            .collect()
+    pub fn spill_files(&self) -> impl Iterator<Item = Lsn> {
+        self.open.values().flat_map(|open| open.spill_files())
     }
 
     pub fn is_bulky(&self) -> bool {

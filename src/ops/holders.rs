@@ -74,6 +74,11 @@ fn of_running(vitals: &Vitals, look: &Look) -> (u64, Vec<Holder>) {
             "checkpoints of the catalog",
         ),
         (
+            Role::Mirror,
+            dir.pages(),
+            "pages of tables, for old_rows or wal_level = replica",
+        ),
+        (
             Role::Orphans,
             dir.path().join("orphans"),
             "transactions that a failover undid, until you remove them",

@@ -85,6 +85,7 @@ pub enum Role {
     History,
     Transactions,
     Catalog,
+    Mirror,
     Orphans,
     /// A source that does not run.
     Source,

@@ -72,6 +72,8 @@ impl Settings {
             ("role", "none"),
             ("server_encoding", encoding),
             ("session_authorization", &user),
+            // Clients ask this to learn whether they can decode, which here they always can.
+            ("wal_level", "logical"),
         ];
         let primary = profile
             .settings

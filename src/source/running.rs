@@ -75,6 +75,7 @@ impl Source {
             primary: primary.clone(),
             standby: config.standby.clone(),
             max_size: config.max_size,
+            old_rows: config.old_rows.clone(),
             directory,
             needs,
             stop: stop.clone(),

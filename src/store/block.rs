@@ -170,6 +170,11 @@ impl BlockReader {
         self.next
     }
 
+    /// Makes the block at `offset` the next.
+    pub fn seek(&mut self, offset: u64) {
+        self.next = offset;
+    }
+
     /// Reads the next block, unless the first `length` bytes of the file hold no more.
     pub fn advance(&mut self, length: u64) -> disk::Result<bool> {
         (self.current, self.size) = (self.next, 0);
@@ -190,7 +195,7 @@ impl BlockReader {
         }
         let size = size as usize;
         if self.buffer.len() < size {
-            self.buffer = vec![0; size.max(BLOCK_SIZE)];
+            self.buffer = vec![0; size.next_power_of_two().min(BLOCK_SIZE).max(size)];
         }
         read(&self.file, &self.path, &mut self.buffer[..size], start)?;
         if crc32c::crc32c(&self.buffer[..size]) != crc {

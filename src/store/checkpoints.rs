@@ -85,7 +85,7 @@ impl Checkpoints {
             .unwrap_or_default()
     }
 
-    /// The transactions whose spill files some checkpoint names.
+    /// The spill files that some checkpoint names.
     pub fn spilled(&self) -> FxHashSet<Lsn> {
         self.kept
             .iter()

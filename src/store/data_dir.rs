@@ -124,6 +124,10 @@ impl SourceDir {
         self.0.join("spill")
     }
 
+    pub fn pages(&self) -> PathBuf {
+        self.0.join("pages")
+    }
+
     pub fn checkpoints(&self) -> PathBuf {
         self.0.join("checkpoints")
     }

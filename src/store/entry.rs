@@ -22,6 +22,8 @@ pub(super) mod tag {
     pub const MESSAGE: u8 = b'M';
     pub const SCHEMA: u8 = b'S';
     pub const FAULT: u8 = b'F';
+    /// Not in the change log.
+    pub const VALUE: u8 = b'V';
 }
 
 pub(super) const HEADER: usize = 5;
@@ -71,7 +73,7 @@ pub struct Begin {
 }
 
 /// What every event starts with.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Stamp {
     pub lsn: Lsn,
     pub xid: Xid,
@@ -215,11 +217,32 @@ pub(super) fn split(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     bytes.split_at_checked(HEADER + u32::from_le_bytes(size) as usize)
 }
 
-/// Each event in `bytes`, with the transaction or subtransaction that wrote it.
-pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = (Xid, &[u8])> {
+/// An entry that holds any value.
+pub fn of_value(value: &impl Serialize) -> Vec<u8> {
+    let mut entry = Vec::with_capacity(crate::wal::PAGE_SIZE);
+    Draft::start(&mut entry, tag::VALUE).value(value).finish();
+    entry
+}
+
+/// An event, as its entry.
+#[derive(Clone, Copy)]
+pub struct LoggedEvent<'a> {
+    pub stamp: Stamp,
+    pub entry: &'a [u8],
+}
+
+impl LoggedEvent<'_> {
+    /// Sorts events as they were written. A message has the position at which its record ends.
+    pub fn order(&self) -> (Lsn, bool) {
+        (self.stamp.lsn, self.entry[0] != tag::MESSAGE)
+    }
+}
+
+pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEvent<'_>> {
     std::iter::from_fn(move || {
         let entry;
         (entry, bytes) = split(bytes)?;
-        Some((Stamp::parse(&entry[HEADER..])?.0.xid, entry))
+        let (stamp, _) = Stamp::parse(&entry[HEADER..])?;
+        Some(LoggedEvent { stamp, entry })
     })
 }

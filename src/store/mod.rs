@@ -20,7 +20,7 @@ pub use log::{
 };
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
 pub use socket::Socket;
-pub use spill::{Spill, Spilled};
+pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
 pub use spool::{
     Backfill, Follow, Head, History, Progress, ReadError, SnapshotTaker, Spool, SpoolReader,
     SpoolWriter, Switch,

@@ -1,7 +1,8 @@
-//! Files that hold the events of open transactions that are too large for memory.
+//! Files for what the decoder cannot keep in memory: the events of large open transactions, and
+//! the mirror's pages.
 //!
-//! A spill file only grows, so a checkpoint names a prefix of it by its length. It must stay for
-//! as long as a kept checkpoint names it, even after its transaction has ended.
+//! Such a file only grows, so a checkpoint names a prefix of it by its length. It must stay for as
+//! long as a kept checkpoint names it, even when the decoder is done with it.
 
 use std::path::PathBuf;
 
@@ -10,17 +11,24 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::block::{BlockReader, BlockWriter};
-use super::disk;
+use super::{disk, entry};
 use crate::wal::Lsn;
 
-/// The spilled part of one transaction, which is known by the position of its first record.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// What one file holds so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spilled {
-    pub transaction: Lsn,
+    /// A position that names the file, and no other in its directory.
+    pub key: Lsn,
     length: u64,
 }
 
-/// The directory of spill files.
+impl Spilled {
+    pub fn size(self) -> u64 {
+        self.length
+    }
+}
+
+/// A directory of such files.
 #[derive(Clone)]
 pub struct Spill {
     dir: PathBuf,
@@ -34,54 +42,56 @@ impl Spill {
         Ok(Self { dir, stop })
     }
 
-    /// Adds whole entries to what `transaction` has spilled so far.
-    pub fn append(
-        &self,
-        transaction: Lsn,
-        so_far: Option<Spilled>,
-        entries: &[u8],
-    ) -> disk::Result<Spilled> {
-        let path = self.path(transaction);
-        let mut writer = match so_far {
-            Some(spilled) => BlockWriter::reopen(path, spilled.length, &self.stop)?,
-            None => BlockWriter::create(path, &self.stop)?,
+    /// Goes on after `so_far`, or without that starts the file `key`.
+    pub fn writer(&self, key: Lsn, so_far: Option<Spilled>) -> disk::Result<SpillWriter> {
+        let key = so_far.map_or(key, |spilled| spilled.key);
+        let blocks = match so_far {
+            Some(spilled) => BlockWriter::reopen(self.path(key), spilled.length, &self.stop)?,
+            None => BlockWriter::create(self.path(key), &self.stop)?,
         };
-        writer.write(entries)?;
-        let length = writer.length();
-        Ok(Spilled {
-            transaction,
-            length,
+        Ok(SpillWriter { key, blocks })
+    }
+
+    pub fn reader(&self, spilled: Spilled) -> disk::Result<SpillReader> {
+        let blocks = BlockReader::open(self.path(spilled.key))?;
+        Ok(SpillReader {
+            blocks,
+            length: spilled.length,
         })
     }
 
-    /// Gives the entries to `visit`, a block at a time.
-    pub fn read<E: From<disk::Error>>(
+    /// Parses the value of the one entry that was appended at `offset`.
+    pub fn read_at<T>(
         &self,
         spilled: Spilled,
-        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut reader = BlockReader::open(self.path(spilled.transaction))?;
-        while reader.advance(spilled.length)? {
-            visit(reader.entries())?;
-        }
-        Ok(())
+        offset: u64,
+        parse: impl FnOnce(&[u8]) -> Option<T>,
+    ) -> disk::Result<T> {
+        let mut reader = self.reader(spilled)?;
+        reader.blocks.seek(offset);
+        reader.advance()?;
+        let value = reader.entries().get(entry::HEADER..).and_then(parse);
+        value.ok_or_else(|| {
+            reader
+                .blocks
+                .damaged("the block there holds a malformed entry")
+        })
     }
 
-    pub fn sync(&self, transactions: &[Lsn]) -> disk::Result<()> {
-        for &transaction in transactions {
-            let path = self.path(transaction);
+    pub fn sync(&self, keys: impl Iterator<Item = Lsn>) -> disk::Result<()> {
+        for path in keys.map(|key| self.path(key)) {
             disk::sync(&disk::open(&path)?, &path)?;
         }
         disk::sync_dir(&self.dir)
     }
 
-    pub fn remove(&self, transaction: Lsn) -> disk::Result<()> {
-        disk::remove(&self.path(transaction))
+    pub fn remove(&self, key: Lsn) -> disk::Result<()> {
+        disk::remove(&self.path(key))
     }
 
-    /// Removes the files of all other transactions.
-    pub fn keep_only(&self, transactions: &FxHashSet<Lsn>) -> disk::Result<()> {
-        let kept: FxHashSet<_> = transactions.iter().map(|&lsn| self.path(lsn)).collect();
+    /// Removes all other files.
+    pub fn keep_only(&self, keys: impl Iterator<Item = Lsn>) -> disk::Result<()> {
+        let kept: FxHashSet<_> = keys.map(|key| self.path(key)).collect();
         let paths = disk::list(&self.dir)?
             .into_iter()
             .map(|name| self.dir.join(name));
@@ -90,7 +100,43 @@ impl Spill {
             .try_for_each(|path| disk::remove(&path))
     }
 
-    fn path(&self, transaction: Lsn) -> PathBuf {
-        self.dir.join(format!("{:016X}.spill", transaction.0))
+    fn path(&self, key: Lsn) -> PathBuf {
+        self.dir.join(format!("{:016X}.spill", key.0))
+    }
+}
+
+pub struct SpillWriter {
+    key: Lsn,
+    blocks: BlockWriter,
+}
+
+impl SpillWriter {
+    /// Adds whole entries.
+    pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
+        self.blocks.write(entries)
+    }
+
+    pub fn spilled(&self) -> Spilled {
+        Spilled {
+            key: self.key,
+            length: self.blocks.length(),
+        }
+    }
+}
+
+/// Reads a file's entries, a block at a time.
+pub struct SpillReader {
+    blocks: BlockReader,
+    length: u64,
+}
+
+impl SpillReader {
+    /// Reads the next block, and tells whether there was one.
+    pub fn advance(&mut self) -> disk::Result<bool> {
+        self.blocks.advance(self.length)
+    }
+
+    pub fn entries(&self) -> &[u8] {
+        self.blocks.entries()
     }
 }

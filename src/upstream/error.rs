@@ -53,7 +53,7 @@ impl ServerError {
             ),
             (
                 SqlState::TOO_MANY_CONNECTIONS,
-                "raise max_wal_senders or max_connections there",
+                "raise max_wal_senders or max_connections there; at wal_level = minimal, first set that to logical",
             ),
         ];
         match (remedies.iter()).find(|(it, _)| state(&error) == Some(it.code())) {

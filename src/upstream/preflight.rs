@@ -23,11 +23,6 @@ impl Preflight {
         let mut sql = None;
         if session.profile.cluster.major.page_magic().is_some() {
             let server = &session.server;
-            let level = &session.profile.settings["wal_level"];
-            ensure!(
-                level == "logical",
-                "{server} has wal_level = {level}; run ALTER SYSTEM SET wal_level = logical there, and restart it"
-            );
             let client = sql.insert(conninfo.sql(None).await?);
             check(client, conninfo, server, slot).await?;
         }

@@ -22,6 +22,11 @@ pub enum Action<'a> {
         restart_identity: bool,
     },
     Message(Message<'a>),
+    /// Names the top-level transaction of up to 64 subtransactions, for standbys.
+    Assign {
+        top: Xid,
+        subtransactions: Vec<Xid>,
+    },
 
     CreateFile(RelFile),
     /// The file keeps this many pages.
@@ -135,6 +140,7 @@ impl<'a> Action<'a> {
                 xact::COMMIT | xact::COMMIT_PREPARED => complete(Verdict::Commit),
                 xact::ABORT | xact::ABORT_PREPARED => complete(Verdict::Abort),
                 xact::PREPARE => end(xact::prepare(main, major)),
+                xact::ASSIGNMENT => assignment(main).map(|(_, action)| action),
                 _ => Ok(Self::Other),
             },
             manager => rare(manager, info, main, major).map(|(_, action)| action),
@@ -220,6 +226,15 @@ fn truncate(input: &[u8]) -> Parsed<'_, Action<'_>> {
         restart_identity: flags & 0x02 != 0,
     };
     Ok((input, action))
+}
+
+fn assignment(input: &[u8]) -> Parsed<'_, Action<'_>> {
+    (xid, length_count(le_u32, xid))
+        .map(|(top, subtransactions)| Action::Assign {
+            top,
+            subtransactions,
+        })
+        .parse(input)
 }
 
 fn message(input: &[u8]) -> Parsed<'_, Action<'_>> {

@@ -76,12 +76,6 @@ pub struct OldTuple<'a> {
 }
 
 impl<'a> HeapRecord<'a> {
-    /// The new tuple of an insert, or of an update that takes nothing from the old one.
-    #[inline]
-    pub fn new_tuple(&self) -> Option<LoggedTuple<'a>> {
-        logged_tuple(self.data)
-    }
-
     /// The new tuple of an update, less the bytes that it shares with the old one, and how many
     /// those are at its start and at its end.
     pub fn difference(&self) -> Option<(usize, LoggedTuple<'a>, usize)> {
@@ -91,20 +85,58 @@ impl<'a> HeapRecord<'a> {
         let size = |present| nom::combinator::cond(present, le_u16::<_, ()>);
         let (rest, (prefix, suffix)) = (size(prefix), size(suffix)).parse(self.data).ok()?;
         let bytes = |size: Option<u16>| size.map_or(0, usize::from);
-        Some((bytes(prefix), logged_tuple(rest)?, bytes(suffix)))
+        Some((bytes(prefix), LoggedTuple::parse(rest)?, bytes(suffix)))
     }
 
-    /// The tuples of a multi-insert. It ends early if the data does.
+    /// The new tuples that the record holds whole. It ends early if the data does.
     #[inline]
     pub fn new_tuples(&self) -> impl Iterator<Item = LoggedTuple<'a>> + use<'a> {
-        let (data, mut at) = (self.data, 0_usize);
-        std::iter::from_fn(move || {
-            at = at.next_multiple_of(2);
-            let (size, rest) = data.get(at..)?.split_first_chunk()?;
-            let size = usize::from(u16::from_le_bytes(*size));
-            at += 2 + 5 + size;
-            logged_tuple(rest.get(..5 + size)?)
+        let (mut data, op) = (self.data, self.op);
+        std::iter::from_fn(move || match op {
+            HeapOp::Insert { .. }
+            | HeapOp::Update {
+                prefix: false,
+                suffix: false,
+                ..
+            } => LoggedTuple::parse(std::mem::take(&mut data)),
+            HeapOp::MultiInsert { .. } => {
+                let (size, rest) = data.split_first_chunk()?;
+                let size = 5 + usize::from(u16::from_le_bytes(*size));
+                data = rest.get(size.next_multiple_of(2)..).unwrap_or_default();
+                LoggedTuple::parse(rest.get(..size)?)
+            }
+            _ => None,
         })
+    }
+
+    /// Where on the page the new tuples go.
+    #[inline]
+    pub fn new_offsets(&self) -> impl Iterator<Item = u16> + use<'a> {
+        let (consecutive, listed) = match self.op {
+            HeapOp::Insert { offset, .. }
+            | HeapOp::Update {
+                new_offset: offset, ..
+            } => (Some(offset..=offset), &[][..]),
+            HeapOp::MultiInsert { count, .. } if self.initializes => (Some(1..=count), &[][..]),
+            HeapOp::MultiInsert { offsets, .. } => (None, offsets),
+            _ => (None, &[][..]),
+        };
+        consecutive
+            .into_iter()
+            .flatten()
+            .chain(listed.iter().copied().map(u16::from_le_bytes))
+    }
+
+    /// The page and offset of the tuple that an update or a delete supersedes.
+    pub fn old_place(&self, body: &Body) -> Option<(u32, u16)> {
+        match self.op {
+            HeapOp::Update { old_offset, .. } => {
+                let other = body.blocks().find(|block| block.id == 1 && block.main_fork);
+                Some((other.map_or(self.page, |block| block.number), old_offset))
+            }
+            HeapOp::Delete { offset, .. } => Some((self.page, offset)),
+            _ => None,
+        }
     }
 
     /// The values that an in-place update writes.
@@ -113,10 +145,30 @@ impl<'a> HeapRecord<'a> {
     }
 }
 
-#[inline]
-fn logged_tuple(bytes: &[u8]) -> Option<LoggedTuple<'_>> {
-    let (&header, body) = bytes.split_first_chunk()?;
-    Some(LoggedTuple { header, body })
+impl<'a> LoggedTuple<'a> {
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (&header, body) = bytes.split_first_chunk()?;
+        Some(Self { header, body })
+    }
+
+    pub fn columns(self) -> usize {
+        usize::from(u16::from_le_bytes([self.header[0], self.header[1]]) & 0x07FF)
+    }
+
+    /// Whether some value is out of line.
+    #[inline]
+    pub fn has_external(self) -> bool {
+        self.header[2] & 0x04 != 0
+    }
+
+    /// The NULL bitmap with its padding, and the values.
+    #[inline]
+    pub fn split(self) -> Option<(&'a [u8], &'a [u8])> {
+        const FIXED_HEADER: usize = 23;
+        self.body
+            .split_at_checked(usize::from(self.header[4]).checked_sub(FIXED_HEADER)?)
+    }
 }
 
 pub(super) const OPERATION: u8 = 0x70;
@@ -240,6 +292,6 @@ fn old_tuple(input: &[u8], whole: bool, key_only: bool) -> Parsed<'_, Option<Old
     if !whole && !key_only {
         return Ok((input, None));
     }
-    let tuple = logged_tuple(input).ok_or(nom::Err::Error(()))?;
+    let tuple = LoggedTuple::parse(input).ok_or(nom::Err::Error(()))?;
     Ok((&[], Some(OldTuple { tuple, key_only })))
 }

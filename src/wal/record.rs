@@ -128,6 +128,11 @@ impl<'a> Body<'a> {
         .filter(|block| block.main_fork && block.image.is_some())
     }
 
+    #[inline]
+    pub fn has_images(&self) -> bool {
+        self.has_images
+    }
+
     /// The block with the lowest id. All of a heap record's blocks are in this one's file.
     #[inline]
     pub fn first_block(&self) -> Option<&Block<'a>> {

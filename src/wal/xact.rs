@@ -63,6 +63,7 @@ pub(super) const PREPARE: u8 = 0x10;
 pub(super) const ABORT: u8 = 0x20;
 pub(super) const COMMIT_PREPARED: u8 = 0x30;
 pub(super) const ABORT_PREPARED: u8 = 0x40;
+pub(super) const ASSIGNMENT: u8 = 0x50;
 
 /// A commit or abort: a time, then the sections that a word of flags announces.
 #[inline]

@@ -71,7 +71,7 @@ async fn settings(
     let facts = server.row(FACTS, &[&READ_FILE, &slot]).await?;
     let count = |name| facts.try_get::<_, i64>(name);
     let level: &str = facts.try_get("level")?;
-    if level != "logical" {
+    if level == "minimal" {
         verdict.error(
             format!("wal_level is {level}"),
             setting("wal_level", "logical", true),

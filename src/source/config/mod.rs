@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub use self::fingerprint::Fingerprints;
 use self::table::{File, Table};
+use crate::decode::OldRows;
 use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
 use crate::target::TargetConfig;
@@ -39,6 +40,8 @@ const SOURCE_KEYS: &[&str] = &[
     "max_connections",
     "exclude",
     "hex_types",
+    "old_rows",
+    "old_rows_tables",
 ];
 
 #[derive(Debug)]
@@ -63,6 +66,7 @@ pub struct SourceConfig {
     pub max_size: Option<u64>,
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
+    pub old_rows: OldRows,
     /// The targets that read it. Sources share them.
     pub targets: Vec<Arc<TargetConfig>>,
 }
@@ -170,6 +174,7 @@ impl SourceConfig {
             max_size: None,
             exclude: Vec::new(),
             hex_types: Vec::new(),
+            old_rows: OldRows::Identity,
             targets: Vec::new(),
         })
     }
@@ -203,7 +208,21 @@ impl SourceConfig {
         let hex_types = table.list("hex_types", |text| {
             values::dotted(text, [1, 2], "\"cube\" or \"public.cube\"")
         })?;
+        let whole = table.text("old_rows", |text| match text {
+            "identity" | "full" => Ok(text == "full"),
+            _ => anyhow::bail!("write \"identity\" or \"full\""),
+        })?;
+        let listed = table.list("old_rows_tables", |text| {
+            values::dotted(text, [2, 2], "\"public.cases\" or \"public.*\"")
+        })?;
+        let old_rows = match (whole, listed) {
+            (Some(true), Some(tables)) => OldRows::Of(tables),
+            (Some(true), None) => OldRows::All,
+            (_, Some(_)) => return Err(table.error("old_rows_tables needs old_rows = \"full\"")),
+            (_, None) => OldRows::Identity,
+        };
         Ok(Self {
+            old_rows,
             standby: table.text("standby", conninfo)?,
             slot: slot.unwrap_or(default.slot),
             wait_for_standby: table.flag("wait_for_standby")?.unwrap_or_default(),

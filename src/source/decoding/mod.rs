@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -16,7 +16,7 @@ use tracing::{error, info, warn};
 use self::run::Run;
 use super::seeding;
 use crate::catalog::Directory;
-use crate::decode::{DecodeError, Decoder, State};
+use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::store::{
     ChangeLog, Checkpoint, Checkpoints, Follow, LogStatus, LogWriter, ReadError, Slots, SourceDir,
     Spill, Spool, Switch, disk,
@@ -41,6 +41,7 @@ pub struct Decoding {
     pub primary: Primary,
     pub standby: Option<Conninfo>,
     pub max_size: Option<u64>,
+    pub old_rows: OldRows,
     /// Told of the roles and databases, before the log's head that covers them.
     pub directory: watch::Sender<Option<Arc<Directory>>>,
     /// Told of the oldest WAL that decoding may have to read again.
@@ -73,7 +74,6 @@ impl Decoding {
     }
 
     fn decode(&self) -> Result<()> {
-        let spill = Spill::open(self.dir.spill(), &self.stop)?;
         let mut checkpoints =
             disk::patiently(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
         let mut fork: Option<Switch> = None;
@@ -99,12 +99,12 @@ impl Decoding {
             }
             let run = match checkpoints.newest().cloned() {
                 Some(checkpoint) => {
-                    let mut run = self.resume(&checkpoint, &mut checkpoints, &spill)?;
+                    let mut run = self.resume(&checkpoint, &mut checkpoints)?;
                     // On the checkpoint's own timeline it would run past the fork again.
                     fork.map_or(Ok(()), |fork| run.enter(fork.next))?;
                     Some(run)
                 }
-                None => self.begin(&mut checkpoints, &spill)?,
+                None => self.begin(&mut checkpoints)?,
             };
             fork = run.map(Run::follow).transpose()?.flatten();
             if fork.is_none() {
@@ -117,25 +117,20 @@ impl Decoding {
         &'a self,
         checkpoint: &Checkpoint,
         checkpoints: &'a mut Checkpoints,
-        spill: &'a Spill,
     ) -> Result<Run<'a>> {
         let state = self.block_on(seeding::in_turn(|| checkpoints.load(checkpoint.position)));
-        let decoder = Decoder::new(state.ok_or(anyhow!("stopped"))??, spill.clone());
+        let decoder = self.decoder(state.ok_or(anyhow!("stopped"))??, checkpoint.timeline)?;
         let log = LogWriter::recover(&self.log, checkpoint.log, checkpoint.position, &self.stop)?;
         info!("decoding from {}", checkpoint.position);
-        Run::new(self, decoder, log, checkpoint.timeline, checkpoints, spill)
+        Run::new(self, decoder, log, checkpoint.timeline, checkpoints)
     }
 
     /// Seeds the catalog and starts the log. A log that is already there goes on after a gap.
-    fn begin<'a>(
-        &'a self,
-        checkpoints: &'a mut Checkpoints,
-        spill: &'a Spill,
-    ) -> Result<Option<Run<'a>>> {
+    fn begin<'a>(&'a self, checkpoints: &'a mut Checkpoints) -> Result<Option<Run<'a>>> {
         let mut pause = TICK;
         let (decoder, timeline) = loop {
             self.needs.send_replace(Lsn::ZERO);
-            match self.seed(spill) {
+            match self.seed() {
                 _ if self.stop.is_cancelled() => return Ok(None),
                 Ok(seeded) => break seeded,
                 Err(cause) => self.wait_for(format!("the catalog cannot be read yet: {cause:#}")),
@@ -154,20 +149,20 @@ impl Decoding {
             None => LogWriter::create(&self.log, start, &self.stop)?,
         };
         info!("decoding from {start}");
-        let mut run = Run::new(self, decoder, log, timeline, checkpoints, spill)?;
+        let mut run = Run::new(self, decoder, log, timeline, checkpoints)?;
         run.checkpoint()?;
         Ok(Some(run))
     }
 
     /// A decoder at the first position from which it knows every change.
-    fn seed(&self, spill: &Spill) -> Result<(Decoder, Timeline)> {
+    fn seed(&self) -> Result<(Decoder, Timeline)> {
         let sown = self.block_on(seeding::seed(
             &self.primary,
             self.standby.as_ref(),
             &self.spool,
         ));
         let sown = sown.ok_or(anyhow!("stopped"))??;
-        let (mut decoder, timeline) = (Decoder::new(sown.state, spill.clone()), sown.timeline);
+        let (mut decoder, timeline) = (self.decoder(sown.state, sown.timeline)?, sown.timeline);
         let mut shown = None;
         let mut wal = self
             .spool
@@ -207,6 +202,36 @@ impl Decoding {
             "the primary changed its timeline"
         );
         Ok((decoder, timeline))
+    }
+
+    fn decoder(&self, state: State, timeline: Timeline) -> Result<Decoder> {
+        let open = |dir| Spill::open(dir, &self.stop);
+        let files = Files {
+            spill: open(self.dir.spill())?,
+            pages: open(self.dir.pages())?,
+        };
+        Decoder::new(state, files, self.old_rows.clone(), |redo| {
+            self.block_on(self.primary.backfill(redo)).transpose().context(
+                "old_rows needs the WAL since the last checkpoint; start waltee without it, run CHECKPOINT on the primary, and set it again",
+            )?;
+            let mut wal = self.spool.reader(timeline, redo, Follow::Flushed);
+            Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))
+        })
+    }
+
+    /// The redo point from which the standby would go on if it were promoted now. It would log an
+    /// image of every page that has not changed since then, and of no other.
+    fn restartpoint(&self) -> Result<Lsn> {
+        let Some(standby) = &self.standby else {
+            return Ok(Lsn::MAX);
+        };
+        let ask = async {
+            let query = "SELECT redo_lsn::text FROM pg_catalog.pg_control_checkpoint()";
+            let row = standby.sql(None).await?.query_one(query, &[]).await?;
+            Ok(row.try_get::<_, &str>(0)?.parse()?)
+        };
+        self.block_on(async { tokio::time::timeout(PATIENCE, ask).await? })
+            .context("stopped")?
     }
 
     /// Says why the log has not started, once for each reason.

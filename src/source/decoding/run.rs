@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::{BATCH, Decoding};
 use crate::decode::{DecodeError, Decoder};
 use crate::store::{
-    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, Spill, SpoolReader, Switch, disk,
+    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SpoolReader, Switch, disk,
 };
 use crate::wal::{Lsn, Timeline};
 
@@ -24,7 +24,6 @@ pub struct Run<'a> {
     log: LogWriter,
     timeline: Timeline,
     checkpoints: &'a mut Checkpoints,
-    spill: &'a Spill,
     checkpointed: Instant,
     /// The generation of the roles and databases that were last published.
     shown: Option<u64>,
@@ -38,7 +37,6 @@ impl<'a> Run<'a> {
         mut log: LogWriter,
         timeline: Timeline,
         checkpoints: &'a mut Checkpoints,
-        spill: &'a Spill,
     ) -> Result<Self> {
         decoder.pin(checkpoints.spilled())?;
         source.max_size.inspect(|&size| log.fit(size));
@@ -48,7 +46,6 @@ impl<'a> Run<'a> {
             log,
             timeline,
             checkpoints,
-            spill,
             checkpointed: Instant::now(),
             shown: None,
             buffer: vec![0; BATCH],
@@ -177,14 +174,23 @@ impl<'a> Run<'a> {
     }
 
     pub fn checkpoint(&mut self) -> Result<()> {
-        let state = self.decoder.state();
+        if self.decoder.mirrors_pages() {
+            match self.source.restartpoint() {
+                Ok(redo) => self
+                    .decoder
+                    .trim_mirror(self.earliest_fork().min(self.source.spool.start()), redo),
+                Err(cause) => {
+                    warn!("the mirror of pages is not trimmed while the standby is away: {cause:#}")
+                }
+            }
+        }
         let checkpoint = Checkpoint {
-            position: state.position(),
+            position: self.position(),
             timeline: self.timeline,
             log: self.log.sync()?,
-            spilled: state.spilled(),
+            spilled: self.decoder.sync()?,
         };
-        self.spill.sync(&checkpoint.spilled)?;
+        let state = self.decoder.state();
         disk::patiently(&self.source.stop, || {
             self.checkpoints.save(&checkpoint, state)
         })?;
@@ -193,24 +199,24 @@ impl<'a> Run<'a> {
         self.release()
     }
 
-    /// Lets go of the checkpoints and the WAL that no restart and no failover can need. A standby
-    /// that is promoted forks no earlier than what it has flushed.
-    fn release(&mut self) -> Result<()> {
-        let Decoding {
-            slots,
-            spool,
-            needs,
-            ..
-        } = self.source;
-        let standbys = slots
+    /// A standby that is promoted forks no earlier than what it has flushed.
+    fn earliest_fork(&self) -> Lsn {
+        let standbys = self
+            .source
+            .slots
             .list()
             .into_iter()
             .filter(|listed| listed.slot.logical.is_none());
-        let earliest_fork = standbys
+        standbys
             .filter_map(|listed| listed.holds)
             .min()
-            .unwrap_or(Lsn::MAX);
-        let anchor = self.checkpoints.anchor(earliest_fork, spool.start());
+            .unwrap_or(Lsn::MAX)
+    }
+
+    /// Lets go of the checkpoints and the WAL that no restart and no failover can need.
+    fn release(&mut self) -> Result<()> {
+        let Decoding { spool, needs, .. } = self.source;
+        let anchor = self.checkpoints.anchor(self.earliest_fork(), spool.start());
         needs.send_replace(anchor);
         if self.checkpoints.thin(spool.start(), anchor)? {
             self.decoder.pin(self.checkpoints.spilled())?;

@@ -41,6 +41,7 @@ pub fn open(dir: &Path, archive: &Path) -> Result<Replay> {
                         state,
                         end: wal.end,
                         wal: Box::new(wal),
+                        earlier: Box::new(backup.wal(backup.start)?),
                     });
                 }
                 Err(Shortfall::Files(paths)) => wanted = paths,
@@ -90,12 +91,6 @@ impl Backup {
         );
         let control = ControlFile::parse(&read("global/pg_control")?)
             .context("global/pg_control is cut short")?;
-        ensure!(
-            control.logical,
-            "{} is of a server whose wal_level is below logical, so its WAL cannot be decoded",
-            dir.display()
-        );
-
         let label = String::from_utf8_lossy(&read("backup_label")?).into_owned();
         let field = |name: &str| {
             label

@@ -9,13 +9,18 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
-use crate::decode::{DecodeError, Decoder, State};
+use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::store::{ChangeLog, Cursor, LogWriter, Spill};
 use crate::wal::{InvalidWal, Lsn, Major, Timeline};
 
 pub use recorder::record;
 
 const BATCH: usize = 256 << 10;
+
+/// An archive may go on along a promoted standby's timeline, so the mirror keeps the pages of this
+/// much WAL before a checkpoint. It is trimmed each time that so much more has been read.
+const MIRROR_REACH: u64 = 16 << 30;
+const TRIM_DISTANCE: u64 = 1 << 30;
 
 /// WAL that lies in files.
 trait StoredWal {
@@ -30,6 +35,8 @@ trait StoredWal {
 pub struct Replay {
     state: State,
     wal: Box<dyn StoredWal>,
+    /// The WAL from where the seed starts.
+    earlier: Box<dyn StoredWal>,
     /// Where the WAL ends, for a display of progress.
     pub end: Lsn,
 }
@@ -61,16 +68,24 @@ impl Replay {
 
     /// Decodes through a change log in a temporary directory, which `read` must read to its head
     /// each time that it is called.
-    pub fn run(mut self, mut read: impl FnMut(&mut Cursor) -> Result<()>) -> Result<()> {
+    pub fn run(
+        mut self,
+        old_rows: OldRows,
+        mut read: impl FnMut(&mut Cursor) -> Result<()>,
+    ) -> Result<()> {
         let (scratch, stop) = (tempfile::tempdir()?, CancellationToken::new());
         // A full disk is an error here, and not something to wait out.
         stop.cancel();
-        let mut decoder = Decoder::new(
-            self.state,
-            Spill::open(scratch.path().join("spill"), &stop)?,
-        );
+        let open = |name| Spill::open(scratch.path().join(name), &stop);
+        let files = Files {
+            spill: open("spill")?,
+            pages: open("pages")?,
+        };
+        let read_earlier = |buffer: &mut [u8]| self.earlier.read(buffer);
+        let earlier = move |_seeds_start| anyhow::Ok(read_earlier);
+        let mut decoder = Decoder::new(self.state, files, old_rows, earlier)?;
         let log = ChangeLog::new(scratch.path().join("log"));
-        let mut started = None;
+        let (mut started, mut trimmed) = (None, decoder.state().position());
         let mut buffer = vec![0; BATCH];
         loop {
             let length = self.wal.read(&mut buffer)?;
@@ -91,6 +106,11 @@ impl Replay {
                     writer.publish(Timeline(0), decoder.state().position())?;
                     read(cursor)?;
                     log.trim(cursor.position())?;
+                    if cursor.position().since(trimmed) > TRIM_DISTANCE {
+                        trimmed = cursor.position();
+                        decoder.trim_mirror(Lsn(trimmed.0.saturating_sub(MIRROR_REACH)), Lsn::MAX);
+                        decoder.pin(Default::default())?;
+                    }
                 }
             }
             match outcome {

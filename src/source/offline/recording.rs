@@ -78,13 +78,17 @@ pub fn open(dir: &Path) -> Result<Replay> {
         )
     })?;
     let seed: Seed = postcard::from_bytes(&zstd::decode_all(&manifest.seed[..])?)?;
-    let path = dir.join(WAL_FILE);
-    let mut wal = RecordedWal {
-        unpacker: zstd::Decoder::new(File::open(&path).at("open", &path)?)?,
-        position: seed.start,
-        end: manifest.end,
-        path,
+    let open_wal = || {
+        let path = dir.join(WAL_FILE);
+        let unpacker = zstd::Decoder::new(File::open(&path).at("open", &path)?)?;
+        anyhow::Ok(RecordedWal {
+            unpacker,
+            position: seed.start,
+            end: manifest.end,
+            path,
+        })
     };
+    let mut wal = open_wal()?;
     let mut redo = seed.redo();
     let mut reader = Reader::at_record(manifest.cluster, seed.start);
     let mut buffer = vec![0; BATCH];
@@ -107,6 +111,7 @@ pub fn open(dir: &Path) -> Result<Replay> {
     Ok(Replay {
         state: State::seeded(manifest.cluster, manifest.seed_end, seeded),
         wal: Box::new(wal),
+        earlier: Box::new(open_wal()?),
         end: manifest.end,
     })
 }

@@ -1,0 +1,225 @@
+//! Whole old rows from page images, and decoding at `wal_level = replica`.
+
+use std::collections::BTreeMap;
+
+use crate::support::*;
+
+fn steps() -> impl Iterator<Item = &'static str> {
+    include_str!("old_rows.sql").split("-- step\n")
+}
+
+/// The two sides are different clusters, whose xids and positions may differ.
+fn format() -> Format {
+    (Format::test_decoding().option("include-xids", "off"))
+        .option("include-timestamp", "off")
+        .option("skip-empty-xacts", "on")
+}
+
+fn lines(server: &impl Endpoint, end: Lsn) -> Vec<String> {
+    let units = format().read(server, "slot", Lsn(0)).until(end);
+    units
+        .iter()
+        .flat_map(|unit| &unit.messages)
+        .map(Message::text)
+        .collect()
+}
+
+fn primary(major: u32, wal_level: &str, identity: &str) -> Cluster {
+    let primary = Cluster::builder()
+        .major(major)
+        .setting("wal_level", wal_level);
+    let primary = primary.setting("autovacuum", "off").start();
+    primary.sql(&format!(
+        "CREATE FUNCTION keep(name text) RETURNS void LANGUAGE plpgsql
+         AS $$ BEGIN EXECUTE format('ALTER TABLE %I REPLICA IDENTITY {identity}', name); END $$"
+    ));
+    primary
+}
+
+fn native(major: u32, identity: &str) -> Vec<String> {
+    let primary = primary(major, "logical", identity);
+    format().create_slot(&primary, "slot");
+    steps().for_each(|step| drop(primary.script(step)));
+    lines(&primary, primary.flush())
+}
+
+#[track_caller]
+fn assert_same(native: &[String], ours: &[String]) {
+    for (number, (native, ours)) in native.iter().zip(ours).enumerate() {
+        assert_eq!(ours, native, "message {number}");
+    }
+    assert_eq!(ours.len(), native.len());
+}
+
+#[test]
+fn the_changes_are_those_of_native_decoding_across_kills_and_a_failover() {
+    for major in majors() {
+        let (keys, whole) = (native(major, "DEFAULT"), native(major, "FULL"));
+        for (wal_level, old_rows, native) in [
+            ("replica", "identity", &keys),
+            ("replica", "full", &whole),
+            ("logical", "full", &whole),
+        ] {
+            let mut primary = primary(major, wal_level, "DEFAULT");
+            let mut waltee = Waltee::builder(&primary).set("old_rows", old_rows).start();
+            format().create_slot(&waltee, "slot");
+            let mut standby = Some(primary.standby(&waltee));
+            for (number, step) in steps().enumerate() {
+                primary.script(step);
+                match number {
+                    0 => waltee.stop(),
+                    1 | 3 => waltee.kill(),
+                    _ => {
+                        let promoted = standby.take().unwrap();
+                        promoted.catch_up_with(&primary);
+                        primary.crash();
+                        promoted.promote();
+                        primary = promoted;
+                        waltee.stop();
+                        waltee.set("primary", primary.conninfo());
+                    }
+                }
+                waltee.start_again();
+            }
+            assert_same(native, &lines(&waltee, primary.flush()));
+        }
+    }
+}
+
+#[test]
+fn a_source_that_changes_its_level_carries_on() {
+    let mut primary = primary(NEWEST, "logical", "DEFAULT");
+    let waltee = Waltee::start(&primary);
+    format().create_slot(&waltee, "slot");
+    for (step, next) in steps().zip(["replica", "replica", "logical", "logical"]) {
+        primary.script(step);
+        primary.sql(&format!("ALTER SYSTEM SET wal_level = {next}"));
+        primary.restart();
+    }
+    assert_same(&native(NEWEST, "DEFAULT"), &lines(&waltee, primary.flush()));
+}
+
+#[test]
+fn a_recording_at_replica_replays_with_whole_rows() {
+    let (primary, files) = (primary(NEWEST, "replica", "DEFAULT"), scratch());
+    let recording = files.path().join("recording");
+    record(&primary, &recording, || {
+        steps().for_each(|step| drop(primary.script(step)))
+    });
+    let mut replay = waltee_command();
+    replay
+        .args(["replay", "--old-rows=full"])
+        .args(format().flags());
+    let ours: Vec<_> = run(replay.arg(recording))
+        .lines()
+        .map(|line| line.replace("[public.", "["))
+        .collect();
+    assert_same(&native(NEWEST, "FULL"), &ours);
+}
+
+#[test]
+fn listed_tables_get_whole_rows_from_the_restart_that_lists_them() {
+    let primary = Cluster::start();
+    let mut waltee = Waltee::start(&primary);
+    primary.sql(
+        "CREATE TABLE listed (id int PRIMARY KEY, stage text, scan text);
+         ALTER TABLE listed ALTER scan SET STORAGE external;
+         CREATE TABLE other (LIKE listed INCLUDING ALL);
+         INSERT INTO listed VALUES (1, 'filed', repeat('x', 9000)); INSERT INTO other TABLE listed",
+    );
+    format().create_slot(&waltee, "slot");
+    lines(&waltee, primary.flush());
+    waltee.stop();
+    waltee.set("old_rows", "full");
+    waltee.set("old_rows_tables", vec!["public.listed"]);
+    waltee.start_again();
+
+    primary.sql("UPDATE listed SET stage = 'heard'; DELETE FROM other");
+    let scan = "scan[text]:unchanged-toast-datum";
+    let update = format!(
+        "table public.listed: UPDATE: old-key: id[integer]:1 stage[text]:'filed' {scan} \
+         new-tuple: id[integer]:1 stage[text]:'heard' {scan}"
+    );
+    assert_eq!(
+        lines(&waltee, primary.flush())[1..3],
+        [&update, "table public.other: DELETE: id[integer]:1"]
+    );
+}
+
+#[test]
+fn a_page_that_was_never_imaged_stops_the_consumer() {
+    let primary = Cluster::builder().setting("wal_level", "replica").start();
+    primary.script(
+        "CREATE TABLE cases (id int PRIMARY KEY); INSERT INTO cases VALUES (1); CHECKPOINT;",
+    );
+    let waltee = Waltee::start(&primary);
+    format().create_slot(&waltee, "slot");
+    primary.set("full_page_writes", "off");
+    primary.script("CHECKPOINT; DELETE FROM cases;");
+    let message = format().refusal(&waltee, "slot").message;
+    assert!(
+        message.contains("public.cases") && message.contains("full_page_writes"),
+        "{message}"
+    );
+}
+
+/// The table has more pages than the mirror's cache.
+#[test]
+fn under_concurrent_writers_each_old_row_is_the_last_new_one() {
+    let primary = Cluster::builder().setting("wal_level", "replica").start();
+    primary
+        .sql("CREATE TABLE fees (id int PRIMARY KEY, fee int, note text) WITH (fillfactor = 10)");
+    let mut waltee = Waltee::builder(&primary).set("old_rows", "full").start();
+    format().create_slot(&waltee, "slot");
+    primary.sql("INSERT INTO fees SELECT n, 0, repeat('x', 400) FROM generate_series(1, 3000) n");
+    primary.write_file(
+        "writer.sql",
+        "\\set id random(1, 3000)\n\\set dice random(1, 200)
+         BEGIN; UPDATE fees SET fee = fee + 1 WHERE id = :id;
+         SAVEPOINT s; DELETE FROM fees WHERE id = :id;
+         \\if :dice > 40\n ROLLBACK TO s;\n \\endif
+         INSERT INTO fees VALUES (:id, :dice, 'anew') ON CONFLICT (id) DO UPDATE SET note = :dice || left(fees.note, 399);
+         COMMIT;
+         \\if :dice = 1\n CHECKPOINT;\n \\elif :dice = 2\n VACUUM fees;\n \\endif\n",
+    );
+    for _ in 0..2 {
+        let mut pgbench = primary.program("pgbench");
+        pgbench.args([
+            "-n",
+            "-c4",
+            &format!("-t{}", scaled(200)),
+            &format!("--random-seed={}", rng().u32(..)),
+        ]);
+        run(pgbench.arg("-f").arg(primary.data().join("writer.sql")));
+        waltee.restart();
+    }
+
+    let mut rows = BTreeMap::new();
+    let id = |row: &str| row.split(' ').next().unwrap().to_owned();
+    for line in lines(&waltee, primary.flush()) {
+        let Some((operation, rest)) = line
+            .strip_prefix("table public.fees: ")
+            .and_then(|it| it.split_once(": "))
+        else {
+            continue;
+        };
+        let (old, new) = match operation {
+            "INSERT" => (None, Some(rest)),
+            "DELETE" => (Some(rest), None),
+            _ => rest
+                .strip_prefix("old-key: ")
+                .unwrap()
+                .split_once(" new-tuple: ")
+                .unzip(),
+        };
+        old.inspect(|&old| assert_eq!(rows.remove(&id(old)).as_deref(), Some(old)));
+        new.inspect(|&new| assert_eq!(rows.insert(id(new), new.to_owned()), None));
+    }
+    let table = primary.value(
+        "SELECT format('id[integer]:%s fee[integer]:%s note[text]:%L', id, fee, note) FROM fees",
+    );
+    assert_eq!(
+        rows,
+        table.lines().map(|row| (id(row), row.to_owned())).collect()
+    );
+}
