@@ -14,6 +14,7 @@ mod fleet;
 mod latency;
 mod link;
 mod memory;
+mod old_rows;
 mod snapshots;
 mod target;
 
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         Some("memory") => memory::measure(),
         Some("snapshots") => snapshots::measure(),
         Some("target") => target::measure(),
+        Some("old-rows") => old_rows::measure(),
         Some(other) => {
             eprintln!("there is no benchmark {other}: docs/performance.md lists them");
             return ExitCode::FAILURE;
