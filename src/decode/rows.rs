@@ -36,12 +36,16 @@ impl Core {
             return Ok(());
         };
         open.note_write(record.file.database);
-        match record.op {
-            HeapOp::Confirm => return Ok(open.events.append(&mut open.speculative)),
-            HeapOp::Delete {
-                speculative: true, ..
-            } => return Ok(open.speculative.clear()),
-            _ => {}
+        if let HeapOp::Confirm
+        | HeapOp::Delete {
+            speculative: true, ..
+        } = record.op
+        {
+            if matches!(record.op, HeapOp::Confirm) {
+                open.events.append(&mut open.speculative);
+            }
+            open.speculative.clear();
+            return Ok(());
         }
         let view = catalog.view(record.file.database, top);
         let validity = (catalog.generation(), open.catalog_mark);
@@ -80,7 +84,8 @@ impl Core {
                     return Ok(());
                 }
                 open.chunks.add(known.old);
-                return Ok(self.finish_deletion());
+                self.finish_deletion();
+                return Ok(());
             }
             Plan::Toast => {
                 known

@@ -150,9 +150,10 @@ impl Mirror {
             .filter(|it| is_heap_page(it))
             .and_then(Page::from_image)
         {
-            Some(page) => self.pages.put(id, page, disk),
-            None => Ok(self.pages.remove(id)),
+            Some(page) => self.pages.put(id, page, disk)?,
+            None => self.pages.remove(id),
         }
+        Ok(())
     }
 
     /// Forgets a page whose change is not followed, so that it can never be read stale.
