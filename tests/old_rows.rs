@@ -223,3 +223,27 @@ fn under_concurrent_writers_each_old_row_is_the_last_new_one() {
         table.lines().map(|row| (id(row), row.to_owned())).collect()
     );
 }
+
+#[test]
+fn schema_events_keep_their_place_around_a_subtransactions_rows() {
+    let primary = Cluster::builder().setting("wal_level", "replica").start();
+    let waltee = Waltee::start(&primary);
+    let json = Format::new("waltee");
+    json.create_slot(&waltee, "slot");
+    primary.sql("BEGIN; CREATE TABLE t (n int); SAVEPOINT s; INSERT INTO t VALUES (1); RELEASE s; DROP TABLE t; COMMIT");
+    let units = json.read(&waltee, "slot", Lsn(0)).until(primary.flush());
+    let op = |message: &Message| {
+        serde_json::from_slice::<serde_json::Value>(&message.data).unwrap()["op"].clone()
+    };
+    let ops: Vec<_> = units[0].messages.iter().map(op).collect();
+    assert_eq!(
+        ops,
+        [
+            "begin",
+            "table_created",
+            "insert",
+            "table_dropped",
+            "commit"
+        ]
+    );
+}

@@ -21,6 +21,8 @@ pub enum Contents {
     Toast,
     /// The rows of this table, as a rewrite computes them anew.
     Rewrite(Oid),
+    /// Chunks that a rewrite copies. They belong to no row in the stream.
+    RewrittenToast,
     /// Nothing for the logical stream.
     Internal,
 }
@@ -55,6 +57,7 @@ impl<'a> View<'a> {
             .max_by_key(|it| it.tablespace)?;
         Some(match (class.kind, class.rewrites) {
             (b't', None) if class.id.oid >= FIRST_DECODED => Contents::Toast,
+            (b't', Some(old)) if old >= FIRST_DECODED => Contents::RewrittenToast,
             (b'r' | b'm', Some(table)) => Contents::Rewrite(table),
             _ if table_kind(&class).is_some() => Contents::Table(class.id.oid),
             _ => Contents::Internal,

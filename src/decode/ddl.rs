@@ -71,17 +71,18 @@ impl Core {
         let State {
             catalog,
             transactions,
+            truncations,
             counter,
             ..
         } = &mut self.state;
         let top = self.writer.top;
         let touch = catalog.view(database, top).touch(&edit);
         if let Some(touch) = touch.as_ref().filter(|_| !catalog.is_logical()) {
-            // Whoever else has altered the table holds its lock, and so is of the same transaction.
-            let others = transactions
-                .iter_mut()
-                .filter(|(xid, open)| *xid != top && open.alterations.concern(&touch.tables));
-            others.for_each(|(xid, open)| open.alterations.report(catalog, xid, &mut open.events));
+            transactions.report_kin(top, &touch.tables, catalog);
+            let is_stale = |xid, it: &Truncation| {
+                xid != stamp.xid && touch.tables.iter().any(|table| it.tables.contains(table))
+            };
+            truncations.0.retain(|&xid, it| !is_stale(xid, it));
         }
         let Some(open) = transactions.get(top) else {
             return catalog.edit(edit, self.writer);

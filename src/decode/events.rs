@@ -151,6 +151,9 @@ impl<'a> EventWriter<'a> {
             OldRow::Absent => Ok(()),
             OldRow::Logged(old) => self.render(Some(old.tuple), Columns::All, out),
             OldRow::Mirrored {
+                tuple: Some(tuple), ..
+            } if tuple.has_external() && self.chunks.has_lost_one() => Err(NO_PAGE),
+            OldRow::Mirrored {
                 tuple,
                 key_only: true,
             } => self.render(tuple, Columns::Identity, out),
@@ -165,7 +168,6 @@ impl<'a> EventWriter<'a> {
         columns: Columns,
         out: &mut Vec<u8>,
     ) -> Result<(), Unreadable> {
-        let tuple = tuple.filter(|tuple| !(self.chunks.has_lost_one() && tuple.has_external()));
         render(
             tuple.ok_or(NO_PAGE)?,
             self.plan,

@@ -320,7 +320,7 @@ impl Core {
             }
             Action::EndOfRecovery => self.bury(lsn, unprepared)?,
             Action::OldestRunning(oldest) => self.bury(lsn, |xid, _| xid.precedes(oldest))?,
-            // The server has just started, and has changed no page since its checkpoint.
+            // A restart has just made a checkpoint. A promotion has not, and pages may be missed.
             Action::WalLevel { .. } => _ = self.set_mirror_scope(),
             Action::CopyDatabase { from, to } => self.state.mirror.copy_directory(
                 from,

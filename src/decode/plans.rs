@@ -21,6 +21,7 @@ pub enum Plan {
     Table(Arc<TablePlan>),
     Toast,
     Rewrite(Oid),
+    RewrittenToast,
     Ignore,
     /// The catalog does not explain the file.
     Unknown,
@@ -33,7 +34,7 @@ impl Plan {
     pub fn is_mirrored(&self, scope: &OldRows) -> bool {
         match self {
             Self::Table(plan) => plan.whole_rows || matches!(scope, OldRows::All),
-            Self::Toast | Self::Rewrite(_) | Self::Unknown => true,
+            Self::Toast | Self::Rewrite(_) | Self::RewrittenToast | Self::Unknown => true,
             Self::Ignore => false,
         }
     }
@@ -96,6 +97,7 @@ impl Plans {
             }
             Some(Contents::Toast) => Plan::Toast,
             Some(Contents::Rewrite(table)) => Plan::Rewrite(table),
+            Some(Contents::RewrittenToast) => Plan::RewrittenToast,
             Some(Contents::Internal) => Plan::Ignore,
             None => Plan::Unknown,
         };

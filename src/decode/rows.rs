@@ -73,6 +73,18 @@ impl Core {
         if logical && !record.logical && !is_delete {
             return Ok(());
         }
+        let open = match plan {
+            Plan::Table(plan)
+                if !logical && !open.definitions.contains_key(&plan.definition.id) =>
+            {
+                transactions.report_kin(top, &[plan.relation.table.oid], catalog);
+                transactions.get(top)
+            }
+            _ => Some(open),
+        };
+        let Some(open) = open else {
+            return Ok(());
+        };
         match plan {
             Plan::Table(plan) => {
                 truncations.note_row(plan.relation.table.oid);
@@ -96,7 +108,7 @@ impl Core {
             &Plan::Rewrite(table) => {
                 note_rewrite(open, catalog, top, record.file.database, table, stamp)
             }
-            Plan::Ignore => {}
+            Plan::RewrittenToast | Plan::Ignore => {}
             Plan::Unknown if is_unlocated_catalog(record, known, logical) => {}
             Plan::Unknown => {
                 let cause = format!("the catalog knows no table in file {}", record.file);
@@ -118,7 +130,11 @@ impl Core {
             counter,
             ..
         } = &mut self.state;
-        let mark = transactions.get(writer).map_or(0, |open| open.catalog_mark);
+        // A record with no transaction sees less than a subtransaction whose parent is not known.
+        let no_writer = if catalog.is_logical() { 0 } else { u64::MAX };
+        let mark = transactions
+            .get(writer)
+            .map_or(no_writer, |open| open.catalog_mark);
         for block in body.images().filter(|block| !catalog.follows(block.file)) {
             let view = catalog.view(block.file.database, writer);
             let plan = self

@@ -10,7 +10,7 @@ use super::events::Deletion;
 use super::merge;
 use super::render::Chunks;
 use super::subtransactions::Subtransactions;
-use crate::catalog::Writer;
+use crate::catalog::{Catalog, Writer};
 use crate::change::Prepared;
 use crate::store::entry::{Definition, DefinitionId};
 use crate::store::{Spill, Spilled, disk};
@@ -212,8 +212,14 @@ impl Transactions {
         self.open.iter().map(|(&xid, open)| (xid, &**open))
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Xid, &mut Open)> {
-        self.open.iter_mut().map(|(&xid, open)| (xid, &mut **open))
+    /// Reports the schema events of the others that have altered any of `tables`. They hold its
+    /// lock, so `top` is a subtransaction of the same transaction.
+    pub fn report_kin(&mut self, top: Xid, tables: &[Oid], catalog: &Catalog) {
+        let kin = self
+            .open
+            .iter_mut()
+            .filter(|(xid, open)| **xid != top && open.alterations.concern(tables));
+        kin.for_each(|(&xid, open)| open.alterations.report(catalog, xid, &mut open.events));
     }
 
     /// Spills what must be, after `top` has added events.
