@@ -235,7 +235,11 @@ fn schema_events_keep_their_place_around_a_subtransactions_rows() {
     let op = |message: &Message| {
         serde_json::from_slice::<serde_json::Value>(&message.data).unwrap()["op"].clone()
     };
-    let ops: Vec<_> = units[0].messages.iter().map(op).collect();
+    let ops: Vec<_> = units
+        .iter()
+        .flat_map(|unit| &unit.messages)
+        .map(op)
+        .collect();
     assert_eq!(
         ops,
         [
