@@ -90,7 +90,7 @@ pub fn datum(mut input: &[u8]) {
     let ty = choose_type(&mut input, 0);
     let context = Context {
         major: major(choice),
-        encoding: Encoding(choice / 5 % 35),
+
         names: &Names,
     };
     black_box(ty.print(input, &context, &mut Vec::new()).ok());

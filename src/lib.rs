@@ -4,8 +4,6 @@
 //! module uses only those in the groups above it; `docs/architecture.md` follows a change
 //! through them.
 
-#![allow(dead_code, unused_imports)]
-
 mod datum;
 mod wal;
 mod wire;
@@ -19,9 +17,10 @@ mod store;
 mod decode;
 mod edge;
 
+mod upstream;
+
 mod serve;
 mod target;
-mod upstream;
 
 mod history;
 

@@ -34,11 +34,11 @@ use self::mirror::Mirror;
 use self::versions::{Version, Versions};
 use crate::wal::{Action, Body, Ending, HeapOp, HeapRecord, Major, Oid, RelFile, Verdict, Xid};
 
-pub use directory::{DatabaseAccess, Directory, Role};
+pub use directory::{Directory, Role};
 pub use mirror::Edit;
 pub use outline::{Aspect, Outline, Touch};
 pub use relation::{Contents, Relation};
-pub use seed::{Redo, Seed, Seeded, Shortfall};
+pub use seed::{Seed, Seeded, Shortfall};
 pub use types::Attribute;
 pub use versions::Writer;
 pub use view::View;

@@ -97,7 +97,7 @@ impl<'a> View<'a> {
         };
         let context = Context {
             major: self.major(),
-            encoding: self.database()?.encoding,
+
             names: &self,
         };
         let mut text = Vec::new();

@@ -38,7 +38,7 @@ pub use ident::{quote_identifier, quote_qualified};
 pub use name::Name;
 pub use print::{Context, Field, ObjectKind, ObjectNames, Shape, Type};
 pub use scalar::Scalar;
-pub use stored::{Fields, HeapTuple, Layout, Stored, ToastPointer};
+pub use stored::{Fields, HeapTuple, Layout, Stored};
 pub use time::timestamptz as write_timestamptz;
 pub use type_name::TypeName;
 pub use write::{hex as write_hex, json_string as write_json_string};

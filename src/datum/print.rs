@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::container::Container;
 use super::input::Input;
-use super::{Encoding, Layout, Malformed, Name, Scalar};
+use super::{Layout, Malformed, Name, Scalar};
 use crate::wal::{Major, Oid};
 
 /// A type as the catalog described it at some LSN. A domain is its base type.
@@ -48,7 +48,7 @@ pub enum Field {
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub major: Major,
-    pub encoding: Encoding,
+
     pub names: &'a dyn ObjectNames,
 }
 

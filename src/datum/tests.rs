@@ -26,7 +26,7 @@ fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String, Malformed> 
     const BEFORE: &[u8] = b"\"10";
     let context = Context {
         major,
-        encoding: Encoding::UTF8,
+
         names: &NoNames,
     };
     let mut out = BEFORE.to_vec();

@@ -62,7 +62,7 @@ impl<'a> EventWriter<'a> {
     pub fn new(plan: &'a TablePlan, chunks: &'a Chunks, view: &'a View, stamp: Stamp) -> Self {
         let context = Context {
             major: view.major(),
-            encoding: plan.encoding,
+
             names: view,
         };
         Self {

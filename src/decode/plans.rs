@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::mirror::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
 use crate::change::{ReplicaIdentity, Table};
-use crate::datum::Encoding;
+
 use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
 
@@ -44,7 +44,7 @@ pub struct TablePlan {
     /// Its old rows are given whole, and `relation` says `REPLICA IDENTITY FULL`.
     whole_rows: bool,
     pub relation: Relation,
-    pub encoding: Encoding,
+
     pub definition: Arc<Definition>,
 }
 
@@ -163,11 +163,10 @@ fn table_plan(
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
         _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
     };
-    let encoding = view.database()?.encoding;
+
     let plan = Arc::new(TablePlan {
         whole_rows,
         relation,
-        encoding,
         definition,
     });
     known.put((database, oid), plan.clone());

@@ -104,7 +104,8 @@ impl Query {
             return false;
         }
         let encoding = txn.database.encoding;
-        let mut test = |table: &Arc<Table>, passes: &dyn Fn(&[Sought]) -> bool| {
+        type Test<'a> = &'a dyn Fn(&[Sought]) -> bool;
+        let mut test = |table: &Arc<Table>, passes: Test| {
             let probe = probes.get(txn, table, || Ok(self.probe(table, encoding)));
             probe.is_ok_and(|probe| probe.as_deref().is_some_and(passes))
         };

@@ -12,6 +12,5 @@ mod vitals;
 
 pub use config::{Config, SourceConfig};
 pub use offline::{Replay, record};
-pub use retention::Notice;
 pub use supervisor::Fleet;
 pub use vitals::{Overview, Parts, Phase, Vitals};

@@ -16,7 +16,7 @@ pub use archive::Archive;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use data_dir::{DataDir, Profile, SourceDir};
 pub use log::{
-    ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter, Orphans,
+    ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter,
 };
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
 pub use socket::Socket;

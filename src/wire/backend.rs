@@ -160,10 +160,6 @@ pub fn copy_both_response(out: &mut BytesMut) {
     write(out, b'W', |out| out.put_slice(&[0; 3]));
 }
 
-pub fn copy_data(out: &mut BytesMut, data: &[u8]) {
-    write(out, b'd', |out| out.put_slice(data));
-}
-
 /// Ends the sender's half of a stream. Clients send the same bytes.
 pub fn copy_done(out: &mut BytesMut) {
     write(out, b'c', |_| {});

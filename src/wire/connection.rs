@@ -201,7 +201,9 @@ mod tests {
     async fn interrupted_reads_and_writes_lose_nothing() {
         let (near, far) = tokio::io::duplex(7);
         let (mut near, mut far) = (Connection::new(near, 0), Connection::new(far, 1000));
-        backend::copy_data(near.outbox.buffer(), &[1; 100]);
+        near.outbox
+            .buffer()
+            .extend(b"d\0\0\0\x68".iter().chain(&[1; 100]));
         near.outbox.push(Bytes::from_static(b"d\0\0\0\x06ab"));
         backend::copy_done(near.outbox.buffer());
 

@@ -13,7 +13,7 @@ mod statement;
 mod streaming;
 
 pub use command::{Command, CommandOption};
-pub use connection::{Connection, Inbox, Outbox, Socket};
+pub use connection::{Connection, Socket};
 pub use error::{ProtocolError, SqlError, SqlState};
 pub use frame::Frame;
 pub use guest::{Guest, Visit};

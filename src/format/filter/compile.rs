@@ -328,7 +328,6 @@ impl Compiler<'_> {
         };
         let context = Context {
             major: self.major,
-            encoding: self.database.encoding,
             names: &NoNames,
         };
         let mut text = Vec::new();

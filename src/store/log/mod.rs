@@ -24,7 +24,7 @@ use super::disk::{self, At};
 use crate::wal::{Lsn, Timeline};
 
 pub use cursor::{Cursor, CursorError, Entry};
-pub use fork::{Fork, Orphans};
+pub use fork::Fork;
 pub use writer::{LogMark, LogWriter};
 
 const EXTENSION: &str = ".log";
