@@ -81,6 +81,23 @@ fn logins_follow_the_primarys_roles_as_they_change() {
 }
 
 #[test]
+fn a_restart_does_not_bring_back_an_old_password() {
+    let mut primary = Cluster::start();
+    let mut waltee = guarded(&primary).start();
+    let (old, new) = (reader(&waltee), reader(&waltee).password("another"));
+    wait_for_outcome(&old, "ok");
+    // The decoder needs a while for this, and makes no checkpoint before it is killed.
+    primary.sql("CREATE TABLE filing AS SELECT generate_series(1, 150000) AS id");
+    primary.sql("ALTER ROLE reader PASSWORD 'another'");
+    wait_for_outcome(&new, "ok");
+    waltee.kill();
+    primary.stop();
+    waltee.start_again();
+    assert_eq!(old.try_connect().unwrap_err().code, "28P01");
+    wait_for_outcome(&new, "ok");
+}
+
+#[test]
 fn a_stranger_cannot_tell_which_roles_exist() {
     let primary = Cluster::start();
     primary.sql("CREATE ROLE barred NOLOGIN PASSWORD 'x'; CREATE ROLE unset LOGIN REPLICATION");

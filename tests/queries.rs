@@ -76,6 +76,90 @@ fn sql_has_the_rights_of_the_clients_role_and_never_waltees() {
 }
 
 #[test]
+fn a_role_that_the_client_takes_holds_for_all_of_its_sql() {
+    let centre = Centre::start();
+    let (primary, waltee) = (&centre.primary, &centre.waltee);
+    primary.sql(
+        "CREATE ROLE low; CREATE ROLE copier REPLICATION; CREATE TABLE sealed AS SELECT 1 AS id;
+         REVOKE EXECUTE ON FUNCTION pg_drop_replication_slot FROM PUBLIC",
+    );
+    let mut clients = [primary.logical(), waltee.logical()];
+    for client in &mut clients {
+        client.create_slot("twin", "pgoutput");
+    }
+    let who = "SELECT current_user FROM pg_replication_slots LIMIT 1";
+    let advance = "SELECT slot_name FROM pg_replication_slot_advance('twin', pg_current_wal_lsn())";
+    for sql in [
+        "SET LOCAL ROLE low; SELECT id FROM sealed, pg_replication_slots LIMIT 1",
+        "SET LOCAL ROLE low; WHO",
+        "WHO",
+        "SET LOCAL ROLE low; BEGIN; WHO",
+        "WHO",
+        "COMMIT; SET LOCAL ROLE low; WHO",
+        "SET ROLE low; WHO; SELECT 1 / 0",
+        "WHO",
+        "SET ROLE copier; SELECT pg_replication_slot_advance('missing', '0/1')",
+        "WHO",
+        "SET role TO missing",
+        "SET role TO low",
+        "SHOW role",
+        advance,
+        "SET ROLE copier",
+        "SELECT pg_drop_replication_slot('twin')",
+        advance,
+        "RESET role",
+        "WHO",
+    ] {
+        let [native, ours] = clients.each_mut().map(|client| {
+            let outcome = client.try_sql(&sql.replace("WHO", who));
+            let outcome = outcome.map(|it| it.rows).map_err(|it| it.code);
+            (outcome, client.notices.len())
+        });
+        assert_eq!(ours, native, "{sql}");
+    }
+
+    let low = waltee.login().parameter("options", "-c role=low");
+    for mut client in [low.connect(), low.clone().logical().connect()] {
+        assert_eq!(client.value(who), "low");
+    }
+    let mut client = waltee.logical();
+    let refusal =
+        client.error("SELECT set_config('session_authorization', 'low', false); SHOW role");
+    assert_eq!(refusal.code, "55P02");
+    assert_eq!(client.value(who), "postgres");
+}
+
+#[test]
+fn a_transaction_with_a_snapshot_does_not_wait_for_the_replay_that_it_blocks() {
+    let centre = Centre::start();
+    let (primary, waltee) = (&centre.primary, &centre.waltee);
+    primary.sql("CREATE TABLE docket AS SELECT 1 AS id");
+    let mut client = waltee.connect();
+    client.sql("BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE docket");
+    primary.sql("ALTER TABLE docket ADD COLUMN court int DEFAULT 2");
+    waltee.wait_until_decoded(primary);
+    assert_eq!(client.value("TABLE docket"), "1");
+    assert_eq!(client.value("COMMIT AND CHAIN; TABLE docket"), "1|2");
+}
+
+#[test]
+fn what_waltee_holds_of_a_clients_sql_is_bounded() {
+    let centre = Centre::start();
+    let mut client = centre.waltee.connect();
+    assert_eq!(client.sql(&"SELECT;".repeat(1000)).tags.len(), 1000);
+    assert_eq!(client.error(&"a;".repeat(1001)).code, "54000");
+
+    // To the server these are one name.
+    let [long, other] = ["a", "b"].map(|end| "n".repeat(63) + end);
+    let count = "SELECT count(*) FROM pg_replication_slots WHERE slot_name = 'audit'";
+    extended(&mut client, &long, Some(count), &[]);
+    assert_eq!(sync(&mut client).unwrap().text(), "0");
+    centre.waltee.logical().create_slot("audit", "pgoutput");
+    extended(&mut client, &other, None, &[]);
+    assert_eq!(sync(&mut client).unwrap().text(), "1");
+}
+
+#[test]
 fn a_client_without_a_password_may_not_use_waltees_unix_socket() {
     let mut centre = Centre::start();
     let sockets = centre.standby.directory("sockets").display().to_string();

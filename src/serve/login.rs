@@ -29,6 +29,8 @@ use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, St
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a login waits for the roles to be loaded, before it goes on without them.
 const ROLES_WAIT: Duration = Duration::from_secs(2);
+/// How much longer it waits after a restart, for them to be brought up to date.
+const BACKLOG_WAIT: Duration = Duration::from_secs(3);
 /// How long a client that has shown its password waits for its database to be known.
 const DATABASE_WAIT: Duration = Duration::from_secs(30);
 /// How long the decoder gets to catch up before a password is checked, and before a database is
@@ -125,10 +127,11 @@ impl Gate {
             Mode::Physical => None,
             Mode::Logical | Mode::Ordinary => Some(self.database(&startup).await?),
         };
+        let has_sql = database.is_some() && self.shared.standby.is_some();
         let profile = self.shared.profile.borrow();
         Ok(Some(Login {
-            settings: Settings::new(&profile, &startup, database.as_ref(), superuser)?,
-            key: key.filter(|_| database.is_some() && self.shared.standby.is_some()),
+            settings: Settings::new(&profile, &startup, database.as_ref(), superuser, has_sql)?,
+            key: key.filter(|_| has_sql),
             requested: startup.settings,
             user: startup.user,
             mode: startup.mode,
@@ -163,11 +166,13 @@ impl Gate {
             backend::negotiate_protocol_version(connection.outbox.buffer(), extensions);
         }
         let trusted = self.access.trusts(peer);
-        if self.shared.directory(ROLES_WAIT).await.is_some() && !trusted {
+        let known = self.shared.directory(ROLES_WAIT).await.is_some()
+            && self.shared.outlast_backlog(BACKLOG_WAIT).await;
+        if known && !trusted {
             let received = self.shared.spool.head().written;
             self.shared.catch_up(received, PASSWORD_LAG).await;
         }
-        let directory = self.shared.directory.borrow().clone();
+        let directory = self.shared.directory.borrow().clone().filter(|_| known);
         let mut key = None;
         if !trusted {
             let binding = tls.and_then(|tls| tls.binding.as_deref());
@@ -243,9 +248,12 @@ impl Gate {
         info!("refusing role {user:?}: {reason}");
         let mut message = format!("password authentication failed for user \"{user}\"");
         if directory.is_none() {
+            let cause = match self.shared.status() {
+                LogStatus::Running => "waltee is still catching up on the roles; try again".into(),
+                status => explain(&status),
+            };
             message += &format!(
-                "; only the role in waltee's own primary setting can log in, because {}",
-                explain(&self.shared.status())
+                "; only the role in waltee's own primary setting can log in, because {cause}"
             );
         }
         Err(Failure::fatal(SqlState::INVALID_PASSWORD, message))

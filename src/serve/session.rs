@@ -19,7 +19,7 @@ use crate::wire::{Command, Connection, Frame, Mode, ProtocolError, SqlError, Sql
 
 /// The longest message from a client that has logged in.
 const MESSAGE_LIMIT: usize = 1 << 20;
-/// The results of one query are held in memory until it ends.
+/// The statements of one query, and the results that waltee gives itself, are held until it ends.
 const MAX_STATEMENTS: usize = 1000;
 
 pub struct Session {
@@ -221,6 +221,12 @@ impl Session {
         if !self.relays() || (statements.as_ref()).is_some_and(|all| all.iter().all(known)) {
             return self.statements(statements).map(|()| Verdict::Done);
         }
+        // What waltee refuses must not take effect on the standby.
+        for statement in statements.iter().flatten() {
+            if let Statement::Set(name, _) | Statement::SetConfig(name, _) = statement {
+                self.login.settings.check_changeable(name)?;
+            }
+        }
         let verdict = self.relay(message).await?;
         if verdict == Verdict::Done {
             (statements.iter().flatten()).try_for_each(|statement| self.apply(statement))?;
@@ -231,6 +237,12 @@ impl Session {
     /// Whether a statement can do without the standby, as those of a client that only streams must.
     fn knows(&self, statement: &Statement) -> bool {
         match statement {
+            // Only the standby can tell which role may be taken, and which is in force.
+            Statement::Show(name) | Statement::Set(name, _) | Statement::SetConfig(name, _)
+                if name == "role" =>
+            {
+                false
+            }
             Statement::Show(name) => self.login.settings.get(name).is_some(),
             Statement::Set(name, _) | Statement::Reset(name) | Statement::SetConfig(name, _) => {
                 self.relay.is_none() || Settings::is_for_printing(name)
@@ -245,11 +257,10 @@ impl Session {
                 backend::empty_query_response(self.connection.outbox.buffer());
                 Ok(())
             }
-            Some(statements) if statements.len() > MAX_STATEMENTS => {
-                let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
-                Err(Failure::error(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
+            Some(statements) => {
+                check_statement_count(statements.len())?;
+                statements.into_iter().try_for_each(|it| self.statement(it))
             }
-            Some(statements) => statements.into_iter().try_for_each(|it| self.statement(it)),
             None => {
                 self.shared.standby()?;
                 let message = "SQL needs a database; connect with replication=database";
@@ -381,6 +392,14 @@ impl Session {
                 SqlError::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, cause.to_string())
             })
     }
+}
+
+pub(super) fn check_statement_count(count: usize) -> Result<(), SqlError> {
+    if count <= MAX_STATEMENTS {
+        return Ok(());
+    }
+    let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
+    Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
 }
 
 fn cancelled() -> Failure {

@@ -61,6 +61,7 @@ impl Settings {
         startup: &Startup,
         database: Option<&Database>,
         superuser: bool,
+        has_sql: bool,
     ) -> Result<Self, SqlError> {
         let database_encoding = database.map(|database| database.encoding);
         let encoding = database_encoding.unwrap_or(Encoding::SQL_ASCII).name();
@@ -96,6 +97,9 @@ impl Settings {
             warnings: Vec::new(),
             database_encoding,
         };
+        if has_sql {
+            settings.fixed.remove("role");
+        }
         for (name, value) in &startup.settings {
             settings.set(name, value)?;
         }
@@ -132,10 +136,7 @@ impl Settings {
             }
             return Ok(());
         }
-        if self.fixed.contains_key(name) {
-            let message = format!("parameter \"{name}\" cannot be changed");
-            return Err(SqlError::new(SqlState::CANT_CHANGE_RUNTIME_PARAM, message));
-        }
+        self.check_changeable(name)?;
         let full = self.current.len() >= MAX_SETTINGS && !self.current.contains_key(name);
         if full || name.len() + value.len() > MAX_SETTING_SIZE {
             let message = format!(
@@ -167,9 +168,22 @@ impl Settings {
         Ok(())
     }
 
+    pub fn check_changeable(&self, name: &str) -> Result<(), SqlError> {
+        if !self.fixed.contains_key(name) || Self::is_for_printing(name) {
+            return Ok(());
+        }
+        let message = format!("parameter \"{name}\" cannot be changed");
+        Err(SqlError::new(SqlState::CANT_CHANGE_RUNTIME_PARAM, message))
+    }
+
     pub fn reset(&mut self, name: &str) {
         match self.initial.get(name) {
-            _ if name == "all" => self.current = self.initial.clone(),
+            _ if name == "all" => {
+                // As in PostgreSQL, the role stays.
+                let role = self.current.remove_entry("role");
+                self.current = self.initial.clone();
+                self.current.extend(role);
+            }
             Some(value) => drop(self.current.insert(name.to_owned(), value.clone())),
             None => drop(self.current.remove(name)),
         }

@@ -24,6 +24,8 @@ pub struct Shared {
     pub standbys: Standbys,
     /// `None` until the catalog is loaded.
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
+    /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.
+    pub backlog_end: (Timeline, Lsn),
     /// The role and password with which waltee logs in to the primary.
     pub own_login: Option<(String, String)>,
     pub exclude: Vec<String>,
@@ -40,6 +42,17 @@ impl Shared {
             () = tokio::time::sleep(patience) => {}
         }
         directory.borrow().clone()
+    }
+
+    /// Whether the decoder gets through what the spool held at the start, or stops, within `patience`.
+    pub(super) async fn outlast_backlog(&self, patience: Duration) -> bool {
+        let through = |head: &LogHead| {
+            let (timeline, end) = self.backlog_end;
+            // A later timeline may have forked before `end`.
+            head.decoded >= end || head.timeline > timeline || check_running(head).is_err()
+        };
+        let mut heads = self.log.head();
+        timeout(patience, heads.wait_for(through)).await.is_ok()
     }
 
     pub(super) fn standby(&self) -> Result<&dyn Standby, SqlError> {

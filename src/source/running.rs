@@ -13,7 +13,9 @@ use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
 use super::{Parts, Phase, SourceConfig, Vitals};
 use crate::serve::{self, Pending, Port, Shared, Standbys};
-use crate::store::{ChangeLog, LogStatus, Profile, Progress, Slots, SourceDir, Spool, SpoolWriter};
+use crate::store::{
+    ChangeLog, LogStatus, Profile, Progress, Slots, SourceDir, Spool, SpoolWriter, disk,
+};
 use crate::target::{self, TargetConfig, Targets};
 use crate::upstream::{Feedback, Primary, Receiver, Session, Standby};
 use crate::wal::Lsn;
@@ -51,6 +53,7 @@ impl Source {
             spool.hold();
         }
         let head = spool.head();
+        let backlog_end = (head.timeline, backlog_end(&dir, &spool).await);
         let slots = block_in_place(|| Slots::open(&dir.slots(), head.timeline, head.written))?;
         let primary = Primary::new(config.primary.clone(), spool.clone(), profile);
         let standbys = Standbys::new();
@@ -124,6 +127,7 @@ impl Source {
             slots,
             standbys,
             directory: logins,
+            backlog_end,
             own_login: password.map(|password| (config.primary.user().to_owned(), password)),
             exclude: config.exclude,
             hex_types: config.hex_types,
@@ -138,6 +142,18 @@ impl Source {
         decoder_ended.cancelled().await;
         received.and(served)
     }
+}
+
+/// How far a decoder that resumes from a checkpoint has to come before its roles are up to date.
+async fn backlog_end(dir: &SourceDir, spool: &Spool) -> Lsn {
+    let head = spool.head();
+    let checkpoints = block_in_place(|| disk::list(&dir.checkpoints()));
+    if head.settled <= spool.start() || checkpoints.is_ok_and(|it| it.is_empty()) {
+        return Lsn::ZERO;
+    }
+    // The decoder gets no further than the last whole record. Damage is for it to report.
+    let end = spool.last_record_end(head.timeline, head.settled).await;
+    end.unwrap_or(head.settled)
 }
 
 /// Gives a token that tells when the decoder has ended. Its thread is not one of the runtime's,

@@ -16,14 +16,18 @@ pub enum Token {
 
 impl Token {
     /// The tokens of `sql`, with where each lies. What is left open runs to the end.
-    pub fn split(sql: &[u8]) -> Vec<(Self, Range<usize>)> {
-        let (mut tokens, mut at) = (Vec::new(), 0);
-        while let Some(rest @ [_, ..]) = sql.get(at..) {
-            let (token, length) = Self::first(rest);
-            tokens.extend(token.map(|token| (token, at..at + length)));
-            at += length;
-        }
-        tokens
+    pub fn split(sql: &[u8]) -> impl Iterator<Item = (Self, Range<usize>)> {
+        let mut at = 0;
+        std::iter::from_fn(move || {
+            while let Some(rest @ [_, ..]) = sql.get(at..) {
+                let (token, length) = Self::first(rest);
+                at += length;
+                if let Some(token) = token {
+                    return Some((token, at - length..at));
+                }
+            }
+            None
+        })
     }
 
     /// The name that this is, quoted or not.
@@ -118,7 +122,7 @@ mod tests {
 
     #[test]
     fn strings_and_comments_hide_what_they_hold() {
-        let tokens: Vec<_> = Token::split(SQL.as_bytes()).into_iter().collect();
+        let tokens: Vec<_> = Token::split(SQL.as_bytes()).collect();
         let texts: Vec<_> = tokens.iter().map(|(_, at)| &SQL[at.clone()]).collect();
         let expected = r#"A$1|'b;'''|E'\';'|"C;"|$x$ ; $$ $x$|$|1|;|$$;$$"#;
         assert_eq!(texts.join("|"), expected);
@@ -129,8 +133,8 @@ mod tests {
     #[test]
     fn text_that_is_cut_anywhere_gives_tokens_within_it() {
         for end in 0..SQL.len() {
-            let tokens = Token::split(&SQL.as_bytes()[..end]);
-            assert!(tokens.iter().all(|(_, at)| at.end <= end));
+            let mut tokens = Token::split(&SQL.as_bytes()[..end]);
+            assert!(tokens.all(|(_, at)| at.end <= end));
         }
     }
 }

@@ -48,6 +48,7 @@ fn set(input: &[u8]) -> Parsed<'_, Statement> {
     let target = alt((
         time_zone,
         terminated(name, alt((keyword("to"), value((), symbol('='))))),
+        value("role".to_owned(), keyword("role")),
     ));
     preceded((keyword("set"), opt(keyword("session"))), (target, values))
         .map(|(name, values)| Statement::Set(name, values))
@@ -113,7 +114,7 @@ mod tests {
         assert_eq!(Statement::parse(b" ; "), Some(Vec::new()));
         for other in [
             "SET a = 1; SELECT 1",
-            "SET ROLE clerk",
+            "SET SESSION AUTHORIZATION clerk",
             "SET LOCAL a = 1",
             "SET a = 'b",
         ] {

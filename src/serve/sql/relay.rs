@@ -19,13 +19,17 @@ use crate::wire::{Frame, Guest, Mode, ProtocolError, SqlError, SqlState};
 const BACKLOG: usize = 64 << 10;
 /// How many prepared statements and portals a session may have that waltee must remember.
 const MAX_REMEMBERED: usize = 1000;
+/// The server tells prepared statements and portals apart by this many bytes of their names.
+const NAME_LENGTH: usize = 63;
 
 /// A session's state on the standby.
 pub struct Relay {
     pub backend: Backend,
     /// The transaction reads a snapshot that belongs to a slot, or may.
     pub pinned: bool,
-    /// The standby has caught up for the statement that is being parsed and bound.
+    /// A statement of this transaction has taken a snapshot, and may have left locks.
+    has_read: bool,
+    /// The standby has caught up for this query, or the statement that is being parsed and bound.
     caught_up: bool,
     /// What prepared statements (`S`) and portals (`P`) need, unless it is the default.
     remembered: HashMap<(u8, Vec<u8>), Needs>,
@@ -47,6 +51,8 @@ struct Turn<'a> {
     relay: &'a mut Relay,
     /// The message that tells the client of success, until waltee agrees.
     held: Option<Frame>,
+    /// The open transaction is waltee's, in place of the implicit one of a query that it has split.
+    implicit: bool,
 }
 
 impl Session {
@@ -90,6 +96,7 @@ impl Session {
         self.relay = Some(Relay {
             backend,
             pinned: false,
+            has_read: false,
             caught_up: false,
             remembered: HashMap::new(),
             slots_deferred: false,
@@ -108,6 +115,7 @@ impl Session {
             session: self,
             relay: &mut relay,
             held: None,
+            implicit: false,
         };
         let verdict = turn.take(message).await;
         self.relay = Some(relay);
@@ -148,7 +156,7 @@ impl Session {
         let transaction = relay.backend.transaction;
         relay.caught_up = false;
         if transaction == Transaction::Idle {
-            relay.pinned = false;
+            (relay.pinned, relay.has_read) = (false, false);
             relay.remembered.retain(|&(kind, _), _| kind == b'S');
         }
         for frame in std::mem::take(&mut relay.backend.unasked) {
@@ -186,13 +194,13 @@ impl Turn<'_> {
                     &sql[..sql.len() - 1],
                     &message.body[name.len() + sql.len()..],
                 );
-                // The server refuses more than one.
+                // The server refuses more than one, so several read no more than none.
                 let (sql, needs) = match <[_; 1]>::try_from(self.statements(sql)?) {
                     Ok([statement]) if statement.is_rewritten() => {
                         (statement.text, statement.needs)
                     }
                     Ok([statement]) => (sql.into(), statement.needs),
-                    Err(_) => (sql.into(), Needs::default()),
+                    Err(_) => (sql.into(), Needs::of_all(&[])),
                 };
                 self.catch_up(needs).await?;
                 let verdict = self.pass(b'P', &[name, &sql, &[0], types]).await?;
@@ -208,11 +216,12 @@ impl Turn<'_> {
             b'E' => {
                 let needs = self.recall(b'P', string()?);
                 let verdict = self.pass(b'E', &[&message.body]).await?;
+                self.relay.caught_up = false;
                 self.conclude(verdict, needs).await
             }
             tag => {
                 if let (b'C', Some((&kind, name))) = (tag, message.body.split_first()) {
-                    self.relay.remembered.remove(&(kind, name.to_vec()));
+                    self.relay.remembered.remove(&key(kind, name));
                 }
                 self.pass(tag, &[&message.body]).await
             }
@@ -222,21 +231,39 @@ impl Turn<'_> {
     /// A query goes as it came, unless waltee has to act between its statements.
     async fn query(&mut self, sql: &[u8]) -> Result<Verdict, Failure> {
         let mut statements = self.statements(sql)?;
-        let apart = |it: &Statement| it.needs.acts() || it.is_rewritten() || self.relay.pinned;
+        let (pinned, has_read) = (self.relay.pinned, self.relay.has_read);
+        let apart = |it: &Statement| {
+            it.needs.acts() || it.is_rewritten() || pinned || has_read && it.needs.ends
+        };
         if !statements.iter().any(apart) {
-            let needs = Needs {
-                reads_nothing: statements.iter().all(|it| it.needs.reads_nothing),
-                ..Needs::default()
-            };
-            let text = sql.into();
+            let (text, needs) = (sql.into(), Needs::of_all(&statements));
             statements = vec![Statement { text, needs }];
         }
+        let outcome = self.run(statements).await;
+        let end = match outcome {
+            Ok(Verdict::Done) if self.implicit => "COMMIT",
+            Ok(Verdict::Failed) | Err(Failure::Error(_)) if self.implicit => "ROLLBACK",
+            _ => return outcome,
+        };
+        self.relay.backend.ask(end).await?;
+        outcome
+    }
+
+    /// As in PostgreSQL, statements outside a block share a transaction, which a BEGIN takes over.
+    async fn run(&mut self, statements: Vec<Statement<'_>>) -> Result<Verdict, Failure> {
+        let several = statements.len() > 1;
         for Statement { text, needs } in statements {
+            let backend = &mut self.relay.backend;
+            if several && backend.transaction == Transaction::Idle && !needs.begins {
+                self.implicit = true;
+                backend.ask("BEGIN").await?;
+            }
             self.prepare(needs).await?;
             let verdict = self.pass(b'Q', &[&text, &[0]]).await?;
             if self.conclude(verdict, needs).await? == Verdict::Failed {
                 return Ok(Verdict::Failed);
             }
+            self.implicit &= !needs.begins && self.relay.backend.transaction != Transaction::Idle;
         }
         Ok(Verdict::Done)
     }
@@ -253,9 +280,26 @@ impl Turn<'_> {
         if needs.reads_nothing || self.relay.pinned || self.relay.caught_up {
             return Ok(());
         }
+        let (has_read, backend) = (self.relay.has_read, &mut self.relay.backend);
+        if has_read && backend.transaction != Transaction::Failed {
+            // Its snapshot would show nothing more, and its locks may hold up the replay.
+            let isolation = backend.ask("SHOW transaction_isolation").await?;
+            if matches!(
+                isolation.as_deref(),
+                Some("repeatable read" | "serializable")
+            ) {
+                return Ok(());
+            }
+        }
         let shared = self.session.shared.clone();
         let emitted = shared.log.head().borrow().decoded;
-        let replay = async { shared.standby()?.replay(emitted).await.map_err(unavailable) };
+        let explain = |cause: anyhow::Error| match has_read {
+            true => unavailable(anyhow::anyhow!(
+                "{cause:#}; this transaction's own locks may hold up the replay of DDL, so end it, or use REPEATABLE READ"
+            )),
+            false => unavailable(cause),
+        };
+        let replay = async { shared.standby()?.replay(emitted).await.map_err(explain) };
         self.session.patiently(replay).await?;
         self.relay.caught_up = true;
         Ok(())
@@ -286,7 +330,6 @@ impl Turn<'_> {
 
     /// Comes after a statement has run, and before the client is told that it has.
     async fn conclude(&mut self, verdict: Verdict, needs: Needs) -> Result<Verdict, Failure> {
-        self.relay.caught_up = false;
         if verdict == Verdict::Failed {
             return Ok(verdict);
         }
@@ -299,7 +342,8 @@ impl Turn<'_> {
         if needs.slots {
             slots::carry_out(self.session, backend).await?;
         }
-        self.relay.pinned |= needs.imports;
+        self.relay.pinned = self.relay.pinned && !needs.ends || needs.imports;
+        self.relay.has_read = self.relay.has_read && !needs.ends || !needs.snapshotless;
         self.release();
         Ok(verdict)
     }
@@ -311,7 +355,7 @@ impl Turn<'_> {
         name: &[u8],
         needs: Needs,
     ) -> Result<Verdict, Failure> {
-        let (remembered, key) = (&mut self.relay.remembered, (kind, name.to_vec()));
+        let (remembered, key) = (&mut self.relay.remembered, key(kind, name));
         if verdict == Verdict::Done {
             remembered.remove(&key);
             if needs.acts() && remembered.len() >= MAX_REMEMBERED {
@@ -328,7 +372,7 @@ impl Turn<'_> {
     }
 
     fn recall(&self, kind: u8, name: &[u8]) -> Needs {
-        let needs = self.relay.remembered.get(&(kind, name.to_vec()));
+        let needs = self.relay.remembered.get(&key(kind, name));
         needs.copied().unwrap_or_default()
     }
 
@@ -376,6 +420,10 @@ impl Turn<'_> {
             };
             match frame.tag {
                 b'Z' => {}
+                // The client's BEGIN is not to be warned of waltee's.
+                b'N' if self.implicit
+                    && frame.field(b'C')
+                        == Some(SqlState::ACTIVE_TRANSACTION.code().as_bytes()) => {}
                 b'N' | b'S' | b'A' => self.session.pass_on(&frame),
                 b'C' => {
                     self.release();
@@ -424,6 +472,12 @@ impl Turn<'_> {
             self.session.pass_on(&frame);
         }
     }
+}
+
+/// What a prepared statement or portal is remembered by. `name` ends in a zero byte.
+fn key(kind: u8, name: &[u8]) -> (u8, Vec<u8>) {
+    let name = name.iter().take_while(|&&byte| byte != 0);
+    (kind, name.take(NAME_LENGTH).copied().collect())
 }
 
 /// The standby's refusal of a write does not say that this port is no primary's.

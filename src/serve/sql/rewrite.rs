@@ -3,12 +3,14 @@
 //! The standby knows nothing of waltee's slots. So the view and the functions for them become
 //! subqueries over two settings of the session: [`STATE`], which waltee fills before the statement,
 //! and [`CALLS`], which it reads afterwards. The standby does the rest, whatever the statement is.
-//! No right rests on this: SQL that escapes it runs on the standby as the same role.
+//! No right rests on this: SQL that escapes it runs on the standby as the same role, and `slots`
+//! checks that role before it carries out a call.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use super::slots::{CALLS, STATE};
+use crate::serve::session::check_statement_count;
 use crate::wire::{SqlError, SqlState, Token};
 
 const VIEW: &str = "pg_replication_slots";
@@ -36,11 +38,19 @@ const AFTER_FROM: &str =
 const AFTER_ITEM: &str = "join inner left right full cross natural on using";
 /// Statements that do not depend on how far the standby has come.
 const READING_NOTHING: &str = "begin start commit end rollback abort savepoint release set reset show fetch move close deallocate discard";
+/// Others that leave a transaction without a snapshot.
+const SNAPSHOTLESS: &str = "lock listen unlisten notify checkpoint";
 
 /// What waltee must do around a statement.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Needs {
     pub reads_nothing: bool,
+    /// It does not give the transaction a snapshot.
+    pub snapshotless: bool,
+    /// It starts a transaction block.
+    pub begins: bool,
+    /// It ends the transaction, and may chain another.
+    pub ends: bool,
     pub slots: bool,
     /// `SET TRANSACTION SNAPSHOT`.
     pub imports: bool,
@@ -59,6 +69,18 @@ pub struct Statement<'a> {
 type Tokens = [(Token, Range<usize>)];
 
 impl Needs {
+    /// Those of statements that do not act, and are sent as one query.
+    pub fn of_all(statements: &[Statement]) -> Self {
+        let needs = || statements.iter().map(|it| it.needs);
+        let mut last_transaction = needs().rev().take_while(|it| !it.ends);
+        Self {
+            reads_nothing: needs().all(|it| it.reads_nothing),
+            snapshotless: last_transaction.all(|it| it.snapshotless),
+            ends: needs().any(|it| it.ends),
+            ..Self::default()
+        }
+    }
+
     pub fn acts(self) -> bool {
         self.slots || self.imports || self.exports
     }
@@ -71,12 +93,15 @@ impl<'a> Statement<'a> {
         wal_level: &str,
         deferred: &mut bool,
     ) -> Result<Vec<Self>, SqlError> {
-        let tokens = Token::split(sql);
+        let mut rest = Token::split(sql).peekable();
         let mut statements = Vec::new();
-        for tokens in tokens.split(|(token, _)| *token == Token::Symbol(b';')) {
+        while rest.peek().is_some() {
+            let tokens = (rest.by_ref()).take_while(|(token, _)| *token != Token::Symbol(b';'));
+            let tokens: &Tokens = &tokens.collect::<Vec<_>>();
             let (Some((_, first)), Some((_, last))) = (tokens.first(), tokens.last()) else {
                 continue;
             };
+            check_statement_count(statements.len() + 1)?;
             let mentions = |name| tokens.iter().any(|(token, _)| token.name() == Some(name));
             let words = [0, 1, 2].map(|n| word(tokens, n));
             let rewritten = Rewriter::run(sql, tokens)?;
@@ -87,9 +112,13 @@ impl<'a> Statement<'a> {
             }
             *deferred |= rewritten.is_some() && matches!(words[0], "prepare" | "declare");
             let serializable = deferrable_isolation(tokens);
+            let reads_nothing = among(READING_NOTHING, words[0]);
             let needs = Needs {
                 relaxed: serializable.is_some(),
-                reads_nothing: among(READING_NOTHING, words[0]),
+                reads_nothing,
+                snapshotless: reads_nothing || among(SNAPSHOTLESS, words[0]),
+                begins: among("begin start", words[0]),
+                ends: among("commit end rollback abort", words[0]) && !words.contains(&"to"),
                 slots: rewritten.is_some() || *deferred && matches!(words[0], "execute" | "fetch"),
                 imports: words == ["set", "transaction", "snapshot"],
                 exports: mentions("pg_export_snapshot"),

@@ -39,14 +39,34 @@ pub async fn carry_out(session: &mut Session, backend: &mut Backend) -> Result<(
         let call: Option<Vec<_>> = call.map_err(|_| invalid())?.into_iter().collect();
         match call.as_deref() {
             None => {}
-            Some([slot]) => session.remove_slot(&slot.parse()?, false).await?,
+            Some([slot]) => {
+                check_allowed(backend, "pg_drop_replication_slot(name)").await?;
+                session.remove_slot(&slot.parse()?, false).await?;
+            }
             Some([slot, wanted, reached]) => {
+                check_allowed(backend, "pg_replication_slot_advance(name, pg_lsn)").await?;
                 advance(session, &slot.parse()?, lsn(wanted)?, lsn(reached)?).await?;
             }
             Some(_) => return Err(invalid()),
         }
     }
     Ok(())
+}
+
+/// The current role counts, which after SET ROLE is not the one that has logged in.
+async fn check_allowed(backend: &mut Backend, function: &str) -> Result<(), Failure> {
+    let query = format!(
+        "SELECT (rolreplication OR rolsuper) \
+         AND pg_catalog.has_function_privilege('pg_catalog.{function}', 'EXECUTE') \
+         FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) current_user"
+    );
+    if backend.ask(&query).await?.as_deref() == Some("t") {
+        return Ok(());
+    }
+    let message = format!(
+        "permission denied for {function}; the current role needs the REPLICATION attribute, and EXECUTE on that function"
+    );
+    Err(Failure::error(SqlState::INSUFFICIENT_PRIVILEGE, message))
 }
 
 async fn forget_calls(backend: &mut Backend) -> Result<(), Failure> {
