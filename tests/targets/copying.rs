@@ -141,3 +141,26 @@ fn without_a_standby_the_copy_says_what_it_needs_and_new_tables_stream() {
         .wait_for_value("SELECT to_regclass('cases') IS NOT NULL", "t");
     assert_central(&hub, "TABLE cases", "1|open");
 }
+
+#[test]
+fn a_column_that_is_renamed_during_a_copy_keeps_its_values() {
+    let mut hub = hub(1).with_standbys();
+    dane(&hub).sql(&format!("{CASES}; INSERT INTO cases VALUES (1, 'open')"));
+    hub.add_target("cir", BY_COUNTY);
+    hub.start();
+    hub.settle("cir");
+    // This holds the copy between its snapshot and its first chunk.
+    let mut gate = hub.central.connect();
+    gate.sql("BEGIN; LOCK waltee.copies IN SHARE MODE");
+    run(&mut hub.target("recopy cir --source dane --table public.cases"));
+    let held =
+        "SELECT count(*) FROM pg_locks WHERE relation = 'waltee.copies'::regclass AND NOT granted";
+    hub.central.wait_for_value(held, "1");
+    dane(&hub).sql("ALTER TABLE cases RENAME status TO former; ALTER TABLE cases ADD status text");
+    let replayed = "SELECT count(*) FROM pg_attribute WHERE attname = 'former'";
+    let standby = hub.counties[0].standby.as_ref().unwrap();
+    standby.wait_for_value(replayed, "1");
+    gate.sql("COMMIT");
+    hub.settle("cir");
+    hub.assert_merged("cases", "case_no, former, status");
+}

@@ -167,3 +167,35 @@ fn a_mistake_in_a_target_gets_its_line_and_a_remedy() {
         assert!(error.contains(expected), "{keys}: {error}");
     }
 }
+
+#[test]
+fn a_row_that_comes_to_match_is_added_beside_its_equal() {
+    let keys = "columns = ['public.fees.note']\nwhere = { 'public.fees.due' = true }";
+    let hub = streaming(1, keys);
+    dane(&hub).script(&format!(
+        "CREATE TABLE fees (note text, due bool); ALTER TABLE fees REPLICA IDENTITY FULL;
+        INSERT INTO fees VALUES ({LONG}, true), ({LONG}, false);
+        UPDATE fees SET due = true WHERE NOT due;"
+    ));
+    hub.settle("cir");
+    assert_central(&hub, "SELECT length(note) FROM fees", "12800\n12800");
+}
+
+#[test]
+fn a_row_that_comes_to_match_without_its_long_value_stops_with_a_remedy_that_works() {
+    let mut hub = hub(1).with_standbys();
+    hub.add_target("cir", "where = { 'public.fees.due' = true }");
+    hub.start();
+    hub.settle("cir");
+    dane(&hub).script(&format!(
+        "CREATE TABLE fees (id int PRIMARY KEY, note text, due bool);
+        INSERT INTO fees VALUES (1, {LONG}, false); UPDATE fees SET due = true;"
+    ));
+    let line = hub.wait_for_state("cir", "dane", "stopped");
+    for part in ["old_rows", "IDENTITY FULL", "recopy --table public.fees"] {
+        assert!(line.contains(part), "{line}");
+    }
+    run(&mut hub.target("recopy cir --source dane --table public.fees"));
+    hub.settle("cir");
+    assert_central(&hub, "SELECT length(note) FROM fees", "12800");
+}

@@ -104,3 +104,24 @@ fn a_target_that_is_down_holds_the_log_and_delays_no_other() {
     other.wait_for_value("SELECT to_regclass('cases') IS NOT NULL", "t");
     assert_eq!(other.sql("TABLE cases").text(), "1|open");
 }
+
+#[test]
+fn a_target_stops_at_a_table_where_it_cannot_tell_its_rows_from_those_of_another() {
+    for (keys, source) in [(BY_COUNTY, 0), ("", 1)] {
+        let mut hub = hub(source + 1);
+        let name = hub.counties[source].name;
+        hub.add_target("cir", &format!("{keys}\ncopy = false\nsources = 'dane'"));
+        hub.start();
+        dane(&hub).sql(&format!("{CASES}; INSERT INTO cases VALUES (1, 'open')"));
+        hub.settle_one("cir", &hub.counties[0]);
+        hub.stop();
+        hub.add_target("late", &format!("{keys}\ncopy = false\nsources = '{name}'"));
+        hub.start();
+        hub.settle_one("late", &hub.counties[source]);
+        let change = ["INSERT INTO cases VALUES (2, 'open')", CASES][source];
+        hub.counties[source].primary.sql(change);
+        let line = hub.wait_for_state("late", name, "stopped");
+        assert!(line.contains("by target cir for source dane"), "{line}");
+        assert_central(&hub, "SELECT status FROM cases WHERE case_no = 1", "open");
+    }
+}

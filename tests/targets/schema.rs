@@ -120,3 +120,32 @@ fn types_that_no_column_can_share_stop_only_that_county() {
     hub.settle("cir");
     hub.assert_merged("parties", "id, sealed");
 }
+
+#[test]
+fn without_a_copy_truncate_and_ddl_are_followed_before_any_row_changes() {
+    let mut hub = hub(1);
+    for table in ["emptied", "extended", "relabelled", "moved", "dropped"] {
+        let sql = format!(
+            "CREATE TABLE {table} (id int PRIMARY KEY, a text); INSERT INTO {table} VALUES (1, 'x')"
+        );
+        dane(&hub).sql(&sql);
+        hub.central.sql(&sql);
+    }
+    dane(&hub).sql("ALTER TABLE emptied ADD ssn text");
+    let keys = "copy = false\nfollow_drops = true\ncolumns = ['public.emptied.a']";
+    hub.add_target("cir", keys);
+    hub.start();
+    hub.settle("cir");
+    dane(&hub).script(
+        "TRUNCATE emptied; ALTER TABLE extended ADD b int DEFAULT 7; DROP TABLE dropped;
+        ALTER TABLE relabelled RENAME a TO b; ALTER TABLE moved RENAME TO arrived;
+        INSERT INTO relabelled VALUES (2, 'y');",
+    );
+    hub.settle("cir");
+    assert_central(&hub, "SELECT count(*) FROM emptied", "0");
+    assert_eq!(columns(&hub, "emptied"), "id integer, a text");
+    assert_central(&hub, "TABLE extended", "1|x|7");
+    assert_central(&hub, "SELECT id, b FROM relabelled ORDER BY 1", "1|x\n2|y");
+    assert_central(&hub, "TABLE arrived", "1|x");
+    assert_central(&hub, "SELECT to_regclass('dropped') IS NULL", "t");
+}

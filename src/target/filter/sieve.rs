@@ -17,8 +17,8 @@ pub enum Audience {
     /// They are read one by one.
     Reader,
     /// They keep a copy of the matching rows. An update that leaves its row unmatched becomes a
-    /// delete. Schema events and what cannot be decoded are left to the copy, which knows the
-    /// tables that it holds.
+    /// delete, and one that brings a whole old row to match, an insert. Schema events and what
+    /// cannot be decoded are left to the copy, which knows the tables that it holds.
     Mirror,
 }
 
@@ -103,6 +103,26 @@ impl Mesh {
         let after = new
             .map(|new| view.matches_new(table, new, old))
             .transpose()?;
+        let mut filled = Vec::new();
+        let enters =
+            self.audience == Audience::Mirror && before == Some(Some(false)) && after == Some(true);
+        let (operation, old, new) = match (old, new) {
+            // As an update, it could take the place of a row that is equal in the kept columns.
+            (Some(OldRow::Whole(old)), Some(new)) if enters => {
+                let width = table.columns.len();
+                let mut writer = RowWriter::new(&mut filled, width);
+                for (value, former) in new.values().zip(old.values()) {
+                    writer.push(if value == Value::Unchanged {
+                        former
+                    } else {
+                        value
+                    });
+                }
+                let (row, _) = Row::parse(&filled, width).expect("the row was just written");
+                (Operation::Insert, None, Some(row))
+            }
+            _ => (operation, old, new),
+        };
         let (old, new) = match (before.unwrap_or(None), after, self.audience) {
             (_, Some(true), _) | (Some(true), Some(false), Audience::Reader) => (old, new),
             (Some(true) | None, None, _) => (old, None),

@@ -221,6 +221,28 @@ impl Ledger {
         rows.iter().map(read_mapping).collect()
     }
 
+    /// Another target and source that is followed into `place`, and whose rows cannot be told from
+    /// this one's: it has the same source's name in them, or one of the two is not `tagged`.
+    pub async fn rival(
+        &self,
+        session: &Session,
+        place: &(String, String),
+        tagged: bool,
+    ) -> Result<Option<Self>, Halt> {
+        let sql = "SELECT target, source FROM waltee.tables JOIN waltee.positions USING (target, source) \
+            WHERE (target, source) <> ($1, $2) AND schema_name = $3 AND table_name = $4 \
+            AND state IN ('consistent', 'copying') AND (source = $2 OR NOT $5 OR basis LIKE '%, mirror') \
+            ORDER BY target, source LIMIT 1";
+        let (target, source) = (&self.target, &self.source);
+        let rows = session
+            .query(sql, &[target, source, &place.0, &place.1, &tagged])
+            .await?;
+        Ok(rows.first().map(|row| Self {
+            target: row.get(0),
+            source: row.get(1),
+        }))
+    }
+
     /// Where this target puts the tables that its sources call `name`.
     pub async fn place_of(
         &self,

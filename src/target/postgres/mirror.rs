@@ -19,7 +19,7 @@ use crate::change::{
 use crate::datum::Encoding;
 use crate::target::feed::check;
 use crate::target::filter::lineage;
-use crate::target::sql::{Binding, Statement, pick};
+use crate::target::sql::{Binding, MISSING_ROW, Statement, pick};
 use crate::target::{Feed, Halt, Worker};
 use crate::wal::Oid;
 
@@ -42,7 +42,7 @@ struct Route {
 /// An event that takes a word with the target.
 enum Kept {
     Row(KeptRow),
-    Truncate(Vec<Oid>),
+    Truncate(Vec<Arc<Table>>, Encoding),
     Schema(SchemaEvent, Encoding),
     /// A change that names no row, to a table that cannot be given a replica identity.
     Refresh(Oid),
@@ -171,7 +171,8 @@ impl<'a> Mirror<'a> {
         if kept.careful || !route.gather(&mut self.batch, edit)? {
             let mut work = self.drain(pipeline)?;
             work.late.extend(route.statements(edit)?);
-            pipeline.perform(work).await?;
+            let performed = pipeline.perform(work).await;
+            performed.map_err(|halt| route.explain(halt))?;
         }
         Ok(locked)
     }
@@ -186,7 +187,10 @@ impl<'a> Mirror<'a> {
         let definition = self.layout.scope.define(table, encoding);
         let known = self.layout.followed(table.oid).cloned();
         let complete = (known.as_ref()).is_some_and(|it| {
-            (definition.fields.iter()).all(|field| it.columns.contains_key(&field.name))
+            // One that was adopted at a schema event has only the key that the target had.
+            let keyed =
+                self.layout.config.copy || definition.key.iter().all(|name| it.key.contains(name));
+            keyed && (definition.fields.iter()).all(|field| it.columns.contains_key(&field.name))
         });
         if !complete
             || known
@@ -257,9 +261,7 @@ impl Sink for Mirror<'_> {
             Change::Insert { table, new } => row(table, None, Some(new), true)?,
             Change::Update { table, old, new } => row(table, old, Some(new), false)?,
             Change::Delete { table, old } => row(table, old, None, false)?,
-            Change::Truncate { tables, .. } => {
-                Some(Kept::Truncate(tables.iter().map(|it| it.oid).collect()))
-            }
+            Change::Truncate { tables, .. } => Some(Kept::Truncate(tables.to_vec(), encoding)),
             Change::Schema(event) if self.layout.minds(event, encoding) => {
                 Some(Kept::Schema(event.clone(), encoding))
             }
@@ -278,16 +280,26 @@ impl Sink for Mirror<'_> {
                 let settled = self.settle_row(&kept, pipeline).await;
                 settled.map_err(|halt| kept.edit().blame(halt, &kept.table))
             }
-            Some(Kept::Truncate(tables)) => {
+            Some(Kept::Truncate(tables, encoding)) => {
                 self.flush(pipeline).await?;
+                let mut locked = false;
+                for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
+                    if self.layout.followed(table.oid).is_none() && self.applies(table, encoding) {
+                        let session = Layout::lock(pipeline).await?;
+                        let adopted = self.layout.adopt_truncated(session, table, encoding).await;
+                        adopted.map_err(|halt| halt.in_table(table))?;
+                        self.layout.close(pipeline).await?;
+                        locked = true;
+                    }
+                }
                 let (session, layout) = (pipeline.transaction().await?, &self.layout);
-                let known = tables.iter().filter_map(|&oid| layout.followed(oid));
+                let known = tables.iter().filter_map(|it| layout.followed(it.oid));
                 for table in known.filter(|it| layout.is_consistent(it.oid)) {
                     let (schema, name) = &table.lineage[0];
                     let cleared = layout.clear(session, &table.place).await;
                     cleared.map_err(|halt| halt.in_table(format!("{schema}.{name}")))?;
                 }
-                Ok(false)
+                Ok(locked)
             }
             Some(Kept::Schema(event, encoding)) => {
                 self.flush(pipeline).await?;
@@ -352,6 +364,21 @@ impl Route {
                 .is_none_or(|(old, new)| pick(old, &binding.key).eq(pick(new, &binding.key)));
             stays && batch.add((binding, self.lenient), old, new, whole)
         }))
+    }
+
+    /// Under a filter, a row is missed only by an update that has too few values to insert it.
+    fn explain(&self, mut halt: Halt) -> Halt {
+        if let Halt::Stopped(stop) = &mut halt
+            && self.lenient
+            && stop.cause == MISSING_ROW
+        {
+            stop.cause += ", and the update that the filter lets through lacks an unchanged out-of-line value";
+            stop.remedy = format!(
+                "set old_rows = \"full\" for the source or give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {}",
+                self.binding.table
+            );
+        }
+        halt
     }
 
     fn statements(&self, edit: Edit) -> Result<Vec<Statement>, Halt> {

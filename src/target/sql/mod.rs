@@ -11,7 +11,7 @@ mod statement;
 
 pub use binding::{Binding, Rows, Shape, pick};
 pub use relation::{Attribute, Relation};
-pub use session::{SETTINGS, Session, failure};
+pub use session::{MISSING_ROW, SETTINGS, Session, failure};
 pub use statement::{Statement, TextArray};
 
 pub fn quote(name: &str) -> String {

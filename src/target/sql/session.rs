@@ -24,6 +24,8 @@ const WRITING: &str = "SET default_transaction_isolation = 'read committed'; \
     SELECT set_config('synchronous_commit', 'local', false) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
+pub const MISSING_ROW: &str = "the row is not at the target";
+
 const MOST_PREPARED: usize = 1000;
 const REMEDY: &str = "mend that at the target and run waltee target retry";
 
@@ -83,9 +85,7 @@ impl Session {
 impl Statement {
     pub fn check(&self, affected: u64) -> Result<(), Halt> {
         match self.rows {
-            Some(rows) if affected < rows => {
-                Err(Halt::stop("the row is not at the target", REMEDY))
-            }
+            Some(rows) if affected < rows => Err(Halt::stop(MISSING_ROW, REMEDY)),
             Some(rows) if affected > rows => Err(Halt::stop(
                 "several rows at the target have that key",
                 REMEDY,

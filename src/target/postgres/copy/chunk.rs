@@ -70,6 +70,8 @@ impl Chunk<'_> {
             FROM ONLY {table} WHERE {rows}"
         );
         let versions = standby.query_one(&sql, &[]).await.map_err(unread)?;
+        // That query's lock keeps the columns as they are until the chunk is done.
+        self.reading.check_names(standby).await?;
         let (ids, xmins): (&str, &str) = (versions.get(0), versions.get(1));
         let mut digest = Context::new(&SHA256);
         [ids, xmins]

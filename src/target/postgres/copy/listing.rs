@@ -44,6 +44,8 @@ pub struct Reading {
     /// Rows that were read under another signature are of no use.
     pub signature: String,
     pub pages: u64,
+    /// The number and name of each column that is read or tested.
+    named: Vec<(i16, String)>,
 }
 
 /// The tables that are in scope.
@@ -84,16 +86,19 @@ impl Listed {
         }
         key.sort();
 
+        let names = fields.iter().map(|it| it.name.clone());
+        let mut named: Vec<_> = numbers.iter().copied().zip(names).collect();
         let mut conditions = vec![scope.filter.selects(&self.lineage).to_string()];
         for condition in scope.filter.conditions_on(&self.lineage) {
             let name = &condition.column.column;
             let there =
-                (rows.iter()).any(|row| row.get::<_, &str>(1) == name && !row.get::<_, bool>(3));
+                (rows.iter()).find(|row| row.get::<_, &str>(1) == name && !row.get::<_, bool>(3));
+            named.extend(there.map(|row| (row.get::<_, i16>(0), name.clone())));
             let (column, values) = (
                 quote(name),
                 list(condition.values.iter().map(|it| literal(it))),
             );
-            conditions.push(match there && scope.keeps(&self.lineage, name, true) {
+            conditions.push(match there.is_some() && scope.keeps(&self.lineage, name, true) {
                 true => format!(
                     "num_nulls({column}) = 0 AND format('%s', {column}) COLLATE \"C\" IN ({values})"
                 ),
@@ -135,6 +140,7 @@ impl Listed {
             table,
             condition,
             pages: pages.unsigned_abs(),
+            named,
         })
     }
 
@@ -146,5 +152,27 @@ impl Listed {
             .query(sql, &[&self.quoted(), &self.oid.0, &self.file])
             .await;
         Ok(!found.map_err(unread)?.is_empty())
+    }
+}
+
+impl Reading {
+    /// Fails unless the names still mean the snapshot's columns. The lock of the query that used
+    /// them must still be held. Unlike `pg_attribute`, this function shows today's catalog.
+    pub async fn check_names(&self, standby: &Client) -> Result<(), Halt> {
+        let sql = "SELECT c.name FROM unnest($2::int2[], $3::text[]) c (number, name) \
+            WHERE (pg_identify_object_as_address('pg_class'::regclass, $1::oid, c.number)).object_names[3] \
+                IS DISTINCT FROM c.name";
+        let (numbers, names): (Vec<i16>, Vec<String>) = self.named.iter().cloned().unzip();
+        let changed = standby
+            .query(sql, &[&self.definition.oid.0, &numbers, &names])
+            .await;
+        match changed.map_err(unread)?.first() {
+            None => Ok(()),
+            Some(row) => Err(Halt::waiting(format!(
+                "column \"{}\" of {} was renamed or dropped during the copy",
+                row.get::<_, &str>(0),
+                self.table
+            ))),
+        }
     }
 }

@@ -182,13 +182,17 @@ impl Layout<'_> {
         }
         let there = relation(session, &table.place).await?;
         let sharers = self.ledger.sharers(session, &table.place).await?;
+        // Under `copy = false`, a source may have rows here before it follows the table.
+        let others = format!(
+            "SELECT FROM {} WHERE NOT ({}) AND num_nulls({}) = 0 LIMIT 1",
+            there.quoted(),
+            self.own_rows(),
+            quote(&name)
+        );
+        let shared = (sharers.iter()).any(|it| it.columns.values().any(|it| *it == name));
         match there.attribute(&name) {
             None => Ok(()),
-            Some(it)
-                if sharers
-                    .iter()
-                    .any(|it| it.columns.values().any(|it| *it == name)) =>
-            {
+            Some(it) if shared || !session.query(&others, &[]).await?.is_empty() => {
                 self.blank(session, &there, it).await
             }
             Some(_) => {

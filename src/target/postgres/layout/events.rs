@@ -20,7 +20,7 @@ impl Layout<'_> {
             }
             SchemaChange::TableRenamed { .. } | SchemaChange::PartitionAttached { .. } => true,
             SchemaChange::TableRewritten { recomputed: false } => false,
-            _ => self.followed(event.table).is_some(),
+            _ => self.followed(event.table).is_some() || !self.copies_all(),
         }
     }
 
@@ -58,6 +58,9 @@ impl Layout<'_> {
                 self.rename_ancestor(session, &old, &name).await?;
             }
             _ => {}
+        }
+        if self.followed(event.table).is_none() && !self.copies_all() {
+            self.adopt_altered(session, event, encoding).await?;
         }
         let Some(mut table) = self.followed(event.table).cloned() else {
             // A new name or parent may have brought it, or its partitions, into scope.

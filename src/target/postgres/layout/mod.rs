@@ -4,6 +4,7 @@
 //! names to the target's. The first source to rename something renames it at the target, and the
 //! others' mappings then lead from their old name to the new one.
 
+mod adoption;
 mod columns;
 mod events;
 mod keys;
@@ -206,6 +207,7 @@ impl<'a> Layout<'a> {
         definition: &Definition,
         arrival: Arrival,
     ) -> Result<(), Halt> {
+        self.check_rivals(session, &table.place).await?;
         let (schema, name) = &table.place;
         match Relation::describe(session, schema, name).await? {
             None => self.create(session, table, definition).await?,
@@ -295,6 +297,21 @@ impl<'a> Layout<'a> {
             list(columns)
         );
         session.script(&sql).await
+    }
+
+    /// Two that cannot tell their rows apart would delete each other's.
+    async fn check_rivals(&self, session: &Session, place: &Place) -> Result<(), Halt> {
+        let rival = self.ledger.rival(session, place, self.tag().is_some());
+        let Some(Ledger { target, source }) = rival.await? else {
+            return Ok(());
+        };
+        let (schema, name) = place;
+        Err(Halt::stop(
+            format!(
+                "table {schema}.{name} at the target is written by target {target} for source {source}, whose rows cannot be told from these"
+            ),
+            "give each its own database or tables, or if that one is retired, delete its rows from waltee.tables and run waltee target retry",
+        ))
     }
 
     /// Rows that waltee did not write are replaced only when an operator says so.
