@@ -251,3 +251,22 @@ fn schema_events_keep_their_place_around_a_subtransactions_rows() {
         ]
     );
 }
+
+#[test]
+fn a_target_follows_a_primary_at_wal_level_replica() {
+    let county = Cluster::builder().setting("wal_level", "replica").start();
+    let mut hub = Hub::new([county], Cluster::start()).with_standbys();
+    (hub.counties[0].primary).sql(
+        "CREATE TABLE cases (id int PRIMARY KEY, stage text);
+         INSERT INTO cases SELECT generate_series(1, 500), 'filed'",
+    );
+    hub.add_target("cir", "source_column = \"county\"");
+    hub.start();
+    hub.settle("cir");
+    hub.counties[0].primary.script(
+        "CHECKPOINT; UPDATE cases SET stage = 'heard' WHERE id % 2 = 0;
+         UPDATE cases SET id = -id WHERE id % 3 = 0; DELETE FROM cases WHERE id % 5 = 0;",
+    );
+    hub.settle("cir");
+    hub.assert_merged("cases", "id, stage");
+}

@@ -165,3 +165,23 @@ fn subscribers_of_any_major_have_their_options_and_refresh() {
         }
     }
 }
+
+#[test]
+fn a_subscriber_follows_a_primary_at_wal_level_replica() {
+    let mut centre = Centre::of(Cluster::builder().setting("wal_level", "replica"));
+    let subscriber = Cluster::start();
+    let table = "CREATE TABLE cases (id int PRIMARY KEY, stage text)";
+    subscriber.sql(table);
+    (centre.primary).sql(&format!(
+        "{table}; INSERT INTO cases SELECT generate_series(1, 500), 'filed'"
+    ));
+    publish(&centre);
+    centre.require_passwords();
+    subscribe(&subscriber, &centre, "");
+    wait_until_equal(&subscriber, &centre.primary, "cases");
+    centre.primary.script(
+        "CHECKPOINT; UPDATE cases SET stage = 'heard' WHERE id % 2 = 0;
+         UPDATE cases SET id = -id WHERE id % 3 = 0; DELETE FROM cases WHERE id % 5 = 0;",
+    );
+    wait_until_equal(&subscriber, &centre.primary, "cases");
+}
