@@ -10,6 +10,8 @@ use crate::support::*;
 use crate::{pgoutput, print_heading, print_medians, timed};
 
 const ROUNDS: usize = 3;
+/// For what takes a fraction of a second, and so varies more.
+const SHORT_ROUNDS: usize = 9;
 
 pub fn measure(workloads: &[Workload]) {
     for &workload in workloads {
@@ -40,18 +42,22 @@ pub fn measure_scaling(workloads: &[Workload]) {
         "waltee, backlog to one client", "time for each", "peak"
     );
     for &workload in workloads {
-        for size in [scaled(workload.size), scaled(10 * workload.size)] {
+        let [small, large] = [1, 10].map(|times| {
+            let size = scaled(times * workload.size);
             let mut backlog = Backlog::new(workload, size);
             let mut readings: Vec<_> = (0..ROUNDS).map(|_| backlog.read_waltee(1)).collect();
             readings.sort_by_key(|reading| reading.time);
             let median = &readings[ROUNDS / 2];
             let what = format!("{}: {size} {}s", workload.name, workload.unit);
-            let each = median.time.as_secs_f64() * 1e6 / size as f64;
-            println!(
-                "{what:<40} {each:>13.2} µs {:>8.0} MiB",
-                median.waltee_mebibytes
+            let (each, peak) = (
+                median.time.as_secs_f64() * 1e6 / size as f64,
+                median.waltee_mebibytes,
             );
-        }
+            println!("{what:<40} {each:>13.2} µs {peak:>8.0} MiB");
+            (each, peak)
+        });
+        let (time, peak) = (large.0 / small.0, large.1 / small.1);
+        println!("{:<40} {time:>16.2} {peak:>12.2}", "  larger / smaller");
     }
 }
 
@@ -91,12 +97,12 @@ fn measure_alone(backlog: &Backlog) {
     let peeked = |_| [timed(|| peek(primary, "count(*)")).0, replayed()];
     print_medians(
         "Decoding alone, against peek_binary_changes",
-        (0..ROUNDS).map(peeked).collect(),
+        (0..SHORT_ROUNDS).map(peeked).collect(),
     );
     let dumped = |_| [waldump(backlog, archive.path()), replayed()];
     print_medians(
         "Decoding alone, against pg_waldump -q",
-        (0..ROUNDS).map(dumped).collect(),
+        (0..SHORT_ROUNDS).map(dumped).collect(),
     );
 }
 

@@ -14,10 +14,10 @@ use crate::datum::{
 };
 use crate::format::{self, Lines, Session};
 use crate::store::entry::{Begin, Definition, DefinitionId};
-use crate::store::{ChangeLog, Entry, LogWriter};
+use crate::store::{ChangeLog, Entry, LogWriter, Output};
 use crate::wal::{
-    Action, Cluster, ControlFile, Lsn, Major, Oid, PAGE_SIZE, Reader, SystemId, Timeline,
-    Timestamp, Xid,
+    Action, Cluster, ControlFile, HeapRecord, Lsn, Major, Oid, PAGE_SIZE, Reader, SystemId,
+    Timeline, Timestamp, Xid,
 };
 use crate::wire::{Command, Frame, FromReceiver, FromSender, Opening, Statement, scram};
 
@@ -60,18 +60,19 @@ pub fn wal(input: &[u8]) {
         };
         let mut bytes = (24 + payload.len() as u32).to_le_bytes().to_vec();
         bytes.extend([9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, info, manager, 0, 0]);
-        bytes.extend(crc32c::crc32c_append(crc32c::crc32c(payload), &bytes).to_le_bytes());
+        bytes.extend(crc_fast::crc32_iscsi(&[payload, &bytes[..]].concat()).to_le_bytes());
         bytes.extend(payload);
         let mut reader = Reader::at_record(cluster, Lsn((1 << 20) + 40));
         let Ok(Some(record)) = reader.next(&mut &bytes[..]) else {
             continue;
         };
-        match redo.apply(&record) {
-            Ok(Action::Heap(rows)) => _ = black_box((rows.new_tuples().count(), rows.difference())),
-            Ok(Action::End(end)) => {
-                _ = black_box((end.includes(Xid(7)), end.dropped_files().count()))
-            }
-            _ => {}
+        if let Ok(Action::End(end)) = redo.apply(&record) {
+            black_box((end.includes(Xid(7)), end.dropped_files().count()));
+        }
+        let major = cluster.major;
+        let rows = (record.body(major)).and_then(|body| HeapRecord::parse(&record, &body, major));
+        if let Ok(Some(rows)) = rows {
+            black_box((rows.new_tuples().count(), rows.difference()));
         }
     }
 }
@@ -254,7 +255,7 @@ fn write_unit(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()>
     let mut writer = LogWriter::create(log, lsn, &CancellationToken::new())?;
     writer.define(&Definition::of_database(DefinitionId(1), &database))?;
     writer.define(&Definition::of_table(id, &table))?;
-    writer.begin(&Begin {
+    writer.begin(Begin {
         lsn,
         end_lsn: lsn + 1,
         first_lsn: lsn,
@@ -263,7 +264,7 @@ fn write_unit(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()>
         database: DefinitionId(1),
         origin: None,
         outcome: Outcome::Commit,
-    });
+    })?;
     writer.append(entries)?;
     writer.end(lsn + 1)?;
     writer.publish(Timeline(1), lsn + 1)

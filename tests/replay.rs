@@ -1,7 +1,8 @@
 //! Decoding with no server: recordings, the committed ones included, and archives.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use tempfile::TempDir;
@@ -42,6 +43,49 @@ fn a_new_recording_replays_as_native_decoding() {
             copy_tree(new.path(), &fixture(major), &|_| {});
         }
     }
+}
+
+/// More tables than a replay keeps the definitions of, and a transaction that spills.
+#[test]
+fn a_long_recording_replays_whole_and_stops_quietly_when_its_reader_leaves() {
+    let primary = Cluster::builder().start();
+    let new = scratch();
+    record(&primary, &new.path().join("recording"), || {
+        format().create_slot(&primary, "native");
+        primary.script(
+            "CREATE TABLE docket (id int, scan bytea);
+             DO $$ BEGIN FOR n IN 1..4200 LOOP
+                 EXECUTE format('ALTER TABLE docket ALTER id %s NOT NULL',
+                                (ARRAY['SET', 'DROP'])[n % 2 + 1]);
+                 INSERT INTO docket VALUES (n);
+                 COMMIT;
+             END LOOP; END $$;
+             INSERT INTO docket SELECT n, repeat(md5(n::text), n % 50)::bytea
+             FROM generate_series(1, 3000) n;
+             TRUNCATE docket",
+        );
+    });
+    fs::write(new.path().join("native.txt"), native_output(&primary)).unwrap();
+    assert_replays(new.path());
+
+    let mut command = replay();
+    command.arg(new.path().join("recording"));
+    let mut child = (command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn())
+    .unwrap();
+    child
+        .stdout
+        .take()
+        .unwrap()
+        .read_exact(&mut [0; 100])
+        .unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{output:?}"
+    );
 }
 
 #[test]

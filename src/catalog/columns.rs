@@ -29,10 +29,12 @@ pub struct Columns<'a> {
 }
 
 impl<'a> Columns<'a> {
+    #[inline]
     pub fn skip(&mut self, layout: Layout, count: usize) -> Option<()> {
         (0..count).try_for_each(|_| self.nullable(layout).map(drop))
     }
 
+    #[inline]
     pub fn nullable(&mut self, layout: Layout) -> Option<Option<Stored<'a>>> {
         self.fields.read(layout).ok()
     }
@@ -75,6 +77,7 @@ impl<'a> Columns<'a> {
         self.plain(VARLENA).map(vector_items)
     }
 
+    #[inline]
     pub fn plain(&mut self, layout: Layout) -> Option<&'a [u8]> {
         match self.nullable(layout)?? {
             Stored::Plain(bytes) => Some(bytes),

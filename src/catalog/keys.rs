@@ -21,7 +21,7 @@ pub struct Key {
 }
 
 /// A catalog's own order, or a second one. There a key's `second` is the row's OID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Order {
     Own(Kind),
     ClassByFile,
@@ -31,7 +31,7 @@ pub enum Order {
 }
 
 pub fn name_hash(name: &[u8]) -> u32 {
-    crc32c::crc32c(name)
+    crc_fast::crc32_iscsi(name)
 }
 
 /// The row's own key and its second, or `None` if the tuple is no row of that catalog.

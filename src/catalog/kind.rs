@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::wal::Oid;
 
 /// Checkpoints store these by their order, so new ones go last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Class,
     Attribute,

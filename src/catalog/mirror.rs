@@ -5,6 +5,8 @@
 //! does not follow pruning: a dead tuple stays until its place is reused, and no record asks for
 //! it meanwhile.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +31,7 @@ pub struct File {
     /// Not yet known for a file of a database that is being created.
     pub kind: Option<Kind>,
     /// A page's tuples by offset. `None` for a page that was read torn, or is no table's.
-    pages: FxHashMap<u32, Option<Vec<Option<Tuple>>>>,
+    pages: BTreeMap<u32, Option<Vec<Option<Tuple>>>>,
 }
 
 /// What one record did to one row.

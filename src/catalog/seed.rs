@@ -23,8 +23,8 @@ use super::status::{Recent, SeedJudge};
 use super::tuple::Tuple;
 use super::{Catalog, shared_rows};
 use crate::wal::{
-    Action, Checkpoint, ControlFile, InvalidWal, Lsn, Major, Oid, PAGE_SIZE, Record, RelFile,
-    RelationMap, Verdict, Xid,
+    Action, Checkpoint, ControlFile, HeapRecord, InvalidWal, Lsn, Major, Oid, PAGE_SIZE, Record,
+    RelFile, RelationMap, Verdict, Xid,
 };
 
 const DEFAULT_TABLESPACE: Oid = Oid(1663);
@@ -95,7 +95,7 @@ impl Seed {
 
     /// The files that those read so far point to.
     pub fn wanted(&self) -> Vec<String> {
-        let (_, mut paths) = self.redo().survey(|_, _, _| true);
+        let (_, mut paths) = self.load(Depth::Signposts).survey(|_, _, _| true);
         paths.push(CONTROL_FILE.into());
         paths.retain(|path| self.file(path).is_none());
         paths.sort();
@@ -108,6 +108,10 @@ impl Seed {
     }
 
     pub fn redo(&self) -> Redo<'_> {
+        self.load(Depth::Everything)
+    }
+
+    fn load(&self, depth: Depth) -> Redo<'_> {
         let mut redo = Redo {
             seed: self,
             mirror: Mirror::default(),
@@ -126,8 +130,9 @@ impl Seed {
                 .and_then(ControlFile::parse)
                 .is_none_or(|it| it.logical),
         };
-        for (path, content) in &self.files {
-            redo.load(path, content.as_ref().map(|bytes| &bytes[..]));
+        // A directory's relation map sorts after the files that it names.
+        for (path, content) in self.files.iter().rev() {
+            redo.load(path, content.as_ref().map(|bytes| &bytes[..]), depth);
         }
         redo
     }
@@ -164,6 +169,14 @@ impl Seed {
             .find(|path| !is_full(path))?;
         self.file(&last).is_none().then_some(last)
     }
+}
+
+/// Which of a seed's files to take apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    /// Those that lead to others: the relation maps, `pg_class` and `pg_database`.
+    Signposts,
+    Everything,
 }
 
 /// The database, tablespace and name in a path that [`Seed::directory`] began.
@@ -211,10 +224,10 @@ impl Redo<'_> {
         let body = record.body(major)?;
         let action = Action::parse(record, &body, major)?;
         let mut problem = self.mirror.take_images(&body).err();
+        if let Some(rows) = HeapRecord::parse(record, &body, major)? {
+            problem = problem.or(self.mirror.redo(&rows, &body, record.xid, major).err());
+        }
         match &action {
-            Action::Heap(rows) => {
-                problem = problem.or(self.mirror.redo(rows, &body, record.xid, major).err())
-            }
             Action::End(ending) if ending.verdict != Verdict::Prepare => {
                 let committed = ending.verdict == Verdict::Commit;
                 ending
@@ -318,7 +331,7 @@ impl Redo<'_> {
         })
     }
 
-    fn load(&mut self, path: &str, content: Option<&[u8]>) -> Option<()> {
+    fn load(&mut self, path: &str, content: Option<&[u8]>, depth: Depth) -> Option<()> {
         let (database, tablespace, name) = parse_path(path)?;
         if name == RELATION_MAP {
             self.maps.insert(database, RelationMap::parse(content?)?);
@@ -330,6 +343,14 @@ impl Redo<'_> {
             database,
             number: Oid(number.parse().ok()?),
         };
+        let is_signpost = |map: &RelationMap| {
+            let mut signposts =
+                Kind::all().filter(|it| matches!(it.0, Kind::Class | Kind::Database));
+            signposts.any(|(_, oid)| map.file_of(oid) == Some(file.number))
+        };
+        if depth == Depth::Signposts && !self.maps.get(&database).is_some_and(is_signpost) {
+            return None;
+        }
         let first_page = part.parse::<u32>().ok()?.checked_mul(PAGES_PER_FILE)?;
         if content.is_none() && first_page == 0 {
             self.absent.insert(file);

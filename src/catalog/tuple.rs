@@ -58,7 +58,7 @@ impl Tuple {
             &[
                 &xmin,
                 &unlogged[..],
-                &logged.header,
+                logged.header,
                 bitmap,
                 prefix,
                 middle,

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::keys::Key;
+use super::keys::{Key, Order};
 use super::tuple::Tuple;
 use crate::wal::{Oid, Xid};
 
@@ -46,33 +46,44 @@ pub enum Sight {
     All,
 }
 
+/// Rows by [`place`], each with its oldest version first.
+type Shelf = BTreeMap<u64, Vec<Version>>;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Versions {
-    /// The oldest version comes first.
-    rows: BTreeMap<Key, Vec<Version>>,
+    /// By database and order.
+    shelves: FxHashMap<(Oid, Order), Shelf>,
     /// The keys that each open transaction or subtransaction has written.
     written: FxHashMap<Xid, Vec<Key>>,
 }
 
 impl Versions {
-    /// The rows in a range of keys, as the top-level transaction `viewer` sees them.
+    /// The rows whose keys have their `first` in a range, as the top-level transaction `viewer`
+    /// sees them. Each comes with its key's `second`.
     pub fn visible(
         &self,
-        keys: RangeInclusive<Key>,
+        shelf: (Oid, Order),
+        first: RangeInclusive<u32>,
         viewer: Xid,
         sight: Sight,
-    ) -> impl Iterator<Item = (&Key, Option<&Tuple>)> {
-        self.rows.range(keys).filter_map(move |(key, versions)| {
-            let sees_all = match sight {
-                Sight::Own => false,
-                Sight::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
-                Sight::All => true,
-            };
-            let sees = |writer: Writer| sees_all || writer.top == viewer;
-            let is_visible =
-                |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
-            Some((key, versions.iter().rev().find(is_visible)?.tuple.as_ref()))
-        })
+    ) -> impl Iterator<Item = (u32, Option<&Tuple>)> {
+        let places = place(*first.start(), 0)..=place(*first.end(), u32::MAX);
+        let rows = self.shelves.get(&shelf).map(|shelf| shelf.range(places));
+        rows.unwrap_or_default()
+            .filter_map(move |(&place, versions)| {
+                let sees_all = match sight {
+                    Sight::Own => false,
+                    Sight::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
+                    Sight::All => true,
+                };
+                let sees = |writer: Writer| sees_all || writer.top == viewer;
+                let is_visible =
+                    |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
+                Some((
+                    place as u32,
+                    versions.iter().rev().find(is_visible)?.tuple.as_ref(),
+                ))
+            })
     }
 
     pub fn add(&mut self, key: Key, version: Version) {
@@ -80,16 +91,15 @@ impl Versions {
             self.written.entry(writer.xid).or_default().push(key);
         }
         // Nearly every key has one version for all its life.
-        let versions = self
-            .rows
-            .entry(key)
+        let versions = (self.shelves.entry((key.database, key.order)).or_default())
+            .entry(place(key.first, key.second))
             .or_insert_with(|| Vec::with_capacity(1));
         versions.push(version);
     }
 
     /// Deletes the version that `xmin` inserted, and tells whether there was one.
     pub fn delete(&mut self, key: Key, xmin: Xid, writer: Writer) -> bool {
-        let Some(versions) = self.rows.get_mut(&key) else {
+        let Some(versions) = self.get_mut(key) else {
             return false;
         };
         let uncommitted =
@@ -110,7 +120,7 @@ impl Versions {
 
     /// Changes the values of the committed version, as an in-place update does.
     pub fn overwrite(&mut self, key: Key, tuple: &Tuple) {
-        let versions = self.rows.get_mut(&key).into_iter().flatten();
+        let versions = self.get_mut(key).into_iter().flatten();
         for version in versions.filter(|it| it.inserter.is_none()) {
             version.tuple = Some(tuple.clone());
         }
@@ -134,7 +144,7 @@ impl Versions {
         keys.dedup();
         let ends = |writer: &mut Writer| xids.contains(&writer.xid);
         for key in &keys {
-            let Some(versions) = self.rows.get_mut(key) else {
+            let Some(versions) = self.get_mut(*key) else {
                 continue;
             };
             versions.retain_mut(|version| {
@@ -147,8 +157,10 @@ impl Versions {
                 let mut index = 0..;
                 versions.retain(|it| index.next() == Some(newest) || it.inserter.is_some());
             }
-            if versions.is_empty() {
-                self.rows.remove(key);
+            if versions.is_empty()
+                && let Some(shelf) = self.shelves.get_mut(&(key.database, key.order))
+            {
+                shelf.remove(&place(key.first, key.second));
             }
         }
         keys
@@ -156,31 +168,29 @@ impl Versions {
 
     /// Gives `to` the rows of `from`, in which no transaction is open.
     pub fn copy_database(&mut self, from: Oid, to: Oid) {
-        let committed = |(key, versions): (&Key, &Vec<Version>)| {
-            let tuple = versions
-                .iter()
-                .find(|it| it.inserter.is_none())?
-                .tuple
-                .clone();
-            let (inserter, deleter) = (None, None);
-            Some((
-                Key {
-                    database: to,
-                    ..*key
-                },
-                vec![Version {
-                    tuple,
-                    inserter,
-                    deleter,
-                }],
-            ))
+        let committed = |(&place, versions): (&u64, &Vec<Version>)| {
+            let version = versions.iter().find(|it| it.inserter.is_none())?.clone();
+            let deleter = None;
+            Some((place, vec![Version { deleter, ..version }]))
         };
-        let rows = self.rows.iter().filter(|(key, _)| key.database == from);
-        let copies: Vec<_> = rows.filter_map(committed).collect();
-        self.rows.extend(copies);
+        let shelves = self.shelves.iter().filter(|(name, _)| name.0 == from);
+        let copies: Vec<_> = shelves
+            .map(|(name, shelf)| ((to, name.1), shelf.iter().filter_map(committed).collect()))
+            .collect();
+        self.shelves.extend(copies);
     }
 
     pub fn drop_database(&mut self, database: Oid) {
-        self.rows.retain(|key, _| key.database != database);
+        self.shelves.retain(|name, _| name.0 != database);
     }
+
+    fn get_mut(&mut self, key: Key) -> Option<&mut Vec<Version>> {
+        let shelf = self.shelves.get_mut(&(key.database, key.order))?;
+        shelf.get_mut(&place(key.first, key.second))
+    }
+}
+
+/// A key's `first` and `second` as one number, in the same order.
+fn place(first: u32, second: u32) -> u64 {
+    u64::from(first) << 32 | u64::from(second)
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
 use super::columns::CatalogRow;
-use super::keys::{Key, Order};
+use super::keys::Order;
 use super::kind::Kind;
 use super::versions::Sight;
 use super::{Catalog, rows, shared_rows};
@@ -86,11 +86,15 @@ impl<'a> View<'a> {
 
     /// The OIDs of the rows that have `value` in a second order.
     pub(super) fn find(self, order: Order, value: u32) -> impl Iterator<Item = Oid> {
-        let keys = key_range(self.database, order, value..=value);
         self.catalog
             .versions
-            .visible(keys, self.viewer, self.sight(order, value))
-            .map(|(key, _)| Oid(key.second))
+            .visible(
+                (self.database, order),
+                value..=value,
+                self.viewer,
+                self.sight(order, value),
+            )
+            .map(|(second, _)| Oid(second))
     }
 
     /// A relation's own columns in order, dropped ones too.
@@ -137,8 +141,11 @@ impl<'a> View<'a> {
             self.database
         };
         let sight = self.sight(Order::Own(kind), *first.start());
-        let keys = key_range(database, Order::Own(kind), first);
-        let rows = self.catalog.versions.visible(keys, self.viewer, sight);
+        let shelf = (database, Order::Own(kind));
+        let rows = self
+            .catalog
+            .versions
+            .visible(shelf, first, self.viewer, sight);
         rows.filter_map(move |(_, tuple)| R::parse(tuple?, self.major()))
     }
 }
@@ -150,14 +157,4 @@ pub(super) fn describe_database(row: &shared_rows::Database) -> Database {
         encoding: row.encoding,
         bytewise_collation: row.bytewise_collation,
     }
-}
-
-fn key_range(database: Oid, order: Order, first: RangeInclusive<u32>) -> RangeInclusive<Key> {
-    let key = |first, second| Key {
-        database,
-        order,
-        first,
-        second,
-    };
-    key(*first.start(), 0)..=key(*first.end(), u32::MAX)
 }

@@ -65,6 +65,10 @@ pub enum OldRow<'a> {
 
 impl<'a> OldRow<'a> {
     pub fn row(self) -> Row<'a> {
+        *self.as_row()
+    }
+
+    pub fn as_row(&self) -> &Row<'a> {
         match self {
             Self::Key(row) | Self::Whole(row) => row,
         }

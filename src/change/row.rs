@@ -1,9 +1,15 @@
 //! Rows, rendered once and laid out as pgoutput's TupleData, so that serving them is a copy.
 
+use std::convert::Infallible;
+
+use crate::datum::write_bytea;
+
 const NULL: u8 = b'n';
 const UNCHANGED: u8 = b'u';
 const TEXT: u8 = b't';
 const OPAQUE: u8 = b'x';
+/// A `bytea` as it is stored, at half the size of its text. No [`Row`] holds one: see [`expand`].
+const PACKED: u8 = b'b';
 
 /// One value for each of a table's columns.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +31,7 @@ pub enum Value<'a> {
 
 impl<'a> Row<'a> {
     /// Reads a row of `columns` values from the start of `bytes`, and returns what follows it.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], columns: usize) -> Option<(Self, &'a [u8])> {
         let (count, mut rest) = bytes.split_first_chunk()?;
         if usize::from(u16::from_be_bytes(*count)) != columns {
@@ -44,28 +50,51 @@ impl<'a> Row<'a> {
         std::iter::from_fn(move || take_value(&mut rest))
     }
 
-    /// The row as pgoutput's TupleData, unless it holds an opaque value.
-    pub fn tuple_data(self) -> Option<&'a [u8]> {
-        (!self.opaque).then_some(self.bytes)
+    pub fn has_opaque(&self) -> bool {
+        self.opaque
+    }
+
+    /// The row as pgoutput's TupleData, if it has no opaque value.
+    pub fn tuple_data(&self) -> &'a [u8] {
+        self.bytes
     }
 }
 
 #[inline]
 fn take_value<'a>(bytes: &mut &'a [u8]) -> Option<Value<'a>> {
-    let tag = *bytes.split_off_first()?;
-    let mut content = || {
-        let (length, rest) = bytes.split_first_chunk()?;
-        let (content, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
-        *bytes = rest;
-        Some(content)
-    };
-    match tag {
-        TEXT => content().map(Value::Text),
+    match *bytes.split_off_first()? {
+        TEXT => take_content(bytes).map(Value::Text),
         NULL => Some(Value::Null),
         UNCHANGED => Some(Value::Unchanged),
-        OPAQUE => content().map(Value::Opaque),
+        OPAQUE => take_content(bytes).map(Value::Opaque),
         _ => None,
     }
+}
+
+#[inline]
+fn take_content<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    let content;
+    (content, *bytes) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+    Some(content)
+}
+
+/// Copies whole rows to `out`, with each packed value printed. `None` if they are malformed.
+pub fn expand(mut rows: &[u8], out: &mut Vec<u8>) -> Option<()> {
+    while let Some((count, mut rest)) = rows.split_first_chunk() {
+        let columns = u16::from_be_bytes(*count).into();
+        let mut row = RowWriter::new(out, columns);
+        for _ in 0..columns {
+            if let [PACKED, packed @ ..] = rest {
+                rest = packed;
+                row.push_hex(take_content(&mut rest)?);
+            } else {
+                row.push(take_value(&mut rest)?);
+            }
+        }
+        rows = rest;
+    }
+    Some(())
 }
 
 /// Appends a row to a buffer. The caller gives exactly as many values as it announced.
@@ -80,16 +109,25 @@ impl<'a> RowWriter<'a> {
 
     #[inline]
     pub fn push(&mut self, value: Value<'_>) {
-        let (tag, content) = match value {
-            Value::Null => return self.0.push(NULL),
-            Value::Unchanged => return self.0.push(UNCHANGED),
-            Value::Text(content) => (TEXT, content),
-            Value::Opaque(content) => (OPAQUE, content),
-        };
-        self.0.push(tag);
-        self.0
-            .extend_from_slice(&(content.len() as u32).to_be_bytes());
-        self.0.extend_from_slice(content);
+        match value {
+            Value::Null => self.0.push(NULL),
+            Value::Unchanged => self.0.push(UNCHANGED),
+            Value::Text(content) => self.push_content(TEXT, content),
+            Value::Opaque(content) => self.push_content(OPAQUE, content),
+        }
+    }
+
+    /// Appends bytes as a `bytea` prints.
+    pub fn push_hex(&mut self, bytes: &[u8]) {
+        let Ok(()) = self.print(|out| {
+            write_bytea(bytes, out);
+            Ok::<_, Infallible>(())
+        });
+    }
+
+    /// As [`Self::push_hex`], but leaves the printing to [`expand`].
+    pub fn push_packed(&mut self, bytes: &[u8]) {
+        self.push_content(PACKED, bytes);
     }
 
     /// Appends the text that `print` writes, in place.
@@ -99,7 +137,14 @@ impl<'a> RowWriter<'a> {
         let start = self.0.len();
         print(self.0)?;
         let length = (self.0.len() - start) as u32;
-        self.0[start - 4..start].copy_from_slice(&length.to_be_bytes());
+        self.0[start - 4..][..4].copy_from_slice(&length.to_be_bytes());
         Ok(())
+    }
+
+    #[inline]
+    fn push_content(&mut self, tag: u8, content: &[u8]) {
+        let [a, b, c, d] = (content.len() as u32).to_be_bytes();
+        self.0.extend_from_slice(&[tag, a, b, c, d]);
+        self.0.extend_from_slice(content);
     }
 }

@@ -10,7 +10,7 @@ use crate::change::{Outcome, Transaction};
 use crate::decode::OldRows;
 use crate::format::{self, Encoder, Lines, Session};
 use crate::source::Replay;
-use crate::store::{Cursor, Entry, Fork};
+use crate::store::{Cursor, Entry, Fork, Recipient};
 use crate::wal::{Lsn, Major};
 
 /// Output is written when this much has gathered.
@@ -107,6 +107,7 @@ impl Arguments {
                 OldRows::Identity
             },
             lines: Lines::default(),
+            is_wanted: false,
             printed_any: false,
         })
     }
@@ -117,6 +118,8 @@ struct Printer<'a> {
     database: Option<&'a str>,
     old_rows: OldRows,
     lines: Lines,
+    /// Of the current unit.
+    is_wanted: bool,
     printed_any: bool,
 }
 
@@ -131,40 +134,30 @@ impl Printer<'_> {
         bar.set_style(ProgressStyle::with_template(
             "{wide_bar} {bytes} of {total_bytes} of WAL, {eta} left",
         )?);
-        let outcome = replay.run(self.old_rows.clone(), |cursor| {
-            self.print(cursor)?;
-            bar.set_position(cursor.position().since(start));
-            Ok(())
-        });
+        let progress = |printer: &mut Self, position: Lsn| {
+            bar.set_position(position.since(start));
+            Ok(printer.flush()?)
+        };
+        let outcome = replay.run(self.old_rows.clone(), self, progress);
         bar.finish_and_clear();
-        outcome
+        self.finish(outcome)
     }
 
-    /// Prints all that `cursor` has, or all up to an error.
     fn print(&mut self, cursor: &mut Cursor) -> Result<()> {
-        let outcome = self.encode(cursor);
+        let mut read = || {
+            while let Some(entry) = cursor.next()? {
+                self.receive(&entry)?;
+            }
+            Ok(())
+        };
+        let outcome = read();
+        self.finish(outcome)
+    }
+
+    /// What came before an error is printed too.
+    fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         self.flush()?;
         outcome
-    }
-
-    fn encode(&mut self, cursor: &mut Cursor) -> Result<()> {
-        let mut wanted = false;
-        while let Some(entry) = cursor.next()? {
-            if let Entry::Begin(unit) = entry {
-                wanted = self.wants(unit);
-                self.printed_any |= wanted;
-            }
-            match entry {
-                _ if !wanted => {}
-                Entry::Begin(unit) => drop(self.encoder.begin(unit, &mut self.lines)?),
-                Entry::Event(unit, event) => self.encoder.event(unit, &event, &mut self.lines)?,
-                Entry::End(unit) => self.encoder.end(unit, &mut self.lines)?,
-            }
-            if self.lines.0.len() >= BATCH {
-                self.flush()?;
-            }
-        }
-        Ok(())
     }
 
     fn wants(&self, unit: &Transaction) -> bool {
@@ -176,5 +169,25 @@ impl Printer<'_> {
         let written = io::stdout().write_all(&self.lines.0);
         self.lines.0.clear();
         written
+    }
+}
+
+impl Recipient for Printer<'_> {
+    #[inline(always)]
+    fn receive(&mut self, entry: &Entry) -> Result<()> {
+        if let Entry::Begin(unit) = entry {
+            self.is_wanted = self.wants(unit);
+            self.printed_any |= self.is_wanted;
+        }
+        match entry {
+            _ if !self.is_wanted => {}
+            Entry::Begin(unit) => drop(self.encoder.begin(unit, &mut self.lines)?),
+            Entry::Event(unit, event) => self.encoder.event(unit, event, &mut self.lines)?,
+            Entry::End(unit) => self.encoder.end(unit, &mut self.lines)?,
+        }
+        if self.lines.0.len() >= BATCH {
+            self.flush()?;
+        }
+        Ok(())
     }
 }

@@ -118,9 +118,17 @@ enum Method {
 }
 
 impl Conversion {
+    #[inline]
     pub fn new(from: Encoding, to: Encoding) -> Result<Self, EncodingError> {
+        let method = Method::Copy;
+        match from == to {
+            true => Ok(Self { from, to, method }),
+            false => Self::between(from, to),
+        }
+    }
+
+    fn between(from: Encoding, to: Encoding) -> Result<Self, EncodingError> {
         let method = match (from, to) {
-            _ if from == to => Some(Method::Copy),
             (_, Encoding::SQL_ASCII) => Some(Method::Copy),
             (Encoding::SQL_ASCII, Encoding::UTF8) => Some(Method::CheckUtf8),
             (Encoding::SQL_ASCII, _) => Charset::of(to)

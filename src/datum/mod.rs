@@ -37,7 +37,7 @@ pub use encoding::{Conversion, Encoding, EncodingError};
 pub use ident::{quote_identifier, quote_qualified};
 pub use name::Name;
 pub use print::{Context, Field, ObjectKind, ObjectNames, Shape, Type};
-pub use scalar::Scalar;
+pub use scalar::{Scalar, bytea as write_bytea};
 pub use stored::{Fields, HeapTuple, Layout, Stored};
 pub use time::timestamptz as write_timestamptz;
 pub use type_name::TypeName;

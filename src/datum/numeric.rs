@@ -35,8 +35,7 @@ pub fn numeric(value: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
     };
     let four_digits = |index: i32, out: &mut Vec<u8>| {
         let group = group(index)?;
-        let ([a, b], [c, d]) = (write::two_digits(group / 100), write::two_digits(group));
-        out.extend_from_slice(&[a, b, c, d]);
+        write::pairs(b"0000", [(0, group / 100), (2, group)], out);
         Ok(())
     };
 
@@ -44,7 +43,7 @@ pub fn numeric(value: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
     if negative {
         out.push(b'-');
     }
-    write::integer(if weight < 0 { 0 } else { group(0)? }, out);
+    write::signed(if weight < 0 { 0 } else { group(0)?.into() }, out);
     for index in 1..=weight {
         four_digits(index, out)?;
     }

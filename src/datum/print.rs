@@ -78,18 +78,20 @@ pub enum ObjectKind {
 
 impl Type {
     /// Appends the text of `value`, which is unpacked and has no length header.
-    #[inline]
+    #[inline(always)]
     pub fn print(
         &self,
         value: &[u8],
         context: &Context,
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
-        self.print_within(0, value, context, out)
+        match self.shape {
+            Shape::Scalar(scalar) => scalar.print(value, context, out),
+            _ => self.print_within(0, value, context, out),
+        }
     }
 
     /// Prints a value that lies within `depth` containers.
-    #[inline]
     pub(super) fn print_within(
         &self,
         depth: u8,

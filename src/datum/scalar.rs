@@ -149,7 +149,24 @@ impl Scalar {
         })
     }
 
+    /// The types of most columns cost less to print than a call does, so they are told apart here.
+    #[inline(always)]
     pub(super) fn print(
+        self,
+        value: &[u8],
+        context: &Context,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        match self {
+            Self::Int4 => write::signed(Input(value).i32()?.into(), out),
+            Self::Int8 => write::signed(Input(value).i64()?, out),
+            Self::Text => out.extend_from_slice(value),
+            _ => return self.print_any(value, context, out),
+        }
+        Ok(())
+    }
+
+    fn print_any(
         self,
         value: &[u8],
         context: &Context,
@@ -158,9 +175,9 @@ impl Scalar {
         let mut input = Input(value);
         match self {
             Self::Bool => out.push(if input.u8()? == 0 { b'f' } else { b't' }),
-            Self::Int2 => write::integer(input.i16()?, out),
-            Self::Int4 => write::integer(input.i32()?, out),
-            Self::Int8 => write::integer(input.i64()?, out),
+            Self::Int2 => write::signed(input.i16()?.into(), out),
+            Self::Int4 => write::signed(input.i32()?.into(), out),
+            Self::Int8 => write::signed(input.i64()?, out),
             Self::Oid => write::integer(input.u32()?, out),
             Self::Xid8 => write::integer(input.u64()?, out),
             Self::Float4 => float::float4(input.f32()?, out),
@@ -229,7 +246,7 @@ fn char(byte: u8, major: Major, out: &mut Vec<u8>) {
     }
 }
 
-fn bytea(value: &[u8], out: &mut Vec<u8>) {
+pub fn bytea(value: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(b"\\x");
     write::hex(value, out);
 }
@@ -246,10 +263,9 @@ fn bits(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
 
 fn uuid(bytes: [u8; 16], out: &mut Vec<u8>) {
     const PLACES: [usize; 16] = [0, 2, 4, 6, 9, 11, 14, 16, 19, 21, 24, 26, 28, 30, 32, 34];
-    let mut text = [b'-'; 36];
-    for (byte, place) in bytes.into_iter().zip(PLACES) {
-        text[place] = write::LOWER_HEX[usize::from(byte >> 4)];
+    let text = write::blank(&[b'-'; 36], out);
+    for (byte, place) in bytes.iter().zip(&PLACES) {
+        text[*place] = write::LOWER_HEX[usize::from(byte >> 4)];
         text[place + 1] = write::LOWER_HEX[usize::from(byte & 0xF)];
     }
-    out.extend_from_slice(&text);
 }

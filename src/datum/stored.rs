@@ -46,7 +46,7 @@ impl Layout {
 
     /// Reads the value at or just after `*offset` in `data`, and moves `*offset` past it.
     /// `data` must start on a multiple of eight in the original tuple.
-    #[inline]
+    #[inline(always)]
     pub fn read<'a>(self, data: &'a [u8], offset: &mut usize) -> Result<Stored<'a>, Malformed> {
         // Padding is zero and a one-byte header never is, so such a value needs no alignment.
         let packed = self.is_varlena() && data.get(*offset).is_some_and(|&byte| byte != 0);
@@ -116,7 +116,7 @@ impl ToastPointer {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn varlena(bytes: &[u8]) -> Result<(Stored<'_>, usize), Malformed> {
     const EXTERNAL: u8 = 0x01;
     const ON_DISK: u8 = 18;
@@ -240,7 +240,7 @@ impl<'a> Fields<'a> {
     }
 
     /// The next field, or `None` if it is NULL or beyond those stored.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, layout: Layout) -> Result<Option<Stored<'a>>, Malformed> {
         if self.exhausted() {
             return Ok(None);

@@ -28,14 +28,12 @@ pub fn time(micros: u64, out: &mut Vec<u8>) {
         hours => write::integer(hours, out),
     }
     let seconds = (micros % HOUR / SECOND) as u32;
-    let ([a, b], [c, d]) = (two_digits(seconds / 60), two_digits(seconds % 60));
-    out.extend_from_slice(&[b':', a, b, b':', c, d]);
+    write::pairs(b":mm:ss", [(1, seconds / 60), (4, seconds % 60)], out);
 
     let fraction = (micros % SECOND) as u32;
     if fraction != 0 {
-        let [[a, b], [c, d], [e, f]] =
-            [fraction / 10_000, fraction / 100, fraction].map(two_digits);
-        out.extend_from_slice(&[b'.', a, b, c, d, e, f]);
+        let pairs = [(1, fraction / 10_000), (3, fraction / 100), (5, fraction)];
+        write::pairs(b".ffffff", pairs, out);
         while out.pop_if(|digit| *digit == b'0').is_some() {}
     }
 }
@@ -65,7 +63,7 @@ pub fn timestamptz(time: Timestamp, out: &mut Vec<u8>) {
 }
 
 #[inline]
-fn date_and_time(Timestamp(micros): Timestamp, zone: &[u8], out: &mut Vec<u8>) {
+fn date_and_time<const N: usize>(Timestamp(micros): Timestamp, zone: &[u8; N], out: &mut Vec<u8>) {
     match micros {
         i64::MIN => out.extend_from_slice(b"-infinity"),
         i64::MAX => out.extend_from_slice(b"infinity"),
@@ -158,9 +156,8 @@ impl Date {
         if year > 9999 {
             write::integer(year / 10_000, out);
         }
-        let [[a, b], [c, d], [e, f], [g, h]] =
-            [year / 100, year, self.month, self.day].map(two_digits);
-        out.extend_from_slice(&[a, b, c, d, b'-', e, f, b'-', g, h]);
+        let pairs = [(0, year / 100), (2, year), (5, self.month), (8, self.day)];
+        write::pairs(b"yyyy-mm-dd", pairs, out);
     }
 
     #[inline]

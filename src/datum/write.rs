@@ -13,6 +13,58 @@ pub fn integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
 
+/// As [`integer`]. Up to eight digits are worked out side by side in a word, which spares the
+/// copy of a varying length.
+#[inline]
+pub fn signed(number: i64, out: &mut Vec<u8>) {
+    let size @ ..100_000_000 = number.unsigned_abs() else {
+        return integer(number, out);
+    };
+    // Each step splits every lane in two, dividing by a multiplication and a shift.
+    let fours = (size / 10_000) | (size % 10_000) << 32;
+    let hundreds = ((fours * 10_486) >> 20) & 0x0000_007F_0000_007F;
+    let twos = hundreds | (fours - 100 * hundreds) << 16;
+    let tens = ((twos * 103) >> 10) & 0x000F_000F_000F_000F;
+    let digits = tens | (twos - 10 * tens) << 8;
+    // What is written next waits for the length, so that is not taken from the digits.
+    let length = (size as u32).checked_ilog10().map_or(1, |log| log + 1);
+    let text = (digits | u64::from_le_bytes([b'0'; 8])) >> (8 * (8 - length));
+    if number < 0 {
+        out.push(b'-');
+    }
+    first(&text.to_le_bytes(), length as usize, out);
+}
+
+/// Appends the first `length` bytes of `text`.
+#[inline]
+pub fn first<const N: usize>(text: &[u8; N], length: usize, out: &mut Vec<u8>) {
+    let end = out.len() + length;
+    out.extend_from_slice(text);
+    out.truncate(end);
+}
+
+/// Appends `form`, with the last two decimal digits of each number in its place.
+#[inline(always)]
+pub fn pairs<const N: usize, const PAIRS: usize>(
+    form: &[u8; N],
+    pairs: [(usize, u32); PAIRS],
+    out: &mut Vec<u8>,
+) {
+    let text = blank(form, out);
+    for (place, number) in pairs {
+        text[place..][..2].copy_from_slice(&two_digits(number));
+    }
+}
+
+/// Appends `form`, to be filled in where it lies. A text that is put together elsewhere, byte by
+/// byte, stalls the processor when it is copied.
+#[inline]
+pub fn blank<'a, const N: usize>(form: &[u8; N], out: &'a mut Vec<u8>) -> &'a mut [u8] {
+    let start = out.len();
+    out.extend_from_slice(form);
+    &mut out[start..][..N]
+}
+
 /// Appends `number` with leading zeros, up to `width` digits.
 #[inline]
 pub fn padded(number: u64, width: usize, out: &mut Vec<u8>) {
@@ -30,7 +82,15 @@ pub fn zeros(count: usize, out: &mut Vec<u8>) {
 /// The last two decimal digits of `number`.
 #[inline]
 pub fn two_digits(number: u32) -> [u8; 2] {
-    [b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8]
+    const TABLE: [[u8; 2]; 100] = {
+        let (mut table, mut number) = ([[0; 2]; 100], 0);
+        while number < 100 {
+            table[number as usize] = [b'0' + number / 10, b'0' + number % 10];
+            number += 1;
+        }
+        table
+    };
+    TABLE[(number % 100) as usize]
 }
 
 /// Appends two lower-case hex digits for each byte.
@@ -147,4 +207,26 @@ pub fn flags(bits: u32, letters: &[(u32, u8)], out: &mut Vec<u8>) {
             .filter(|(flag, _)| bits & flag != 0)
             .map(|(_, letter)| letter),
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signed_number_prints_as_it_displays() {
+        let powers = (0..=18).map(|exponent| 10_i64.pow(exponent));
+        let edges = powers.flat_map(|power| [power - 1, power, power + 1]);
+        // Each half of eight digits takes all its values.
+        let halves = (0..10_000).flat_map(|half| [half, half * 10_000 + (9999 - half)]);
+        for number in edges
+            .chain(halves)
+            .flat_map(|it| [it, -it])
+            .chain([i64::MIN, i64::MAX])
+        {
+            let mut out = b"=".to_vec();
+            signed(number, &mut out);
+            assert_eq!(out, format!("={number}").as_bytes());
+        }
+    }
 }

@@ -63,6 +63,11 @@ impl Alterations {
         self.touch(view, table, Aspect::Rewrite, lsn).recomputed = true;
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty()
+    }
+
     pub fn concern(&self, tables: &[Oid]) -> bool {
         tables.iter().any(|table| self.tables.contains_key(table))
     }

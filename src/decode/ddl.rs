@@ -141,7 +141,8 @@ impl Core {
                     format!("the catalog knows no table with OID {oid}, which was truncated");
                 return entry::write_fault(&mut open.events, stamp, None, &cause);
             };
-            ids.push(open.refer_to(&plan.definition));
+            open.definitions.add(&plan.definition);
+            ids.push(plan.definition.id);
         }
         entry::write_truncate(&mut open.events, stamp, &ids, cascade, restart_identity);
     }

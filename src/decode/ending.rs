@@ -6,7 +6,7 @@ use super::{Core, DecodeError, State, merge};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
-use crate::store::{LogWriter, Spill, disk};
+use crate::store::{Output, Spill, disk};
 use crate::wal::{Ending, Lsn, Message, Record, Timestamp, Verdict, Xid};
 
 impl Core {
@@ -16,7 +16,7 @@ impl Core {
         ending: &Ending,
         record: &Record,
         origin: u16,
-        log: Option<&mut LogWriter>,
+        log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
         // A subtransaction that wrote only through those inside it is not known itself.
         let mut tops = ending.xids().map(|xid| self.state.transactions.top_of(xid));
@@ -108,7 +108,7 @@ impl Core {
         ending: &Ending,
         record: &Record,
         origin: u16,
-        log: &mut LogWriter,
+        log: &mut dyn Output,
     ) -> disk::Result<()> {
         let State {
             catalog,
@@ -139,9 +139,9 @@ impl Core {
             .report(catalog, ending.xid, &mut open.events);
         log.define(database)?;
         open.definitions
-            .values()
+            .iter()
             .try_for_each(|table| log.define(table))?;
-        log.begin(&Begin {
+        log.begin(Begin {
             lsn: record.lsn,
             end_lsn: record.end,
             first_lsn: open.first_lsn,
@@ -154,7 +154,7 @@ impl Core {
                 lsn: ending.origin_lsn,
             }),
             outcome,
-        });
+        })?;
         if ending.verdict != Verdict::Abort {
             copy_events(open, ending, &self.files.spill, log)?;
         }
@@ -180,7 +180,7 @@ impl Core {
         message: &Message,
         record: &Record,
         origin: u16,
-        log: Option<&mut LogWriter>,
+        log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
         let State {
             catalog, counter, ..
@@ -190,7 +190,7 @@ impl Core {
             return Ok(());
         };
         log.define(database)?;
-        log.begin(&Begin {
+        log.begin(Begin {
             lsn: record.lsn,
             end_lsn: record.end,
             first_lsn: record.lsn,
@@ -205,7 +205,7 @@ impl Core {
                 lsn: Lsn::ZERO,
             }),
             outcome: Outcome::Message,
-        });
+        })?;
         let mut event = Vec::new();
         let stamp = Stamp {
             lsn: record.end,
@@ -282,7 +282,7 @@ fn copy_events(
     open: &Open,
     ending: &Ending,
     spill: &Spill,
-    log: &mut LogWriter,
+    log: &mut dyn Output,
 ) -> disk::Result<()> {
     if open.has_subtransactions() {
         return merge::in_order(open.buffers(), spill, |event| {

@@ -43,7 +43,7 @@ impl Deletion {
         Self {
             file,
             stamp,
-            header: tuple.header,
+            header: *tuple.header,
             body: tuple.body.to_vec(),
             key_only,
         }
@@ -109,7 +109,7 @@ impl<'a> EventWriter<'a> {
     /// Writes the delete unless chunks of its values are still to come, and tells which.
     pub fn try_delete(&self, deletion: &Deletion, out: &mut Vec<u8>) -> bool {
         let tuple = LoggedTuple {
-            header: deletion.header,
+            header: &deletion.header,
             body: &deletion.body,
         };
         let is_ready = !self.chunks.awaits_more_of(tuple, self.plan);

@@ -7,6 +7,7 @@
 
 mod alterations;
 mod ddl;
+mod definitions;
 mod ending;
 mod events;
 mod merge;
@@ -26,8 +27,8 @@ use self::plans::Plans;
 use self::transactions::Transactions;
 use crate::catalog::{Catalog, CatalogError, Seeded, Writer};
 use crate::store::entry::Stamp;
-use crate::store::{LogWriter, Spill, disk};
-use crate::wal::{Action, Cluster, InvalidWal, Lsn, Reader, Record, Xid};
+use crate::store::{Output, Spill, disk};
+use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Record, Xid};
 
 pub use mirror::OldRows;
 
@@ -215,7 +216,7 @@ impl Decoder {
     }
 
     /// Decodes the next bytes of WAL, which may end anywhere.
-    pub fn decode(&mut self, mut input: &[u8], log: &mut LogWriter) -> Result<(), DecodeError> {
+    pub fn decode(&mut self, mut input: &[u8], log: &mut dyn Output) -> Result<(), DecodeError> {
         while let Some(record) = self.reader.next(&mut input)? {
             self.core.record(&record, Some(log))?;
         }
@@ -224,8 +225,8 @@ impl Decoder {
 }
 
 impl Core {
-    #[inline]
-    fn record(&mut self, record: &Record, log: Option<&mut LogWriter>) -> Result<(), DecodeError> {
+    #[inline(always)]
+    fn record(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let is_new_writer = record.xid != self.writer.xid && record.xid != Xid::INVALID;
         if record.is_relevant() || is_new_writer {
             self.follow(record, log)?;
@@ -234,7 +235,7 @@ impl Core {
         Ok(())
     }
 
-    fn follow(&mut self, record: &Record, log: Option<&mut LogWriter>) -> Result<(), DecodeError> {
+    fn follow(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let major = self.state.cluster.major;
         let body = record.body(major)?;
         if record.xid != Xid::INVALID && (record.xid != self.writer.xid || body.top_xid.is_some()) {
@@ -262,24 +263,42 @@ impl Core {
             xid: record.xid,
             origin: body.origin,
         };
-        match Action::parse(record, &body, major)? {
-            Action::Heap(rows) if self.state.catalog.follows(rows.file) => {
-                self.edit_catalog(&rows, &body, stamp).map_err(misfit)?;
+        // It is borrowed where it lies: moving it costs as much as parsing it.
+        match &HeapRecord::parse(record, &body, major) {
+            Ok(Some(rows)) if self.state.catalog.follows(rows.file) => {
+                self.edit_catalog(rows, &body, stamp).map_err(misfit)?;
+                Ok(self.bound_memory()?)
             }
-            Action::Heap(rows) => self.change_rows(&rows, &body, stamp)?,
+            Ok(Some(rows)) => Ok(self.change_rows(rows, &body, stamp)?),
+            Ok(None) => self.follow_action(record, &body, stamp, log),
+            Err(invalid) => Err(invalid.clone().into()),
+        }
+    }
+
+    /// Follows a record that writes no rows.
+    #[inline(never)]
+    fn follow_action(
+        &mut self,
+        record: &Record,
+        body: &Body,
+        stamp: Stamp,
+        log: Option<&mut dyn Output>,
+    ) -> Result<(), DecodeError> {
+        let parsed = Action::parse(record, body, self.state.cluster.major);
+        match *parsed.as_ref().map_err(InvalidWal::clone)? {
             Action::ShortenFile(file, 0)
                 if record.xid.is_normal() && !self.state.catalog.follows(file) =>
             {
                 self.follow_emptying(file, stamp)
             }
-            Action::End(ending) => return self.end(&ending, record, body.origin, log),
+            Action::End(ref ending) => return self.end(ending, record, body.origin, log),
             Action::Truncate {
                 database,
-                tables,
+                ref tables,
                 cascade,
                 restart_identity,
             } => {
-                self.truncate(database, &tables, cascade, restart_identity, stamp);
+                self.truncate(database, tables, cascade, restart_identity, stamp);
             }
             Action::Message(message) if message.transactional => {
                 self.add_message(
@@ -294,12 +313,15 @@ impl Core {
                 return self.emit_message(&message, record, body.origin, log);
             }
             Action::Other => return Ok(()),
-            action => return self.follow_server(&action, record),
+            ref action => return self.follow_server(action, record),
         }
-        Ok(self
-            .state
-            .transactions
-            .bound_memory(self.writer.top, &self.files.spill)?)
+        Ok(self.bound_memory()?)
+    }
+
+    /// It must follow whatever adds events.
+    fn bound_memory(&mut self) -> disk::Result<()> {
+        let transactions = &mut self.state.transactions;
+        transactions.bound_memory(self.writer.top, &self.files.spill)
     }
 
     /// Follows a record that adds no event.
@@ -372,7 +394,7 @@ impl Core {
                 body.images()
                     .filter(|_| record.is_relevant())
                     .try_for_each(|block| mirror.take_image(&block, disk))?;
-                if let Action::Heap(rows) = Action::parse(&record, &body, cluster.major)? {
+                if let Some(rows) = HeapRecord::parse(&record, &body, cluster.major)? {
                     mirror.redo(&rows, &body, disk)?;
                 }
             }

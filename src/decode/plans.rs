@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -15,10 +16,12 @@ use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const RECENT: usize = 61;
 
 /// How to treat the rows that are written to a file.
+#[derive(Clone)]
 pub enum Plan {
-    Table(Arc<TablePlan>),
+    Table(Rc<TablePlan>),
     Toast,
     Rewrite(Oid),
     RewrittenToast,
@@ -45,7 +48,7 @@ pub struct TablePlan {
     whole_rows: bool,
     pub relation: Relation,
 
-    pub definition: Arc<Definition>,
+    pub definition: Rc<Definition>,
 }
 
 /// The catalog's generation and the viewer's own mark. A plan holds while both stand.
@@ -53,10 +56,12 @@ pub type Validity = (u64, u64);
 
 pub struct Plans {
     old_rows: OldRows,
+    /// In front of `files`, whose upkeep costs as much as a short row. A file has one place here.
+    recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
     /// unchanged definition keeps its id.
-    tables: LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    tables: LruCache<(Oid, Oid), Rc<TablePlan>, FxBuildHasher>,
     databases: FxHashMap<Oid, Definition>,
     databases_generation: u64,
 }
@@ -65,6 +70,7 @@ impl Plans {
     pub fn new(old_rows: OldRows) -> Self {
         Self {
             old_rows,
+            recent: Box::new([const { None }; RECENT]),
             files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             databases: FxHashMap::default(),
@@ -84,6 +90,25 @@ impl Plans {
         validity: Validity,
         counter: &mut u64,
     ) -> &Plan {
+        let place = file.number.0 as usize % RECENT;
+        if !matches!(self.recent[place], Some((known, valid, _)) if (known, valid) == (file, validity))
+        {
+            self.recent[place] =
+                Some((file, validity, self.look_up(file, view, validity, counter)));
+        }
+        self.recent[place]
+            .as_ref()
+            .map_or(&Plan::Unknown, |it| &it.2)
+    }
+
+    #[inline(never)]
+    fn look_up(
+        &mut self,
+        file: RelFile,
+        view: View,
+        validity: Validity,
+        counter: &mut u64,
+    ) -> Plan {
         let Self {
             files,
             tables,
@@ -105,7 +130,7 @@ impl Plans {
         if cached.0 != validity {
             *cached = (validity, make());
         }
-        &cached.1
+        cached.1.clone()
     }
 
     pub fn of_table(
@@ -114,7 +139,7 @@ impl Plans {
         oid: Oid,
         view: View,
         counter: &mut u64,
-    ) -> Option<Arc<TablePlan>> {
+    ) -> Option<Rc<TablePlan>> {
         table_plan(
             &mut self.tables,
             &self.old_rows,
@@ -149,22 +174,22 @@ impl Plans {
 
 #[cold]
 fn table_plan(
-    known: &mut LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    known: &mut LruCache<(Oid, Oid), Rc<TablePlan>, FxBuildHasher>,
     old_rows: &OldRows,
     database: Oid,
     oid: Oid,
     view: View,
     counter: &mut u64,
-) -> Option<Arc<TablePlan>> {
+) -> Option<Rc<TablePlan>> {
     let mut relation = view.relation(oid)?;
     let whole_rows = old_rows.covers(&relation.table);
     present(&mut relation.table, old_rows);
     let definition = match known.get(&(database, oid)) {
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
-        _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
+        _ => Rc::new(Definition::of_table(next_id(counter), &relation.table)),
     };
 
-    let plan = Arc::new(TablePlan {
+    let plan = Rc::new(TablePlan {
         whole_rows,
         relation,
         definition,

@@ -1,5 +1,7 @@
 //! A logged tuple to a row of text.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -7,8 +9,13 @@ use serde_bytes::ByteBuf;
 use super::plans::TablePlan;
 use crate::catalog::Attribute;
 use crate::change::{RowWriter, Value};
-use crate::datum::{Context, Fields, HeapTuple, Layout, Malformed, Stored, Type};
+use crate::datum::{Context, Fields, HeapTuple, Layout, Malformed, Scalar, Shape, Stored, Type};
 use crate::wal::{LoggedTuple, Oid};
+
+/// A `bytea` of such a size is printed by its readers, which halves what is written and synced. A
+/// smaller one is not worth their second copy of the row, and for a larger one that takes too much
+/// memory.
+const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
 #[derive(Default, Serialize, Deserialize)]
@@ -53,7 +60,7 @@ impl Chunks {
     }
 
     fn append(&mut self, chunk: LoggedTuple) -> Option<()> {
-        let mut fields = HeapTuple::from_parts(chunk.header, chunk.body)
+        let mut fields = HeapTuple::from_parts(*chunk.header, chunk.body)
             .ok()?
             .fields();
         let mut plain = |length| match fields.read(Layout::new(length, b'i')) {
@@ -91,7 +98,7 @@ fn live_values<'a>(
     tuple: LoggedTuple<'a>,
     plan: &'a TablePlan,
 ) -> impl Iterator<Item = Option<Stored<'a>>> {
-    let mut fields = HeapTuple::from_parts(tuple.header, tuple.body)
+    let mut fields = HeapTuple::from_parts(*tuple.header, tuple.body)
         .map(HeapTuple::fields)
         .ok();
     let read = move |attribute: &'a Attribute| match attribute {
@@ -126,7 +133,7 @@ pub fn render(
         cause,
     };
     let attributes = &plan.relation.attributes;
-    let tuple = HeapTuple::from_parts(logged.header, logged.body).map_err(whole)?;
+    let tuple = HeapTuple::from_parts(*logged.header, logged.body).map_err(whole)?;
     if tuple.count() > attributes.len() {
         return Err(whole(Malformed("the row has more columns than its table")));
     }
@@ -205,6 +212,10 @@ fn write(
         }
     };
     match ty {
+        Some(Type {
+            shape: Shape::Scalar(Scalar::Bytea),
+            ..
+        }) if PACKED_SIZES.contains(&bytes.len()) => row.push_packed(bytes),
         Some(ty) => row.print(|out| ty.print(bytes, context, out))?,
         None => row.push(Value::Opaque(bytes)),
     }

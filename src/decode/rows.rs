@@ -45,7 +45,7 @@ impl Core {
                 open.events.append(&mut open.speculative);
             }
             open.speculative.clear();
-            return Ok(());
+            return self.bound_memory();
         }
         let view = catalog.view(record.file.database, top);
         let validity = (catalog.generation(), open.catalog_mark);
@@ -63,10 +63,7 @@ impl Core {
                         },
                     )?
                 }
-                false => body
-                    .first_block()
-                    .into_iter()
-                    .for_each(|block| mirror.skip(block)),
+                false => body.blocks().take(1).for_each(|block| mirror.skip(&block)),
             }
         }
         let is_delete = matches!(record.op, HeapOp::Delete { .. });
@@ -74,9 +71,7 @@ impl Core {
             return Ok(());
         }
         let open = match plan {
-            Plan::Table(plan)
-                if !logical && !open.definitions.contains_key(&plan.definition.id) =>
-            {
+            Plan::Table(plan) if !logical && !open.definitions.contains(plan.definition.id) => {
                 transactions.report_kin(top, &[plan.relation.table.oid], catalog);
                 transactions.get(top)
             }
@@ -97,7 +92,7 @@ impl Core {
                 }
                 open.chunks.add(known.old);
                 self.finish_deletion();
-                return Ok(());
+                return self.bound_memory();
             }
             Plan::Toast => {
                 known
@@ -118,7 +113,10 @@ impl Core {
         if !matches!(record.op, HeapOp::MultiInsert { last: false, .. }) {
             open.chunks.clear();
         }
-        Ok(())
+        match open.has_grown() {
+            true => self.bound_memory(),
+            false => Ok(()),
+        }
     }
 
     /// Gives the mirror the page images in any record.
@@ -218,9 +216,8 @@ fn add_rows(
     stamp: Stamp,
     logical: bool,
 ) {
-    open.refer_to(&plan.definition);
+    open.definitions.add(&plan.definition);
     let writer = EventWriter::new(plan, &open.chunks, &view, stamp);
-    let mut new = known.new_tuples(record);
     let old_row =
         |logged: Option<OldTuple>| OldSource::choose(logged.map(|it| it.key_only), plan, logical);
     match record.op {
@@ -228,11 +225,12 @@ fn add_rows(
             speculative: true, ..
         } => {
             open.speculative.clear();
-            writer.insert(new.next().flatten(), &mut open.speculative);
+            writer.insert(known.new_tuple(record), &mut open.speculative);
         }
-        HeapOp::Insert { .. } | HeapOp::MultiInsert { .. } => {
-            new.for_each(|tuple| writer.insert(tuple, &mut open.events))
-        }
+        HeapOp::Insert { .. } => writer.insert(known.new_tuple(record), &mut open.events),
+        HeapOp::MultiInsert { .. } => known
+            .new_tuples(record)
+            .for_each(|tuple| writer.insert(tuple, &mut open.events)),
         HeapOp::Update { old, .. } => {
             let old = match old_row(old) {
                 OldSource::Record => old.map_or(OldRow::Absent, OldRow::Logged),
@@ -241,7 +239,7 @@ fn add_rows(
                     key_only,
                 },
             };
-            writer.update(old, new.next().flatten(), &mut open.events);
+            writer.update(old, known.new_tuple(record), &mut open.events);
         }
         HeapOp::Delete { old, .. } => match old_row(old) {
             OldSource::Record => {

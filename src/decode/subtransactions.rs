@@ -17,6 +17,9 @@ pub struct Subtransactions {
 impl Subtransactions {
     #[inline]
     pub fn top_of(&self, xid: Xid) -> Option<Xid> {
+        if self.runs.is_empty() {
+            return None;
+        }
         let (_, &(last, top)) = self.runs.range(..=xid.0).next_back()?;
         (xid.0 <= last).then_some(top)
     }

@@ -1,23 +1,21 @@
 //! The transactions that are open, with their events so far, in bounded memory.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::alterations::Alterations;
+use super::definitions::Definitions;
 use super::events::Deletion;
 use super::merge;
 use super::render::Chunks;
 use super::subtransactions::Subtransactions;
 use crate::catalog::{Catalog, Writer};
 use crate::change::Prepared;
-use crate::store::entry::{Definition, DefinitionId};
 use crate::store::{Spill, Spilled, disk};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// A transaction spills when it has buffered this much.
-const ONE_LIMIT: usize = 2 << 20;
+/// A transaction spills when it has buffered this much, which is then still in the processor's cache.
+const ONE_LIMIT: usize = 448 << 10;
 /// The largest ones spill when all buffers together take this much.
 const TOTAL_LIMIT: usize = 32 << 20;
 const ADOPTED_LIMIT: usize = 32 << 10;
@@ -39,8 +37,7 @@ pub struct Open {
     /// The entries that follow the spilled ones.
     #[serde(with = "serde_bytes")]
     pub events: Vec<u8>,
-    /// The definitions that the events refer to.
-    pub definitions: FxHashMap<DefinitionId, Arc<Definition>>,
+    pub definitions: Definitions,
     /// The values that were moved out of line for the row that comes next.
     pub chunks: Chunks,
     pub deletion: Option<Deletion>,
@@ -61,14 +58,6 @@ pub struct Open {
 
 impl Open {
     #[inline]
-    pub fn refer_to(&mut self, definition: &Arc<Definition>) -> DefinitionId {
-        self.definitions
-            .entry(definition.id)
-            .or_insert_with(|| definition.clone());
-        definition.id
-    }
-
-    #[inline]
     pub fn note_write(&mut self, database: Oid) {
         self.wrote = true;
         self.database = database.valid().unwrap_or(self.database);
@@ -83,8 +72,48 @@ impl Open {
         self.buffers().filter_map(|open| Some(open.spilled?.key))
     }
 
+    /// Whether [`Transactions::bound_memory`] has anything to do.
+    #[inline]
+    pub fn has_grown(&self) -> bool {
+        self.events.len() >= ONE_LIMIT || self.events.capacity() != self.memory
+    }
+
     pub fn has_subtransactions(&self) -> bool {
         !self.runs.is_empty()
+    }
+
+    /// Empties it for the next transaction, unless it holds more than a few plain events.
+    #[inline]
+    fn recycle(&mut self) -> bool {
+        let Self {
+            first_lsn: _,
+            key: _,
+            database,
+            wrote,
+            spilled: None,
+            events,
+            definitions,
+            chunks,
+            deletion: None,
+            adopted: None,
+            speculative,
+            catalog_mark: 0,
+            alterations,
+            prepared: None,
+            runs,
+            memory,
+        } = self
+        else {
+            return false;
+        };
+        (*database, *wrote, *memory) = (Oid::INVALID, false, 0);
+        events.clear();
+        definitions.clear();
+        chunks.clear();
+        events.capacity() + speculative.capacity() <= SPARE_LIMIT
+            && speculative.is_empty()
+            && alterations.is_empty()
+            && runs.is_empty()
     }
 
     fn spill(&mut self, spill: &Spill) -> disk::Result<()> {
@@ -158,7 +187,10 @@ impl Transactions {
         };
         for child in children() {
             parent.first_lsn = parent.first_lsn.min(child.first_lsn);
-            parent.definitions.extend(child.definitions.clone());
+            child
+                .definitions
+                .iter()
+                .for_each(|it| parent.definitions.add(it));
             if child.wrote {
                 parent.note_write(child.database);
             }
@@ -193,19 +225,13 @@ impl Transactions {
             .iter()
             .for_each(|&run| self.subtransactions.remove(run));
         self.memory -= open.memory;
-        let spilled = open.spill_files().collect();
-        let is_small = open.events.capacity() <= SPARE_LIMIT && open.definitions.capacity() <= 64;
-        if is_small && self.spares.len() < SPARES {
-            open.events.clear();
-            open.definitions.clear();
-            *open = Open {
-                events: std::mem::take(&mut open.events),
-                definitions: std::mem::take(&mut open.definitions),
-                ..Open::default()
-            };
+        if !open.recycle() {
+            return open.spill_files().collect();
+        }
+        if self.spares.len() < SPARES {
             self.spares.push(open);
         }
-        spilled
+        Vec::new()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Xid, &Open)> {
@@ -223,7 +249,6 @@ impl Transactions {
     }
 
     /// Spills what must be, after `top` has added events.
-    #[inline]
     pub fn bound_memory(&mut self, top: Xid, spill: &Spill) -> disk::Result<()> {
         let Some(open) = self.open.get_mut(&top) else {
             return Ok(());

@@ -1,6 +1,5 @@
 //! What a format works out once for each definition of a table.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -11,39 +10,66 @@ use crate::wal::Oid;
 
 /// Dropped tables are not announced to every format, so the cache starts afresh at this size.
 const MAX_TABLES: usize = 16_384;
+const HINTS: usize = 64;
 
-pub struct TableCache<T>(FxHashMap<(Oid, Oid), (Arc<Table>, T)>);
+pub struct TableCache<T> {
+    /// By database and table.
+    places: FxHashMap<(Oid, Oid), usize>,
+    entries: Vec<(Arc<Table>, T)>,
+    /// The place last used for a table whose OID ends so. Most rows need no other lookup.
+    hints: [usize; HINTS],
+}
 
 impl<T> Default for TableCache<T> {
     fn default() -> Self {
-        Self(FxHashMap::default())
+        Self {
+            places: FxHashMap::default(),
+            entries: Vec::new(),
+            hints: [0; HINTS],
+        }
     }
 }
 
 impl<T> TableCache<T> {
     /// What `make` gave for this definition of the table.
-    #[inline]
+    #[inline(always)]
     pub fn get(
         &mut self,
         txn: &Transaction,
         table: &Arc<Table>,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<&mut T> {
-        if self.0.len() > MAX_TABLES {
-            self.0.clear();
+        let hint = table.oid.0 as usize % HINTS;
+        let is_hinted = |(known, _): &(_, T)| Arc::ptr_eq(known, table);
+        if !self.entries.get(self.hints[hint]).is_some_and(is_hinted) {
+            self.hints[hint] = self.find(txn, table, make)?;
         }
-        match self.0.entry((txn.database.oid, table.oid)) {
-            Entry::Occupied(entry) => {
-                let (known, made) = entry.into_mut();
-                if !Arc::ptr_eq(known, table) {
-                    if known != table {
-                        *made = make()?;
-                    }
-                    *known = Arc::clone(table);
+        Ok(&mut self.entries[self.hints[hint]].1)
+    }
+
+    #[inline(never)]
+    fn find(
+        &mut self,
+        txn: &Transaction,
+        table: &Arc<Table>,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<usize> {
+        let key = (txn.database.oid, table.oid);
+        if let Some(&index) = self.places.get(&key) {
+            let (known, made) = &mut self.entries[index];
+            if !Arc::ptr_eq(known, table) {
+                if known != table {
+                    *made = make()?;
                 }
-                Ok(made)
+                *known = Arc::clone(table);
             }
-            Entry::Vacant(entry) => Ok(&mut entry.insert((Arc::clone(table), make()?)).1),
+            return Ok(index);
         }
+        if self.entries.len() > MAX_TABLES {
+            *self = Self::default();
+        }
+        self.entries.push((Arc::clone(table), make()?));
+        self.places.insert(key, self.entries.len() - 1);
+        Ok(self.entries.len() - 1)
     }
 }

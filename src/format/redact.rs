@@ -12,7 +12,7 @@ use crate::change::{
     Change, Column, Event, OldRow, Row, RowWriter, SchemaChange, SchemaEvent, Table, Transaction,
     Value,
 };
-use crate::datum::{Encoding, write_hex};
+use crate::datum::Encoding;
 use crate::wire::SqlError;
 
 pub struct Redactor {
@@ -142,13 +142,7 @@ fn rewrite(row: Row, columns: &[Treatment], mut writer: RowWriter) {
     for (value, treatment) in row.values().zip(columns) {
         match (treatment, value) {
             (Treatment::Omit, _) => {}
-            (Treatment::Hex, Value::Opaque(bytes)) => {
-                let Ok(()) = writer.print(|out| {
-                    out.extend_from_slice(b"\\x");
-                    write_hex(bytes, out);
-                    Ok::<_, std::convert::Infallible>(())
-                });
-            }
+            (Treatment::Hex, Value::Opaque(bytes)) => writer.push_hex(bytes),
             _ => writer.push(value),
         }
     }

@@ -16,7 +16,7 @@ pub trait Sink {
 }
 
 impl dyn Sink + '_ {
-    #[inline]
+    #[inline(always)]
     pub(super) fn message(
         &mut self,
         lsn: Lsn,

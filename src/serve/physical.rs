@@ -193,7 +193,7 @@ impl Sender<'_> {
             wal_end: limit,
             time: Timestamp::now(),
         };
-        message[..XLogData::HEADER_SIZE].copy_from_slice(&header.header(length));
+        header.write_header(length, &mut message);
         message.truncate(XLogData::HEADER_SIZE + length);
         self.link.send(Bytes::from(message), reader.position());
         self.reader = Some(reader);

@@ -21,6 +21,8 @@ pub struct Pump {
     encoder: Encoder,
     timeline: Timeline,
     spool: watch::Receiver<Head>,
+    /// Whether the spool was on another timeline when its head was last seen.
+    has_switched: bool,
     /// Every unit before this has been encoded whole.
     through: Lsn,
     in_unit: bool,
@@ -54,11 +56,14 @@ struct Messages {
 
 impl Pump {
     pub fn new(shared: &Shared, encoder: Encoder, timeline: Timeline, start: Lsn) -> Self {
+        let mut spool = shared.spool.watch();
+        spool.mark_changed();
         Self {
             cursor: shared.log.cursor(start),
             encoder,
             timeline,
-            spool: shared.spool.watch(),
+            spool,
+            has_switched: false,
             through: start,
             in_unit: false,
             estimate: 0,
@@ -88,12 +93,18 @@ impl Pump {
     fn fill(&mut self, out: &mut Messages, delivered: &mut Lsn) -> Result<End, Failure> {
         // The spool changes timeline before the log can, so whatever was read before this says
         // "no" belongs to the pump's own timeline.
-        let switched = || self.spool.borrow().timeline != self.timeline;
+        let mut switched = || {
+            if self.spool.has_changed().unwrap_or(true) {
+                self.has_switched = self.spool.borrow_and_update().timeline != self.timeline;
+            }
+            self.has_switched
+        };
         for _ in 0..BATCH_ENTRIES {
             let before = out.buffer.len();
-            let (unit, encoded) = match self.cursor.next() {
-                Ok(Some(Entry::Event(unit, event))) => {
-                    (unit, self.encoder.event(unit, &event, out))
+            let next = self.cursor.next();
+            let (unit, encoded) = match next {
+                Ok(Some(Entry::Event(unit, ref event))) => {
+                    (unit, self.encoder.event(unit, event, out))
                 }
                 Ok(Some(Entry::Begin(_))) if switched() => return Ok(End::Switched),
                 Ok(Some(Entry::Begin(unit))) => {
@@ -153,14 +164,14 @@ impl Sink for Messages {
 
     fn open(&mut self, lsn: Lsn) {
         let (start, wal_end, time) = (lsn, lsn, self.time);
-        self.buffer.extend_from_slice(
-            &XLogData {
-                start,
-                wal_end,
-                time,
-            }
-            .header(0),
-        );
+        let at = self.buffer.len();
+        self.buffer.extend_from_slice(&[0; XLogData::HEADER_SIZE]);
+        XLogData {
+            start,
+            wal_end,
+            time,
+        }
+        .write_header(0, &mut self.buffer[at..]);
     }
 
     fn close(&mut self, start: usize) {

@@ -22,13 +22,18 @@ const BLOCK_HEADER: usize = 8;
 /// A block is larger than this only if a single entry is. It bounds each reader's memory.
 pub(super) const BLOCK_SIZE: usize = 128 << 10;
 
+/// The page cache takes writes of this size at half the cost, for each byte, of a single block.
+const WRITE_SIZE: usize = 512 << 10;
+
 /// Appends blocks. While the disk is full it waits, until it is told to stop.
 pub(super) struct BlockWriter {
     file: File,
     path: PathBuf,
-    length: u64,
+    written: u64,
     stop: CancellationToken,
-    frame: Vec<u8>,
+    /// Blocks that are not written yet, and where the last starts if it can still grow.
+    pending: Vec<u8>,
+    open_block: Option<usize>,
 }
 
 impl BlockWriter {
@@ -58,56 +63,90 @@ impl BlockWriter {
         Self {
             file,
             path,
-            length,
+            written: length,
             stop: stop.clone(),
-            frame: Vec::new(),
+            pending: Vec::new(),
+            open_block: None,
         }
     }
 
+    /// The file's length once it is flushed.
     pub fn length(&self) -> u64 {
-        self.length
+        self.written + self.pending.len() as u64
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Writes whole entries, in as many blocks as it takes.
-    pub fn write(&mut self, mut entries: &[u8]) -> disk::Result<()> {
+    /// Adds whole entries, in as many blocks as it takes.
+    #[inline]
+    pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
+        let fits = |start| self.pending.len() + entries.len() <= start + BLOCK_HEADER + BLOCK_SIZE;
+        if !self.open_block.is_some_and(fits) {
+            return self.append_blocks(entries);
+        }
+        self.pending.extend_from_slice(entries);
+        Ok(())
+    }
+
+    /// Ends the block, and writes all that was appended.
+    pub fn flush(&mut self) -> disk::Result<()> {
+        self.close_block();
+        let mut pending = std::mem::take(&mut self.pending);
+        self.put(&pending)?;
+        pending.clear();
+        self.pending = pending;
+        Ok(())
+    }
+
+    /// Makes all that was appended durable.
+    pub fn sync(&mut self) -> disk::Result<()> {
+        self.flush()?;
+        disk::sync(&self.file, &self.path)
+    }
+
+    fn append_blocks(&mut self, mut entries: &[u8]) -> disk::Result<()> {
         while !entries.is_empty() {
             let block;
             (block, entries) = entries.split_at(first_block(entries));
-            let mut frame = std::mem::take(&mut self.frame);
-            frame.clear();
-            frame.extend((block.len() as u32).to_le_bytes());
-            frame.extend(crc32c::crc32c(block).to_le_bytes());
-            // A small block is cheaper to copy than to write apart from its header.
-            if block.len() <= BLOCK_SIZE / 8 {
-                frame.extend_from_slice(block);
-                self.put(&frame)?;
-            } else {
-                self.put(&frame)?;
+            self.close_block();
+            if block.len() > BLOCK_SIZE {
+                self.pending.extend_from_slice(&header(block));
+                self.flush()?;
                 self.put(block)?;
+                continue;
+            } else if self.pending.len() >= WRITE_SIZE {
+                self.flush()?;
             }
-            self.frame = frame;
+            self.open_block = Some(self.pending.len());
+            self.pending.extend_from_slice(&[0; BLOCK_HEADER]);
+            self.pending.extend_from_slice(block);
         }
         Ok(())
     }
 
-    pub fn sync(&self) -> disk::Result<()> {
-        disk::sync(&self.file, &self.path)
+    fn close_block(&mut self) {
+        if let Some(start) = self.open_block.take() {
+            let (room, block) = self.pending[start..].split_at_mut(BLOCK_HEADER);
+            room.copy_from_slice(&header(block));
+        }
     }
 
     fn put(&mut self, bytes: &[u8]) -> disk::Result<()> {
         let write = || {
             self.file
-                .write_all_at(bytes, self.length)
+                .write_all_at(bytes, self.written)
                 .at("write", &self.path)
         };
         disk::patiently(&self.stop, write)?;
-        self.length += bytes.len() as u64;
+        self.written += bytes.len() as u64;
         Ok(())
     }
+}
+
+fn header(block: &[u8]) -> [u8; BLOCK_HEADER] {
+    (block.len() as u64 | u64::from(crc_fast::crc32_iscsi(block)) << 32).to_le_bytes()
 }
 
 /// How many bytes of `entries` go into their first block.
@@ -178,10 +217,8 @@ impl BlockReader {
     /// Reads the next block, unless the first `length` bytes of the file hold no more.
     pub fn advance(&mut self, length: u64) -> disk::Result<bool> {
         (self.current, self.size) = (self.next, 0);
-        if self.buffer.len() > BLOCK_SIZE {
-            self.buffer = Vec::new();
-        }
         if self.next >= length {
+            self.make_room(0);
             return Ok(false);
         }
         let mut header = [0; BLOCK_HEADER];
@@ -194,15 +231,21 @@ impl BlockReader {
             return Err(self.damaged(&format!("no block of {size} bytes can start here")));
         }
         let size = size as usize;
-        if self.buffer.len() < size {
-            self.buffer = vec![0; size.next_power_of_two().min(BLOCK_SIZE).max(size)];
-        }
+        self.make_room(size);
         read(&self.file, &self.path, &mut self.buffer[..size], start)?;
-        if crc32c::crc32c(&self.buffer[..size]) != crc {
+        if crc_fast::crc32_iscsi(&self.buffer[..size]) != crc {
             return Err(self.damaged("the block there fails its checksum"));
         }
         (self.next, self.size) = (end, size);
         Ok(true)
+    }
+
+    /// A buffer that has grown for one large entry is kept only for another of about that size.
+    fn make_room(&mut self, size: usize) {
+        if !(size..=BLOCK_SIZE.max(2 * size)).contains(&self.buffer.len()) {
+            self.buffer = Vec::new();
+            self.buffer = vec![0; size.next_power_of_two().min(BLOCK_SIZE).max(size)];
+        }
     }
 
     /// An error about the current block.

@@ -118,7 +118,7 @@ impl Format {
         let header = format!("waltee {} {}\n", self.name, self.version).into_bytes();
         let encoded = postcard::to_extend(value, header).map_err(io::Error::other);
         let mut bytes = encoded.at("encode", path)?;
-        bytes.extend(crc32c::crc32c(&bytes).to_le_bytes());
+        bytes.extend(crc_fast::crc32_iscsi(&bytes).to_le_bytes());
         replace(path, &bytes)
     }
 
@@ -136,7 +136,7 @@ impl Format {
             return Err(Error::Version { path, found, known });
         }
         let offset = (checked.len() - body.len()) as u64;
-        if crc32c::crc32c(checked) != u32::from_le_bytes(*checksum) {
+        if crc_fast::crc32_iscsi(checked) != u32::from_le_bytes(*checksum) {
             let problem = format!("the next {} bytes fail their checksum", body.len());
             return Err(Error::damaged(path, offset, problem));
         }

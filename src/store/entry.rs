@@ -27,12 +27,15 @@ pub(super) mod tag {
 }
 
 pub(super) const HEADER: usize = 5;
+pub(super) const END: [u8; HEADER] = [tag::END, 0, 0, 0, 0];
 
 /// The largest entry. PostgreSQL cannot send a message half this size.
 const MAX_ENTRY: usize = i32::MAX as usize;
 
 /// The number by which entries refer to a definition. It is never used for another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct DefinitionId(pub u64);
 
 /// The entry that defines a table or a database.
@@ -60,7 +63,7 @@ impl Definition {
 }
 
 /// What a `BEGIN` holds: a [`crate::change::Transaction`] with its database by id.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Begin {
     pub lsn: Lsn,
     pub end_lsn: Lsn,
@@ -70,6 +73,47 @@ pub struct Begin {
     pub database: DefinitionId,
     pub origin: Option<Origin>,
     pub outcome: Outcome,
+}
+
+impl Begin {
+    /// The numbers come first. Nothing follows them for a plain commit, which most units are.
+    #[inline]
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let numbers = [
+            self.lsn.0,
+            self.end_lsn.0,
+            self.first_lsn.0,
+            self.xid.0.into(),
+            self.time.0.cast_unsigned(),
+            self.database.0,
+        ];
+        let draft =
+            Draft::start(out, tag::BEGIN).bytes(numbers.map(u64::to_le_bytes).as_flattened());
+        match (&self.origin, &self.outcome) {
+            (None, Outcome::Commit) => draft.finish(),
+            rest => draft.value(&rest).finish(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn parse(entry: &[u8]) -> Option<Self> {
+        let (numbers, rest) = entry.get(HEADER..)?.split_first_chunk::<48>()?;
+        let number = |index: usize| u64::from_le_bytes(numbers.as_chunks().0[index]);
+        let (origin, outcome) = match rest {
+            [] => (None, Outcome::Commit),
+            _ => postcard::from_bytes(rest).ok()?,
+        };
+        Some(Self {
+            lsn: Lsn(number(0)),
+            end_lsn: Lsn(number(1)),
+            first_lsn: Lsn(number(2)),
+            xid: Xid(number(3).try_into().ok()?),
+            time: Timestamp(number(4).cast_signed()),
+            database: DefinitionId(number(5)),
+            origin,
+            outcome,
+        })
+    }
 }
 
 /// What every event starts with.

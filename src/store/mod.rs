@@ -16,7 +16,8 @@ pub use archive::Archive;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use data_dir::{DataDir, Profile, SourceDir};
 pub use log::{
-    ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter,
+    Bypass, ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter,
+    Output, Recipient,
 };
 pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
 pub use socket::Socket;

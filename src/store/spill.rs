@@ -111,9 +111,10 @@ pub struct SpillWriter {
 }
 
 impl SpillWriter {
-    /// Adds whole entries.
+    /// Writes whole entries, starting with a new block.
     pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
-        self.blocks.write(entries)
+        self.blocks.append(entries)?;
+        self.blocks.flush()
     }
 
     pub fn spilled(&self) -> Spilled {

@@ -254,7 +254,7 @@ pub(super) fn check(change: &Change) -> Result<(), Halt> {
         _ => return Ok(()),
     };
     for row in rows.into_iter().flatten() {
-        if row.tuple_data().is_none()
+        if row.has_opaque()
             && let Some((column, _)) = (table.columns.iter().zip(row.values()))
                 .find(|(_, value)| matches!(value, Value::Opaque(_)))
         {

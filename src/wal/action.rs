@@ -1,4 +1,4 @@
-//! What a record does, as far as decoding cares.
+//! What a record does besides writing rows, as far as decoding cares.
 
 use nom::Parser;
 use nom::multi::length_count;
@@ -7,13 +7,11 @@ use nom::number::complete::{le_u8, le_u32, le_u64};
 use super::field::{self, lsn, oid, rel_file, xid};
 use super::record::manager;
 use super::{
-    Body, Ending, HeapRecord, InvalidWal, Lsn, Major, Oid, Parsed, Record, RelFile, Verdict, Xid,
-    heap, xact,
+    Body, Ending, InvalidWal, Lsn, Major, Oid, Parsed, Record, RelFile, Verdict, Xid, heap, xact,
 };
 
 #[derive(Clone, Debug)]
 pub enum Action<'a> {
-    Heap(HeapRecord<'a>),
     End(Ending<'a>),
     Truncate {
         database: Oid,
@@ -67,7 +65,7 @@ pub enum Action<'a> {
     /// A base backup that started at this position is complete.
     BackupEnd(Lsn),
 
-    /// Anything else, which may still carry page images.
+    /// Anything else, which may still write rows or carry page images.
     Other,
 }
 
@@ -116,26 +114,14 @@ pub fn multixact_updates(status: u32) -> bool {
 }
 
 impl<'a> Action<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(record: &Record, body: &Body<'a>, major: Major) -> Result<Self, InvalidWal> {
         let (info, main) = (record.info, body.main);
-        let rows = |parsed: Parsed<'a, HeapRecord<'a>>| parsed.map(|(_, rows)| Self::Heap(rows));
         let end = |parsed: Parsed<'a, Ending<'a>>| parsed.map(|(_, ending)| Self::End(ending));
         let complete = |verdict| end(xact::completion(main, verdict, record.xid, info, major));
         let action = match record.manager {
-            manager::HEAP => match info & heap::OPERATION {
-                heap::INSERT => rows(heap::record(info, body, heap::insert)),
-                heap::UPDATE | heap::HOT_UPDATE => rows(heap::record(info, body, heap::update)),
-                heap::DELETE => rows(heap::record(info, body, heap::delete)),
-                heap::CONFIRM => rows(heap::record(info, body, heap::confirm)),
-                heap::IN_PLACE => rows(heap::record(info, body, heap::in_place)),
-                heap::TRUNCATE => truncate(main).map(|(_, action)| action),
-                _ => Ok(Self::Other),
-            },
-            manager::HEAP2 => match info & heap::OPERATION {
-                heap::MULTI_INSERT => rows(heap::record(info, body, heap::multi_insert)),
-                _ => Ok(Self::Other),
-            },
+            manager::HEAP if heap::is_truncate(info) => truncate(main).map(|(_, action)| action),
+            manager::HEAP | manager::HEAP2 => Ok(Self::Other),
             manager::XACT => match info & xact::OPERATION {
                 xact::COMMIT | xact::COMMIT_PREPARED => complete(Verdict::Commit),
                 xact::ABORT | xact::ABORT_PREPARED => complete(Verdict::Abort),
@@ -145,14 +131,7 @@ impl<'a> Action<'a> {
             },
             manager => rare(manager, info, main, major).map(|(_, action)| action),
         };
-        action.map_err(|_| {
-            let (manager, info) = (record.manager, record.info);
-            let problem = format_args!(
-                "the record (manager {manager}, type {info:#04X}) is not laid out as in \
-                 PostgreSQL {major}"
-            );
-            InvalidWal::new(record.lsn, problem)
-        })
+        action.map_err(|_| record.misshapen(major))
     }
 }
 

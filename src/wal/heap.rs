@@ -3,7 +3,8 @@
 use nom::Parser;
 use nom::number::complete::{le_u8, le_u16, le_u32};
 
-use super::{Block, Body, Parsed, RelFile};
+use super::record::manager;
+use super::{Body, InvalidWal, Major, Parsed, Record, RelFile};
 
 /// A change to the rows of one file.
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +64,7 @@ pub enum HeapOp<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct LoggedTuple<'a> {
     /// `t_infomask2`, `t_infomask` and `t_hoff`.
-    pub header: [u8; 5],
+    pub header: &'a [u8; 5],
     /// The NULL bitmap, padding and values.
     pub body: &'a [u8],
 }
@@ -76,6 +77,35 @@ pub struct OldTuple<'a> {
 }
 
 impl<'a> HeapRecord<'a> {
+    /// `None` for a record that writes no rows.
+    #[inline(always)]
+    pub fn parse(
+        record: &Record,
+        body: &Body<'a>,
+        major: Major,
+    ) -> Result<Option<Self>, InvalidWal> {
+        let operation = match (record.manager, record.info & OPERATION) {
+            (manager::HEAP, INSERT) => insert(body.main),
+            (manager::HEAP, UPDATE | HOT_UPDATE) => update(body.main),
+            (manager::HEAP, DELETE) => delete(body.main),
+            (manager::HEAP, CONFIRM) => confirm(body.main),
+            (manager::HEAP, IN_PLACE) => in_place(body.main),
+            (manager::HEAP2, MULTI_INSERT) => multi_insert(body.main),
+            _ => return Ok(None),
+        };
+        let (Ok((_, (op, logical))), Some((file, page, data))) = (operation, body.first) else {
+            return Err(record.misshapen(major));
+        };
+        Ok(Some(Self {
+            file: RelFile::from_bytes(file),
+            page,
+            initializes: record.info & INITIALIZES != 0,
+            logical,
+            op,
+            data,
+        }))
+    }
+
     /// The new tuple of an update, less the bytes that it shares with the old one, and how many
     /// those are at its start and at its end.
     pub fn difference(&self) -> Option<(usize, LoggedTuple<'a>, usize)> {
@@ -88,24 +118,32 @@ impl<'a> HeapRecord<'a> {
         Some((bytes(prefix), LoggedTuple::parse(rest)?, bytes(suffix)))
     }
 
-    /// The new tuples that the record holds whole. It ends early if the data does.
+    /// The new tuple of a single insert or an update, if the record holds it whole.
     #[inline]
-    pub fn new_tuples(&self) -> impl Iterator<Item = LoggedTuple<'a>> + use<'a> {
-        let (mut data, op) = (self.data, self.op);
-        std::iter::from_fn(move || match op {
+    pub fn new_tuple(&self) -> Option<LoggedTuple<'a>> {
+        match self.op {
             HeapOp::Insert { .. }
             | HeapOp::Update {
                 prefix: false,
                 suffix: false,
                 ..
-            } => LoggedTuple::parse(std::mem::take(&mut data)),
+            } => LoggedTuple::parse(self.data),
+            _ => None,
+        }
+    }
+
+    /// The new tuples that the record holds whole. It ends early if the data does.
+    #[inline]
+    pub fn new_tuples(&self) -> impl Iterator<Item = LoggedTuple<'a>> + use<'a> {
+        let (mut single, mut data, op) = (self.new_tuple(), self.data, self.op);
+        std::iter::from_fn(move || match op {
             HeapOp::MultiInsert { .. } => {
                 let (size, rest) = data.split_first_chunk()?;
                 let size = 5 + usize::from(u16::from_le_bytes(*size));
                 data = rest.get(size.next_multiple_of(2)..).unwrap_or_default();
                 LoggedTuple::parse(rest.get(..size)?)
             }
-            _ => None,
+            _ => single.take(),
         })
     }
 
@@ -148,7 +186,7 @@ impl<'a> HeapRecord<'a> {
 impl<'a> LoggedTuple<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let (&header, body) = bytes.split_first_chunk()?;
+        let (header, body) = bytes.split_first_chunk()?;
         Some(Self { header, body })
     }
 
@@ -171,39 +209,24 @@ impl<'a> LoggedTuple<'a> {
     }
 }
 
-pub(super) const OPERATION: u8 = 0x70;
+const OPERATION: u8 = 0x70;
 const INITIALIZES: u8 = 0x80;
 
-pub(super) const INSERT: u8 = 0x00;
-pub(super) const DELETE: u8 = 0x10;
-pub(super) const UPDATE: u8 = 0x20;
-pub(super) const TRUNCATE: u8 = 0x30;
-pub(super) const HOT_UPDATE: u8 = 0x40;
-pub(super) const CONFIRM: u8 = 0x50;
-pub(super) const IN_PLACE: u8 = 0x70;
+const INSERT: u8 = 0x00;
+const DELETE: u8 = 0x10;
+const UPDATE: u8 = 0x20;
+const TRUNCATE: u8 = 0x30;
+const HOT_UPDATE: u8 = 0x40;
+const CONFIRM: u8 = 0x50;
+const IN_PLACE: u8 = 0x70;
 /// Of the second heap resource manager.
-pub(super) const MULTI_INSERT: u8 = 0x50;
+const MULTI_INSERT: u8 = 0x50;
 
 /// An operation, and whether its new tuples are there for logical decoding.
 type Operation<'a> = Parsed<'a, (HeapOp<'a>, bool)>;
 
-#[inline]
-pub(super) fn record<'a>(
-    info: u8,
-    body: &Body<'a>,
-    operation: impl FnOnce(&'a [u8]) -> Operation<'a>,
-) -> Parsed<'a, HeapRecord<'a>> {
-    let block: &Block = body.first_block().ok_or(nom::Err::Error(()))?;
-    let (rest, (op, logical)) = operation(body.main)?;
-    let record = HeapRecord {
-        file: block.file,
-        page: block.number,
-        initializes: info & INITIALIZES != 0,
-        logical,
-        op,
-        data: block.data,
-    };
-    Ok((rest, record))
+pub(super) fn is_truncate(info: u8) -> bool {
+    info & OPERATION == TRUNCATE
 }
 
 const INSERT_LAST: u8 = 0x02;
@@ -211,7 +234,7 @@ const INSERT_SPECULATIVE: u8 = 0x04;
 const INSERT_LOGICAL: u8 = 0x08;
 
 #[inline]
-pub(super) fn insert(input: &[u8]) -> Operation<'_> {
+fn insert(input: &[u8]) -> Operation<'_> {
     let (rest, (offset, flags)) = (le_u16, le_u8).parse(input)?;
     let op = HeapOp::Insert {
         offset,
@@ -221,7 +244,7 @@ pub(super) fn insert(input: &[u8]) -> Operation<'_> {
 }
 
 #[inline]
-pub(super) fn multi_insert(input: &[u8]) -> Operation<'_> {
+fn multi_insert(input: &[u8]) -> Operation<'_> {
     let (rest, (flags, _padding, count)) = (le_u8, le_u8, le_u16).parse(input)?;
     let op = HeapOp::MultiInsert {
         count,
@@ -231,8 +254,8 @@ pub(super) fn multi_insert(input: &[u8]) -> Operation<'_> {
     Ok((&[], (op, flags & INSERT_LOGICAL != 0)))
 }
 
-#[inline]
-pub(super) fn update(input: &[u8]) -> Operation<'_> {
+#[inline(always)]
+fn update(input: &[u8]) -> Operation<'_> {
     const WHOLE_OLD: u8 = 0x04;
     const OLD_KEY: u8 = 0x08;
     const LOGICAL: u8 = 0x10;
@@ -253,7 +276,7 @@ pub(super) fn update(input: &[u8]) -> Operation<'_> {
 }
 
 #[inline]
-pub(super) fn delete(input: &[u8]) -> Operation<'_> {
+fn delete(input: &[u8]) -> Operation<'_> {
     const WHOLE_OLD: u8 = 0x02;
     const OLD_KEY: u8 = 0x04;
     const SPECULATIVE: u8 = 0x08;
@@ -268,18 +291,18 @@ pub(super) fn delete(input: &[u8]) -> Operation<'_> {
     Ok((rest, (op, false)))
 }
 
-pub(super) fn confirm(input: &[u8]) -> Operation<'_> {
+fn confirm(input: &[u8]) -> Operation<'_> {
     Ok((input, (HeapOp::Confirm, false)))
 }
 
-pub(super) fn in_place(input: &[u8]) -> Operation<'_> {
+fn in_place(input: &[u8]) -> Operation<'_> {
     le_u16
         .map(|offset| (HeapOp::InPlace { offset }, false))
         .parse(input)
 }
 
 /// How updates and deletes start: the old tuple's offset and multixact, and the record's flags.
-#[inline]
+#[inline(always)]
 fn superseded(input: &[u8]) -> Parsed<'_, (u16, Option<u32>, u8)> {
     const XMAX_IS_MULTIXACT: u8 = 0x01;
     let (rest, (xmax, offset, bits, flags)) = (le_u32, le_u16, le_u8, le_u8).parse(input)?;

@@ -67,6 +67,19 @@ impl Timestamp {
     }
 }
 
+impl RelFile {
+    /// As a record names it.
+    #[inline]
+    pub(super) fn from_bytes(bytes: &[u8; 12]) -> Self {
+        let oid = |index: usize| Oid(u32::from_le_bytes(bytes.as_chunks().0[index]));
+        Self {
+            tablespace: oid(0),
+            database: oid(1),
+            number: oid(2),
+        }
+    }
+}
+
 impl fmt::Display for Oid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -1,10 +1,10 @@
 //! WAL bytes to typed records.
 //!
 //! [`Reader`] strips the page headers, joins records that span pages and checks each one's CRC.
-//! [`Record::body`] splits a record into its block references and main data, and
-//! [`Action::parse`] tells what it does. Nothing is copied unless a record spans pages. All that
-//! differs between majors in these layouts is in this module; all are those of little-endian,
-//! 64-bit machines.
+//! [`Record::body`] splits a record into its block references and main data.
+//! [`HeapRecord::parse`] tells what it does to rows, and [`Action::parse`] what else it does. Only
+//! one record of each page is copied. All that differs between majors in these layouts is in this
+//! module; all are those of little-endian, 64-bit machines.
 
 mod action;
 mod cluster;
@@ -95,13 +95,13 @@ mod field {
 
     #[inline]
     pub fn rel_file(input: &[u8]) -> Parsed<'_, RelFile> {
-        let (rest, (tablespace, database, number)) = (oid, oid, oid).parse(input)?;
-        let file = RelFile {
-            tablespace,
-            database,
-            number,
-        };
-        Ok((rest, file))
+        array.map(RelFile::from_bytes).parse(input)
+    }
+
+    #[inline]
+    pub fn array<const N: usize>(input: &[u8]) -> Parsed<'_, &[u8; N]> {
+        let (taken, rest) = input.split_first_chunk().ok_or(nom::Err::Error(()))?;
+        Ok((rest, taken))
     }
 
     /// The next `size` bytes.

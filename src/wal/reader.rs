@@ -73,11 +73,43 @@ impl Reader {
     }
 
     /// Consumes `input` up to the end of the next record, or all of it if none ends there.
-    #[inline]
+    #[inline(always)]
     pub fn next<'r, 'i: 'r>(
         &'r mut self,
         input: &mut &'i [u8],
     ) -> Result<Option<Record<'r>>, InvalidWal> {
+        let (start, bytes) = match self.take_whole(input) {
+            Some(found) => found,
+            None => match self.collect(input)? {
+                Some(start) => (start, &self.pieces[..]),
+                None => return Ok(None),
+            },
+        };
+        let record = Record::check(start, bytes, self.previous)?;
+        self.end = record.end_given(self.position, self.cluster.segment_size);
+        (self.previous, self.skip_to) = (Some(start), self.end);
+        Ok(Some(record.ending_at(self.end)))
+    }
+
+    /// Takes the next record if it lies on the page of the one before, and all in `input`.
+    #[inline(always)]
+    fn take_whole<'i>(&mut self, input: &mut &'i [u8]) -> Option<(Lsn, &'i [u8])> {
+        let start = self.skip_to;
+        let offset = start.0 as usize % PAGE_SIZE;
+        // The position is beyond `skip_to` once anything of a page's header or a record is read.
+        let rest = input.get(start.0.checked_sub(self.position.0)? as usize..)?;
+        let size = u32::from_le_bytes(*rest.first_chunk()?) as usize;
+        if offset == 0 || size < RECORD_HEADER || offset + size > PAGE_SIZE {
+            return None;
+        }
+        let bytes;
+        (bytes, *input) = rest.split_at_checked(size)?;
+        self.position = start + size as u64;
+        Some((start, bytes))
+    }
+
+    /// Copies a record to `pieces`, and gives its start once it is whole.
+    fn collect(&mut self, input: &mut &[u8]) -> Result<Option<Lsn>, InvalidWal> {
         loop {
             let padding = self.skip_to.since(self.position).min(input.len() as u64);
             self.take(input, padding as usize);
@@ -93,17 +125,9 @@ impl Reader {
             let start = match self.start {
                 Some(start) => start,
                 None => {
-                    let start = self.position;
-                    if let Some(size) = record_size(start, &input[..room])?
-                        && size <= room
-                    {
-                        let bytes = self.take(input, size);
-                        let record = Record::check(start, bytes, self.previous)?;
-                        return Ok(Some(self.finish(record)));
-                    }
                     self.pieces.clear();
                     self.pieces.shrink_to(KEPT_CAPACITY);
-                    *self.start.insert(start)
+                    *self.start.insert(self.position)
                 }
             };
             // The size is in the first four bytes, which never span pages but may span inputs.
@@ -111,21 +135,9 @@ impl Reader {
             let piece = self.take(input, room.min(wanted - self.pieces.len()));
             self.pieces.extend_from_slice(piece);
             if self.pieces.len() == wanted && wanted > 4 {
-                break;
+                return Ok(self.start.take());
             }
         }
-        let start = self.start.take().unwrap_or_default();
-        let record = Record::check(start, &self.pieces, self.previous)?;
-        self.end = record.end_given(self.position, self.cluster.segment_size);
-        (self.previous, self.skip_to) = (Some(start), self.end);
-        Ok(Some(record.ending_at(self.end)))
-    }
-
-    #[inline]
-    fn finish<'r>(&mut self, record: Record<'r>) -> Record<'r> {
-        self.end = record.end_given(self.position, self.cluster.segment_size);
-        (self.previous, self.skip_to) = (Some(record.lsn), self.end);
-        record.ending_at(self.end)
     }
 
     #[inline]

@@ -37,7 +37,7 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(
         lsn: Lsn,
         bytes: &'a [u8],
@@ -47,14 +47,12 @@ impl<'a> Record<'a> {
             (le_u32, field::xid, field::lsn, le_u8, le_u8, le_u16, le_u32).parse(bytes);
         let (payload, (_size, xid, back, info, manager, _padding, stored)) =
             header.map_err(|_| InvalidWal::new(lsn, "the record's header is cut short"))?;
-        let crc = crc32c::crc32c_append(crc32c::crc32c(payload), &bytes[..CRC_OFFSET]);
+        let crc = checksum(payload, &bytes[..CRC_OFFSET]);
         if crc != stored {
-            let problem = format_args!("the record's CRC is {crc:08X}, not {stored:08X}");
-            return Err(InvalidWal::new(lsn, problem));
+            return Err(wrong_crc(lsn, crc, stored));
         }
         if let Some(previous) = previous.filter(|&previous| previous != back) {
-            let problem = format_args!("the record follows one at {back}, not {previous}");
-            return Err(InvalidWal::new(lsn, problem));
+            return Err(wrong_link(lsn, back, previous));
         }
         Ok(Self {
             lsn,
@@ -88,12 +86,52 @@ impl<'a> Record<'a> {
         self.manager <= manager::HEAP || self.manager == manager::MESSAGE
     }
 
-    #[inline]
+    #[cold]
+    pub(super) fn misshapen(self, major: Major) -> InvalidWal {
+        let Self { manager, info, .. } = self;
+        let problem = format_args!(
+            "the record (manager {manager}, type {info:#04X}) is not laid out as in \
+             PostgreSQL {major}"
+        );
+        InvalidWal::new(self.lsn, problem)
+    }
+
+    #[inline(always)]
     pub fn body(&self, major: Major) -> Result<Body<'a>, InvalidWal> {
         body(self.payload, major)
             .map_err(|_| InvalidWal::new(self.lsn, "the record's parts do not add up to its size"))
     }
 }
+
+#[cold]
+fn wrong_crc(lsn: Lsn, crc: u32, stored: u32) -> InvalidWal {
+    InvalidWal::new(
+        lsn,
+        format_args!("the record's CRC is {crc:08X}, not {stored:08X}"),
+    )
+}
+
+#[cold]
+fn wrong_link(lsn: Lsn, back: Lsn, previous: Lsn) -> InvalidWal {
+    InvalidWal::new(
+        lsn,
+        format_args!("the record follows one at {back}, not {previous}"),
+    )
+}
+
+/// The CRC-32C of `payload` and then `header`. To go on from an earlier CRC is the same as to mix
+/// it into the next four bytes, which is far cheaper than to set up a digest.
+#[inline]
+fn checksum(payload: &[u8], header: &[u8]) -> u32 {
+    let mut words = [[0; 8]; CRC_OFFSET.div_ceil(8)];
+    words.as_flattened_mut()[..CRC_OFFSET].copy_from_slice(header);
+    let so_far = u64::from(crc_fast::crc32_iscsi(payload));
+    words[0] = (u64::from_le_bytes(words[0]) ^ so_far).to_le_bytes();
+    crc_fast::crc32_iscsi(&words.as_flattened()[..CRC_OFFSET])
+}
+
+/// A [`RelFile`] where it lies in a record, which is cheaper to pass on.
+type FileName<'a> = &'a [u8; 12];
 
 /// What follows a record's header.
 #[derive(Clone, Copy, Debug)]
@@ -103,7 +141,9 @@ pub struct Body<'a> {
     /// The top-level transaction, on the first record of each subtransaction.
     pub top_xid: Option<Xid>,
     pub(super) main: &'a [u8],
-    first: Option<Block<'a>>,
+    /// The file, number and data of the block with the lowest id. All of a heap record's blocks are
+    /// in that file.
+    pub(super) first: Option<(FileName<'a>, u32, &'a [u8])>,
     blocks: Blocks<'a>,
     has_images: bool,
 }
@@ -132,12 +172,6 @@ impl<'a> Body<'a> {
     pub fn has_images(&self) -> bool {
         self.has_images
     }
-
-    /// The block with the lowest id. All of a heap record's blocks are in this one's file.
-    #[inline]
-    pub fn first_block(&self) -> Option<&Block<'a>> {
-        self.first.as_ref()
-    }
 }
 
 /// A page that a record changes.
@@ -150,7 +184,6 @@ pub struct Block<'a> {
     pub main_fork: bool,
     /// The whole page as it is after the change.
     pub image: Option<Image<'a>>,
-    pub(super) data: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -211,7 +244,7 @@ const LONG_MAIN: u8 = 254;
 const SHORT_MAIN: u8 = 255;
 
 /// All the headers come first, then each block's image and data, then the main data.
-#[inline]
+#[inline(always)]
 fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
     let (mut origin, mut top_xid, mut first, mut file) = (0, None, None, None);
     let (mut input, mut block_bytes, mut main_size) = (payload, 0, 0);
@@ -226,7 +259,13 @@ fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
                 block_bytes += header.content_size();
                 block_count += 1;
                 has_images |= header.image.is_some();
-                first = first.or(Some(header));
+                if block_count == 1 {
+                    first = Some((
+                        header.file,
+                        header.number,
+                        block_bytes - usize::from(header.data_size)..block_bytes,
+                    ));
+                }
             }
             SHORT_MAIN => (input, main_size) = le_u8.map(usize::from).parse(rest)?,
             LONG_MAIN => (input, main_size) = le_u32.map(|size| size as usize).parse(rest)?,
@@ -244,7 +283,7 @@ fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
         top_xid,
         main,
         has_images,
-        first: first.and_then(|header| Some(header.with_content(contents)?.1)),
+        first: first.and_then(|(file, number, data)| Some((file, number, contents.get(data)?))),
         blocks: Blocks {
             remaining: block_count,
             headers: payload,
@@ -260,7 +299,7 @@ struct Blocks<'a> {
     remaining: usize,
     headers: &'a [u8],
     contents: &'a [u8],
-    file: Option<RelFile>,
+    file: Option<FileName<'a>>,
     major: Major,
 }
 
@@ -272,22 +311,22 @@ impl<'a> Iterator for Blocks<'a> {
         let (header, block);
         (self.headers, header) = block_header(self.headers, self.file, self.major).ok()?;
         (self.contents, block) = header.with_content(self.contents)?;
-        self.file = Some(block.file);
+        self.file = Some(header.file);
         Some(block)
     }
 }
 
 #[derive(Clone, Copy)]
-struct BlockHeader {
+struct BlockHeader<'a> {
     id: u8,
-    file: RelFile,
+    file: FileName<'a>,
     number: u32,
     main_fork: bool,
     image: Option<ImageHeader>,
     data_size: u16,
 }
 
-impl BlockHeader {
+impl BlockHeader<'_> {
     #[inline]
     fn content_size(&self) -> usize {
         usize::from(self.data_size) + self.image.map_or(0, |image| usize::from(image.size))
@@ -296,21 +335,24 @@ impl BlockHeader {
     #[inline]
     fn with_content(self, contents: &[u8]) -> Option<(&[u8], Block<'_>)> {
         let (content, rest) = contents.split_at_checked(self.content_size())?;
-        let (bytes, data) = content.split_at(content.len() - usize::from(self.data_size));
+        let bytes = &content[..content.len() - usize::from(self.data_size)];
         let block = Block {
             id: self.id,
-            file: self.file,
+            file: RelFile::from_bytes(self.file),
             number: self.number,
             main_fork: self.main_fork,
             image: self.image.map(|header| Image { header, bytes }),
-            data,
         };
         Some((rest, block))
     }
 }
 
-#[inline]
-fn block_header(input: &[u8], last: Option<RelFile>, major: Major) -> Parsed<'_, BlockHeader> {
+#[inline(always)]
+fn block_header<'a>(
+    input: &'a [u8],
+    last: Option<FileName<'a>>,
+    major: Major,
+) -> Parsed<'a, BlockHeader<'a>> {
     const FORK: u8 = 0x0F;
     const HAS_IMAGE: u8 = 0x10;
     const SAME_FILE: u8 = 0x80;
@@ -320,7 +362,7 @@ fn block_header(input: &[u8], last: Option<RelFile>, major: Major) -> Parsed<'_,
         _ => image_header(input, major).map(|(rest, header)| (rest, Some(header)))?,
     };
     let (input, file) = match flags & SAME_FILE {
-        0 => field::rel_file(input)?,
+        0 => field::array(input)?,
         _ => (input, last.ok_or(nom::Err::Error(()))?),
     };
     let (input, number) = le_u32(input)?;

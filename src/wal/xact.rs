@@ -52,8 +52,7 @@ impl<'a> Ending<'a> {
     /// The files that go with the transaction's end.
     #[inline]
     pub fn dropped_files(&self) -> impl Iterator<Item = RelFile> + use<'a> {
-        let files = self.dropped.iter();
-        files.filter_map(|bytes| Some(field::rel_file(bytes).ok()?.1))
+        self.dropped.iter().map(RelFile::from_bytes)
     }
 }
 
@@ -66,7 +65,7 @@ pub(super) const ABORT_PREPARED: u8 = 0x40;
 pub(super) const ASSIGNMENT: u8 = 0x50;
 
 /// A commit or abort: a time, then the sections that a word of flags announces.
-#[inline]
+#[inline(always)]
 pub(super) fn completion(
     input: &[u8],
     verdict: Verdict,

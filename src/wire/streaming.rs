@@ -106,18 +106,17 @@ impl XLogData {
     /// The bytes from the CopyData's tag to the payload.
     pub const HEADER_SIZE: usize = 30;
 
-    /// What goes before a payload of `size` bytes, which must be under 2 GiB.
+    /// Fills the start of `message` with what goes before a payload of `size` bytes, which must be
+    /// under 2 GiB.
     #[inline]
-    pub fn header(self, size: usize) -> [u8; Self::HEADER_SIZE] {
-        let mut header = [0; Self::HEADER_SIZE];
-        let mut out = &mut header[..];
+    pub fn write_header(self, size: usize, message: &mut [u8]) {
+        let mut out = &mut message[..Self::HEADER_SIZE];
         out.put_u8(b'd');
         out.put_u32((size + Self::HEADER_SIZE - 1) as u32);
         out.put_u8(b'w');
         out.put_u64(self.start.0);
         out.put_u64(self.wal_end.0);
         out.put_i64(self.time.0);
-        header
     }
 }
 

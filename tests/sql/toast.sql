@@ -54,6 +54,16 @@ UPDATE long_keys SET n = 2;
 UPDATE long_keys SET key = key || 'x';
 DELETE FROM long_keys;
 
+-- The change log holds a bytea as text below 1 KiB, and as it is stored from there on.
+CREATE TABLE scans (id int PRIMARY KEY, front bytea, note text, back bytea, pages bytea[]);
+ALTER TABLE scans REPLICA IDENTITY FULL;
+INSERT INTO scans
+SELECT size, scan, NULL, reverse(noise(40))::bytea, ARRAY[scan]
+FROM unnest('{0, 1023, 1024, 1025, 70000, 200000}'::int[]) size,
+    substr(noise(6250)::bytea, 1, size) scan;
+UPDATE scans SET note = 'seen', back = NULL;
+DELETE FROM scans;
+
 -- A table gains its TOAST table in the transaction that uses it.
 CREATE TABLE late (id int);
 BEGIN;

@@ -69,6 +69,14 @@ pub struct Known<'a> {
 }
 
 impl<'a> Known<'a> {
+    /// The new tuple of a single insert or an update, unless neither it nor the mirror has that.
+    #[inline]
+    pub fn new_tuple(self, record: &HeapRecord<'a>) -> Option<LoggedTuple<'a>> {
+        record
+            .new_tuple()
+            .or_else(|| self.new_tuples(record).next()?)
+    }
+
     /// The record's new tuples, each `None` if neither it nor the mirror has that one.
     #[inline]
     pub fn new_tuples(

@@ -60,7 +60,7 @@ impl Page {
             *self = Self::of(self.tuples());
         }
         let start = self.bytes.len();
-        for part in [&logged.header, bitmap, prefix, middle, suffix] {
+        for part in [logged.header, bitmap, prefix, middle, suffix] {
             self.bytes.extend_from_slice(part);
         }
         if self.places.len() <= index {

@@ -169,7 +169,7 @@ pub fn commit(txn: &Transaction, out: &mut Vec<u8>) {
 }
 
 /// Insert, Update or Delete, with each row written by `tuple`.
-#[inline]
+#[inline(always)]
 pub fn change<R>(
     target: &Table,
     operation: Operation<R>,
@@ -182,7 +182,7 @@ pub fn change<R>(
         Operation::Delete(old) => (b'D', Some(old), None),
     };
     out.push(tag);
-    out.put_u32(target.oid.0);
+    out.extend_from_slice(&target.oid.0.to_be_bytes());
     if let Some(old) = old {
         out.push(if target.replica_identity == ReplicaIdentity::Full {
             b'O'

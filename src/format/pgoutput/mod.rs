@@ -54,7 +54,7 @@ impl PgOutput {
     }
 
     /// The plan of a table that is published, and the client to carry it out on.
-    #[inline]
+    #[inline(always)]
     fn plan(
         &mut self,
         txn: &Transaction,
@@ -72,13 +72,13 @@ impl PgOutput {
         Ok(plan.as_mut().map(|plan| (plan, &mut self.client)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn change(
         &mut self,
         txn: &Transaction,
         lsn: Lsn,
         table: &Arc<Table>,
-        operation: Operation<Row>,
+        operation: Operation<&Row>,
         sink: &mut dyn Sink,
     ) -> Result {
         let Some((plan, client)) = self.plan(txn, table)? else {
@@ -87,18 +87,16 @@ impl PgOutput {
         if !operation.is_among(plan.actions) {
             return Ok(());
         }
-        let writer = client.writer(txn)?;
-        if plan.is_verbatim
-            && let Some(copies) = operation.try_map(Row::tuple_data)
-        {
+        if plan.is_verbatim && !operation.any(Row::has_opaque) {
             client.introduce(txn, plan, lsn, sink)?;
             return sink.message(lsn, |out| {
-                message::change(&plan.target, copies, out, |bytes, out| {
-                    out.extend_from_slice(bytes);
+                message::change(&plan.target, operation, out, |row, out| {
+                    out.extend_from_slice(row.tuple_data());
                     Ok(())
                 })
             });
         }
+        let writer = client.writer(txn)?;
         let values = operation.map(|row| row.values().collect::<Vec<Value>>());
         let Some(values) = plan.filter(values, table, lsn)? else {
             return Ok(());
@@ -169,14 +167,19 @@ impl Plugin for PgOutput {
 
     fn event(&mut self, txn: &Transaction, event: &Event, _: u64, sink: &mut dyn Sink) -> Result {
         let (table, operation) = match event.change {
-            Change::Insert { table, new } => (table, Operation::Insert(new)),
-            Change::Update { table, old, new } => {
-                (table, Operation::Update(old.map(OldRow::row), new))
-            }
+            Change::Insert { table, ref new } => (table, Operation::Insert(new)),
+            Change::Update {
+                table,
+                ref old,
+                ref new,
+            } => (
+                table,
+                Operation::Update(old.as_ref().map(OldRow::as_row), new),
+            ),
             Change::Delete {
                 table,
-                old: Some(old),
-            } => (table, Operation::Delete(old.row())),
+                old: Some(ref old),
+            } => (table, Operation::Delete(old.as_row())),
             Change::Truncate {
                 tables,
                 cascade,
@@ -263,7 +266,7 @@ impl Client {
     }
 
     /// Sends what must come before a change at `lsn` that follows `plan`.
-    #[inline]
+    #[inline(always)]
     fn introduce(
         &mut self,
         txn: &Transaction,
@@ -274,6 +277,14 @@ impl Client {
         if self.begin_pending {
             self.begin(txn, None, lsn, sink)?;
         }
+        match plan.is_introduced && plan.target.kind != TableKind::Partitioned {
+            true => Ok(()),
+            false => self.describe(plan, sink),
+        }
+    }
+
+    /// Sends the Relation message of a table that the client does not know as `plan` does.
+    fn describe(&mut self, plan: &mut Plan, sink: &mut dyn Sink) -> Result {
         let shared = plan.target.kind == TableKind::Partitioned;
         if shared && self.roots.get(&plan.target.oid) != Some(plan.relation()) {
             self.roots.insert(plan.target.oid, plan.relation().clone());

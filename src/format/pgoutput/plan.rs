@@ -178,13 +178,11 @@ impl<R> Operation<R> {
     }
 
     #[inline]
-    pub fn try_map<S>(self, f: impl Fn(R) -> Option<S>) -> Option<Operation<S>> {
-        Some(match self {
-            Self::Insert(new) => Operation::Insert(f(new)?),
-            Self::Update(None, new) => Operation::Update(None, f(new)?),
-            Self::Update(Some(old), new) => Operation::Update(Some(f(old)?), f(new)?),
-            Self::Delete(old) => Operation::Delete(f(old)?),
-        })
+    pub fn any(self, test: impl Fn(R) -> bool) -> bool {
+        match self {
+            Self::Insert(row) | Self::Delete(row) => test(row),
+            Self::Update(old, new) => old.is_some_and(&test) || test(new),
+        }
     }
 }
 

@@ -284,12 +284,7 @@ impl Judge<'_> {
             _ => return Step::Pass,
         };
         let dependence = self.shadow.follow(edit);
-        if edit
-            .old
-            .iter()
-            .chain(&edit.new)
-            .any(|it| it.tuple_data().is_none())
-        {
+        if edit.old.iter().chain(&edit.new).any(|it| it.has_opaque()) {
             return obstacle(": waltee does not know the text form of one of its values");
         }
         let Some((skipped, remedy)) = dependence else {

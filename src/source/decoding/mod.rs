@@ -18,8 +18,8 @@ use super::seeding;
 use crate::catalog::Directory;
 use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::store::{
-    ChangeLog, Checkpoint, Checkpoints, Follow, LogStatus, LogWriter, ReadError, Slots, SourceDir,
-    Spill, Spool, Switch, disk,
+    ChangeLog, Checkpoint, Checkpoints, Follow, LogStatus, LogWriter, Output, ReadError, Slots,
+    SourceDir, Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Timeline};

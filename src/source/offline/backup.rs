@@ -30,7 +30,9 @@ pub fn open(dir: &Path, archive: &Path) -> Result<Replay> {
         backup.start,
         backup.oldest_prepared(),
     );
-    let mut wanted = Vec::new();
+    // Nearly every seed needs this, and would find that out only by a replay.
+    let newest_statuses = disk::list(&dir.join("pg_xact")).unwrap_or_default().pop();
+    let mut wanted = Vec::from_iter(newest_statuses.map(|name| format!("pg_xact/{name}")));
     loop {
         wanted.extend(seed.wanted());
         if wanted.is_empty() {

@@ -4,14 +4,16 @@ mod backup;
 mod recorder;
 mod recording;
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
 use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
-use crate::store::{ChangeLog, Cursor, LogWriter, Spill};
-use crate::wal::{InvalidWal, Lsn, Major, Timeline};
+use crate::store::disk::At;
+use crate::store::{Bypass, Recipient, Spill};
+use crate::wal::{InvalidWal, Lsn, Major};
 
 pub use recorder::record;
 
@@ -66,17 +68,23 @@ impl Replay {
             .any(|it| *it.database.name == *name.as_bytes())
     }
 
-    /// Decodes through a change log in a temporary directory, which `read` must read to its head
-    /// each time that it is called.
-    pub fn run(
+    /// Gives `recipient` each transaction, and tells `progress` the position after each
+    /// stretch of WAL. What does not fit in memory goes to a temporary directory.
+    pub fn run<R: Recipient>(
         mut self,
         old_rows: OldRows,
-        mut read: impl FnMut(&mut Cursor) -> Result<()>,
+        recipient: &mut R,
+        mut progress: impl FnMut(&mut R, Lsn) -> Result<()>,
     ) -> Result<()> {
         let (scratch, stop) = (tempfile::tempdir()?, CancellationToken::new());
         // A full disk is an error here, and not something to wait out.
         stop.cancel();
-        let open = |name| Spill::open(scratch.path().join(name), &stop);
+        // A directory that is there already is not synced.
+        let open = |name| {
+            let dir = scratch.path().join(name);
+            fs::create_dir(&dir).at("create directory", &dir)?;
+            Spill::open(dir, &stop)
+        };
         let files = Files {
             spill: open("spill")?,
             pages: open("pages")?,
@@ -84,34 +92,21 @@ impl Replay {
         let read_earlier = |buffer: &mut [u8]| self.earlier.read(buffer);
         let earlier = move |_seeds_start| anyhow::Ok(read_earlier);
         let mut decoder = Decoder::new(self.state, files, old_rows, earlier)?;
-        let log = ChangeLog::new(scratch.path().join("log"));
-        let (mut started, mut trimmed) = (None, decoder.state().position());
-        let mut buffer = vec![0; BATCH];
+        let mut output = Bypass::new(recipient);
+        let (mut buffer, mut trimmed) = (vec![0; BATCH], decoder.state().position());
         loop {
             let length = self.wal.read(&mut buffer)?;
             let mut input = &buffer[..length];
-            let mut outcome = Ok(());
-            if started.is_none() {
-                match decoder.approach(&mut input) {
-                    Ok(true) => {
-                        let start = decoder.state().position();
-                        started = Some((LogWriter::create(&log, start, &stop)?, log.cursor(start)));
-                    }
-                    other => outcome = other.map(drop),
-                }
-            }
-            if let Some((writer, cursor)) = &mut started {
-                outcome = decoder.decode(input, writer);
-                if !matches!(outcome, Err(DecodeError::Disk(_))) {
-                    writer.publish(Timeline(0), decoder.state().position())?;
-                    read(cursor)?;
-                    log.trim(cursor.position())?;
-                    if cursor.position().since(trimmed) > TRIM_DISTANCE {
-                        trimmed = cursor.position();
-                        decoder.trim_mirror(Lsn(trimmed.0.saturating_sub(MIRROR_REACH)), Lsn::MAX);
-                        decoder.pin(Default::default())?;
-                    }
-                }
+            let outcome = match decoder.approach(&mut input) {
+                Ok(true) => decoder.decode(input, &mut output),
+                other => other.map(drop),
+            };
+            let position = decoder.state().position();
+            progress(output.check()?, position)?;
+            if outcome.is_ok() && position.since(trimmed) > TRIM_DISTANCE {
+                trimmed = position;
+                decoder.trim_mirror(Lsn(trimmed.0.saturating_sub(MIRROR_REACH)), Lsn::MAX);
+                decoder.pin(Default::default())?;
             }
             match outcome {
                 Ok(()) if length > 0 => {}
@@ -120,7 +115,10 @@ impl Replay {
                 Err(error) => return Err(error.into()),
             }
         }
-        match decoder.state().awaited().filter(|_| started.is_none()) {
+        let awaited = decoder.state().awaited();
+        // The program ends next, and need not free a catalog row by row.
+        std::mem::forget(decoder);
+        match awaited {
             Some(xid) => bail!(
                 "nothing can be decoded: transaction {xid} began before the catalog was read, and does not end in this WAL"
             ),

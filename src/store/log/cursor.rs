@@ -7,7 +7,7 @@ use super::parse::Parser;
 use crate::change::{Event, Transaction};
 use crate::store::block::BlockReader;
 use crate::store::disk;
-use crate::store::entry::{self, tag};
+use crate::store::entry::{self, Begin, tag};
 use crate::wal::Lsn;
 
 /// Each unit is a `Begin`, its events and an `End`.
@@ -79,16 +79,16 @@ impl Cursor {
         let (Some((tag, range)), Some(file)) = (self.find()?, &mut self.file) else {
             return Ok(None);
         };
-        let payload = &file.blocks.entries()[range];
+        let entry = &file.blocks.entries()[range];
         let entry = match tag {
             tag::BEGIN => file.parser.transaction().map(Entry::Begin),
             tag::END => file.parser.transaction().map(Entry::End),
-            _ => (file.parser.event(tag, payload)).map(|(unit, event)| Entry::Event(unit, event)),
+            _ => (file.parser.event(entry)).map(|(unit, event)| Entry::Event(unit, event)),
         };
         Ok(Some(entry.ok_or_else(|| malformed(&file.blocks))?))
     }
 
-    /// Moves past the next entry that is to be handed out, and gives its tag and payload.
+    /// Moves past the next entry that is to be handed out, and gives its tag and place.
     #[inline]
     fn find(&mut self) -> Result<Option<(u8, Range<usize>)>, CursorError> {
         loop {
@@ -101,16 +101,16 @@ impl Cursor {
             };
             let (entry, _) = entry::split(&file.blocks.entries()[file.offset..])
                 .ok_or_else(|| malformed(&file.blocks))?;
-            let (tag, payload) = (entry[0], &entry[entry::HEADER..]);
-            let range = file.offset + entry::HEADER..file.offset + entry.len();
+            let (tag, range) = (entry[0], file.offset..file.offset + entry.len());
             file.offset = range.end;
             let understood = match tag {
-                tag::TABLE => file.parser.define_table(payload),
-                tag::DATABASE => file.parser.define_database(payload),
-                tag::BEGIN => file.parser.begin(payload).map(|unit| {
-                    file.skipping = unit.lsn < self.position;
-                    self.position = self.position.max(unit.lsn);
-                }),
+                tag::TABLE | tag::DATABASE => file.parser.define(entry),
+                tag::BEGIN => Begin::parse(entry)
+                    .and_then(|begin| file.parser.begin(begin))
+                    .map(|unit| {
+                        file.skipping = unit.lsn < self.position;
+                        self.position = self.position.max(unit.lsn);
+                    }),
                 _ => Some(()),
             };
             understood.ok_or_else(|| malformed(&file.blocks))?;
@@ -181,6 +181,7 @@ impl Cursor {
             if file.blocks.advance(length)? {
                 return Ok(Refill::Block);
             } else if file.name == last {
+                file.parser.relax();
                 return Ok(Refill::AtHead(decoded));
             } else if belongs_in == Some(file.name) {
                 Err(file

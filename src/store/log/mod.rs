@@ -5,9 +5,11 @@
 //! the last one is cut off by a restart and decoded again from the spool, with the same result,
 //! so it may be read at once.
 
+mod bypass;
 mod cursor;
 mod fork;
 mod inspect;
+mod output;
 mod parse;
 #[cfg(test)]
 mod tests;
@@ -23,8 +25,10 @@ use tokio::sync::watch;
 use super::disk::{self, At};
 use crate::wal::{Lsn, Timeline};
 
+pub use bypass::{Bypass, Recipient};
 pub use cursor::{Cursor, CursorError, Entry};
 pub use fork::Fork;
+pub use output::Output;
 pub use writer::{LogMark, LogWriter};
 
 const EXTENSION: &str = ".log";

@@ -4,8 +4,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::change::{Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction};
-use crate::store::entry::{Begin, DefinitionId, Old, Stamp, tag};
+use crate::change::{
+    Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction, expand,
+};
+use crate::store::entry::{Begin, DefinitionId, HEADER, Old, Stamp, tag};
+
+/// A row event has its table's id and the kind of its old row before the rows.
+const ROW_HEADER: usize = 9;
 
 /// What earlier entries of a file have defined. Each method gives `None` for a malformed entry.
 #[derive(Default)]
@@ -15,26 +20,41 @@ pub struct Parser {
     /// The last unit, and the id of its database.
     transaction: Option<(Transaction, DefinitionId)>,
     /// What the last event borrows, beyond its entry.
+    expanded: Vec<u8>,
     truncated: Vec<Arc<Table>>,
     schema_event: Option<SchemaEvent>,
 }
 
 impl Parser {
-    pub fn define_table(&mut self, payload: &[u8]) -> Option<()> {
-        let (id, table) = postcard::from_bytes(payload).ok()?;
-        self.tables.insert(id, Arc::new(table));
-        Some(())
-    }
-
-    pub fn define_database(&mut self, payload: &[u8]) -> Option<()> {
-        let (id, database) = postcard::from_bytes(payload).ok()?;
-        self.databases.insert(id, database);
+    /// Takes the entry that defines a table or a database.
+    pub fn define(&mut self, entry: &[u8]) -> Option<()> {
+        let payload = entry.get(HEADER..)?;
+        if entry[0] == tag::TABLE {
+            let (id, table) = postcard::from_bytes(payload).ok()?;
+            self.tables.insert(id, Arc::new(table));
+        } else {
+            let (id, database) = postcard::from_bytes(payload).ok()?;
+            self.databases.insert(id, database);
+        }
         Some(())
     }
 
     #[inline]
-    pub fn begin(&mut self, payload: &[u8]) -> Option<&Transaction> {
-        let begin: Begin = postcard::from_bytes(payload).ok()?;
+    pub fn knows(&self, id: DefinitionId) -> bool {
+        self.tables.contains_key(&id) || self.databases.contains_key(&id)
+    }
+
+    /// Gives back the memory that large values took.
+    pub fn relax(&mut self) {
+        self.expanded = Vec::new();
+    }
+
+    pub fn definitions(&self) -> usize {
+        self.tables.len() + self.databases.len()
+    }
+
+    #[inline]
+    pub fn begin(&mut self, begin: Begin) -> Option<&Transaction> {
         let database = match self.transaction.take() {
             Some((last, id)) if id == begin.database => last.database,
             _ => self.databases.get(&begin.database)?.clone(),
@@ -59,15 +79,15 @@ impl Parser {
             .map(|(transaction, _)| transaction)
     }
 
-    #[inline]
-    pub fn event<'a>(
-        &'a mut self,
-        tag: u8,
-        payload: &'a [u8],
-    ) -> Option<(&'a Transaction, Event<'a>)> {
+    #[inline(always)]
+    pub fn event<'a>(&'a mut self, entry: &'a [u8]) -> Option<(&'a Transaction, Event<'a>)> {
+        let (&[tag, ..], payload) = entry.split_first_chunk::<HEADER>()?;
         let (Stamp { lsn, xid, origin }, body) = Stamp::parse(payload)?;
         let change = match tag {
-            tag::INSERT | tag::UPDATE | tag::DELETE => row_change(&self.tables, tag, body)?,
+            tag::INSERT | tag::UPDATE | tag::DELETE => match row_change(&self.tables, tag, body) {
+                Some(change) => change,
+                None => expanded_change(&self.tables, tag, body, &mut self.expanded)?,
+            },
             tag::TRUNCATE => {
                 let (ids, cascade, restart_identity): (Vec<_>, _, _) =
                     postcard::from_bytes(body).ok()?;
@@ -106,7 +126,7 @@ impl Parser {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn row_change<'a>(
     tables: &'a FxHashMap<DefinitionId, Arc<Table>>,
     tag: u8,
@@ -114,7 +134,7 @@ fn row_change<'a>(
 ) -> Option<Change<'a>> {
     const KEY: u8 = Old::Key as u8;
     const WHOLE: u8 = Old::Whole as u8;
-    let ([id @ .., old], rows) = body.split_first_chunk::<9>()?;
+    let ([id @ .., old], rows) = body.split_first_chunk::<ROW_HEADER>()?;
     let table = tables.get(&DefinitionId(u64::from_le_bytes(*id)))?;
     let row = |bytes| Row::parse(bytes, table.columns.len());
     let (old, rows) = match *old {
@@ -127,4 +147,19 @@ fn row_change<'a>(
         tag::UPDATE => row(rows).map(|(new, _)| Change::Update { table, old, new }),
         _ => Some(Change::Delete { table, old }),
     }
+}
+
+/// As [`row_change`], for rows with packed values.
+#[cold]
+fn expanded_change<'a>(
+    tables: &'a FxHashMap<DefinitionId, Arc<Table>>,
+    tag: u8,
+    body: &[u8],
+    expanded: &'a mut Vec<u8>,
+) -> Option<Change<'a>> {
+    let (header, rows) = body.split_at_checked(ROW_HEADER)?;
+    expanded.clear();
+    expanded.extend_from_slice(header);
+    expand(rows, expanded)?;
+    row_change(tables, tag, expanded)
 }

@@ -46,16 +46,18 @@ fn commit(writer: &mut LogWriter, lsn: u64, messages: usize) {
     writer
         .define(&Definition::of_database(DefinitionId(1), &database))
         .unwrap();
-    writer.begin(&Begin {
-        lsn,
-        end_lsn: lsn + 10,
-        first_lsn: lsn,
-        xid,
-        time: Timestamp(0),
-        database: DefinitionId(1),
-        origin: None,
-        outcome: Outcome::Commit,
-    });
+    writer
+        .begin(Begin {
+            lsn,
+            end_lsn: lsn + 10,
+            first_lsn: lsn,
+            xid,
+            time: Timestamp(0),
+            database: DefinitionId(1),
+            origin: None,
+            outcome: Outcome::Commit,
+        })
+        .unwrap();
     let mut events = Vec::new();
     for number in 0..messages {
         let stamp = Stamp {
@@ -173,8 +175,9 @@ fn what_is_cut_back_is_not_salvaged_later() {
 fn damage_is_reported_by_file_and_offset_and_salvage_keeps_what_precedes_it() {
     let (scene, mut writer) = Scene::new();
     commit(&mut writer, 100, 1);
-    commit(&mut writer, 200, 1);
     let path = scene.log.path(Lsn(100));
+    let second = path.metadata().unwrap().len();
+    commit(&mut writer, 200, 1);
     disk::open(&path)
         .unwrap()
         .write_all_at(b"x", 70_000)
@@ -183,7 +186,9 @@ fn damage_is_reported_by_file_and_offset_and_salvage_keeps_what_precedes_it() {
         .unwrap_err()
         .to_string();
     assert!(
-        error.contains("0000000000000064.log is damaged at offset 500"),
+        error.contains(&format!(
+            "0000000000000064.log is damaged at offset {second}:"
+        )),
         "{error}"
     );
 

@@ -6,13 +6,11 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{ChangeLog, LogHead, LogStatus, fork, list_files};
-use crate::change::{Database, Outcome};
-use crate::datum::{Encoding, Name};
+use super::{ChangeLog, LogHead, LogStatus, Output, fork, list_files};
 use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
 use crate::store::disk;
-use crate::store::entry::{self, Begin, Definition, DefinitionId, Draft, tag};
-use crate::wal::{Lsn, Major, Oid, Timeline, Timestamp, Xid};
+use crate::store::entry::{self, Begin, Definition, DefinitionId, tag};
+use crate::wal::{Lsn, Major, Timeline};
 
 /// An end of the log, up to which it is synced.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -28,8 +26,8 @@ pub struct LogWriter {
     file_size: u64,
     name: Lsn,
     file: BlockWriter,
-    /// Entries that are not written yet.
-    pending: Vec<u8>,
+    /// Room to put a `BEGIN` together.
+    begin: Vec<u8>,
     defined: FxHashSet<DefinitionId>,
     /// Closed files that readers have not been told of, and those that are not synced.
     unpublished: Vec<(Lsn, u64)>,
@@ -113,7 +111,7 @@ impl LogWriter {
             file_size: 16 << 20,
             name,
             file,
-            pending: Vec::new(),
+            begin: Vec::new(),
             defined: FxHashSet::default(),
             unpublished: Vec::new(),
             unsynced: Vec::new(),
@@ -125,77 +123,9 @@ impl LogWriter {
         self.file_size = self.file_size.min(max_size / 16).max(BLOCK_SIZE as u64);
     }
 
-    /// Writes a definition that the next unit needs, unless the file has it.
-    #[inline]
-    pub fn define(&mut self, definition: &Definition) -> disk::Result<()> {
-        match self.defined.insert(definition.id) {
-            true => self.append(&definition.entry),
-            false => Ok(()),
-        }
-    }
-
-    #[inline]
-    pub fn begin(&mut self, begin: &Begin) {
-        Draft::start(&mut self.pending, tag::BEGIN)
-            .value(begin)
-            .finish();
-    }
-
-    /// Adds whole entries.
-    #[inline]
-    pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
-        if self.pending.len() + entries.len() > BLOCK_SIZE {
-            self.write_pending()?;
-        }
-        if entries.len() > BLOCK_SIZE / 2 {
-            self.write_pending()?;
-            return self.file.write(entries);
-        }
-        self.pending.extend_from_slice(entries);
-        Ok(())
-    }
-
-    #[inline]
-    pub fn end(&mut self, end_lsn: Lsn) -> disk::Result<()> {
-        Draft::start(&mut self.pending, tag::END).finish();
-        if self.file.length() + self.pending.len() as u64 >= self.file_size {
-            self.write_pending()?;
-            let next = BlockWriter::create(self.log.path(end_lsn), &self.stop)?;
-            let closed = std::mem::replace(&mut self.file, next);
-            self.unpublished.push((self.name, closed.length()));
-            self.unsynced.push(closed.path().to_owned());
-            self.name = end_lsn;
-            self.defined.clear();
-        }
-        Ok(())
-    }
-
-    /// Adds a unit that says why the changes around it cannot be known.
-    pub fn gap(&mut self, lsn: Lsn, end_lsn: Lsn, reason: String) -> disk::Result<()> {
-        let id = DefinitionId::default();
-        let none = Database {
-            oid: Oid::INVALID,
-            name: Name::default(),
-            encoding: Encoding::SQL_ASCII,
-            bytewise_collation: true,
-        };
-        self.define(&Definition::of_database(id, &none))?;
-        self.begin(&Begin {
-            lsn,
-            end_lsn,
-            first_lsn: lsn,
-            xid: Xid::INVALID,
-            time: Timestamp::default(),
-            database: id,
-            origin: None,
-            outcome: Outcome::Gap(reason),
-        });
-        self.end(end_lsn)
-    }
-
     /// Lets cursors read all that was appended. It is called between units.
     pub fn publish(&mut self, timeline: Timeline, decoded: Lsn) -> disk::Result<()> {
-        self.write_pending()?;
+        self.file.flush()?;
         let mut state = self.log.state();
         state.files.extend(self.unpublished.drain(..));
         state.files.insert(self.name, self.file.length());
@@ -216,7 +146,6 @@ impl LogWriter {
 
     /// Makes all that was appended durable. It is called between units.
     pub fn sync(&mut self) -> disk::Result<LogMark> {
-        self.write_pending()?;
         for path in self.unsynced.drain(..) {
             match disk::open(&path) {
                 Err(trimmed) if trimmed.is_missing() => {}
@@ -239,7 +168,7 @@ impl LogWriter {
         at: Lsn,
         major: Major,
     ) -> disk::Result<fork::Fork> {
-        self.write_pending()?;
+        self.file.flush()?;
         let fork = fork::set_aside(&self.log, timeline, at, major, &self.stop)?;
         let forks = fork::list(&self.log)?;
         let mut state = self.log.state();
@@ -248,10 +177,38 @@ impl LogWriter {
         state.files.clear();
         Ok(fork)
     }
+}
 
-    fn write_pending(&mut self) -> disk::Result<()> {
-        self.file.write(&self.pending)?;
-        self.pending.clear();
+impl Output for LogWriter {
+    /// Writes the definition, unless the file has it.
+    fn define(&mut self, definition: &Definition) -> disk::Result<()> {
+        match self.defined.insert(definition.id) {
+            true => self.append(&definition.entry),
+            false => Ok(()),
+        }
+    }
+
+    fn begin(&mut self, begin: Begin) -> disk::Result<()> {
+        self.begin.clear();
+        begin.write(&mut self.begin);
+        self.file.append(&self.begin)
+    }
+
+    fn append(&mut self, events: &[u8]) -> disk::Result<()> {
+        self.file.append(events)
+    }
+
+    fn end(&mut self, end_lsn: Lsn) -> disk::Result<()> {
+        self.file.append(&entry::END)?;
+        if self.file.length() >= self.file_size {
+            self.file.flush()?;
+            let next = BlockWriter::create(self.log.path(end_lsn), &self.stop)?;
+            let closed = std::mem::replace(&mut self.file, next);
+            self.unpublished.push((self.name, closed.length()));
+            self.unsynced.push(closed.path().to_owned());
+            self.name = end_lsn;
+            self.defined.clear();
+        }
         Ok(())
     }
 }
@@ -263,8 +220,7 @@ fn whole_units(mut reader: BlockReader, length: u64, limit: Lsn) -> u64 {
         let (mut entries, mut last) = (reader.entries(), tag::BEGIN);
         while let Some((entry, rest)) = entry::split(entries) {
             (entries, last) = (rest, entry[0]);
-            let begin = || postcard::from_bytes::<Begin>(&entry[entry::HEADER..]);
-            if last == tag::BEGIN && !begin().is_ok_and(|begin| begin.lsn < limit) {
+            if last == tag::BEGIN && Begin::parse(entry).is_none_or(|begin| begin.lsn >= limit) {
                 return end;
             }
         }

@@ -82,14 +82,14 @@ fn encode(sequence: u64, slot: &Slot) -> std::io::Result<Vec<u8>> {
     let (start, body) = copy.split_at_mut(header.len());
     start.copy_from_slice(&header);
     postcard::to_slice(&(sequence, slot), body).map_err(std::io::Error::other)?;
-    copy.extend(crc32c::crc32c(&copy).to_le_bytes());
+    copy.extend(crc_fast::crc32_iscsi(&copy).to_le_bytes());
     Ok(copy)
 }
 
 /// The version and the body of an intact copy.
 fn verify(copy: &[u8]) -> Option<(u32, &[u8])> {
     let (checked, checksum) = copy.split_last_chunk()?;
-    let intact = crc32c::crc32c(checked) == u32::from_le_bytes(*checksum);
+    let intact = crc_fast::crc32_iscsi(checked) == u32::from_le_bytes(*checksum);
     let rest = checked.strip_prefix(MAGIC).filter(|_| intact)?;
     let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
     Some((str::from_utf8(version).ok()?.parse().ok()?, rest.get(1..)?))

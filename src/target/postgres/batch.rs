@@ -225,7 +225,8 @@ pub fn fill(row: Row, before: Row, width: usize) -> Vec<u8> {
 /// The row must hold no opaque value.
 pub fn store(rows: &mut Vec<u8>, row: Row) -> Range<usize> {
     let start = rows.len();
-    rows.extend_from_slice(row.tuple_data().expect("opaque values were refused"));
+    assert!(!row.has_opaque(), "opaque values were refused");
+    rows.extend_from_slice(row.tuple_data());
     start..rows.len()
 }
 

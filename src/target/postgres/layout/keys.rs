@@ -80,7 +80,11 @@ impl Layout<'_> {
         for key in wanted.iter().filter(missing) {
             let numbers = key.iter().filter_map(|it| there.attribute(it));
             let numbers: Vec<_> = numbers.flat_map(|it| it.number.to_le_bytes()).collect();
-            let name = format!("{PREFIX}{}_{:08x}", there.oid, crc32c::crc32c(&numbers));
+            let name = format!(
+                "{PREFIX}{}_{:08x}",
+                there.oid,
+                crc_fast::crc32_iscsi(&numbers)
+            );
             let columns = list(key.iter().map(|it| quote(it)));
             let sql = format!("CREATE INDEX {name} ON {} ({columns})", there.quoted());
             session.script(&sql).await?;

@@ -1,0 +1,89 @@
+//! From the decoder straight to one reader, with no log between them.
+
+use anyhow::{Context, Result};
+
+use super::parse::Parser;
+use super::{Entry, Output};
+use crate::store::disk;
+use crate::store::entry::{self, Begin, Definition};
+use crate::wal::Lsn;
+
+/// Beyond this many definitions, all are forgotten between two units, as at the end of a log file.
+const MAX_DEFINITIONS: usize = 4096;
+
+const MALFORMED: &str = "the decoder wrote a malformed entry; this is a bug in waltee";
+
+/// Whoever is given the entries that a cursor would hand out.
+pub trait Recipient {
+    fn receive(&mut self, entry: &Entry) -> Result<()>;
+}
+
+/// After the first error it drops all that it is given, so [`Bypass::check`] it now and then.
+pub struct Bypass<'a, R> {
+    recipient: &'a mut R,
+    parser: Parser,
+    error: Option<anyhow::Error>,
+}
+
+impl<'a, R: Recipient> Bypass<'a, R> {
+    pub fn new(recipient: &'a mut R) -> Self {
+        Self {
+            recipient,
+            parser: Parser::default(),
+            error: None,
+        }
+    }
+
+    /// The recipient, or else the error that stopped it, after which it must not be used.
+    pub fn check(&mut self) -> Result<&mut R> {
+        self.error.take().map_or(Ok(self.recipient), Err)
+    }
+
+    #[inline]
+    fn attempt(&mut self, step: impl FnOnce(&mut Parser, &mut R) -> Result<()>) {
+        if self.error.is_none()
+            && let Err(error) = step(&mut self.parser, self.recipient)
+        {
+            self.error = Some(error);
+        }
+    }
+}
+
+impl<R: Recipient> Output for Bypass<'_, R> {
+    fn define(&mut self, definition: &Definition) -> disk::Result<()> {
+        if !self.parser.knows(definition.id) {
+            self.attempt(|parser, _| parser.define(&definition.entry).context(MALFORMED));
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, begin: Begin) -> disk::Result<()> {
+        self.attempt(|parser, recipient| {
+            recipient.receive(&Entry::Begin(parser.begin(begin).context(MALFORMED)?))
+        });
+        Ok(())
+    }
+
+    fn append(&mut self, mut events: &[u8]) -> disk::Result<()> {
+        self.attempt(|parser, recipient| {
+            while !events.is_empty() {
+                let entry;
+                (entry, events) = entry::split(events).context(MALFORMED)?;
+                let (unit, event) = parser.event(entry).context(MALFORMED)?;
+                recipient.receive(&Entry::Event(unit, event))?;
+            }
+            Ok(())
+        });
+        Ok(())
+    }
+
+    fn end(&mut self, _: Lsn) -> disk::Result<()> {
+        self.attempt(|parser, recipient| {
+            recipient.receive(&Entry::End(parser.transaction().context(MALFORMED)?))
+        });
+        if self.parser.definitions() > MAX_DEFINITIONS {
+            self.parser = Parser::default();
+        }
+        Ok(())
+    }
+}
