@@ -94,7 +94,10 @@ impl Inbox {
     }
 
     async fn fill(&mut self) -> io::Result<()> {
-        self.buffer.reserve(self.read_size);
+        // A frame keeps its whole allocation alive, so each is filled before the next is made.
+        if self.buffer.capacity() - self.buffer.len() <= self.read_size / 8 {
+            self.buffer.reserve(self.read_size);
+        }
         let read = self.socket.read_buf(&mut self.buffer).await?;
         if read == 0 {
             let cause = "the connection was closed";
@@ -196,6 +199,19 @@ mod tests {
 
     use super::super::backend;
     use super::*;
+
+    #[tokio::test]
+    async fn frames_that_come_one_by_one_share_an_allocation() {
+        let (mut near, far) = tokio::io::duplex(64);
+        let mut far = Connection::new(far, 1000);
+        let mut frames = Vec::new();
+        for _ in 0..2 {
+            near.write_all(b"d\0\0\0\x06ab").await.unwrap();
+            frames.push(far.inbox.next().await.unwrap());
+        }
+        let [first, second] = [0, 1].map(|index| frames[index].body.as_ptr().addr());
+        assert_eq!(second, first + 7);
+    }
 
     #[tokio::test]
     async fn interrupted_reads_and_writes_lose_nothing() {
