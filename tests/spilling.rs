@@ -38,14 +38,15 @@ fn a_spilled_transaction_outlives_restarts_and_loses_only_its_aborted_parts() {
     assert_eq!(twins.assert_same().len(), 2 + 6000);
 }
 
+/// None is large enough to spill by itself.
 #[test]
 fn many_open_transactions_spill_together() {
-    let primary = Cluster::builder().setting("max_connections", "60").start();
+    let primary = Cluster::builder().setting("max_connections", "110").start();
     primary.sql(TABLE);
     let waltee = Waltee::start(&primary);
     let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
-    let large = "INSERT INTO filings VALUES (1, repeat('x', 1100000))";
-    let mut sessions: Vec<_> = (0..40).map(|_| primary.connect()).collect();
+    let large = "INSERT INTO filings VALUES (1, repeat('x', 400000))";
+    let mut sessions: Vec<_> = (0..90).map(|_| primary.connect()).collect();
     for session in &mut sessions {
         session.sql(&format!("BEGIN; {large}"));
     }
@@ -57,5 +58,5 @@ fn many_open_transactions_spill_together() {
     {
         session.sql(ending);
     }
-    assert_eq!(twins.assert_same().len(), 20 * 3);
+    assert_eq!(twins.assert_same().len(), 45 * 3);
 }

@@ -10,7 +10,7 @@ mod table;
 mod transaction;
 
 pub use event::{Change, Event, OldRow};
-pub use row::{Row, RowWriter, Value, expand};
+pub use row::{Row, RowWriter, Value, expand, expand_from};
 pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
 pub use table::{
     Actions, BaseType, Column, Generated, Listing, Publication, ReplicaIdentity, Table, TableKind,

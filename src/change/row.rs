@@ -1,4 +1,4 @@
-//! Rows, rendered once and laid out as pgoutput's TupleData, so that serving them is a copy.
+//! Rows, laid out as pgoutput's TupleData so that serving them is a copy.
 
 use std::convert::Infallible;
 
@@ -97,6 +97,16 @@ pub fn expand(mut rows: &[u8], out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
+/// Expands the rows of `columns` values that `out` holds from `start` on, if any needs it.
+pub fn expand_from(start: usize, columns: usize, out: &mut Vec<u8>) {
+    let mut rest = &out[start..];
+    while let Some((_, after)) = Row::parse(rest, columns) {
+        rest = after;
+    }
+    let packed = out.split_off(out.len() - rest.len());
+    expand(&packed, out).expect("the rows were just written");
+}
+
 /// Appends a row to a buffer. The caller gives exactly as many values as it announced.
 pub struct RowWriter<'a>(&'a mut Vec<u8>);
 
@@ -146,5 +156,28 @@ impl<'a> RowWriter<'a> {
         let [a, b, c, d] = (content.len() as u32).to_be_bytes();
         self.0.extend_from_slice(&[tag, a, b, c, d]);
         self.0.extend_from_slice(content);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packed_values_expand_to_their_text_and_the_rest_stays() {
+        let write = |out: &mut Vec<u8>, scan: fn(&mut RowWriter)| {
+            let mut old = RowWriter::new(out, 2);
+            old.push(Value::Text(b"1"));
+            old.push(Value::Unchanged);
+            let mut new = RowWriter::new(out, 2);
+            scan(&mut new);
+            new.push(Value::Null);
+        };
+        let (mut packed, mut printed) = (b"head".to_vec(), b"head".to_vec());
+        write(&mut packed, |row| row.push_packed(&[0x09, 0xAF]));
+        write(&mut printed, |row| row.push(Value::Text(br"\x09af")));
+        assert_eq!(expand(&packed[4..packed.len() - 2], &mut Vec::new()), None);
+        expand_from(4, 2, &mut packed);
+        assert_eq!(packed, printed);
     }
 }

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::plans::TablePlan;
-use super::render::{Chunks, Columns, Unreadable, keys_differ, render};
+use super::render::{Chunks, Columns, PACKED_SIZES, Unreadable, keys_differ, render};
 use crate::catalog::View;
+use crate::change::expand_from;
 use crate::datum::{Context, Malformed};
 use crate::store::entry::{self, Draft, Old, RowChange, Stamp};
 use crate::wal::{LoggedTuple, OldTuple, RelFile};
@@ -133,7 +134,16 @@ impl<'a> EventWriter<'a> {
         rows: impl FnOnce(&mut Vec<u8>) -> Result<(), Unreadable>,
     ) {
         let mut draft = Draft::row(out, self.stamp, self.plan.definition.id, change);
-        let unreadable = match rows(draft.buffer()) {
+        let start = draft.buffer().len();
+        let written = rows(draft.buffer());
+        if written.is_ok() && draft.buffer().len() - start > PACKED_SIZES.end {
+            expand_from(
+                start,
+                self.plan.relation.table.columns.len(),
+                draft.buffer(),
+            );
+        }
+        let unreadable = match written {
             Ok(()) if !draft.is_too_large() => return draft.finish(),
             Ok(()) => Unreadable {
                 column: None,

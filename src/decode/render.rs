@@ -12,10 +12,10 @@ use crate::change::{RowWriter, Value};
 use crate::datum::{Context, Fields, HeapTuple, Layout, Malformed, Scalar, Shape, Stored, Type};
 use crate::wal::{LoggedTuple, Oid};
 
-/// A `bytea` of such a size is printed by its readers, which halves what is written and synced. A
-/// smaller one is not worth their second copy of the row, and for a larger one that takes too much
-/// memory.
-const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
+/// A `bytea` of such a size is packed, and so printed by its readers, which halves what is written
+/// and synced. That costs each reader a second copy of the event: too much work for a smaller
+/// value, and too much memory for a larger event.
+pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
 #[derive(Default, Serialize, Deserialize)]

@@ -119,15 +119,16 @@ fn wrong_link(lsn: Lsn, back: Lsn, previous: Lsn) -> InvalidWal {
     )
 }
 
-/// The CRC-32C of `payload` and then `header`. To go on from an earlier CRC is the same as to mix
-/// it into the next four bytes, which is far cheaper than to set up a digest.
+/// The CRC-32C of `payload` and then `header`, without the cost of setting up a digest. Four bytes
+/// of ones cancel the initial state, and to go on from a state is to mix it into the next four.
 #[inline]
 fn checksum(payload: &[u8], header: &[u8]) -> u32 {
-    let mut words = [[0; 8]; CRC_OFFSET.div_ceil(8)];
-    words.as_flattened_mut()[..CRC_OFFSET].copy_from_slice(header);
-    let so_far = u64::from(crc_fast::crc32_iscsi(payload));
-    words[0] = (u64::from_le_bytes(words[0]) ^ so_far).to_le_bytes();
-    crc_fast::crc32_iscsi(&words.as_flattened()[..CRC_OFFSET])
+    let state = !crc_fast::crc32_iscsi(payload);
+    let mut rest = [0xFF; 4 + CRC_OFFSET];
+    rest[4..].copy_from_slice(header);
+    let first = u32::from_le_bytes([header[0], header[1], header[2], header[3]]) ^ state;
+    rest[..8].copy_from_slice(&(u64::from(first) << 32 | 0xFFFF_FFFF).to_le_bytes());
+    crc_fast::crc32_iscsi(&rest)
 }
 
 /// A [`RelFile`] where it lies in a record, which is cheaper to pass on.
