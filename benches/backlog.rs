@@ -1,6 +1,7 @@
 //! A workload that has run while waltee slept, so that both sides have all of it to decode.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -111,15 +112,19 @@ pub struct Backlog {
 }
 
 /// What one reading of a backlog cost.
+#[derive(Default)]
 pub struct Reading {
     pub time: Duration,
     /// Of all the walsenders on the primary.
     pub primary_cpu: Duration,
     pub waltee_mebibytes: f64,
+    /// waltee's processor time outside the kernel, and the bytes that it wrote to files.
+    pub waltee_cpu: Duration,
+    pub waltee_written: u64,
 }
 
 impl Backlog {
-    /// Both sides get the slots `slot_0` to `slot_9`, and must agree on what is in them.
+    /// Both sides get the slots `slot_0` to `slot_9`.
     pub fn new(workload: Workload, size: usize) -> Self {
         let primary = (quiet_primary().setting("shared_buffers", "256MB"))
             .setting("logical_decoding_work_mem", "1GB")
@@ -146,16 +151,14 @@ impl Backlog {
         let transactions = (workload.write)(&primary, size);
         let end = primary.flush();
         primary.sql("SELECT pg_switch_wal()");
-        let mut backlog = Self {
+        Self {
             waltee,
             primary,
             files,
             start,
             end,
             transactions,
-        };
-        backlog.assert_agreement();
-        backlog
+        }
     }
 
     pub fn backup(&self) -> PathBuf {
@@ -167,7 +170,7 @@ impl Backlog {
         Reading {
             time,
             primary_cpu: self.walsender_cpu(),
-            waltee_mebibytes: 0.0,
+            ..Reading::default()
         }
     }
 
@@ -178,14 +181,38 @@ impl Backlog {
             self.waltee.start_again();
             self.read(&self.waltee, consumers)
         });
-        let primary_cpu = self.walsender_cpu();
-        let waltee_mebibytes = peak_mebibytes(&self.waltee.process().id().to_string());
-        self.waltee.kill();
-        Reading {
+        let pid = self.waltee.process().id().to_string();
+        let words = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
+        let number = |name, index| -> u64 {
+            words(name)
+                .split_whitespace()
+                .nth(index)
+                .unwrap()
+                .parse()
+                .unwrap()
+        };
+        // These are `utime`, in hundredths of a second, and `write_bytes`.
+        let reading = Reading {
             time,
-            primary_cpu,
-            waltee_mebibytes,
-        }
+            primary_cpu: self.walsender_cpu(),
+            waltee_mebibytes: peak_mebibytes(&pid),
+            waltee_cpu: Duration::from_millis(10 * number("stat", 13)),
+            waltee_written: number("io", 11),
+        };
+        self.waltee.kill();
+        reading
+    }
+
+    /// The time that it takes only to write and sync so many bytes, under a reading's conditions.
+    pub fn write_plainly(&mut self, bytes: u64) -> Duration {
+        self.put_to_sleep();
+        let mut file = fs::File::create(self.waltee.data_dir().join("plain")).unwrap();
+        let piece = vec![1; 1 << 20];
+        let write = || {
+            (0..bytes.div_ceil(1 << 20)).for_each(|_| file.write_all(&piece).unwrap());
+            file.sync_data().unwrap()
+        };
+        timed(write).0
     }
 
     /// The processor time of a walsender that sends the backlog to a physical client.
@@ -196,7 +223,8 @@ impl Backlog {
         self.walsender_cpu()
     }
 
-    fn assert_agreement(&mut self) {
+    /// Both sides must send the same.
+    pub fn assert_agreement(&mut self) {
         self.waltee.start_again();
         let digest = |mut units: Units| Digest::of(&mut units.stream, self.transactions);
         let native = digest(pgoutput().read(&self.primary, &slot(0), Lsn(0)));

@@ -17,6 +17,7 @@ pub fn measure(workloads: &[Workload]) {
     for &workload in workloads {
         let size = scaled(workload.size);
         let mut backlog = Backlog::new(workload, size);
+        backlog.assert_agreement();
         let megabytes = (backlog.end.0 - backlog.start.0) / 1_000_000;
         let Workload { name, unit, .. } = workload;
         print_heading(
@@ -35,29 +36,44 @@ pub fn measure(workloads: &[Workload]) {
     }
 }
 
-/// Whether the cost of each row stays the same at ten times the size.
+/// Whether the cost of each row stays the same at ten times the size. Native decoding takes no
+/// part: on 100,000 tables it needs more than a quarter of an hour.
 pub fn measure_scaling(workloads: &[Workload]) {
-    println!(
-        "\n{:<40} {:>16} {:>12}",
-        "waltee, backlog to one client", "time for each", "peak"
-    );
+    let print = |what: &str, [time, cpu, plain, peak]: [f64; 4]| {
+        println!("{what:<32} {time:>10.2} {cpu:>10.2} {plain:>12.2} {peak:>10.2}");
+    };
+    println!("\nBacklog to one client, µs for each     time   user CPU  plain write  peak, MiB");
     for &workload in workloads {
         let [small, large] = [1, 10].map(|times| {
             let size = scaled(times * workload.size);
             let mut backlog = Backlog::new(workload, size);
-            let mut readings: Vec<_> = (0..ROUNDS).map(|_| backlog.read_waltee(1)).collect();
-            readings.sort_by_key(|reading| reading.time);
-            let median = &readings[ROUNDS / 2];
-            let what = format!("{}: {size} {}s", workload.name, workload.unit);
-            let (each, peak) = (
-                median.time.as_secs_f64() * 1e6 / size as f64,
-                median.waltee_mebibytes,
+            let each = |time: Duration| time.as_secs_f64() * 1e6 / size as f64;
+            let round = |_| {
+                let reading = backlog.read_waltee(1);
+                let plain = backlog.write_plainly(reading.waltee_written);
+                [
+                    each(reading.time),
+                    each(reading.waltee_cpu),
+                    each(plain),
+                    reading.waltee_mebibytes,
+                ]
+            };
+            let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+            let medians = std::array::from_fn(|column| {
+                let mut figures: Vec<_> = rounds.iter().map(|round| round[column]).collect();
+                figures.sort_by(f64::total_cmp);
+                figures[ROUNDS / 2]
+            });
+            print(
+                &format!("{}: {size} {}s", workload.name, workload.unit),
+                medians,
             );
-            println!("{what:<40} {each:>13.2} µs {peak:>8.0} MiB");
-            (each, peak)
+            medians
         });
-        let (time, peak) = (large.0 / small.0, large.1 / small.1);
-        println!("{:<40} {time:>16.2} {peak:>12.2}", "  larger / smaller");
+        print(
+            "  larger / smaller",
+            std::array::from_fn(|column| large[column] / small[column]),
+        );
     }
 }
 
