@@ -43,14 +43,14 @@ impl Connection {
 pub struct Inbox {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
-    /// Grows while reads fill it, so memory follows the bytes that came and not a claimed length.
+    /// Grows while reads fill half of it, so memory follows the bytes that came and not a claimed length.
     read_size: usize,
     limit: usize,
 }
 
 impl Inbox {
     const FIRST_READ: usize = 1 << 10;
-    const LARGEST_READ: usize = 1 << 20;
+    const LARGEST_READ: usize = 512 << 10;
 
     pub fn set_limit(&mut self, limit: usize) {
         self.limit = limit;
@@ -94,16 +94,18 @@ impl Inbox {
     }
 
     async fn fill(&mut self) -> io::Result<()> {
-        // A frame keeps its whole allocation alive, so each is filled before the next is made.
-        if self.buffer.capacity() - self.buffer.len() <= self.read_size / 8 {
-            self.buffer.reserve(self.read_size);
+        // A frame keeps its whole allocation alive, so each is filled before the next is made. They
+        // are all of one size unless a frame is larger, or else the heap would fragment.
+        let (held, half) = (self.buffer.len(), self.read_size / 2);
+        if self.buffer.capacity() - held <= self.read_size / 8 {
+            self.buffer.reserve(self.read_size - held.min(half));
         }
         let read = self.socket.read_buf(&mut self.buffer).await?;
         if read == 0 {
             let cause = "the connection was closed";
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause));
         }
-        if read >= self.read_size {
+        if read >= half {
             self.read_size = (self.read_size * 2).min(Self::LARGEST_READ);
         }
         Ok(())
