@@ -125,24 +125,29 @@ fn listed_tables_get_whole_rows_from_the_restart_that_lists_them() {
         "CREATE TABLE listed (id int PRIMARY KEY, stage text, scan text);
          ALTER TABLE listed ALTER scan SET STORAGE external;
          CREATE TABLE other (LIKE listed INCLUDING ALL);
-         INSERT INTO listed VALUES (1, 'filed', repeat('x', 9000)); INSERT INTO other TABLE listed",
+         INSERT INTO listed VALUES (1, 'filed', repeat('x', 9000)); INSERT INTO other TABLE listed;
+         CREATE SCHEMA audit; CREATE TABLE audit.events AS SELECT 7 AS id",
     );
     format().create_slot(&waltee, "slot");
     lines(&waltee, primary.flush());
     waltee.stop();
     waltee.set("old_rows", "full");
-    waltee.set("old_rows_tables", vec!["public.listed"]);
+    waltee.set("old_rows_tables", vec!["public.listed", "audit.*"]);
     waltee.start_again();
 
-    primary.sql("UPDATE listed SET stage = 'heard'; DELETE FROM other");
+    primary.sql("UPDATE listed SET stage = 'heard'; DELETE FROM other; DELETE FROM audit.events");
     let scan = "scan[text]:unchanged-toast-datum";
     let update = format!(
         "table public.listed: UPDATE: old-key: id[integer]:1 stage[text]:'filed' {scan} \
          new-tuple: id[integer]:1 stage[text]:'heard' {scan}"
     );
     assert_eq!(
-        lines(&waltee, primary.flush())[1..3],
-        [&update, "table public.other: DELETE: id[integer]:1"]
+        lines(&waltee, primary.flush())[1..4],
+        [
+            &update,
+            "table public.other: DELETE: id[integer]:1",
+            "table audit.events: DELETE: id[integer]:7"
+        ]
     );
 }
 

@@ -212,9 +212,7 @@ impl SourceConfig {
             "identity" | "full" => Ok(text == "full"),
             _ => anyhow::bail!("write \"identity\" or \"full\""),
         })?;
-        let listed = table.list("old_rows_tables", |text| {
-            values::dotted(text, [2, 2], "\"public.cases\" or \"public.*\"")
-        })?;
+        let listed = table.list("old_rows_tables", values::table_or_schema)?;
         let old_rows = match (whole, listed) {
             (Some(true), Some(tables)) => OldRows::Of(tables),
             (Some(true), None) => OldRows::All,

@@ -67,9 +67,37 @@ pub fn dotted(text: &str, parts: [usize; 2], example: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+/// `schema.table`, or `schema.*` for all that are in it.
+pub fn table_or_schema(text: &str) -> Result<String> {
+    let example = "\"public.cases\" or \"public.*\"";
+    let checked = match text.strip_suffix(".*") {
+        Some(schema) => dotted(schema, [1, 1], example),
+        None => dotted(text, [2, 2], example),
+    };
+    checked.map(|_| text.to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_star_stands_only_for_all_of_a_schemas_tables() {
+        for text in ["public.cases", "audit.*"] {
+            assert_eq!(table_or_schema(text).unwrap(), text);
+        }
+        for text in [
+            "cases",
+            "*",
+            ".*",
+            "*.*",
+            "*.cases",
+            "public.case*",
+            "a.b.*",
+        ] {
+            assert!(table_or_schema(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn sizes_need_a_unit_and_count_as_postgresql_does() {
