@@ -26,7 +26,7 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
         let configured = overview.sources.iter().any(|it| it.config.name == name);
         if !configured && Spool::exists(&dir.wal()) {
             let message = format!(
-                "{} holds {} of a source that is not configured, whose primary may be keeping WAL for waltee; put the source back, or drop waltee's slot there and remove the directory",
+                "{} holds {} of a source that is not configured, whose primary may be keeping WAL for waltee; put the source back, or remove the directory and drop waltee's slot there, unless another source now uses that slot",
                 dir.path().display(),
                 bytes(size_of(dir.path()))
             );

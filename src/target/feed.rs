@@ -225,14 +225,14 @@ fn concerns(worker: &Worker, database: Oid, txn: &Transaction) -> Result<bool, H
         _ if worker.skip.get() == Some(Obstacle::Unit(txn.lsn)) => Ok(false),
         Outcome::Gap(cause) => {
             let cause = format!("the WAL cannot be decoded from {} on: {cause}", txn.lsn);
-            let remedy = "changes may be missing there: copy again with waltee target recopy, or go on without them with waltee target skip";
+            let remedy = "changes may be missing there: go on without them with waltee target skip, or if the target is a mirror, copy again with waltee target recopy";
             Err(Halt::stop(cause, remedy).at(Obstacle::Unit(txn.lsn)))
         }
         Outcome::Prepare(_) | Outcome::RollbackPrepared(_) => Ok(false),
         _ if txn.database.oid == database => Ok(true),
         _ if *txn.database.name == *name.as_bytes() => Err(Halt::stop(
             format!("\"{name}\" is no longer the database that the target was reading"),
-            "copy again with waltee target recopy, or give the target a new name",
+            "give the target a new name, or if it is a mirror, copy again with waltee target recopy",
         )),
         _ => Ok(false),
     }

@@ -105,7 +105,7 @@ impl Hold {
             let cause = format!(
                 "the target was given transactions after {fork} that a failover has undone"
             );
-            let remedy = "copy again with waltee target recopy, or repair the target's data and go on with waltee target skip";
+            let remedy = "repair the target's data and go on with waltee target skip, or if it is a mirror, copy again with waltee target recopy";
             return Err(Halt::stop(cause, remedy).at(Obstacle::Fork(timeline)));
         }
         let lsn = lsn.max(start);
@@ -128,7 +128,7 @@ pub fn lost(at: Lsn) -> Halt {
     let cause = format!(
         "the change log no longer reaches back to the target's position {at}: it fell further behind than max_size allows, or was restored from a backup"
     );
-    let remedy = "copy again with waltee target recopy, or go on without what is missing with waltee target skip";
+    let remedy = "go on without what is missing with waltee target skip, or if the target is a mirror, copy again with waltee target recopy";
     Halt::stop(cause, remedy).at(Obstacle::Loss)
 }
 

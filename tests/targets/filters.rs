@@ -192,7 +192,7 @@ fn a_row_that_comes_to_match_without_its_long_value_stops_with_a_remedy_that_wor
         INSERT INTO fees VALUES (1, {LONG}, false); UPDATE fees SET due = true;"
     ));
     let line = hub.wait_for_state("cir", "dane", "stopped");
-    for part in ["old_rows", "IDENTITY FULL", "recopy --table public.fees"] {
+    for part in ["IDENTITY FULL", "recopy --table public.fees"] {
         assert!(line.contains(part), "{line}");
     }
     run(&mut hub.target("recopy cir --source dane --table public.fees"));

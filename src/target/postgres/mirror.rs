@@ -374,7 +374,7 @@ impl Route {
         {
             stop.cause += ", and the update that the filter lets through lacks an unchanged out-of-line value";
             stop.remedy = format!(
-                "set old_rows = \"full\" for the source or give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {}",
+                "give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {}",
                 self.binding.table
             );
         }

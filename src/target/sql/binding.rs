@@ -186,7 +186,8 @@ impl Rows<'_> {
                 }
                 (Value::Unchanged | Value::Opaque(_), _) => {
                     let cause = "a value that is needed is not in the WAL";
-                    return Err(Halt::stop(cause, "give the table REPLICA IDENTITY FULL"));
+                    let remedy = "give the table REPLICA IDENTITY FULL, then copy it to a mirror again with waltee target recopy --table";
+                    return Err(Halt::stop(cause, remedy));
                 }
             }
         }
