@@ -27,6 +27,7 @@ mod old_rows;
 mod pgoutput;
 mod queries;
 mod relay;
+mod release;
 mod reload;
 mod replay;
 mod retention;

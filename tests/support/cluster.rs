@@ -128,6 +128,20 @@ impl Cluster {
         Self::builder().start()
     }
 
+    /// Starts a server on a copy of a stopped cluster's data directory.
+    #[track_caller]
+    pub fn start_copy_of(data: &Path) -> Self {
+        let version = fs::read_to_string(data.join("PG_VERSION")).unwrap();
+        let major = version.trim().parse().unwrap();
+        let server = Server::new(installation(major)).unwrap();
+        copy_tree(data, &server.data(), &|path| {
+            server.hand_over(path).unwrap();
+        });
+        let mut cluster = Self { server, major };
+        cluster.start_again();
+        cluster
+    }
+
     pub fn builder() -> ClusterBuilder {
         ClusterBuilder {
             major: majors().into_iter().max().unwrap_or(NEWEST),

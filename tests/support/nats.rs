@@ -82,7 +82,10 @@ impl Nats {
         let requests = (1..=last).map(|sequence| json!({"seq": sequence}));
         let read = |answer: &Value| {
             let message = &answer["message"];
-            let bytes = |name: &str| STANDARD.decode(message[name].as_str().unwrap()).unwrap();
+            let bytes = |name: &str| {
+                let encoded = message[name].as_str().unwrap_or_default();
+                STANDARD.decode(encoded).unwrap()
+            };
             let headers = String::from_utf8(bytes("hdrs")).unwrap();
             let headers = headers.lines().filter_map(|line| line.split_once(": "));
             Published {
@@ -99,7 +102,18 @@ impl Nats {
             .collect()
     }
 
+    /// Publishes a message, which a stream must take.
+    #[track_caller]
+    pub fn publish(&self, subject: &str, body: Value) {
+        let answer = self.request_all(subject, [body]).remove(0);
+        assert!(answer.get("error").is_none(), "{answer}");
+    }
+
     fn call_all(&self, method: &str, requests: impl IntoIterator<Item = Value>) -> Vec<Value> {
+        self.request_all(&format!("$JS.API.STREAM.{method}"), requests)
+    }
+
+    fn request_all(&self, subject: &str, requests: impl IntoIterator<Item = Value>) -> Vec<Value> {
         let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port.number)).unwrap();
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
@@ -109,10 +123,7 @@ impl Nats {
             .unwrap();
         let ask = |request: Value| {
             let request = request.to_string();
-            let message = format!(
-                "PUB $JS.API.STREAM.{method} answers {}\r\n{request}\r\n",
-                request.len()
-            );
+            let message = format!("PUB {subject} answers {}\r\n{request}\r\n", request.len());
             socket.write_all(message.as_bytes()).unwrap();
             loop {
                 let mut line = String::new();

@@ -13,9 +13,10 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::{Endpoint, Port, postgres, scratch, wait_for, wait_until};
 
-/// The `waltee` program, for any subcommand.
+/// The `waltee` program, for any subcommand: this build, or the one in `WALTEE_PROGRAM`.
 pub fn waltee_command() -> Command {
-    postgres::command(env!("CARGO_BIN_EXE_waltee"))
+    let chosen = std::env::var_os("WALTEE_PROGRAM");
+    postgres::command(chosen.unwrap_or(env!("CARGO_BIN_EXE_waltee").into()))
 }
 
 /// Any program in the background, with both its outputs in one log. Dropping it kills it.
@@ -126,7 +127,7 @@ impl WalteeBuilder {
 
     /// Adds a target that reads the database `postgres`. `keys` are lines of TOML.
     pub fn target(mut self, name: &str, keys: &str) -> Self {
-        self.0.targets += &format!("[targets.{name}]\ndatabase = 'postgres'\n{keys}\n");
+        self.0.add_target(name, keys);
         self
     }
 
@@ -198,6 +199,16 @@ impl Waltee {
     /// Sets a key of the source for the next start.
     pub fn set(&mut self, key: &str, value: impl Into<toml::Value>) {
         self.source.insert(key.into(), value.into());
+    }
+
+    /// Adds a target for the next start, like [`WalteeBuilder::target`].
+    pub fn add_target(&mut self, name: &str, keys: &str) {
+        self.targets += &format!("[targets.{name}]\ndatabase = 'postgres'\n{keys}\n");
+    }
+
+    /// Leaves all targets out of the next start. Their slots stay.
+    pub fn remove_targets(&mut self) {
+        self.targets.clear();
     }
 
     /// Sets a variable of the environment for the next start.
