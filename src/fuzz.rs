@@ -193,7 +193,7 @@ pub fn change_log(input: &[u8]) {
         let owned = |(name, value): (&str, &str)| (name.to_owned(), Some(value.to_owned()));
         let options: Vec<_> = options(plugin).into_iter().map(owned).collect();
         let mut encoder =
-            format::open(plugin, &options, Session::new(Major::V18)).expect("valid options");
+            format::open(plugin, &options, Session::new(Major::NEWEST)).expect("valid options");
         let (mut cursor, mut lines) = (log.cursor(Lsn(1)), Lines::default());
         while let Ok(Some(entry)) = cursor.next() {
             let encoded = match entry {
@@ -245,6 +245,7 @@ fn write_unit(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()>
         schema: "public".into(),
         name: "cases".into(),
         kind: TableKind::Ordinary,
+        full_old_rows: false,
         replica_identity: ReplicaIdentity::Default,
         columns: vec![column],
         parent: None,

@@ -4,6 +4,7 @@
 //! module uses only those in the groups above it; `docs/architecture.md` follows a change
 //! through them.
 
+mod backoff;
 mod datum;
 mod wal;
 mod wire;
@@ -19,8 +20,10 @@ mod edge;
 
 mod upstream;
 
+mod apply;
+mod config;
 mod serve;
-mod target;
+mod targets;
 
 mod history;
 

@@ -127,6 +127,7 @@ impl<'a> View<'a> {
                 0 => table_kind(&class)?,
                 _ => TableKind::Partitioned,
             },
+            full_old_rows: false,
             replica_identity: replica_identity(&class),
             columns: live
                 .map(|row| self.column(&row, &keys))

@@ -13,6 +13,7 @@ pub use event::{Change, Event, OldRow};
 pub use row::{Row, RowWriter, Value, expand, expand_from};
 pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
 pub use table::{
-    Actions, BaseType, Column, Generated, Listing, Publication, ReplicaIdentity, Table, TableKind,
+    Actions, BaseType, Column, Generated, Key, Listing, Publication, ReplicaIdentity, Table,
+    TableKind,
 };
 pub use transaction::{Database, Origin, Outcome, Prepared, Transaction};

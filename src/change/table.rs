@@ -14,7 +14,11 @@ pub struct Table {
     pub schema: Name,
     pub name: Name,
     pub kind: TableKind,
+    /// `relreplident`. The stream may behave as another: see [`Self::effective_identity`].
     pub replica_identity: ReplicaIdentity,
+    /// Whether `old_rows = "full"` covers the table.
+    #[serde(skip)]
+    pub full_old_rows: bool,
     /// The columns that are not dropped, in order. A row has one value for each.
     pub columns: Vec<Column>,
     /// The partitioned table of which this is a partition.
@@ -107,10 +111,55 @@ pub struct Listing {
     pub filter: Option<Vec<u8>>,
 }
 
+/// The columns that tell a table's rows apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    IdentityIndex,
+    PrimaryKey,
+}
+
+impl Key {
+    pub fn contains(self, column: &Column) -> bool {
+        match self {
+            Self::IdentityIndex => column.in_identity_index,
+            Self::PrimaryKey => column.in_primary_key,
+        }
+    }
+}
+
 impl Table {
     /// This table, then the partitioned tables above it, nearest first.
     pub fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |table| table.parent.as_deref())
+    }
+
+    /// Returns the identity that old rows follow, and that PostgreSQL's own plugins report. It is
+    /// `FULL` under `old_rows`.
+    pub fn effective_identity(&self) -> ReplicaIdentity {
+        match self.full_old_rows {
+            true => ReplicaIdentity::Full,
+            false => self.replica_identity,
+        }
+    }
+
+    /// Whether `column` is in the index of the effective identity. `FULL` has no index.
+    pub fn in_effective_identity_index(&self, column: &Column) -> bool {
+        column.in_identity_index && !self.full_old_rows
+    }
+
+    /// Returns the key by which a row is found: the replica identity's index, else the primary key.
+    pub fn key(&self) -> Option<Key> {
+        let has_columns = |key: &Key| self.columns.iter().any(|column| key.contains(column));
+        [Key::IdentityIndex, Key::PrimaryKey]
+            .into_iter()
+            .find(has_columns)
+    }
+
+    /// Returns the key, if updates and deletes tell its old value. They do not for a primary key
+    /// under `REPLICA IDENTITY NOTHING`, or for a deferrable one.
+    pub fn logged_key(&self) -> Option<Key> {
+        let whole = self.effective_identity() == ReplicaIdentity::Full;
+        self.key().filter(|key| whole || *key == Key::IdentityIndex)
     }
 }
 

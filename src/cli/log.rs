@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::slot::sources;
-use crate::history::{Key, Query, Retained, Style, parse_time};
-use crate::source::Config;
-use crate::target::filter::Pattern;
+use crate::config::Config;
+use crate::history::{Key, LogHistory, Query, Style, parse_time};
+use crate::targets::filter::Pattern;
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// Search the retained history of changes
@@ -108,7 +108,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let (mut found, mut failures) = (0, Vec::new());
     for source in &sources {
-        let searched = Retained::open(&root, source).and_then(|history| {
+        let searched = LogHistory::open(&root, source).and_then(|history| {
             if let Some(reach) = history.shortfall(&query)? {
                 eprintln!("waltee: source {source} keeps no history from before {reach}");
             }

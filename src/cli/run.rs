@@ -9,8 +9,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
+use crate::config::Config;
 use crate::ops::{HttpPort, Monitor};
-use crate::source::{Config, Fleet};
+use crate::source::Fleet;
 
 /// A disk that hangs does not keep the process beyond this.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);

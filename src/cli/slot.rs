@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::config::Config;
 use crate::serve::control::Request;
 use crate::serve::{Position, Reading};
-use crate::source::Config;
 use crate::store::{Condition, DataDir, Listed, Slots, SourceDir, Spool, disk};
 use crate::wal::{Lsn, Timeline};
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::print;
 use super::slot::table;
+use crate::config::Config;
 use crate::ops::{self, Progress, Report, SourceReport, bytes, seconds};
-use crate::source::Config;
 
 /// Show positions, lag, disk use and faults of the running waltee
 #[derive(clap::Args)]

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::print;
 use super::slot::{sources, table};
-use crate::source::Config;
+use crate::config::Config;
 use crate::store::SourceDir;
-use crate::target::Status;
-use crate::target::control::{Order, Request};
+use crate::targets::Status;
+use crate::targets::control::{Order, Request};
 
 /// Show the targets, or get a stopped one going again
 #[derive(clap::Args)]

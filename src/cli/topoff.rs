@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::log::{Place, xid};
-use crate::history::{Retained, topoff};
+use crate::history::{LogHistory, topoff};
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Xid};
 
@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ddl_done: arguments.ddl_done,
         dry_run: arguments.dry_run,
     };
-    let history = Retained::open(&root, source)?;
+    let history = LogHistory::open(&root, source)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

@@ -1,6 +1,6 @@
 //! Identifiers, quoted as `quote_ident` quotes them.
 
-use crate::wal::Major;
+use crate::wal::{Major, feature};
 
 /// Appends `name`, in double quotes unless SQL would read it back as it is.
 pub fn quote_identifier(name: &[u8], major: Major, out: &mut Vec<u8>) {
@@ -30,10 +30,12 @@ pub fn quote_qualified(schema: &[u8], name: &[u8], major: Major, out: &mut Vec<u
 fn is_keyword(word: &[u8], major: Major) -> bool {
     match word {
         b"json_array" | b"json_arrayagg" | b"json_object" | b"json_objectagg" | b"system_user" => {
-            major >= Major::V16
+            major.has(feature::JSON_CONSTRUCTOR_KEYWORDS)
         }
         b"json" | b"json_exists" | b"json_query" | b"json_scalar" | b"json_serialize"
-        | b"json_table" | b"json_value" | b"merge_action" => major >= Major::V17,
+        | b"json_table" | b"json_value" | b"merge_action" => {
+            major.has(feature::JSON_QUERY_KEYWORDS)
+        }
         _ => KEYWORDS.binary_search(&word).is_ok(),
     }
 }
@@ -74,17 +76,17 @@ mod tests {
 
     #[test]
     fn only_plain_words_go_bare() {
-        assert_eq!(quoted("_docket2", Major::V14), "_docket2");
+        assert_eq!(quoted("_docket2", Major(14)), "_docket2");
         for name in ["", "2nd", "Docket", "a b", "a$", "é", "case", "xmltable"] {
-            assert_eq!(quoted(name, Major::V14), format!("\"{name}\""));
+            assert_eq!(quoted(name, Major(14)), format!("\"{name}\""));
         }
-        assert_eq!(quoted("a\"b", Major::V14), "\"a\"\"b\"");
+        assert_eq!(quoted("a\"b", Major(14)), "\"a\"\"b\"");
     }
 
     #[test]
     fn keywords_follow_the_major() {
         assert!(KEYWORDS.is_sorted());
-        assert_eq!(quoted("json", Major::V16), "json");
-        assert_eq!(quoted("json", Major::V17), "\"json\"");
+        assert_eq!(quoted("json", Major(16)), "json");
+        assert_eq!(quoted("json", Major(17)), "\"json\"");
     }
 }

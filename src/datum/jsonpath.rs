@@ -4,7 +4,7 @@
 use super::input::Input;
 use super::jsonb::embedded_numeric;
 use super::{Malformed, write};
-use crate::wal::Major;
+use crate::wal::{Major, feature};
 
 const CORRUPT: Malformed = Malformed("a jsonpath value is corrupt");
 
@@ -74,7 +74,9 @@ impl<'a> Printer<'a> {
         let size = input.0.len();
         let next = follow(at, &mut input)?;
         let parenthesized = match (kind, place) {
-            (Kind::Number, _) => next.is_some() && self.major >= Major::V15,
+            (Kind::Number, _) => {
+                next.is_some() && self.major.has(feature::JSONPATH_NUMBER_PARENTHESES)
+            }
             (_, Place::Enclosed) => false,
             (_, Place::Operand(outer)) => kind.priority().is_some_and(|own| own <= outer),
             (_, Place::Next) => kind.priority().is_some(),

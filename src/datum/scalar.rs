@@ -7,7 +7,7 @@ use super::{
     Context, Layout, Malformed, ObjectKind, float, geometric, jsonb, jsonpath, network, numeric,
     system, text_search, time, write, xml,
 };
-use crate::wal::{Major, Oid, Timestamp};
+use crate::wal::{Major, Oid, Timestamp, feature};
 
 /// A type without parts, known by its output function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -238,7 +238,7 @@ impl Scalar {
 fn char(byte: u8, major: Major, out: &mut Vec<u8>) {
     match byte {
         0 => {}
-        0x80.. if major >= Major::V15 => {
+        0x80.. if major.has(feature::OCTAL_CHAR_OUTPUT) => {
             out.push(b'\\');
             out.extend([6, 3, 0].map(|shift| b'0' + (byte >> shift & 7)));
         }

@@ -3,7 +3,7 @@
 
 use super::input::Input;
 use super::{Context, Malformed, ObjectKind, quote_identifier, write};
-use crate::wal::{Major, Oid};
+use crate::wal::{Oid, feature};
 
 /// A `reg*` value. An object that is gone prints as its number.
 pub fn object(kind: ObjectKind, oid: Oid, context: &Context, out: &mut Vec<u8>) {
@@ -22,7 +22,7 @@ pub fn object(kind: ObjectKind, oid: Oid, context: &Context, out: &mut Vec<u8>) 
 pub fn aclitem(mut input: Input, context: &Context, out: &mut Vec<u8>) -> Result<(), Malformed> {
     let (grantee, grantor) = (Oid(input.u32()?), Oid(input.u32()?));
     let (granted, grantable) = match context.major {
-        major if major >= Major::V16 => (input.u32()?, input.u32()?),
+        major if major.has(feature::WIDE_ACL_MODE) => (input.u32()?, input.u32()?),
         _ => (input.u16()?.into(), input.u16()?.into()),
     };
     // PUBLIC has no name.

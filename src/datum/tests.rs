@@ -36,7 +36,7 @@ fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String, Malformed> 
 }
 
 fn print(ty: &Type, value: &[u8]) -> Result<String, Malformed> {
-    print_in(Major::V18, ty, value)
+    print_in(Major::NEWEST, ty, value)
 }
 
 fn unhex(text: &str) -> Vec<u8> {
@@ -168,10 +168,10 @@ fn the_same_bytes_print_differently_in_different_majors() {
     let longest = unhex("ffffffffffffff7fffffff7fffffff7f");
     let interval = |major| print_in(major, &scalar(Scalar::Interval), &longest).unwrap();
     assert_eq!(
-        interval(Major::V16),
+        interval(Major(16)),
         "178956970 years 7 mons 2147483647 days 2562047788:00:54.775807"
     );
-    assert_eq!(interval(Major::V17), "infinity");
+    assert_eq!(interval(Major(17)), "infinity");
 }
 
 #[test]

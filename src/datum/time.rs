@@ -3,7 +3,7 @@
 use super::input::Input;
 use super::write::two_digits;
 use super::{Malformed, write};
-use crate::wal::{Major, Timestamp};
+use crate::wal::{Major, Timestamp, feature};
 
 const SECOND: u64 = 1_000_000;
 const HOUR: u64 = 3600 * SECOND;
@@ -82,10 +82,12 @@ pub fn interval(mut input: Input, major: Major, out: &mut Vec<u8>) -> Result<(),
     let (micros, days, months) = (input.i64()?, input.i32()?, input.i32()?);
     // Before 17 these two are ordinary values.
     match (micros, days, months) {
-        (i64::MIN, i32::MIN, i32::MIN) if major >= Major::V17 => {
+        (i64::MIN, i32::MIN, i32::MIN) if major.has(feature::INFINITE_INTERVALS) => {
             out.extend_from_slice(b"-infinity")
         }
-        (i64::MAX, i32::MAX, i32::MAX) if major >= Major::V17 => out.extend_from_slice(b"infinity"),
+        (i64::MAX, i32::MAX, i32::MAX) if major.has(feature::INFINITE_INTERVALS) => {
+            out.extend_from_slice(b"infinity")
+        }
         _ => finite_interval(micros, days, months, out),
     }
     Ok(())

@@ -174,7 +174,7 @@ mod tests {
         name.write(
             modifier,
             !name.is_visible(&["public".into()]),
-            Major::V18,
+            Major::NEWEST,
             &mut out,
         );
         String::from_utf8(out).unwrap()

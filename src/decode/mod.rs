@@ -12,6 +12,7 @@ mod ending;
 mod events;
 mod merge;
 mod mirror;
+mod old_rows;
 mod plans;
 mod render;
 mod rows;
@@ -30,7 +31,7 @@ use crate::store::entry::Stamp;
 use crate::store::{Output, Spill, disk};
 use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Record, Xid};
 
-pub use mirror::OldRows;
+pub use old_rows::OldRows;
 
 /// Decoding cannot go on. What was decoded before it stands.
 #[derive(Debug, thiserror::Error)]

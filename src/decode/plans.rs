@@ -8,7 +8,7 @@ use std::sync::Arc;
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::mirror::OldRows;
+use super::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
 use crate::change::{ReplicaIdentity, Table};
 

@@ -1,7 +1,8 @@
 //! Records that write to tables.
 
+use super::OldRows;
 use super::events::{Deletion, EventWriter, OldRow};
-use super::mirror::{Disk, Known, OldRows};
+use super::mirror::{Disk, Known};
 use super::plans::{Plan, TablePlan};
 use super::transactions::Open;
 use super::{Core, State};

@@ -7,7 +7,7 @@ use super::text::{self, put};
 use super::{Session, Sink, errors, types};
 use crate::change::{Change, Event, OldRow, Outcome, Prepared, Row, Table, Transaction, Value};
 use crate::datum::{Name, quote_identifier, quote_qualified, write_timestamptz};
-use crate::wal::{Lsn, Major, Timestamp};
+use crate::wal::{Lsn, Major, Timestamp, feature};
 
 pub struct TestDecoding {
     major: Major,
@@ -179,7 +179,9 @@ impl Plugin for TestDecoding {
         }
         // Before 17, a message does not count against a transaction's being empty.
         let counts = match event.change {
-            Change::Message { .. } => txn.outcome != Outcome::Message && self.major >= Major::V17,
+            Change::Message { .. } => {
+                txn.outcome != Outcome::Message && self.major.has(feature::MESSAGES_BEGIN_XACTS)
+            }
             _ => true,
         };
         if self.begin_pending && counts {

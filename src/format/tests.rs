@@ -55,6 +55,7 @@ fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
         schema: "public".into(),
         name: name.into(),
         kind: TableKind::Ordinary,
+        full_old_rows: false,
         replica_identity: ReplicaIdentity::Default,
         columns: columns.iter().enumerate().map(column).collect(),
         parent: None,
@@ -91,7 +92,7 @@ fn row<'a>(values: &[Value], buffer: &'a mut Vec<u8>) -> Row<'a> {
 fn session() -> Session {
     Session {
         database: Some(COURTS),
-        ..Session::new(Major::V18)
+        ..Session::new(Major::NEWEST)
     }
 }
 

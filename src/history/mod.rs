@@ -15,22 +15,22 @@ pub use search::{Key, Query, Style};
 pub use time::parse as parse_time;
 
 use crate::change::Outcome;
-use crate::store::{ChangeLog, CursorError, Entry, History, SourceDir, Spool, disk};
+use crate::store::{ChangeLog, CursorError, Entry, SourceDir, Spool, TimelineHistory, disk};
 use crate::wal::{Cluster, Lsn};
 
 /// What a source's change log held when this was opened.
-pub struct Retained {
+pub struct LogHistory {
     source: String,
     /// Every transaction that committed from here on is in it.
     start: Lsn,
     cluster: Cluster,
-    timelines: History,
+    timelines: TimelineHistory,
     log: ChangeLog,
     /// Why the log cannot be read to its end.
     defect: Option<disk::Error>,
 }
 
-impl Retained {
+impl LogHistory {
     pub fn open(data_dir: &Path, source: &str) -> Result<Self> {
         let dir = SourceDir::new(data_dir, source);
         let undecoded = "there is no history, since none of the source's WAL has been decoded";

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::words::{self, Words, is_key};
-use super::{Retained, unreadable};
+use super::{LogHistory, unreadable};
 use crate::change::{Change, Event, OldRow, Outcome, Table, Transaction, Value};
 use crate::datum::{Conversion, Encoding};
 use crate::format::{Standalone, TableCache};
 use crate::store::Entry;
-use crate::target::filter::{Pattern, lineage, utf8};
+use crate::targets::filter::{Pattern, lineage, utf8};
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// A change must meet every part. An empty list asks nothing, and every bound is inclusive.
@@ -50,7 +50,7 @@ type Sought = (usize, Vec<u8>);
 impl Query {
     /// Prints the changes that match, in commit order, and tells how many there were. A gap is
     /// always printed, and so is an undecodable change that might match.
-    pub fn print(&self, history: &Retained, style: Style, out: &mut impl Write) -> Result<u64> {
+    pub fn print(&self, history: &LogHistory, style: Style, out: &mut impl Write) -> Result<u64> {
         let mut cursor = (history.log).cursor(self.from.unwrap_or_default().max(history.start));
         let mut printer = Printer {
             history,
@@ -158,7 +158,7 @@ impl Query {
 }
 
 struct Printer<'a> {
-    history: &'a Retained,
+    history: &'a LogHistory,
     json: Option<Standalone>,
     /// Whole lines, unless a method has failed.
     text: Vec<u8>,

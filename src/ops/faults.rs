@@ -8,7 +8,7 @@ use super::gather::{Look, Reader};
 use super::holders::size_of;
 use super::report::Health::{Error, Warning};
 use super::report::{Fault, FaultKind as Kind, Health, Role, bytes, seconds};
-use crate::source::{Overview, Phase, Vitals};
+use crate::source::{Overview, Phase, SourceState};
 use crate::store::{Condition, LogStatus, SourceDir, Spool, disk};
 use crate::upstream::Contact;
 
@@ -37,7 +37,7 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
 }
 
 /// The gravest first, and a cause before its effects.
-pub fn of_source(vitals: &Vitals, phase: &Phase, look: Option<&Look>) -> Vec<Fault> {
+pub fn of_source(vitals: &SourceState, phase: &Phase, look: Option<&Look>) -> Vec<Fault> {
     let mut faults = Vec::new();
     let shortages = disk::shortages();
     if let Some(it) = (shortages.iter()).find(|it| it.path.starts_with(vitals.dir.path())) {

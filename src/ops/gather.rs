@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use super::report::{Consumer, Progress, Report, Role, SourceReport, Wan};
 use super::trend::Clock;
 use super::{faults, holders};
-use crate::source::{Overview, Parts, Phase, Vitals};
+use crate::source::{Overview, Phase, SourceHandles, SourceState};
 use crate::store::{Condition, Listed};
-use crate::target::{self, Status};
+use crate::targets::{self, Status};
 use crate::upstream::Contact;
 use crate::wal::Lsn;
 
 /// A running source at one moment.
 pub struct Look<'a> {
-    pub parts: &'a Parts,
+    pub parts: &'a SourceHandles,
     pub readers: Vec<Reader>,
     clock: &'a Clock,
     end: Lsn,
@@ -43,11 +43,11 @@ pub fn report(overview: &Overview, clock_of: impl Fn(&str) -> Clock) -> Report {
 }
 
 /// Where the primary's WAL ends, for all that is known.
-pub fn wal_end(parts: &Parts) -> Lsn {
+pub fn wal_end(parts: &SourceHandles) -> Lsn {
     parts.spool.head().written.max(parts.primary.wal_end())
 }
 
-fn source(vitals: &Vitals, clock: &Clock) -> SourceReport {
+fn source(vitals: &SourceState, clock: &Clock) -> SourceReport {
     let phase = vitals.phase();
     let look = match &phase {
         Phase::Running(parts) => Some(Look::new(parts, clock)),
@@ -73,7 +73,7 @@ fn source(vitals: &Vitals, clock: &Clock) -> SourceReport {
 }
 
 impl<'a> Look<'a> {
-    pub fn new(parts: &'a Parts, clock: &'a Clock) -> Self {
+    pub fn new(parts: &'a SourceHandles, clock: &'a Clock) -> Self {
         Self {
             // The end is read first, so that nobody lags by what came while this looked.
             end: wal_end(parts),
@@ -112,7 +112,7 @@ impl<'a> Look<'a> {
         if !self.clock.is_before_its_time(position) {
             return age;
         }
-        let Parts { spool, log, .. } = self.parts;
+        let SourceHandles { spool, log, .. } = self.parts;
         let segment = (position < spool.head().written).then(|| spool.locate(position).0);
         let changes = log.locate(position).filter(|_| position < spool.start());
         let age_of = |path: PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
@@ -159,7 +159,7 @@ impl<'a> Look<'a> {
     }
 }
 
-fn readers(parts: &Parts) -> Vec<Reader> {
+fn readers(parts: &SourceHandles) -> Vec<Reader> {
     let (mut slots, mut readers) = (parts.slots.list(), Vec::new());
     for status in parts.targets.list() {
         let own = |it: &mut Listed| target_of(it) == Some(&status.target);
@@ -188,6 +188,6 @@ fn readers(parts: &Parts) -> Vec<Reader> {
 
 /// The name of the target that a slot was made for.
 fn target_of(listed: &Listed) -> Option<&str> {
-    let is_a_targets = listed.slot.logical.as_ref()?.plugin == target::PLUGIN;
+    let is_a_targets = listed.slot.logical.as_ref()?.plugin == targets::PLUGIN;
     (listed.name.as_str().strip_prefix("target_")).filter(|_| is_a_targets)
 }

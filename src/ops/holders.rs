@@ -5,11 +5,11 @@ use std::path::Path;
 
 use super::gather::{Look, Reader};
 use super::report::{Disk, Holder, Role};
-use crate::source::{Parts, Vitals};
+use crate::source::{SourceHandles, SourceState};
 use crate::store::LogStatus;
 use crate::wal::Lsn;
 
-pub fn disk(vitals: &Vitals, look: Option<&Look>) -> Disk {
+pub fn disk(vitals: &SourceState, look: Option<&Look>) -> Disk {
     let (used_bytes, mut holders) = match look {
         Some(look) => of_running(vitals, look),
         None => {
@@ -27,8 +27,8 @@ pub fn disk(vitals: &Vitals, look: Option<&Look>) -> Disk {
     }
 }
 
-fn of_running(vitals: &Vitals, look: &Look) -> (u64, Vec<Holder>) {
-    let Parts { spool, log, .. } = look.parts;
+fn of_running(vitals: &SourceState, look: &Look) -> (u64, Vec<Holder>) {
+    let SourceHandles { spool, log, .. } = look.parts;
     let needs = *look.parts.decoder_needs.borrow();
     let (mut wal_floor, mut log_floor, mut holders) = (needs, needs, Vec::new());
     for reader in &look.readers {

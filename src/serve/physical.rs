@@ -8,7 +8,7 @@ use tracing::info;
 use super::hold::Hold;
 use super::standbys::Reporter;
 use super::{Failure, Heard, Link, Session, Shared, blocking};
-use crate::store::{Follow, History, ReadError, SlotName, SpoolReader, Switch};
+use crate::store::{Follow, ReadError, SlotName, SpoolReader, Switch, TimelineHistory};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline, Timestamp};
 use crate::wire::backend::{self, ColumnType};
 use crate::wire::{SqlState, StatusUpdate, XLogData};
@@ -18,7 +18,7 @@ const MESSAGE_SIZE: u64 = 256 << 10;
 
 impl Session {
     pub(super) fn timeline_history(&mut self, timeline: Timeline) -> Result<(), Failure> {
-        let name = History::file_name(timeline);
+        let name = TimelineHistory::file_name(timeline);
         let history = self.shared.spool.history_of(timeline);
         let Some(history) = history.filter(|it| !it.file().is_empty()) else {
             let message = format!("the primary has no history file {name}");
@@ -81,7 +81,7 @@ impl Session {
 }
 
 /// Where `timeline` ends, unless it is the current one.
-fn end_of(history: &History, timeline: Timeline) -> Result<Option<Switch>, Failure> {
+fn end_of(history: &TimelineHistory, timeline: Timeline) -> Result<Option<Switch>, Failure> {
     if history.contains(timeline) {
         return Ok(history.end_of(timeline));
     }
@@ -116,7 +116,7 @@ struct Sender<'a> {
     reporter: Reporter,
     /// The timeline that is streamed, and where the spool's `history` says that it ends.
     timeline: Timeline,
-    history: History,
+    history: TimelineHistory,
     switch: Option<Switch>,
     reader: Option<SpoolReader>,
     status: StatusUpdate,

@@ -13,7 +13,7 @@ use super::sql::{Backend, Relay, Verdict};
 use super::{Failure, Link, Shared};
 use crate::datum::{Conversion, Encoding};
 use crate::store::Lease;
-use crate::wal::{Lsn, Major};
+use crate::wal::{Lsn, feature};
 use crate::wire::backend::{self, ColumnType, Severity, Transaction};
 use crate::wire::{Command, Connection, Frame, Mode, ProtocolError, SqlError, SqlState, Statement};
 
@@ -317,7 +317,7 @@ impl Session {
 
     fn identify_system(&mut self) -> Result<(), Failure> {
         let (cluster, head) = (self.shared.spool.cluster(), self.shared.spool.head());
-        let timeline = if cluster.major < Major::V16 {
+        let timeline = if !cluster.major.has(feature::INT8_TIMELINE) {
             ColumnType::Int4
         } else {
             ColumnType::Int8

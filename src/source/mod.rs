@@ -1,6 +1,5 @@
 //! One source: the wiring and supervision of its parts.
 
-mod config;
 mod decoding;
 mod offline;
 mod opening;
@@ -10,7 +9,6 @@ mod seeding;
 mod supervisor;
 mod vitals;
 
-pub use config::{Config, SourceConfig};
 pub use offline::{Replay, record};
 pub use supervisor::Fleet;
-pub use vitals::{Overview, Parts, Phase, Vitals};
+pub use vitals::{Overview, Phase, SourceHandles, SourceState};

@@ -10,7 +10,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::running::{Source, Wanted};
-use super::{Phase, SourceConfig, Vitals};
+use super::{Phase, SourceState};
+use crate::config::SourceConfig;
 use crate::serve::Port;
 use crate::store::{Profile, SourceDir, Spool};
 use crate::upstream::{Preflight, Session, Tenure, WrongCluster};
@@ -24,13 +25,13 @@ const RECHECK: Duration = Duration::from_secs(10);
 pub struct Opening {
     config: SourceConfig,
     dir: SourceDir,
-    vitals: Arc<Vitals>,
+    vitals: Arc<SourceState>,
     port: Port,
     preflight: Option<Preflight>,
 }
 
 impl Opening {
-    pub async fn bind(vitals: Arc<Vitals>) -> Result<Self> {
+    pub async fn bind(vitals: Arc<SourceState>) -> Result<Self> {
         Ok(Self {
             port: Port::bind(vitals.config.access.clone()).await?,
             config: vitals.config.clone(),
@@ -40,7 +41,7 @@ impl Opening {
         })
     }
 
-    pub fn vitals(&self) -> &Arc<Vitals> {
+    pub fn vitals(&self) -> &Arc<SourceState> {
         &self.vitals
     }
 

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::{error, warn};
 
-use super::SourceConfig;
+use crate::config::SourceConfig;
 use crate::store::{ChangeLog, Listed, SlotName, Slots, Spool, disk};
 use crate::wal::Lsn;
 

@@ -11,15 +11,16 @@ use tracing::Instrument;
 
 use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
-use super::{Parts, Phase, SourceConfig, Vitals};
+use super::{Phase, SourceHandles, SourceState};
+use crate::config::SourceConfig;
 use crate::serve::{self, Pending, Port, Shared, Standbys};
 use crate::store::{
     ChangeLog, LogStatus, Profile, Progress, Slots, SourceDir, Spool, SpoolWriter, disk,
 };
-use crate::target::{self, TargetConfig, Targets};
+use crate::targets::{self, TargetConfig, Targets};
 use crate::upstream::{Feedback, Primary, Receiver, Session, Standby};
 use crate::wal::Lsn;
-use crate::wire::{Connection, Guest, Visit};
+use crate::wire::{ClientLogin, Connection, StandbySession};
 
 /// The targets that a source is to run.
 pub type Wanted = Vec<Arc<TargetConfig>>;
@@ -27,7 +28,7 @@ pub type Wanted = Vec<Arc<TargetConfig>>;
 pub struct Source {
     pub config: SourceConfig,
     pub dir: SourceDir,
-    pub vitals: Arc<Vitals>,
+    pub vitals: Arc<SourceState>,
     pub wanted: watch::Receiver<Wanted>,
     pub port: Port,
     pub spool: Spool,
@@ -90,7 +91,7 @@ impl Source {
             failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
         background(retention.run(decoder), &mut tasks, &stop);
-        let targets = Targets::new(target::Source {
+        let targets = Targets::new(targets::Source {
             name: config.name.clone(),
             dir: dir.clone(),
             spool: spool.clone(),
@@ -103,7 +104,7 @@ impl Source {
         });
         tasks.spawn(keep_targets(targets.clone(), wanted, stop.clone()).in_current_span());
         background(targets.clone().answer_operators(), &mut tasks, &stop);
-        vitals.enter(Phase::Running(Arc::new(Parts {
+        vitals.enter(Phase::Running(Arc::new(SourceHandles {
             primary: primary.clone(),
             spool: spool.clone(),
             log: log.clone(),
@@ -250,7 +251,7 @@ impl serve::Primary for Primary {
 }
 
 impl serve::Standby for Standby {
-    fn visit<'a>(&'a self, guest: &'a Guest) -> Pending<'a, Result<Visit>> {
+    fn visit<'a>(&'a self, guest: &'a ClientLogin) -> Pending<'a, Result<StandbySession>> {
         Box::pin(self.visit(guest))
     }
 

@@ -26,7 +26,7 @@ const UNSETTLED_PAUSE: Duration = Duration::from_millis(200);
 const UNSETTLED_ROUNDS: u32 = 25;
 
 /// A seed, and the decoder's state at its end.
-pub struct Sown {
+pub struct SeedResult {
     pub seed: Seed,
     pub state: State,
     pub timeline: Timeline,
@@ -45,7 +45,11 @@ impl Untimely {
     }
 }
 
-pub async fn seed(primary: &Primary, standby: Option<&Conninfo>, spool: &Spool) -> Result<Sown> {
+pub async fn seed(
+    primary: &Primary,
+    standby: Option<&Conninfo>,
+    spool: &Spool,
+) -> Result<SeedResult> {
     if let Some(standby) = standby {
         match seed_from(standby, true, primary, spool).await {
             Ok(sown) => return Ok(sown),
@@ -62,7 +66,7 @@ async fn seed_from(
     is_standby: bool,
     primary: &Primary,
     spool: &Spool,
-) -> Result<Sown> {
+) -> Result<SeedResult> {
     let cluster = spool.cluster();
     let node = Node(server.sql(None).await?);
     let facts = node
@@ -119,7 +123,7 @@ async fn seed_from(
                     "read the catalog from {server}: {}",
                     bytesize::ByteSize(bytes as u64)
                 );
-                return Ok(Sown {
+                return Ok(SeedResult {
                     seed,
                     state,
                     timeline,

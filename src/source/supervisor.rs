@@ -13,12 +13,13 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
-use super::config::Fingerprints;
 use super::opening::Opening;
 use super::running::Wanted;
-use super::{Config, Overview, Phase, SourceConfig, Vitals};
+use super::{Overview, Phase, SourceState};
+use crate::config::Fingerprints;
+use crate::config::{Config, SourceConfig};
 use crate::store::DataDir;
-use crate::target::TargetConfig;
+use crate::targets::TargetConfig;
 
 pub struct Fleet {
     data_dir: DataDir,
@@ -33,7 +34,7 @@ pub struct Fleet {
 
 /// One run of one source.
 struct Member {
-    vitals: Arc<Vitals>,
+    vitals: Arc<SourceState>,
     targets: watch::Sender<Wanted>,
     stop: CancellationToken,
     /// It has let go of its port and its files, and so has every run that it waited for.
@@ -46,7 +47,7 @@ impl Fleet {
         let mut data_dir = DataDir::inspect(&config.data_dir)?;
         let mut openings = Vec::new();
         for source in config.sources {
-            let vitals = Vitals::new(source.clone(), data_dir.source(&source.name));
+            let vitals = SourceState::new(source.clone(), data_dir.source(&source.name));
             let opening = Opening::bind(Arc::new(vitals)).await;
             openings.push(opening.with_context(|| place(&source.name))?);
         }
@@ -171,11 +172,11 @@ impl Fleet {
         &self,
         source: SourceConfig,
         stays: impl Fn(&str) -> bool,
-    ) -> Result<(Arc<Vitals>, Option<Opening>)> {
+    ) -> Result<(Arc<SourceState>, Option<Opening>)> {
         let going = (self.members.values()).filter(|it| !stays(&it.vitals.config.name));
         let inherits = (going.chain(&self.leaving)).any(|member| member.has_port_of(&source));
         let dir = self.data_dir.source(&source.name);
-        let vitals = Arc::new(Vitals::new(source, dir));
+        let vitals = Arc::new(SourceState::new(source, dir));
         let opening = match inherits {
             true => vitals.config.access.check().map(|()| None)?,
             false => Some(Opening::bind(vitals.clone()).await?),
@@ -184,7 +185,7 @@ impl Fleet {
     }
 
     /// Runs a source as soon as the runs that have its files or its port have ended.
-    fn launch(&mut self, vitals: Arc<Vitals>, opening: Option<Opening>) {
+    fn launch(&mut self, vitals: Arc<SourceState>, opening: Option<Opening>) {
         let (config, name) = (&vitals.config, vitals.config.name.clone());
         let in_the_way = |it: &&Member| it.vitals.config.name == name || it.has_port_of(config);
         let earlier = self.leaving.iter().filter(in_the_way);

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::SourceConfig;
 use super::retention::Notice;
+use crate::config::SourceConfig;
 use crate::serve::Standbys;
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
-use crate::target::Targets;
+use crate::targets::Targets;
 use crate::upstream::Primary;
 use crate::wal::Lsn;
 
@@ -17,13 +17,13 @@ use crate::wal::Lsn;
 #[derive(Clone, Default)]
 pub struct Overview {
     pub data_dir: PathBuf,
-    pub sources: Vec<Arc<Vitals>>,
+    pub sources: Vec<Arc<SourceState>>,
     /// Why the configuration was not reloaded the last time, if it was not.
     pub rejection: Option<String>,
 }
 
 /// One run of one source.
-pub struct Vitals {
+pub struct SourceState {
     /// As of the start of the run. Its targets may have changed since.
     pub config: SourceConfig,
     pub dir: SourceDir,
@@ -35,12 +35,12 @@ pub enum Phase {
     Opening,
     /// A new source whose primary does not pass the checks yet.
     Refused(String),
-    Running(Arc<Parts>),
+    Running(Arc<SourceHandles>),
     Failed(String),
 }
 
 /// Handles on the parts of a running source.
-pub struct Parts {
+pub struct SourceHandles {
     pub primary: Primary,
     pub spool: Spool,
     pub log: ChangeLog,
@@ -52,7 +52,7 @@ pub struct Parts {
     pub notices: watch::Receiver<Vec<Notice>>,
 }
 
-impl Vitals {
+impl SourceState {
     pub fn new(config: SourceConfig, dir: SourceDir) -> Self {
         let phase = watch::Sender::new(Phase::Opening);
         Self { config, dir, phase }
@@ -72,7 +72,7 @@ impl Vitals {
             Phase::Opening | Phase::Refused(_) => false,
             Phase::Failed(_) => true,
             Phase::Running(parts) => {
-                let decodable = parts.spool.cluster().major.page_magic().is_some();
+                let decodable = parts.spool.cluster().major.is_decoded();
                 decodable && matches!(parts.log.head().borrow().status, LogStatus::Stopped(_))
             }
         }

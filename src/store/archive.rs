@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use super::History;
+use super::TimelineHistory;
 use super::disk::{self, At};
 use crate::wal::{Cluster, Lsn};
 
@@ -13,13 +13,18 @@ pub struct Archive {
     /// A segment is taken from the first that has it.
     dirs: Vec<PathBuf>,
     cluster: Cluster,
-    history: History,
+    history: TimelineHistory,
     position: Lsn,
     segment: Option<(Lsn, File, PathBuf)>,
 }
 
 impl Archive {
-    pub fn new(dirs: Vec<PathBuf>, cluster: Cluster, history: History, position: Lsn) -> Self {
+    pub fn new(
+        dirs: Vec<PathBuf>,
+        cluster: Cluster,
+        history: TimelineHistory,
+        position: Lsn,
+    ) -> Self {
         Self {
             dirs,
             cluster,

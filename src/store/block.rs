@@ -39,7 +39,7 @@ pub(super) struct BlockWriter {
 impl BlockWriter {
     pub fn create(path: PathBuf, stop: &CancellationToken) -> disk::Result<Self> {
         let header = format!("{SIGNATURE}{VERSION}\n");
-        let file = disk::patiently(stop, || disk::create(&path))?;
+        let file = disk::retry_while_full(stop, || disk::create(&path))?;
         let mut writer = Self::new(file, path, 0, stop);
         writer.put(header.as_bytes())?;
         Ok(writer)
@@ -139,7 +139,7 @@ impl BlockWriter {
                 .write_all_at(bytes, self.written)
                 .at("write", &self.path)
         };
-        disk::patiently(&self.stop, write)?;
+        disk::retry_while_full(&self.stop, write)?;
         self.written += bytes.len() as u64;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Files that are private, durable and checked.
 //!
-//! A failed write may be tried again, and [`patiently`] does so while the disk is full. A failed
+//! A failed write may be tried again, and [`retry_while_full`] does so while the disk is full. A failed
 //! sync may not: the kernel can drop the dirty pages and report success the next time. Its error
 //! is therefore never [`Error::is_full`], and whoever gets it stops writing for good.
 
@@ -226,7 +226,7 @@ pub fn list(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// A write that waits in [`patiently`].
+/// A write that waits in [`retry_while_full`].
 pub struct Shortage {
     pub path: PathBuf,
     /// The cause and the remedy.
@@ -244,7 +244,10 @@ pub fn shortages() -> Vec<Arc<Shortage>> {
 
 /// Runs `write` again and again while the disk is full or no file can be opened, until `stop`.
 /// It must be safe to repeat, as `write_all_at` is.
-pub fn patiently<T>(stop: &CancellationToken, mut write: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn retry_while_full<T>(
+    stop: &CancellationToken,
+    mut write: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let mut shortage = None;
     loop {
         let error = match write() {
@@ -347,7 +350,7 @@ mod tests {
         let stop = CancellationToken::new();
         let mut outcomes = [Errno::ENOSPC, Errno::EMFILE, Errno::ENOENT].into_iter();
         let write = || Err::<(), _>(outcomes.next().unwrap().into()).at("write", Path::new("f"));
-        assert!(patiently(&stop, write).unwrap_err().is_missing());
+        assert!(retry_while_full(&stop, write).unwrap_err().is_missing());
         assert!(!sync_failed(Path::new("f"), ErrorKind::StorageFull.into()).is_full());
     }
 }

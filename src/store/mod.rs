@@ -23,6 +23,6 @@ pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
 pub use socket::Socket;
 pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
 pub use spool::{
-    Backfill, Follow, Head, History, Progress, ReadError, SnapshotTaker, Spool, SpoolReader,
-    SpoolWriter, Switch,
+    Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,
+    Switch, TimelineHistory,
 };

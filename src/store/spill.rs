@@ -37,7 +37,7 @@ pub struct Spill {
 
 impl Spill {
     pub fn open(dir: PathBuf, stop: &CancellationToken) -> disk::Result<Self> {
-        disk::patiently(stop, || disk::create_dir(&dir))?;
+        disk::retry_while_full(stop, || disk::create_dir(&dir))?;
         let stop = stop.clone();
         Ok(Self { dir, stop })
     }

@@ -17,7 +17,7 @@ use super::conninfo::Server;
 use super::login::{OK, SASL, SASL_CONTINUE, SASL_FINAL, expect, request};
 use super::{Conninfo, ServerError};
 use crate::wire::scram::Attempt;
-use crate::wire::{Connection, Guest, ProtocolError, Visit};
+use crate::wire::{ClientLogin, Connection, ProtocolError, StandbySession};
 
 /// A row is one message, which PostgreSQL keeps under 1 GiB.
 const MESSAGE_LIMIT: usize = 1 << 30;
@@ -25,8 +25,8 @@ const MESSAGE_LIMIT: usize = 1 << 30;
 pub(super) async fn log_in(
     conninfo: &Arc<Conninfo>,
     server: &Server,
-    guest: &Guest,
-) -> Result<Visit> {
+    guest: &ClientLogin,
+) -> Result<StandbySession> {
     // Over these, the standby would recognise waltee, and take its word for the role.
     let vouches = server.unix_socket().is_some()
         || (conninfo.file("sslcert", ".postgresql/postgresql.crt")).is_some();
@@ -58,14 +58,14 @@ pub(super) async fn log_in(
         }
     }
     let (conninfo, server) = (conninfo.clone(), server.clone());
-    Ok(Visit {
+    Ok(StandbySession {
         connection,
         parameters,
         cancel: Box::new(move || Box::pin(cancel(conninfo.clone(), server.clone(), key))),
     })
 }
 
-async fn start(conninfo: &Conninfo, channel: Channel, guest: &Guest) -> Result<Connection> {
+async fn start(conninfo: &Conninfo, channel: Channel, guest: &ClientLogin) -> Result<Connection> {
     let mut connection = Connection::new(channel.socket, MESSAGE_LIMIT);
     // Names are bytes, in whatever encoding they were created.
     let options = guest.options();

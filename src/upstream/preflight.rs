@@ -21,7 +21,7 @@ impl Preflight {
     pub async fn run(conninfo: &Conninfo, slot: &str) -> Result<Self> {
         let session = Session::open(conninfo, |_| Ok(())).await?;
         let mut sql = None;
-        if session.profile.cluster.major.page_magic().is_some() {
+        if session.profile.cluster.major.is_decoded() {
             let server = &session.server;
             let client = sql.insert(conninfo.sql(None).await?);
             check(client, conninfo, server, slot).await?;

@@ -13,7 +13,7 @@ use super::Conninfo;
 use super::connect::{Channel, Role};
 use super::error::{ServerError, state};
 use super::login::log_in;
-use crate::store::{History, Profile};
+use crate::store::{Profile, TimelineHistory};
 use crate::wal::{Cluster, Lsn, Major, SegmentSize, SystemId, Timeline};
 use crate::wire::{Connection, Frame, FromSender, ProtocolError, SqlState, backend};
 
@@ -45,7 +45,7 @@ pub struct Session {
     /// Its host and port.
     pub server: String,
     pub profile: Profile,
-    pub history: History,
+    pub history: TimelineHistory,
     /// How far its WAL was flushed.
     pub position: Lsn,
 }
@@ -84,7 +84,7 @@ impl Session {
             connection,
             server,
             profile: Profile { cluster, settings },
-            history: History::root(Timeline(1)),
+            history: TimelineHistory::root(Timeline(1)),
             position: system.parse(2)?,
         };
         let timeline = Timeline(system.parse(1)?);
@@ -94,11 +94,11 @@ impl Session {
         Ok((session, role))
     }
 
-    pub async fn history_of(&mut self, timeline: Timeline) -> Result<History> {
+    pub async fn history_of(&mut self, timeline: Timeline) -> Result<TimelineHistory> {
         let row = self
             .command(&format!("TIMELINE_HISTORY {timeline}"))
             .await?;
-        History::parse(timeline, row.column(1)?)
+        TimelineHistory::parse(timeline, row.column(1)?)
             .with_context(|| format!("the history of timeline {timeline} is invalid"))
     }
 

@@ -14,7 +14,7 @@ use super::conninfo::Server;
 use super::{Conninfo, ServerError, guest};
 use crate::store::{Progress, SnapshotTaker};
 use crate::wal::{Lsn, SystemId};
-use crate::wire::{Guest, Visit};
+use crate::wire::{ClientLogin, StandbySession};
 
 /// How long a statement waits for the standby to replay what it has to see.
 const REPLAY_PATIENCE: Duration = Duration::from_secs(20);
@@ -44,7 +44,7 @@ impl Standby {
     }
 
     /// Logs in as `guest`, on the host that is being watched.
-    pub async fn visit(&self, guest: &Guest) -> Result<Visit> {
+    pub async fn visit(&self, guest: &ClientLogin) -> Result<StandbySession> {
         let server = &self.watcher().await?.server;
         let visit = guest::log_in(&self.conninfo, server, guest).await;
         visit.with_context(|| format!("cannot log in to the standby as \"{}\"", guest.user))

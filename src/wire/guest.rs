@@ -7,7 +7,7 @@ use super::scram::ClientKey;
 use crate::datum::Name;
 
 /// Whom to log in as. Nothing else vouches for the session.
-pub struct Guest {
+pub struct ClientLogin {
     pub user: Name,
     pub database: Name,
     /// `None` if the client was let in without a password.
@@ -16,7 +16,7 @@ pub struct Guest {
 }
 
 /// An ordinary session that is ready for a query.
-pub struct Visit {
+pub struct StandbySession {
     pub connection: Connection,
     /// What the server reported in ParameterStatus messages.
     pub parameters: Vec<(String, String)>,
@@ -24,7 +24,7 @@ pub struct Visit {
     pub cancel: Box<dyn Fn() -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>,
 }
 
-impl Guest {
+impl ClientLogin {
     /// The settings as the `options` of a startup packet. As parameters of their own, they could
     /// pass for `user` or `replication`.
     pub fn options(&self) -> String {

@@ -16,7 +16,7 @@ pub use command::{Command, CommandOption};
 pub use connection::{Connection, Socket};
 pub use error::{ProtocolError, SqlError, SqlState};
 pub use frame::Frame;
-pub use guest::{Guest, Visit};
+pub use guest::{ClientLogin, StandbySession};
 pub use lexer::Token;
 pub use startup::{CancelKey, Mode, Opening, Startup, parse_bool};
 pub use statement::Statement;

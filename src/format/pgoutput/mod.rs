@@ -22,7 +22,7 @@ use crate::change::{
     Change, Event, OldRow, Outcome, Prepared, Row, Table, TableKind, Transaction, Value,
 };
 use crate::datum::{Conversion, Encoding};
-use crate::wal::{Lsn, Major, Oid};
+use crate::wal::{Lsn, Oid, feature};
 
 pub struct PgOutput {
     settings: Settings,
@@ -148,7 +148,7 @@ impl Plugin for PgOutput {
     }
 
     fn has_two_phases(&self, _: &Prepared) -> bool {
-        self.settings.major >= Major::V15 || self.settings.two_phase
+        self.settings.major.has(feature::PGOUTPUT_TWO_PHASE) || self.settings.two_phase
     }
 
     fn begin(
@@ -159,7 +159,7 @@ impl Plugin for PgOutput {
     ) -> Result {
         self.client.begin_pending = true;
         // From 15 on, a transaction with nothing to publish is not sent, unless it is prepared.
-        if prepared.is_some() || self.settings.major < Major::V15 {
+        if prepared.is_some() || !self.settings.major.has(feature::PGOUTPUT_SKIPS_EMPTY_XACTS) {
             self.client.begin(txn, prepared, txn.first_lsn, sink)?;
         }
         Ok(())

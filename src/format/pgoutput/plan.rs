@@ -10,7 +10,7 @@ use crate::change::{
 use crate::format::filter::{Filter, Refusal};
 use crate::format::plugin::Result;
 use crate::format::{errors, text};
-use crate::wal::{Lsn, Major, Oid};
+use crate::wal::{Lsn, Major, Oid, feature};
 use crate::wire::{SqlError, SqlState};
 
 pub struct Plan {
@@ -199,7 +199,7 @@ fn subscribed<'a>(
         };
         match table.publications.iter().find(named) {
             Some(publication) => found.push(publication),
-            None if settings.major >= Major::V18 => {
+            None if settings.major.has(feature::SKIPS_MISSING_PUBLICATIONS) => {
                 tracing::warn!(
                     "skipped publication \"{name}\", which did not exist at a change of table {table}"
                 );
@@ -287,7 +287,7 @@ impl<'a> Selection<'a> {
             let list = listing(target, publication).and_then(|listing| listing.columns.as_deref());
             // Before 18, a list of every column that the table ever had counts as no list.
             let complete = |list: &[i16]| {
-                major < Major::V18
+                !major.has(feature::LITERAL_COLUMN_LISTS)
                     && target
                         .columns
                         .last()

@@ -367,7 +367,7 @@ mod tests {
 
     #[test]
     fn a_transaction_too_large_for_one_message_is_an_error() {
-        let settings = Settings::new(&[], &Session::new(Major::V18)).unwrap();
+        let settings = Settings::new(&[], &Session::new(Major::NEWEST)).unwrap();
         let (txn, mut lines) = (unit(Oid(1), Outcome::Commit), Lines::default());
         // Zeroed pages take no memory until they are written.
         let mut held = vec![0; MAX_DOCUMENT + 1024];

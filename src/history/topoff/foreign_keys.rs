@@ -5,8 +5,8 @@
 use anyhow::Result;
 
 use super::plain;
+use crate::apply::Session;
 use crate::history::words::count;
-use crate::target::sql::Session;
 
 /// Each foreign key to or from one of the tables, and a query for the rows that break it.
 const KEYS: &str = "SELECT format('foreign key %I of %s', conname, conrelid::regclass), format(

@@ -20,10 +20,10 @@ use self::progress::Progress;
 use self::survey::Survey;
 use self::walk::Plan;
 use self::writer::Writer;
-use super::Retained;
+use super::LogHistory;
 use super::words::{self, count};
-use crate::target::Halt;
-use crate::target::sql::Session;
+use crate::apply::Session;
+use crate::targets::Halt;
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Xid};
 
@@ -39,7 +39,7 @@ pub struct Options {
 }
 
 /// Reports on the standard output. It fails if it stops short of the end.
-pub async fn run(history: &Retained, options: &Options) -> Result<()> {
+pub async fn run(history: &LogHistory, options: &Options) -> Result<()> {
     history.check_end()?;
     let mut session = Session::open(&options.into).await.map_err(plain)?;
     let mut progress = Progress::find(&session, history, options).await?;

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio_postgres::Row;
 
 use super::{Options, plain};
-use crate::history::Retained;
-use crate::store::History;
-use crate::target::sql::Session;
+use crate::apply::Session;
+use crate::history::LogHistory;
+use crate::store::TimelineHistory;
 use crate::wal::{Lsn, Timeline, Xid};
 
 const CREATE: &str = "CREATE SCHEMA IF NOT EXISTS waltee;
@@ -37,7 +37,7 @@ impl Place {
     }
 
     /// The timeline that wrote the last of what lies before it.
-    fn timeline(self, timelines: &History) -> Timeline {
+    fn timeline(self, timelines: &TimelineHistory) -> Timeline {
         timelines.timeline_at(Lsn(self.lsn.0.saturating_sub(u64::from(self.events == 0))))
     }
 }
@@ -53,7 +53,7 @@ pub struct Progress {
 
 impl Progress {
     /// Keeps other runs out for as long as the session lasts.
-    pub async fn find(session: &Session, history: &Retained, options: &Options) -> Result<Self> {
+    pub async fn find(session: &Session, history: &LogHistory, options: &Options) -> Result<Self> {
         (session.script(LOCK).await.map_err(plain))
             .context("another waltee topoff is at work on this database")?;
         let state = "SELECT pg_is_in_recovery(), current_setting('is_superuser') = 'on',
@@ -128,7 +128,7 @@ impl Progress {
     }
 
     /// Records `done` in the session's transaction.
-    pub async fn save(&self, session: &Session, history: &Retained, done: Place) -> Result<()> {
+    pub async fn save(&self, session: &Session, history: &LogHistory, done: Place) -> Result<()> {
         let system_id = history.cluster.system_id.to_string();
         let (start, lsn) = (self.start.to_string(), done.lsn.to_string());
         let (timeline, events) = (
@@ -172,7 +172,7 @@ impl Progress {
 }
 
 /// A recovery to a point in time ends with a new timeline, whose history file tells where.
-async fn restore_point(session: &Session, history: &Retained) -> Result<Lsn> {
+async fn restore_point(session: &Session, history: &LogHistory) -> Result<Lsn> {
     let sql = "SELECT system_identifier, name, pg_read_binary_file('pg_wal/' || name || '.history', 0, 1 << 20, true)
         FROM pg_control_system(), left(pg_walfile_name(pg_current_wal_insert_lsn()), 8) name";
     let row = one_row(session, sql).await?;
@@ -183,13 +183,13 @@ async fn restore_point(session: &Session, history: &Retained) -> Result<Lsn> {
     );
     let timeline = Timeline(u32::from_str_radix(row.get(1), 16)?);
     let file: Option<&[u8]> = row.get(2);
-    let restored = History::parse(timeline, file.unwrap_or_default())
+    let restored = TimelineHistory::parse(timeline, file.unwrap_or_default())
         .context("cannot read the server's timeline history")?;
     parting(&restored, &history.timelines)
 }
 
 /// Where `restored` left the WAL of `source`. The two may have given one number to different timelines.
-fn parting(restored: &History, source: &History) -> Result<Lsn> {
+fn parting(restored: &TimelineHistory, source: &TimelineHistory) -> Result<Lsn> {
     let mut timeline = restored.timeline_at(Lsn::ZERO);
     loop {
         match (restored.end_of(timeline), source.end_of(timeline)) {
@@ -217,8 +217,9 @@ mod tests {
 
     #[test]
     fn a_restore_parts_from_the_source_where_it_first_switched_alone() {
-        let history =
-            |timeline, file: &str| History::parse(Timeline(timeline), file.as_bytes()).unwrap();
+        let history = |timeline, file: &str| {
+            TimelineHistory::parse(Timeline(timeline), file.as_bytes()).unwrap()
+        };
         let source = history(2, "1\t0/500\n");
         for (timeline, file, expected) in [
             (2, "1\t0/300\n", Some(0x300)),

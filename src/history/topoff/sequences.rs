@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 
 use super::plain;
+use crate::apply::Session;
 use crate::change::{Row, Table, Value};
 use crate::datum::Encoding;
-use crate::target::filter::utf8;
-use crate::target::sql::Session;
+use crate::targets::filter::utf8;
 
 /// Each column that takes a sequence's values as they are: as an identity, or by its default.
 const FED: &str = "fed (relation, attnum, sequence) AS (

@@ -8,7 +8,7 @@ use super::progress::{Place, Progress};
 use super::say;
 use super::walk::{Plan, Step, Stride, Walk, skipping};
 use crate::datum::Encoding;
-use crate::target::filter::lineage;
+use crate::targets::filter::lineage;
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// The most schema changes that one error lists.

@@ -8,18 +8,18 @@ use anyhow::{Result, ensure};
 use super::progress::{Place, Progress};
 use super::shadow::{self, Edit, Remedy, Shadow};
 use super::{Options, plain};
+use crate::apply::Session;
 use crate::change::{
     Change, Event, Outcome, SchemaChange, SchemaEvent, Table, TableKind, Transaction, Value,
 };
 use crate::history::words::{self, Words};
-use crate::history::{Retained, unreadable};
+use crate::history::{LogHistory, unreadable};
 use crate::store::{Cursor, Entry};
-use crate::target::filter::utf8;
-use crate::target::sql::Session;
+use crate::targets::filter::utf8;
 use crate::wal::{Lsn, Oid, Xid};
 
 pub struct Plan<'a> {
-    pub history: &'a Retained,
+    pub history: &'a LogHistory,
     pub options: &'a Options,
     pub skip: Vec<Xid>,
     /// Where reading begins. What was skipped before `done` still bears on what follows.
@@ -33,7 +33,7 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub async fn new(
         session: &Session,
-        history: &'a Retained,
+        history: &'a LogHistory,
         options: &'a Options,
         progress: &Progress,
     ) -> Result<Self> {

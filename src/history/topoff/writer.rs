@@ -10,11 +10,11 @@ use super::sequences::{Feeds, Sequences};
 use super::shadow::Edit;
 use super::walk::{Plan, Step, Stride, Walk, skipping};
 use super::{plain, say};
+use crate::apply::{Binding, Relation, Session, Statement, list, qualified};
 use crate::change::{SchemaChange, SchemaEvent, Table, TableKind};
 use crate::datum::Encoding;
-use crate::history::Retained;
-use crate::target::filter::utf8;
-use crate::target::sql::{Binding, Relation, Session, Statement, list, qualified};
+use crate::history::LogHistory;
+use crate::targets::filter::utf8;
 use crate::wal::Oid;
 
 /// Statements are sent when they take this much memory.
@@ -33,7 +33,7 @@ const ALWAYS_GENERATED: &str = "SELECT format('ALTER TABLE %s ALTER %I SET GENER
 
 pub struct Writer<'a> {
     session: &'a mut Session,
-    history: &'a Retained,
+    history: &'a LogHistory,
     progress: Progress,
     tables: HashMap<Oid, Bound>,
     sequences: Sequences,
@@ -61,7 +61,7 @@ struct Batch {
 impl<'a> Writer<'a> {
     pub async fn open(
         session: &'a mut Session,
-        history: &'a Retained,
+        history: &'a LogHistory,
         progress: Progress,
     ) -> Result<Self> {
         (session

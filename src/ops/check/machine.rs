@@ -6,9 +6,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::Verdict;
+use crate::config::Config;
 use crate::ops::HttpPort;
 use crate::serve::Port;
-use crate::source::Config;
 use crate::store::DataDir;
 
 /// Open files for a source and for each of its targets, with some clients.

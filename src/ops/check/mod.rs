@@ -19,7 +19,7 @@ use tokio_postgres::{Client, Row};
 
 use self::tables::TableName;
 use super::report::Health;
-use crate::source::{Config, SourceConfig};
+use crate::config::{Config, SourceConfig};
 use crate::store::SourceDir;
 use crate::upstream::{Conninfo, ServerError};
 

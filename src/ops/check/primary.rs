@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Server, Verdict, quote, setting};
-use crate::source::SourceConfig;
+use crate::config::SourceConfig;
 use crate::store::SourceDir;
 use crate::upstream::{READ_FILE, Session, WrongCluster};
 

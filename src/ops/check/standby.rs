@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Server, Verdict, setting};
-use crate::source::SourceConfig;
+use crate::config::SourceConfig;
 use crate::upstream::Conninfo;
 
 pub async fn check(

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::{Server, Verdict, quote};
-use crate::source::SourceConfig;
-use crate::target::{Kind, TargetConfig};
+use crate::config::SourceConfig;
+use crate::targets::{Kind, TargetConfig};
 
 /// A schema, and a name in it.
 pub type TableName = (String, String);

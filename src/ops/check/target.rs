@@ -7,7 +7,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::tables::TableName;
 use super::{Server, Verdict, quote, setting};
-use crate::target::{Kind, Mode, PostgresConfig, TargetConfig};
+use crate::targets::{Kind, Mode, PostgresConfig, TargetConfig};
 
 /// Where a PostgreSQL target keeps its positions.
 const OWN_SCHEMA: &str = "waltee";

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use crate::serve::{Failure, Shared};
 use crate::wire::backend::Transaction;
-use crate::wire::{Frame, Guest, ProtocolError, SqlError, SqlState, Visit};
+use crate::wire::{ClientLogin, Frame, ProtocolError, SqlError, SqlState, StandbySession};
 
 /// How long a new session waits for WAL that the primary has and waltee has not.
 const TRANSIT: Duration = Duration::from_secs(2);
@@ -18,7 +18,7 @@ const ABORT_PATIENCE: Duration = Duration::from_secs(5);
 const OWN: &[u8] = b"waltee\0";
 
 pub struct Backend {
-    pub visit: Visit,
+    pub visit: StandbySession,
     pub transaction: Transaction,
     /// Messages of the extended protocol have been sent, and no Sync yet.
     pub in_batch: bool,
@@ -33,7 +33,7 @@ pub struct Backend {
 impl Backend {
     /// Logs in once the standby has what the primary has committed by now. So a client finds the
     /// role, the database and the publication that it has just created there.
-    pub async fn open(shared: &Shared, guest: &Guest) -> Result<Self, Failure> {
+    pub async fn open(shared: &Shared, guest: &ClientLogin) -> Result<Self, Failure> {
         let standby = shared.standby()?;
         let (_, end) = shared.wal_end().await;
         let mut heads = shared.spool.watch();

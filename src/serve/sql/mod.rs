@@ -17,12 +17,12 @@ pub(super) use self::snapshot::Snapshot;
 use super::Pending;
 use crate::store::Progress;
 use crate::wal::Lsn;
-use crate::wire::{Guest, Visit};
+use crate::wire::{ClientLogin, StandbySession};
 
 /// What the port asks of the source's standby.
 pub trait Standby: Send + Sync {
     /// A session with the guest's rights and no others.
-    fn visit<'a>(&'a self, guest: &'a Guest) -> Pending<'a, Result<Visit>>;
+    fn visit<'a>(&'a self, guest: &'a ClientLogin) -> Pending<'a, Result<StandbySession>>;
 
     fn progress(&self) -> Pending<'_, Result<Progress>>;
 

@@ -13,7 +13,7 @@ use super::rewrite::{Needs, Statement};
 use super::{slots, snapshot};
 use crate::serve::{Failure, Session};
 use crate::wire::backend::{self, Severity, Transaction};
-use crate::wire::{Frame, Guest, Mode, ProtocolError, SqlError, SqlState};
+use crate::wire::{ClientLogin, Frame, Mode, ProtocolError, SqlError, SqlState};
 
 /// Answers are sent on in pieces of this size, so a slow client holds up the standby.
 const BACKLOG: usize = 64 << 10;
@@ -57,8 +57,8 @@ struct Turn<'a> {
 
 impl Session {
     /// Who the client is on the standby.
-    pub(super) fn guest(&self) -> Result<Guest, Failure> {
-        Ok(Guest {
+    pub(super) fn guest(&self) -> Result<ClientLogin, Failure> {
+        Ok(ClientLogin {
             user: self.login.user.clone(),
             database: self.database()?.name.clone(),
             key: self.login.key.clone(),

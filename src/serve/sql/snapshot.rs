@@ -10,7 +10,7 @@ use super::backend::{Backend, unavailable};
 use crate::datum::write_hex;
 use crate::serve::{Failure, Session, Shared};
 use crate::store::{Progress, SnapshotTaker};
-use crate::wal::{Lsn, Major, Timeline};
+use crate::wal::{Lsn, Timeline, feature};
 use crate::wire::backend::{self, Severity, Transaction};
 use crate::wire::{SqlError, SqlState};
 
@@ -71,7 +71,12 @@ impl Session {
         let (shared, mut guest) = (self.shared.clone(), self.guest()?);
         let mut no_limit = |name: &str| guest.settings.push((name.into(), "0".into()));
         no_limit("idle_in_transaction_session_timeout");
-        if shared.spool.cluster().major >= Major::V17 {
+        if shared
+            .spool
+            .cluster()
+            .major
+            .has(feature::TRANSACTION_TIMEOUT)
+        {
             no_limit("transaction_timeout");
         }
         let mut backend = self.patiently(Backend::open(&shared, &guest)).await?;

@@ -75,7 +75,7 @@ impl Decoding {
 
     fn decode(&self) -> Result<()> {
         let mut checkpoints =
-            disk::patiently(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
+            disk::retry_while_full(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
         let mut fork: Option<Switch> = None;
         loop {
             if let Some(Switch { at, .. }) = fork {

@@ -191,7 +191,7 @@ impl<'a> Run<'a> {
             spilled: self.decoder.sync()?,
         };
         let state = self.decoder.state();
-        disk::patiently(&self.source.stop, || {
+        disk::retry_while_full(&self.source.stop, || {
             self.checkpoints.save(&checkpoint, state)
         })?;
         self.checkpointed = Instant::now();

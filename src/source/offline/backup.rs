@@ -9,7 +9,7 @@ use super::{BATCH, Replay, StoredWal};
 use crate::catalog::{Seed, Shortfall};
 use crate::decode::State;
 use crate::store::disk::{self, At};
-use crate::store::{Archive, History};
+use crate::store::{Archive, TimelineHistory};
 use crate::wal::{
     Action, Cluster, ControlFile, InvalidWal, Lsn, Major, Reader, SegmentSize, Timeline, Xid,
 };
@@ -66,7 +66,7 @@ struct Backup {
     wal_dirs: Vec<PathBuf>,
     cluster: Cluster,
     control: ControlFile,
-    history: History,
+    history: TimelineHistory,
     start: Lsn,
     /// A standby writes no record of a backup's end, which is then in the control file.
     of_standby: bool,
@@ -88,7 +88,7 @@ impl Backup {
                 .context("PG_VERSION holds no major version")?,
         );
         ensure!(
-            major.page_magic().is_some(),
+            major.is_decoded(),
             "this waltee decodes PostgreSQL 14 to 18, and not {major}"
         );
         let control = ControlFile::parse(&read("global/pg_control")?)
@@ -199,21 +199,22 @@ impl Backup {
 }
 
 /// The newest timeline in the archive that descends from the backup, as recovery would choose.
-fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<History> {
+fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<TimelineHistory> {
     for name in disk::list(archive)?.iter().rev() {
         let number = name
             .strip_suffix(".history")
             .and_then(|hex| u32::from_str_radix(hex, 16).ok());
         if let Some(number) = number {
             let path = archive.join(name);
-            let history = History::parse(Timeline(number), &fs::read(&path).at("read", &path)?);
+            let history =
+                TimelineHistory::parse(Timeline(number), &fs::read(&path).at("read", &path)?);
             let history = history.with_context(|| format!("{} is damaged", path.display()))?;
             if history.contains(timeline) && history.timeline_at(start) == timeline {
                 return Ok(history);
             }
         }
     }
-    Ok(History::root(timeline))
+    Ok(TimelineHistory::root(timeline))
 }
 
 fn read_if_there(path: &Path) -> disk::Result<Option<Vec<u8>>> {

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::recording;
-use crate::source::seeding::{self, Sown, Untimely};
+use crate::source::seeding::{self, SeedResult, Untimely};
 use crate::store::{Spool, SpoolWriter, disk};
 use crate::upstream::{Conninfo, Feedback, Preflight, Primary, Receiver, Tenure};
 use crate::wal::Lsn;
@@ -32,7 +32,7 @@ pub async fn record(conninfo: Conninfo, dir: &Path, enough: CancellationToken) -
     let profile = preflight.session.profile.clone();
     let major = profile.cluster.major;
     ensure!(
-        major.page_magic().is_some(),
+        major.is_decoded(),
         "this waltee decodes PostgreSQL 14 to 18, and not {major}"
     );
 
@@ -78,7 +78,11 @@ pub async fn record(conninfo: Conninfo, dir: &Path, enough: CancellationToken) -
 }
 
 /// The seed, and the position at which the recording ends.
-async fn wait(primary: &Primary, spool: &Spool, enough: &CancellationToken) -> Result<(Sown, Lsn)> {
+async fn wait(
+    primary: &Primary,
+    spool: &Spool,
+    enough: &CancellationToken,
+) -> Result<(SeedResult, Lsn)> {
     let sown = enough.run_until_cancelled(seed(primary, spool)).await;
     let sown = sown.context("stopped before the catalog was read, so nothing is recorded")??;
     let start = sown.state.position();
@@ -99,7 +103,7 @@ async fn wait(primary: &Primary, spool: &Spool, enough: &CancellationToken) -> R
 }
 
 /// Seeds, as often as it takes to find a moment that allows it.
-async fn seed(primary: &Primary, spool: &Spool) -> Result<Sown> {
+async fn seed(primary: &Primary, spool: &Spool) -> Result<SeedResult> {
     let mut pause = Duration::from_millis(100);
     loop {
         match seeding::seed(primary, None, spool).await {

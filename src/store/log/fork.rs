@@ -71,12 +71,12 @@ pub(super) fn set_aside(
     if let Some(fork) = Fork::load(&dir)? {
         return Ok(fork);
     }
-    disk::patiently(stop, || disk::create_dir(&dir))?;
+    disk::retry_while_full(stop, || disk::create_dir(&dir))?;
     let files = list_files(&log.0.dir)?;
     let first = files.range(..=at).next_back().map_or(at, |(&file, _)| file);
     for (&file, _) in files.range(first..) {
         let copy = super::file_path(&dir, file);
-        disk::patiently(stop, || copy_file(&log.path(file), &copy))?;
+        disk::retry_while_full(stop, || copy_file(&log.path(file), &copy))?;
     }
     disk::sync_dir(&dir)?;
 
@@ -113,7 +113,7 @@ pub(super) fn set_aside(
             orphans.first.push((unit.lsn, unit.xid));
         }
     }
-    disk::patiently(stop, || {
+    disk::retry_while_full(stop, || {
         FORK.save(&fork.dir.with_extension(EXTENSION), &fork)
     })?;
     Ok(fork)

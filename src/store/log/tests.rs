@@ -140,7 +140,9 @@ fn a_fork_stops_only_the_cursors_beyond_it_and_keeps_the_orphans() {
     assert_eq!(read(&mut behind, 3).unwrap(), "(100 0 1");
     read(&mut beyond, 99).unwrap();
 
-    let fork = writer.abandon(Timeline(2), Lsn(150), Major::V18).unwrap();
+    let fork = writer
+        .abandon(Timeline(2), Lsn(150), Major::NEWEST)
+        .unwrap();
     assert_eq!(read(&mut behind, 99).unwrap(), "");
     let mut writer = LogWriter::recover(&scene.log, mark, Lsn(100), &scene.stop).unwrap();
     commit(&mut writer, 100, 5);

@@ -37,7 +37,7 @@ pub struct LogWriter {
 impl LogWriter {
     /// Starts an empty log at `start`.
     pub fn create(log: &ChangeLog, start: Lsn, stop: &CancellationToken) -> disk::Result<Self> {
-        disk::patiently(stop, || disk::create_dir(&log.0.dir))?;
+        disk::retry_while_full(stop, || disk::create_dir(&log.0.dir))?;
         for &file in list_files(&log.0.dir)?.keys().rev() {
             disk::remove(&log.path(file))?;
         }

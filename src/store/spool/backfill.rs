@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use super::{History, Spool, lock};
+use super::{Spool, TimelineHistory, lock};
 use crate::store::disk::{self, At};
 use crate::wal::Lsn;
 
@@ -12,7 +12,7 @@ use crate::wal::Lsn;
 /// spool may have only one at a time.
 pub struct Backfill {
     spool: Spool,
-    history: History,
+    history: TimelineHistory,
     from: Lsn,
     position: Lsn,
     until: Lsn,

@@ -6,7 +6,7 @@ use crate::wal::{Lsn, Timeline};
 
 /// A timeline and its ancestors, as told by its history file.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct History {
+pub struct TimelineHistory {
     timeline: Timeline,
     /// Each ancestor and the position where it was left, oldest first.
     ancestors: Arc<[(Timeline, Lsn)]>,
@@ -26,7 +26,7 @@ pub struct InvalidHistory {
     pub offset: usize,
 }
 
-impl History {
+impl TimelineHistory {
     /// A timeline with no known ancestors, as the first one is.
     pub fn root(timeline: Timeline) -> Self {
         let (ancestors, file) = Default::default();
@@ -110,8 +110,8 @@ impl History {
 mod tests {
     use super::*;
 
-    fn history(timeline: u32, file: &str) -> History {
-        History::parse(Timeline(timeline), file.as_bytes()).unwrap()
+    fn history(timeline: u32, file: &str) -> TimelineHistory {
+        TimelineHistory::parse(Timeline(timeline), file.as_bytes()).unwrap()
     }
 
     #[test]
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn histories_fork_where_the_first_of_them_leaves() {
-        let first = History::root(Timeline(1));
+        let first = TimelineHistory::root(Timeline(1));
         let second = history(2, "1\t0/100\n");
         let sibling = history(3, "1\t0/180\n");
         assert_eq!(first.fork_from(&second), Some(Lsn(0x100)));
@@ -138,7 +138,7 @@ mod tests {
     fn a_bad_line_is_located() {
         for bad in ["2\n", "x\t0/200\n", "1\t0/200\n", "3\t0/200\n"] {
             let file = format!("1\t0/100\n{bad}");
-            let error = History::parse(Timeline(3), file.as_bytes()).unwrap_err();
+            let error = TimelineHistory::parse(Timeline(3), file.as_bytes()).unwrap_err();
             assert_eq!(error.offset, 8, "{bad}");
         }
     }

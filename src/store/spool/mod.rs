@@ -26,7 +26,7 @@ use super::disk::{self, At, Format};
 use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
 
 pub use backfill::Backfill;
-pub use history::{History, Switch};
+pub use history::{Switch, TimelineHistory};
 pub use reader::{Follow, ReadError, SpoolReader};
 pub use snapshot::{Progress, SnapshotTaker};
 pub use writer::SpoolWriter;
@@ -81,8 +81,8 @@ struct State {
     hold: Lsn,
     pauses: Vec<Lsn>,
     /// The history of `head.timeline`.
-    history: History,
-    known: BTreeMap<Timeline, History>,
+    history: TimelineHistory,
+    known: BTreeMap<Timeline, TimelineHistory>,
 }
 
 impl Spool {
@@ -126,12 +126,12 @@ impl Spool {
     }
 
     /// The history of the current timeline.
-    pub fn history(&self) -> History {
+    pub fn history(&self) -> TimelineHistory {
         self.state().history.clone()
     }
 
     /// The history of any timeline that the spool has heard of.
-    pub fn history_of(&self, timeline: Timeline) -> Option<History> {
+    pub fn history_of(&self, timeline: Timeline) -> Option<TimelineHistory> {
         self.state().known.get(&timeline).cloned()
     }
 
@@ -193,10 +193,10 @@ impl Spool {
     }
 
     /// Keeps a history file, for standbys to fetch.
-    pub fn remember(&self, history: &History) -> disk::Result<()> {
+    pub fn remember(&self, history: &TimelineHistory) -> disk::Result<()> {
         let timeline = history.timeline();
         if !history.file().is_empty() {
-            let path = self.0.dir.join(History::file_name(timeline));
+            let path = self.0.dir.join(TimelineHistory::file_name(timeline));
             disk::replace(&path, history.file())?;
         }
         self.state().known.insert(timeline, history.clone());
@@ -215,14 +215,14 @@ impl Spool {
 
     /// The complete segment that holds `lsn`. A new timeline's first segment repeats what came
     /// before the switch, so the timeline of a segment's last byte has all of it.
-    fn segment_path(&self, history: &History, lsn: Lsn) -> PathBuf {
+    fn segment_path(&self, history: &TimelineHistory, lsn: Lsn) -> PathBuf {
         let size = self.segment_size();
         let timeline = history.timeline_at(size.floor(lsn) + (size.bytes() - 1));
         self.0.dir.join(size.file_name(timeline, lsn))
     }
 
     /// Whether `segment` is part of the line of WAL that `history` describes.
-    fn holds(&self, history: &History, segment: &SegmentFile) -> bool {
+    fn holds(&self, history: &TimelineHistory, segment: &SegmentFile) -> bool {
         segment.path.with_extension("") == self.segment_path(history, segment.start)
     }
 

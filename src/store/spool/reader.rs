@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::PoisonError;
 use std::time::Duration;
 
-use super::{Head, History, PARTIAL, Spool};
+use super::{Head, PARTIAL, Spool, TimelineHistory};
 use crate::store::disk::{self, At};
 use crate::wal::{Lsn, Timeline};
 
@@ -135,7 +135,7 @@ impl SpoolReader {
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
-    fn open(&self, history: &History) -> Result<OpenSegment, ReadError> {
+    fn open(&self, history: &TimelineHistory) -> Result<OpenSegment, ReadError> {
         let wanted = self.position;
         let complete = self.spool.segment_path(history, wanted);
         let partial = disk::with_suffix(&complete, PARTIAL);

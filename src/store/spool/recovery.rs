@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use super::{
-    Follow, Head, History, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, ReadError, SegmentFile,
-    Shared, Spool, State, segments,
+    Follow, Head, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, ReadError, SegmentFile, Shared,
+    Spool, State, TimelineHistory, segments,
 };
 use crate::store::disk::{self, At};
 use crate::wal::{self, Cluster, Lsn, PAGE_SIZE, Timeline};
@@ -32,7 +32,7 @@ impl Spool {
     pub fn create(
         dir: &Path,
         cluster: Cluster,
-        history: &History,
+        history: &TimelineHistory,
         start: Lsn,
     ) -> disk::Result<Self> {
         disk::create_dir(dir)?;
@@ -57,13 +57,13 @@ impl Spool {
     }
 
     /// Whose WAL is in `dir`, and through which timelines. It only reads.
-    pub fn lineage(dir: &Path) -> disk::Result<(Cluster, History)> {
+    pub fn lineage(dir: &Path) -> disk::Result<(Cluster, TimelineHistory)> {
         let Manifest { cluster, timeline } = read_manifest(dir)?;
         let known = read_histories(dir)?;
         let history = match known.get(&timeline) {
             Some(history) => history.clone(),
             None => {
-                let path = dir.join(History::file_name(timeline));
+                let path = dir.join(TimelineHistory::file_name(timeline));
                 let problem = "it is missing; copy it from the primary's pg_wal";
                 return Err(disk::Error::damaged(&path, 0, problem));
             }
@@ -164,8 +164,8 @@ impl Spool {
     fn new(
         dir: &Path,
         cluster: Cluster,
-        history: History,
-        known: BTreeMap<Timeline, History>,
+        history: TimelineHistory,
+        known: BTreeMap<Timeline, TimelineHistory>,
     ) -> Self {
         let head = Head {
             timeline: history.timeline(),
@@ -219,15 +219,15 @@ fn read_manifest(dir: &Path) -> disk::Result<Manifest> {
     MANIFEST.load(&path)?.ok_or_else(missing)
 }
 
-fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, History>> {
+fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, TimelineHistory>> {
     // The first timeline has no file.
-    let mut known = BTreeMap::from([(Timeline(1), History::root(Timeline(1)))]);
+    let mut known = BTreeMap::from([(Timeline(1), TimelineHistory::root(Timeline(1)))]);
     for name in disk::list(dir)? {
         let number = name.strip_suffix(".history");
         if let Some(number) = number.and_then(|it| u32::from_str_radix(it, 16).ok()) {
             let path = dir.join(&name);
             let file = fs::read(&path).at("read", &path)?;
-            let history = History::parse(Timeline(number), &file)
+            let history = TimelineHistory::parse(Timeline(number), &file)
                 .map_err(|it| disk::Error::damaged(&path, it.offset as u64, it.to_string()))?;
             known.insert(history.timeline(), history);
         }

@@ -18,10 +18,16 @@ fn spool_at(start: u64) -> (TempDir, Spool) {
     let dir = tempfile::tempdir().unwrap();
     let cluster = Cluster {
         system_id: SystemId(7),
-        major: Major::V18,
+        major: Major::NEWEST,
         segment_size: SegmentSize::try_from(MIB).unwrap(),
     };
-    let spool = Spool::create(dir.path(), cluster, &History::root(FIRST), Lsn(start)).unwrap();
+    let spool = Spool::create(
+        dir.path(),
+        cluster,
+        &TimelineHistory::root(FIRST),
+        Lsn(start),
+    )
+    .unwrap();
     (dir, spool)
 }
 
@@ -30,13 +36,13 @@ fn wal(timeline: u32, range: Range<u64>) -> Vec<u8> {
     range.map(|at| (at % 251) as u8 ^ timeline as u8).collect()
 }
 
-fn history(timeline: u32, parent_end: u64) -> History {
+fn history(timeline: u32, parent_end: u64) -> TimelineHistory {
     let file = format!("1\t{}\tno recovery target specified\n", Lsn(parent_end));
-    History::parse(Timeline(timeline), file.as_bytes()).unwrap()
+    TimelineHistory::parse(Timeline(timeline), file.as_bytes()).unwrap()
 }
 
 /// Switches to `history` if there is one, and appends that timeline's WAL up to `end`.
-async fn extend(spool: &Spool, history: Option<History>, end: u64) {
+async fn extend(spool: &Spool, history: Option<TimelineHistory>, end: u64) {
     let mut writer = SpoolWriter::start(spool, CancellationToken::new()).unwrap();
     if let Some(history) = history {
         writer.switch(history).await.unwrap();
@@ -110,7 +116,10 @@ async fn a_fork_behind_the_end_stops_only_the_readers_beyond_it() {
     let error = read_all(&mut beyond).unwrap_err();
     assert!(matches!(error, ReadError::Forked { at, .. } if at.0 == fork));
     let reopened = Spool::open(dir.path()).unwrap();
-    assert_eq!(reopened.history_of(FIRST), Some(History::root(FIRST)));
+    assert_eq!(
+        reopened.history_of(FIRST),
+        Some(TimelineHistory::root(FIRST))
+    );
     assert!(contents(&reopened) == [wal(1, MIB..fork), wal(2, fork..3 * MIB)].concat());
 }
 

@@ -20,8 +20,8 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{History, PARTIAL, Spool, lock, segments};
-use crate::store::disk::{self, At, patiently};
+use super::{PARTIAL, Spool, TimelineHistory, lock, segments};
+use crate::store::disk::{self, At, retry_while_full};
 use crate::wal::Lsn;
 
 /// A walsender's message holds at most 128 KiB, so this bounds the queue at 4 MiB.
@@ -44,7 +44,7 @@ pub struct SpoolWriter {
 
 enum Command {
     Append(Bytes),
-    Switch(History, oneshot::Sender<Lsn>),
+    Switch(TimelineHistory, oneshot::Sender<Lsn>),
 }
 
 impl SpoolWriter {
@@ -92,7 +92,7 @@ impl SpoolWriter {
 
     /// Makes `history` the spool's. What it holds beyond the point where that leaves the current
     /// history is abandoned.
-    pub async fn switch(&mut self, history: History) -> anyhow::Result<()> {
+    pub async fn switch(&mut self, history: TimelineHistory) -> anyhow::Result<()> {
         let (done, end) = oneshot::channel();
         let room = self.commands.reserve().await.context(STOPPED)?;
         room.send(Command::Switch(history, done));
@@ -155,7 +155,7 @@ fn write(
         let Some((history, done)) = next else {
             return Ok(());
         };
-        let end = patiently(stop, || switch(spool, &history))?;
+        let end = retry_while_full(stop, || switch(spool, &history))?;
         done.send(end).ok();
     }
 }
@@ -173,7 +173,7 @@ impl Appender<'_> {
     fn run(
         mut self,
         queue: &mut mpsc::Receiver<Command>,
-    ) -> disk::Result<Option<(History, oneshot::Sender<Lsn>)>> {
+    ) -> disk::Result<Option<(TimelineHistory, oneshot::Sender<Lsn>)>> {
         let mut batch = Vec::new();
         while !self.syncer.is_finished() {
             let command = match queue.try_recv() {
@@ -212,11 +212,11 @@ impl Appender<'_> {
             let at = self.spool.head().written;
             let segment = match self.segment.take() {
                 Some(segment) if at < segment.end => segment,
-                _ => Arc::new(patiently(self.stop, || self.open(at))?),
+                _ => Arc::new(retry_while_full(self.stop, || self.open(at))?),
             };
             let (piece, rest) = wal.split_at(wal.len().min(segment.end.since(at) as usize));
             let offset = self.spool.segment_size().offset(at);
-            patiently(self.stop, || {
+            retry_while_full(self.stop, || {
                 let written = segment.file.write_all_at(piece, offset);
                 written.at("write", &segment.partial)
             })?;
@@ -264,9 +264,9 @@ fn sync(
         }
         disk::sync(&segment.file, &segment.partial)?;
         if end == segment.end {
-            patiently(stop, || disk::rename(&segment.partial, &segment.complete))?;
+            retry_while_full(stop, || disk::rename(&segment.partial, &segment.complete))?;
         } else if named.replace(segment.end) != Some(segment.end) {
-            patiently(stop, || disk::sync_dir(&spool.0.dir))?;
+            retry_while_full(stop, || disk::sync_dir(&spool.0.dir))?;
         }
         spool.update(|state| state.head.flushed = end);
     }
@@ -275,7 +275,7 @@ fn sync(
 
 /// Saving the manifest is what makes the switch, so a crash before that leaves the old timeline
 /// whole: no file that is touched until then is part of it.
-fn switch(spool: &Spool, history: &History) -> disk::Result<Lsn> {
+fn switch(spool: &Spool, history: &TimelineHistory) -> disk::Result<Lsn> {
     let _old_end = lock(&spool.0.old_end);
     let size = spool.segment_size();
     let (old, written) = (spool.history(), spool.head().written);

@@ -1,0 +1,97 @@
+//! Under `copy = false`, taking up a table whose first event is not a change to a row.
+
+use super::{Arrival, Layout, Place};
+use crate::apply::{Relation, Session};
+use crate::change::{SchemaChange, SchemaEvent, Table};
+use crate::datum::Encoding;
+use crate::targets::Halt;
+use crate::targets::filter::utf8;
+use crate::targets::postgres::ledger::{Mapping, TableState};
+
+const ANCESTORS: &str = "SELECT pn.nspname::text, p.relname::text
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+        pg_partition_ancestors(c.oid) WITH ORDINALITY a (relid, depth)
+        JOIN pg_class p ON p.oid = a.relid JOIN pg_namespace pn ON pn.oid = p.relnamespace
+    WHERE n.nspname = $1 AND c.relname = $2 AND a.depth > 1 ORDER BY a.depth";
+
+const KEY: &str = "SELECT a.attname::text FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid
+    WHERE i.indrelid = $1 AND i.indisprimary AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])";
+
+impl Layout<'_> {
+    /// Unlike a row's table, a truncated one still has the columns that the filter leaves out.
+    pub async fn adopt_truncated(
+        &mut self,
+        session: &Session,
+        table: &Table,
+        encoding: Encoding,
+    ) -> Result<(), Halt> {
+        let mut definition = self.scope.define(table, encoding);
+        let (lineage, key) = (&definition.lineage, &definition.key);
+        (definition.fields)
+            .retain(|it| self.scope.keeps(lineage, &it.name, key.contains(&it.name)));
+        self.receive(session, &definition, Arrival::Adopted).await
+    }
+
+    /// An event does not describe its table, so the target's is taken to be as that was before.
+    /// If the target has none, it has no rows that the event could concern.
+    pub(super) async fn adopt_altered(
+        &mut self,
+        session: &Session,
+        event: &SchemaEvent,
+        encoding: Encoding,
+    ) -> Result<(), Halt> {
+        let (schema, name) = match &event.change {
+            SchemaChange::TableRenamed {
+                old_schema,
+                old_name,
+            } => (old_schema, old_name),
+            _ => (&event.schema, &event.name),
+        };
+        let name: Place = (utf8(schema, encoding), utf8(name, encoding));
+        let ancestors = session.query(ANCESTORS, &[&name.0, &name.1]).await?;
+        let mut lineage = vec![name.clone()];
+        lineage.extend(ancestors.iter().map(|row| (row.get(0), row.get(1))));
+        if !self.scope.selects(&lineage) {
+            return Ok(());
+        }
+        let former = |it: &&Mapping| !it.state.is_followed() && it.lineage[0] == name;
+        let former = self.tables.values().find(former).cloned();
+        let place = match &former {
+            // What is at the target under that name is another table.
+            Some(former) if former.state == TableState::Dropped => return Ok(()),
+            Some(former) => former.place.clone(),
+            None => self.choose_place(session, &name, Arrival::Adopted).await?,
+        };
+        let Some(there) = Relation::describe(session, &place.0, &place.1).await? else {
+            return Ok(());
+        };
+        self.check_rivals(session, &place).await?;
+
+        let is_tag = |name: &String| self.config.source_column.as_ref() == Some(name);
+        let key = session.query(KEY, &[&there.oid]).await?;
+        let mut key: Vec<String> = key.iter().map(|row| row.get(0)).collect();
+        key.retain(|it| !is_tag(it));
+        let names = (there.attributes.iter().map(|it| &it.name))
+            .filter(|&it| !is_tag(it) && self.scope.keeps(&lineage, it, key.contains(it)));
+        let (columns, key) = match former {
+            Some(former) => (former.columns, former.key),
+            None => (names.map(|it| (it.clone(), it.clone())).collect(), key),
+        };
+        let mut table = Mapping {
+            oid: event.table,
+            state: TableState::Consistent,
+            filter: self.scope.choice_within(&lineage),
+            lineage,
+            place,
+            columns,
+            key,
+        };
+        if let SchemaChange::ColumnRenamed { old_name, column } = &event.change
+            && table.columns.contains_key(&utf8(old_name, encoding))
+        {
+            // The source cannot have had both.
+            table.columns.remove(&utf8(column, encoding));
+        }
+        self.save(session, table).await
+    }
+}
