@@ -94,7 +94,7 @@ fn of_parts(look: &Look, faults: &mut Vec<Fault>) {
         }
     }
     for notice in parts.notices.borrow().iter() {
-        let severity = if notice.grave { Error } else { Warning };
+        let severity = if notice.is_error { Error } else { Warning };
         let has_slot = |it: &&Reader| it.slot.as_ref().map(|it| &it.name) == notice.slot.as_ref();
         let reader = look
             .readers

@@ -6,9 +6,9 @@ mod opening;
 mod retention;
 mod running;
 mod seeding;
+mod state;
 mod supervisor;
-mod vitals;
 
 pub use offline::{Replay, record};
+pub use state::{Overview, Phase, SourceHandles, SourceState};
 pub use supervisor::Fleet;
-pub use vitals::{Overview, Phase, SourceHandles, SourceState};

@@ -1,6 +1,6 @@
 //! Trimming the spool and the change log behind their readers, within `max_size`.
 //!
-//! Above the cap, history goes first, then the hindmost consumers, then what a failed decoder
+//! Above the cap, history goes first, then the slowest consumers, then what a failed decoder
 //! would resume from. A physical slot always keeps its place, and nobody loses theirs unwarned.
 
 use std::collections::BTreeMap;
@@ -18,10 +18,10 @@ use crate::wal::Lsn;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The least time from the first warning to the loss that it warns of.
-const NOTICE: Duration = Duration::from_secs(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 const REMINDER: Duration = Duration::from_secs(60);
-/// With no cap, a slot that nobody reads is pointed out once it holds this much.
-const CONSPICUOUS: u64 = 1 << 30;
+/// With no cap, a slot that nobody reads gets a warning once it holds this much.
+const LARGE_IDLE_SLOT: u64 = 1 << 30;
 
 pub struct Retention {
     spool: Spool,
@@ -30,24 +30,27 @@ pub struct Retention {
     keep_history: Duration,
     max_size: Option<u64>,
     warnings: Warnings,
-    notices: watch::Sender<Vec<Notice>>,
+    notices: watch::Sender<Vec<RetentionWarning>>,
 }
 
-/// A warning that stands, with its remedy.
+/// A current warning, with its remedy.
 #[derive(Clone)]
-pub struct Notice {
+pub struct RetentionWarning {
     pub slot: Option<SlotName>,
-    /// The harm is being done, and not only foreseen.
-    pub grave: bool,
+    /// The limit is already exceeded, or trimming fails.
+    pub is_error: bool,
     pub message: String,
 }
 
 /// The decoder as a reader of the spool.
 #[derive(Clone, Copy)]
-pub struct Decoder {
+pub struct DecoderNeeds {
     pub needs: Lsn,
     pub failed: bool,
 }
+
+// SHIM: use `DecoderNeeds`
+pub use DecoderNeeds as Decoder;
 
 /// The oldest positions to keep.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,25 +72,24 @@ impl Retention {
         }
     }
 
-    pub fn notices(&self) -> watch::Receiver<Vec<Notice>> {
+    pub fn notices(&self) -> watch::Receiver<Vec<RetentionWarning>> {
         self.notices.subscribe()
     }
 
     /// Trims from time to time, until it is dropped.
-    pub async fn run(mut self, decoder: impl Fn() -> Decoder) {
+    pub async fn run(mut self, decoder: impl Fn() -> DecoderNeeds) {
         loop {
             sleep(INTERVAL).await;
-            self.warnings.begin_round();
             if let Err(cause) = block_in_place(|| self.enforce(decoder())) {
                 let message = format!("{cause}; nothing is trimmed until that is mended");
-                self.warnings.about(Subject::Disk).say(true, message);
+                self.warnings.about(Subject::Disk).raise(true, message);
             }
-            self.notices.send_replace(self.warnings.standing());
+            self.notices.send_replace(self.warnings.end_round());
         }
     }
 
-    /// One round. It needs no free space.
-    fn enforce(&mut self, decoder: Decoder) -> disk::Result<()> {
+    /// Trims once. It needs no free space.
+    fn enforce(&mut self, decoder: DecoderNeeds) -> disk::Result<()> {
         let (mut consumers, mut standbys): (Vec<_>, Vec<_>) = (self.slots.list().into_iter())
             .filter_map(|listed| Some((listed.holds?, listed)))
             .partition(|(_, listed)| listed.slot.logical.is_some());
@@ -95,25 +97,25 @@ impl Retention {
         standbys.sort_by_key(|&(holds, _)| holds);
 
         let standby = standbys.first().map_or(Lsn::MAX, |&(holds, _)| holds);
-        let spool = standby.min(self.judge_decoder(decoder));
+        let spool = standby.min(self.decoder_floor(decoder));
         // A restart or a failover takes the log back to where the decoder would resume.
         let mut log = decoder.needs;
         for (holds, consumer) in &consumers {
-            if self.judge_consumer(consumer, *holds, spool)? {
+            if self.enforce_on_consumer(consumer, *holds, spool)? {
                 log = log.min(*holds);
             }
         }
         let needed = Floors { spool, log };
-        if let Some((holds, hindmost)) = standbys.first() {
-            self.judge_standby(hindmost, *holds, needed);
+        if let Some((holds, slowest)) = standbys.first() {
+            self.warn_of_standby(slowest, *holds, needed);
         }
         let floors = self.with_history(needed)?;
         self.spool.trim(floors.spool)?;
         self.log.trim(floors.log)
     }
 
-    /// What the decoder may keep.
-    fn judge_decoder(&mut self, decoder: Decoder) -> Lsn {
+    /// Returns the oldest WAL that the decoder may keep.
+    fn decoder_floor(&mut self, decoder: DecoderNeeds) -> Lsn {
         let held = self.spool.size_from(decoder.needs);
         let Some(cap) = self
             .max_size
@@ -122,24 +124,29 @@ impl Retention {
             return decoder.needs;
         };
         let warning = self.warnings.about(Subject::Decoder);
-        let (over, shown) = (held > cap && warning.has_had_notice(), ByteSize(held));
+        let (over, shown) = (held > cap && warning.is_past_grace_period(), ByteSize(held));
         let message = format!(
             "the failed decoder needs {shown} of WAL to resume; what is beyond max_size is given up for the relay's sake"
         );
-        warning.say(false, message);
+        warning.raise(false, message);
         match over {
             true => Lsn(self.spool.head().written.0.saturating_sub(cap)),
             false => decoder.needs,
         }
     }
 
-    /// Whether the consumer keeps its place. WAL that others hold takes at most half of the cap
+    /// Returns whether the consumer keeps its place. WAL that others hold takes at most half the cap
     /// from the consumers: their loss would not free it.
-    fn judge_consumer(&mut self, consumer: &Listed, holds: Lsn, spool: Lsn) -> disk::Result<bool> {
+    fn enforce_on_consumer(
+        &mut self,
+        consumer: &Listed,
+        holds: Lsn,
+        spool: Lsn,
+    ) -> disk::Result<bool> {
         let (name, newest) = (&consumer.name, self.log.size_from(Lsn::MAX));
         let held = self.log.size_from(holds).saturating_sub(newest);
         let Some(cap) = self.max_size else {
-            self.point_out(consumer, held);
+            self.warn_if_idle(consumer, held);
             return Ok(true);
         };
         let share = (cap / 2).max(cap.saturating_sub(self.spool.size_from(spool) + newest));
@@ -148,7 +155,7 @@ impl Retention {
         }
         let warning = self.warnings.about(Subject::Slot(name.clone()));
         let (over, held, share) = (held > share, ByteSize(held), ByteSize(share));
-        if over && warning.has_had_notice() {
+        if over && warning.is_past_grace_period() {
             self.slots.lose(name)?;
             error!(
                 "slot \"{name}\" lost its place at {holds}: it held {held}, and max_size leaves {share}; drop it, create it again and take a new copy"
@@ -158,11 +165,11 @@ impl Retention {
         let message = format!(
             "slot \"{name}\" holds {held} and loses its place above {share}; let its consumer catch up, or raise max_size"
         );
-        warning.say(false, message);
+        warning.raise(false, message);
         Ok(true)
     }
 
-    fn judge_standby(&mut self, standby: &Listed, holds: Lsn, needed: Floors) {
+    fn warn_of_standby(&mut self, standby: &Listed, holds: Lsn, needed: Floors) {
         let (name, held) = (&standby.name, self.spool.size_from(holds));
         let segment = self.spool.cluster().segment_size.bytes();
         let to_blame = |cap| held > u64::max(cap / 2, 2 * segment);
@@ -172,20 +179,20 @@ impl Retention {
                     "over max_size: slot \"{name}\" holds {} of WAL, and a standby never loses its place; start it, or run: waltee slot drop {name}",
                     ByteSize(held)
                 );
-                (self.warnings.about(Subject::Slot(name.clone()))).say(true, message);
+                (self.warnings.about(Subject::Slot(name.clone()))).raise(true, message);
             }
-            _ => self.point_out(standby, held),
+            _ => self.warn_if_idle(standby, held),
         }
     }
 
-    fn point_out(&mut self, listed: &Listed, held: u64) {
+    fn warn_if_idle(&mut self, listed: &Listed, held: u64) {
         let name = &listed.name;
-        if listed.user.is_none() && held > CONSPICUOUS {
+        if listed.user.is_none() && held > LARGE_IDLE_SLOT {
             let held = ByteSize(held);
             let message = format!(
                 "slot \"{name}\" is not in use, and holds {held}; drop it if it is retired"
             );
-            (self.warnings.about(Subject::Slot(name.clone()))).say(false, message);
+            (self.warnings.about(Subject::Slot(name.clone()))).raise(false, message);
         }
     }
 
@@ -218,12 +225,9 @@ impl Retention {
     }
 }
 
-/// The warnings that stand. One that is not renewed in a round is forgotten.
+/// The current warnings. One that is not renewed in a round is forgotten.
 #[derive(Default)]
-pub struct Warnings {
-    current: BTreeMap<Subject, Warning>,
-    previous: BTreeMap<Subject, Warning>,
-}
+struct Warnings(BTreeMap<Subject, Warning>);
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
@@ -234,34 +238,36 @@ enum Subject {
 
 struct Warning {
     since: Instant,
+    renewed: bool,
     logged: Option<Instant>,
-    said: Option<(bool, String)>,
+    latest: Option<(bool, String)>,
 }
 
 impl Warnings {
-    fn begin_round(&mut self) {
-        self.previous = std::mem::take(&mut self.current);
-    }
-
+    /// Renews the warning about `subject`, or starts one.
     fn about(&mut self, subject: Subject) -> &mut Warning {
-        let warning = self.previous.remove(&subject).unwrap_or(Warning {
+        let warning = self.0.entry(subject).or_insert(Warning {
             since: Instant::now(),
+            renewed: false,
             logged: None,
-            said: None,
+            latest: None,
         });
-        self.current.entry(subject).or_insert(warning)
+        warning.renewed = true;
+        warning
     }
 
-    fn standing(&mut self) -> Vec<Notice> {
-        let notices = self.current.iter_mut().filter_map(|(subject, warning)| {
-            let (grave, message) = warning.said.take()?;
+    /// Returns the warnings that were raised in this round.
+    fn end_round(&mut self) -> Vec<RetentionWarning> {
+        self.0.retain(|_, it| std::mem::take(&mut it.renewed));
+        let notices = self.0.iter_mut().filter_map(|(subject, warning)| {
+            let (is_error, message) = warning.latest.take()?;
             let slot = match subject {
                 Subject::Slot(name) => Some(name.clone()),
                 Subject::Decoder | Subject::Disk => None,
             };
-            Some(Notice {
+            Some(RetentionWarning {
                 slot,
-                grave,
+                is_error,
                 message,
             })
         });
@@ -270,19 +276,19 @@ impl Warnings {
 }
 
 impl Warning {
-    fn has_had_notice(&self) -> bool {
-        self.since.elapsed() >= NOTICE
+    fn is_past_grace_period(&self) -> bool {
+        self.since.elapsed() >= GRACE_PERIOD
     }
 
-    /// Gives the warning its words for this round, and logs them from time to time.
-    fn say(&mut self, grave: bool, message: String) {
+    /// Sets the warning's message for this round, and logs it from time to time.
+    fn raise(&mut self, is_error: bool, message: String) {
         if self.logged.is_none_or(|at| at.elapsed() >= REMINDER) {
             self.logged = Some(Instant::now());
-            match grave {
+            match is_error {
                 true => error!("{message}"),
                 false => warn!("{message}"),
             }
         }
-        self.said = Some((grave, message));
+        self.latest = Some((is_error, message));
     }
 }

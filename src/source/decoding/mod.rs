@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use self::run::Run;
-use super::seeding;
+use super::seeding::{self, BATCH};
+use crate::backoff::Backoff;
 use crate::catalog::Directory;
 use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::store::{
@@ -22,17 +23,17 @@ use crate::store::{
     SourceDir, Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
-use crate::wal::{Lsn, Timeline};
+use crate::wal::{Lsn, Major, Timeline};
 
-/// The WAL that is decoded between two publications of the log.
-const BATCH: usize = 256 << 10;
-/// How often a waiting thread looks whether it is to stop.
+/// How often a waiting thread checks for a stop.
 const TICK: Duration = Duration::from_millis(100);
-/// How long a start may wait before it says what for.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the start may wait for a transaction before that is reported.
+const REPORT_WAIT_AFTER: Duration = Duration::from_secs(1);
+const STANDBY_TIMEOUT: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(200);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 
-/// What a source's decoder works with.
+/// The files, connections and settings of a source's decoder.
 pub struct Decoding {
     pub dir: SourceDir,
     pub spool: Spool,
@@ -42,9 +43,9 @@ pub struct Decoding {
     pub standby: Option<Conninfo>,
     pub max_size: Option<u64>,
     pub old_rows: OldRows,
-    /// Told of the roles and databases, before the log's head that covers them.
+    /// Publishes the roles and databases, before the log's head that covers them.
     pub directory: watch::Sender<Option<Arc<Directory>>>,
-    /// Told of the oldest WAL that decoding may have to read again.
+    /// Publishes the oldest WAL that decoding may have to read again.
     pub needs: watch::Sender<Lsn>,
     pub stop: CancellationToken,
 }
@@ -53,18 +54,17 @@ impl Decoding {
     /// Runs until `stop` or a failure, which is reported through the log's status.
     pub fn run(self) {
         let major = self.spool.cluster().major;
-        let outcome = match major.page_magic() {
-            Some(_) => catch_unwind(AssertUnwindSafe(|| self.decode())).unwrap_or_else(|_| {
-                Err(anyhow!(
-                    "it met a bug in waltee; please report the message above"
-                ))
-            }),
-            None => {
-                self.needs.send_replace(Lsn::MAX);
-                Err(anyhow!(
-                    "this waltee decodes PostgreSQL 14 to 18, and only relays {major}; upgrade waltee"
-                ))
-            }
+        let outcome = if major.is_decoded() {
+            let bug = |_| anyhow!("it met a bug in waltee; please report the message above");
+            catch_unwind(AssertUnwindSafe(|| self.decode()))
+                .map_err(bug)
+                .flatten()
+        } else {
+            self.needs.send_replace(Lsn::MAX);
+            Err(anyhow!(
+                "this waltee decodes PostgreSQL {}, and only relays {major}; upgrade waltee",
+                Major::decoded_range()
+            ))
         };
         if let (Err(cause), false) = (outcome, self.stop.is_cancelled()) {
             let reason = format!("decoding has stopped: {}", self.explain(cause));
@@ -94,7 +94,7 @@ impl Decoding {
                 bail!(
                     "the WAL from {} on is no longer in the spool, and {cause:#}; {}",
                     newest.position,
-                    self.reseeding()
+                    self.reseed_remedy()
                 );
             }
             let run = match checkpoints.newest().cloned() {
@@ -118,8 +118,10 @@ impl Decoding {
         checkpoint: &Checkpoint,
         checkpoints: &'a mut Checkpoints,
     ) -> Result<Run<'a>> {
-        let state = self.block_on(seeding::in_turn(|| checkpoints.load(checkpoint.position)));
-        let decoder = self.decoder(state.ok_or(anyhow!("stopped"))??, checkpoint.timeline)?;
+        let state = self.block_on(seeding::with_core_permit(|| {
+            checkpoints.load(checkpoint.position)
+        }));
+        let decoder = self.decoder(state.context("stopped")??, checkpoint.timeline)?;
         let log = LogWriter::recover(&self.log, checkpoint.log, checkpoint.position, &self.stop)?;
         info!("decoding from {}", checkpoint.position);
         Run::new(self, decoder, log, checkpoint.timeline, checkpoints)
@@ -127,16 +129,17 @@ impl Decoding {
 
     /// Seeds the catalog and starts the log. A log that is already there goes on after a gap.
     fn begin<'a>(&'a self, checkpoints: &'a mut Checkpoints) -> Result<Option<Run<'a>>> {
-        let mut pause = TICK;
+        let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         let (decoder, timeline) = loop {
             self.needs.send_replace(Lsn::ZERO);
             match self.seed() {
                 _ if self.stop.is_cancelled() => return Ok(None),
-                Ok(seeded) => break seeded,
-                Err(cause) => self.wait_for(format!("the catalog cannot be read yet: {cause:#}")),
+                Ok(started) => break started,
+                Err(cause) => {
+                    self.report_waiting(format!("the catalog cannot be read yet: {cause:#}"))
+                }
             }
-            pause = SLOWEST_RETRY.min(pause * 2);
-            self.block_on(tokio::time::sleep(pause));
+            self.block_on(backoff.wait());
         };
         let start = decoder.state().position();
         let log = match LogWriter::salvage(&self.log, start, &self.stop)? {
@@ -154,16 +157,15 @@ impl Decoding {
         Ok(Some(run))
     }
 
-    /// A decoder at the first position from which it knows every change.
+    /// Returns a decoder at the first position from which it knows every change.
     fn seed(&self) -> Result<(Decoder, Timeline)> {
-        let sown = self.block_on(seeding::seed(
-            &self.primary,
-            self.standby.as_ref(),
-            &self.spool,
-        ));
-        let sown = sown.ok_or(anyhow!("stopped"))??;
-        let (mut decoder, timeline) = (self.decoder(sown.state, sown.timeline)?, sown.timeline);
-        let mut shown = None;
+        let seeding = seeding::seed(&self.primary, self.standby.as_ref(), &self.spool);
+        let seeded = self.block_on(seeding).context("stopped")??;
+        let (mut decoder, timeline) = (
+            self.decoder(seeded.state, seeded.timeline)?,
+            seeded.timeline,
+        );
+        let mut published = None;
         let mut wal = self
             .spool
             .reader(timeline, decoder.state().position(), Follow::Flushed);
@@ -173,9 +175,9 @@ impl Decoding {
             .awaited()
             .filter(|_| !self.stop.is_cancelled())
         {
-            self.show_directory(decoder.state(), &mut shown);
-            if since.elapsed() > PATIENCE {
-                self.wait_for(format!(
+            self.publish_directory(decoder.state(), &mut published);
+            if since.elapsed() > REPORT_WAIT_AFTER {
+                self.report_waiting(format!(
                     "the stream starts when transaction {xid} ends, which was open when the catalog was read; \
                      look for it in pg_stat_activity and pg_prepared_xacts on the primary"
                 ));
@@ -190,12 +192,13 @@ impl Decoding {
             );
             decoder.approach(&mut &buffer[..read])?;
         }
-        self.show_directory(decoder.state(), &mut shown);
+        self.publish_directory(decoder.state(), &mut published);
         // With `wait_for_standby`, the start too must be one that no failover can take back.
         let (start, mut head) = (decoder.state().position(), self.spool.watch());
         self.log.report(LogStatus::Starting(
             format!("the standby has not flushed the WAL up to {start}").into(),
         ));
+        // The start is aligned, so it may lie up to 7 bytes past the last record.
         self.block_on(head.wait_for(|head| head.settled + 7 >= start || head.timeline != timeline));
         ensure!(
             self.spool.head().timeline == timeline,
@@ -219,7 +222,7 @@ impl Decoding {
         })
     }
 
-    /// The redo point from which the standby would go on if it were promoted now. It would log an
+    /// Returns the redo point from which the standby would go on if promoted. It would log an
     /// image of every page that has not changed since then, and of no other.
     fn restartpoint(&self) -> Result<Lsn> {
         let Some(standby) = &self.standby else {
@@ -230,12 +233,12 @@ impl Decoding {
             let row = standby.sql(None).await?.query_one(query, &[]).await?;
             Ok(row.try_get::<_, &str>(0)?.parse()?)
         };
-        self.block_on(async { tokio::time::timeout(PATIENCE, ask).await? })
+        self.block_on(async { tokio::time::timeout(STANDBY_TIMEOUT, ask).await? })
             .context("stopped")?
     }
 
-    /// Says why the log has not started, once for each reason.
-    fn wait_for(&self, reason: String) {
+    /// Reports why the log has not started, once for each reason.
+    fn report_waiting(&self, reason: String) {
         let status = LogStatus::Starting(reason.as_str().into());
         if self.log.head().borrow().status != status {
             warn!("{reason}");
@@ -243,9 +246,9 @@ impl Decoding {
         }
     }
 
-    fn show_directory(&self, state: &State, shown: &mut Option<u64>) {
+    fn publish_directory(&self, state: &State, published: &mut Option<u64>) {
         let generation = state.catalog().shared_generation();
-        if shown.replace(generation) != Some(generation) {
+        if published.replace(generation) != Some(generation) {
             self.directory
                 .send_replace(Some(Arc::new(state.catalog().directory())));
         }
@@ -255,17 +258,17 @@ impl Decoding {
         Handle::current().block_on(self.stop.run_until_cancelled(future))
     }
 
-    /// The remedy of last resort.
-    fn reseeding(&self) -> String {
+    /// Returns the remedy of last resort.
+    fn reseed_remedy(&self) -> String {
         format!(
             "remove {} and restart waltee, which reads the catalog anew and leaves a gap in the stream",
             self.dir.checkpoints().display()
         )
     }
 
-    /// The cause of a failure, and its remedy.
+    /// Describes a failure, with its remedy.
     fn explain(&self, cause: anyhow::Error) -> String {
-        let reseed = self.reseeding();
+        let reseed = self.reseed_remedy();
         let disk_error = match (cause.downcast_ref(), cause.downcast_ref()) {
             (Some(DecodeError::Wal(invalid)), _) => {
                 let (path, offset) = self.spool.locate(invalid.lsn);

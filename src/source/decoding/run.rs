@@ -1,12 +1,13 @@
-//! Decoding along one line of WAL, with checkpoints, until a stop or a fork.
+//! Decoding the spool, with checkpoints, until a stop or a fork behind the decoder.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{error, info, warn};
 
-use super::{BATCH, Decoding};
+use super::Decoding;
 use crate::decode::{DecodeError, Decoder};
+use crate::source::seeding::BATCH;
 use crate::store::{
     Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SpoolReader, Switch, disk,
 };
@@ -26,7 +27,7 @@ pub struct Run<'a> {
     checkpoints: &'a mut Checkpoints,
     checkpointed: Instant,
     /// The generation of the roles and databases that were last published.
-    shown: Option<u64>,
+    published: Option<u64>,
     buffer: Vec<u8>,
 }
 
@@ -47,7 +48,7 @@ impl<'a> Run<'a> {
             timeline,
             checkpoints,
             checkpointed: Instant::now(),
-            shown: None,
+            published: None,
             buffer: vec![0; BATCH],
         })
     }
@@ -56,7 +57,7 @@ impl<'a> Run<'a> {
     pub fn follow(mut self) -> Result<Option<Switch>> {
         let Decoding { spool, stop, .. } = self.source;
         self.source
-            .show_directory(self.decoder.state(), &mut self.shown);
+            .publish_directory(self.decoder.state(), &mut self.published);
         let mut wal = self.reader();
         let mut last_wal = Instant::now();
         while !stop.is_cancelled() {
@@ -79,7 +80,7 @@ impl<'a> Run<'a> {
             }
             let read = read?;
             match self.decoder.decode(&self.buffer[..read], &mut self.log) {
-                // A unit may be half written.
+                // A transaction may be half written.
                 Err(error @ DecodeError::Disk(_)) => return Err(error.into()),
                 outcome => self.publish().and(outcome.map_err(Into::into))?,
             }
@@ -93,12 +94,7 @@ impl<'a> Run<'a> {
                 self.release()?;
             }
         }
-        if self
-            .checkpoints
-            .newest()
-            .is_some_and(|it| it.position < self.position())
-            && !self.decoder.state().is_bulky()
-        {
+        if self.last_checkpoint() < self.position() && !self.decoder.state().is_bulky() {
             self.checkpoint()?;
         }
         Ok(None)
@@ -122,11 +118,9 @@ impl<'a> Run<'a> {
     }
 
     fn publish(&mut self) -> Result<()> {
-        self.source
-            .show_directory(self.decoder.state(), &mut self.shown);
-        Ok(self
-            .log
-            .publish(self.timeline, self.decoder.state().position())?)
+        let state = self.decoder.state();
+        self.source.publish_directory(state, &mut self.published);
+        Ok(self.log.publish(self.timeline, state.position())?)
     }
 
     /// Decodes, unpublished, all that the spool has of the timeline that has ended. Before a
@@ -148,23 +142,16 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Returns the position of the newest checkpoint. There is one from the start of a run on.
+    fn last_checkpoint(&self) -> Lsn {
+        (self.checkpoints.newest()).map_or(Lsn::ZERO, |it| it.position)
+    }
+
     fn is_checkpoint_due(&self, last_wal: Instant) -> bool {
-        let last = self
-            .checkpoints
-            .newest()
-            .map_or(Lsn::ZERO, |it| it.position);
-        let distance = self
-            .source
-            .max_size
-            .map_or(u64::MAX, |size| size / 8)
-            .min(CHECKPOINT_DISTANCE);
-        let frees_a_segment = self
-            .source
-            .spool
-            .cluster()
-            .segment_size
-            .floor(self.position())
-            > last;
+        let (source, last) = (self.source, self.last_checkpoint());
+        let share_of_cap = source.max_size.map_or(u64::MAX, |size| size / 8);
+        let distance = share_of_cap.min(CHECKPOINT_DISTANCE);
+        let frees_a_segment = source.spool.cluster().segment_size.floor(self.position()) > last;
         let is_time = || {
             last_wal.elapsed() >= CHECKPOINT_PAUSE
                 || self.checkpointed.elapsed() >= CHECKPOINT_DELAY
@@ -199,21 +186,15 @@ impl<'a> Run<'a> {
         self.release()
     }
 
-    /// A standby that is promoted forks no earlier than what it has flushed.
+    /// Returns the least that a standby has flushed. None forks before that if it is promoted.
     fn earliest_fork(&self) -> Lsn {
-        let standbys = self
-            .source
-            .slots
-            .list()
-            .into_iter()
-            .filter(|listed| listed.slot.logical.is_none());
-        standbys
-            .filter_map(|listed| listed.holds)
-            .min()
-            .unwrap_or(Lsn::MAX)
+        let slots = self.source.slots.list().into_iter();
+        let standbys = slots.filter(|listed| listed.slot.logical.is_none());
+        let flushed = standbys.filter_map(|listed| listed.holds);
+        flushed.min().unwrap_or(Lsn::MAX)
     }
 
-    /// Lets go of the checkpoints and the WAL that no restart and no failover can need.
+    /// Releases the checkpoints and the WAL that no restart and no failover can need.
     fn release(&mut self) -> Result<()> {
         let Decoding { spool, needs, .. } = self.source;
         let anchor = self.checkpoints.anchor(self.earliest_fork(), spool.start());

@@ -5,57 +5,56 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{BATCH, Replay, StoredWal};
+use super::replay::{Replay, WalFiles, require_decoded};
 use crate::catalog::{Seed, Shortfall};
 use crate::decode::State;
+use crate::source::seeding::BATCH;
 use crate::store::disk::{self, At};
 use crate::store::{Archive, TimelineHistory};
 use crate::wal::{
     Action, Cluster, ControlFile, InvalidWal, Lsn, Major, Reader, SegmentSize, Timeline, Xid,
 };
 
-pub fn open(dir: &Path, archive: &Path) -> Result<Replay> {
-    let backup = Backup::open(dir, archive)?;
-    let (cluster, history) = (backup.cluster, backup.history.clone());
-    let archived = Archive::new(vec![archive.to_owned()], cluster, history, backup.start);
-    ensure!(
-        archived.end()? > backup.start,
-        "{} holds no WAL from the backup's start on; give --wal the directory with segment {} or later ones",
-        archive.display(),
-        archived.segment_name(backup.start)
-    );
-    let mut seed = Seed::new(
-        backup.cluster.major,
-        backup.control.catalog_version,
-        backup.start,
-        backup.oldest_prepared(),
-    );
-    // Nearly every seed needs this, and would find that out only by a replay.
-    let newest_statuses = disk::list(&dir.join("pg_xact")).unwrap_or_default().pop();
-    let mut wanted = Vec::from_iter(newest_statuses.map(|name| format!("pg_xact/{name}")));
-    loop {
-        wanted.extend(seed.wanted());
-        if wanted.is_empty() {
-            match backup.replay(&seed)? {
-                Ok(state) => {
-                    let wal = backup.wal(state.position())?;
-                    return Ok(Replay {
-                        state,
-                        end: wal.end,
-                        wal: Box::new(wal),
-                        earlier: Box::new(backup.wal(backup.start)?),
-                    });
+impl Replay {
+    pub fn of_backup(dir: &Path, archive: &Path) -> Result<Self> {
+        let backup = Backup::open(dir, archive)?;
+        let (cluster, history) = (backup.cluster, backup.history.clone());
+        let archived = Archive::new(vec![archive.to_owned()], cluster, history, backup.start);
+        ensure!(
+            archived.end()? > backup.start,
+            "{} holds no WAL from the backup's start on; give --wal the directory with segment {} or later ones",
+            archive.display(),
+            archived.segment_name(backup.start)
+        );
+        let (version, oldest) = (backup.control.catalog_version, backup.oldest_prepared());
+        let mut seed = Seed::new(cluster.major, version, backup.start, oldest);
+        // Nearly every seed needs this, and would find that out only by a replay.
+        let newest_statuses = disk::list(&dir.join("pg_xact")).unwrap_or_default().pop();
+        let mut wanted = Vec::from_iter(newest_statuses.map(|name| format!("pg_xact/{name}")));
+        loop {
+            wanted.extend(seed.wanted());
+            if wanted.is_empty() {
+                match backup.replay(&seed)? {
+                    Ok(state) => {
+                        let wal = backup.wal(state.position())?;
+                        return Ok(Self {
+                            state,
+                            end: wal.end,
+                            wal: Box::new(wal),
+                            earlier: Box::new(backup.wal(backup.start)?),
+                        });
+                    }
+                    Err(Shortfall::Files(paths)) => wanted = paths,
+                    Err(reason) => bail!(
+                        "the catalog in {} cannot be read: {reason}; use another backup",
+                        dir.display()
+                    ),
                 }
-                Err(Shortfall::Files(paths)) => wanted = paths,
-                Err(reason) => bail!(
-                    "the catalog in {} cannot be read: {reason}; use another backup",
-                    dir.display()
-                ),
             }
-        }
-        for path in wanted.drain(..) {
-            let content = read_if_there(&dir.join(&path))?;
-            seed.add(path, content);
+            for path in wanted.drain(..) {
+                let content = read_if_exists(&dir.join(&path))?;
+                seed.add(path, content);
+            }
         }
     }
 }
@@ -81,24 +80,14 @@ impl Backup {
                 .at("read", &path)
                 .map_err(|error| anyhow!("{error}; {advice}"))
         };
-        let major = Major(
-            String::from_utf8_lossy(&read("PG_VERSION")?)
-                .trim()
-                .parse()
-                .context("PG_VERSION holds no major version")?,
-        );
-        ensure!(
-            major.is_decoded(),
-            "this waltee decodes PostgreSQL 14 to 18, and not {major}"
-        );
+        let number = String::from_utf8_lossy(&read("PG_VERSION")?).trim().parse();
+        let major = Major(number.context("PG_VERSION holds no major version")?);
+        require_decoded(major)?;
         let control = ControlFile::parse(&read("global/pg_control")?)
             .context("global/pg_control is cut short")?;
         let label = String::from_utf8_lossy(&read("backup_label")?).into_owned();
-        let field = |name: &str| {
-            label
-                .lines()
-                .find_map(|line| line.strip_prefix(name)?.split(' ').next())
-        };
+        let field =
+            |name: &str| (label.lines()).find_map(|it| it.strip_prefix(name)?.split(' ').next());
         ensure!(
             field("INCREMENTAL FROM LSN: ").is_none(),
             "{} is an incremental backup; run pg_combinebackup first",
@@ -142,12 +131,8 @@ impl Backup {
     }
 
     fn wal(&self, from: Lsn) -> Result<ArchivedWal> {
-        let archive = Archive::new(
-            self.wal_dirs.clone(),
-            self.cluster,
-            self.history.clone(),
-            from,
-        );
+        let (dirs, history) = (self.wal_dirs.clone(), self.history.clone());
+        let archive = Archive::new(dirs, self.cluster, history, from);
         Ok(ArchivedWal {
             end: archive.end()?,
             archive,
@@ -175,13 +160,13 @@ impl Backup {
                     _ => self.of_standby && !complete && record.end >= self.control.consistent_from,
                 };
                 complete |= completes;
-                // Judging the rows is far too slow to try at every commit.
-                let settles = match (&action, awaited) {
+                // Deciding which rows are visible is far too slow to try at every commit.
+                let may_finish = match (&action, awaited) {
                     (Action::End(ending), Some(xid)) => ending.includes(xid),
                     (Action::OldestRunning(oldest), Some(xid)) => xid.precedes(*oldest),
                     (action, _) => matches!(action, Action::Checkpoint(_)),
                 };
-                if completes || complete && settles {
+                if completes || complete && may_finish {
                     match redo.finish() {
                         Err(Shortfall::Unsettled(xid)) => awaited = xid,
                         outcome => {
@@ -198,7 +183,7 @@ impl Backup {
     }
 }
 
-/// The newest timeline in the archive that descends from the backup, as recovery would choose.
+/// Returns the newest timeline in the archive that descends from the backup, as recovery would choose.
 fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<TimelineHistory> {
     for name in disk::list(archive)?.iter().rev() {
         let number = name
@@ -217,7 +202,7 @@ fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<Time
     Ok(TimelineHistory::root(timeline))
 }
 
-fn read_if_there(path: &Path) -> disk::Result<Option<Vec<u8>>> {
+fn read_if_exists(path: &Path) -> disk::Result<Option<Vec<u8>>> {
     match fs::read(path).at("read", path) {
         Err(error) if error.is_missing() => Ok(None),
         other => other.map(Some),
@@ -241,17 +226,15 @@ impl ArchivedWal {
     }
 
     fn damaged(&self, invalid: &InvalidWal) -> anyhow::Error {
-        let (name, offset) = (
-            self.archive.segment_name(invalid.lsn),
-            self.segment_size.offset(invalid.lsn),
-        );
+        let name = self.archive.segment_name(invalid.lsn);
+        let offset = self.segment_size.offset(invalid.lsn);
         anyhow!(
             "segment {name} is damaged at offset {offset}: {invalid}; restore another copy of it"
         )
     }
 }
 
-impl StoredWal for ArchivedWal {
+impl WalFiles for ArchivedWal {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let read = self.archive.read(buffer)?;
         let position = self.archive.position();
@@ -264,7 +247,7 @@ impl StoredWal for ArchivedWal {
     }
 
     /// `pg_receivewal` fills the segment that it is writing with zeros.
-    fn judge(&self, invalid: InvalidWal) -> Result<()> {
+    fn check_end(&self, invalid: InvalidWal) -> Result<()> {
         let in_last_segment = invalid.lsn + self.segment_size.bytes() >= self.end;
         ensure!(invalid.blank && in_last_segment, self.damaged(&invalid));
         Ok(())

@@ -7,62 +7,50 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
-use super::{BATCH, Replay, StoredWal};
+use super::replay::{Replay, WalFiles};
+use super::stored::{MANIFEST, Manifest};
 use crate::catalog::Seed;
 use crate::decode::State;
-use crate::store::disk::{self, At, Format};
+use crate::source::seeding::{self, BATCH};
+use crate::store::disk::{self, At};
 use crate::store::{Follow, Spool};
-use crate::wal::{Cluster, InvalidWal, Lsn, Reader};
+use crate::wal::{Cluster, InvalidWal, Lsn, Major, SystemId};
 
 const MANIFEST_FILE: &str = "seed";
 /// One zstd frame.
 const WAL_FILE: &str = "wal.zst";
-/// Its version is also that of the WAL's file.
-const MANIFEST: Format = Format {
-    name: "recording",
-    version: 1,
-};
 
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    cluster: Cluster,
-    /// Where the seed's rows are judged, and where the WAL ends.
-    seed_end: Lsn,
-    end: Lsn,
-    /// A [`Seed`], compressed.
-    seed: ByteBuf,
-}
-
-/// Writes the WAL first, so that a directory with a manifest is a whole recording.
+/// Saves a recording. The WAL is written first, so that a directory with a manifest is a whole recording.
 pub fn save(dir: &Path, seed: &Seed, seed_end: Lsn, spool: &Spool, end: Lsn) -> Result<()> {
     let path = dir.join(WAL_FILE);
-    let mut packer = packer(disk::create(&path)?, 3).at("write", &path)?;
+    let mut encoder = compressor(disk::create(&path)?, 3).at("write", &path)?;
     let mut wal = spool.reader(spool.head().timeline, seed.start, Follow::Flushed);
     let mut buffer = vec![0; BATCH];
     while wal.position() < end {
         let wanted = end.since(wal.position()).min(BATCH as u64) as usize;
         let read = wal.read(&mut buffer[..wanted])?;
         ensure!(read > 0, "the WAL ends at {}, before {end}", wal.position());
-        packer.write_all(&buffer[..read]).at("write", &path)?;
+        encoder.write_all(&buffer[..read]).at("write", &path)?;
     }
-    disk::sync(&packer.finish().at("write", &path)?, &path)?;
+    disk::sync(&encoder.finish().at("write", &path)?, &path)?;
 
-    let mut packed = self::packer(Vec::new(), 9)?;
-    packed.write_all(&postcard::to_stdvec(seed)?)?;
+    let mut compressed = compressor(Vec::new(), 9)?;
+    compressed.write_all(&postcard::to_stdvec(seed)?)?;
+    let cluster = spool.cluster();
     let manifest = Manifest {
-        cluster: spool.cluster(),
-        seed_end,
-        end,
-        seed: packed.finish()?.into(),
+        system_id: cluster.system_id.0,
+        major: cluster.major.0,
+        segment_size: cluster.segment_size.bytes(),
+        seed_end: seed_end.0,
+        end: end.0,
+        seed: compressed.finish()?.into(),
     };
     Ok(MANIFEST.save(&dir.join(MANIFEST_FILE), &manifest)?)
 }
 
-/// Databases repeat each other's catalogs, megabytes apart, so the window is a long one.
-fn packer<W: Write>(out: W, level: i32) -> io::Result<zstd::Encoder<'static, W>> {
+/// Returns an encoder with a long window, since databases repeat each other's catalogs far apart.
+fn compressor<W: Write>(out: W, level: i32) -> io::Result<zstd::Encoder<'static, W>> {
     let mut encoder = zstd::Encoder::new(out, level)?;
     encoder.window_log(23)?;
     encoder.long_distance_matching(true)?;
@@ -70,54 +58,55 @@ fn packer<W: Write>(out: W, level: i32) -> io::Result<zstd::Encoder<'static, W>>
     Ok(encoder)
 }
 
-pub fn open(dir: &Path) -> Result<Replay> {
-    let manifest: Manifest = MANIFEST.load(&dir.join(MANIFEST_FILE))?.with_context(|| {
-        format!(
-            "{} is not a recording; make one with waltee record, or give --backup and --wal",
-            dir.display()
-        )
-    })?;
-    let seed: Seed = postcard::from_bytes(&zstd::decode_all(&manifest.seed[..])?)?;
-    let open_wal = || {
-        let path = dir.join(WAL_FILE);
-        let unpacker = zstd::Decoder::new(File::open(&path).at("open", &path)?)?;
-        anyhow::Ok(RecordedWal {
-            unpacker,
-            position: seed.start,
-            end: manifest.end,
-            path,
+impl Replay {
+    pub fn of_recording(dir: &Path) -> Result<Self> {
+        let manifest: Manifest = MANIFEST.load(&dir.join(MANIFEST_FILE))?.with_context(|| {
+            format!(
+                "{} is not a recording; make one with waltee record, or give --backup and --wal",
+                dir.display()
+            )
+        })?;
+        let cluster = Cluster {
+            system_id: SystemId(manifest.system_id),
+            major: Major(manifest.major),
+            segment_size: manifest.segment_size.try_into()?,
+        };
+        let (seed_end, end) = (Lsn(manifest.seed_end), Lsn(manifest.end));
+        let seed: Seed = postcard::from_bytes(&zstd::decode_all(&manifest.seed[..])?)?;
+        let open_wal = || {
+            let path = dir.join(WAL_FILE);
+            let decoder = zstd::Decoder::new(File::open(&path).at("open", &path)?)?;
+            anyhow::Ok(RecordedWal {
+                decoder,
+                position: seed.start,
+                end,
+                path,
+            })
+        };
+        let mut wal = open_wal()?;
+        let read = |buffer: &mut [u8]| match wal.read(buffer)? {
+            0 => bail!("{} ends before its seed does", wal.path.display()),
+            read => Ok(read),
+        };
+        let (seeded, _) = seeding::replay(&seed, cluster, seed_end, read).map_err(|error| {
+            match error.downcast::<InvalidWal>() {
+                Ok(invalid) => wal.damaged(invalid),
+                Err(other) => other,
+            }
+        })?;
+        let seeded =
+            seeded.with_context(|| format!("the catalog in {} cannot be read", dir.display()))?;
+        Ok(Self {
+            state: State::seeded(cluster, seed_end, seeded),
+            wal: Box::new(wal),
+            earlier: Box::new(open_wal()?),
+            end,
         })
-    };
-    let mut wal = open_wal()?;
-    let mut redo = seed.redo();
-    let mut reader = Reader::at_record(manifest.cluster, seed.start);
-    let mut buffer = vec![0; BATCH];
-    while wal.position < manifest.seed_end {
-        let wanted = manifest.seed_end.since(wal.position).min(BATCH as u64) as usize;
-        let read = wal.read(&mut buffer[..wanted])?;
-        ensure!(read > 0, "{} ends before its seed does", wal.path.display());
-        let mut input = &buffer[..read];
-        while let Some(record) = reader
-            .next(&mut input)
-            .map_err(|invalid| wal.damaged(invalid))?
-        {
-            redo.apply(&record)
-                .map_err(|invalid| wal.damaged(invalid))?;
-        }
     }
-    let seeded = redo
-        .finish()
-        .with_context(|| format!("the catalog in {} cannot be read", dir.display()))?;
-    Ok(Replay {
-        state: State::seeded(manifest.cluster, manifest.seed_end, seeded),
-        wal: Box::new(wal),
-        earlier: Box::new(open_wal()?),
-        end: manifest.end,
-    })
 }
 
 struct RecordedWal {
-    unpacker: zstd::Decoder<'static, BufReader<File>>,
+    decoder: zstd::Decoder<'static, BufReader<File>>,
     position: Lsn,
     end: Lsn,
     path: PathBuf,
@@ -132,10 +121,10 @@ impl RecordedWal {
     }
 }
 
-impl StoredWal for RecordedWal {
+impl WalFiles for RecordedWal {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let read = self
-            .unpacker
+            .decoder
             .read(buffer)
             .map_err(|error| self.damaged(error))?;
         self.position += read as u64;
@@ -148,7 +137,7 @@ impl StoredWal for RecordedWal {
         Ok(read)
     }
 
-    fn judge(&self, invalid: InvalidWal) -> Result<()> {
+    fn check_end(&self, invalid: InvalidWal) -> Result<()> {
         Err(self.damaged(invalid))
     }
 }

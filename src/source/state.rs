@@ -1,11 +1,11 @@
-//! What the sources show of themselves to those who watch. Looking never holds a source up.
+//! The state that sources publish for monitoring. Reading it never blocks a source.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::retention::Notice;
+use super::retention::RetentionWarning;
 use crate::config::SourceConfig;
 use crate::serve::Standbys;
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
@@ -18,13 +18,13 @@ use crate::wal::Lsn;
 pub struct Overview {
     pub data_dir: PathBuf,
     pub sources: Vec<Arc<SourceState>>,
-    /// Why the configuration was not reloaded the last time, if it was not.
+    /// The reason that the last reload was rejected, if it was.
     pub rejection: Option<String>,
 }
 
 /// One run of one source.
 pub struct SourceState {
-    /// As of the start of the run. Its targets may have changed since.
+    /// The configuration at the start of the run. Its targets may have changed since.
     pub config: SourceConfig,
     pub dir: SourceDir,
     phase: watch::Sender<Phase>,
@@ -49,7 +49,7 @@ pub struct SourceHandles {
     pub targets: Targets,
     /// The oldest WAL that the decoder may have to read again.
     pub decoder_needs: watch::Receiver<Lsn>,
-    pub notices: watch::Receiver<Vec<Notice>>,
+    pub notices: watch::Receiver<Vec<RetentionWarning>>,
 }
 
 impl SourceState {
@@ -66,14 +66,14 @@ impl SourceState {
         self.phase.send_replace(phase);
     }
 
-    /// Whether something has stopped that only another run can start again.
+    /// Returns whether a part has stopped that only a new run can start.
     pub(super) fn needs_restart(&self) -> bool {
         match self.phase() {
             Phase::Opening | Phase::Refused(_) => false,
             Phase::Failed(_) => true,
-            Phase::Running(parts) => {
-                let decodable = parts.spool.cluster().major.is_decoded();
-                decodable && matches!(parts.log.head().borrow().status, LogStatus::Stopped(_))
+            Phase::Running(handles) => {
+                let decodable = handles.spool.cluster().major.is_decoded();
+                decodable && matches!(handles.log.head().borrow().status, LogStatus::Stopped(_))
             }
         }
     }

@@ -1,0 +1,131 @@
+//! Decoding WAL that lies in files, from a seeded catalog on.
+
+use std::fs;
+
+use anyhow::{Result, bail, ensure};
+use tokio_util::sync::CancellationToken;
+
+use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
+use crate::source::seeding::BATCH;
+use crate::store::disk::At;
+use crate::store::{Bypass, Recipient, Spill};
+use crate::wal::{InvalidWal, Lsn, Major};
+
+/// An archive may go on along a promoted standby's timeline, so the mirror keeps the pages of this
+/// much WAL before a checkpoint. It is trimmed each time that so much more has been read.
+const MIRROR_REACH: u64 = 16 << 30;
+const TRIM_DISTANCE: u64 = 1 << 30;
+
+/// WAL that lies in files.
+pub(super) trait WalFiles {
+    /// Reads the next bytes. Returns zero at the end.
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize>;
+
+    /// Succeeds if `invalid` only marks the end of the WAL, and else says where the damage is.
+    fn check_end(&self, invalid: InvalidWal) -> Result<()>;
+}
+
+/// A seeded catalog, and the WAL that follows it.
+pub struct Replay {
+    pub(super) state: State,
+    pub(super) wal: Box<dyn WalFiles>,
+    /// The WAL from where the seed starts.
+    pub(super) earlier: Box<dyn WalFiles>,
+    /// Where the WAL ends, for a display of progress.
+    pub end: Lsn,
+}
+
+impl Replay {
+    pub fn start(&self) -> Lsn {
+        self.state.position()
+    }
+
+    pub fn major(&self) -> Major {
+        self.state.catalog().major()
+    }
+
+    /// Returns whether the cluster had a database of this name at the start.
+    pub fn has_database(&self, name: &str) -> bool {
+        let databases = self.state.catalog().directory().databases;
+        databases
+            .iter()
+            .any(|it| *it.database.name == *name.as_bytes())
+    }
+
+    // SHIM: use `decode`, and forget the decoder in the command
+    pub fn run<R: Recipient>(
+        self,
+        old_rows: OldRows,
+        recipient: &mut R,
+        progress: impl FnMut(&mut R, Lsn) -> Result<()>,
+    ) -> Result<()> {
+        self.decode(old_rows, recipient, progress)
+            .map(std::mem::forget)
+    }
+
+    /// Gives `recipient` each transaction, and `progress` the position after each batch of WAL.
+    /// What does not fit in memory goes to a temporary directory. Returns the spent decoder, whose
+    /// catalog is slow to free: a caller that is about to exit may forget it.
+    pub fn decode<R: Recipient>(
+        mut self,
+        old_rows: OldRows,
+        recipient: &mut R,
+        mut progress: impl FnMut(&mut R, Lsn) -> Result<()>,
+    ) -> Result<Decoder> {
+        let (scratch, stop) = (tempfile::tempdir()?, CancellationToken::new());
+        // A full disk is an error here, and not something to wait out.
+        stop.cancel();
+        // A directory that is there already is not synced.
+        let open = |name| {
+            let dir = scratch.path().join(name);
+            fs::create_dir(&dir).at("create directory", &dir)?;
+            Spill::open(dir, &stop)
+        };
+        let files = Files {
+            spill: open("spill")?,
+            pages: open("pages")?,
+        };
+        let read_earlier = |buffer: &mut [u8]| self.earlier.read(buffer);
+        let earlier = move |_seeds_start| anyhow::Ok(read_earlier);
+        let mut decoder = Decoder::new(self.state, files, old_rows, earlier)?;
+        let mut output = Bypass::new(recipient);
+        let (mut buffer, mut trimmed) = (vec![0; BATCH], decoder.state().position());
+        loop {
+            let length = self.wal.read(&mut buffer)?;
+            let mut input = &buffer[..length];
+            let outcome = match decoder.approach(&mut input) {
+                Ok(true) => decoder.decode(input, &mut output),
+                other => other.map(drop),
+            };
+            let position = decoder.state().position();
+            progress(output.check()?, position)?;
+            if outcome.is_ok() && position.since(trimmed) > TRIM_DISTANCE {
+                trimmed = position;
+                decoder.trim_mirror(Lsn(trimmed.0.saturating_sub(MIRROR_REACH)), Lsn::MAX);
+                decoder.pin(Default::default())?;
+            }
+            match outcome {
+                Ok(()) if length > 0 => {}
+                Ok(()) => break,
+                Err(DecodeError::Wal(invalid)) => break self.wal.check_end(invalid)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        match decoder.state().awaited() {
+            Some(xid) => bail!(
+                "nothing can be decoded: transaction {xid} began before the catalog was read, and does not end in this WAL"
+            ),
+            None => Ok(decoder),
+        }
+    }
+}
+
+/// Refuses a major that waltee cannot decode.
+pub(super) fn require_decoded(major: Major) -> Result<()> {
+    ensure!(
+        major.is_decoded(),
+        "this waltee decodes PostgreSQL {}, and not {major}",
+        Major::decoded_range()
+    );
+    Ok(())
+}
