@@ -28,6 +28,7 @@ mod targets;
 mod history;
 
 mod cli;
+mod control;
 mod ops;
 mod source;
 

@@ -6,6 +6,7 @@ mod demo;
 mod edge;
 mod keygen;
 mod log;
+mod operator;
 mod record;
 mod replay;
 mod run;

@@ -1,13 +1,15 @@
 //! `waltee slot`: the slots of a source, as its operator sees them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::config::Config;
-use crate::serve::control::Request;
-use crate::serve::{Position, Reading};
-use crate::store::{Condition, DataDir, Listed, Slots, SourceDir, Spool, disk};
+use super::operator::{DataDirFlags, table};
+// SHIM: use `super::operator::sources`.
+pub(super) use super::operator::sources;
+use crate::control::ControlRequest;
+use crate::serve::{Position, Reading, SlotRequest};
+use crate::store::{Condition, DataDir, Listed, Slots, SourceDir};
 use crate::wal::{Lsn, Timeline};
 
 /// List, create, move, drop or resume the replication slots that waltee keeps
@@ -15,12 +17,8 @@ use crate::wal::{Lsn, Timeline};
 pub struct Arguments {
     #[command(subcommand)]
     action: Action,
-    /// The configuration file that waltee runs with
-    #[arg(long, value_name = "FILE", global = true)]
-    config: Option<PathBuf>,
-    /// The data directory, in place of --config
-    #[arg(long, value_name = "DIR", global = true)]
-    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    data_dir: DataDirFlags,
     /// The source, if there are several
     #[arg(long, value_name = "NAME", global = true)]
     source: Option<String>,
@@ -62,14 +60,10 @@ enum Action {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let root = match (arguments.config, arguments.data_dir) {
-        (Some(config), None) => Config::data_dir_in(&config)?,
-        (None, Some(root)) => root,
-        _ => bail!("give either --config or --data-dir"),
-    };
+    let root = arguments.data_dir.path()?;
     let sources = sources(&root, arguments.source.as_deref())?;
     let request = match arguments.action {
-        Action::List => Request::ListSlots,
+        Action::List => SlotRequest::List,
         _ if sources.len() > 1 => bail!("choose a source with --source: {}", sources.join(", ")),
         Action::Create {
             slot,
@@ -84,18 +78,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 plugin,
                 two_phase,
             });
-            Request::CreateSlot(slot, reading, at)
+            SlotRequest::Create(slot, reading, at)
         }
-        Action::Move { slot, position } => Request::MoveSlot(slot, position),
-        Action::Drop { slot } => Request::DropSlot(slot),
-        Action::Resume { slot } => Request::ResumeSlot(slot),
+        Action::Move { slot, position } => SlotRequest::Move(slot, position),
+        Action::Drop { slot } => SlotRequest::Drop(slot),
+        Action::Resume { slot } => SlotRequest::Resume(slot),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
     let mut rows = vec![["SOURCE", "SLOT", "KIND", "POSITION", "STATE"].map(String::from)];
     for source in &sources {
-        let slots = runtime.block_on(execute(&request, &root, source))?;
+        let slots = execute(&request, &root, source)?;
         rows.extend(slots.iter().map(|listed| describe(source, listed)));
     }
     let position = |slot: &str| {
@@ -103,75 +94,39 @@ pub fn run(arguments: Arguments) -> Result<()> {
         row.map_or("-", |[.., position, _]| position)
     };
     let text = match request {
-        Request::CreateSlot(slot, ..) => format!("created slot {slot} at {}\n", position(&slot)),
-        Request::MoveSlot(slot, _) => format!("moved slot {slot} to {}\n", position(&slot)),
-        Request::ListSlots => table(&rows),
-        Request::DropSlot(slot) => format!("dropped slot {slot}\n"),
-        Request::ResumeSlot(slot) => format!("resumed slot {slot}\n"),
+        SlotRequest::Create(slot, ..) => format!("created slot {slot} at {}\n", position(&slot)),
+        SlotRequest::Move(slot, _) => format!("moved slot {slot} to {}\n", position(&slot)),
+        SlotRequest::List => table(&rows),
+        SlotRequest::Drop(slot) => format!("dropped slot {slot}\n"),
+        SlotRequest::Resume(slot) => format!("resumed slot {slot}\n"),
     };
     super::print(&text)
 }
 
-/// The sources that the directory holds, or the chosen one of them.
-pub(super) fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
-    let mut names = disk::list(root)?;
-    names.retain(|name| Spool::exists(&SourceDir::new(root, name).wal()));
-    let root = root.display();
-    match chosen {
-        _ if names.is_empty() => bail!("{root} holds no source; give waltee's data directory"),
-        None => Ok(names),
-        Some(name) if names.iter().any(|known| known == name) => Ok(vec![name.to_owned()]),
-        Some(name) => bail!("{root} has no source {name:?}, only {}", names.join(", ")),
-    }
-}
-
-async fn execute(request: &Request, root: &Path, source: &str) -> Result<Vec<Listed>> {
-    let dir = SourceDir::new(root, source);
-    if let Some(slots) = request.send(&dir).await? {
+/// Has the running waltee carry out `request`, or else does so on the source's files.
+fn execute(request: &SlotRequest, root: &Path, source: &str) -> Result<Vec<Listed>> {
+    if let Some(slots) = ControlRequest::Slots(source.into(), request.clone()).send(root)? {
         return Ok(slots);
     }
+    let dir = SourceDir::new(root, source);
     let _lock =
         DataDir::inspect(root).with_context(|| format!("source \"{source}\" does not answer"))?;
     // Where the spool ends is not known here, so a stream cut off by a crash may have sent anything.
     let slots = Slots::open(&dir.slots(), Timeline(0), Lsn::MAX)?;
-    request.execute(&slots, None).await
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    (runtime.enable_all().build()?).block_on(request.run(&slots, None))
 }
 
 fn describe(source: &str, listed: &Listed) -> [String; 5] {
     let slot = &listed.slot;
-    let kind = slot
-        .logical
-        .as_ref()
-        .map_or("physical", |logical| &logical.plugin);
-    let position = match slot.position {
-        Lsn::ZERO => "-".to_owned(),
-        position => position.to_string(),
-    };
+    let kind = slot.logical.as_ref().map_or("physical", |it| &it.plugin);
+    let position = slot.reserved().map_or("-".into(), |lsn| lsn.to_string());
     let state = match (slot.condition, listed.user) {
-        (Condition::Lost, _) => "lost".to_owned(),
-        (Condition::SawOrphans { fork }, _) => format!("stopped: was sent orphans after {fork}"),
-        (Condition::Sound, Some(_)) if listed.temporary => "active, temporary".to_owned(),
-        (Condition::Sound, Some(_)) => "active".to_owned(),
-        (Condition::Sound, None) => "idle".to_owned(),
+        (Condition::Lost, _) => "lost",
+        (Condition::SawOrphans { fork }, _) => &format!("stopped: was sent orphans after {fork}"),
+        (Condition::Sound, Some(_)) if listed.temporary => "active, temporary",
+        (Condition::Sound, Some(_)) => "active",
+        (Condition::Sound, None) => "idle",
     };
-    [
-        source.to_owned(),
-        listed.name.to_string(),
-        kind.to_owned(),
-        position,
-        state,
-    ]
-}
-
-pub(super) fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|n| rows.iter().map(|row| row[n].len()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "));
-        format!("{}\n", cells.collect::<String>().trim_end())
-    };
-    rows.iter().map(line).collect()
+    [source, listed.name.as_str(), kind, &position, state].map(String::from)
 }

@@ -1,23 +1,17 @@
 //! `waltee status`: how a running waltee stands.
 
-use std::path::PathBuf;
+use anyhow::{Context, Result, ensure};
 
-use anyhow::{Context, Result, bail, ensure};
-
+use super::operator::{DataDirFlags, table};
 use super::print;
-use super::slot::table;
-use crate::config::Config;
-use crate::ops::{self, Progress, Report, SourceReport, bytes, seconds};
+use crate::control::ControlRequest;
+use crate::ops::{Progress, Report, SourceReport, bytes, seconds};
 
 /// Show positions, lag, disk use and faults of the running waltee
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The configuration file that waltee runs with
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The data directory, in place of --config
-    #[arg(long, value_name = "DIR")]
-    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    data_dir: DataDirFlags,
     /// Only this source, with every holder of its disk space
     #[arg(long, value_name = "NAME")]
     source: Option<String>,
@@ -27,15 +21,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let root = match (arguments.config, arguments.data_dir) {
-        (Some(config), None) => Config::data_dir_in(&config)?,
-        (None, Some(root)) => root,
-        _ => bail!("give either --config or --data-dir"),
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let report = runtime.block_on(ops::ask(&root))?;
+    let root = arguments.data_dir.path()?;
+    let report: Option<Report> = ControlRequest::Status.send(&root)?;
     let mut report =
         report.with_context(|| format!("waltee is not running in {}", root.display()))?;
     if let Some(name) = &arguments.source {

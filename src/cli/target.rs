@@ -1,27 +1,20 @@
 //! `waltee target`: show the targets of a running waltee, and get a stopped one going.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, bail, ensure};
 
+use super::operator::{DataDirFlags, sources, table};
 use super::print;
-use super::slot::{sources, table};
-use crate::config::Config;
-use crate::store::SourceDir;
+use crate::control::ControlRequest;
 use crate::targets::Status;
-use crate::targets::control::{Order, Request};
+use crate::targets::control::Order;
 
 /// Show the targets, or get a stopped one going again
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(subcommand)]
     action: Action,
-    /// The configuration file that waltee runs with
-    #[arg(long, value_name = "FILE", global = true)]
-    config: Option<PathBuf>,
-    /// The data directory, in place of --config
-    #[arg(long, value_name = "DIR", global = true)]
-    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    data_dir: DataDirFlags,
     /// The source, if the target reads several
     #[arg(long, value_name = "NAME", global = true)]
     source: Option<String>,
@@ -45,20 +38,13 @@ enum Action {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let root = match (arguments.config, arguments.data_dir) {
-        (Some(config), None) => Config::data_dir_in(&config)?,
-        (None, Some(root)) => root,
-        _ => bail!("give either --config or --data-dir"),
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let ask = |source: &str, request: &Request| {
-        runtime.block_on(request.send(&SourceDir::new(&root, source)))
+    let root = arguments.data_dir.path()?;
+    let ask = |source: &str, order| {
+        ControlRequest::Targets(source.into(), order).send::<Vec<Status>>(&root)
     };
     let mut answers = Vec::new();
     for source in sources(&root, arguments.source.as_deref())? {
-        answers.push(ask(&source, &Request::Show)?);
+        answers.push(ask(&source, None)?);
     }
     let running = answers.iter().any(Option::is_some);
     ensure!(running, "waltee is not running in {}", root.display());
@@ -90,11 +76,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     for status in found {
         let place = format!("target {}, source {}", status.target, status.source);
-        let request = Request::Order {
-            target: status.target.clone(),
-            order: order.clone(),
-        };
-        let answer = ask(&status.source, &request).context(place.clone())?;
+        let request = Some((status.target.clone(), order.clone()));
+        let answer = ask(&status.source, request).context(place.clone())?;
         answer.context("waltee has stopped")?;
         print(&match &order {
             Order::Retry => format!("{place}: retrying\n"),

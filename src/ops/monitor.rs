@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval};
@@ -15,11 +14,9 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::gather::{self, Look};
 use super::trend::{CHART_STEP, Point, Trend};
 use super::{HttpPort, Report};
+use crate::control::{self, ControlRequest};
 use crate::source::{Overview, Phase};
-use crate::store::Socket;
 
-/// A source's name has no dot, so it cannot collide with this.
-const SOCKET: &str = "waltee.sock";
 /// How finely lag is timed.
 const TICK: Duration = Duration::from_millis(500);
 
@@ -42,14 +39,10 @@ pub(super) struct Watcher {
 /// The points of each source's charts.
 pub(super) type Charts = BTreeMap<String, Vec<Point>>;
 
-#[derive(Serialize, Deserialize)]
-enum Request {
-    Status,
-}
-
-/// The report of the waltee that runs in `data_dir`, if one does.
+/// Returns the report of the waltee that runs in `data_dir`, if one does.
 pub async fn ask(data_dir: &Path) -> Result<Option<Report>> {
-    Socket::new(data_dir, SOCKET).ask(&Request::Status).await
+    let data_dir = data_dir.to_owned();
+    spawn_blocking(move || ControlRequest::Status.send(&data_dir)).await?
 }
 
 impl Monitor {
@@ -111,11 +104,8 @@ impl Watcher {
     }
 
     async fn answer_operators(self) {
-        let data_dir = self.overview.borrow().data_dir.clone();
-        let answer = |Request::Status| async {
-            (self.report(|report, _| report).await).map_err(|error| error.to_string())
-        };
-        Socket::new(&data_dir, SOCKET).serve(answer).await;
+        let status = || self.report(|report, _| report);
+        control::serve(self.overview.clone(), status).await;
     }
 
     /// Touches nothing but memory.

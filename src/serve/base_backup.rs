@@ -38,7 +38,7 @@ impl Session {
     async fn pass_through(&mut self, query: &[u8]) -> Result<Connection, Failure> {
         let mut primary = match self.backup.take() {
             Some(connection) => connection,
-            None => self.shared.primary.connect().await.map_err(lost)?,
+            None => (self.shared.primary.connect().await.map_err(lost)?).connection,
         };
         let (tag, body) = (b'Q', [query, b"\0"].concat().into());
         Frame { tag, body }.write(primary.outbox.buffer());

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::store::{Lease, disk};
+use crate::store::{Lease, SlotError, SlotName, Slots, disk};
 use crate::wal::Lsn;
 use crate::wire::{ProtocolError, SqlError, SqlState};
 
@@ -55,6 +55,34 @@ impl From<io::Error> for Failure {
     }
 }
 
+impl From<SlotError> for SqlError {
+    fn from(error: SlotError) -> Self {
+        let state = match error {
+            SlotError::InvalidName(..) => SqlState::INVALID_NAME,
+            SlotError::NameTooLong(_) => SqlState::NAME_TOO_LONG,
+            SlotError::Exists(_) => SqlState::DUPLICATE_OBJECT,
+            SlotError::TooMany(_) => SqlState::CONFIGURATION_LIMIT_EXCEEDED,
+            SlotError::Missing(_) => SqlState::UNDEFINED_OBJECT,
+            SlotError::InUse(..) => SqlState::OBJECT_IN_USE,
+            SlotError::Lost(..) | SlotError::SawOrphans(..) => SqlState::NOT_IN_PREREQUISITE_STATE,
+        };
+        Self::new(state, error.to_string())
+    }
+}
+
+impl From<SlotError> for Failure {
+    fn from(error: SlotError) -> Self {
+        Self::Error(error.into())
+    }
+}
+
+impl Slots {
+    // SHIM: use `Slots::try_acquire`, and match `SlotError::Missing`.
+    pub fn acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
+        Ok(self.try_acquire(name, user)?)
+    }
+}
+
 impl From<disk::Error> for Failure {
     fn from(error: disk::Error) -> Self {
         let state = match error {
@@ -67,10 +95,8 @@ impl From<disk::Error> for Failure {
 
 /// Runs `work` off the threads that serve sockets. It runs to its end even if this is dropped.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| error.try_into_panic())
-    {
+    let joined = tokio::task::spawn_blocking(work).await;
+    match joined.map_err(|error| error.try_into_panic()) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         // The runtime is shutting down, and drops this task too.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tracing::{Span, error, info};
 
 use super::{Failure, Session, Shared};
-use crate::store::{Lease, Slot, SlotName};
+use crate::store::{Lease, Slot, SlotError, SlotName};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::SqlState;
 
@@ -43,9 +43,7 @@ impl Hold {
         let (lease, origin) = match name {
             None => (create(&format!("stream_{id}").parse()?)?, Origin::Unnamed),
             Some(name) => match session.acquire(&name).await {
-                Err(error) if error.state == SqlState::UNDEFINED_OBJECT => {
-                    (create(&name)?, Origin::Made)
-                }
+                Err(SlotError::Missing(_)) => (create(&name)?, Origin::Made),
                 found => (found?, Origin::Found),
             },
         };
@@ -109,7 +107,7 @@ impl Hold {
                 )
             });
         let taken = match (nearest, unused.first()) {
-            (Some(it), _) => (slots.acquire(&it.name, self.session), Origin::Found),
+            (Some(it), _) => (slots.try_acquire(&it.name, self.session), Origin::Found),
             (None, Some(name)) => (
                 slots.create(name, self.lease.slot(), self.session),
                 Origin::Made,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
@@ -22,7 +23,7 @@ use crate::datum::Name;
 use crate::store::disk::Format;
 use crate::store::{LogStatus, SourceDir};
 use crate::wal::Timestamp;
-use crate::wire::scram::{ClientKey, Exchange, Verifier};
+use crate::wire::scram::{ClientKey, Exchange, Verifier, random};
 use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, Startup, backend};
 
 /// The time from connecting to having shown the password.
@@ -72,16 +73,14 @@ pub struct Login {
 type Identity = (Startup, Option<ClientKey>, Option<Arc<Directory>>);
 
 impl Gate {
-    pub fn new(access: Access, tls: Option<Tls>, mut shared: Shared) -> Result<Self> {
+    pub fn new(access: Access, tls: Option<Tls>, shared: Arc<Shared>) -> Result<Self> {
         let decoy_secret = decoy_secret(&shared.dir)?;
-        let own_login = shared.own_login.take().and_then(|(user, password)| {
-            Some((
-                user.as_str().into(),
-                Verifier::of_password(password.as_bytes())?,
-            ))
-        });
+        let conninfo = shared.primary.conninfo();
+        let password = conninfo.replication_password();
+        let verifier = password.and_then(|it| Verifier::of_password(it.as_bytes()));
+        let own_login = verifier.map(|it| (conninfo.user().into(), it));
         Ok(Self {
-            shared: Arc::new(shared),
+            shared,
             access,
             tls,
             roster: Roster::default(),
@@ -128,7 +127,7 @@ impl Gate {
             Mode::Logical | Mode::Ordinary => Some(self.database(&startup).await?),
         };
         let has_sql = database.is_some() && self.shared.standby.is_some();
-        let profile = self.shared.profile.borrow();
+        let profile = self.shared.primary.profile.borrow();
         Ok(Some(Login {
             settings: Settings::new(&profile, &startup, database.as_ref(), superuser, has_sql)?,
             key: key.filter(|_| has_sql),
@@ -180,7 +179,7 @@ impl Gate {
                 self.check_password(connection, binding, &startup.user, directory.as_deref());
             key = Some(check.await?);
         }
-        backend::authentication_ok(connection.outbox.buffer());
+        backend::authentication(connection.outbox.buffer(), backend::AUTH_REQ_OK, "");
         Ok(Some((startup, key, directory)))
     }
 
@@ -207,11 +206,8 @@ impl Gate {
             match (read_opening(&mut socket).await, &self.tls) {
                 (Ok(Opening::SslRequest), Some(tls)) => {
                     socket.write_all(b"S").await?;
-                    return Ok((
-                        Box::new(tls.acceptor.accept(socket).await?),
-                        Some(tls),
-                        None,
-                    ));
+                    let socket = tls.acceptor.accept(socket).await?;
+                    return Ok((Box::new(socket), Some(tls), None));
                 }
                 (Ok(Opening::SslRequest | Opening::GssEncRequest), _) => {
                     socket.write_all(b"N").await?
@@ -232,14 +228,20 @@ impl Gate {
     ) -> Result<ClientKey, Failure> {
         let decoy = Verifier::decoy(&self.decoy_secret, user);
         let verifier = self.verifier(user, directory);
-        backend::authentication_sasl(connection.outbox.buffer(), Exchange::mechanisms(binding));
-        let (response, nonce) = (respond(connection).await?, random::<18>()?);
+        let mechanisms = Exchange::mechanisms(binding).join("\0") + "\0\0";
+        let response = request(connection, backend::AUTH_REQ_SASL, &mechanisms).await?;
         let against = verifier.clone().unwrap_or(decoy);
-        let exchange = Exchange::begin(against, binding, &nonce, &response)?;
-        backend::authentication_sasl_continue(connection.outbox.buffer(), exchange.challenge());
-        let reason = match (exchange.finish(&respond(connection).await?)?, verifier) {
+        let exchange = Exchange::begin(against, binding, &random::<18>()?, &response)?;
+        let proof = request(
+            connection,
+            backend::AUTH_REQ_SASL_CONT,
+            exchange.challenge(),
+        )
+        .await?;
+        let reason = match (exchange.finish(&proof)?, verifier) {
             (Some((signature, key)), Ok(_)) => {
-                backend::authentication_sasl_final(connection.outbox.buffer(), &signature);
+                let out = connection.outbox.buffer();
+                backend::authentication(out, backend::AUTH_REQ_SASL_FIN, &signature);
                 return Ok(key);
             }
             (None, Ok(_)) => "the password is wrong",
@@ -276,27 +278,16 @@ impl Gate {
     }
 
     async fn database(&self, startup: &Startup) -> Result<Database, Failure> {
-        let connect = |directory: Option<Arc<Directory>>| match directory {
-            Some(directory) => Ok(roles::connect(
-                &directory,
-                &startup.user,
-                &startup.database,
-            )?),
-            None => Err(Failure::fatal(
-                SqlState::CANNOT_CONNECT_NOW,
-                explain(&self.shared.status()),
-            )),
-        };
+        let connect = |it: &Directory| roles::connect(it, &startup.user, &startup.database);
+        let unknown =
+            || Failure::fatal(SqlState::CANNOT_CONNECT_NOW, explain(&self.shared.status()));
         let directory = self.shared.directory(DATABASE_WAIT).await;
-        let known = directory.is_some();
-        let outcome = connect(directory);
-        if outcome.is_ok() || !known {
-            return outcome;
+        if let Ok(database) = connect(directory.as_deref().ok_or_else(unknown)?) {
+            return Ok(database);
         }
         // The database or the grant may be only a moment old.
-        let (_, now) = self.shared.wal_end().await;
-        self.shared.catch_up(now, DATABASE_LAG).await;
-        connect(self.shared.directory.borrow().clone())
+        let directory = self.shared.current_directory(DATABASE_LAG).await;
+        Ok(connect(directory.as_deref().ok_or_else(unknown)?)?)
     }
 }
 
@@ -329,8 +320,9 @@ async fn read_opening(socket: &mut (impl AsyncRead + Unpin)) -> Result<Opening, 
     Ok(Opening::parse(&body)?)
 }
 
-/// Sends what is queued, and gives the body of the client's SASL message.
-async fn respond(connection: &mut Connection) -> Result<bytes::Bytes, Failure> {
+/// Sends an Authentication message, and returns the body of the client's answer.
+async fn request(connection: &mut Connection, kind: u32, data: &str) -> Result<Bytes, Failure> {
+    backend::authentication(connection.outbox.buffer(), kind, data);
     connection.outbox.flush().await?;
     let frame = connection.inbox.next().await?;
     match frame.tag {
@@ -338,10 +330,4 @@ async fn respond(connection: &mut Connection) -> Result<bytes::Bytes, Failure> {
         b'X' => Err(Failure::Closed(io::ErrorKind::UnexpectedEof.into())),
         tag => Err(ProtocolError::Unexpected(tag).into()),
     }
-}
-
-fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|cause| io::Error::other(cause.to_string()))?;
-    Ok(bytes)
 }

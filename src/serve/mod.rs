@@ -6,7 +6,6 @@
 
 mod access;
 mod base_backup;
-pub mod control;
 mod failure;
 mod hold;
 mod link;
@@ -15,7 +14,6 @@ mod login;
 mod operator;
 mod physical;
 mod port;
-mod primary;
 mod pump;
 mod roles;
 mod roster;
@@ -30,10 +28,8 @@ mod timelines;
 pub use self::access::{Access, TlsFiles};
 use self::failure::{Failure, blocking};
 use self::link::{Heard, Link};
-pub use self::operator::{Position, Reading};
+pub use self::operator::{Position, Reading, SlotRequest};
 pub use self::port::Port;
-pub use self::primary::{Pending, Primary};
 use self::session::Session;
 pub use self::shared::Shared;
-pub use self::sql::Standby;
 pub use self::standbys::Standbys;

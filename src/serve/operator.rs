@@ -1,22 +1,32 @@
-//! What an operator can do to slots and a client cannot: place them anywhere in what is kept.
+//! The requests of `waltee slot`. Unlike a client, an operator may put a slot anywhere in the data
+//! that is kept.
 
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tracing::info;
 
 use super::shared::{check_running, explain};
-use super::{Failure, Shared, blocking, slots};
-use crate::store::{Lease, Slot, SlotName};
+use super::{Shared, blocking, slots};
+use crate::store::{Condition, Lease, Listed, Slot, SlotName, Slots};
 use crate::wal::{Lsn, Timeline};
-use crate::wire::SqlState;
 
 /// Who has a slot while an operator changes it. No session has this number.
-pub const OPERATOR: u32 = 0;
+const OPERATOR: u32 = 0;
 /// How long a request waits for a decoder that is starting, or behind.
 const DECODER_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SlotRequest {
+    List,
+    Create(String, Option<Reading>, Position),
+    Move(String, Position),
+    Drop(String),
+    Resume(String),
+}
 
 /// Where to put a slot.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -29,7 +39,7 @@ pub enum Position {
 }
 
 /// What makes a new slot a logical one.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reading {
     pub database: String,
     pub plugin: String,
@@ -49,25 +59,62 @@ impl FromStr for Position {
     }
 }
 
-pub async fn create(
+impl SlotRequest {
+    /// Returns the slots as they stand afterwards. `running` is the source, unless it is stopped.
+    pub async fn run(&self, slots: &Slots, running: Option<&Shared>) -> Result<Vec<Listed>> {
+        let running = running.context("waltee must be running to place a slot; start it");
+        match self {
+            Self::List => {}
+            Self::Create(name, reading, at) => {
+                create(running?, &name.parse()?, reading.as_ref(), *at).await?;
+            }
+            Self::Move(name, to) => {
+                let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
+                place(running?, lease, *to).await?;
+            }
+            Self::Drop(name) => {
+                let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
+                blocking(move || lease.remove()).await?;
+                info!("an operator dropped slot {name}");
+            }
+            Self::Resume(name) => {
+                let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
+                let slot = lease.slot();
+                let Condition::SawOrphans { fork } = slot.condition else {
+                    slot.check(lease.name())?;
+                    bail!(
+                        "replication slot \"{name}\" is not stopped, so there is nothing to resume"
+                    );
+                };
+                lease.update(|slot| {
+                    if slot.condition != Condition::Lost {
+                        slot.condition = Condition::Sound;
+                    }
+                });
+                blocking(move || lease.save()).await?;
+                info!("an operator resumed slot {name}, which had stopped at the fork at {fork}");
+            }
+        }
+        Ok(slots.list())
+    }
+}
+
+async fn create(
     shared: &Shared,
     name: &SlotName,
     reading: Option<&Reading>,
     at: Position,
-) -> Result<(), Failure> {
+) -> Result<()> {
     let (timeline, position) = resolve(shared, reading.is_some(), at).await?;
     let mut slot = Slot::physical(timeline, position);
     if let Some(reading) = reading {
         slots::check_plugin(&reading.plugin)?;
-        let (_, now) = shared.wal_end().await;
-        shared.catch_up(now, DECODER_WAIT).await;
-        let directory = shared.directory.borrow().clone().unwrap_or_default();
+        let directory = shared.current_directory(DECODER_WAIT).await;
+        let directory = directory.unwrap_or_default();
         let mut databases = directory.databases.iter().map(|it| &it.database);
         let database = databases.find(|it| *it.name == *reading.database.as_bytes());
-        let database = database.ok_or_else(|| {
-            let message = format!("database \"{}\" does not exist", reading.database);
-            Failure::error(SqlState::INVALID_CATALOG_NAME, message)
-        })?;
+        let missing = || format!("database \"{}\" does not exist", reading.database);
+        let database = database.with_context(missing)?;
         slot = Slot::logical(timeline, position, database.oid, reading.plugin.clone());
         if let Some(logical) = &mut slot.logical {
             logical.two_phase = reading.two_phase.then_some(position);
@@ -81,14 +128,13 @@ pub async fn create(
 }
 
 /// Moves a slot, forwards or back.
-pub async fn place(shared: &Shared, lease: Lease, to: Position) -> Result<(), Failure> {
+async fn place(shared: &Shared, lease: Lease, to: Position) -> Result<()> {
     let (name, before) = (lease.name().clone(), lease.slot());
     before.check(&name)?;
     let logical = before.logical.is_some();
     let (timeline, position) = resolve(shared, logical, to).await?;
     if logical && timeline != before.timeline {
-        let message = format!("slot \"{name}\" is being taken through a failover; try again");
-        return Err(Failure::error(SqlState::OBJECT_IN_USE, message));
+        bail!("slot \"{name}\" is being taken through a failover; try again");
     }
     lease.update(|slot| (slot.timeline, slot.position) = (timeline, position));
     // Until now, nothing kept the new position from being trimmed.
@@ -97,22 +143,15 @@ pub async fn place(shared: &Shared, lease: Lease, to: Position) -> Result<(), Fa
         return Err(failure);
     }
     blocking(move || lease.save()).await?;
-    info!(
-        "an operator moved slot {name} from {} to {position}",
-        before.position
-    );
+    let from = before.position;
+    info!("an operator moved slot {name} from {from} to {position}");
     Ok(())
 }
 
-async fn resolve(shared: &Shared, logical: bool, at: Position) -> Result<(Timeline, Lsn), Failure> {
+async fn resolve(shared: &Shared, logical: bool, at: Position) -> Result<(Timeline, Lsn)> {
     if logical {
         let head = timeout(DECODER_WAIT, shared.readable_log()).await;
-        let starting = |_| {
-            Failure::error(
-                SqlState::NOT_IN_PREREQUISITE_STATE,
-                explain(&shared.status()),
-            )
-        };
+        let starting = |_| anyhow!(explain(&shared.status()));
         check_running(&head.map_err(starting)??)?;
     }
     let (timeline, end) = shared.wal_end().await;
@@ -121,22 +160,17 @@ async fn resolve(shared: &Shared, logical: bool, at: Position) -> Result<(Timeli
         Position::Oldest => Ok((timeline, oldest)),
         Position::Now => Ok((timeline, end)),
         Position::At(position) if position <= end => Ok((timeline, position)),
-        Position::At(position) => {
-            let message = format!("{position} is ahead of the WAL, which ends at {end}");
-            Err(Failure::error(SqlState::INVALID_PARAMETER_VALUE, message))
-        }
+        Position::At(position) => bail!("{position} is ahead of the WAL, which ends at {end}"),
     }
 }
 
-fn check_kept(shared: &Shared, logical: bool, position: Lsn) -> Result<(), Failure> {
+fn check_kept(shared: &Shared, logical: bool, position: Lsn) -> Result<()> {
     let oldest = oldest(shared, logical);
-    if position >= oldest {
-        return Ok(());
-    }
-    let message = format!(
+    ensure!(
+        position >= oldest,
         "{position} is before {oldest}, the oldest position kept; keep_history keeps more from now on"
     );
-    Err(Failure::error(SqlState::INVALID_PARAMETER_VALUE, message))
+    Ok(())
 }
 
 fn oldest(shared: &Shared, logical: bool) -> Lsn {

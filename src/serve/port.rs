@@ -9,13 +9,12 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug, error, info_span, warn};
 
 use super::access::Tls;
 use super::login::Gate;
 use super::roster::Place;
-use super::{Access, Failure, Session, Shared, blocking, control, timelines};
+use super::{Access, Failure, Session, Shared, blocking, timelines};
 use crate::store::Slots;
 use crate::wire::backend::{self, Severity};
 use crate::wire::{Connection, SqlError, SqlState};
@@ -53,13 +52,12 @@ impl Port {
     }
 
     /// Serves until `stop`, then ends every session and saves the slots.
-    pub async fn serve(self, shared: Shared, stop: CancellationToken) -> Result<()> {
-        let slots = shared.slots.clone();
+    pub async fn serve(self, shared: Arc<Shared>) -> Result<()> {
+        let (slots, stop) = (shared.slots.clone(), shared.stop.clone());
         let gate = Arc::new(Gate::new(self.access, self.tls, shared)?);
         let mut sessions = JoinSet::new();
         tokio::select! {
-            () = accept(self.listener, &gate, &mut sessions, &stop) => {}
-            () = control::serve(&gate.shared) => {}
+            () = accept(self.listener, &gate, &mut sessions) => {}
             () = timelines::keep_following(&gate.shared) => {}
             () = keep_saved(&slots) => {}
             () = stop.cancelled() => {}
@@ -69,18 +67,13 @@ impl Port {
     }
 }
 
-async fn accept(
-    listener: TcpListener,
-    gate: &Arc<Gate>,
-    sessions: &mut JoinSet<()>,
-    stop: &CancellationToken,
-) {
+async fn accept(listener: TcpListener, gate: &Arc<Gate>, sessions: &mut JoinSet<()>) {
     loop {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 if let Some(place) = gate.arrive(peer.ip()) {
                     let span = info_span!("client", pid = place.key.process, %peer);
-                    let visit = visit(gate.clone(), socket, peer, place, stop.clone());
+                    let visit = visit(gate.clone(), socket, peer, place);
                     sessions.spawn(visit.instrument(span));
                 }
             }
@@ -108,13 +101,8 @@ async fn keep_saved(slots: &Slots) {
     }
 }
 
-async fn visit(
-    gate: Arc<Gate>,
-    socket: TcpStream,
-    peer: SocketAddr,
-    place: Place,
-    stop: CancellationToken,
-) {
+async fn visit(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr, place: Place) {
+    let stop = &gate.shared.stop;
     // An idle session may hold a temporary slot, so a peer that vanished has to be noticed.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
     let tuned = (socket.set_nodelay(true)).and(SockRef::from(&socket).set_tcp_keepalive(&probes));

@@ -14,6 +14,7 @@ use super::{Failure, Link, Shared};
 use crate::datum::{Conversion, Encoding};
 use crate::store::Lease;
 use crate::wal::{Lsn, feature};
+use crate::wire::backend::ColumnType::{Int4, Int8, Text};
 use crate::wire::backend::{self, ColumnType, Severity, Transaction};
 use crate::wire::{Command, Connection, Frame, Mode, ProtocolError, SqlError, SqlState, Statement};
 
@@ -141,6 +142,10 @@ impl Session {
         let values: Vec<_> = fields.iter().map(|field| field.2.as_ref()).collect();
         backend::row_description(self.connection.outbox.buffer(), &columns);
         backend::data_row(self.connection.outbox.buffer(), &values);
+    }
+
+    pub fn warn(&mut self, message: impl Into<String>) {
+        backend::warning(self.connection.outbox.buffer(), message);
     }
 
     pub fn complete(&mut self, tag: &str) {
@@ -293,7 +298,11 @@ impl Session {
                 self.create_slot(&slot.parse()?, temporary, plugin, &options)
                     .await
             }
-            Command::DropSlot { slot, wait } => self.drop_slot(&slot.parse()?, wait).await,
+            Command::DropSlot { slot, wait } => {
+                self.remove_slot(&slot.parse()?, wait).await?;
+                self.complete("DROP_REPLICATION_SLOT");
+                Ok(())
+            }
             Command::ReadSlot(slot) => self.read_slot(&slot),
             Command::AlterSlot { slot, options } => self.alter_slot(&slot.parse()?, &options).await,
             Command::StartPhysical {
@@ -317,21 +326,16 @@ impl Session {
 
     fn identify_system(&mut self) -> Result<(), Failure> {
         let (cluster, head) = (self.shared.spool.cluster(), self.shared.spool.head());
-        let timeline = if !cluster.major.has(feature::INT8_TIMELINE) {
-            ColumnType::Int4
-        } else {
-            ColumnType::Int8
+        let timeline = match cluster.major.has(feature::INT8_TIMELINE) {
+            true => Int8,
+            false => Int4,
         };
         let database = self.login.database.as_ref().map(|it| it.name.to_string());
         self.row(&[
-            (
-                "systemid",
-                ColumnType::Text,
-                Some(cluster.system_id.to_string()),
-            ),
+            ("systemid", Text, Some(cluster.system_id.to_string())),
             ("timeline", timeline, Some(head.timeline.to_string())),
-            ("xlogpos", ColumnType::Text, Some(head.written.to_string())),
-            ("dbname", ColumnType::Text, database),
+            ("xlogpos", Text, Some(head.written.to_string())),
+            ("dbname", Text, database),
         ]);
         self.complete("IDENTIFY_SYSTEM");
         Ok(())
@@ -344,14 +348,14 @@ impl Session {
             Statement::Show(name) => {
                 let (heading, value) = settings.show(&name)?;
                 let (heading, value) = (heading.to_owned(), value.to_owned());
-                self.row(&[(&heading, ColumnType::Text, Some(value))]);
+                self.row(&[(&heading, Text, Some(value))]);
                 "SHOW"
             }
             Statement::Set(..) => "SET",
             Statement::Reset(_) => "RESET",
             Statement::SetConfig(name, _) => {
                 let value = settings.get(&name).map(str::to_owned);
-                self.row(&[("set_config", ColumnType::Text, value)]);
+                self.row(&[("set_config", Text, value)]);
                 "SELECT 1"
             }
         };

@@ -8,8 +8,7 @@ use bytes::BytesMut;
 use crate::change::Database;
 use crate::datum::{Conversion, Encoding, Name};
 use crate::store::Profile;
-use crate::wire::backend::{self, Severity};
-use crate::wire::{SqlError, SqlState, Startup, parse_bool};
+use crate::wire::{SqlError, SqlState, Startup, backend, parse_bool};
 
 /// Values are printed once for all consumers, so these hold whatever a client asks for.
 const PRINTING: [(&str, &str); 7] = [
@@ -51,7 +50,7 @@ pub struct Settings {
     initial: BTreeMap<String, String>,
     /// What the client has been told of each of [`REPORTED`].
     reported: [Option<String>; REPORTED.len()],
-    warnings: Vec<SqlError>,
+    warnings: Vec<String>,
     database_encoding: Option<Encoding>,
 }
 
@@ -128,11 +127,9 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), SqlError> {
         if let Some((name, in_force)) = printing(name) {
             if !prints_alike(name, value) && self.database_encoding.is_some() {
-                let message = format!(
+                self.warnings.push(format!(
                     "{name} stays \"{in_force}\": waltee prints values once for all consumers"
-                );
-                self.warnings
-                    .push(SqlError::new(SqlState::WARNING, message));
+                ));
             }
             return Ok(());
         }
@@ -199,7 +196,7 @@ impl Settings {
             self.reported[index] = value;
         }
         for warning in self.warnings.drain(..) {
-            backend::error(out, Severity::Warning, &warning);
+            backend::warning(out, warning);
         }
     }
 

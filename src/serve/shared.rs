@@ -5,19 +5,20 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::{Primary, Standby, Standbys};
+use super::Standbys;
 use crate::catalog::Directory;
-use crate::store::{ChangeLog, LogHead, LogStatus, Profile, Slots, SourceDir, Spool};
+use crate::store::{ChangeLog, LogHead, LogStatus, Slots, SourceDir, Spool};
+use crate::upstream::{Primary, Standby};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
 
 pub struct Shared {
     pub dir: SourceDir,
-    pub profile: watch::Receiver<Profile>,
-    pub primary: Arc<dyn Primary>,
+    pub primary: Primary,
     /// The one that SQL goes to.
-    pub standby: Option<Box<dyn Standby>>,
+    pub standby: Option<Standby>,
     pub spool: Spool,
     pub log: ChangeLog,
     pub slots: Slots,
@@ -26,10 +27,9 @@ pub struct Shared {
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.
     pub backlog_end: (Timeline, Lsn),
-    /// The role and password with which waltee logs in to the primary.
-    pub own_login: Option<(String, String)>,
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
+    pub stop: CancellationToken,
 }
 
 impl Shared {
@@ -55,8 +55,8 @@ impl Shared {
         timeout(patience, heads.wait_for(through)).await.is_ok()
     }
 
-    pub(super) fn standby(&self) -> Result<&dyn Standby, SqlError> {
-        self.standby.as_deref().ok_or_else(|| {
+    pub(super) fn standby(&self) -> Result<&Standby, SqlError> {
+        self.standby.as_ref().ok_or_else(|| {
             let message = "SQL and snapshots come from a standby, and this source has none; set `standby`, or do without an initial copy";
             SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
         })
@@ -72,6 +72,13 @@ impl Shared {
             head.decoded >= position || matches!(head.status, LogStatus::Stopped(_))
         };
         let _ = timeout(patience, self.log.head().wait_for(there)).await;
+    }
+
+    /// Returns the roles and databases, after giving the decoder up to `patience` to catch up
+    /// with the primary.
+    pub(super) async fn current_directory(&self, patience: Duration) -> Option<Arc<Directory>> {
+        self.catch_up(self.wal_end().await.1, patience).await;
+        self.directory.borrow().clone()
     }
 
     /// Waits until the log can be read and is on the spool's timeline.

@@ -11,10 +11,9 @@ use super::sql::Snapshot;
 use super::{Failure, Session, blocking};
 use crate::change::Database;
 use crate::format;
-use crate::store::{Condition, Lease, LogHead, Slot, SlotName, Slots};
+use crate::store::{Condition, Lease, LogHead, Slot, SlotError, SlotName, Slots};
 use crate::wal::Lsn;
 use crate::wire::backend::ColumnType::{Int8, Text};
-use crate::wire::backend::{self, Severity};
 use crate::wire::{CommandOption, SqlError, SqlState};
 
 /// A client that reconnects at once can be here before its old session has seen the disconnection.
@@ -33,12 +32,10 @@ struct Options {
 
 impl Session {
     /// Takes a slot for one command: a temporary slot of this session, or one that is not in use.
-    pub async fn acquire(&self, name: &SlotName) -> Result<Arc<Lease>, SqlError> {
+    pub async fn acquire(&self, name: &SlotName) -> Result<Arc<Lease>, SlotError> {
         match self.temporary.iter().find(|lease| lease.name() == name) {
             Some(own) => Ok(own.clone()),
-            None => acquire(&self.shared.slots, name, self.id())
-                .await
-                .map(Arc::new),
+            None => Ok(acquire(&self.shared.slots, name, self.id()).await?.into()),
         }
     }
 
@@ -55,8 +52,7 @@ impl Session {
         if let Ok(head) = timeout(QUIET_WAIT, self.shared.readable_log()).await {
             return Ok(head?);
         }
-        let notice = SqlError::new(SqlState::WARNING, explain(&self.shared.status()));
-        backend::error(self.connection.outbox.buffer(), Severity::Warning, &notice);
+        self.warn(explain(&self.shared.status()));
         self.connection.outbox.flush().await?;
         tokio::select! {
             head = self.shared.readable_log() => Ok(head?),
@@ -103,7 +99,7 @@ impl Session {
         let spool = &self.shared.spool;
         let position = if reserve { spool.start() } else { Lsn::ZERO };
         let slot = Slot::physical(spool.head().timeline, position);
-        self.shared.slots.create(name, slot, self.id())
+        Ok(self.shared.slots.create(name, slot, self.id())?)
     }
 
     /// Also gives the name of the snapshot, if one is exported.
@@ -148,16 +144,10 @@ impl Session {
         Ok((lease, exported))
     }
 
-    pub(super) async fn drop_slot(&mut self, name: &SlotName, wait: bool) -> Result<(), Failure> {
-        self.remove_slot(name, wait).await?;
-        self.complete("DROP_REPLICATION_SLOT");
-        Ok(())
-    }
-
     pub(super) async fn remove_slot(&mut self, name: &SlotName, wait: bool) -> Result<(), Failure> {
         let lease = loop {
             match self.acquire(name).await {
-                Err(error) if wait && error.state == SqlState::OBJECT_IN_USE => {
+                Err(SlotError::InUse(..)) if wait => {
                     info!("waiting to drop slot {name}, which is in use");
                     // A client that has left must not drop the slot much later.
                     tokio::select! {
@@ -175,21 +165,14 @@ impl Session {
     }
 
     pub(super) fn read_slot(&mut self, name: &str) -> Result<(), Failure> {
-        let listed = name
-            .parse()
-            .ok()
-            .and_then(|name| self.shared.slots.get(&name));
-        let slot = listed.map(|listed| listed.slot);
+        let name = name.parse().ok();
+        let slot = name.and_then(|name| Some(self.shared.slots.get(&name)?.slot));
         if slot.as_ref().is_some_and(|slot| slot.logical.is_some()) {
             let message = "cannot use READ_REPLICATION_SLOT with a logical replication slot";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
-        let sound = slot
-            .as_ref()
-            .filter(|slot| slot.condition == Condition::Sound);
-        let position = sound
-            .map(|slot| slot.position)
-            .filter(|&lsn| lsn != Lsn::ZERO);
+        let is_valid = |slot: &&Slot| slot.condition == Condition::Sound;
+        let position = slot.as_ref().filter(is_valid).and_then(Slot::reserved);
         let timeline = position.map(|lsn| self.shared.spool.history().timeline_at(lsn));
         self.row(&[
             ("slot_type", Text, slot.map(|_| "physical".to_owned())),
@@ -235,9 +218,9 @@ pub fn check_plugin(plugin: &str) -> Result<(), Failure> {
 }
 
 /// Takes a slot, allowing its last user a moment to let go.
-pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
+pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
     let _ = timeout(HANDOVER, slots.released(name)).await;
-    slots.acquire(name, user)
+    slots.try_acquire(name, user)
 }
 
 /// Makes every change to the slot so far durable. A file system that copies on write cannot do

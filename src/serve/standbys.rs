@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::upstream::Feedback;
 use crate::wal::Lsn;
 use crate::wire::{EpochXid, HotStandbyFeedback};
 
@@ -18,6 +19,8 @@ const LINGER: Duration = Duration::from_secs(60);
 pub struct Standbys {
     reports: watch::Sender<BTreeMap<u32, Report>>,
     since: Instant,
+    // SHIM: use a field `shared: Arc<Shared>` of `SourceHandles`.
+    pub shared: std::sync::OnceLock<std::sync::Weak<super::Shared>>,
 }
 
 struct Report {
@@ -39,17 +42,19 @@ impl Standbys {
         Self {
             reports: watch::Sender::default(),
             since: Instant::now(),
+            shared: Default::default(),
         }
     }
 
-    /// Calls `news` whenever the sums may have changed: with the replay position of the hindmost
-    /// standby, or zero, and with the oldest `xmin` and `catalog_xmin` once those are known.
-    pub async fn watch(&self, mut news: impl FnMut(Lsn, Option<[Option<EpochXid>; 2]>)) {
+    /// Keeps `feedback` at the replay position of the slowest standby, and at the oldest `xmin`
+    /// and `catalog_xmin`.
+    pub async fn publish(self, feedback: watch::Sender<Feedback>) {
         let mut changes = self.reports.subscribe();
         let mut expiry = tokio::time::interval(LINGER / 10);
         loop {
             let (replayed, horizons) = self.sum(Instant::now());
-            news(replayed, horizons);
+            let new = Feedback { replayed, horizons };
+            feedback.send_if_modified(|old| std::mem::replace(old, new) != new);
             tokio::select! {
                 _ = changes.changed() => {}
                 _ = expiry.tick() => {}

@@ -13,14 +13,11 @@ use super::decoding::Decoding;
 use super::retention::{Decoder, Retention};
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
-use crate::serve::{self, Pending, Port, Shared, Standbys};
-use crate::store::{
-    ChangeLog, LogStatus, Profile, Progress, Slots, SourceDir, Spool, SpoolWriter, disk,
-};
+use crate::serve::{Port, Shared, Standbys};
+use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
 use crate::targets::{self, TargetConfig, Targets};
 use crate::upstream::{Feedback, Primary, Receiver, Session, Standby};
 use crate::wal::Lsn;
-use crate::wire::{ClientLogin, Connection, StandbySession};
 
 /// The targets that a source is to run.
 pub type Wanted = Vec<Arc<TargetConfig>>;
@@ -59,14 +56,10 @@ impl Source {
         let primary = Primary::new(config.primary.clone(), spool.clone(), profile);
         let standbys = Standbys::new();
         let writer = SpoolWriter::start(&spool, stop.clone())?;
-        let feedback = feedback(standbys.clone(), &mut tasks, &stop);
-        let receiver = Receiver::new(
-            primary.clone(),
-            config.slot.to_string(),
-            writer,
-            feedback,
-            session,
-        );
+        let (feedback_sender, feedback) = watch::channel(Feedback::default());
+        background(standbys.clone().publish(feedback_sender), &mut tasks, &stop);
+        let slot = config.slot.to_string();
+        let receiver = Receiver::new(primary.clone(), slot, writer, feedback, session);
         let log = ChangeLog::new(dir.log());
         let retention = Retention::new(&config, spool.clone(), log.clone(), slots.clone());
         let (directory, logins) = watch::channel(None);
@@ -103,42 +96,37 @@ impl Source {
             hex_types: config.hex_types.clone(),
         });
         tasks.spawn(keep_targets(targets.clone(), wanted, stop.clone()).in_current_span());
-        background(targets.clone().answer_operators(), &mut tasks, &stop);
-        vitals.enter(Phase::Running(Arc::new(SourceHandles {
+        let system_id = spool.cluster().system_id;
+        let shared = Arc::new(Shared {
+            dir,
             primary: primary.clone(),
+            standby: config.standby.map(|it| Standby::new(it, system_id)),
             spool: spool.clone(),
             log: log.clone(),
             slots: slots.clone(),
             standbys: standbys.clone(),
+            directory: logins,
+            backlog_end,
+            exclude: config.exclude,
+            hex_types: config.hex_types,
+            stop: stop.clone(),
+        });
+        standbys.shared.get_or_init(|| Arc::downgrade(&shared));
+        vitals.enter(Phase::Running(Arc::new(SourceHandles {
+            primary,
+            spool: spool.clone(),
+            log,
+            slots,
+            standbys,
             targets,
             decoder_needs,
             notices,
         })));
-        let spool_readers = spool.clone();
-        let password = config.primary.replication_password();
-        let standby =
-            (config.standby.clone()).map(|it| Standby::new(it, spool.cluster().system_id));
-        let shared = Shared {
-            dir,
-            profile: primary.profile(),
-            primary: Arc::new(primary),
-            standby: standby.map(|it| Box::new(it) as _),
-            spool,
-            log,
-            slots,
-            standbys,
-            directory: logins,
-            backlog_end,
-            own_login: password.map(|password| (config.primary.user().to_owned(), password)),
-            exclude: config.exclude,
-            hex_types: config.hex_types,
-        };
-
         tracing::info!("listening on {address}");
         let receiving = essential(receiver.run(stop.clone()), &stop);
-        let serving = essential(port.serve(shared, stop.clone()), &stop);
+        let serving = essential(port.serve(shared), &stop);
         let (received, served) = tokio::join!(receiving, serving);
-        spool_readers.wake_readers();
+        spool.wake_readers();
         while tasks.join_next().await.is_some() {}
         decoder_ended.cancelled().await;
         received.and(served)
@@ -219,51 +207,4 @@ fn background(
 ) {
     let part = stop.clone().run_until_cancelled_owned(part);
     tasks.spawn(async { part.await.unwrap_or_default() }.in_current_span());
-}
-
-/// Keeps the receiver told of what the standbys report.
-fn feedback(
-    standbys: Standbys,
-    tasks: &mut JoinSet<()>,
-    stop: &CancellationToken,
-) -> watch::Receiver<Feedback> {
-    let (sender, receiver) = watch::channel(Feedback::default());
-    let tell = move |replayed, horizons| {
-        let new = Feedback { replayed, horizons };
-        sender.send_if_modified(|old| std::mem::replace(old, new) != new);
-    };
-    background(async move { standbys.watch(tell).await }, tasks, stop);
-    receiver
-}
-
-impl serve::Primary for Primary {
-    fn position(&self) -> Pending<'_, Option<Lsn>> {
-        Box::pin(self.position())
-    }
-
-    fn backfill(&self, from: Lsn) -> Pending<'_, Result<()>> {
-        Box::pin(self.backfill(from))
-    }
-
-    fn connect(&self) -> Pending<'_, Result<Connection>> {
-        Box::pin(async { Ok(self.connect().await?.connection) })
-    }
-}
-
-impl serve::Standby for Standby {
-    fn visit<'a>(&'a self, guest: &'a ClientLogin) -> Pending<'a, Result<StandbySession>> {
-        Box::pin(self.visit(guest))
-    }
-
-    fn progress(&self) -> Pending<'_, Result<Progress>> {
-        Box::pin(self.progress())
-    }
-
-    fn replay(&self, position: Lsn) -> Pending<'_, Result<()>> {
-        Box::pin(self.replay(position))
-    }
-
-    fn exports_whole<'a>(&'a self, snapshot: &'a str) -> Pending<'a, Result<bool>> {
-        Box::pin(self.exports_whole(snapshot))
-    }
 }

@@ -8,7 +8,6 @@ pub mod disk;
 pub mod entry;
 mod log;
 mod slot;
-mod socket;
 mod spill;
 mod spool;
 
@@ -19,8 +18,7 @@ pub use log::{
     Bypass, ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter,
     Output, Recipient,
 };
-pub use slot::{Condition, Lease, Listed, Slot, SlotName, Slots};
-pub use socket::Socket;
+pub use slot::{Condition, Lease, Listed, Slot, SlotError, SlotName, Slots};
 pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
 pub use spool::{
     Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,

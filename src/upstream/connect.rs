@@ -10,7 +10,6 @@ use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::time::timeout;
 
 use super::conninfo::Server;
-use super::error::{ServerError, state};
 use super::{Conninfo, tls};
 use crate::edge::Edge;
 use crate::wire::{Socket, SqlState, scram};
@@ -127,14 +126,14 @@ impl Conninfo {
                 binding: binding.filter(|_| self.option("channel_binding") != Some("disable")),
             };
             match log_in(channel).await {
-                Err(error) if state(&error) == Some(SqlState::INVALID_AUTHORIZATION.code()) => {
-                    let error = ServerError::advise(error);
+                Err(error) if SqlState::of(&error) == Some(SqlState::INVALID_AUTHORIZATION) => {
+                    let error = with_remedy(error);
                     refusal.get_or_insert(match server.edge {
                         Some(_) => anyhow!("{error}, from the edge's address and without TLS"),
                         None => error,
                     });
                 }
-                outcome => return outcome.map_err(ServerError::advise),
+                outcome => return outcome.map_err(with_remedy),
             }
         }
         let no_tls = || anyhow!("the server has no TLS; set ssl = on there, or lower sslmode");
@@ -149,7 +148,7 @@ impl Conninfo {
         if let Some(path) = server.unix_socket() {
             let stream = UnixStream::connect(path).await;
             let stream = stream.map_err(|error| unreachable(error, "PostgreSQL"))?;
-            return Ok(Box::new(self.traffic().count(stream)));
+            return Ok(self.traffic().count(stream));
         }
         let addresses = match server.address {
             Some(address) => vec![SocketAddr::new(address, server.port)],
@@ -184,8 +183,27 @@ impl Conninfo {
         }
         #[cfg(target_os = "linux")]
         options.set_tcp_user_timeout(self.tcp_user_timeout)?;
-        Ok(Box::new(self.traffic().count(stream)))
+        Ok(self.traffic().count(stream))
     }
+}
+
+/// Adds the remedy to a refused login.
+fn with_remedy(error: anyhow::Error) -> anyhow::Error {
+    let remedy = match SqlState::of(&error) {
+        Some(SqlState::INVALID_PASSWORD) => "check the user and the password",
+        Some(SqlState::INVALID_AUTHORIZATION) => {
+            "the role needs LOGIN, and pg_hba.conf must admit it both for replication and to a database"
+        }
+        Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
+            "the role needs REPLICATION (ALTER ROLE ... REPLICATION) and CONNECT on the database"
+        }
+        Some(SqlState::INVALID_CATALOG_NAME) => "set dbname to any database that the role may use",
+        Some(SqlState::TOO_MANY_CONNECTIONS) => {
+            "raise max_wal_senders or max_connections there; at wal_level = minimal, first set that to logical"
+        }
+        _ => return error,
+    };
+    anyhow!("{error}; {remedy}")
 }
 
 async fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {

@@ -1,124 +1,171 @@
-//! Logging in for physical replication.
+//! Logging in to a server, as waltee's own role or as one of its clients.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Result, bail, ensure};
-use bytes::{Buf, Bytes};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::BufMut;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{
     ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
 };
+use postgres_protocol::message::backend::{self, Message};
 use postgres_protocol::message::frontend;
+use tokio_postgres::fallible_iterator::FallibleIterator;
 
 use super::Conninfo;
-use super::connect::{Channel, Role};
-use super::error::ServerError;
-use crate::wire::{Connection, ProtocolError};
+use super::connect::Channel;
+use crate::wire::scram::{ClientExchange, ClientKey, random};
+use crate::wire::{Connection, Frame, ProtocolError, SqlError};
 
-/// WAL comes in messages of 128 KiB and a base backup in smaller ones.
-const MESSAGE_LIMIT: usize = 16 << 20;
+const OUT_OF_ORDER: ProtocolError = ProtocolError::Malformed("authentication request");
 
-// The requests in an Authentication message.
-pub(super) const OK: u32 = 0;
-const CLEARTEXT: u32 = 3;
-const MD5: u32 = 5;
-pub(super) const SASL: u32 = 10;
-pub(super) const SASL_CONTINUE: u32 = 11;
-pub(super) const SASL_FINAL: u32 = 12;
-
-/// Gives a connection that is ready for a command.
-pub(super) async fn log_in(conninfo: &Conninfo, channel: Channel) -> Result<(Connection, Role)> {
-    let password = conninfo.password(&channel.server, "replication");
-    let mut connection = Connection::new(channel.socket, MESSAGE_LIMIT);
-    let parameters = [
-        ("user", conninfo.user()),
-        ("database", "replication"),
-        ("replication", "true"),
-        ("application_name", conninfo.application_name()),
-        ("options", conninfo.option("options").unwrap_or_default()),
-    ];
-    frontend::startup_message(parameters, connection.outbox.buffer())?;
-    authenticate(conninfo, &mut connection, password, channel.binding).await?;
-
-    let mut status = BTreeMap::new();
-    loop {
-        let frame = connection.inbox.next().await?;
-        match frame.tag {
-            b'S' => {
-                let text = String::from_utf8_lossy(&frame.body);
-                if let Some((name, value)) = text.trim_end_matches('\0').split_once('\0') {
-                    status.insert(name.to_owned(), value.to_owned());
-                }
-            }
-            b'K' | b'N' => {}
-            b'Z' => break,
-            b'E' => bail!(ServerError::parse(&frame.body)),
-            tag => bail!(ProtocolError::Unexpected(tag)),
-        }
-    }
-    let role = Role::new(|name| status.get(name).map(String::as_str));
-    Ok((connection, role))
+/// What proves a role to the server.
+#[derive(Clone, Copy)]
+pub(super) enum Credential<'a> {
+    /// The password of the connection string's role, for replication.
+    Own,
+    /// A client's key, or `None` if it was let in without a password.
+    Client(Option<&'a ClientKey>),
 }
 
-async fn authenticate(
+/// What a server says between authentication and its first ReadyForQuery.
+#[derive(Default)]
+pub struct BackendInfo {
+    pub parameters: Vec<(String, String)>,
+    /// The process id and the secret for a CancelRequest.
+    pub(super) cancel_key: (i32, i32),
+}
+
+/// Sends the startup packet and answers the server's requests. `startup` alternates names and
+/// values, which are bytes because a role's name is in whatever encoding it was created.
+pub(super) async fn authenticate(
     conninfo: &Conninfo,
-    connection: &mut Connection,
-    password: Option<String>,
-    binding: Option<Vec<u8>>,
-) -> Result<()> {
-    let (method, data) = request(connection).await?;
-    let offers = |name: &str| {
-        data.split(|&byte| byte == 0)
-            .any(|it| it == name.as_bytes())
+    channel: Channel,
+    startup: &[&[u8]],
+    credential: Credential<'_>,
+    message_limit: usize,
+) -> Result<Connection> {
+    let has_nul = startup.iter().any(|it| it.contains(&0));
+    ensure!(!has_nul, "string contains embedded null");
+    let mut connection = Connection::new(channel.socket, message_limit);
+    let mut body = startup.join(&0);
+    body.extend([0, 0]);
+    let out = connection.outbox.buffer();
+    out.put_u32(u32::try_from(body.len() + 8)?);
+    out.put_u32(3 << 16);
+    out.put_slice(&body);
+
+    let request = next_request(&mut connection).await?;
+    let offered: Vec<_> = match &request {
+        Message::AuthenticationSasl(body) => body.mechanisms().collect()?,
+        _ => Vec::new(),
     };
-    let bound = method == SASL && binding.is_some() && offers(SCRAM_SHA_256_PLUS);
+    let plus = channel.binding.is_some() && offered.contains(&SCRAM_SHA_256_PLUS);
     ensure!(
-        bound || conninfo.option("channel_binding") != Some("require"),
+        plus || conninfo.option("channel_binding") != Some("require"),
         "channel_binding=require needs TLS and scram-sha-256 in pg_hba.conf"
     );
-    let password = || password.ok_or_else(|| conninfo.missing_password());
-    let out = connection.outbox.buffer();
-    match method {
-        OK => return Ok(()),
-        CLEARTEXT => frontend::password_message(password()?.as_bytes(), out)?,
-        MD5 => {
-            let salt = data.clone().try_get_u32()?.to_be_bytes();
-            let hash = md5_hash(conninfo.user().as_bytes(), password()?.as_bytes(), salt);
-            frontend::password_message(hash.as_bytes(), out)?;
+    let scram = plus || offered.contains(&SCRAM_SHA_256);
+    let password = || {
+        let password = conninfo.password(&channel.server, "replication");
+        password.ok_or_else(|| conninfo.missing_password())
+    };
+    match (&request, credential) {
+        (Message::AuthenticationOk, _) => return Ok(connection),
+        (Message::AuthenticationCleartextPassword, Credential::Own) => {
+            frontend::password_message(password()?.as_bytes(), connection.outbox.buffer())?;
         }
-        SASL if bound || offers(SCRAM_SHA_256) => {
-            let (mechanism, binding) = match binding {
-                Some(it) if bound => (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(it)),
-                Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-                None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+        (Message::AuthenticationMd5Password(body), Credential::Own) => {
+            let user = conninfo.user().as_bytes();
+            let hash = md5_hash(user, password()?.as_bytes(), body.salt());
+            frontend::password_message(hash.as_bytes(), connection.outbox.buffer())?;
+        }
+        (_, Credential::Own) if scram => {
+            let binding = match channel.binding {
+                Some(it) if plus => ChannelBinding::tls_server_end_point(it),
+                Some(_) => ChannelBinding::unrequested(),
+                None => ChannelBinding::unsupported(),
             };
             let mut scram = ScramSha256::new(password()?.as_bytes(), binding);
-            frontend::sasl_initial_response(mechanism, scram.message(), out)?;
-            scram.update(&expect(connection, SASL_CONTINUE).await?)?;
-            frontend::sasl_response(scram.message(), connection.outbox.buffer())?;
-            scram.finish(&expect(connection, SASL_FINAL).await?)?;
+            scram.update(&start_sasl(&mut connection, plus, scram.message()).await?)?;
+            scram.finish(&finish_sasl(&mut connection, scram.message()).await?)?;
         }
-        _ => bail!("waltee lacks this authentication method; use scram-sha-256 in pg_hba.conf"),
+        (_, Credential::Client(Some(key))) if scram => {
+            let scram = ClientExchange::new(key, plus, channel.binding, &random::<18>()?);
+            let first = scram.first_message();
+            let challenge = start_sasl(&mut connection, plus, first.as_bytes()).await?;
+            let (proof, signature) = scram.answer(&challenge)?.context(
+                "the role's password there is not the one that the client gave; connect again",
+            )?;
+            let last = finish_sasl(&mut connection, proof.as_bytes()).await?;
+            let signed = last == signature.as_bytes();
+            ensure!(signed, ProtocolError::Malformed("SCRAM signature"));
+        }
+        (_, Credential::Own) => {
+            bail!("waltee lacks this authentication method; use scram-sha-256 in pg_hba.conf")
+        }
+        (_, Credential::Client(None)) => bail!(
+            "it wants a password, and the client was let in without one; turn trust_loopback off, or trust the role in the standby's pg_hba.conf"
+        ),
+        (_, Credential::Client(Some(_))) => bail!(
+            "it wants the password itself, which waltee never learns; use scram-sha-256 in the standby's pg_hba.conf"
+        ),
     }
-    expect(connection, OK).await.map(drop)
+    match next_request(&mut connection).await? {
+        Message::AuthenticationOk => Ok(connection),
+        _ => bail!(OUT_OF_ORDER),
+    }
 }
 
-/// Sends what is pending, and reads an Authentication message.
-pub(super) async fn request(connection: &mut Connection) -> Result<(u32, Bytes)> {
-    connection.outbox.flush().await?;
-    let mut frame = connection.inbox.next().await?;
+/// Reads until an authenticated connection is ready for a command.
+pub(super) async fn await_ready(connection: &mut Connection) -> Result<BackendInfo> {
+    let mut info = BackendInfo::default();
+    loop {
+        let frame = connection.inbox.next().await?;
+        match frame.parse()? {
+            // The parsed body refuses a value that is not UTF-8, as a role's name may be.
+            Message::ParameterStatus(_) => {
+                let text = String::from_utf8_lossy(&frame.body);
+                let mut parts = text.split('\0').map(str::to_owned);
+                info.parameters.extend(parts.next().zip(parts.next()));
+            }
+            Message::BackendKeyData(key) => info.cancel_key = (key.process_id(), key.secret_key()),
+            Message::NoticeResponse(_) => {}
+            Message::ReadyForQuery(_) => return Ok(info),
+            _ => return Err(unexpected(&frame)),
+        }
+    }
+}
+
+/// Returns the server's error if `frame` is one, and else a protocol violation.
+pub(super) fn unexpected(frame: &Frame) -> anyhow::Error {
     match frame.tag {
-        b'R' => Ok((frame.body.try_get_u32()?, frame.body)),
-        b'E' => bail!(ServerError::parse(&frame.body)),
-        tag => bail!(ProtocolError::Unexpected(tag)),
+        backend::ERROR_RESPONSE_TAG => SqlError::parse(frame).into(),
+        tag => ProtocolError::Unexpected(tag).into(),
     }
 }
 
-pub(super) async fn expect(connection: &mut Connection, wanted: u32) -> Result<Bytes> {
-    let (found, data) = request(connection).await?;
-    ensure!(
-        found == wanted,
-        ProtocolError::Malformed("authentication request")
-    );
-    Ok(data)
+/// Sends the client's first SCRAM message, and returns the server's challenge.
+async fn start_sasl(connection: &mut Connection, plus: bool, first: &[u8]) -> Result<Vec<u8>> {
+    let mechanism = [SCRAM_SHA_256, SCRAM_SHA_256_PLUS][usize::from(plus)];
+    frontend::sasl_initial_response(mechanism, first, connection.outbox.buffer())?;
+    match next_request(connection).await? {
+        Message::AuthenticationSaslContinue(body) => Ok(body.data().into()),
+        _ => bail!(OUT_OF_ORDER),
+    }
+}
+
+/// Sends the client's proof, and returns the server's signature.
+async fn finish_sasl(connection: &mut Connection, proof: &[u8]) -> Result<Vec<u8>> {
+    frontend::sasl_response(proof, connection.outbox.buffer())?;
+    match next_request(connection).await? {
+        Message::AuthenticationSaslFinal(body) => Ok(body.data().into()),
+        _ => bail!(OUT_OF_ORDER),
+    }
+}
+
+/// Sends what is queued, and reads an Authentication message.
+async fn next_request(connection: &mut Connection) -> Result<Message> {
+    connection.outbox.flush().await?;
+    let frame = connection.inbox.next().await?;
+    ensure!(frame.tag == backend::AUTHENTICATION_TAG, unexpected(&frame));
+    Ok(frame.parse()?)
 }

@@ -6,8 +6,6 @@
 
 mod connect;
 mod conninfo;
-mod error;
-mod guest;
 mod login;
 mod preflight;
 mod primary;
@@ -16,16 +14,20 @@ mod receiver;
 mod session;
 mod sql;
 mod standby;
+mod standby_session;
 mod stream;
 mod tls;
 mod traffic;
 
 pub use conninfo::Conninfo;
-pub use error::ServerError;
 pub use preflight::{Preflight, READ_FILE};
 pub use primary::{Contact, Primary, WrongCluster};
 pub use receiver::Receiver;
 pub use session::{Session, Tenure};
 pub use standby::Standby;
+pub use standby_session::{ClientLogin, StandbySession};
 pub use stream::Feedback;
 pub use traffic::Traffic;
+
+// SHIM: use `wire::SqlError`.
+pub type ServerError = crate::wire::SqlError;

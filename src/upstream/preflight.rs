@@ -3,9 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use postgres_protocol::escape::escape_identifier;
 
-use super::error::ServerError;
 use super::{Conninfo, Session, Tenure};
 use crate::wal::Lsn;
+use crate::wire::SqlError;
 
 pub const READ_FILE: &str = "pg_catalog.pg_read_binary_file(text, bigint, bigint, boolean)";
 
@@ -43,13 +43,10 @@ impl Preflight {
         let query = "SELECT restart_lsn::text FROM pg_catalog.pg_replication_slots \
             WHERE slot_name = $1 AND restart_lsn IS NOT NULL AND wal_status <> 'lost'";
         let row = sql.query_opt(query, &[slot]).await;
-        match row.map_err(ServerError::from_sql)? {
-            Some(row) => Ok(row
-                .try_get::<_, &str>(0)?
-                .parse::<Lsn>()?
-                .min(session.position)),
-            None => Ok(session.position),
-        }
+        let Some(row) = row.map_err(SqlError::from_sql)? else {
+            return Ok(session.position);
+        };
+        Ok(session.position.min(row.try_get::<_, &str>(0)?.parse()?))
     }
 }
 
@@ -65,7 +62,7 @@ async fn check(
             (SELECT active OR slot_type <> 'physical' FROM slots WHERE slot_name = $2), \
             (SELECT count(*) FROM slots) < current_setting('max_replication_slots')::int";
     let row = sql.query_one(query, &[&READ_FILE, &slot]).await;
-    let row = row.map_err(ServerError::from_sql)?;
+    let row = row.map_err(SqlError::from_sql)?;
     ensure!(
         row.try_get::<_, bool>(0)?,
         "{server} has full_page_writes = off; run ALTER SYSTEM SET full_page_writes = on there, reload, and CHECKPOINT"

@@ -20,17 +20,16 @@ const POSITION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A shared handle on a source's primary.
 #[derive(Clone)]
-pub struct Primary(Arc<Inner>);
-
-struct Inner {
-    conninfo: Conninfo,
-    spool: Spool,
-    profile: watch::Sender<Profile>,
-    /// The way to the receiver, while it streams.
-    questions: std::sync::Mutex<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
-    backfilling: Mutex<()>,
-    contact: watch::Sender<Contact>,
-    wal_end: AtomicU64,
+pub struct Primary {
+    conninfo: Arc<Conninfo>,
+    pub(super) spool: Spool,
+    /// What the primary reported when the receiver last connected.
+    pub profile: watch::Sender<Profile>,
+    /// Takes the calls of [`Self::position`] to the receiver, while it streams.
+    pub(super) position_requests: watch::Sender<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
+    backfilling: Arc<Mutex<()>>,
+    pub(super) contact: watch::Sender<Contact>,
+    pub(super) wal_end: Arc<AtomicU64>,
 }
 
 /// How the receiver stands with the primary.
@@ -68,55 +67,34 @@ impl WrongCluster {
 
 impl Primary {
     pub fn new(conninfo: Conninfo, spool: Spool, profile: Profile) -> Self {
-        Self(Arc::new(Inner {
-            conninfo,
+        Self {
+            conninfo: Arc::new(conninfo),
             spool,
             profile: watch::Sender::new(profile),
-            questions: Default::default(),
-            backfilling: Mutex::default(),
+            position_requests: watch::Sender::new(None),
+            backfilling: Arc::default(),
             contact: watch::Sender::new(Contact::Connecting),
-            wal_end: AtomicU64::new(0),
-        }))
+            wal_end: Arc::default(),
+        }
     }
 
     pub fn conninfo(&self) -> &Conninfo {
-        &self.0.conninfo
-    }
-
-    /// What the primary said of itself when the receiver last connected.
-    pub fn profile(&self) -> watch::Receiver<Profile> {
-        self.0.profile.subscribe()
-    }
-
-    pub(super) fn set_profile(&self, profile: Profile) {
-        self.0.profile.send_replace(profile);
+        &self.conninfo
     }
 
     pub fn contact(&self) -> Contact {
-        self.0.contact.borrow().clone()
+        self.contact.borrow().clone()
     }
 
-    pub(super) fn set_contact(&self, contact: Contact) {
-        self.0.contact.send_replace(contact);
-    }
-
-    /// Where the primary last said that its WAL ends. It may be ahead of what has arrived.
+    /// Returns where the primary last said that its WAL ends, which may be ahead of the spool.
     pub fn wal_end(&self) -> Lsn {
-        Lsn(self.0.wal_end.load(Ordering::Relaxed))
-    }
-
-    pub(super) fn set_wal_end(&self, end: Lsn) {
-        self.0.wal_end.store(end.0, Ordering::Relaxed);
-    }
-
-    pub(super) fn spool(&self) -> &Spool {
-        &self.0.spool
+        Lsn(self.wal_end.load(Ordering::Relaxed))
     }
 
     /// How far the primary's WAL is flushed, as of a moment after this call. It is learnt on the
     /// receiver's connection, and is `None` while that is down.
     pub async fn position(&self) -> Option<Lsn> {
-        let questions = self.0.questions.lock().ok()?.clone()?;
+        let questions = self.position_requests.borrow().clone()?;
         let (question, answer) = oneshot::channel();
         let asked = async {
             questions.send(question).await.ok()?;
@@ -125,18 +103,9 @@ impl Primary {
         timeout(POSITION_TIMEOUT, asked).await.ok()?
     }
 
-    /// Directs the calls of [`Self::position`] to the result, for as long as that lives.
-    pub(super) fn questions(&self) -> mpsc::Receiver<oneshot::Sender<Lsn>> {
-        let (sender, receiver) = mpsc::channel(64);
-        if let Ok(mut questions) = self.0.questions.lock() {
-            *questions = Some(sender);
-        }
-        receiver
-    }
-
     /// One more replication connection, to a host whose WAL is the spool's.
     pub async fn connect(&self) -> Result<Session> {
-        let spool = self.spool();
+        let spool = &self.spool;
         let suits = |session: &Session| {
             WrongCluster::check(session, spool.cluster())?;
             let (found, ours) = (session.history.timeline(), spool.head().timeline);
@@ -149,15 +118,15 @@ impl Primary {
     /// Makes the spool reach back to `from`, with WAL that the primary still has. The caller
     /// must already keep that WAL from being trimmed.
     pub async fn backfill(&self, from: Lsn) -> Result<()> {
-        if self.spool().start() <= from {
+        if self.spool.start() <= from {
             return Ok(());
         }
-        let _alone = self.0.backfilling.lock().await;
-        while from < self.spool().start() {
-            let mut backfill = Backfill::new(self.spool(), from);
+        let _alone = self.backfilling.lock().await;
+        while from < self.spool.start() {
+            let mut backfill = Backfill::new(&self.spool, from);
             let fetched = async {
                 let mut session = self.connect().await?;
-                tracing::info!("fetching the WAL from {from} to {}", self.spool().start());
+                tracing::info!("fetching the WAL from {from} to {}", self.spool.start());
                 fetch(&mut session, &mut backfill).await?;
                 session.close().await;
                 anyhow::Ok(block_in_place(|| backfill.finish())?)

@@ -1,6 +1,7 @@
 //! The one connection that fills the spool, across outages and failovers.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -10,10 +11,9 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::Tenure;
-use super::error::state;
 use super::stream::Stream;
-use super::{Contact, Feedback, Primary, Session, WrongCluster};
+use super::{Contact, Feedback, Primary, Session, Tenure, WrongCluster};
+use crate::backoff::Backoff;
 use crate::store::{Follow, Spool, SpoolWriter};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline};
 use crate::wire::SqlState;
@@ -73,7 +73,7 @@ impl Receiver {
     }
 
     async fn keep_receiving(&mut self) -> WrongCluster {
-        let mut delay = FIRST_RETRY;
+        let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             let began = Instant::now();
             let Err(error) = self.receive().await;
@@ -82,31 +82,27 @@ impl Receiver {
                 (Err(error), Some(session)) => self.explain(&error, &session),
                 (Err(error), None) => format!("{error:#}"),
             };
-            self.primary.set_contact(Contact::Broken(message.clone()));
+            let broken = Contact::Broken(message.clone());
+            self.primary.contact.send_replace(broken);
             let told = |(it, at): &(String, Instant)| *it == message && at.elapsed() < REMINDER;
             if !self.fault.as_ref().is_some_and(told) {
                 tracing::error!("{message} (retrying)");
                 self.fault = Some((message, Instant::now()));
             }
             if began.elapsed() > SLOWEST_RETRY {
-                delay = FIRST_RETRY;
+                backoff.reset();
             }
-            sleep(delay).await;
-            delay = (delay * 2).min(SLOWEST_RETRY);
+            backoff.wait().await;
         }
     }
 
     async fn receive(&mut self) -> Result<Infallible> {
-        let spool = self.primary.spool();
+        let spool = &self.primary.spool;
         self.writer.written().await;
         // A host of another cluster is let through here, to be refused for good below.
-        let foreign = |it: &Session| it.profile.cluster != spool.cluster();
-        let suits = |it: &Session| {
-            if foreign(it) {
-                Ok(())
-            } else {
-                continues(it, spool)
-            }
+        let suits = |it: &Session| match it.profile.cluster == spool.cluster() {
+            true => continues(it, spool),
+            false => Ok(()),
         };
         let session = match self.session.take().filter(|it| suits(it).is_ok()) {
             Some(session) => session,
@@ -114,8 +110,8 @@ impl Receiver {
         };
         let session = self.session.insert(session);
         WrongCluster::check(session, spool.cluster())?;
-        self.primary.set_profile(session.profile.clone());
-        self.primary.set_wal_end(session.position);
+        self.primary.profile.send_replace(session.profile.clone());
+        self.primary.wal_end.store(session.position.0, Relaxed);
         follow(session, spool, &mut self.writer).await?;
 
         loop {
@@ -125,7 +121,7 @@ impl Receiver {
             let from = Lsn(end.0 - overlap.len() as u64);
             match session.start(Some(&self.slot), from, timeline).await {
                 // Physical slots are not replicated, so a promoted standby has none.
-                Err(error) if state(&error) == Some(SqlState::UNDEFINED_OBJECT.code()) => {
+                Err(error) if SqlState::of(&error) == Some(SqlState::UNDEFINED_OBJECT) => {
                     session.create_slot(&self.slot, self.tenure).await?;
                     tracing::warn!("slot \"{}\" was missing, and is created anew", self.slot);
                     session.start(Some(&self.slot), from, timeline).await?;
@@ -136,7 +132,7 @@ impl Receiver {
             let announce = || {
                 tracing::info!("receiving from {server} at {end} on timeline {timeline}");
                 self.fault = None;
-                self.primary.set_contact(Contact::Streaming);
+                self.primary.contact.send_replace(Contact::Streaming);
             };
             let stream = Stream::new(&mut self.writer, overlap);
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);
@@ -152,14 +148,14 @@ impl Receiver {
 
     fn explain(&self, error: &anyhow::Error, session: &Session) -> String {
         let (slot, end) = (&self.slot, self.writer.end());
-        let remedy = match state(error) {
-            Some(it) if it == SqlState::UNDEFINED_FILE.code() => format!(
+        let remedy = match SqlState::of(error) {
+            Some(SqlState::UNDEFINED_FILE) => format!(
                 "; waltee refuses a gap in the WAL, so copy the segments from {end} on from an archive into that server's pg_wal"
             ),
-            Some(it) if it == SqlState::OBJECT_IN_USE.code() => {
+            Some(SqlState::OBJECT_IN_USE) => {
                 "; unless that is waltee's own last connection, set \"slot\" to another name".into()
             }
-            Some(it) if it == SqlState::NOT_IN_PREREQUISITE_STATE.code() => {
+            Some(SqlState::NOT_IN_PREREQUISITE_STATE) => {
                 format!("; drop slot \"{slot}\" there, and waltee creates it anew")
             }
             _ => String::new(),
@@ -211,7 +207,7 @@ async fn follow(session: &mut Session, spool: &Spool, writer: &mut SpoolWriter) 
         if spool.history_of(timeline).is_none() {
             match session.history_of(timeline).await {
                 Ok(older) => block_in_place(|| spool.remember(&older))?,
-                Err(error) if state(&error) == Some(SqlState::UNDEFINED_FILE.code()) => {}
+                Err(error) if SqlState::of(&error) == Some(SqlState::UNDEFINED_FILE) => {}
                 Err(error) => return Err(error),
             }
         }

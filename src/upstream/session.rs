@@ -5,20 +5,22 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use postgres_protocol::message::frontend;
 use tokio::time::timeout;
 
 use super::Conninfo;
 use super::connect::{Channel, Role};
-use super::error::{ServerError, state};
-use super::login::log_in;
+use super::login::{Credential, authenticate, await_ready, unexpected};
 use crate::store::{Profile, TimelineHistory};
 use crate::wal::{Cluster, Lsn, Major, SegmentSize, SystemId, Timeline};
 use crate::wire::{Connection, Frame, FromSender, ProtocolError, SqlState, backend};
 
 /// How long the server may say nothing when an answer is due.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+
+/// WAL comes in messages of 128 KiB and a base backup in smaller ones.
+const MESSAGE_LIMIT: usize = 16 << 20;
 
 /// The settings that a [`Profile`] keeps.
 const SETTINGS: [&str; 8] = [
@@ -62,7 +64,18 @@ impl Session {
 
     async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, Role)> {
         let server = channel.server.to_string();
-        let (mut connection, role) = log_in(conninfo, channel).await?;
+        let startup = [
+            ["user", conninfo.user()],
+            ["database", "replication"],
+            ["replication", "true"],
+            ["application_name", conninfo.application_name()],
+            ["options", conninfo.option("options").unwrap_or_default()],
+        ];
+        let startup: Vec<_> = startup.into_iter().flatten().map(str::as_bytes).collect();
+        let login = authenticate(conninfo, channel, &startup, Credential::Own, MESSAGE_LIMIT);
+        let mut connection = login.await?;
+        let parameters = await_ready(&mut connection).await?.parameters;
+        let role = Role::new(|name| Some(&parameters.iter().find(|it| it.0 == name)?.1));
         // All in one round trip.
         for name in SETTINGS {
             frontend::query(&format!("SHOW {name}"), connection.outbox.buffer())?;
@@ -104,15 +117,14 @@ impl Session {
 
     /// Creates a physical slot that holds WAL from now on, and says whether it is new.
     pub async fn create_slot(&mut self, slot: &str, tenure: Tenure) -> Result<bool> {
-        let temporary = if tenure == Tenure::Temporary {
-            " TEMPORARY"
-        } else {
-            ""
+        let temporary = match tenure {
+            Tenure::Durable => "",
+            Tenure::Temporary => " TEMPORARY",
         };
         let command = format!("CREATE_REPLICATION_SLOT \"{slot}\"{temporary} PHYSICAL RESERVE_WAL");
         match self.command(&command).await {
             Ok(_) => Ok(true),
-            Err(error) if state(&error) == Some(SqlState::DUPLICATE_OBJECT.code()) => Ok(false),
+            Err(error) if SqlState::of(&error) == Some(SqlState::DUPLICATE_OBJECT) => Ok(false),
             Err(error) => bail!(
                 "cannot create slot \"{slot}\" on {}: {error:#}; max_replication_slots must leave room for it",
                 self.server
@@ -162,8 +174,7 @@ impl TryFrom<Frame> for Streamed {
             b'c' => Ok(Self::EndOfTimeline),
             b'N' | b'S' => Ok(Self::Nothing),
             b'C' => bail!("the server is shutting down"),
-            b'E' => bail!(ServerError::parse(&frame.body)),
-            tag => bail!(ProtocolError::Unexpected(tag)),
+            _ => Err(unexpected(&frame)),
         }
     }
 }
@@ -192,8 +203,8 @@ async fn answer(connection: &mut Connection) -> Result<Row> {
             Err(error) => return outcome.and(Err(error)),
         };
         match frame.tag {
-            b'D' => outcome = Ok(Row::split(frame.body)?),
-            b'E' => outcome = Err(ServerError::parse(&frame.body).into()),
+            b'D' => outcome = Ok(Row(frame.columns()?)),
+            b'E' => outcome = Err(unexpected(&frame)),
             b'Z' | b'W' => return outcome,
             b'T' | b'C' | b'N' | b'S' | b'd' => {}
             tag => bail!(ProtocolError::Unexpected(tag)),
@@ -206,18 +217,6 @@ struct Row(Vec<Option<Bytes>>);
 
 impl Row {
     const MALFORMED: ProtocolError = ProtocolError::Malformed("row");
-
-    fn split(mut body: Bytes) -> Result<Self, ProtocolError> {
-        let mut columns = Vec::new();
-        for _ in 0..body.try_get_u16()? {
-            columns.push(match usize::try_from(body.try_get_i32()?) {
-                Ok(length) if length > body.len() => return Err(Self::MALFORMED),
-                Ok(length) => Some(body.split_to(length)),
-                Err(_) => None,
-            });
-        }
-        Ok(Self(columns))
-    }
 
     fn column(&self, index: usize) -> Result<&[u8], ProtocolError> {
         let column = self.0.get(index).and_then(Option::as_deref);

@@ -13,7 +13,7 @@ use tokio_postgres::{Client, Config, tls};
 
 use super::Conninfo;
 use super::connect::{Channel, Role};
-use super::error::ServerError;
+use crate::wire::SqlError;
 
 impl Conninfo {
     /// Connects to `database`, or to the configured one. Dropping the client disconnects.
@@ -40,7 +40,7 @@ impl Conninfo {
             config.password(password);
         }
         let connected = config.connect_raw(channel, AsItIs).await;
-        let (client, connection) = connected.map_err(ServerError::from_sql)?;
+        let (client, connection) = connected.map_err(SqlError::from_sql)?;
         let role = Role::new(|name| connection.parameter(name));
         // If the connection fails, so does the client's next call.
         tokio::spawn(connection);

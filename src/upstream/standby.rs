@@ -11,10 +11,10 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::connect::Channel;
 use super::conninfo::Server;
-use super::{Conninfo, ServerError, guest};
+use super::{ClientLogin, Conninfo, StandbySession};
 use crate::store::{Progress, SnapshotTaker};
 use crate::wal::{Lsn, SystemId};
-use crate::wire::{ClientLogin, StandbySession};
+use crate::wire::SqlError;
 
 /// How long a statement waits for the standby to replay what it has to see.
 const REPLAY_PATIENCE: Duration = Duration::from_secs(20);
@@ -45,9 +45,9 @@ impl Standby {
 
     /// Logs in as `guest`, on the host that is being watched.
     pub async fn visit(&self, guest: &ClientLogin) -> Result<StandbySession> {
-        let server = &self.watcher().await?.server;
-        let visit = guest::log_in(&self.conninfo, server, guest).await;
-        visit.with_context(|| format!("cannot log in to the standby as \"{}\"", guest.user))
+        let server = self.watcher().await?.server.clone();
+        let session = StandbySession::open(self.conninfo.clone(), server, guest).await;
+        session.with_context(|| format!("cannot log in to the standby as \"{}\"", guest.user))
     }
 
     pub async fn progress(&self) -> Result<Progress> {
@@ -151,12 +151,12 @@ impl SnapshotTaker for Client {
     }
 
     async fn discard(&mut self) -> Result<()> {
-        (self.batch_execute("ROLLBACK").await).map_err(ServerError::from_sql)
+        (self.batch_execute("ROLLBACK").await).map_err(SqlError::from_sql)
     }
 }
 
 async fn value(client: &Client, query: &str) -> Result<String> {
-    let messages = (client.simple_query(query).await).map_err(ServerError::from_sql)?;
+    let messages = (client.simple_query(query).await).map_err(SqlError::from_sql)?;
     let answer = messages.iter().find_map(|message| match message {
         SimpleQueryMessage::Row(row) => row.try_get(0).ok()?,
         _ => None,

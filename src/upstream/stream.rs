@@ -3,11 +3,12 @@
 //! Nothing here waits for the disk. While the spool takes no more, the socket is not read, and
 //! status updates go out often enough that the primary never has to ask for one.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::{Buf, Bytes};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::Primary;
@@ -79,7 +80,9 @@ impl<'a> Stream<'a> {
         feedback: &mut watch::Receiver<Feedback>,
     ) -> Result<()> {
         let Connection { inbox, outbox } = connection;
-        let (mut head, mut questions) = (primary.spool().watch(), primary.questions());
+        let mut head = primary.spool.watch();
+        let (sender, mut questions) = mpsc::channel(64);
+        primary.position_requests.send_replace(Some(sender));
         let timer = sleep_until(self.report_at);
         tokio::pin!(timer);
         loop {
@@ -115,7 +118,7 @@ impl<'a> Stream<'a> {
                     self.heard = Instant::now();
                     match frame?.try_into()? {
                         Streamed::Message(FromSender::Data(header, wal)) => {
-                            primary.set_wal_end(header.wal_end);
+                            primary.wal_end.store(header.wal_end.0, Relaxed);
                             self.on_wal(header, wal)?;
                         }
                         Streamed::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,

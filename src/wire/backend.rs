@@ -3,7 +3,7 @@
 use bytes::{BufMut, BytesMut};
 
 use super::frame::{put_string, write};
-use super::{CancelKey, SqlError};
+use super::{CancelKey, SqlError, SqlState};
 
 /// The type of a result's column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,28 +40,15 @@ impl Transaction {
     }
 }
 
-pub fn authentication_ok(out: &mut BytesMut) {
-    write(out, b'R', |out| out.put_u32(0));
-}
+/// The requests in an Authentication message, from `libpq/protocol.h`.
+pub const AUTH_REQ_OK: u32 = 0;
+pub const AUTH_REQ_SASL: u32 = 10;
+pub const AUTH_REQ_SASL_CONT: u32 = 11;
+pub const AUTH_REQ_SASL_FIN: u32 = 12;
 
-pub fn authentication_sasl(out: &mut BytesMut, mechanisms: &[&str]) {
+pub fn authentication(out: &mut BytesMut, request: u32, data: &str) {
     write(out, b'R', |out| {
-        out.put_u32(10);
-        mechanisms.iter().for_each(|name| put_string(out, name));
-        out.put_u8(0);
-    });
-}
-
-pub fn authentication_sasl_continue(out: &mut BytesMut, data: &str) {
-    write(out, b'R', |out| {
-        out.put_u32(11);
-        out.put_slice(data.as_bytes());
-    });
-}
-
-pub fn authentication_sasl_final(out: &mut BytesMut, data: &str) {
-    write(out, b'R', |out| {
-        out.put_u32(12);
+        out.put_u32(request);
         out.put_slice(data.as_bytes());
     });
 }
@@ -141,10 +128,10 @@ pub fn error(out: &mut BytesMut, severity: Severity, error: &SqlError) {
         Severity::Fatal => (b'E', "FATAL"),
     };
     let fields = [
-        (b'S', severity),
-        (b'V', severity),
+        (b'S', severity.as_bytes()),
+        (b'V', severity.as_bytes()),
         (b'C', error.state.code()),
-        (b'M', &error.message),
+        (b'M', error.message.as_bytes()),
     ];
     write(out, tag, |out| {
         for (field, value) in fields {
@@ -153,6 +140,11 @@ pub fn error(out: &mut BytesMut, severity: Severity, error: &SqlError) {
         }
         out.put_u8(0);
     });
+}
+
+pub fn warning(out: &mut BytesMut, message: impl Into<String>) {
+    let warning = SqlError::new(SqlState::WARNING, message);
+    error(out, Severity::Warning, &warning);
 }
 
 /// Starts a replication stream.

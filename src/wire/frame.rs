@@ -1,8 +1,10 @@
 //! The envelope of every message after the startup packet: a tag, a length and a body.
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use std::io;
 
-use super::ProtocolError;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use postgres_protocol::message::backend::Message;
+use tokio_postgres::fallible_iterator::FallibleIterator;
 
 /// One message, in either direction.
 #[derive(Clone)]
@@ -38,7 +40,24 @@ impl Frame {
 
     /// One field of an ErrorResponse or a NoticeResponse.
     pub fn field(&self, kind: u8) -> Option<&[u8]> {
-        field(&self.body, kind)
+        let mut fields = self.body.split(|&byte| byte == 0);
+        fields.find_map(|field| field.strip_prefix(&[kind]))
+    }
+
+    /// Parses a server's message. This copies it, so streams do not use it.
+    pub fn parse(&self) -> io::Result<Message> {
+        let mut bytes = BytesMut::new();
+        self.write(&mut bytes);
+        Ok(Message::parse(&mut bytes)?.ok_or(ProtocolError::Malformed("message length"))?)
+    }
+
+    /// Returns the columns of a DataRow, and none of another message.
+    pub fn columns(&self) -> io::Result<Vec<Option<Bytes>>> {
+        let Message::DataRow(row) = self.parse()? else {
+            return Ok(Vec::new());
+        };
+        let value = |range: Option<_>| Ok(range.map(|it| row.buffer_bytes().slice(it)));
+        row.ranges().map(value).collect()
     }
 
     /// The body of a message that is one string, such as a Query.
@@ -50,13 +69,31 @@ impl Frame {
     }
 }
 
-pub(super) fn field(body: &[u8], kind: u8) -> Option<&[u8]> {
-    let mut fields = body.split(|&byte| byte == 0);
-    fields.find_map(|field| field.strip_prefix(&[kind]))
+/// The peer sent bytes that the protocol does not allow. The connection cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("a message of {size} bytes is over the limit of {limit} bytes")]
+    TooLong { size: usize, limit: usize },
+    #[error("protocol violation: invalid {0}")]
+    Malformed(&'static str),
+    #[error("protocol violation: unexpected message type \"{}\"", .0.escape_ascii())]
+    Unexpected(u8),
+}
+
+impl From<bytes::TryGetError> for ProtocolError {
+    fn from(_: bytes::TryGetError) -> Self {
+        Self::Malformed("message length")
+    }
+}
+
+impl From<ProtocolError> for io::Error {
+    fn from(error: ProtocolError) -> Self {
+        Self::new(io::ErrorKind::InvalidData, error)
+    }
 }
 
 /// Appends a message whose body `body` writes.
-pub(super) fn write(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) {
+pub fn write(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) {
     out.put_u8(tag);
     let start = out.len();
     out.put_u32(0);

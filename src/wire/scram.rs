@@ -4,6 +4,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Buf;
+use postgres_protocol::authentication::sasl::{SCRAM_SHA_256 as PLAIN, SCRAM_SHA_256_PLUS as PLUS};
 use ring::{digest, hmac};
 use subtle::ConstantTimeEq;
 use x509_cert::Certificate;
@@ -12,8 +13,6 @@ use x509_cert::der::Decode;
 use super::ProtocolError;
 use super::frame::split_string;
 
-const PLAIN: &str = "SCRAM-SHA-256";
-const PLUS: &str = "SCRAM-SHA-256-PLUS";
 const MALFORMED: ProtocolError = ProtocolError::Malformed("SCRAM message");
 
 /// What the server knows of a password. It has no `Debug`, so that it cannot reach a log.
@@ -154,40 +153,32 @@ pub struct ClientKey {
 }
 
 /// The client's side of an exchange.
-pub struct Attempt<'a> {
+pub struct ClientExchange<'a> {
     key: &'a ClientKey,
-    /// How the first message begins, and what the channel is bound to.
+    /// The GS2 header, with which the first message begins.
     header: &'static str,
-    binding: Option<Vec<u8>>,
+    binding: Vec<u8>,
     nonce: String,
 }
 
-impl<'a> Attempt<'a> {
-    /// `offered` is the body of AuthenticationSASL. `nonce` must be fresh and unpredictable.
-    pub fn new(key: &'a ClientKey, offered: &[u8], binding: Option<Vec<u8>>, nonce: &[u8]) -> Self {
-        let mut offered = offered.split(|&byte| byte == 0);
-        let plus = offered.any(|name| name == PLUS.as_bytes());
-        let header = match binding {
-            Some(_) if plus => "p=tls-server-end-point,,",
-            Some(_) => "y,,",
-            None => "n,,",
+impl<'a> ClientExchange<'a> {
+    /// `binding` is used if the mechanism is `plus`. `nonce` must be fresh and unpredictable.
+    pub fn new(key: &'a ClientKey, plus: bool, binding: Option<Vec<u8>>, nonce: &[u8]) -> Self {
+        let (header, binding) = match binding {
+            Some(binding) if plus => ("p=tls-server-end-point,,", binding),
+            Some(_) => ("y,,", Vec::new()),
+            None => ("n,,", Vec::new()),
         };
         Self {
             key,
             header,
-            binding: binding.filter(|_| plus),
+            binding,
             nonce: BASE64.encode(nonce),
         }
     }
 
-    pub fn is_bound(&self) -> bool {
-        self.binding.is_some()
-    }
-
-    /// The mechanism and the first message.
-    pub fn opening(&self) -> (&'static str, String) {
-        let mechanism = if self.is_bound() { PLUS } else { PLAIN };
-        (mechanism, format!("{}n=,r={}", self.header, self.nonce))
+    pub fn first_message(&self) -> String {
+        format!("{}n=,r={}", self.header, self.nonce)
     }
 
     /// The last message, and what the server must say to it. `None` if the challenge is made from
@@ -202,7 +193,7 @@ impl<'a> Attempt<'a> {
         if cost != format!("s={},i={}", verifier.salt, verifier.iterations) {
             return Ok(None);
         }
-        let channel = [self.header.as_bytes(), &self.binding.unwrap_or_default()].concat();
+        let channel = [self.header.as_bytes(), &self.binding].concat();
         let last = format!("c={},{nonce}", BASE64.encode(channel));
         let transcript = format!("n=,r={},{challenge},{last}", self.nonce);
         let mask = sign(&verifier.stored_key, transcript.as_bytes());
@@ -228,6 +219,13 @@ pub fn end_point(certificate: &[u8]) -> Option<Vec<u8>> {
         _ => return None,
     };
     Some(digest::digest(hash, certificate).as_ref().to_vec())
+}
+
+/// Returns unpredictable bytes, for a nonce or a secret.
+pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| std::io::Error::other(cause.to_string()))?;
+    Ok(bytes)
 }
 
 fn sign(key: &[u8], data: &[u8]) -> hmac::Tag {

@@ -3,12 +3,12 @@
 use std::io;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
 use tokio::time::timeout;
 
 use crate::serve::{Failure, Shared};
+use crate::upstream::{ClientLogin, StandbySession};
 use crate::wire::backend::Transaction;
-use crate::wire::{ClientLogin, Frame, ProtocolError, SqlError, SqlState, StandbySession};
+use crate::wire::{Frame, ProtocolError, SqlError, SqlState, write_frame};
 
 /// How long a new session waits for WAL that the primary has and waltee has not.
 const TRANSIT: Duration = Duration::from_secs(2);
@@ -55,10 +55,9 @@ impl Backend {
     }
 
     pub fn send(&mut self, tag: u8, parts: &[&[u8]]) {
-        let out = self.visit.connection.outbox.buffer();
-        out.put_u8(tag);
-        out.put_u32(parts.iter().map(|part| part.len() as u32).sum::<u32>() + 4);
-        parts.iter().for_each(|part| out.put_slice(part));
+        write_frame(self.visit.connection.outbox.buffer(), tag, |out| {
+            parts.iter().for_each(|part| out.extend_from_slice(part));
+        });
     }
 
     /// Sends what is queued, and gives the next message. Cancel-safe.
@@ -92,8 +91,8 @@ impl Backend {
         loop {
             let frame = self.receive().await?;
             match frame.tag {
-                b'D' if matches!(answer, Ok(None)) => answer = Ok(first_value(&frame.body)),
-                b'E' => answer = Err(SqlError::parse(&frame.body).into()),
+                b'D' if matches!(answer, Ok(None)) => answer = Ok(first_value(&frame)),
+                b'E' => answer = Err(client_error(&frame).into()),
                 b'3' => closed += 1,
                 b'S' | b'A' => self.unasked.push(frame),
                 b'Z' => {
@@ -145,7 +144,7 @@ impl Backend {
                 (self.in_batch, self.skipping) = (false, false);
             }
             b'E' if matches!(frame.field(b'V'), Some(b"FATAL" | b"PANIC")) => {
-                let mut error = SqlError::parse(&frame.body);
+                let mut error = client_error(&frame);
                 error.message.insert_str(0, "the standby says: ");
                 return Err(Failure::Fatal(error));
             }
@@ -176,8 +175,21 @@ fn lost(cause: io::Error) -> Failure {
     Failure::fatal(SqlState::CONNECTION_FAILURE, message)
 }
 
-fn first_value(row: &Bytes) -> Option<String> {
-    let (&[_, _, length @ ..], rest) = row.split_first_chunk::<6>()?;
-    let value = rest.get(..usize::try_from(i32::from_be_bytes(length)).ok()?)?;
-    Some(String::from_utf8_lossy(value).into_owned())
+/// Converts the standby's error for a client. Only the states that clients act on are kept.
+fn client_error(frame: &Frame) -> SqlError {
+    let state = match SqlError::parse(frame).state {
+        kept @ (SqlState::IN_FAILED_TRANSACTION
+        | SqlState::SERIALIZATION_FAILURE
+        | SqlState::INSUFFICIENT_PRIVILEGE
+        | SqlState::QUERY_CANCELED
+        | SqlState::ADMIN_SHUTDOWN) => kept,
+        _ => SqlState::NOT_IN_PREREQUISITE_STATE,
+    };
+    let message = frame.field(b'M').unwrap_or_default();
+    SqlError::new(state, String::from_utf8_lossy(message))
+}
+
+fn first_value(row: &Frame) -> Option<String> {
+    let value = row.columns().ok()?.into_iter().next()??;
+    Some(String::from_utf8_lossy(&value).into_owned())
 }

@@ -12,8 +12,9 @@ use super::backend::{Backend, unavailable};
 use super::rewrite::{Needs, Statement};
 use super::{slots, snapshot};
 use crate::serve::{Failure, Session};
-use crate::wire::backend::{self, Severity, Transaction};
-use crate::wire::{ClientLogin, Frame, Mode, ProtocolError, SqlError, SqlState};
+use crate::upstream::ClientLogin;
+use crate::wire::backend::{self, Transaction};
+use crate::wire::{Frame, Mode, ProtocolError, SqlState};
 
 /// Answers are sent on in pieces of this size, so a slow client holds up the standby.
 const BACKLOG: usize = 64 << 10;
@@ -83,7 +84,7 @@ impl Session {
         let (guest, shared) = (self.guest()?, self.shared.clone());
         let backend = self.patiently(Backend::open(&shared, &guest)).await?;
         if self.login.mode == Mode::Ordinary {
-            for (name, value) in &backend.visit.parameters {
+            for (name, value) in &backend.visit.info.parameters {
                 // A client that asks for a primary has to be content with this port.
                 let value = if name == "in_hot_standby" {
                     "off"
@@ -269,7 +270,7 @@ impl Turn<'_> {
     }
 
     fn statements<'s>(&mut self, sql: &'s [u8]) -> Result<Vec<Statement<'s>>, Failure> {
-        let profile = self.session.shared.profile.borrow();
+        let profile = self.session.shared.primary.profile.borrow();
         let wal_level = profile.settings.get("wal_level").map_or("", String::as_str);
         let deferred = &mut self.relay.slots_deferred;
         Ok(Statement::split(sql, wal_level, deferred)?)
@@ -315,12 +316,7 @@ impl Turn<'_> {
         if needs.relaxed {
             let message =
                 "a standby has no SERIALIZABLE transactions, so this one is REPEATABLE READ";
-            let warning = SqlError::new(SqlState::WARNING, message);
-            backend::error(
-                self.session.connection.outbox.buffer(),
-                Severity::Warning,
-                &warning,
-            );
+            backend::warning(self.session.connection.outbox.buffer(), message);
         }
         if needs.exports && self.relay.pinned {
             snapshot::check_exportable(shared, backend).await?;
@@ -404,7 +400,7 @@ impl Turn<'_> {
                     biased;
                     () = &mut cancelled => {
                         cancelled.set(cancel.notified());
-                        (backend.visit.cancel)().await;
+                        backend.visit.cancel().await;
                         continue;
                     }
                     frame = backend.receive(), if !full => frame?,
@@ -413,7 +409,7 @@ impl Turn<'_> {
                         continue;
                     }
                     closed = client.inbox.closed() => {
-                        (backend.visit.cancel)().await;
+                        backend.visit.cancel().await;
                         return Err(closed.into());
                     }
                 },
@@ -422,8 +418,7 @@ impl Turn<'_> {
                 b'Z' => {}
                 // The client's BEGIN is not to be warned of waltee's.
                 b'N' if self.implicit
-                    && frame.field(b'C')
-                        == Some(SqlState::ACTIVE_TRANSACTION.code().as_bytes()) => {}
+                    && frame.field(b'C') == Some(SqlState::ACTIVE_TRANSACTION.code()) => {}
                 b'N' | b'S' | b'A' => self.session.pass_on(&frame),
                 b'C' => {
                     self.release();
@@ -483,7 +478,7 @@ fn key(kind: u8, name: &[u8]) -> (u8, Vec<u8>) {
 /// The standby's refusal of a write does not say that this port is no primary's.
 fn with_remedy(error: &Frame) -> Frame {
     const REMEDY: &[u8] = b"; waltee runs SQL on a standby, so run this on the primary";
-    let read_only = error.field(b'C') == Some(SqlState::READ_ONLY_TRANSACTION.code().as_bytes());
+    let read_only = error.field(b'C') == Some(SqlState::READ_ONLY_TRANSACTION.code());
     let in_recovery = error.field(b'M') == Some(b"recovery is in progress");
     let mut body = Vec::new();
     for field in error.body.split(|&byte| byte == 0) {

@@ -107,7 +107,7 @@ async fn advance(
 fn row(listed: &Listed) -> serde_json::Value {
     let (slot, logical) = (&listed.slot, listed.slot.logical.as_ref());
     let lost = slot.condition == Condition::Lost;
-    let position = Some(slot.position).filter(|&lsn| lsn != Lsn::ZERO);
+    let position = slot.reserved();
     let text = |lsn: Option<Lsn>| lsn.map(|lsn| lsn.to_string());
     json!({
         "slot_name": listed.name.as_str(),

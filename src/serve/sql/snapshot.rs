@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::sleep;
 
-use super::Standby;
 use super::backend::{Backend, unavailable};
 use crate::datum::write_hex;
 use crate::serve::{Failure, Session, Shared};
 use crate::store::{Progress, SnapshotTaker};
+use crate::upstream::Standby;
 use crate::wal::{Lsn, Timeline, feature};
-use crate::wire::backend::{self, Severity, Transaction};
-use crate::wire::{SqlError, SqlState};
+use crate::wire::SqlState;
+use crate::wire::backend::Transaction;
 
 /// How often an export that has to wait looks again.
 const RETRY: Duration = Duration::from_millis(200);
@@ -27,7 +27,7 @@ pub enum Snapshot {
 
 /// A session in a REPEATABLE READ transaction that has no snapshot yet.
 struct Taker<'a> {
-    standby: &'a dyn Standby,
+    standby: &'a Standby,
     backend: &'a mut Backend,
 }
 
@@ -71,12 +71,8 @@ impl Session {
         let (shared, mut guest) = (self.shared.clone(), self.guest()?);
         let mut no_limit = |name: &str| guest.settings.push((name.into(), "0".into()));
         no_limit("idle_in_transaction_session_timeout");
-        if shared
-            .spool
-            .cluster()
-            .major
-            .has(feature::TRANSACTION_TIMEOUT)
-        {
+        let major = shared.spool.cluster().major;
+        if major.has(feature::TRANSACTION_TIMEOUT) {
             no_limit("transaction_timeout");
         }
         let mut backend = self.patiently(Backend::open(&shared, &guest)).await?;
@@ -90,8 +86,7 @@ impl Session {
             }
             if !std::mem::replace(&mut warned, true) {
                 let message = "waiting for transactions with more than 64 subtransactions to end on the primary, as a standby cannot export a snapshot until then";
-                let warning = SqlError::new(SqlState::WARNING, message);
-                backend::error(self.connection.outbox.buffer(), Severity::Warning, &warning);
+                self.warn(message);
                 self.connection.outbox.flush().await?;
             }
             self.patiently(outlast_overflow(&shared, &mut backend))

@@ -4,9 +4,11 @@
 //! trimmed only behind [`Listed::holds`], which is durable, so a slot that a crash sets back
 //! still finds what it needs. The methods that say "blocks" do file I/O.
 
+mod error;
 mod file;
 mod name;
 mod state;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,12 +18,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
+pub use self::error::SlotError;
 use self::file::SlotFile;
 pub use self::name::SlotName;
 pub use self::state::{Condition, Slot};
 use super::disk;
 use crate::wal::{Lsn, Timeline};
-use crate::wire::{SqlError, SqlState};
 
 /// How long a change waits to be saved if nothing hangs on it but retention.
 const LEISURE: Duration = Duration::from_secs(2);
@@ -103,18 +105,13 @@ impl Slots {
     }
 
     /// A new slot, temporary until [`Lease::persist`].
-    pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SqlError> {
+    pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SlotError> {
         let mut cells = lock(&self.0.cells);
         if cells.contains_key(name) {
-            let message = format!("replication slot \"{name}\" already exists");
-            return Err(SqlError::new(SqlState::DUPLICATE_OBJECT, message));
+            return Err(SlotError::Exists(name.to_string()));
         }
         if cells.len() >= Self::LIMIT {
-            let message = format!("all {} replication slots are in use; drop one", Self::LIMIT);
-            return Err(SqlError::new(
-                SqlState::CONFIGURATION_LIMIT_EXCEEDED,
-                message,
-            ));
+            return Err(SlotError::TooMany(Self::LIMIT));
         }
         let cell = Cell::new(name.clone(), slot, Some(user), None);
         cells.insert(name.clone(), cell.clone());
@@ -122,15 +119,12 @@ impl Slots {
         Ok(Lease { slots, cell })
     }
 
-    pub fn acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
+    pub fn try_acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
         let cells = lock(&self.0.cells);
-        let cell = cells.get(name).cloned().ok_or_else(|| {
-            let message = format!("replication slot \"{name}\" does not exist");
-            SqlError::new(SqlState::UNDEFINED_OBJECT, message)
-        })?;
+        let cell = cells.get(name).cloned();
+        let cell = cell.ok_or_else(|| SlotError::Missing(name.to_string()))?;
         if let Some(other) = cell.live.borrow().user {
-            let message = format!("replication slot \"{name}\" is active for PID {other}");
-            return Err(SqlError::new(SqlState::OBJECT_IN_USE, message));
+            return Err(SlotError::InUse(name.to_string(), other));
         }
         cell.live.send_modify(|live| live.user = Some(user));
         let slots = self.clone();
@@ -246,7 +240,7 @@ impl Lease {
     }
 
     /// Waits until the slot can no longer be read, and says why. Cancel-safe.
-    pub async fn stopped(&self) -> SqlError {
+    pub async fn stopped(&self) -> SlotError {
         loop {
             if let Err(error) = self.slot().check(self.name()) {
                 return error;
@@ -317,20 +311,15 @@ impl Cell {
 
     fn listed(&self) -> Listed {
         let live = self.live.borrow();
-        let holds = [Some(&live.slot), live.saved.as_ref()]
-            .into_iter()
-            .flatten();
-        let holds = holds.filter(|slot| slot.condition != Condition::Lost);
+        let copies = std::iter::once(&live.slot).chain(&live.saved);
+        let holding = copies.filter(|slot| slot.condition != Condition::Lost);
         Listed {
             name: self.name.clone(),
             slot: live.slot.clone(),
             temporary: live.saved.is_none(),
             user: live.user,
             error: live.error.as_ref().map(|(_, error)| error.clone()),
-            holds: holds
-                .map(|slot| slot.position)
-                .filter(|&lsn| lsn != Lsn::ZERO)
-                .min(),
+            holds: holding.filter_map(Slot::reserved).min(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{SqlError, SqlState};
+use super::SlotError;
 
 /// From 1 to 63 lower-case letters, digits and underscores, and so safe as the name of a file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,27 +21,25 @@ impl SlotName {
 }
 
 impl FromStr for SlotName {
-    type Err = SqlError;
+    type Err = SlotError;
 
-    fn from_str(name: &str) -> Result<Self, SqlError> {
+    fn from_str(name: &str) -> Result<Self, SlotError> {
         let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
-        let (state, fault) = match name.len() {
-            0 => (SqlState::INVALID_NAME, "is too short"),
-            size if size > Self::LONGEST => (SqlState::NAME_TOO_LONG, "is too long"),
+        let shown = || name.chars().take(Self::LONGEST + 1).collect();
+        let fault = match name.len() {
+            0 => "is too short",
+            size if size > Self::LONGEST => return Err(SlotError::NameTooLong(shown())),
             _ if name.bytes().all(allowed) => return Ok(Self(name.to_owned())),
-            _ => (SqlState::INVALID_NAME, "contains invalid character"),
+            _ => "contains invalid character",
         };
-        let shown: String = name.chars().take(Self::LONGEST + 1).collect();
-        let remedy = "use 1 to 63 lower-case letters, digits and underscores";
-        let message = format!("replication slot name {shown:?} {fault}; {remedy}");
-        Err(SqlError::new(state, message))
+        Err(SlotError::InvalidName(shown(), fault))
     }
 }
 
 impl TryFrom<String> for SlotName {
-    type Error = SqlError;
+    type Error = SlotError;
 
-    fn try_from(name: String) -> Result<Self, SqlError> {
+    fn try_from(name: String) -> Result<Self, SlotError> {
         name.parse()
     }
 }

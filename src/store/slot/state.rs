@@ -1,14 +1,9 @@
 //! What a slot remembers, and the rules by which that changes.
-//!
-//! These types are stored field by field in order. Changing one changes the format of slot files.
 
-use serde::{Deserialize, Serialize};
-
-use super::SlotName;
+use super::{SlotError, SlotName};
 use crate::wal::{Lsn, Oid, Timeline};
-use crate::wire::{SqlError, SqlState};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
     /// Physical: the oldest WAL that it needs. Logical: units before this are confirmed.
     /// Zero for a physical slot that has reserved nothing yet.
@@ -19,7 +14,7 @@ pub struct Slot {
     pub logical: Option<Logical>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Sound,
     /// What it needs was removed to stay under the size cap. It holds nothing back any more.
@@ -30,7 +25,7 @@ pub enum Condition {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Logical {
     pub database: Oid,
     pub plugin: String,
@@ -50,12 +45,12 @@ pub struct Logical {
 
 /// A stretch of positions that the consumer was told of on a timeline that was then abandoned.
 /// The new timeline uses the same numbers for other transactions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Abandoned {
-    fork: Lsn,
-    end: Lsn,
+    pub fork: Lsn,
+    pub end: Lsn,
     /// The position in that stretch that the consumer is known to have kept.
-    stale: Lsn,
+    pub stale: Lsn,
 }
 
 impl Slot {
@@ -85,19 +80,18 @@ impl Slot {
         }
     }
 
+    /// Returns the position, unless the slot has reserved nothing yet.
+    pub fn reserved(&self) -> Option<Lsn> {
+        Some(self.position).filter(|&lsn| lsn != Lsn::ZERO)
+    }
+
     /// Why the slot cannot be read, if it cannot.
-    pub fn check(&self, name: &SlotName) -> Result<(), SqlError> {
-        let message = match self.condition {
-            Condition::Sound => return Ok(()),
-            Condition::Lost => format!(
-                "replication slot \"{name}\" lost its place at {}, because it fell further behind than max_size allows; drop it, create it again and take a new copy",
-                self.position
-            ),
-            Condition::SawOrphans { fork } => format!(
-                "replication slot \"{name}\" was sent transactions after {fork} that a failover has undone; repair the consumer's data, then run: waltee slot resume {name}"
-            ),
-        };
-        Err(SqlError::new(SqlState::NOT_IN_PREREQUISITE_STATE, message))
+    pub fn check(&self, name: &SlotName) -> Result<(), SlotError> {
+        match self.condition {
+            Condition::Sound => Ok(()),
+            Condition::Lost => Err(SlotError::Lost(name.to_string(), self.position)),
+            Condition::SawOrphans { fork } => Err(SlotError::SawOrphans(name.to_string(), fork)),
+        }
     }
 
     /// Where a logical stream starts if its consumer asks for `requested`.

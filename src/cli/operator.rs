@@ -1,0 +1,54 @@
+//! What `waltee status`, `slot` and `target` share: finding the data directory, and printing tables.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::config::Config;
+use crate::store::{SourceDir, Spool, disk};
+
+#[derive(clap::Args)]
+pub struct DataDirFlags {
+    /// The configuration file that waltee runs with
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    /// The data directory, in place of --config
+    #[arg(long, value_name = "DIR", global = true)]
+    data_dir: Option<PathBuf>,
+}
+
+impl DataDirFlags {
+    pub fn path(self) -> Result<PathBuf> {
+        match (self.config, self.data_dir) {
+            (Some(config), None) => Config::data_dir_in(&config),
+            (None, Some(root)) => Ok(root),
+            _ => bail!("give either --config or --data-dir"),
+        }
+    }
+}
+
+/// The sources that the directory holds, or the chosen one of them.
+pub(super) fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
+    let mut names = disk::list(root)?;
+    names.retain(|name| Spool::exists(&SourceDir::new(root, name).wal()));
+    let root = root.display();
+    match chosen {
+        _ if names.is_empty() => bail!("{root} holds no source; give waltee's data directory"),
+        None => Ok(names),
+        Some(name) if names.iter().any(|known| known == name) => Ok(vec![name.to_owned()]),
+        Some(name) => bail!("{root} has no source {name:?}, only {}", names.join(", ")),
+    }
+}
+
+pub(super) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|n| rows.iter().map(|row| row[n].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}

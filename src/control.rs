@@ -1,0 +1,186 @@
+//! The control socket, through which `waltee status`, `slot` and `target` reach a running waltee.
+//!
+//! It is a Unix socket in the data directory, which only the owner can enter. A connection carries
+//! one JSON value each way: a [`ControlRequest`], and a [`Reply`].
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, error_span, warn};
+
+use crate::serve::SlotRequest;
+use crate::source::{Overview, Phase};
+use crate::store::disk;
+use crate::targets::control::Order;
+
+/// A source's name has no dot, so it cannot collide with this.
+const SOCKET: &str = "waltee.sock";
+const REQUEST_LIMIT: u64 = 4096;
+/// How many requests are answered at once. A slow one must not hold up `waltee status`.
+const MAX_PENDING: usize = 32;
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+pub enum ControlRequest {
+    /// Returns the status report.
+    Status,
+    /// Acts on the slots of the named source, and returns them.
+    Slots(String, SlotRequest),
+    /// Returns the targets of the named source, after giving one of them an order if there is one.
+    Targets(String, Option<(String, Order)>),
+}
+
+/// The answer, which is `None` if the source is not running, or why the request was refused.
+type Reply<T> = Result<Option<T>, String>;
+
+impl ControlRequest {
+    /// Asks the waltee in `data_dir`. Returns `None` if it or the source is not running.
+    pub fn send<T: DeserializeOwned>(&self, data_dir: &Path) -> Result<Option<T>> {
+        let exchange = || {
+            let absent = [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused];
+            let mut socket = match with_address(data_dir, std::os::unix::net::UnixStream::connect) {
+                Err(cause) if absent.contains(&cause.kind()) => return Ok(Ok(None)),
+                connected => connected?,
+            };
+            socket.set_read_timeout(Some(TIMEOUT))?;
+            socket.write_all(&serde_json::to_vec(self)?)?;
+            socket.shutdown(std::net::Shutdown::Write)?;
+            let mut reply = Vec::new();
+            match socket.read_to_end(&mut reply) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    Err(io::Error::other("deadline has elapsed"))
+                }
+                read => read.and_then(|_| Ok(serde_json::from_slice::<Reply<T>>(&reply)?)),
+            }
+        };
+        let path = data_dir.join(SOCKET);
+        let reply = exchange()
+            .with_context(|| format!("cannot reach waltee through {}", path.display()))?;
+        reply.map_err(|refusal| anyhow!(refusal))
+    }
+
+    async fn answer<T: Serialize>(
+        self,
+        overview: &watch::Receiver<Overview>,
+        status: impl Future<Output = Result<T>>,
+    ) -> Result<Option<Value>> {
+        let running = |name: &str| {
+            let overview = overview.borrow();
+            let source = overview.sources.iter().find(|it| it.config.name == name)?;
+            let Phase::Running(handles) = source.phase() else {
+                return None;
+            };
+            let shared = handles.standbys.shared.get()?.upgrade()?;
+            Some((shared, handles.targets.clone()))
+        };
+        let answer = match self {
+            Self::Status => Some(to_value(status.await?)),
+            Self::Slots(source, request) => {
+                let Some((shared, _)) = running(&source) else {
+                    return Ok(None);
+                };
+                let slots = request.run(&shared.slots, Some(&shared));
+                let slots = slots.instrument(error_span!("source", id = %source));
+                let slots = shared.stop.run_until_cancelled(slots).await;
+                slots.transpose()?.map(to_value)
+            }
+            Self::Targets(source, order) => {
+                let Some((shared, targets)) = running(&source) else {
+                    return Ok(None);
+                };
+                let statuses = shared.stop.run_until_cancelled(targets.control(order));
+                statuses.await.transpose()?.map(to_value)
+            }
+        };
+        Ok(answer.transpose()?)
+    }
+}
+
+/// Answers requests for ever. `status` gathers the status report.
+pub async fn serve<T: Serialize, F: Future<Output = Result<T>>>(
+    overview: watch::Receiver<Overview>,
+    status: impl Fn() -> F,
+) {
+    let data_dir = overview.borrow().data_dir.clone();
+    let listener = loop {
+        match Listener::bind(&data_dir) {
+            Ok(listener) => break listener,
+            Err(error) => warn!("{error:#}; commands cannot reach this waltee (retrying)"),
+        }
+        sleep(TIMEOUT).await;
+    };
+    let mut pending = FuturesUnordered::new();
+    loop {
+        let outcome = tokio::select! {
+            accepted = listener.socket.accept(), if pending.len() < MAX_PENDING => {
+                accepted.map(|(it, _)| pending.push(timeout(TIMEOUT, reply(it, &overview, status()))))
+            }
+            Some(replied) = pending.next() => replied.unwrap_or_else(|late| Err(late.into())),
+        };
+        if let Err(cause) = outcome {
+            warn!("a request on {} failed: {cause}", listener.path.display());
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+async fn reply<T: Serialize>(
+    mut socket: UnixStream,
+    overview: &watch::Receiver<Overview>,
+    status: impl Future<Output = Result<T>>,
+) -> io::Result<()> {
+    let (mut request, mut limited) = (Vec::new(), (&mut socket).take(REQUEST_LIMIT));
+    limited.read_to_end(&mut request).await?;
+    let reply: Reply<Value> = match serde_json::from_slice::<ControlRequest>(&request) {
+        Ok(request) => (request.answer(overview, status).await).map_err(|it| it.to_string()),
+        Err(_) => Err("the running waltee does not know this request; use the same version".into()),
+    };
+    socket.write_all(&serde_json::to_vec(&reply)?).await
+}
+
+/// Removes the socket's file when it is dropped.
+struct Listener {
+    socket: UnixListener,
+    path: PathBuf,
+}
+
+impl Listener {
+    /// The data directory is locked, so a socket that is there already is left from a crash.
+    fn bind(data_dir: &Path) -> Result<Self> {
+        let path = data_dir.join(SOCKET);
+        disk::remove(&path)?;
+        let failed = || format!("cannot listen on {}", path.display());
+        let socket = with_address(data_dir, UnixListener::bind).with_context(failed)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o600)).with_context(failed)?;
+        Ok(Self { socket, path })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// A socket's address holds about 100 bytes. A longer path goes through its open directory.
+fn with_address<T>(dir: &Path, open: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let path = dir.join(SOCKET);
+    if path.as_os_str().len() < 100 {
+        return open(path);
+    }
+    let dir = File::open(dir)?;
+    open(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into())
+}
