@@ -9,6 +9,8 @@ mod datum;
 mod wal;
 mod wire;
 
+mod names;
+
 mod catalog;
 mod change;
 

@@ -5,12 +5,14 @@
 
 mod event;
 mod row;
+mod row_change;
 mod schema;
 mod table;
 mod transaction;
 
 pub use event::{Change, Event, OldRow};
-pub use row::{Row, RowWriter, Value, expand, expand_from};
+pub use row::{Row, RowWriter, Treatment, Value, expand, expand_from};
+pub use row_change::{Operation, Projection, RowChange};
 pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
 pub use table::{
     Actions, BaseType, Column, Generated, Key, Listing, Publication, ReplicaIdentity, Table,

@@ -29,6 +29,15 @@ pub enum Value<'a> {
     Opaque(&'a [u8]),
 }
 
+/// What [`Row::project`] does with a column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    Keep,
+    Omit,
+    /// An opaque value is printed as a `bytea` is.
+    Hex,
+}
+
 impl<'a> Row<'a> {
     /// Reads a row of `columns` values from the start of `bytes`, and returns what follows it.
     #[inline(always)]
@@ -54,9 +63,57 @@ impl<'a> Row<'a> {
         self.opaque
     }
 
-    /// The row as pgoutput's TupleData, if it has no opaque value.
+    /// Returns the row as pgoutput's TupleData, unless it has an opaque value.
+    #[inline]
+    pub fn as_tuple_data(&self) -> Option<&'a [u8]> {
+        (!self.opaque).then_some(self.bytes)
+    }
+
+    // SHIM: use `as_tuple_data`.
     pub fn tuple_data(&self) -> &'a [u8] {
-        self.bytes
+        self.as_tuple_data().expect("opaque values were refused")
+    }
+
+    /// Replaces the content of `out` by a row of `values`.
+    pub fn write<'v>(values: impl Iterator<Item = Value<'v>>, out: &'a mut Vec<u8>) -> Self {
+        Self::write_treated(values.map(|value| (value, Treatment::Keep)), out)
+    }
+
+    /// Replaces the content of `out` by this row, with each column treated as given.
+    #[inline]
+    pub fn project<'b>(self, treatments: &[Treatment], out: &'b mut Vec<u8>) -> Row<'b> {
+        Row::write_treated(self.values().zip(treatments.iter().copied()), out)
+    }
+
+    /// Returns the values, with each unchanged one taken from `before` if that holds it. A NULL
+    /// there stands for a column that an old key leaves out, since no NULL is stored out of line.
+    pub fn filled_from(self, before: Self) -> impl Iterator<Item = Value<'a>> + Clone {
+        self.values().zip(before.values()).map(|pair| match pair {
+            (Value::Unchanged, before) if before != Value::Null => before,
+            (value, _) => value,
+        })
+    }
+
+    #[inline]
+    fn write_treated<'v>(
+        values: impl Iterator<Item = (Value<'v>, Treatment)>,
+        out: &'a mut Vec<u8>,
+    ) -> Self {
+        out.clear();
+        let (mut writer, mut count, mut opaque) = (RowWriter::new(out, 0), 0_u16, false);
+        for pair in values {
+            match pair {
+                (_, Treatment::Omit) => continue,
+                (Value::Opaque(bytes), Treatment::Hex) => writer.push_hex(bytes),
+                (value, _) => {
+                    opaque |= matches!(value, Value::Opaque(_));
+                    writer.push(value);
+                }
+            }
+            count += 1;
+        }
+        out[..2].copy_from_slice(&count.to_be_bytes());
+        Self { bytes: out, opaque }
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::slot::sources;
 use crate::config::Config;
 use crate::history::{Key, LogHistory, Query, Style, parse_time};
-use crate::targets::filter::Pattern;
+use crate::names::Pattern;
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// Search the retained history of changes
@@ -20,7 +20,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     database: Option<String>,
     /// Only these tables and their partitions; * stands for any characters
-    #[arg(long = "table", value_name = "[SCHEMA.]TABLE", value_parser = table)]
+    #[arg(long = "table", value_name = "[SCHEMA.]TABLE", value_parser = Pattern::of_tables_anywhere)]
     tables: Vec<Pattern>,
     /// Only rows with this key, or with this value in this column; repeat it for more columns
     #[arg(long = "key", value_name = "[COLUMN=]VALUE", value_parser = key)]
@@ -142,11 +142,6 @@ pub(super) fn xid(text: &str) -> Result<Xid> {
         .ok()
         .context("write a transaction's number, such as 771")?;
     Ok(Xid(number as u32))
-}
-
-fn table(text: &str) -> Result<Pattern> {
-    Pattern::of_tables(text)
-        .or_else(|error| Pattern::of_tables(&format!("*.{text}")).map_err(|_| error))
 }
 
 fn key(text: &str) -> Result<Key> {

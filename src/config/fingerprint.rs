@@ -15,7 +15,7 @@ const FILE_KEYS: &[&str] = &["tls_cert", "tls_key"];
 #[derive(Debug, Default)]
 pub struct Fingerprints {
     pub sources: BTreeMap<String, Vec<u8>>,
-    /// Without the key `sources`: one that is added or taken away concerns no other.
+    /// These leave out the key `sources`, since adding or removing one concerns no other.
     pub targets: BTreeMap<String, Vec<u8>>,
 }
 
@@ -34,9 +34,9 @@ impl Fingerprints {
 
 fn digest(table: &Table, base: &Path) -> Vec<u8> {
     let mut digest = Context::new(&SHA256);
-    digest.update(table.meaning("sources").as_bytes());
+    digest.update(table.canonical("sources").as_bytes());
     for key in FILE_KEYS {
-        // Whoever reads the file in earnest reports what is wrong with it.
+        // An unreadable file is reported when the port loads it.
         if let Ok(Some(path)) = table.text(key, |text| values::path(text, base)) {
             digest.update(&std::fs::read(path).unwrap_or_default());
         }

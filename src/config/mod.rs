@@ -15,13 +15,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub use self::fingerprint::Fingerprints;
 use self::table::{File, Table};
+use self::target::TOP_KEYS;
 use crate::decode::OldRows;
+use crate::names::{Pattern, Redaction};
 use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
 use crate::targets::TargetConfig;
 use crate::upstream::Conninfo;
 
-const TOP_KEYS: &[&str] = &["data_dir", "http", "sources", "targets"];
 const SOURCE_KEYS: &[&str] = &[
     "primary",
     "standby",
@@ -54,7 +55,7 @@ pub struct Config {
 
 #[derive(Clone, Debug)]
 pub struct SourceConfig {
-    /// Safe as a file name.
+    /// It is safe as a file name.
     pub name: String,
     pub primary: Conninfo,
     pub standby: Option<Conninfo>,
@@ -64,6 +65,8 @@ pub struct SourceConfig {
     pub wait_for_standby: bool,
     pub keep_history: Duration,
     pub max_size: Option<u64>,
+    pub redaction: Redaction,
+    // SHIM: use `redaction` for these two.
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
     pub old_rows: OldRows,
@@ -77,7 +80,7 @@ impl Config {
         Self::parse(File { path, text })
     }
 
-    /// The data directory that a file names. A mistake further down, for which the running waltee
+    /// Returns the data directory that a file names. A mistake further down, for which the running waltee
     /// has refused the file, does not hide it.
     pub fn data_dir_in(path: &Path) -> Result<PathBuf> {
         let whole = read(path)?;
@@ -89,7 +92,7 @@ impl Config {
         data_dir(file, &Table::root(file, &file.parse()?))
     }
 
-    /// One source, named `default`.
+    /// Returns a configuration of one source, named `default`.
     pub fn from_flags(
         data_dir: PathBuf,
         primary: &str,
@@ -125,7 +128,8 @@ impl Config {
             sources.push(source);
         }
         for (name, table) in root.tables("targets")? {
-            let target = Arc::new(target::read(name, &table, base, &sources)?);
+            let all: Vec<_> = sources.iter().map(|it| &*it.name).collect();
+            let target = Arc::new(target::read(name, &table, base, &all)?);
             let read = sources.iter_mut().filter(|it| target.reads(&it.name));
             read.for_each(|source| source.targets.push(target.clone()));
         }
@@ -154,7 +158,7 @@ impl Config {
 }
 
 impl SourceConfig {
-    /// A source with every default.
+    /// Returns a source with every default.
     fn new(name: &str, primary: Conninfo, listen: SocketAddr) -> Result<Self> {
         Ok(Self {
             name: name.to_owned(),
@@ -172,6 +176,7 @@ impl SourceConfig {
             wait_for_standby: false,
             keep_history: Duration::from_secs(3600),
             max_size: None,
+            redaction: Redaction::default(),
             exclude: Vec::new(),
             hex_types: Vec::new(),
             old_rows: OldRows::Identity,
@@ -188,34 +193,27 @@ impl SourceConfig {
         table.expect(SOURCE_KEYS, TOP_KEYS, "above the first heading")?;
         let conninfo = |text: &str| Conninfo::parse(text, base);
         let path = |text: &str| values::path(text, base);
-        let needs = |key| table.error(format!("source \"{name}\" needs the key \"{key}\""));
-        let primary = table.text("primary", conninfo)?;
-        let primary = edge::route(primary.ok_or_else(|| needs("primary"))?, table, base)?;
-        let listen = table.text("listen", values::address)?;
-        let default = Self::new(name, primary, listen.ok_or_else(|| needs("listen"))?)?;
+        let primary = edge::route(table.required("primary", conninfo)?, table, base)?;
+        let default = Self::new(name, primary, table.required("listen", values::address)?)?;
 
         let tls = match (table.text("tls_cert", path)?, table.text("tls_key", path)?) {
-            (Some(_), None) => return Err(needs("tls_key")),
-            (None, Some(_)) => return Err(needs("tls_cert")),
+            (Some(_), None) => return Err(table.lacks("tls_key")),
+            (None, Some(_)) => return Err(table.lacks("tls_cert")),
             (cert, key) => cert.zip(key).map(|(cert, key)| TlsFiles { cert, key }),
         };
         let slot = table.text("slot", |text| Ok(text.parse()?))?;
         let keep_history = table.text("keep_history", values::duration)?;
         let max_connections = table.text("max_connections", values::count)?;
-        let exclude = table.list("exclude", |text| {
-            values::dotted(text, [2, 3], "\"public.sealed\" or \"public.party.ssn\"")
-        })?;
-        let hex_types = table.list("hex_types", |text| {
-            values::dotted(text, [1, 2], "\"cube\" or \"public.cube\"")
-        })?;
-        let whole = table.text("old_rows", |text| match text {
-            "identity" | "full" => Ok(text == "full"),
-            _ => anyhow::bail!("write \"identity\" or \"full\""),
-        })?;
-        let listed = table.list("old_rows_tables", values::table_or_schema)?;
+        let redaction = Redaction {
+            exclude: (table.list("exclude", Pattern::of_table_or_column)?).unwrap_or_default(),
+            hex_types: (table.list("hex_types", Pattern::of_type)?).unwrap_or_default(),
+        };
+        let whole = table.either("old_rows", "identity", "full")?;
+        let listed = table.list("old_rows_tables", Pattern::of_table_or_schema)?;
+        let strings = |all: &[Pattern]| all.iter().flat_map(Pattern::joined_forms).collect();
         let old_rows = match (whole, listed) {
-            (Some(true), Some(tables)) => OldRows::Of(tables),
-            (Some(true), None) => OldRows::All,
+            (true, Some(tables)) => OldRows::Of(strings(&tables)),
+            (true, None) => OldRows::All,
             (_, Some(_)) => return Err(table.error("old_rows_tables needs old_rows = \"full\"")),
             (_, None) => OldRows::Identity,
         };
@@ -234,13 +232,14 @@ impl SourceConfig {
                 trust_loopback: table.flag("trust_loopback")?.unwrap_or_default(),
                 max_connections: max_connections.unwrap_or(default.access.max_connections),
             },
-            exclude: exclude.unwrap_or_default(),
-            hex_types: hex_types.unwrap_or_default(),
+            exclude: strings(&redaction.exclude),
+            hex_types: strings(&redaction.hex_types),
+            redaction,
             ..default
         })
     }
 
-    /// Why the two cannot run side by side, if they cannot.
+    /// Returns why the two cannot run side by side, if they cannot.
     fn clash(&self, other: &Self) -> Option<String> {
         let same_primary = self.primary.to_string() == other.primary.to_string();
         let shared = if self.name.eq_ignore_ascii_case(&other.name) {

@@ -5,11 +5,11 @@
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// What text picks up on its way through a word processor or a web page.
+/// Characters that word processors and web pages put in place of spaces and quotes.
 const LOOKALIKES: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
 
 /// The text of a config file.
@@ -49,6 +49,8 @@ pub struct Table<'a> {
     file: File<'a>,
     entries: &'a DeTable<'a>,
     span: Range<usize>,
+    /// What messages call it, such as `source "dane"`.
+    title: String,
 }
 
 impl<'a> Table<'a> {
@@ -57,6 +59,7 @@ impl<'a> Table<'a> {
             file,
             entries: root.get_ref(),
             span: 0..0,
+            title: "the file".into(),
         }
     }
 
@@ -77,9 +80,29 @@ impl<'a> Table<'a> {
         Err(self.file.error(&key.span(), problem))
     }
 
-    /// An error about the table as a whole.
+    /// Returns an error about the table as a whole.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         self.file.error(&self.span, problem)
+    }
+
+    pub fn lacks(&self, key: &str) -> Error {
+        self.error(format!("{} needs the key \"{key}\"", self.title))
+    }
+
+    pub fn required<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
+        self.text(key, parse)?.ok_or_else(|| self.lacks(key))
+    }
+
+    /// Reads a key that takes one of two words, and returns whether it is the `other`.
+    pub fn either(&self, key: &str, default: &str, other: &str) -> Result<bool> {
+        let read = |text: &str| {
+            ensure!(
+                text == default || text == other,
+                "choose \"{default}\" or \"{other}\""
+            );
+            Ok(text == other)
+        };
+        Ok(self.text(key, read)?.unwrap_or_default())
     }
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
@@ -87,12 +110,12 @@ impl<'a> Table<'a> {
         self.get(key, |value| value.as_bool().ok_or_else(unquoted))
     }
 
-    /// A string, or the digits of an integer, as `parse` reads it.
+    /// Reads a string, or the digits of an integer, with `parse`.
     pub fn text<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
         self.get(key, |value| parse(&text(value)?))
     }
 
-    /// A list of strings, or a single one.
+    /// Reads a list of strings, or a single one.
     pub fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<Vec<T>>> {
         self.get(key, |value| match value.as_array() {
             Some(items) => (items.iter().map(|it| parse(&text(it.get_ref())?))).collect(),
@@ -100,7 +123,7 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// A table whose every entry is a value or a list of them. Spaces in the values count.
+    /// Reads a table whose every entry is a value or a list of them. Spaces in the values count.
     pub fn lists<T>(
         &self,
         key: &str,
@@ -128,7 +151,7 @@ impl<'a> Table<'a> {
         Ok(entries.unwrap_or_default())
     }
 
-    /// The tables `[key.NAME]` with their names, in the order of the file.
+    /// Returns the tables `[key.NAME]` with their names, in the order of the file.
     pub fn tables(&self, key: &str) -> Result<Vec<(&'a str, Self)>> {
         let shape = || anyhow!("each needs a heading with its name, such as [{key}.dane]");
         let tables = self.get(key, |value| {
@@ -138,6 +161,7 @@ impl<'a> Table<'a> {
                     file: self.file,
                     entries: value.get_ref().as_table().ok_or_else(shape)?,
                     span: name.span(),
+                    title: format!("{} \"{}\"", key.trim_end_matches('s'), name.get_ref()),
                 };
                 Ok((name.get_ref().as_ref(), table))
             });
@@ -148,8 +172,8 @@ impl<'a> Table<'a> {
         Ok(tables)
     }
 
-    /// What the table says, but for the key `except`, in one spelling. It may hold a password.
-    pub fn meaning(&self, except: &str) -> String {
+    /// Returns the table without the key `except` in one spelling, which may hold a password.
+    pub fn canonical(&self, except: &str) -> String {
         spell_table(self.entries, Some(except))
     }
 

@@ -3,14 +3,18 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::table::Table;
-use super::{SourceConfig, TOP_KEYS, values};
-use crate::targets::filter::{Condition, Pattern};
+use super::values;
+use crate::change::Operation;
+use crate::names::Pattern;
+use crate::targets::filter::ColumnCondition;
 use crate::targets::{FileConfig, Filter, Kind, Mode, NatsConfig, PostgresConfig, TargetConfig};
 use crate::upstream::Conninfo;
 
+/// The keys above the first heading, which are easily misplaced under one.
+pub const TOP_KEYS: &[&str] = &["data_dir", "http", "sources", "targets"];
 const COMMON_KEYS: &[&str] = &[
     "kind",
     "database",
@@ -22,128 +26,90 @@ const COMMON_KEYS: &[&str] = &[
     "deliver",
 ];
 
-/// A kind of target: its name, its own keys, and how they are read.
-type Reader = (&'static str, &'static [&'static str], ReadKind);
-type ReadKind = fn(&Section) -> Result<Kind>;
-
-const KINDS: &[Reader] = &[
-    (
-        "postgres",
-        &[
-            "conninfo",
-            "source_column",
-            "workers",
-            "mode",
-            "history_table",
-            "copy",
-            "follow_drops",
-        ],
-        postgres,
-    ),
-    ("file", &["directory", "rotate_size", "rotate_after"], file),
-    ("nats", &["url", "tls_root_cert", "stream", "subject"], nats),
+const POSTGRES_KEYS: &[&str] = &[
+    "conninfo",
+    "source_column",
+    "workers",
+    "mode",
+    "history_table",
+    "copy",
+    "follow_drops",
 ];
+const FILE_KEYS: &[&str] = &["directory", "rotate_size", "rotate_after"];
+const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject"];
 
-struct Section<'a> {
-    name: &'a str,
-    table: &'a Table<'a>,
-    /// Where relative paths start.
-    base: &'a Path,
-    /// How many sources the target reads.
-    sources: usize,
-}
-
-pub fn read(name: &str, table: &Table, base: &Path, all: &[SourceConfig]) -> Result<TargetConfig> {
+/// Reads the target `name`. Relative paths start from `base`, and `all` names every source.
+pub fn read(name: &str, table: &Table, base: &Path, all: &[&str]) -> Result<TargetConfig> {
     let slot = format!("target_{name}").parse().ok();
-    let slot = slot
-        .filter(|_| (1..=48).contains(&name.len()))
-        .ok_or_else(|| {
-            table.error("a target's name is up to 48 lower-case letters, digits and \"_\"")
-        })?;
+    let rule = "a target's name is up to 48 lower-case letters, digits and \"_\"";
+    let slot =
+        (slot.filter(|_| (1..=48).contains(&name.len()))).ok_or_else(|| table.error(rule))?;
     let sources = table.list("sources", |text| {
-        let known = all.iter().any(|source| source.name == text);
-        ensure!(known, "there is no source {text:?}");
+        ensure!(all.contains(&text), "there is no source {text:?}");
         Ok(text.to_owned())
     })?;
-    let section = Section {
-        name,
-        table,
-        base,
-        sources: sources.as_ref().map_or(all.len(), Vec::len),
-    };
-    let kind = table.text("kind", |text| {
-        let names: Vec<_> = KINDS.iter().map(|it| format!("{:?}", it.0)).collect();
-        (KINDS.iter().find(|it| it.0 == text))
-            .ok_or_else(|| anyhow!("choose among {}", names.join(", ")))
+    let kind = table.required("kind", |text| {
+        let known = ["postgres", "file", "nats"]
+            .into_iter()
+            .find(|&it| it == text);
+        known.context("choose among \"postgres\", \"file\", \"nats\"")
     })?;
-    let (_, keys, read_kind) = section.needs("kind", kind)?;
-    let keys = [COMMON_KEYS, keys].concat();
-    table.expect(&keys, TOP_KEYS, "above the first heading")?;
-    let target = TargetConfig {
+    let expect = |keys| {
+        table.expect(
+            &[COMMON_KEYS, keys].concat(),
+            TOP_KEYS,
+            "above the first heading",
+        )
+    };
+    let several_sources = sources.as_ref().map_or(all.len(), Vec::len) > 1;
+    let kind = match kind {
+        "postgres" => expect(POSTGRES_KEYS).and_then(|()| postgres(table, base, several_sources)),
+        "file" => expect(FILE_KEYS).and_then(|()| file(table, base)),
+        _ => expect(NATS_KEYS).and_then(|()| nats(table, base, name)),
+    };
+    Ok(TargetConfig {
         name: name.to_owned(),
         slot,
-        kind: read_kind(&section)?,
-        database: section.needs("database", table.text("database", identifier)?)?,
-        sources,
+        kind: kind?,
+        database: table.required("database", values::name)?,
+        sources: not_empty(table, "sources", sources)?,
         filter: filter(table)?,
-    };
-    let filter = &target.filter;
-    let lists = [
-        ("sources", target.sources.as_ref().map(Vec::len)),
-        ("tables", filter.tables.as_ref().map(Vec::len)),
-        ("operations", filter.operations.as_ref().map(Vec::len)),
-    ];
-    match lists.iter().find(|(_, length)| *length == Some(0)) {
-        Some((key, _)) => Err(table.error(format!("{key} is empty; leave it out to mean all"))),
-        None => Ok(target),
-    }
+    })
 }
 
-impl Section<'_> {
-    fn needs<T>(&self, key: &str, value: Option<T>) -> Result<T> {
-        let name = self.name;
-        value
-            .ok_or_else(|| (self.table).error(format!("target \"{name}\" needs the key \"{key}\"")))
+fn not_empty<T>(table: &Table, key: &str, list: Option<Vec<T>>) -> Result<Option<Vec<T>>> {
+    match list.as_deref() {
+        Some([]) => Err(table.error(format!("{key} is empty; leave it out to mean all"))),
+        _ => Ok(list),
     }
 }
 
 fn filter(table: &Table) -> Result<Filter> {
-    let whole_transactions = table.text("deliver", |text| match text {
-        "changes" => Ok(false),
-        "transactions" => Ok(true),
-        _ => bail!("choose \"changes\" or \"transactions\""),
+    let operations = table.list("operations", |text| {
+        Operation::from_name(&text.to_ascii_lowercase())
+            .context("choose among \"insert\", \"update\", \"delete\" and \"truncate\"")
     })?;
     let conditions = table.lists("where", |column, values| {
         let column = Pattern::of_columns(column)?;
-        ensure!(!column.column.contains('*'), "name the column in full");
+        ensure!(!column.last().contains('*'), "name the column in full");
         ensure!(!values.is_empty(), "list at least one value");
-        Ok(Condition { column, values })
+        Ok(ColumnCondition { column, values })
     })?;
     Ok(Filter {
-        tables: table.list("tables", Pattern::of_tables)?,
-        operations: table.list("operations", str::parse)?,
+        tables: not_empty(table, "tables", table.list("tables", Pattern::of_tables)?)?,
+        operations: not_empty(table, "operations", operations)?,
         columns: (table.list("columns", Pattern::of_columns)?).unwrap_or_default(),
         conditions,
-        whole_transactions: whole_transactions.unwrap_or_default(),
+        whole_transactions: table.either("deliver", "changes", "transactions")?,
     })
 }
 
-fn postgres(section: &Section) -> Result<Kind> {
-    let table = section.table;
-    let conninfo = table.text("conninfo", |text| Conninfo::parse(text, section.base))?;
-    let conninfo = section.needs("conninfo", conninfo)?.of_primary();
-    let history = table.text("mode", |text| match text {
-        "mirror" => Ok(false),
-        "history" => Ok(true),
-        _ => bail!("choose \"mirror\" or \"history\""),
-    })?;
-    let history_table = table.text("history_table", |text| match text.split_once('.') {
-        Some((schema, name)) => Ok((identifier(schema)?, identifier(name)?)),
-        None => bail!("write a name such as \"audit.changes\""),
-    })?;
-    let source_column = table.text("source_column", identifier)?;
+fn postgres(table: &Table, base: &Path, several_sources: bool) -> Result<Kind> {
+    let conninfo = table.required("conninfo", |text| Conninfo::parse(text, base))?;
+    let history_table = table.text("history_table", values::table)?;
+    let source_column = table.text("source_column", values::name)?;
     let (copy, follow_drops) = (table.flag("copy")?, table.flag("follow_drops")?);
-    let mode = match history.unwrap_or_default() {
+    let mode = match table.either("mode", "mirror", "history")? {
         true if copy.or(follow_drops).is_some() || source_column.is_some() => {
             let problem = "source_column, copy and follow_drops do not go with mode = \"history\"";
             return Err(table.error(problem));
@@ -152,7 +118,7 @@ fn postgres(section: &Section) -> Result<Kind> {
         false if history_table.is_some() => {
             return Err(table.error("history_table needs mode = \"history\""));
         }
-        false if section.sources > 1 && source_column.is_none() => {
+        false if several_sources && source_column.is_none() => {
             let problem = "several sources need a source_column, such as \"county\", that tells their rows apart";
             return Err(table.error(problem));
         }
@@ -160,10 +126,10 @@ fn postgres(section: &Section) -> Result<Kind> {
     };
     let workers = table.text("workers", |text| {
         let count = values::count(text).ok().filter(|&count| count <= 64);
-        count.ok_or_else(|| anyhow!("write a whole number from 1 to 64"))
+        count.context("write a whole number from 1 to 64")
     })?;
     Ok(Kind::Postgres(PostgresConfig {
-        conninfo,
+        conninfo: conninfo.of_primary(),
         mode,
         source_column,
         workers: workers.unwrap_or(4),
@@ -172,19 +138,16 @@ fn postgres(section: &Section) -> Result<Kind> {
     }))
 }
 
-fn file(section: &Section) -> Result<Kind> {
-    let table = section.table;
-    let directory = table.text("directory", |text| values::path(text, section.base))?;
+fn file(table: &Table, base: &Path) -> Result<Kind> {
     let rotate_after = table.text("rotate_after", values::duration)?;
     Ok(Kind::File(FileConfig {
-        directory: section.needs("directory", directory)?,
+        directory: table.required("directory", |text| values::path(text, base))?,
         rotate_size: (table.text("rotate_size", values::size)?).unwrap_or(128 << 20),
         rotate_after: rotate_after.unwrap_or(Duration::from_secs(3600)),
     }))
 }
 
-fn nats(section: &Section) -> Result<Kind> {
-    let (table, name) = (section.table, section.name);
+fn nats(table: &Table, base: &Path, name: &str) -> Result<Kind> {
     let is_word = |text: &str| {
         let plain = |it: char| it.is_ascii_alphanumeric() || "_-".contains(it);
         (1..=64).contains(&text.len()) && text.chars().all(plain)
@@ -206,8 +169,8 @@ fn nats(section: &Section) -> Result<Kind> {
     })?;
     let servers = table.list("url", str::parse)?.filter(|it| !it.is_empty());
     let config = NatsConfig {
-        servers: section.needs("url", servers)?,
-        tls_root_cert: table.text("tls_root_cert", |text| values::path(text, section.base))?,
+        servers: servers.ok_or_else(|| table.lacks("url"))?,
+        tls_root_cert: table.text("tls_root_cert", |text| values::path(text, base))?,
         stream: stream.unwrap_or_else(|| format!("waltee_{name}")),
         subject: subject.unwrap_or_else(|| format!("waltee.{name}")),
     };
@@ -215,10 +178,4 @@ fn nats(section: &Section) -> Result<Kind> {
         return Err(table.error("tls_root_cert needs a url that starts with tls://"));
     }
     Ok(Kind::Nats(config))
-}
-
-fn identifier(text: &str) -> Result<String> {
-    let sound = (1..=63).contains(&text.len()) && !text.contains('\0');
-    ensure!(sound, "write a name of 1 to 63 bytes");
-    Ok(text.to_owned())
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 
+use crate::names::unquote;
+
 /// A size with its unit. As in `postgresql.conf`, a kB is 1024 bytes.
 pub fn size(text: &str) -> Result<u64> {
     let parse = || {
@@ -56,48 +58,26 @@ pub fn path(text: &str, base: &Path) -> Result<PathBuf> {
     }
 }
 
-/// A name of so many `parts` with dots between them.
-pub fn dotted(text: &str, parts: [usize; 2], example: &str) -> Result<String> {
-    let fits = parts.contains(&text.split('.').count()) && !text.split('.').any(str::is_empty);
-    ensure!(fits, "write names such as {example}");
-    ensure!(
-        !text.contains('*'),
-        "patterns are not supported; list each name"
-    );
-    Ok(text.to_owned())
+/// Reads a name of one part, with or without double quotes.
+pub fn name(text: &str) -> Result<String> {
+    let name = unquote(text, '"');
+    let sound = (1..=63).contains(&name.len()) && !name.contains('\0');
+    ensure!(sound, "write a name of 1 to 63 bytes");
+    Ok(name)
 }
 
-/// `schema.table`, or `schema.*` for all that are in it.
-pub fn table_or_schema(text: &str) -> Result<String> {
-    let example = "\"public.cases\" or \"public.*\"";
-    let checked = match text.strip_suffix(".*") {
-        Some(schema) => dotted(schema, [1, 1], example),
-        None => dotted(text, [2, 2], example),
-    };
-    checked.map(|_| text.to_owned())
+/// Reads `schema.table`, for a table that waltee creates. Its own name may hold dots unquoted.
+pub fn table(text: &str) -> Result<(String, String)> {
+    let dot =
+        |at: &usize| !text.starts_with('"') || text[..*at].matches('"').count().is_multiple_of(2);
+    let at = text.match_indices('.').map(|(at, _)| at).find(dot);
+    let at = at.context("write a name such as \"audit.changes\"")?;
+    Ok((name(&text[..at])?, name(&text[at + 1..])?))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_star_stands_only_for_all_of_a_schemas_tables() {
-        for text in ["public.cases", "audit.*"] {
-            assert_eq!(table_or_schema(text).unwrap(), text);
-        }
-        for text in [
-            "cases",
-            "*",
-            ".*",
-            "*.*",
-            "*.cases",
-            "public.case*",
-            "a.b.*",
-        ] {
-            assert!(table_or_schema(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn sizes_need_a_unit_and_count_as_postgresql_does() {

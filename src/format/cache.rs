@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::plugin::Result;
+use super::errors::Result;
 use crate::change::{Table, Transaction};
 use crate::wal::Oid;
 

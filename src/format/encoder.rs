@@ -1,9 +1,11 @@
 //! What one consumer sees of each unit of the change log, whatever its format.
 
-use super::plugin::{Phase, Plugin, Result};
+use super::errors::Result;
+use super::plugin::{Phase, Plugin};
 use super::redact::Redactor;
 use super::{Session, Sink, errors};
 use crate::change::{Change, Event, Outcome, Prepared, Transaction};
+use crate::names::Redaction;
 use crate::wal::{Lsn, Oid};
 
 /// One consumer's stream. Give it each unit as `begin`, the events if it wants them, and `end`.
@@ -33,7 +35,7 @@ impl Encoder {
     pub(super) fn new(plugin: Box<dyn Plugin>, session: Session) -> Self {
         Self {
             plugin,
-            redactor: Redactor::new(session.exclude, session.hex_types),
+            redactor: Redactor::new(Redaction::of_strings(&session.exclude, &session.hex_types)),
             database: session.database,
             two_phase_from: session.two_phase_from,
             wants_events: false,

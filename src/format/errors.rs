@@ -5,6 +5,8 @@ use crate::datum::EncodingError;
 use crate::wal::Lsn;
 use crate::wire::{SqlError, SqlState};
 
+pub type Result<T = ()> = std::result::Result<T, SqlError>;
+
 pub fn unsupported(message: impl Into<String>) -> SqlError {
     SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
 }

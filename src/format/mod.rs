@@ -48,9 +48,8 @@ pub struct Session {
     /// Transactions prepared from here on are delivered when they are prepared. `None` delivers
     /// every transaction when it commits.
     pub two_phase_from: Option<Lsn>,
-    /// Tables (`schema.table`) and columns (`schema.table.column`) to leave out.
+    // SHIM: these two become one `names::Redaction`.
     pub exclude: Vec<String>,
-    /// Types (`name` or `schema.name`) whose stored bytes may be sent as hex.
     pub hex_types: Vec<String>,
 }
 

@@ -1,6 +1,6 @@
 //! The options of `START_REPLICATION`, read as PostgreSQL's plugins read them.
 
-use super::plugin::Result;
+use super::errors::Result;
 use crate::wire::{SqlError, SqlState, parse_bool};
 
 pub type Options = [(String, Option<String>)];

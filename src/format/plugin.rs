@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Sink;
+use super::errors::Result;
+use super::sink::Sink;
 use crate::change::{Event, Prepared, Table, Transaction};
-use crate::wire::SqlError;
-
-pub type Result<T = ()> = std::result::Result<T, SqlError>;
 
 /// A transaction is `begin`, its events, then `commit` or the `phase` that prepares it. A message outside any
 /// transaction is a lone `event`.

@@ -1,8 +1,9 @@
 //! The text of PostgreSQL's `test_decoding`, which is in the database's encoding.
 
 use super::cache::TableCache;
+use super::errors::Result;
 use super::options::{self, Options};
-use super::plugin::{Phase, Plugin, Result};
+use super::plugin::{Phase, Plugin};
 use super::text::{self, put};
 use super::{Session, Sink, errors, types};
 use crate::change::{Change, Event, OldRow, Outcome, Prepared, Row, Table, Transaction, Value};

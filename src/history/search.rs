@@ -10,8 +10,8 @@ use super::{LogHistory, unreadable};
 use crate::change::{Change, Event, OldRow, Outcome, Table, Transaction, Value};
 use crate::datum::{Conversion, Encoding};
 use crate::format::{Standalone, TableCache};
+use crate::names::{Pattern, utf8};
 use crate::store::Entry;
-use crate::targets::filter::{Pattern, lineage, utf8};
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// A change must meet every part. An empty list asks nothing, and every bound is inclusive.
@@ -132,7 +132,7 @@ impl Query {
     }
 
     fn selects(&self, table: &[(String, String)]) -> bool {
-        self.tables.is_empty() || self.tables.iter().any(|it| it.names(table))
+        self.tables.is_empty() || self.tables.iter().any(|it| it.matches_table(table))
     }
 
     fn probe(&self, table: &Table, encoding: Encoding) -> Probe {
@@ -152,7 +152,7 @@ impl Query {
             };
             Some((index, stored.into_owned()))
         };
-        let selected = self.selects(&lineage(table, encoding));
+        let selected = self.selects(&table.names(encoding));
         selected.then(|| self.keys.iter().map(find).collect())?
     }
 }

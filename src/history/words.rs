@@ -15,10 +15,7 @@ pub struct Words {
 
 /// Whether a column is one of those that find a row.
 pub fn is_key(table: &Table, column: &Column) -> bool {
-    match table.replica_identity {
-        ReplicaIdentity::Full => column.in_primary_key,
-        _ => column.in_identity_index,
-    }
+    table.logged_key().is_some_and(|key| key.contains(column))
 }
 
 pub fn time(time: Timestamp) -> String {

@@ -1,10 +1,10 @@
 //! The lines of inserts, updates and deletes.
 
 use super::spelling::Spelling;
-use crate::change::{Column, Generated, OldRow, ReplicaIdentity, Row, Table, Value};
+use crate::change::{Column, Generated, Key, OldRow, Row, Table, Value};
 use crate::datum::write_hex;
+use crate::format::errors::Result;
 use crate::format::json::{self, Object};
-use crate::format::plugin::Result;
 use crate::format::text::put;
 use crate::format::{errors, types};
 use crate::wal::Lsn;
@@ -15,6 +15,7 @@ pub struct Labels {
     /// The members that describe the table.
     table: Vec<u8>,
     columns: Vec<Vec<u8>>,
+    key: Option<Key>,
     /// Whether a value that cannot be printed is given as its stored bytes, or is an error.
     pub shows_stored: bool,
 }
@@ -54,6 +55,7 @@ impl Labels {
             spelling,
             table: members,
             columns,
+            key: table.logged_key(),
             shows_stored: false,
         })
     }
@@ -67,25 +69,15 @@ impl Labels {
         line: &mut Object,
     ) -> Result {
         put!(line.next(), self.table);
-        let mut write =
-            |name, row, wanted| self.write_row(table, row, wanted, lsn, line.member(name));
         // The WAL has no old row if the key stayed as it was.
-        if let Some(row) = old.map(OldRow::row).or(new) {
-            let in_identity_index: fn(&Column) -> bool = |column| column.in_identity_index;
-            let in_primary_key: fn(&Column) -> bool = |column| column.in_primary_key;
-            if table.columns.iter().any(in_identity_index) {
-                write("key", row, in_identity_index)?;
-            } else if table.replica_identity == ReplicaIdentity::Full
-                && table.columns.iter().any(in_primary_key)
-            {
-                write("key", row, in_primary_key)?;
-            }
+        if let (Some(row), Some(key)) = (old.map(OldRow::row).or(new), self.key) {
+            self.write_row(table, row, |it| key.contains(it), lsn, line.member("key"))?;
         }
         if let Some(OldRow::Whole(row)) = old {
-            write("old", row, is_stored)?;
+            self.write_row(table, row, is_stored, lsn, line.member("old"))?;
         }
         if let Some(row) = new {
-            write("new", row, is_stored)?;
+            self.write_row(table, row, is_stored, lsn, line.member("new"))?;
             let unchanged = row
                 .values()
                 .zip(&self.columns)
@@ -109,7 +101,7 @@ impl Labels {
         &self,
         table: &Table,
         row: Row,
-        wanted: fn(&Column) -> bool,
+        wanted: impl Fn(&Column) -> bool,
         lsn: Lsn,
         out: &mut Vec<u8>,
     ) -> Result {

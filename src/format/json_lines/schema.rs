@@ -3,8 +3,8 @@
 use super::spelling::Spelling;
 use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent};
 use crate::datum::Name;
+use crate::format::errors::Result;
 use crate::format::json::{self, Object};
-use crate::format::plugin::Result;
 
 pub fn op(change: &SchemaChange) -> &'static str {
     match change {

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use crate::datum::{Conversion, Encoding, EncodingError, TypeName, write_hex, write_json_string};
+use crate::format::errors::Result;
 use crate::format::json::Object;
-use crate::format::plugin::Result;
 use crate::format::text::put;
 use crate::wal::Major;
 use crate::wire::SqlError;

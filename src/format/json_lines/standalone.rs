@@ -3,7 +3,7 @@
 use super::{JsonLines, Step, start_line};
 use crate::change::{Event, SchemaChange, Transaction};
 use crate::format::cache::TableCache;
-use crate::format::plugin::Result;
+use crate::format::errors::Result;
 use crate::wal::{Lsn, Major};
 
 /// Each line names its source, and each change has its transaction's time. A method appends one

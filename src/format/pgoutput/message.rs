@@ -6,7 +6,8 @@ use super::plan::Operation;
 use crate::change::{Column, Prepared, ReplicaIdentity, RowWriter, Table, Transaction, Value};
 use crate::datum::Conversion;
 use crate::format::errors;
-use crate::format::plugin::{Phase, Result};
+use crate::format::errors::Result;
+use crate::format::plugin::Phase;
 use crate::wal::{Lsn, Oid};
 
 /// Writes the messages that hold text, in the client's encoding.
@@ -97,7 +98,7 @@ impl Writer {
         let mut out = vec![b'R'];
         out.put_u32(table.oid.0);
         self.qualified(&table.schema, &table.name, &mut out)?;
-        out.push(match table.replica_identity {
+        out.push(match table.effective_identity() {
             ReplicaIdentity::Default => b'd',
             ReplicaIdentity::Nothing => b'n',
             ReplicaIdentity::Full => b'f',
@@ -106,7 +107,8 @@ impl Writer {
         out.put_u16(columns.len() as u16);
         for column in columns {
             out.push(
-                (column.in_identity_index || table.replica_identity == ReplicaIdentity::Full)
+                (table.in_effective_identity_index(column)
+                    || table.effective_identity() == ReplicaIdentity::Full)
                     .into(),
             );
             self.string(&column.name, &mut out)?;
@@ -184,7 +186,7 @@ pub fn change<R>(
     out.push(tag);
     out.extend_from_slice(&target.oid.0.to_be_bytes());
     if let Some(old) = old {
-        out.push(if target.replica_identity == ReplicaIdentity::Full {
+        out.push(if target.effective_identity() == ReplicaIdentity::Full {
             b'O'
         } else {
             b'K'

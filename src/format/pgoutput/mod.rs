@@ -15,12 +15,11 @@ use self::message::Writer;
 use self::plan::{Operation, Plan};
 use self::settings::Settings;
 use super::cache::TableCache;
+use super::errors::Result;
 use super::options::Options;
-use super::plugin::{Phase, Plugin, Result};
+use super::plugin::{Phase, Plugin};
 use super::{Session, Sink};
-use crate::change::{
-    Change, Event, OldRow, Outcome, Prepared, Row, Table, TableKind, Transaction, Value,
-};
+use crate::change::{Change, Event, OldRow, Outcome, Prepared, Row, Table, TableKind, Transaction};
 use crate::datum::{Conversion, Encoding};
 use crate::wal::{Lsn, Oid, feature};
 
@@ -87,18 +86,19 @@ impl PgOutput {
         if !operation.is_among(plan.actions) {
             return Ok(());
         }
-        if plan.is_verbatim && !operation.any(Row::has_opaque) {
+        if plan.is_verbatim
+            && let Some(tuples) = operation.try_map(Row::as_tuple_data)
+        {
             client.introduce(txn, plan, lsn, sink)?;
             return sink.message(lsn, |out| {
-                message::change(&plan.target, operation, out, |row, out| {
-                    out.extend_from_slice(row.tuple_data());
+                message::change(&plan.target, tuples, out, |tuple, out| {
+                    out.extend_from_slice(tuple);
                     Ok(())
                 })
             });
         }
         let writer = client.writer(txn)?;
-        let values = operation.map(|row| row.values().collect::<Vec<Value>>());
-        let Some(values) = plan.filter(values, table, lsn)? else {
+        let Some(values) = plan.filter(operation, table, lsn)? else {
             return Ok(());
         };
         client.introduce(txn, plan, lsn, sink)?;

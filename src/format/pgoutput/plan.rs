@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::message::Writer;
 use super::settings::Settings;
 use crate::change::{
-    Actions, Column, Database, Generated, Listing, Publication, Table, TableKind, Value,
+    Actions, Column, Database, Generated, Listing, Publication, Row, Table, TableKind, Value,
 };
+use crate::format::errors::Result;
 use crate::format::filter::{Filter, Refusal};
-use crate::format::plugin::Result;
 use crate::format::{errors, text};
 use crate::wal::{Lsn, Major, Oid, feature};
 use crate::wire::{SqlError, SqlState};
@@ -121,7 +121,7 @@ impl Plan {
     /// filter is new, and one that is updated out of it is gone.
     pub fn filter<'a>(
         &self,
-        operation: Operation<Vec<Value<'a>>>,
+        operation: Operation<&Row<'a>>,
         table: &Table,
         lsn: Lsn,
     ) -> Result<Option<Operation<Vec<Value<'a>>>>> {
@@ -139,21 +139,20 @@ impl Plan {
             }
             Ok(filters.is_empty())
         };
+        let values = |row: &Row<'a>| row.values().collect::<Vec<_>>();
+        let passing = |filters, row: Vec<_>| passes(filters, &row).map(|it| it.then_some(row));
         Ok(match operation {
-            Operation::Insert(ref new) => passes(inserts, new)?.then_some(operation),
-            Operation::Delete(ref old) => passes(deletes, old)?.then_some(operation),
-            Operation::Update(None, ref new) => passes(updates, new)?.then_some(operation),
+            Operation::Insert(new) => passing(inserts, values(new))?.map(Operation::Insert),
+            Operation::Delete(old) => passing(deletes, values(old))?.map(Operation::Delete),
+            Operation::Update(None, new) => {
+                passing(updates, values(new))?.map(|new| Operation::Update(None, new))
+            }
             Operation::Update(Some(old), new) => {
-                let whole = new.iter().zip(&old).map(|pair| match pair {
-                    (Value::Unchanged, old) if *old != Value::Null => *old,
-                    (new, _) => *new,
-                });
-                let whole: Vec<_> = whole.collect();
-                match (passes(updates, &old)?, passes(updates, &whole)?) {
-                    (true, true) => Some(Operation::Update(Some(old), new)),
-                    (true, false) => Some(Operation::Delete(old)),
-                    (false, true) => Some(Operation::Insert(whole)),
-                    (false, false) => None,
+                let filled = new.filled_from(*old).collect();
+                match (passing(updates, values(old))?, passing(updates, filled)?) {
+                    (Some(old), Some(_)) => Some(Operation::Update(Some(old), values(new))),
+                    (Some(old), None) => Some(Operation::Delete(old)),
+                    (None, filled) => filled.map(Operation::Insert),
                 }
             }
         })
@@ -169,20 +168,14 @@ impl<R> Operation<R> {
         }
     }
 
-    pub fn map<S>(self, f: impl Fn(R) -> S) -> Operation<S> {
-        match self {
-            Self::Insert(new) => Operation::Insert(f(new)),
-            Self::Update(old, new) => Operation::Update(old.map(&f), f(new)),
-            Self::Delete(old) => Operation::Delete(f(old)),
-        }
-    }
-
-    #[inline]
-    pub fn any(self, test: impl Fn(R) -> bool) -> bool {
-        match self {
-            Self::Insert(row) | Self::Delete(row) => test(row),
-            Self::Update(old, new) => old.is_some_and(&test) || test(new),
-        }
+    #[inline(always)]
+    pub fn try_map<S>(self, f: impl Fn(R) -> Option<S>) -> Option<Operation<S>> {
+        Some(match self {
+            Self::Insert(new) => Operation::Insert(f(new)?),
+            Self::Update(None, new) => Operation::Update(None, f(new)?),
+            Self::Update(Some(old), new) => Operation::Update(Some(f(old)?), f(new)?),
+            Self::Delete(old) => Operation::Delete(f(old)?),
+        })
     }
 }
 

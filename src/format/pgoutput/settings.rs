@@ -1,8 +1,8 @@
 //! The options of `pgoutput`.
 
 use crate::format::errors;
+use crate::format::errors::Result;
 use crate::format::options::{self, Options, invalid};
-use crate::format::plugin::Result;
 use crate::wal::Major;
 use crate::wire::{SqlError, SqlState};
 

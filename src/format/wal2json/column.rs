@@ -4,7 +4,7 @@ use super::RowChange;
 use super::settings::Settings;
 use crate::change::{Column, Row, Table, Value};
 use crate::datum::{TypeName, write_json_string};
-use crate::format::plugin::Result;
+use crate::format::errors::Result;
 use crate::format::text::put;
 use crate::format::{errors, json, types};
 use crate::wal::Oid;

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use self::column::Label;
 use self::settings::Settings;
 use super::cache::TableCache;
+use super::errors::Result;
 use super::options::Options;
-use super::plugin::{Phase, Plugin, Result};
+use super::plugin::{Phase, Plugin};
 use super::{Session, Sink, errors};
 use crate::change::{Change, Event, OldRow, Prepared, ReplicaIdentity, Row, Table, Transaction};
 use crate::wal::Lsn;
@@ -79,7 +80,7 @@ impl Wal2Json {
         };
         // wal2json skips, with a warning, what it has no way to identify the row of.
         let identified =
-            || table.replica_identity == ReplicaIdentity::Full || has_identity_index(table);
+            || table.effective_identity() == ReplicaIdentity::Full || has_identity_index(table);
         if !wanted || kind != Kind::Insert && !identified() {
             return Ok(());
         }
@@ -164,7 +165,10 @@ impl Plugin for Wal2Json {
 }
 
 fn has_identity_index(table: &Table) -> bool {
-    table.columns.iter().any(|column| column.in_identity_index)
+    table
+        .columns
+        .iter()
+        .any(|column| table.in_effective_identity_index(column))
 }
 
 fn origin_id(txn: &Transaction) -> u16 {

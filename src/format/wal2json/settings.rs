@@ -2,8 +2,8 @@
 
 use crate::change::{Actions, Table, Transaction};
 use crate::datum::Name;
+use crate::format::errors::Result;
 use crate::format::options::{self, Options, PluginOption, invalid};
-use crate::format::plugin::Result;
 use crate::format::{Session, errors, text};
 use crate::wal::Major;
 use crate::wire::{SqlError, SqlState};

@@ -5,7 +5,7 @@ use super::settings::Settings;
 use super::{Kind, RowChange, has_identity_index, origin_id};
 use crate::change::{Outcome, ReplicaIdentity, Transaction, Value};
 use crate::datum::write_json_string;
-use crate::format::plugin::Result;
+use crate::format::errors::Result;
 use crate::format::text::{self, put};
 use crate::format::{Sink, json};
 use crate::wal::Lsn;
@@ -178,7 +178,7 @@ fn write_change(settings: &Settings, change: &RowChange, object: &mut Pen) -> Re
         write_columns(settings, change, "column", change.cells(new), object)?;
     }
     let indexed = has_identity_index(table);
-    if include.pk && indexed && table.replica_identity == ReplicaIdentity::Default {
+    if include.pk && indexed && table.effective_identity() == ReplicaIdentity::Default {
         let key = (table.columns.iter().zip(change.labels))
             .filter_map(|(column, label)| column.in_primary_key.then_some(label));
         Pen::object(settings, 4, object.member("pk"), |pk| {
@@ -198,8 +198,9 @@ fn write_change(settings: &Settings, change: &RowChange, object: &mut Pen) -> Re
         .or(change.new)
         .filter(|_| change.kind != Kind::Insert)
     {
-        let wanted =
-            |cell: &Cell| change.old.is_some() || cell.column.in_identity_index || !indexed;
+        let wanted = |cell: &Cell| {
+            change.old.is_some() || table.in_effective_identity_index(cell.column) || !indexed
+        };
         let key = change
             .cells(row)
             .filter(|cell| cell.value != Value::Null && wanted(cell));

@@ -5,8 +5,8 @@ use super::settings::Settings;
 use super::{Kind, RowChange, has_identity_index, origin_id};
 use crate::change::{Outcome, ReplicaIdentity, Table, Transaction};
 use crate::format::Sink;
+use crate::format::errors::Result;
 use crate::format::json::{self, Object};
-use crate::format::plugin::Result;
 use crate::format::text::put;
 use crate::wal::Lsn;
 
@@ -51,7 +51,7 @@ pub fn change(
     let table = change.table;
     let indexed = has_identity_index(table);
     // A deferrable primary key, which is no replica identity, does not count as one here.
-    let usable_key = indexed || table.replica_identity != ReplicaIdentity::Default;
+    let usable_key = indexed || table.effective_identity() != ReplicaIdentity::Default;
     let has_key = usable_key && table.columns.iter().any(|column| column.in_primary_key);
     sink.message(change.lsn, |out| {
         let mut object = start(settings, action, txn, change.lsn, out);
@@ -59,7 +59,7 @@ pub fn change(
         let mut write = |name, list, row| {
             let cells = change.cells(row).filter(|cell| match list {
                 List::Columns => true,
-                List::Identity => cell.column.in_identity_index || !indexed,
+                List::Identity => table.in_effective_identity_index(cell.column) || !indexed,
                 List::PrimaryKey => cell.column.in_primary_key && has_key,
             });
             json::array(cells, ",", object.member(name), |cell, out| {

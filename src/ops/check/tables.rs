@@ -1,11 +1,12 @@
 //! What a target needs of a source: the database, and tables that can be copied and followed.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 
 use super::{Server, Verdict, quote};
 use crate::config::SourceConfig;
+use crate::names::{Pattern, spell};
 use crate::targets::{Kind, TargetConfig};
 
 /// A schema, and a name in it.
@@ -24,7 +25,7 @@ const TABLES: &str = "SELECT n.nspname::text, c.relname::text, \
             JOIN pg_namespace an ON an.oid = a.relnamespace) AS line \
     WHERE c.relkind = 'r' AND c.relpersistence = 'p' AND c.oid >= 16384 ORDER BY 1, 2";
 
-/// Gives the tables of which the target is to keep a copy.
+/// Returns the tables of which the target is to keep a copy.
 pub async fn check(
     source: &SourceConfig,
     primary: &Server,
@@ -32,10 +33,18 @@ pub async fn check(
     verdict: &mut Verdict,
 ) -> Result<Vec<TableName>> {
     let (name, database) = (&target.name, target.database.as_str());
-    let exists = "(SELECT true FROM pg_database WHERE datname = $1)";
-    if !primary.holds(exists, &[&database]).await? {
+    let databases = primary
+        .rows("SELECT datname::text FROM pg_database", &[])
+        .await?;
+    let databases = databases
+        .iter()
+        .map(|row| Ok([row.try_get::<_, String>(0)?]));
+    let databases = databases.collect::<Result<Vec<_>>>()?;
+    if let Err(unmatched) = Pattern::of_name(&spell(&[database])).find(databases) {
+        let nearest =
+            (unmatched.nearest).map_or(String::new(), |it| format!("; the nearest is {}", it.1));
         let problem = format!(
-            "it has no database {}, which target {name} reads",
+            "it has no database {}, which target {name} reads{nearest}",
             quote(database)
         );
         verdict.error(
@@ -67,19 +76,20 @@ pub async fn check(
 
     let place = format!("-- on the primary, in database {}", quote(database));
     let role = quote(copier.unwrap_or(&source.primary).user());
-    let (mut tables, mut unreadable) = (Vec::new(), BTreeSet::new());
+    let (mut tables, mut unreadable) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for row in server.rows(TABLES, &[]).await? {
         let (schema, table): TableName = (row.try_get(0)?, row.try_get(1)?);
         let (schemas, names): (Vec<String>, Vec<String>) = (row.try_get(2)?, row.try_get(3)?);
         let lineage: Vec<_> = schemas.into_iter().zip(names).collect();
-        let excluded =
-            |(schema, name): &TableName| source.exclude.contains(&format!("{schema}.{name}"));
-        if !target.filter.selects(&lineage) || lineage.iter().any(excluded) {
+        if !target.filter.selects(&lineage) || source.redaction.excludes_table(&lineage) {
             continue;
         }
         let qualified = format!("{}.{}", quote(&schema), quote(&table));
         if copier.is_some() && !row.try_get::<_, bool>(4)? {
-            unreadable.insert((quote(&schema), qualified.clone()));
+            unreadable
+                .entry(quote(&schema))
+                .or_default()
+                .push(qualified.clone());
         }
         if !row.try_get::<_, bool>(5)? {
             verdict.warning(
@@ -96,12 +106,9 @@ pub async fn check(
         }
         tables.push((schema, table));
     }
-    for schema in unreadable.iter().map(|it| &it.0).collect::<BTreeSet<_>>() {
-        let names = unreadable
-            .iter()
-            .filter(|it| it.0 == *schema)
-            .map(|it| &*it.1);
-        let names = names.collect::<Vec<_>>().join(", ");
+    for (schema, mut names) in unreadable {
+        names.sort();
+        let names = names.join(", ");
         verdict.error(
             format!("role {role} may not copy tables in schema {schema} for target {name}"),
             format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {names} TO {role}; {place}"),

@@ -1,0 +1,222 @@
+//! A filter applied to events, after the source's `exclude` and `hex_types`.
+
+use std::sync::Arc;
+
+use super::rules::Filter;
+use crate::change::{
+    Change, Column, Event, OldRow, Operation, Projection, Row, RowChange, Table, Transaction,
+    Treatment, Value,
+};
+use crate::datum::Encoding;
+use crate::format::{Redactor, TableCache};
+use crate::names::{Redaction, encode, utf8};
+use crate::targets::Halt;
+
+/// What the events are for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    /// They are read one by one.
+    Reader,
+    /// They keep a copy of the matching rows. An update that leaves its row unmatched becomes a
+    /// delete, and one that brings a whole old row to match, an insert. Schema events and what
+    /// cannot be decoded are left to the copy, which knows the tables that it holds.
+    Mirror,
+}
+
+pub struct EventFilter {
+    redactor: Redactor,
+    filter: Arc<Filter>,
+    audience: Audience,
+    /// Holds `None` for a table that is not selected.
+    tables: TableCache<Option<TableFilter>>,
+    buffers: [Vec<u8>; 2],
+}
+
+/// The filter as it applies to one definition of a table.
+struct TableFilter {
+    projection: Option<Projection>,
+    /// A column that the table lacks has no index. The values are in the database's encoding.
+    conditions: Vec<(Option<usize>, Vec<Vec<u8>>)>,
+}
+
+impl EventFilter {
+    pub fn of(filter: Arc<Filter>, redaction: Redaction, audience: Audience) -> Self {
+        Self {
+            redactor: Redactor::new(redaction),
+            filter,
+            audience,
+            tables: TableCache::default(),
+            buffers: Default::default(),
+        }
+    }
+
+    // SHIM: use `of`.
+    pub fn new(filter: Arc<Filter>, exclude: Vec<String>, hex: Vec<String>, to: Audience) -> Self {
+        Self::of(filter, Redaction::of_strings(&exclude, &hex), to)
+    }
+
+    /// Calls `deliver` with what is left of `event`, if anything is.
+    #[inline]
+    pub fn sift(
+        &mut self,
+        txn: &Transaction,
+        event: &Event,
+        deliver: impl FnOnce(&Event) -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
+        let (filter, audience, encoding) = (&*self.filter, self.audience, txn.database.encoding);
+        let mut outcome = Ok(());
+        let redacted = self.redactor.apply(txn, event, |event| {
+            let deliver = |change: Change| deliver(&Event { change, ..*event });
+            match event.change.row_change() {
+                None => outcome = sift_other(filter, audience, event.change, encoding, deliver),
+                Some(change) if filter.allows(change.operation) => {
+                    let make = || Ok(TableFilter::new(filter, change.table, encoding));
+                    if let Some(table) = self.tables.get(txn, change.table, make)? {
+                        outcome = table.sift(change, audience, &mut self.buffers, deliver);
+                    }
+                }
+                Some(_) => {}
+            }
+            Ok(())
+        });
+        redacted.map_err(|error| Halt::stop(error, "then restart waltee"))?;
+        outcome
+    }
+}
+
+fn sift_other(
+    filter: &Filter,
+    audience: Audience,
+    change: Change,
+    encoding: Encoding,
+    deliver: impl FnOnce(Change) -> Result<(), Halt>,
+) -> Result<(), Halt> {
+    let selected = |table: &Arc<Table>| filter.selects(&table.names(encoding));
+    match change {
+        Change::Truncate { tables, .. } if filter.allows(Operation::Truncate) => {
+            let tables: Vec<_> = tables.iter().filter(|it| selected(it)).cloned().collect();
+            change.truncating(&tables).map_or(Ok(()), deliver)
+        }
+        Change::Fault { table, .. } if table.is_none_or(selected) => deliver(change),
+        Change::Schema(_) if audience == Audience::Mirror => deliver(change),
+        _ if filter.is_about_rows() => Ok(()),
+        Change::Schema(event) if filter.selects(&event.names(encoding)) => {
+            let table = event.names(encoding);
+            let kept =
+                event.project(|it, in_key| in_key || filter.keeps(&table, &utf8(it, encoding)));
+            kept.map_or(Ok(()), |event| deliver(Change::Schema(&event)))
+        }
+        Change::Message { .. } if filter.tables.is_none() => deliver(change),
+        _ => Ok(()),
+    }
+}
+
+impl TableFilter {
+    fn new(filter: &Filter, table: &Table, encoding: Encoding) -> Option<Self> {
+        let names = table.names(encoding);
+        let name = |column: &Column| utf8(&column.name, encoding);
+        // The primary key stays even where another index is the table's key.
+        let in_key =
+            |it: &Column| it.in_primary_key || table.key().is_some_and(|key| key.contains(it));
+        let treat = |it: &Column| match in_key(it) || filter.keeps(&names, &name(it)) {
+            true => Treatment::Keep,
+            false => Treatment::Omit,
+        };
+        let conditions = filter.conditions_on(&names).map(|condition| {
+            let index = (table.columns.iter()).position(|it| name(it) == condition.column.last());
+            // A value that the database's encoding cannot hold is in none of its rows.
+            let values = (condition.values.iter()).filter_map(|it| encode(it, encoding));
+            (index, values.collect())
+        });
+        filter.selects(&names).then(|| Self {
+            projection: Projection::new(table, treat),
+            conditions: conditions.collect(),
+        })
+    }
+
+    #[inline]
+    fn sift(
+        &self,
+        change: RowChange,
+        audience: Audience,
+        buffers: &mut [Vec<u8>; 2],
+        deliver: impl FnOnce(Change) -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
+        let (
+            mut filled,
+            RowChange {
+                table, old, new, ..
+            },
+        ) = (Vec::new(), change);
+        let mut change = change;
+        // Whether the row matched before the change, if the WAL holds the values that tell.
+        let before = old.and_then(|old| self.matches(|index| old_value(table, old, index)).ok());
+        let after = new.map(|it| self.matches_new(table, it, old)).transpose()?;
+        match (before, after, audience) {
+            // As an update, it could take the place of a row that is equal in the kept columns.
+            (Some(false), Some(true), Audience::Mirror) => {
+                if let (Some(OldRow::Whole(old)), Some(new)) = (old, new) {
+                    (change.operation, change.old) = (Operation::Insert, None);
+                    change.new = Some(Row::write(new.filled_from(old), &mut filled));
+                }
+            }
+            (_, Some(true), _) | (Some(true), Some(false), Audience::Reader) => {}
+            (Some(true) | None, None, _) => {}
+            (Some(true) | None, Some(false), Audience::Mirror)
+                if change.operation == Operation::Update =>
+            {
+                let key = table.logged_key().and(new).map(OldRow::Key);
+                (change.operation, change.old, change.new) = (Operation::Delete, old.or(key), None);
+            }
+            _ => return Ok(()),
+        }
+        match &self.projection {
+            None => deliver(change.into()),
+            Some(kept) if before == after && changes_nothing(kept, change) => Ok(()),
+            Some(kept) => deliver(kept.apply(change, buffers).into()),
+        }
+    }
+
+    fn matches_new(&self, table: &Table, new: Row, old: Option<OldRow>) -> Result<bool, Halt> {
+        let value = |index| match new.values().nth(index)? {
+            Value::Unchanged => old_value(table, old?, index),
+            value => Some(value),
+        };
+        self.matches(value).map_err(|index| {
+            let name = &table.columns[index].name;
+            let cause = format!(
+                "the target's where needs column \"{name}\", whose value is not in the WAL or cannot be printed"
+            );
+            let remedy = "filter on another column, or give the table REPLICA IDENTITY FULL and run waltee target skip";
+            Halt::stop(cause, remedy).in_row(table, new)
+        })
+    }
+
+    /// An error gives a column that would decide, but whose value is not known.
+    fn matches<'a>(&self, value: impl Fn(usize) -> Option<Value<'a>>) -> Result<bool, usize> {
+        let mut outcome = Ok(true);
+        for (index, values) in &self.conditions {
+            match index.map(|index| (index, value(index))) {
+                Some((_, Some(Value::Text(text)))) if values.iter().any(|it| it == text) => {}
+                None | Some((_, Some(Value::Text(_) | Value::Null))) => return Ok(false),
+                Some((index, _)) => outcome = Err(index),
+            }
+        }
+        outcome
+    }
+}
+
+/// Whether this is an update that is known to have changed none of the kept columns.
+fn changes_nothing(kept: &Projection, change: RowChange) -> bool {
+    let (Some(OldRow::Whole(old)), Some(new)) = (change.old, change.new) else {
+        return false;
+    };
+    (old.values().zip(new.values()).zip(&kept.treatments))
+        .all(|((old, new), &it)| it == Treatment::Omit || old == new || new == Value::Unchanged)
+}
+
+/// Returns a column's value before the change, if the WAL holds it.
+fn old_value<'a>(table: &Table, old: OldRow<'a>, index: usize) -> Option<Value<'a>> {
+    let held = matches!(old, OldRow::Whole(_)) || table.columns.get(index)?.in_identity_index;
+    old.row().values().nth(index).filter(|_| held)
+}
