@@ -1,96 +1,78 @@
-//! How an array is stored: its dimensions, its NULLs and its elements.
+//! How an array is stored: its dimensions, its NULLs and its elements (`utils/array.h`).
 
-use super::input::Input;
-use super::{Layout, Malformed, Stored};
+use super::input::VARHDRSZ;
+use super::tuple::att_isnull;
+use super::{Input, Layout, Malformed, Result, Stored};
 
-pub const MAX_DIMENSIONS: usize = 6;
-
-/// Alignment counts from the length header, which a value here no longer has.
-const LENGTH_HEADER: usize = 4;
+pub const MAXDIM: usize = 6;
 
 const CORRUPT: Malformed = Malformed("an array is corrupt");
 
-/// The elements of a stored array, `int2vector` or `oidvector`, the last subscript varying fastest.
-/// `layout` is that of an element. NULL is `None`.
-pub fn array_elements(value: &[u8], layout: Layout) -> Result<Vec<Option<&[u8]>>, Malformed> {
-    Array::read(value, layout)?.elements.collect()
+/// Returns the elements of a stored array, `int2vector` or `oidvector`, the last subscript varying
+/// fastest. `layout` is that of an element. NULL is `None`.
+pub fn array_elements(value: &[u8], layout: Layout) -> Result<Vec<Option<&[u8]>>> {
+    ArrayType::read(value, layout)?.collect()
 }
 
-pub struct Array<'a> {
-    lengths: &'a [[u8; 4]],
-    lower_bounds: &'a [[u8; 4]],
-    pub elements: Elements<'a>,
+/// A stored array, as an iterator over its elements.
+pub struct ArrayType<'a> {
+    dims: &'a [[u8; 4]],
+    lbound: &'a [[u8; 4]],
+    nullbitmap: &'a [u8],
+    data: &'a [u8],
+    layout: Layout,
+    /// The elements that are yet to be read, and the offset of the first in `data`.
+    pub unread: std::ops::Range<usize>,
+    offset: usize,
 }
 
-impl<'a> Array<'a> {
-    pub fn read(value: &'a [u8], layout: Layout) -> Result<Self, Malformed> {
+impl<'a> ArrayType<'a> {
+    pub fn read(value: &'a [u8], layout: Layout) -> Result<Self> {
         let mut input = Input(value);
-        let (dimensions, data_offset, _element_type) =
-            (input.count()?, input.count()?, input.u32()?);
-        if dimensions > MAX_DIMENSIONS {
+        let (ndim, dataoffset, _elemtype) = (input.count()?, input.count()?, input.u32()?);
+        if ndim > MAXDIM {
             return Err(CORRUPT);
         }
-        let (lengths, lower_bounds) = (input.items(dimensions)?, input.items(dimensions)?);
-        let count = lengths.iter().fold(dimensions.min(1), |count, &length| {
+        let (dims, lbound) = (input.items(ndim)?, input.items(ndim)?);
+        let nitems = dims.iter().fold(ndim.min(1), |count, &length| {
             count.saturating_mul(u32::from_le_bytes(length) as usize)
         });
         // Without NULLs there is no bitmap, and the header ends on a multiple of eight as it is.
-        let (present, data) = match data_offset {
+        let (nullbitmap, data) = match dataoffset {
             0 => (&[][..], input.0),
             _ => {
-                let data = Input::at(value, data_offset.wrapping_sub(LENGTH_HEADER))?;
-                (input.take(count.div_ceil(8))?, data.0)
+                let data = Input(value).at(dataoffset.wrapping_sub(VARHDRSZ))?;
+                (input.take(nitems.div_ceil(8))?, data.0)
             }
         };
-        if present.is_empty() && count > data.len() {
+        if nullbitmap.is_empty() && nitems > data.len() {
             return Err(CORRUPT);
         }
         Ok(Self {
-            lengths,
-            lower_bounds,
-            elements: Elements {
-                layout,
-                indexes: 0..count,
-                present,
-                data,
-                offset: 0,
-            },
+            dims,
+            lbound,
+            nullbitmap,
+            data,
+            layout,
+            unread: 0..nitems,
+            offset: 0,
         })
     }
 
-    /// The lower bound and the length of each dimension.
+    /// Returns the lower bound and the length of each dimension.
     pub fn dimensions(&self) -> impl Iterator<Item = (i32, u32)> + Clone + use<'a> {
-        let pairs = self.lower_bounds.iter().zip(self.lengths);
+        let pairs = self.lbound.iter().zip(self.dims);
         pairs.map(|(&lower, &length)| (i32::from_le_bytes(lower), u32::from_le_bytes(length)))
     }
 }
 
-pub struct Elements<'a> {
-    layout: Layout,
-    indexes: std::ops::Range<usize>,
-    /// A set bit for each element that is not NULL. Empty when none is.
-    present: &'a [u8],
-    data: &'a [u8],
-    offset: usize,
-}
-
-impl Elements<'_> {
-    pub fn is_empty(&self) -> bool {
-        self.indexes.is_empty()
-    }
-}
-
-impl<'a> Iterator for Elements<'a> {
-    type Item = Result<Option<&'a [u8]>, Malformed>;
+impl<'a> Iterator for ArrayType<'a> {
+    type Item = Result<Option<&'a [u8]>>;
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let index = self.indexes.next()?;
-        if self
-            .present
-            .get(index / 8)
-            .is_some_and(|bits| bits & 1 << (index % 8) == 0)
-        {
+        let index = self.unread.next()?;
+        if att_isnull(index, self.nullbitmap) {
             return Some(Ok(None));
         }
         // Unlike a tuple, an array aligns every element and compresses none.

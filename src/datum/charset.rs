@@ -30,7 +30,7 @@ pub struct Charset {
 }
 
 impl Charset {
-    /// `None` for the encodings that waltee has no table of.
+    /// Returns `None` for the encodings that waltee has no table of.
     pub fn of(encoding: Encoding) -> Option<&'static Self> {
         static BUILT: [OnceLock<Option<Charset>>; 42] = [const { OnceLock::new() }; 42];
         let built = BUILT.get(usize::from(encoding.0))?;
@@ -41,7 +41,7 @@ impl Charset {
         !self.multibyte
     }
 
-    /// The character whose bytes these are.
+    /// Returns the character whose bytes these are.
     pub fn decode(&self, bytes: &[u8]) -> Option<char> {
         match *bytes {
             [byte @ ..0x80] => Some(byte.into()),
@@ -156,7 +156,7 @@ impl Charset {
         bytes.for_each(|byte| self.insert(byte.into(), byte.into()));
     }
 
-    /// Without the private use area, and without what GB18030 added later.
+    /// Adds GBK, without the private use area and without what GB18030 added later.
     fn add_gbk(&mut self) {
         self.add(encoding_rs::GBK, 0x8140..=0xFE4F);
         self.retain(|_, character| !('\u{E000}'..='\u{F8FF}').contains(&character));
@@ -216,7 +216,7 @@ impl Charset {
     }
 }
 
-/// The 94 codes of each of these rows, in an EUC encoding.
+/// Returns the 94 codes of each of these rows, in an EUC encoding.
 fn rows(rows: impl IntoIterator<Item = Code>) -> impl Iterator<Item = Code> {
     (rows.into_iter()).flat_map(|row| (0xA1..=0xFE).map(move |cell| row << 8 | cell))
 }

@@ -24,7 +24,7 @@ pub fn float8(value: f64, out: &mut Vec<u8>) {
     }
 }
 
-/// Where PostgreSQL uses no exponent, neither does ryu.
+/// Prints a value for which PostgreSQL uses no exponent. ryu uses none there either.
 #[inline]
 fn plain(value: impl ryu::Float, out: &mut Vec<u8>) {
     let mut buffer = ryu::Buffer::new();
@@ -32,7 +32,7 @@ fn plain(value: impl ryu::Float, out: &mut Vec<u8>) {
     out.extend_from_slice(text.strip_suffix(b".0").unwrap_or(text));
 }
 
-/// Prints the sign, and the rest too for zero, infinity and NaN. Tells whether digits must follow.
+/// Prints the sign, and the rest too for zero, infinity and NaN. Returns whether digits follow.
 fn sign_or_special(value: f64, out: &mut Vec<u8>) -> bool {
     if value.is_sign_negative() && !value.is_nan() {
         out.push(b'-');

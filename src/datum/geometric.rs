@@ -1,11 +1,14 @@
-//! The geometric types, and the `cube` extension's.
+//! The geometric types (`utils/geo_decls.h`), and `cube` (`contrib/cube/cubedata.h`).
 
 use super::float::float8;
-use super::input::Input;
-use super::{Malformed, write};
+use super::{Input, Result, write};
+
+const SIZE_OF_BOX: usize = 4 * size_of::<f64>();
+const POINT_BIT: u32 = 0x8000_0000;
+const DIM_MASK: u32 = 0x7FFF_FFFF;
 
 /// Prints `pattern`, with the next stored `double precision` in place of each `#`.
-pub fn fill(pattern: &[u8], input: &mut Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+pub fn fill(pattern: &[u8], input: &mut Input, out: &mut Vec<u8>) -> Result {
     for &byte in pattern {
         match byte {
             b'#' => float8(input.f64()?, out),
@@ -15,53 +18,41 @@ pub fn fill(pattern: &[u8], input: &mut Input, out: &mut Vec<u8>) -> Result<(), 
     Ok(())
 }
 
-pub fn path(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (count, closed, _padding) = (input.count()?, input.u32()?, input.u32()?);
-    points(count, if closed == 0 { b"[]" } else { b"()" }, input, out)
+pub fn path(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (npts, closed, _dummy) = (input.count()?, input.u32()?, input.u32()?);
+    points(npts, if closed == 0 { b"[]" } else { b"()" }, input, out)
 }
 
-pub fn polygon(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (count, _bounding_box) = (input.count()?, input.take(32)?);
-    points(count, b"()", input, out)
+pub fn polygon(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (npts, _boundbox) = (input.count()?, input.take(SIZE_OF_BOX)?);
+    points(npts, b"()", input, out)
 }
 
-fn points(
-    count: usize,
-    &[open, close]: &[u8; 2],
-    mut input: Input,
-    out: &mut Vec<u8>,
-) -> Result<(), Malformed> {
+fn points(npts: usize, &[open, close]: &[u8; 2], mut input: Input, out: &mut Vec<u8>) -> Result {
     out.push(open);
-    write::list(0..count, b",", out, |_, out| {
-        fill(b"(#,#)", &mut input, out)
-    })?;
+    write::list(0..npts, b",", out, |_, out| fill(b"(#,#)", &mut input, out))?;
     out.push(close);
     Ok(())
 }
 
-/// Two opposite corners. Only one is printed if they are equal, and usually only one is stored.
-pub fn cube(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    const POINT: u32 = 1 << 31;
+/// Prints an `NDBOX`: two opposite corners. If they are equal, one is printed and often one stored.
+pub fn cube(mut input: Input, out: &mut Vec<u8>) -> Result {
     let header = input.u32()?;
     let mut read_corner = || {
-        let coordinates = input.items((header & !POINT) as usize)?.iter();
+        let coordinates = input.items((header & DIM_MASK) as usize)?.iter();
         Ok(coordinates.map(|&bytes| f64::from_le_bytes(bytes)))
     };
     let first = read_corner()?;
-    let second = (header & POINT == 0).then(read_corner).transpose()?;
+    let second = (header & POINT_BIT == 0).then(read_corner).transpose()?;
     let second = second.filter(|second| second.clone().ne(first.clone()));
-    write::list(
-        [first].into_iter().chain(second),
-        b",",
-        out,
-        |corner, out| {
-            out.push(b'(');
-            write::list(corner, b", ", out, |coordinate, out| {
-                float8(coordinate, out);
-                Ok(())
-            })?;
-            out.push(b')');
+    let corners = [first].into_iter().chain(second);
+    write::list(corners, b",", out, |corner, out| {
+        out.push(b'(');
+        write::list(corner, b", ", out, |coordinate, out| {
+            float8(coordinate, out);
             Ok(())
-        },
-    )
+        })?;
+        out.push(b')');
+        Ok(())
+    })
 }

@@ -1,5 +1,6 @@
 //! Identifiers, quoted as `quote_ident` quotes them.
 
+use super::write;
 use crate::wal::{Major, feature};
 
 /// Appends `name`, in double quotes unless SQL would read it back as it is.
@@ -9,14 +10,7 @@ pub fn quote_identifier(name: &[u8], major: Major, out: &mut Vec<u8>) {
     if plain && !is_keyword(name, major) {
         return out.extend_from_slice(name);
     }
-    out.push(b'"');
-    for &byte in name {
-        if byte == b'"' {
-            out.push(byte);
-        }
-        out.push(byte);
-    }
-    out.push(b'"');
+    write::quoted(name, b'"', |byte| (byte == b'"').then_some(byte), out);
 }
 
 /// Appends `schema.name`, each part quoted if it must be.
@@ -26,7 +20,7 @@ pub fn quote_qualified(schema: &[u8], name: &[u8], major: Major, out: &mut Vec<u
     quote_identifier(name, major, out);
 }
 
-/// Whether `word` is a keyword of any class but "unreserved".
+/// Returns whether `word` is a keyword of any class but "unreserved".
 fn is_keyword(word: &[u8], major: Major) -> bool {
     match word {
         b"json_array" | b"json_arrayagg" | b"json_object" | b"json_objectagg" | b"system_user" => {
@@ -40,7 +34,7 @@ fn is_keyword(word: &[u8], major: Major) -> bool {
     }
 }
 
-/// Those of every major, sorted.
+/// The keywords that every major has (`parser/kwlist.h`), sorted.
 #[rustfmt::skip]
 const KEYWORDS: &[&[u8]] = &[
     b"all", b"analyse", b"analyze", b"and", b"any", b"array", b"as", b"asc", b"asymmetric",

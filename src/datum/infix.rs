@@ -1,11 +1,11 @@
 //! Boolean queries, which are stored as operator, right operand, left operand. Read backwards, an
 //! operator finds its operands already printed, so there is no recursion however deep they nest.
 
-use super::{Malformed, write};
+use super::{Malformed, Result, write};
 
 const UNBALANCED: Malformed = Malformed("a query's operators do not match its operands");
 
-/// How tightly an expression holds together.
+/// The precedence of an expression's outermost operator.
 pub type Priority = u8;
 
 /// The expressions that are printed, one after another, and wait for their operators.
@@ -19,7 +19,7 @@ struct Expression {
 
 impl Infix {
     /// Notes that an operand is printed next.
-    pub fn begin_operand(&mut self, out: &[u8]) -> Result<(), Malformed> {
+    pub fn begin_operand(&mut self, out: &[u8]) -> Result {
         self.0.push(Expression {
             start: out.len(),
             priority: Priority::MAX,
@@ -28,14 +28,9 @@ impl Infix {
     }
 
     /// Negates the last expression, in parentheses if its priority is below `least`.
-    pub fn not(
-        &mut self,
-        priority: Priority,
-        least: Priority,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
+    pub fn not(&mut self, priority: Priority, least: Priority, out: &mut Vec<u8>) -> Result {
         let operand = self.0.last_mut().ok_or(UNBALANCED)?;
-        operand.protect(out.len(), least, out);
+        operand.parenthesize_below(out.len(), least, out);
         out.insert(operand.start, b'!');
         operand.priority = priority;
         Ok(())
@@ -48,23 +43,23 @@ impl Infix {
         priority: Priority,
         least: [Priority; 2],
         out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
+    ) -> Result {
         let right = self.0.pop().ok_or(UNBALANCED)?;
         let left = self.0.last_mut().ok_or(UNBALANCED)?;
-        right.protect(out.len(), least[1], out);
+        right.parenthesize_below(out.len(), least[1], out);
         insert(symbol, right.start, out);
-        left.protect(right.start, least[0], out);
+        left.parenthesize_below(right.start, least[0], out);
         left.priority = priority;
         Ok(())
     }
 
-    pub fn finish(self) -> Result<(), Malformed> {
+    pub fn finish(self) -> Result {
         (self.0.len() <= 1).then_some(()).ok_or(UNBALANCED)
     }
 }
 
 impl Expression {
-    fn protect(&self, end: usize, least: Priority, out: &mut Vec<u8>) {
+    fn parenthesize_below(&self, end: usize, least: Priority, out: &mut Vec<u8>) {
         if self.priority < least {
             insert(b" )", end, out);
             insert(b"( ", self.start, out);

@@ -1,6 +1,14 @@
 //! Checked reads from a stored value.
 
-use super::Malformed;
+/// The error for stored bytes that are not a value of their type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub &'static str);
+
+pub type Result<T = ()> = std::result::Result<T, Malformed>;
+
+/// The size of a varlena's four-byte length header (`c.h`).
+pub const VARHDRSZ: usize = 4;
 
 pub const TOO_SHORT: Malformed = Malformed("a value is too short for its type");
 
@@ -11,7 +19,7 @@ pub struct Input<'a>(pub &'a [u8]);
 macro_rules! numbers {
     ($($number:ident)*) => {$(
         #[inline]
-        pub fn $number(&mut self) -> Result<$number, Malformed> {
+        pub fn $number(&mut self) -> Result<$number> {
             self.array().map($number::from_le_bytes)
         }
     )*};
@@ -20,39 +28,39 @@ macro_rules! numbers {
 impl<'a> Input<'a> {
     numbers!(u8 u16 u32 u64 i16 i32 i64 f32 f64);
 
-    /// What `value` holds from `offset` on.
+    /// Returns what is left from `offset` on.
     #[inline]
-    pub fn at(value: &'a [u8], offset: usize) -> Result<Self, Malformed> {
-        value.get(offset..).map(Self).ok_or(TOO_SHORT)
+    pub fn at(self, offset: usize) -> Result<Self> {
+        self.0.get(offset..).map(Self).ok_or(TOO_SHORT)
     }
 
     #[inline]
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk().ok_or(TOO_SHORT)?;
         self.0 = rest;
         Ok(*bytes)
     }
 
     #[inline]
-    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Malformed> {
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         self.0.split_off(..length).ok_or(TOO_SHORT)
     }
 
-    /// The next `count` items of `N` bytes each.
+    /// Reads `count` items of `N` bytes each.
     #[inline]
-    pub fn items<const N: usize>(&mut self, count: usize) -> Result<&'a [[u8; N]], Malformed> {
+    pub fn items<const N: usize>(&mut self, count: usize) -> Result<&'a [[u8; N]]> {
         Ok(self.take(count.saturating_mul(N))?.as_chunks().0)
     }
 
-    /// The bytes before the next NUL, which is read too.
-    pub fn c_string(&mut self) -> Result<&'a [u8], Malformed> {
+    /// Reads up to and including the next NUL, and returns the bytes before it.
+    pub fn c_string(&mut self) -> Result<&'a [u8]> {
         let text = self.take(memchr::memchr(0, self.0).ok_or(TOO_SHORT)?)?;
         self.u8().map(|_| text)
     }
 
-    /// A count or a length of four bytes. A negative one reads as more than any value holds.
+    /// Reads an `int32` count or length. A negative one comes out larger than any value.
     #[inline]
-    pub fn count(&mut self) -> Result<usize, Malformed> {
+    pub fn count(&mut self) -> Result<usize> {
         self.u32().map(|count| count as usize)
     }
 }

@@ -1,37 +1,39 @@
-//! Network addresses.
+//! Network addresses (`utils/inet.h`).
 
 use std::ops::Range;
 
-use super::input::Input;
-use super::{Malformed, write};
+use super::{Input, Malformed, Result, write};
 
-/// `inet` leaves out a prefix length that covers the whole address, and `cidr` does not.
-pub fn inet(mut input: Input, is_cidr: bool, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let [family, prefix] = input.array()?;
-    let bits = match family {
-        2 => ipv4(&input.array::<4>()?, out).map(|()| 32)?,
-        3 => ipv6(input.array()?, out).map(|()| 128)?,
+const PGSQL_AF_INET: u8 = 2;
+const PGSQL_AF_INET6: u8 = 3;
+
+/// Prints an `inet_struct`. Only `cidr` shows a prefix length that covers the whole address.
+pub fn inet(mut input: Input, is_cidr: bool, out: &mut Vec<u8>) -> Result {
+    let [family, bits] = input.array()?;
+    let maxbits = match family {
+        PGSQL_AF_INET => ipv4(&input.array::<4>()?, out).map(|()| 32)?,
+        PGSQL_AF_INET6 => ipv6(input.array()?, out).map(|()| 128)?,
         _ => return Err(Malformed("a network address is of no known family")),
     };
-    if is_cidr || prefix != bits {
+    if is_cidr || bits != maxbits {
         out.push(b'/');
-        write::integer(prefix, out);
+        write::integer(bits, out);
     }
     Ok(())
 }
 
-pub fn mac_address(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
-    write::list(bytes, b":", out, |&byte, out| {
+pub fn macaddr<const N: usize>(mut input: Input, out: &mut Vec<u8>) -> Result {
+    write::list(input.take(N)?, b":", out, |&byte, out| {
         write::hex(&[byte], out);
         Ok(())
     })
 }
 
-fn ipv4(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
+fn ipv4(bytes: &[u8], out: &mut Vec<u8>) -> Result {
     write::integers(bytes.iter().copied(), b".", out)
 }
 
-fn ipv6(bytes: [u8; 16], out: &mut Vec<u8>) -> Result<(), Malformed> {
+fn ipv6(bytes: [u8; 16], out: &mut Vec<u8>) -> Result {
     let words: [u16; 8] =
         std::array::from_fn(|at| u16::from_be_bytes([bytes[2 * at], bytes[2 * at + 1]]));
     let print = |words: &[u16], out: &mut Vec<u8>| {
@@ -56,7 +58,7 @@ fn ipv6(bytes: [u8; 16], out: &mut Vec<u8>) -> Result<(), Malformed> {
     ipv4(&bytes[12..], out)
 }
 
-/// The first of the longest runs of zeros.
+/// Returns the first of the longest runs of zeros.
 fn longest_zeros(words: &[u16]) -> Range<usize> {
     let (mut longest, mut start) = (0..0, 0);
     for (at, &word) in words.iter().enumerate() {

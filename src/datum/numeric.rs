@@ -1,35 +1,55 @@
 //! Exact decimals: `numeric` and `money`.
 
-use super::input::Input;
-use super::{Malformed, write};
+use super::{Input, Malformed, Result, write};
 
-pub fn numeric(value: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let mut input = Input(value);
-    let header = input.u16()?;
-    let (negative, scale, weight) = match header >> 14 {
-        0 | 1 => (header & 0x4000 != 0, header & 0x3FFF, input.i16()?),
-        // The short form, whose weight is a signed number of seven bits.
-        2 => (
-            header & 0x2000 != 0,
-            header >> 7 & 0x3F,
-            (header << 9) as i16 >> 9,
-        ),
-        _ => {
-            out.extend_from_slice(match header {
-                0xD000 => b"Infinity",
-                0xF000 => b"-Infinity",
+// These are in `utils/adt/numeric.c`, and in no header.
+const NBASE: u16 = 10_000;
+const DEC_DIGITS: u16 = 4;
+const NUMERIC_SIGN_MASK: u16 = 0xC000;
+const NUMERIC_NEG: u16 = 0x4000;
+const NUMERIC_SHORT: u16 = 0x8000;
+const NUMERIC_SPECIAL: u16 = 0xC000;
+const NUMERIC_PINF: u16 = 0xD000;
+const NUMERIC_NINF: u16 = 0xF000;
+const NUMERIC_DSCALE_MASK: u16 = 0x3FFF;
+const NUMERIC_SHORT_SIGN_MASK: u16 = 0x2000;
+const NUMERIC_SHORT_DSCALE_MASK: u16 = 0x1F80;
+const NUMERIC_SHORT_DSCALE_SHIFT: u16 = 7;
+const NUMERIC_SHORT_WEIGHT_SIGN_MASK: u16 = 0x0040;
+const NUMERIC_SHORT_WEIGHT_MASK: u16 = 0x003F;
+
+pub fn numeric(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let n_header = input.u16()?;
+    let (negative, dscale, weight) = match n_header & NUMERIC_SIGN_MASK {
+        NUMERIC_SPECIAL => {
+            out.extend_from_slice(match n_header {
+                NUMERIC_PINF => b"Infinity",
+                NUMERIC_NINF => b"-Infinity",
                 _ => b"NaN",
             });
             return Ok(());
         }
+        // `NumericShort`, whose weight is in two's complement.
+        NUMERIC_SHORT => (
+            n_header & NUMERIC_SHORT_SIGN_MASK != 0,
+            (n_header & NUMERIC_SHORT_DSCALE_MASK) >> NUMERIC_SHORT_DSCALE_SHIFT,
+            (n_header & NUMERIC_SHORT_WEIGHT_MASK) as i16
+                - (n_header & NUMERIC_SHORT_WEIGHT_SIGN_MASK) as i16,
+        ),
+        // `NumericLong`: `n_sign_dscale`, and then `n_weight`.
+        sign => (
+            sign == NUMERIC_NEG,
+            n_header & NUMERIC_DSCALE_MASK,
+            input.i16()?,
+        ),
     };
 
-    // Groups of four digits. The first counts 10000^weight, and zeros at the end are not stored.
-    let groups = input.0.as_chunks().0;
+    // The first `NumericDigit` counts NBASE^weight, and zeros at the end are not stored.
+    let n_data = input.0.as_chunks().0;
     let group = |index: i32| {
-        let stored = usize::try_from(index).ok().and_then(|at| groups.get(at));
+        let stored = usize::try_from(index).ok().and_then(|at| n_data.get(at));
         match stored.map_or(0, |&bytes| u16::from_le_bytes(bytes)) {
-            group @ ..10_000 => Ok(u32::from(group)),
+            group @ ..NBASE => Ok(u32::from(group)),
             _ => Err(Malformed("a numeric has a digit out of range")),
         }
     };
@@ -47,10 +67,10 @@ pub fn numeric(value: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
     for index in 1..=weight {
         four_digits(index, out)?;
     }
-    if scale > 0 {
+    if dscale > 0 {
         out.push(b'.');
-        let end = out.len() + usize::from(scale);
-        for index in 1..=i32::from(scale.div_ceil(4)) {
+        let end = out.len() + usize::from(dscale);
+        for index in 1..=i32::from(dscale.div_ceil(DEC_DIGITS)) {
             four_digits(weight + index, out)?;
         }
         out.truncate(end);
@@ -58,7 +78,7 @@ pub fn numeric(value: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
     Ok(())
 }
 
-/// As in the C locale: `-$1,234.56`.
+/// Prints `money` as in the C locale: `-$1,234.56`.
 pub fn money(cents: i64, out: &mut Vec<u8>) {
     out.extend_from_slice(if cents < 0 { b"-$" } else { b"$" });
     let cents = cents.unsigned_abs();

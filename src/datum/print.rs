@@ -1,116 +1,195 @@
-//! The types that can be printed, and how they nest.
+//! Printing a value of any type. Arrays, composites, ranges and multiranges are containers, which
+//! print other values inside them.
 
-use std::sync::Arc;
+use super::array::{ArrayType, MAXDIM};
+use super::input::VARHDRSZ;
+use super::quote::Quoting;
+use super::{Context, Field, HeapTuple, Input, Malformed, Result, Shape, Type, write};
+use crate::wal::Oid;
 
-use rustc_hash::FxHashMap;
+/// Each level at least doubles the quotes of the one around it, so PostgreSQL runs out of memory
+/// long before it prints a value this deep.
+const MAX_DEPTH: u8 = 100;
 
-use super::container::Container;
-use super::input::Input;
-use super::{Layout, Malformed, Name, Scalar};
-use crate::wal::{Major, Oid};
-
-/// A type as the catalog described it at some LSN. A domain is its base type.
-#[derive(Debug)]
-pub struct Type {
-    pub layout: Layout,
-    pub shape: Shape,
-}
-
-#[derive(Debug)]
-pub enum Shape {
-    Scalar(Scalar),
-    /// The labels, by the OID that a value stores.
-    Enum(FxHashMap<Oid, Name>),
-    Array {
-        element: Arc<Type>,
-        delimiter: u8,
-    },
-    Composite(Vec<Field>),
-    Range(Arc<Type>),
-    /// Holds the type of the bounds, as `Range` does.
-    Multirange(Arc<Type>),
-}
-
-/// An attribute of a composite type.
-#[derive(Debug)]
-pub enum Field {
-    /// Older values still hold it, so it must be stepped over.
-    Dropped(Layout),
-    Live {
-        ty: Arc<Type>,
-        /// The stored bytes that stand in when a value has too few fields: the fast default of a
-        /// column, where the type is a table's row type.
-        missing: Option<Vec<u8>>,
-    },
-}
-
-/// What printing needs to know beyond the type.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub major: Major,
-
-    pub names: &'a dyn ObjectNames,
-}
-
-/// The catalog, for values that store an OID and print a name.
-pub trait ObjectNames {
-    /// The object's name as its `reg*` type prints it, quoted and qualified; but a role's name is
-    /// bare. `None` if there is no such object.
-    fn name(&self, kind: ObjectKind, oid: Oid) -> Option<Vec<u8>>;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ObjectKind {
-    Class,
-    Collation,
-    Config,
-    Dictionary,
-    Namespace,
-    /// `regoper`: without the operand types.
-    Oper,
-    Operator,
-    /// `regproc`: without the argument types.
-    Proc,
-    Procedure,
-    Role,
-    Type,
-}
+// `utils/rangetypes.h`
+const RANGE_EMPTY: u8 = 0x01;
+const RANGE_LB_INC: u8 = 0x02;
+const RANGE_UB_INC: u8 = 0x04;
+const RANGE_LB_INF: u8 = 0x08;
+const RANGE_UB_INF: u8 = 0x10;
 
 impl Type {
     /// Appends the text of `value`, which is unpacked and has no length header.
     #[inline(always)]
-    pub fn print(
-        &self,
-        value: &[u8],
-        context: &Context,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
-        match self.shape {
-            Shape::Scalar(scalar) => scalar.print(value, context, out),
-            _ => self.print_within(0, value, context, out),
-        }
+    pub fn print(&self, value: &[u8], context: &Context, out: &mut Vec<u8>) -> Result {
+        Printer { context, depth: 0 }.value(self, value, out)
     }
+}
 
-    /// Prints a value that lies within `depth` containers.
-    pub(super) fn print_within(
-        &self,
-        depth: u8,
-        value: &[u8],
-        context: &Context,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
-        let container = Container { context, depth };
-        match &self.shape {
-            Shape::Scalar(scalar) => scalar.print(value, context, out),
+/// Prints values that lie within `depth` containers.
+#[derive(Clone, Copy)]
+struct Printer<'a> {
+    context: &'a Context<'a>,
+    depth: u8,
+}
+
+impl Printer<'_> {
+    #[inline(always)]
+    fn value(self, ty: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
+        match &ty.shape {
+            Shape::Scalar(scalar) => scalar.print(value, self.context, out),
             Shape::Enum(labels) => {
                 let label = labels.get(&Oid(Input(value).u32()?));
                 out.extend_from_slice(label.ok_or(Malformed("an enum value has no label"))?);
                 Ok(())
             }
-            Shape::Array { element, delimiter } => container.array(element, *delimiter, value, out),
-            Shape::Composite(fields) => container.composite(fields, value, out),
-            Shape::Range(bound) => container.range(bound, value, out),
-            Shape::Multirange(bound) => container.multirange(bound, value, out),
+            Shape::Array { element, delimiter } => self.array(element, *delimiter, value, out),
+            Shape::Composite(fields) => self.composite(fields, Input(value), out),
+            Shape::Range(bound) => self.range(bound, Input(value), out),
+            Shape::Multirange(bound) => self.multirange(bound, value, out),
         }
+    }
+
+    fn array(self, element: &Type, delimiter: u8, value: &[u8], out: &mut Vec<u8>) -> Result {
+        let start = out.len();
+        let array = ArrayType::read(value, element.layout)?;
+        if array.unread.is_empty() {
+            out.extend_from_slice(b"{}");
+            return Ok(());
+        }
+        let dimensions = array.dimensions();
+        if dimensions.clone().any(|(lower, _)| lower != 1) {
+            for (lower, length) in dimensions.clone() {
+                out.push(b'[');
+                write::integer(lower, out);
+                out.push(b':');
+                write::integer(i64::from(lower) + i64::from(length) - 1, out);
+                out.push(b']');
+            }
+            out.push(b'=');
+        }
+
+        // Each subscript, with its dimension's length. One that wraps closes and opens its braces.
+        let mut subscripts = [(0, 0); MAXDIM];
+        let subscripts = &mut subscripts[..dimensions.clone().count()];
+        for (subscript, (_, length)) in subscripts.iter_mut().zip(dimensions) {
+            *subscript = (0, length);
+        }
+        let mut closed = subscripts.len();
+        for item in array {
+            out.extend(std::iter::repeat_n(b'{', closed));
+            match item? {
+                Some(item) => self.part(element, item, Quoting::Element { delimiter }, out)?,
+                None => out.extend_from_slice(b"NULL"),
+            }
+            write::check_length(out.len() - start)?;
+            closed = 0;
+            for (position, length) in subscripts.iter_mut().rev() {
+                *position += 1;
+                if position < length {
+                    out.push(delimiter);
+                    break;
+                }
+                *position = 0;
+                closed += 1;
+                out.push(b'}');
+            }
+        }
+        Ok(())
+    }
+
+    /// Prints a `HeapTupleHeaderData` with `DatumTupleFields` (`access/htup_details.h`).
+    fn composite(self, fields: &[Field], mut input: Input, out: &mut Vec<u8>) -> Result {
+        let (_datum_typmod, _datum_typeid) = (input.i32()?, input.u32()?);
+        let (_t_ctid_blkid, _t_ctid_posid) = (input.u32()?, input.u16()?);
+        let mut stored = HeapTuple::from_infomask(input.0)?.fields();
+        out.push(b'(');
+        let start = out.len();
+        let mut first = true;
+        for field in fields {
+            let (ty, missing) = match field {
+                Field::Live { ty, missing } => (ty, missing),
+                Field::Dropped(layout) => {
+                    stored.read(*layout)?;
+                    continue;
+                }
+            };
+            if !std::mem::take(&mut first) {
+                out.push(b',');
+            }
+            if let Some(missing) = missing.as_ref().filter(|_| stored.exhausted()) {
+                self.part(ty, missing, Quoting::Field, out)?;
+            } else if let Some(item) = stored.read(ty.layout)? {
+                self.part(ty, &item.unpack()?, Quoting::Field, out)?;
+            }
+            write::check_length(out.len() - start)?;
+        }
+        out.push(b')');
+        Ok(())
+    }
+
+    /// Prints a `RangeType`: `rangetypid`, the bounds that the range has, and a byte of flags.
+    fn range(self, bound: &Type, mut input: Input, out: &mut Vec<u8>) -> Result {
+        let _rangetypid = input.u32()?;
+        let bounds = input.take(input.0.len().saturating_sub(1))?;
+        self.bounds(bound, input.u8()?, bounds, &mut 0, out)
+    }
+
+    /// Prints a `MultirangeType` (`utils/multirangetypes.h`). Its items locate all ranges but the
+    /// first, and are not needed here, since each range is aligned and follows the one before.
+    fn multirange(self, bound: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
+        let mut input = Input(value);
+        let (_multirangetypid, range_count) = (input.u32()?, input.count()?);
+        let _items = input.items::<{ size_of::<u32>() }>(range_count.saturating_sub(1))?;
+        let flags = input.take(range_count)?;
+        let start = bound.layout.align(VARHDRSZ + value.len() - input.0.len());
+        let bounds = value.get(start - VARHDRSZ..).unwrap_or_default();
+        let mut offset = 0;
+        out.push(b'{');
+        write::list(flags, b",", out, |&flags, out| {
+            offset = bound.layout.align(offset);
+            self.bounds(bound, flags, bounds, &mut offset, out)
+        })?;
+        out.push(b'}');
+        Ok(())
+    }
+
+    fn bounds(
+        self,
+        ty: &Type,
+        flags: u8,
+        data: &[u8],
+        offset: &mut usize,
+        out: &mut Vec<u8>,
+    ) -> Result {
+        if flags & RANGE_EMPTY != 0 {
+            out.extend_from_slice(b"empty");
+            return Ok(());
+        }
+        let mut bound = |infinite: u8, out: &mut Vec<u8>| match flags & infinite {
+            0 => {
+                let value = ty.layout.read(data, offset)?.unpack()?;
+                self.part(ty, &value, Quoting::Bound, out)
+            }
+            _ => Ok(()),
+        };
+        let has = |flag: u8| flags & flag != 0;
+        out.push(if has(RANGE_LB_INC) { b'[' } else { b'(' });
+        bound(RANGE_LB_INF, out)?;
+        out.push(b',');
+        bound(RANGE_UB_INF, out)?;
+        out.push(if has(RANGE_UB_INC) { b']' } else { b')' });
+        Ok(())
+    }
+
+    /// Prints a value inside the container, in quotes if it needs them.
+    #[inline]
+    fn part(self, ty: &Type, value: &[u8], quoting: Quoting, out: &mut Vec<u8>) -> Result {
+        if self.depth >= MAX_DEPTH {
+            return Err(Malformed("a value is nested too deeply"));
+        }
+        let (start, depth) = (out.len(), self.depth + 1);
+        Self { depth, ..self }.value(ty, value, out)?;
+        quoting.apply(start, out)
     }
 }

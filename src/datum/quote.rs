@@ -1,8 +1,8 @@
 //! Quotes around a value inside another, added where the value was printed.
 
-use super::{Malformed, write};
+use super::{Result, write};
 
-/// The place of a nested value, which decides when it is quoted and how.
+/// The kind of container around a value, which decides when the value is quoted and how.
 #[derive(Clone, Copy)]
 pub enum Quoting {
     Element { delimiter: u8 },
@@ -14,7 +14,7 @@ const IN_ARRAY: u8 = 1;
 const IN_COMPOSITE: u8 = 2;
 const IN_RANGE: u8 = 4;
 
-/// For each byte, the places in which it calls for quotes.
+/// For each byte, the containers in which it calls for quotes.
 const SPECIAL: [u8; 256] = {
     let mut table = [0; 256];
     let mut byte = 0;
@@ -34,9 +34,9 @@ const SPECIAL: [u8; 256] = {
 impl Quoting {
     /// Quotes the text that `out` holds from `start` on, if it needs that.
     #[inline]
-    pub fn apply(self, start: usize, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    pub fn apply(self, start: usize, out: &mut Vec<u8>) -> Result {
         let text = &out[start..];
-        let special = |byte: u8, place: u8| SPECIAL[usize::from(byte)] & place != 0;
+        let special = |byte: u8, container: u8| SPECIAL[usize::from(byte)] & container != 0;
         let needed = match self {
             Self::Element { delimiter } => {
                 text.iter()
@@ -53,7 +53,7 @@ impl Quoting {
     }
 
     /// Moves the text right, from its end, by as much as the escapes before each part will take.
-    fn enclose(self, start: usize, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    fn enclose(self, start: usize, out: &mut Vec<u8>) -> Result {
         let escaped = |byte: &u8| matches!(byte, b'"' | b'\\');
         let mut end = out.len();
         let mut shift = 1 + out[start..].iter().filter(|byte| escaped(byte)).count();

@@ -1,41 +1,46 @@
 //! The types in which PostgreSQL describes itself: object names, privileges, positions, snapshots
 //! and extended statistics.
 
-use super::input::Input;
-use super::{Context, Malformed, ObjectKind, quote_identifier, write};
+use super::{Context, Input, ObjectKind, Result, quote_identifier, write};
 use crate::wal::{Oid, feature};
 
-/// A `reg*` value. An object that is gone prints as its number.
-pub fn object(kind: ObjectKind, oid: Oid, context: &Context, out: &mut Vec<u8>) {
-    if oid == Oid::INVALID {
+// `utils/acl.h`
+const ACL_ID_PUBLIC: Oid = Oid(0);
+const ACL_ALL_RIGHTS_STR: &[u8] = b"arwdDxtXUCTcsAm";
+
+/// Prints a `reg*` value. An object that is gone prints as its number.
+pub fn object(kind: ObjectKind, mut input: Input, context: &Context, out: &mut Vec<u8>) -> Result {
+    let Some(oid) = Oid(input.u32()?).valid() else {
         // A dash would read as an operator's name.
         let operator = matches!(kind, ObjectKind::Oper | ObjectKind::Operator);
-        return out.push(if operator { b'0' } else { b'-' });
-    }
+        out.push(if operator { b'0' } else { b'-' });
+        return Ok(());
+    };
     match context.names.name(kind, oid) {
         Some(name) if kind == ObjectKind::Role => quote_identifier(&name, context.major, out),
         Some(name) => out.extend_from_slice(&name),
         None => write::integer(oid.0, out),
     }
+    Ok(())
 }
 
-pub fn aclitem(mut input: Input, context: &Context, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (grantee, grantor) = (Oid(input.u32()?), Oid(input.u32()?));
-    let (granted, grantable) = match context.major {
+/// Prints an `AclItem`, whose `ai_privs` has the privileges and then their grant options.
+pub fn aclitem(mut input: Input, context: &Context, out: &mut Vec<u8>) -> Result {
+    let (ai_grantee, ai_grantor) = (Oid(input.u32()?), Oid(input.u32()?));
+    let (privs, goptions) = match context.major {
         major if major.has(feature::WIDE_ACL_MODE) => (input.u32()?, input.u32()?),
         _ => (input.u16()?.into(), input.u16()?.into()),
     };
-    // PUBLIC has no name.
-    if grantee != Oid::INVALID {
-        acl_role(grantee, context, out);
+    if ai_grantee != ACL_ID_PUBLIC {
+        acl_role(ai_grantee, context, out);
     }
     out.push(b'=');
-    for (bit, &letter) in b"arwdDxtXUCTcsAm".iter().enumerate() {
-        out.extend((granted >> bit & 1 == 1).then_some(letter));
-        out.extend((grantable >> bit & 1 == 1).then_some(b'*'));
+    for (bit, &letter) in ACL_ALL_RIGHTS_STR.iter().enumerate() {
+        out.extend((privs >> bit & 1 == 1).then_some(letter));
+        out.extend((goptions >> bit & 1 == 1).then_some(b'*'));
     }
     out.push(b'/');
-    acl_role(grantor, context, out);
+    acl_role(ai_grantor, context, out);
     Ok(())
 }
 
@@ -55,39 +60,41 @@ pub fn lsn(lsn: u64, out: &mut Vec<u8>) {
     write::hex_number(lsn as u32, write::UPPER_HEX, out);
 }
 
-pub fn tid(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    // The block number is stored as two halves, the high one first.
-    let (block, item) = (input.u32()?.rotate_left(16), input.u16()?);
+/// Prints an `ItemPointerData` (`storage/itemptr.h`).
+pub fn tid(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (bi_hi, bi_lo, ip_posid) = (input.u16()?, input.u16()?, input.u16()?);
+    let block = u32::from(bi_hi) << u16::BITS | u32::from(bi_lo);
     out.push(b'(');
-    write::integers([block, item.into()], b",", out)?;
+    write::integers([block, ip_posid.into()], b",", out)?;
     out.push(b')');
     Ok(())
 }
 
-pub fn snapshot(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let count = input.count()?;
-    write::integers([input.u64()?, input.u64()?], b":", out)?;
+/// Prints a `pg_snapshot` (`utils/adt/xid8funcs.c`).
+pub fn snapshot(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (nxip, xmin, xmax) = (input.count()?, input.u64()?, input.u64()?);
+    write::integers([xmin, xmax], b":", out)?;
     out.push(b':');
-    let running = input.items(count)?.iter().copied().map(u64::from_le_bytes);
-    write::integers(running, b",", out)
+    let xip = input.items(nxip)?.iter().copied().map(u64::from_le_bytes);
+    write::integers(xip, b",", out)
 }
 
-/// `pg_ndistinct`: `{"1, 2": 11}`.
-pub fn distinct_counts(input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+/// Prints an `MVNDistinct` (`statistics/statistics.h`): `{"1, 2": 11}`.
+pub fn ndistinct(input: Input, out: &mut Vec<u8>) -> Result {
     statistics(input, out, |input, out| {
-        let (distinct, count) = (input.f64()?, input.count()?);
-        write::integers(columns(input, count)?, b", ", out)?;
+        let (ndistinct, nattributes) = (input.f64()?, input.count()?);
+        attributes(input, nattributes, out)?;
         out.extend_from_slice(b"\": ");
-        write::integer(distinct as i32, out);
+        write::integer(ndistinct as i32, out);
         Ok(())
     })
 }
 
-/// `pg_dependencies`: `{"1, 2 => 3": 0.500000}`.
-pub fn dependencies(input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+/// Prints an `MVDependencies`: `{"1, 2 => 3": 0.500000}`.
+pub fn dependencies(input: Input, out: &mut Vec<u8>) -> Result {
     statistics(input, out, |input, out| {
-        let (degree, count) = (input.f64()?, usize::from(input.u16()?));
-        write::integers(columns(input, count.saturating_sub(1))?, b", ", out)?;
+        let (degree, nattributes) = (input.f64()?, usize::from(input.u16()?));
+        attributes(input, nattributes.saturating_sub(1), out)?;
         out.extend_from_slice(format!(" => {}\": {degree:.6}", input.i16()?).as_bytes());
         Ok(())
     })
@@ -97,11 +104,11 @@ pub fn dependencies(input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
 fn statistics(
     mut input: Input,
     out: &mut Vec<u8>,
-    item: impl Fn(&mut Input, &mut Vec<u8>) -> Result<(), Malformed>,
-) -> Result<(), Malformed> {
-    let (_magic, _version, count) = (input.u32()?, input.u32()?, input.count()?);
+    item: impl Fn(&mut Input, &mut Vec<u8>) -> Result,
+) -> Result {
+    let (_magic, _type, nitems) = (input.u32()?, input.u32()?, input.count()?);
     out.push(b'{');
-    write::list(0..count, b", ", out, |_, out| {
+    write::list(0..nitems, b", ", out, |_, out| {
         out.push(b'"');
         item(&mut input, out)
     })?;
@@ -109,9 +116,8 @@ fn statistics(
     Ok(())
 }
 
-fn columns<'a>(
-    input: &mut Input<'a>,
-    count: usize,
-) -> Result<impl Iterator<Item = i16> + use<'a>, Malformed> {
-    Ok(input.items(count)?.iter().copied().map(i16::from_le_bytes))
+/// Prints the next `count` `AttrNumber`s.
+fn attributes(input: &mut Input, count: usize, out: &mut Vec<u8>) -> Result {
+    let numbers = input.items(count)?.iter().copied().map(i16::from_le_bytes);
+    write::integers(numbers, b", ", out)
 }

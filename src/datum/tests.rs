@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::*;
 use crate::wal::{Major, Oid};
 
-const INT4: Layout = Layout::new(4, b'i');
 const VARLENA: Layout = Layout::new(-1, b'i');
 
 /// A `(int2, text, timestamptz, enum[], numeric)` from a real server.
@@ -21,12 +20,11 @@ impl ObjectNames for NoNames {
     }
 }
 
-fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String, Malformed> {
+fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String> {
     // The buffer is shared with other values, which must neither change nor be looked at.
     const BEFORE: &[u8] = b"\"10";
     let context = Context {
         major,
-
         names: &NoNames,
     };
     let mut out = BEFORE.to_vec();
@@ -35,7 +33,7 @@ fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String, Malformed> 
     result.map(|()| String::from_utf8_lossy(text).into_owned())
 }
 
-fn print(ty: &Type, value: &[u8]) -> Result<String, Malformed> {
+fn print(ty: &Type, value: &[u8]) -> Result<String> {
     print_in(Major::NEWEST, ty, value)
 }
 
@@ -48,18 +46,15 @@ fn of(layout: Layout, shape: Shape) -> Arc<Type> {
     Arc::new(Type { layout, shape })
 }
 
-fn scalar(scalar: Scalar) -> Arc<Type> {
+/// Returns the type with this output function.
+fn scalar(symbol: &str) -> Arc<Type> {
+    let scalar = Scalar::with_output_function(symbol.as_bytes()).expect(symbol);
     of(VARLENA, Shape::Scalar(scalar))
 }
 
 fn array(element: Arc<Type>) -> Arc<Type> {
-    of(
-        VARLENA,
-        Shape::Array {
-            element,
-            delimiter: b',',
-        },
-    )
+    let delimiter = b',';
+    of(VARLENA, Shape::Array { element, delimiter })
 }
 
 fn live(ty: Arc<Type>) -> Field {
@@ -72,19 +67,18 @@ fn samples() -> Vec<(Arc<Type>, Vec<u8>, &'static str)> {
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
         .map(|line| {
             let [symbol, stored, text] = line.split('\t').collect::<Vec<_>>().try_into().unwrap();
-            let known = Scalar::with_output_function(symbol.as_bytes()).expect(symbol);
-            (scalar(known), stored, text)
+            (scalar(symbol), stored, text)
         });
 
-    let int4 = of(INT4, Shape::Scalar(Scalar::Int4));
+    let int4 = of(Layout::INT4, Shape::Scalar(Scalar::Int4));
     let labels = [(Oid(0x6238), "in part".into())].into_iter().collect();
     let altered_docket = vec![
         Field::Dropped(Layout::new(2, b's')),
-        live(scalar(Scalar::Text)),
+        live(scalar("textout")),
         Field::Dropped(Layout::new(8, b'd')),
-        live(array(of(INT4, Shape::Enum(labels)))),
+        live(array(of(Layout::INT4, Shape::Enum(labels)))),
         Field::Live {
-            ty: scalar(Scalar::Numeric),
+            ty: scalar("numeric_out"),
             missing: Some(unhex("0080")),
         },
         live(int4.clone()),
@@ -100,7 +94,7 @@ fn samples() -> Vec<(Arc<Type>, Vec<u8>, &'static str)> {
             "{{1,2},{3,NULL}}",
         ),
         (
-            array(int4),
+            array(int4.clone()),
             "01000000000000001700000002000000000000000100000002000000",
             "[0:1]={1,2}",
         ),
@@ -110,15 +104,12 @@ fn samples() -> Vec<(Arc<Type>, Vec<u8>, &'static str)> {
             r#"("a ""b"" \\","{""in part"",NULL}",1.50,,7)"#,
         ),
         (
-            of(VARLENA, Shape::Range(scalar(Scalar::Text))),
+            of(VARLENA, Shape::Range(scalar("textout"))),
             "476200000522055c00",
             r#"("""","\\")"#,
         ),
         (
-            of(
-                VARLENA,
-                Shape::Multirange(of(INT4, Shape::Scalar(Scalar::Int4))),
-            ),
+            of(VARLENA, Shape::Multirange(int4)),
             "63110000060000000400000008000000080000001c000080080000000802020202120000010000000300000004000000\
              0600000007000000090000000a0000000c0000000d0000000f000000",
             "{(,1),[3,4),[6,7),[9,10),[12,13),[15,)}",
@@ -155,8 +146,8 @@ fn damaged_values_never_panic() {
 
 #[test]
 fn a_float_is_never_printed_as_the_point_halfway_to_the_next() {
-    let float8 = |value: f64| print(&scalar(Scalar::Float8), &value.to_le_bytes()).unwrap();
-    let float4 = |value: f32| print(&scalar(Scalar::Float4), &value.to_le_bytes()).unwrap();
+    let float8 = |value: f64| print(&scalar("float8out"), &value.to_le_bytes()).unwrap();
+    let float4 = |value: f32| print(&scalar("float4out"), &value.to_le_bytes()).unwrap();
     assert_eq!(float8(1e23), "9.999999999999999e+22");
     assert_eq!(float8(1e22), "1e+22");
     assert_eq!(float4(33_554_448.0), "3.3554448e+07");
@@ -166,7 +157,7 @@ fn a_float_is_never_printed_as_the_point_halfway_to_the_next() {
 #[test]
 fn the_same_bytes_print_differently_in_different_majors() {
     let longest = unhex("ffffffffffffff7fffffff7fffffff7f");
-    let interval = |major| print_in(major, &scalar(Scalar::Interval), &longest).unwrap();
+    let interval = |major| print_in(major, &scalar("interval_out"), &longest).unwrap();
     assert_eq!(
         interval(Major(16)),
         "178956970 years 7 mons 2147483647 days 2562047788:00:54.775807"
@@ -181,7 +172,7 @@ fn documents_deeper_than_any_stack_are_printed() {
     let words = (0..DEPTH).rev().flat_map(level).chain([0x4000_0000]);
     let stored: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
     let expected = ["[", "]"].map(|bracket| bracket.repeat(DEPTH as usize + 1));
-    assert!(print(&scalar(Scalar::Jsonb), &stored) == Ok(expected.concat()));
+    assert!(print(&scalar("jsonb_out"), &stored) == Ok(expected.concat()));
 }
 
 #[test]
@@ -191,12 +182,12 @@ fn a_jsonpath_whose_operands_are_shared_is_refused() {
     let words = [1].into_iter().chain(sums).chain([27, 0]);
     let stored: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
     let error = Malformed("a jsonpath value is corrupt");
-    assert_eq!(print(&scalar(Scalar::Jsonpath), &stored), Err(error));
+    assert_eq!(print(&scalar("jsonpath_out"), &stored), Err(error));
 }
 
 #[test]
 fn containers_nest_only_so_deep() {
-    let (mut ty, mut stored) = (scalar(Scalar::Text), Vec::new());
+    let (mut ty, mut stored) = (scalar("textout"), Vec::new());
     for _ in 0..200 {
         let header = [1, 0, 0, 1, 1, (stored.len() as u32 + 4) << 2];
         stored = header

@@ -1,19 +1,35 @@
-//! `tsvector` and `tsquery`.
+//! `tsvector` and `tsquery` (`tsearch/ts_type.h`).
 
 use super::infix::Infix;
-use super::input::Input;
-use super::{Malformed, write};
+use super::{Input, Malformed, Result, write};
 
-pub fn tsvector(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let count = input.count()?;
-    let entries = input.items(count)?;
-    write::list(entries, b" ", out, |&entry, out| {
-        let entry = u32::from_le_bytes(entry) as usize;
-        let (has_positions, length, offset) = (entry & 1 == 1, entry >> 1 & 0x7FF, entry >> 12);
-        lexeme(Input::at(input.0, offset)?.take(length)?, out);
-        if has_positions {
+// The widths of the bit fields of `WordEntry`, `WordEntryPos` and `QueryOperand`, lowest first.
+const WORD_HASPOS_BITS: u32 = 1;
+const WORD_LEN_BITS: u32 = 11;
+const WEP_POS_BITS: u32 = 14;
+const OPERAND_LENGTH_BITS: u32 = 12;
+
+const SIZE_OF_QUERY_ITEM: usize = 12;
+const QI_VAL: u8 = 1;
+const QI_OPR: u8 = 2;
+const OP_NOT: u8 = 1;
+const OP_AND: u8 = 2;
+const OP_OR: u8 = 3;
+const OP_PHRASE: u8 = 4;
+
+/// The bits of a `QueryOperand`'s `weight`.
+const WEIGHTS: &[(u8, u8)] = &[(1 << 3, b'A'), (1 << 2, b'B'), (1 << 1, b'C'), (1, b'D')];
+
+/// Prints a `TSVectorData`.
+pub fn tsvector(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let size = input.count()?;
+    write::list(input.items(size)?, b" ", out, |&entry, out| {
+        let (haspos, rest) = split_bits(u32::from_le_bytes(entry), WORD_HASPOS_BITS);
+        let (len, pos) = split_bits(rest as u32, WORD_LEN_BITS);
+        lexeme(input.at(pos)?.take(len)?, out);
+        if haspos != 0 {
             positions(
-                Input::at(input.0, (offset + length).next_multiple_of(2))?,
+                input.at((pos + len).next_multiple_of(align_of::<u16>()))?,
                 out,
             )?;
         }
@@ -21,55 +37,58 @@ pub fn tsvector(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
     })
 }
 
-fn positions(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    for index in 0..input.u16()? {
-        let position = input.u16()?;
+/// Prints a `WordEntryPosVector`.
+fn positions(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let npos = input.u16()?;
+    for index in 0..npos {
+        let (pos, weight) = split_bits(input.u16()?.into(), WEP_POS_BITS);
         out.push(if index == 0 { b':' } else { b',' });
-        write::integer(position & 0x3FFF, out);
-        out.extend([None, Some(b'C'), Some(b'B'), Some(b'A')][usize::from(position >> 14)]);
+        write::integer(pos as u16, out);
+        out.extend([None, Some(b'C'), Some(b'B'), Some(b'A')][weight]);
     }
     Ok(())
 }
 
-pub fn tsquery(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    const OPERAND: u8 = 1;
-    const OPERATOR: u8 = 2;
-    let count = input.count()?;
+/// Prints a `TSQueryData`. The priorities are those of `tsearch_op_priority`.
+pub fn tsquery(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let size = input.count()?;
     let mut infix = Infix::default();
-    for item in input.items::<12>(count)?.iter().rev() {
-        match *item {
-            [OPERAND, weights, prefix, .., a, b, c, d] => {
+    for item in input.items::<SIZE_OF_QUERY_ITEM>(size)?.iter().rev() {
+        let mut item = Input(item);
+        // The second byte is a `QueryOperand`'s `weight`, or a `QueryOperator`'s `oper`.
+        match item.array()? {
+            [QI_VAL, weight] => {
+                let (prefix, _padding, _valcrc) = (item.u8()?, item.u8()?, item.i32()?);
+                let (_length, distance) = split_bits(item.u32()?, OPERAND_LENGTH_BITS);
                 infix.begin_operand(out)?;
-                let offset = u32::from_le_bytes([a, b, c, d]) >> 12;
-                lexeme(Input::at(input.0, offset as usize)?.c_string()?, out);
-                out.extend((weights | prefix != 0).then_some(b':'));
+                lexeme(input.at(distance)?.c_string()?, out);
+                out.extend((weight | prefix != 0).then_some(b':'));
                 out.extend((prefix != 0).then_some(b'*'));
-                write::flags(
-                    weights.into(),
-                    &[(8, b'A'), (4, b'B'), (2, b'C'), (1, b'D')],
-                    out,
-                );
+                write::flags(weight, WEIGHTS, out);
             }
-            [OPERATOR, 1, ..] => infix.not(4, 4, out)?,
-            [OPERATOR, 2, ..] => infix.join(b" & ", 2, [2, 2], out)?,
-            [OPERATOR, 3, ..] => infix.join(b" | ", 1, [1, 1], out)?,
+            [QI_OPR, OP_NOT] => infix.not(4, 4, out)?,
+            [QI_OPR, OP_AND] => infix.join(b" & ", 2, [2, 2], out)?,
+            [QI_OPR, OP_OR] => infix.join(b" | ", 1, [1, 1], out)?,
             // A phrase is not associative, so one on the right of another keeps its parentheses.
-            [OPERATOR, 4, 1, 0, ..] => infix.join(b" <-> ", 3, [3, 4], out)?,
-            [OPERATOR, 4, low, high, ..] => {
-                let symbol = format!(" <{}> ", i16::from_le_bytes([low, high]));
-                infix.join(symbol.as_bytes(), 3, [3, 4], out)?;
-            }
+            [QI_OPR, OP_PHRASE] => match item.i16()? {
+                1 => infix.join(b" <-> ", 3, [3, 4], out)?,
+                distance => infix.join(format!(" <{distance}> ").as_bytes(), 3, [3, 4], out)?,
+            },
             _ => return Err(Malformed("a tsquery holds an unknown operator")),
         }
     }
     infix.finish()
 }
 
+/// Returns the lowest `width` bits of `word`, and those above them.
+fn split_bits(word: u32, width: u32) -> (usize, usize) {
+    (
+        (word & ((1 << width) - 1)) as usize,
+        (word >> width) as usize,
+    )
+}
+
 fn lexeme(text: &[u8], out: &mut Vec<u8>) {
-    write::quoted(
-        text,
-        b'\'',
-        |byte| matches!(byte, b'\'' | b'\\').then_some(byte),
-        out,
-    );
+    let doubled = |byte| matches!(byte, b'\'' | b'\\').then_some(byte);
+    write::quoted(text, b'\'', doubled, out);
 }

@@ -1,18 +1,24 @@
-//! Dates, times and intervals.
+//! Dates, times and intervals (`datatype/timestamp.h`, `utils/date.h`).
 
-use super::input::Input;
 use super::write::two_digits;
-use super::{Malformed, write};
+use super::{Input, Result, write};
 use crate::wal::{Major, Timestamp, feature};
 
-const SECOND: u64 = 1_000_000;
-const HOUR: u64 = 3600 * SECOND;
-const DAY: i64 = 24 * HOUR as i64;
+const USECS_PER_SEC: u64 = 1_000_000;
+const USECS_PER_HOUR: u64 = 3600 * USECS_PER_SEC;
+const USECS_PER_DAY: i64 = 24 * USECS_PER_HOUR as i64;
+
+const DATEVAL_NOBEGIN: i32 = i32::MIN;
+const DATEVAL_NOEND: i32 = i32::MAX;
+const DT_NOBEGIN: i64 = i64::MIN;
+const DT_NOEND: i64 = i64::MAX;
+const INTERVAL_NOBEGIN: (i64, i32, i32) = (i64::MIN, i32::MIN, i32::MIN);
+const INTERVAL_NOEND: (i64, i32, i32) = (i64::MAX, i32::MAX, i32::MAX);
 
 pub fn date(days: i32, out: &mut Vec<u8>) {
     match days {
-        i32::MIN => out.extend_from_slice(b"-infinity"),
-        i32::MAX => out.extend_from_slice(b"infinity"),
+        DATEVAL_NOBEGIN => out.extend_from_slice(b"-infinity"),
+        DATEVAL_NOEND => out.extend_from_slice(b"infinity"),
         _ => {
             let date = Date::from_days(days.into());
             date.print(out);
@@ -23,14 +29,14 @@ pub fn date(days: i32, out: &mut Vec<u8>) {
 
 /// Prints a time of day, or the hours and less of an interval.
 pub fn time(micros: u64, out: &mut Vec<u8>) {
-    match micros / HOUR {
+    match micros / USECS_PER_HOUR {
         hours @ ..100 => out.extend_from_slice(&two_digits(hours as u32)),
         hours => write::integer(hours, out),
     }
-    let seconds = (micros % HOUR / SECOND) as u32;
+    let seconds = (micros % USECS_PER_HOUR / USECS_PER_SEC) as u32;
     write::pairs(b":mm:ss", [(1, seconds / 60), (4, seconds % 60)], out);
 
-    let fraction = (micros % SECOND) as u32;
+    let fraction = (micros % USECS_PER_SEC) as u32;
     if fraction != 0 {
         let pairs = [(1, fraction / 10_000), (3, fraction / 100), (5, fraction)];
         write::pairs(b".ffffff", pairs, out);
@@ -38,11 +44,12 @@ pub fn time(micros: u64, out: &mut Vec<u8>) {
     }
 }
 
-pub fn timetz(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+/// Prints a `TimeTzADT`, whose `zone` is in seconds west of UTC.
+pub fn timetz(mut input: Input, out: &mut Vec<u8>) -> Result {
     time(input.u64()?, out);
-    let seconds_west = input.i32()?;
-    out.push(if seconds_west > 0 { b'-' } else { b'+' });
-    let seconds = seconds_west.unsigned_abs();
+    let zone = input.i32()?;
+    out.push(if zone > 0 { b'-' } else { b'+' });
+    let seconds = zone.unsigned_abs();
     write::padded((seconds / 3600).into(), 2, out);
     for (left, part) in [(seconds % 3600, seconds / 60), (seconds % 60, seconds)] {
         if left != 0 {
@@ -65,30 +72,26 @@ pub fn timestamptz(time: Timestamp, out: &mut Vec<u8>) {
 #[inline]
 fn date_and_time<const N: usize>(Timestamp(micros): Timestamp, zone: &[u8; N], out: &mut Vec<u8>) {
     match micros {
-        i64::MIN => out.extend_from_slice(b"-infinity"),
-        i64::MAX => out.extend_from_slice(b"infinity"),
+        DT_NOBEGIN => out.extend_from_slice(b"-infinity"),
+        DT_NOEND => out.extend_from_slice(b"infinity"),
         _ => {
-            let date = Date::from_days(micros.div_euclid(DAY));
+            let date = Date::from_days(micros.div_euclid(USECS_PER_DAY));
             date.print(out);
             out.push(b' ');
-            time(micros.rem_euclid(DAY) as u64, out);
+            time(micros.rem_euclid(USECS_PER_DAY) as u64, out);
             out.extend_from_slice(zone);
             date.print_era(out);
         }
     }
 }
 
-pub fn interval(mut input: Input, major: Major, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (micros, days, months) = (input.i64()?, input.i32()?, input.i32()?);
-    // Before 17 these two are ordinary values.
-    match (micros, days, months) {
-        (i64::MIN, i32::MIN, i32::MIN) if major.has(feature::INFINITE_INTERVALS) => {
-            out.extend_from_slice(b"-infinity")
-        }
-        (i64::MAX, i32::MAX, i32::MAX) if major.has(feature::INFINITE_INTERVALS) => {
-            out.extend_from_slice(b"infinity")
-        }
-        _ => finite_interval(micros, days, months, out),
+pub fn interval(mut input: Input, major: Major, out: &mut Vec<u8>) -> Result {
+    let (time, day, month) = (input.i64()?, input.i32()?, input.i32()?);
+    let has_infinity = major.has(feature::INFINITE_INTERVALS);
+    match (time, day, month) {
+        INTERVAL_NOBEGIN if has_infinity => out.extend_from_slice(b"-infinity"),
+        INTERVAL_NOEND if has_infinity => out.extend_from_slice(b"infinity"),
+        _ => finite_interval(time, day, month, out),
     }
     Ok(())
 }
@@ -133,7 +136,7 @@ struct Date {
 }
 
 impl Date {
-    /// The date that is `days` after 2000-01-01.
+    /// Returns the date that is `days` after 2000-01-01.
     #[inline]
     fn from_days(days: i64) -> Self {
         const FOUR_CENTURIES: i64 = 146_097;

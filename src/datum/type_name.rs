@@ -2,11 +2,31 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::input::VARHDRSZ;
 use super::{Name, quote_identifier, quote_qualified};
 use crate::wal::{Major, Oid};
 
-/// What it takes to name a type in SQL. An array is named after its element, which all fields
-/// but `array` then describe.
+// `catalog/pg_type_d.h`
+const BOOLOID: u32 = 16;
+const INT8OID: u32 = 20;
+const INT2OID: u32 = 21;
+const INT4OID: u32 = 23;
+const JSONOID: u32 = 114;
+const FLOAT4OID: u32 = 700;
+const FLOAT8OID: u32 = 701;
+const BPCHAROID: u32 = 1042;
+const VARCHAROID: u32 = 1043;
+const TIMEOID: u32 = 1083;
+const TIMESTAMPOID: u32 = 1114;
+const TIMESTAMPTZOID: u32 = 1184;
+const INTERVALOID: u32 = 1186;
+const TIMETZOID: u32 = 1266;
+const BITOID: u32 = 1560;
+const VARBITOID: u32 = 1562;
+const NUMERICOID: u32 = 1700;
+
+/// All that is needed to name a type in SQL. An array is named after its element, which all
+/// fields but `array` then describe.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TypeName {
     pub oid: Oid,
@@ -25,24 +45,24 @@ impl TypeName {
     pub fn write(&self, modifier: Option<i32>, qualify: bool, major: Major, out: &mut Vec<u8>) {
         let (word, zone) = match self.oid.0 {
             // Without a length, SQL's words for these two would mean a length of one.
-            1042 | 1560 if modifier.is_some_and(|modifier| modifier < 0) => ("", ""),
-            16 => ("boolean", ""),
-            20 => ("bigint", ""),
-            21 => ("smallint", ""),
-            23 => ("integer", ""),
-            114 => ("json", ""),
-            700 => ("real", ""),
-            701 => ("double precision", ""),
-            1042 => ("character", ""),
-            1043 => ("character varying", ""),
-            1083 => ("time", " without time zone"),
-            1114 => ("timestamp", " without time zone"),
-            1184 => ("timestamp", " with time zone"),
-            1186 => ("interval", ""),
-            1266 => ("time", " with time zone"),
-            1560 => ("bit", ""),
-            1562 => ("bit varying", ""),
-            1700 => ("numeric", ""),
+            BPCHAROID | BITOID if modifier.is_some_and(|modifier| modifier < 0) => ("", ""),
+            BOOLOID => ("boolean", ""),
+            INT8OID => ("bigint", ""),
+            INT2OID => ("smallint", ""),
+            INT4OID => ("integer", ""),
+            JSONOID => ("json", ""),
+            FLOAT4OID => ("real", ""),
+            FLOAT8OID => ("double precision", ""),
+            BPCHAROID => ("character", ""),
+            VARCHAROID => ("character varying", ""),
+            TIMEOID => ("time", " without time zone"),
+            TIMESTAMPOID => ("timestamp", " without time zone"),
+            TIMESTAMPTZOID => ("timestamp", " with time zone"),
+            INTERVALOID => ("interval", ""),
+            TIMETZOID => ("time", " with time zone"),
+            BITOID => ("bit", ""),
+            VARBITOID => ("bit varying", ""),
+            NUMERICOID => ("numeric", ""),
             _ => ("", ""),
         };
         match word {
@@ -59,29 +79,28 @@ impl TypeName {
         }
     }
 
-    /// Whether waltee can print this modifier of the type, which takes its `typmodout`.
+    /// Returns whether waltee can print this modifier of the type, which takes its `typmodout`.
     pub fn knows_modifier(&self, modifier: i32) -> bool {
         modifier < 0 || self.modifier_text(modifier).is_some()
     }
 
-    /// Whether the bare name finds this type, when `pg_catalog` is searched and then `path`.
+    /// Returns whether the bare name finds this type if `pg_catalog` is searched and then `path`.
     pub fn is_visible(&self, path: &[Name]) -> bool {
         let built_in = || (BUILT_IN.split(' ')).any(|name| name.as_bytes() == &*self.name);
         &*self.schema == b"pg_catalog" || path.contains(&self.schema) && !built_in()
     }
 
     fn modifier_text(&self, modifier: i32) -> Option<String> {
-        /// The modifiers of the string types and of numeric count a value's length word.
-        const HEADER: i32 = 4;
         if modifier < 0 {
             return None;
         }
-        let net = modifier - HEADER;
+        // The modifiers of the string types and of numeric count a value's length header.
+        let net = modifier - VARHDRSZ as i32;
         Some(match self.modifier_output.as_deref() {
             None | Some(b"bittypmodout" | b"varbittypmodout") => format!("({modifier})"),
             Some(b"bpchartypmodout" | b"varchartypmodout") if net > 0 => format!("({net})"),
             Some(b"numerictypmodout") if net >= 0 => {
-                // The scale is signed, in eleven bits.
+                // `numeric_typmod_precision`, and `numeric_typmod_scale`: eleven bits, signed.
                 format!("({},{})", net >> 16, net << 21 >> 21)
             }
             Some(b"bpchartypmodout" | b"varchartypmodout" | b"numerictypmodout") => String::new(),
@@ -112,10 +131,11 @@ const BUILT_IN: &str = "aclitem any anyarray anycompatible anycompatiblearray \
     tsquery tsrange tstzmultirange tstzrange tsvector txid_snapshot unknown uuid varbit varchar \
     void xid xid8 xml";
 
-/// A mask of the fields in the high half, and the precision in the low.
+/// Prints an `INTERVAL_TYPMOD` (`utils/timestamp.h`): the range of fields, and the precision.
 fn interval_modifier(modifier: i32) -> Option<String> {
-    const ALL_FIELDS: i32 = 0x7FFF;
-    const FULL_PRECISION: i32 = 0xFFFF;
+    const INTERVAL_FULL_RANGE: i32 = 0x7FFF;
+    const INTERVAL_FULL_PRECISION: i32 = 0xFFFF;
+    /// The field types of `utils/datetime.h`, whose numbers are their bits in a range.
     const FIELDS: [(i32, &str); 6] = [
         (2, "year"),
         (1, "month"),
@@ -124,22 +144,23 @@ fn interval_modifier(modifier: i32) -> Option<String> {
         (11, "minute"),
         (12, "second"),
     ];
-    let (mask, precision) = (modifier >> 16, modifier & FULL_PRECISION);
+    let (range, precision) = (modifier >> 16, modifier & INTERVAL_FULL_PRECISION);
     let mut text = String::new();
-    if mask != ALL_FIELDS {
-        let mut fields = FIELDS.iter().filter(|(bit, _)| mask & 1 << bit != 0);
+    if range != INTERVAL_FULL_RANGE {
+        let mut fields = FIELDS.iter().filter(|(bit, _)| range & 1 << bit != 0);
         text = format!(" {}", fields.next()?.1);
         if let Some((_, last)) = fields.next_back() {
             text += &format!(" to {last}");
         }
     }
-    if precision != FULL_PRECISION {
+    if precision != INTERVAL_FULL_PRECISION {
         text += &format!("({precision})");
     }
     Some(text)
 }
 
-/// From the top: a signed SRID in 21 bits, the kind of shape in six, then Z and M.
+/// Prints what the `TYPMOD_GET_*` macros of `liblwgeom.h` read. From the top, that is a signed
+/// `SRID` in 21 bits, the `TYPE` in six, `Z` and `M`.
 fn postgis_modifier(modifier: i32) -> Option<String> {
     const KINDS: &str = "Geometry Point LineString Polygon MultiPoint MultiLineString \
         MultiPolygon GeometryCollection CircularString CompoundCurve CurvePolygon MultiCurve \
@@ -182,19 +203,29 @@ mod tests {
 
     #[test]
     fn built_in_types_take_their_sql_names() {
-        let bpchar = named(1042, "pg_catalog", "bpchar", Some("bpchartypmodout"));
+        let bpchar = named(BPCHAROID, "pg_catalog", "bpchar", Some("bpchartypmodout"));
         assert_eq!(text(&bpchar, None), "character");
         assert_eq!(text(&bpchar, Some(-1)), "bpchar");
         assert_eq!(text(&bpchar, Some(7)), "character(3)");
-        let numeric = named(1700, "pg_catalog", "numeric", Some("numerictypmodout"));
+        let numeric = named(
+            NUMERICOID,
+            "pg_catalog",
+            "numeric",
+            Some("numerictypmodout"),
+        );
         assert_eq!(text(&numeric, Some(329_730)), "numeric(5,-2)");
-        let interval = named(1186, "pg_catalog", "interval", Some("intervaltypmodout"));
+        let interval = named(
+            INTERVALOID,
+            "pg_catalog",
+            "interval",
+            Some("intervaltypmodout"),
+        );
         assert_eq!(
             text(&interval, Some(470_286_339)),
             "interval day to second(3)"
         );
         let mut stamps = named(
-            1184,
+            TIMESTAMPTZOID,
             "pg_catalog",
             "timestamptz",
             Some("timestamptztypmodout"),

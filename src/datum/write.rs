@@ -1,9 +1,9 @@
 //! Digits, lists and quotes, appended without `core::fmt`.
 
-use super::Malformed;
+use super::{Malformed, Result};
 
-/// PostgreSQL cannot allocate a longer text, so it prints none.
-const MAX_TEXT: usize = 0x3FFF_FFFF;
+/// `MaxAllocSize` (`utils/memutils.h`). PostgreSQL prints no text that is longer.
+const MAX_ALLOC_SIZE: usize = 0x3FFF_FFFF;
 
 pub const LOWER_HEX: &[u8; 16] = b"0123456789abcdef";
 pub const UPPER_HEX: &[u8; 16] = b"0123456789ABCDEF";
@@ -32,36 +32,33 @@ pub fn signed(number: i64, out: &mut Vec<u8>) {
     if number < 0 {
         out.push(b'-');
     }
-    first(&text.to_le_bytes(), length as usize, out);
-}
-
-/// Appends the first `length` bytes of `text`.
-#[inline]
-pub fn first<const N: usize>(text: &[u8; N], length: usize, out: &mut Vec<u8>) {
-    let end = out.len() + length;
-    out.extend_from_slice(text);
+    let end = out.len() + length as usize;
+    out.extend_from_slice(&text.to_le_bytes());
     out.truncate(end);
 }
 
-/// Appends `form`, with the last two decimal digits of each number in its place.
+/// Appends `template`, with the last two decimal digits of each number in its offset.
 #[inline(always)]
 pub fn pairs<const N: usize, const PAIRS: usize>(
-    form: &[u8; N],
+    template: &[u8; N],
     pairs: [(usize, u32); PAIRS],
     out: &mut Vec<u8>,
 ) {
-    let text = blank(form, out);
-    for (place, number) in pairs {
-        text[place..][..2].copy_from_slice(&two_digits(number));
+    let text = append_template(template, out);
+    for (offset, number) in pairs {
+        text[offset..][..2].copy_from_slice(&two_digits(number));
     }
 }
 
-/// Appends `form`, to be filled in where it lies. A text that is put together elsewhere, byte by
-/// byte, stalls the processor when it is copied.
+/// Appends `template`, and returns it to be filled in where it lies. A text that is put together
+/// elsewhere, byte by byte, stalls the processor when it is copied.
 #[inline]
-pub fn blank<'a, const N: usize>(form: &[u8; N], out: &'a mut Vec<u8>) -> &'a mut [u8] {
+pub fn append_template<'a, const N: usize>(
+    template: &[u8; N],
+    out: &'a mut Vec<u8>,
+) -> &'a mut [u8] {
     let start = out.len();
-    out.extend_from_slice(form);
+    out.extend_from_slice(template);
     &mut out[start..][..N]
 }
 
@@ -70,16 +67,11 @@ pub fn blank<'a, const N: usize>(form: &[u8; N], out: &'a mut Vec<u8>) -> &'a mu
 pub fn padded(number: u64, width: usize, out: &mut Vec<u8>) {
     let mut buffer = itoa::Buffer::new();
     let digits = buffer.format(number).as_bytes();
-    zeros(width.saturating_sub(digits.len()), out);
+    out.resize(out.len() + width.saturating_sub(digits.len()), b'0');
     out.extend_from_slice(digits);
 }
 
-#[inline]
-pub fn zeros(count: usize, out: &mut Vec<u8>) {
-    out.resize(out.len() + count, b'0');
-}
-
-/// The last two decimal digits of `number`.
+/// Returns the last two decimal digits of `number`.
 #[inline]
 pub fn two_digits(number: u32) -> [u8; 2] {
     const TABLE: [[u8; 2]; 100] = {
@@ -98,7 +90,7 @@ pub fn hex(bytes: &[u8], out: &mut Vec<u8>) {
     hex_with(b'a', bytes, out);
 }
 
-/// As [`hex`], with `ten` as the first of the letters. Arithmetic in place of a table lets the
+/// As [`hex`], with `ten` as the first of the letters. Arithmetic in offset of a table lets the
 /// compiler vectorize the loop.
 #[inline]
 pub fn hex_with(ten: u8, bytes: &[u8], out: &mut Vec<u8>) {
@@ -116,12 +108,12 @@ pub fn hex_number(number: u32, digits: &[u8; 16], out: &mut Vec<u8>) {
     out.extend(places.map(|place| digits[(number >> (4 * place) & 0xF) as usize]));
 }
 
-/// Stops a text that has grown beyond any that PostgreSQL prints. A few stored bytes can stand
+/// Refuses a text that is longer than any that PostgreSQL prints. A few stored bytes can stand
 /// for very many digits, and every level of nesting doubles the quotes.
 #[inline]
-pub fn check_length(length: usize) -> Result<(), Malformed> {
+pub fn check_length(length: usize) -> Result {
     match length {
-        ..=MAX_TEXT => Ok(()),
+        ..=MAX_ALLOC_SIZE => Ok(()),
         _ => Err(Malformed("a value's text would be longer than 1 GB")),
     }
 }
@@ -132,8 +124,8 @@ pub fn list<T>(
     items: impl IntoIterator<Item = T>,
     separator: &[u8],
     out: &mut Vec<u8>,
-    mut print: impl FnMut(T, &mut Vec<u8>) -> Result<(), Malformed>,
-) -> Result<(), Malformed> {
+    mut print: impl FnMut(T, &mut Vec<u8>) -> Result,
+) -> Result {
     let start = out.len();
     for (index, item) in items.into_iter().enumerate() {
         if index > 0 {
@@ -149,7 +141,7 @@ pub fn integers(
     numbers: impl IntoIterator<Item = impl itoa::Integer>,
     separator: &[u8],
     out: &mut Vec<u8>,
-) -> Result<(), Malformed> {
+) -> Result {
     list(numbers, separator, out, |number, out| {
         integer(number, out);
         Ok(())
@@ -200,13 +192,9 @@ pub fn quoted(text: &[u8], quote: u8, escape: impl Fn(u8) -> Option<u8>, out: &m
 }
 
 /// Appends the letter of each flag that is among `bits`.
-pub fn flags(bits: u32, letters: &[(u32, u8)], out: &mut Vec<u8>) {
-    out.extend(
-        letters
-            .iter()
-            .filter(|(flag, _)| bits & flag != 0)
-            .map(|(_, letter)| letter),
-    );
+pub fn flags(bits: u8, letters: &[(u8, u8)], out: &mut Vec<u8>) {
+    let set = letters.iter().filter(|(flag, _)| bits & flag != 0);
+    out.extend(set.map(|(_, letter)| letter));
 }
 
 #[cfg(test)]

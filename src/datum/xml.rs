@@ -7,17 +7,20 @@ use nom::combinator::{opt, verify};
 use nom::sequence::{delimited, preceded};
 use nom::{IResult, Parser};
 
+use super::{Input, Result};
+
 const DEFAULT_VERSION: &[u8] = b"1.0";
 
 /// The declaration loses its encoding. If it then says nothing but the default it goes altogether,
 /// and so does a newline at the start of the rest.
-pub fn xml(value: &[u8], out: &mut Vec<u8>) {
+pub fn xml(Input(value): Input, out: &mut Vec<u8>) -> Result {
     let (body, (version, standalone)) = match declaration(value) {
         Ok(parsed @ (body, _)) if value[..value.len() - body.len()].is_ascii() => parsed,
         _ => (value, (DEFAULT_VERSION, None)),
     };
     if version == DEFAULT_VERSION && standalone.is_none() {
-        return out.extend_from_slice(body.strip_prefix(b"\n").unwrap_or(body));
+        out.extend_from_slice(body.strip_prefix(b"\n").unwrap_or(body));
+        return Ok(());
     }
     out.extend_from_slice(b"<?xml version=\"");
     out.extend_from_slice(version);
@@ -27,6 +30,7 @@ pub fn xml(value: &[u8], out: &mut Vec<u8>) {
     }
     out.extend_from_slice(b"\"?>");
     out.extend_from_slice(body);
+    Ok(())
 }
 
 /// The version, and whether the document stands alone.

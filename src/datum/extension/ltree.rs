@@ -1,62 +1,83 @@
-//! `ltree`, `lquery` and `ltxtquery`. Their parts are padded to multiples of eight bytes.
+//! `ltree`, `lquery` and `ltxtquery` (`contrib/ltree/ltree.h`).
 
 use crate::datum::infix::Infix;
-use crate::datum::input::Input;
-use crate::datum::{Malformed, write};
+use crate::datum::input::VARHDRSZ;
+use crate::datum::{Input, Malformed, Result, write};
 
-const MODIFIERS: &[(u32, u8)] = &[(4, b'%'), (2, b'@'), (1, b'*')];
+/// Headers and the parts after them are padded to multiples of this.
+const MAXIMUM_ALIGNOF: usize = 8;
+const LTREE_HDRSIZE: usize = 8;
+const LEVEL_HDRSIZE: usize = 2;
+const LQUERY_HDRSIZE: usize = 16;
+const LQL_HDRSIZE: usize = 16;
+const LVAR_HDRSIZE: usize = 8;
+const SIZE_OF_ITEM: usize = 12;
 
-pub fn ltree(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (count, _padding) = (input.u16()?, input.u16()?);
+const LVAR_ANYEND: u8 = 0x01;
+const LVAR_INCASE: u8 = 0x02;
+const LVAR_SUBLEXEME: u8 = 0x04;
+const LQL_NOT: u16 = 0x10;
+const LQL_COUNT: u16 = 0x20;
+const VAL: i16 = 2;
+const OPR: i16 = 3;
+
+const MODIFIERS: &[(u8, u8)] = &[
+    (LVAR_SUBLEXEME, b'%'),
+    (LVAR_INCASE, b'@'),
+    (LVAR_ANYEND, b'*'),
+];
+
+pub fn ltree(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (levels, numlevel) = (input.at(LTREE_HDRSIZE - VARHDRSZ)?, input.u16()?);
     let mut offset = 0;
-    write::list(0..count, b".", out, |_, out| {
-        let mut label = Input::at(input.0, offset)?;
-        let length = usize::from(label.u16()?);
-        offset += (2 + length).next_multiple_of(8);
-        out.extend_from_slice(label.take(length)?);
-        Ok(())
+    write::list(0..numlevel, b".", out, |_, out| {
+        let mut level = levels.at(offset)?;
+        let len = usize::from(level.u16()?);
+        offset += (LEVEL_HDRSIZE + len).next_multiple_of(MAXIMUM_ALIGNOF);
+        level.take(len).map(|name| out.extend_from_slice(name))
     })
 }
 
-pub fn lquery(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (count, _hints) = (input.u16()?, input.take(10)?);
-    write::list(0..count, b".", out, |_, out| {
-        let size = usize::from(Input(input.0).u16()?).next_multiple_of(8);
-        level(Input(input.take(size)?), out)
+pub fn lquery(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (mut levels, numlevel) = (input.at(LQUERY_HDRSIZE - VARHDRSZ)?, input.u16()?);
+    write::list(0..numlevel, b".", out, |_, out| {
+        let totallen = usize::from(Input(levels.0).u16()?);
+        let level = levels.take(totallen.next_multiple_of(MAXIMUM_ALIGNOF))?;
+        lquery_level(Input(level), out)
     })
 }
 
-fn level(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    const NEGATED: u16 = 0x10;
-    const REPEATED: u16 = 0x20;
-    let (_size, flags, variants) = (input.u16()?, input.u16()?, input.u16()?);
-    let (least, most, _padding) = (input.u16()?, input.u16()?, input.take(6)?);
-    if variants == 0 {
+fn lquery_level(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let mut variants = input.at(LQL_HDRSIZE)?;
+    let (_totallen, flag, numvar) = (input.u16()?, input.u16()?, input.u16()?);
+    let (low, high) = (input.u16()?, input.u16()?);
+    if numvar == 0 {
         out.push(b'*');
-    } else if flags & NEGATED != 0 {
+    } else if flag & LQL_NOT != 0 {
         out.push(b'!');
     }
-    write::list(0..variants, b"|", out, |_, out| {
-        let (_checksum, length, modifiers) = (input.u32()?, usize::from(input.u16()?), input.u8()?);
-        // The label starts one byte before the header's padding would end.
-        out.extend_from_slice(&input.take(1 + length.next_multiple_of(8))?[..length]);
-        write::flags(modifiers.into(), MODIFIERS, out);
+    write::list(0..numvar, b"|", out, |_, out| {
+        let mut variant = variants;
+        let (_val, len, flag) = (variant.i32()?, usize::from(variant.u16()?), variant.u8()?);
+        variants = variants.at(LVAR_HDRSIZE + len.next_multiple_of(MAXIMUM_ALIGNOF))?;
+        out.extend_from_slice(variant.take(len)?);
+        write::flags(flag, MODIFIERS, out);
         Ok(())
     })?;
 
-    let counted = match variants {
-        0 => (least, most) != (0, u16::MAX),
-        _ => flags & REPEATED != 0,
+    let counted = match numvar {
+        0 => (low, high) != (0, u16::MAX),
+        _ => flag & LQL_COUNT != 0,
     };
     if counted {
         out.push(b'{');
-        if least != 0 || least == most {
-            write::integer(least, out);
+        if low != 0 || low == high {
+            write::integer(low, out);
         }
-        if least != most {
+        if low != high {
             out.push(b',');
-            if most != u16::MAX {
-                write::integer(most, out);
+            if high != u16::MAX {
+                write::integer(high, out);
             }
         }
         out.push(b'}');
@@ -64,22 +85,22 @@ fn level(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
     Ok(())
 }
 
-pub fn ltxtquery(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    const OPERAND: u8 = 2;
-    const OPERATOR: u8 = 3;
-    let count = input.count()?;
+pub fn ltxtquery(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let size = input.count()?;
     let mut infix = Infix::default();
-    for item in input.items::<12>(count)?.iter().rev() {
-        match *item {
-            [OPERAND, .., modifiers, _length, low, high] => {
+    for item in input.items::<SIZE_OF_ITEM>(size)?.iter().rev() {
+        let mut item = Input(item);
+        let (item_type, _left, val) = (item.i16()?, item.i16()?, item.i32()?);
+        let (flag, _length, distance) = (item.u8()?, item.u8()?, item.u16()?);
+        match (item_type, val as u8) {
+            (VAL, _) => {
                 infix.begin_operand(out)?;
-                let offset = u16::from_le_bytes([low, high]);
-                out.extend_from_slice(Input::at(input.0, offset.into())?.c_string()?);
-                write::flags(modifiers.into(), MODIFIERS, out);
+                out.extend_from_slice(input.at(distance.into())?.c_string()?);
+                write::flags(flag, MODIFIERS, out);
             }
-            [OPERATOR, _, _, _, b'!', ..] => infix.not(3, 4, out)?,
-            [OPERATOR, _, _, _, b'&', ..] => infix.join(b" & ", 2, [2, 2], out)?,
-            [OPERATOR, _, _, _, b'|', ..] => infix.join(b" | ", 1, [2, 2], out)?,
+            (OPR, b'!') => infix.not(3, 4, out)?,
+            (OPR, b'&') => infix.join(b" & ", 2, [2, 2], out)?,
+            (OPR, b'|') => infix.join(b" | ", 1, [2, 2], out)?,
             _ => return Err(Malformed("an ltxtquery holds an unknown operator")),
         }
     }

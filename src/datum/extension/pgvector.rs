@@ -1,35 +1,30 @@
-//! pgvector's `vector`, `halfvec` and `sparsevec`.
+//! pgvector's `Vector`, `HalfVector` and `SparseVector` (`vector.h`, `halfvec.h`, `sparsevec.h`).
 
 use crate::datum::float::float4;
-use crate::datum::input::Input;
-use crate::datum::{Malformed, write};
+use crate::datum::{Input, Malformed, Result, write};
 
-pub fn vector(input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+pub fn vector(input: Input, out: &mut Vec<u8>) -> Result {
     dense(input, f32::from_le_bytes, out)
 }
 
-pub fn halfvec(input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
+pub fn halfvec(input: Input, out: &mut Vec<u8>) -> Result {
     dense(input, |bytes| widen(u16::from_le_bytes(bytes)), out)
 }
 
-pub fn sparsevec(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let (dimensions, count, _reserved) = (input.i32()?, input.count()?, input.u32()?);
-    let (indexes, values) = (input.items(count)?, input.items(count)?);
+pub fn sparsevec(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let (dim, nnz, _unused) = (input.i32()?, input.count()?, input.u32()?);
+    let (indices, values) = (input.items(nnz)?, input.items(nnz)?);
     expect_end(input)?;
     out.push(b'{');
-    write::list(
-        indexes.iter().zip(values),
-        b",",
-        out,
-        |(&index, &value), out| {
-            write::integer(i64::from(i32::from_le_bytes(index)) + 1, out);
-            out.push(b':');
-            float4(f32::from_le_bytes(value), out);
-            Ok(())
-        },
-    )?;
+    let entries = indices.iter().zip(values);
+    write::list(entries, b",", out, |(&index, &value), out| {
+        write::integer(i64::from(i32::from_le_bytes(index)) + 1, out);
+        out.push(b':');
+        float4(f32::from_le_bytes(value), out);
+        Ok(())
+    })?;
     out.extend_from_slice(b"}/");
-    write::integer(dimensions, out);
+    write::integer(dim, out);
     Ok(())
 }
 
@@ -37,9 +32,9 @@ fn dense<const N: usize>(
     mut input: Input,
     read: impl Fn([u8; N]) -> f32,
     out: &mut Vec<u8>,
-) -> Result<(), Malformed> {
-    let (dimensions, _reserved) = (input.u16()?, input.u16()?);
-    let values = input.items(dimensions.into())?;
+) -> Result {
+    let (dim, _unused) = (input.u16()?, input.u16()?);
+    let values = input.items(dim.into())?;
     expect_end(input)?;
     out.push(b'[');
     write::list(values, b",", out, |&value, out| {
@@ -51,13 +46,13 @@ fn dense<const N: usize>(
 }
 
 /// Another extension could well name a function `vector_out`. Its values must not pass for these.
-fn expect_end(input: Input) -> Result<(), Malformed> {
+fn expect_end(input: Input) -> Result {
     let error = Malformed("a vector's size does not match its dimensions");
     input.0.is_empty().then_some(()).ok_or(error)
 }
 
-/// A half-precision float, which pgvector keeps finite, as a single-precision one. Moved into the
-/// wider fields, its bits lack only the difference of the exponents' biases, subnormal or not.
+/// Converts a half-precision float, which pgvector keeps finite. Moved into the wider fields, its
+/// bits lack only the difference of the exponents' biases, subnormal or not.
 fn widen(half: u16) -> f32 {
     const REBIAS: f32 = (1u128 << (127 - 15)) as f32;
     let half = u32::from(half);

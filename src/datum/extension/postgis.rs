@@ -3,40 +3,52 @@
 //! Both the stored form and WKB put a collection's members straight after its count, so one pass
 //! converts any depth of nesting.
 
-use crate::datum::input::Input;
-use crate::datum::{Malformed, write};
+use crate::datum::{Input, Malformed, Result, write};
 
-const HAS_Z: u8 = 0x01;
-const HAS_M: u8 = 0x02;
-const HAS_BOX: u8 = 0x04;
-const GEODETIC: u8 = 0x08;
-/// Only in the second version, that of PostGIS 3. In the first this bit means "read only".
-const MORE_FLAGS: u8 = 0x10;
-const SECOND_VERSION: u8 = 0x40;
+// `gserialized2.h`
+const G2FLAG_Z: u8 = 0x01;
+const G2FLAG_M: u8 = 0x02;
+const G2FLAG_BBOX: u8 = 0x04;
+const G2FLAG_GEODETIC: u8 = 0x08;
+/// Only in the second version, that of PostGIS 3. In the first this is `G1FLAG_READONLY`.
+const G2FLAG_EXTENDED: u8 = 0x10;
+const G2FLAG_VER_0: u8 = 0x40;
 
-const POINT: u32 = 1;
-const LINE: u32 = 2;
-const POLYGON: u32 = 3;
-const CIRCULAR_STRING: u32 = 8;
-const POLYHEDRAL_SURFACE: u32 = 13;
-const TRIANGLE: u32 = 14;
-const TIN: u32 = 15;
+// `liblwgeom.h`
+const POINTTYPE: u32 = 1;
+const LINETYPE: u32 = 2;
+const POLYGONTYPE: u32 = 3;
+const CIRCSTRINGTYPE: u32 = 8;
+const POLYHEDRALSURFACETYPE: u32 = 13;
+const TRIANGLETYPE: u32 = 14;
+const TINTYPE: u32 = 15;
+const WKBZOFFSET: u32 = 0x8000_0000;
+const WKBMOFFSET: u32 = 0x4000_0000;
+const WKBSRIDFLAG: u32 = 0x2000_0000;
 
+// `liblwgeom_internal.h`. The other types have the same numbers in WKB.
+const WKB_POLYHEDRALSURFACE_TYPE: u32 = 15;
+const WKB_TIN_TYPE: u32 = 16;
+const WKB_TRIANGLE_TYPE: u32 = 17;
+
+const LITTLE_ENDIAN: u8 = 1;
 /// Each coordinate of an empty point: a quiet NaN.
 const NO_COORDINATE: u64 = 0x7FF8 << 48;
 
-pub fn geometry(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let [high, middle, low, flags] = input.array()?;
-    let has = |flag: u8| flags & flag != 0;
-    let dimensions = 2 + usize::from(has(HAS_Z)) + usize::from(has(HAS_M));
-    if has(SECOND_VERSION) && has(MORE_FLAGS) {
-        input.u64()?;
+/// Prints a `GSERIALIZED`.
+pub fn geometry(mut input: Input, out: &mut Vec<u8>) -> Result {
+    let [high, middle, low, gflags] = input.array()?;
+    let has = |flag: u8| gflags & flag != 0;
+    let dimensions = 2 + usize::from(has(G2FLAG_Z)) + usize::from(has(G2FLAG_M));
+    if has(G2FLAG_VER_0) && has(G2FLAG_EXTENDED) {
+        let _xflags = input.u64()?;
     }
-    if has(HAS_BOX) {
-        input.items::<8>(if has(GEODETIC) { 3 } else { dimensions })?;
+    if has(G2FLAG_BBOX) {
+        let axes = if has(G2FLAG_GEODETIC) { 3 } else { dimensions };
+        let _bbox = input.items::<{ 2 * size_of::<f32>() }>(axes)?;
     }
 
-    // The SRID is a signed number of 21 bits, and only the outermost geometry tells it.
+    // The SRID is a signed number of 21 bits, and only the outermost geometry has it.
     let srid = i32::from_be_bytes([0, high, middle, low]) << 11 >> 11;
     let mut srid = (srid > 0).then_some(srid as u32);
     let mut wkb = Wkb {
@@ -44,19 +56,19 @@ pub fn geometry(mut input: Input, out: &mut Vec<u8>) -> Result<(), Malformed> {
         dimensions,
         out,
     };
+    let z_and_m = (u32::from(has(G2FLAG_Z)) * WKBZOFFSET) | (u32::from(has(G2FLAG_M)) * WKBMOFFSET);
     let mut pending = 1u64;
     while pending > 0 {
         let (kind, count) = (wkb.input.u32()?, wkb.input.u32()?);
         let number = match kind {
-            POINT..POLYHEDRAL_SURFACE => kind,
-            POLYHEDRAL_SURFACE => 15,
-            TIN => 16,
-            TRIANGLE => 17,
+            POINTTYPE..POLYHEDRALSURFACETYPE => kind,
+            POLYHEDRALSURFACETYPE => WKB_POLYHEDRALSURFACE_TYPE,
+            TINTYPE => WKB_TIN_TYPE,
+            TRIANGLETYPE => WKB_TRIANGLE_TYPE,
             _ => return Err(Malformed("a geometry is of an unknown kind")),
         };
-        let bits = [has(HAS_Z), has(HAS_M), srid.is_some()].map(u32::from);
-        wkb.bytes(&[1]);
-        wkb.number(number | bits[0] << 31 | bits[1] << 30 | bits[2] << 29);
+        wkb.bytes(&[LITTLE_ENDIAN]);
+        wkb.number(number | z_and_m | srid.map_or(0, |_| WKBSRIDFLAG));
         if let Some(srid) = srid.take() {
             wkb.number(srid);
         }
@@ -72,18 +84,18 @@ struct Wkb<'a> {
 }
 
 impl Wkb<'_> {
-    /// Converts what follows a geometry's kind and count, and tells how many members it has.
-    fn body(&mut self, kind: u32, count: u32) -> Result<u32, Malformed> {
+    /// Converts what follows a geometry's kind and count, and returns how many members it has.
+    fn body(&mut self, kind: u32, count: u32) -> Result<u32> {
         match kind {
-            POINT if count == 0 => {
+            POINTTYPE if count == 0 => {
                 (0..self.dimensions).for_each(|_| self.bytes(&NO_COORDINATE.to_le_bytes()))
             }
-            POINT => self.points(1)?,
-            LINE | CIRCULAR_STRING => self.line(count)?,
-            TRIANGLE => self.rings(&[count.to_le_bytes()])?,
-            POLYGON => {
+            POINTTYPE => self.points(1)?,
+            LINETYPE | CIRCSTRINGTYPE => self.line(count)?,
+            TRIANGLETYPE => self.rings(&[count.to_le_bytes()])?,
+            POLYGONTYPE => {
                 let sizes = self.input.items(count as usize)?;
-                self.input.items::<4>(sizes.len() % 2)?;
+                let _padding = self.input.take(size_of::<u32>() * (sizes.len() % 2))?;
                 self.rings(sizes)?;
             }
             _ => {
@@ -94,7 +106,7 @@ impl Wkb<'_> {
         Ok(0)
     }
 
-    fn rings(&mut self, sizes: &[[u8; 4]]) -> Result<(), Malformed> {
+    fn rings(&mut self, sizes: &[[u8; 4]]) -> Result {
         // Without an outer ring a polygon is empty, whatever else it stores.
         let empty = sizes.first() == Some(&[0; 4]);
         let start = self.out.len();
@@ -109,15 +121,14 @@ impl Wkb<'_> {
         Ok(())
     }
 
-    fn line(&mut self, count: u32) -> Result<(), Malformed> {
+    fn line(&mut self, count: u32) -> Result {
         self.number(count);
         self.points(count)
     }
 
-    fn points(&mut self, count: u32) -> Result<(), Malformed> {
-        let coordinates = self
-            .input
-            .items::<8>(self.dimensions.saturating_mul(count as usize))?;
+    fn points(&mut self, count: u32) -> Result {
+        let count = self.dimensions.saturating_mul(count as usize);
+        let coordinates = self.input.items::<{ size_of::<f64>() }>(count)?;
         self.bytes(coordinates.as_flattened());
         Ok(())
     }
