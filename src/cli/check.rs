@@ -1,9 +1,10 @@
 //! `waltee check`: what a configuration still lacks on the real servers.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use super::process::{allow_many_files, block_on, print};
 use super::run::Settings;
-use crate::ops::{self, Verdict};
+use crate::ops::{self, Findings};
 
 /// Try a configuration on the real servers, and print the setting or GRANT for each thing missing
 #[derive(clap::Args)]
@@ -15,13 +16,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.settings.config()?;
-    super::run::allow_many_files();
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    let verdicts = runtime.block_on(ops::check(&config));
-    // A name lookup may still hang.
-    runtime.shutdown_background();
-    super::print(&verdicts.iter().map(Verdict::to_string).collect::<String>())?;
-    let errors: usize = verdicts.iter().map(Verdict::errors).sum();
+    allow_many_files();
+    let findings = block_on(async { Ok(ops::check(&config).await) })?;
+    print(&findings.iter().map(Findings::to_string).collect::<String>())?;
+    let errors: usize = findings.iter().map(Findings::errors).sum();
     ensure!(errors == 0, "errors: {errors}; mend them, and check again");
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! `waltee completions`: a script that teaches a shell the command line.
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 /// Print a script that completes waltee's commands and flags in a shell
@@ -10,8 +9,8 @@ pub struct Arguments {
     shell: Shell,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let (mut command, mut script) = (super::Arguments::command(), Vec::new());
+pub fn run(arguments: Arguments, mut command: clap::Command) -> Result<()> {
+    let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "waltee", &mut script);
-    super::print(&String::from_utf8(script)?)
+    super::process::print(&String::from_utf8(script)?)
 }

@@ -1,11 +1,11 @@
 //! `waltee edge`: compress and encrypt, beside the primary.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 
+use super::process::{STOP_SIGNALS, block_on, cancel_on};
 use crate::edge::{Address, Key, Rate, Server};
 
 /// Run beside a primary, and compress and encrypt all that waltee gets from it
@@ -32,9 +32,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let max_rate = arguments.max_rate.as_deref().map(str::parse::<Rate>);
     let max_rate = max_rate.transpose().context("--max-rate")?;
     let key = Key::load(&arguments.key_file)?;
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    let outcome = runtime.block_on(async {
-        let stop = super::on_signal()?;
+    block_on(async {
+        let stop = cancel_on(STOP_SIGNALS)?;
         let bound = TcpListener::bind((&listen.host[..], listen.port)).await;
         let listener = bound.map_err(|cause| {
             anyhow!("cannot listen on {listen}: {cause}; free that port, or choose another address")
@@ -43,7 +42,5 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let server = Server::new(key, primary, max_rate);
         stop.run_until_cancelled(server.serve(listener)).await;
         Ok(())
-    });
-    runtime.shutdown_timeout(Duration::from_millis(200));
-    outcome
+    })
 }

@@ -7,6 +7,7 @@ mod edge;
 mod keygen;
 mod log;
 mod operator;
+mod process;
 mod record;
 mod replay;
 mod run;
@@ -15,15 +16,15 @@ mod status;
 mod target;
 mod topoff;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Parser, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
+
+// SHIM: use `process::print`
+use self::process::print;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -75,7 +76,7 @@ pub fn main() -> ExitCode {
         Command::Replay(arguments) => replay::run(arguments),
         Command::Edge(arguments) => edge::run(arguments),
         Command::Keygen(arguments) => keygen::run(arguments),
-        Command::Completions(arguments) => completions::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments, Arguments::command()),
         Command::Demo => demo::run(),
     };
     match outcome {
@@ -88,27 +89,6 @@ pub fn main() -> ExitCode {
             }
             ExitCode::FAILURE
         }
-    }
-}
-
-/// A token that SIGTERM or SIGINT cancels. It must be made inside a runtime.
-fn on_signal() -> std::io::Result<CancellationToken> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move {
-            signal.recv().await;
-            stop.cancel();
-        });
-    }
-    Ok(stop)
-}
-
-/// Writes to standard output. A reader that has seen enough may close it.
-fn print(text: &str) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
     }
 }
 
@@ -127,7 +107,7 @@ fn start_logging(format: LogFormat) {
     }
 }
 
-/// A connection string without its quotes or its flag would be echoed, password and all.
+/// Keeps clap from echoing a connection string, and its password, that lacks its quotes or flag.
 fn redact(mut error: clap::Error) -> clap::Error {
     for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
         if let Some(ContextValue::String(word)) = error.get(kind)

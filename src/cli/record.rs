@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::process::{STOP_SIGNALS, block_on, cancel_on};
 use crate::source;
 use crate::upstream::Conninfo;
 
@@ -20,8 +21,8 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let primary = Conninfo::parse(&arguments.primary, Path::new("")).context("--primary")?;
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    runtime.block_on(async {
-        source::record(primary.of_primary(), &arguments.output, super::on_signal()?).await
+    block_on(async {
+        let finish = cancel_on(STOP_SIGNALS)?;
+        source::record(primary.of_primary(), &arguments.output, finish).await
     })
 }

@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use anyhow::{Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
+use super::process::{STOP_SIGNALS, allow_many_files, block_on, cancel_on};
 use crate::config::Config;
 use crate::ops::{HttpPort, Monitor};
 use crate::source::Fleet;
 
-/// A disk that hangs does not keep the process beyond this.
+/// How long stopping may take, so that a disk that hangs does not keep the process alive.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Receive WAL from primaries, relay it to standbys and serve it decoded
@@ -54,9 +54,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let file = arguments.settings.config.clone();
     let config = arguments.settings.config()?;
     allow_many_files();
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
-    let outcome = runtime.block_on(async {
-        let stop = super::on_signal()?;
+    block_on(async {
+        let stop = cancel_on(STOP_SIGNALS)?;
         let overdue = async {
             stop.cancelled().await;
             tokio::time::sleep(STOP_TIMEOUT).await;
@@ -65,10 +64,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             outcome = serve(config, file.as_deref(), stop.clone()) => outcome,
             () = overdue => bail!("stopping took too long; the next start recovers as after a crash"),
         }
-    });
-    // All that matters is synced by now; a name lookup, say, may still hang.
-    runtime.shutdown_timeout(Duration::from_millis(200));
-    outcome
+    })
 }
 
 async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> Result<()> {
@@ -94,7 +90,7 @@ async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> 
     }
 }
 
-/// Whatever can fail comes before the first change.
+/// Applies the file anew. Whatever can fail comes before the first change.
 async fn reload(file: &Path, fleet: &mut Fleet, monitor: &mut Monitor) -> Result<()> {
     let config = block_in_place(|| Config::load(file))?;
     if config.http == monitor.http_address() {
@@ -104,14 +100,6 @@ async fn reload(file: &Path, fleet: &mut Fleet, monitor: &mut Monitor) -> Result
     fleet.reload(config).await?;
     monitor.serve_http(http);
     Ok(())
-}
-
-/// The usual soft limit of 1024 files is for programs that use select(). If it stays, waltee says
-/// so when it matters.
-pub fn allow_many_files() {
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();
-    }
 }
 
 impl Settings {

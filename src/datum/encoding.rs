@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Encoding(pub u8);
 
-/// For each `pg_enc`, the name and then its aliases, in the form that [`Encoding::from_name`] reduces to.
+/// For each `pg_enc`, the name and then its aliases, as [`Encoding::from_name`] reduces them.
 #[rustfmt::skip]
 const NAMES: [&[&str]; 42] = [
     &["SQL_ASCII"], &["EUC_JP"], &["EUC_CN"], &["EUC_KR"], &["EUC_TW"], &["EUC_JIS_2004"],

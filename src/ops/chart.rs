@@ -8,12 +8,12 @@ const HEIGHT: f64 = 100.0;
 const FEWEST_STEPS: usize = 6;
 
 #[derive(Clone, Copy)]
-pub enum Measure {
+pub enum Series {
     Lag,
     Traffic,
 }
 
-impl Measure {
+impl Series {
     pub fn show(self, value: f64) -> String {
         match self {
             Self::Lag => seconds(value),
@@ -25,9 +25,9 @@ impl Measure {
         points.last().map_or(0.0, |point| self.of(point))
     }
 
-    /// The newest point is at the right edge.
-    pub fn sketch(self, points: &[Point]) -> String {
-        let (top, width) = (self.top(points), steps(points));
+    /// Draws the points, with the newest at the right edge.
+    pub fn svg(self, points: &[Point]) -> String {
+        let (top, width) = (self.scale_max(points), steps(points));
         let left = (width + 1 - points.len()).min(width);
         let corner =
             |(n, point)| format!("{},{:.0} ", left + n, HEIGHT * (1.0 - self.of(point) / top));
@@ -43,14 +43,14 @@ impl Measure {
         )
     }
 
-    /// A sketch with a title, the present value and its scales.
+    /// Draws the points with a title, the present value and the scales.
     pub fn figure(self, title: &str, now: f64, points: &[Point]) -> String {
         let span = seconds(CHART_STEP.as_secs_f64() * steps(points) as f64);
         format!(
             "<figure><figcaption><span>{title} <b>{}</b></span><small>last {span}, scale 0 to {}</small></figcaption>{}</figure>",
             self.show(now),
-            self.show(self.top(points)),
-            self.sketch(points)
+            self.show(self.scale_max(points)),
+            self.svg(points)
         )
     }
 
@@ -61,8 +61,8 @@ impl Measure {
         }
     }
 
-    /// It has a floor, so that what is negligible looks it.
-    fn top(self, points: &[Point]) -> f64 {
+    /// Returns the top of the scale. It has a floor, so that small values look small.
+    fn scale_max(self, points: &[Point]) -> f64 {
         let least = match self {
             Self::Lag => 10.0,
             Self::Traffic => 1024.0,

@@ -1,19 +1,19 @@
-//! What is wrong now, and what to do about it. A fault is read off the state that it consists in,
+//! What is wrong at present, and what to do about it. Faults are derived from the sources' state,
 //! so none outlives its cause.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::gather::{Look, Reader};
-use super::holders::size_of;
+use super::holders::dir_size;
 use super::report::Health::{Error, Warning};
-use super::report::{Fault, FaultKind as Kind, Health, Role, bytes, seconds};
+use super::report::{ConsumerState, Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds};
+use super::view::{ConsumerView, SourceView, target_state};
 use crate::source::{Overview, Phase, SourceState};
 use crate::store::{Condition, LogStatus, SourceDir, Spool, disk};
 use crate::upstream::Contact;
 
 /// How long a sync, or the wait for a standby, may take before it is a fault.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub fn of_process(overview: &Overview) -> Vec<Fault> {
     let mut faults = Vec::new();
@@ -28,7 +28,7 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
             let message = format!(
                 "{} holds {} of a source that is not configured, whose primary may be keeping WAL for waltee; put the source back, or remove the directory and drop waltee's slot there, unless another source now uses that slot",
                 dir.path().display(),
-                bytes(size_of(dir.path()))
+                bytes(dir_size(dir.path()))
             );
             faults.push(fault(Kind::Leftover, Warning, message));
         }
@@ -36,11 +36,11 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
     faults
 }
 
-/// The gravest first, and a cause before its effects.
-pub fn of_source(vitals: &SourceState, phase: &Phase, look: Option<&Look>) -> Vec<Fault> {
+/// Returns a source's faults, errors first, and a cause before its effects.
+pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) -> Vec<Fault> {
     let mut faults = Vec::new();
     let shortages = disk::shortages();
-    if let Some(it) = (shortages.iter()).find(|it| it.path.starts_with(vitals.dir.path())) {
+    if let Some(it) = (shortages.iter()).find(|it| it.path.starts_with(state.dir.path())) {
         faults.push(fault(Kind::DiskFull, Error, it.message.clone()));
     }
     match phase {
@@ -52,74 +52,71 @@ pub fn of_source(vitals: &SourceState, phase: &Phase, look: Option<&Look>) -> Ve
             faults.push(fault(Kind::SourceStopped, Error, message));
         }
     }
-    if let Some(look) = look {
-        of_parts(look, &mut faults);
-        for reader in &look.readers {
-            faults.extend(of_reader(&vitals.config.name, reader));
+    if let Some(view) = view {
+        of_running(view, &mut faults);
+        for consumer in &view.consumers {
+            faults.extend(of_consumer(&state.config.name, consumer));
         }
     }
     faults.sort_by_key(|fault| (Reverse(fault.severity), fault.kind));
     faults
 }
 
-fn of_parts(look: &Look, faults: &mut Vec<Fault>) {
-    let parts = look.parts;
-    if let Contact::Broken(reason) = parts.primary.contact() {
+fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
+    let handles = view.handles;
+    if let Contact::Broken(reason) = handles.primary.contact() {
         faults.push(unavailable(&reason));
     }
-    let head = parts.spool.head();
-    let (unsynced, unsettled) = (look.unsynced_for(), look.age(head.settled));
-    if unsynced > PATIENCE {
+    let head = handles.spool.head();
+    let (unsynced, unsettled) = (view.unsynced_for(), view.age(head.settled));
+    if unsynced > LONGEST_WAIT {
         let message = format!(
             "WAL has waited {} to be synced, and is not acknowledged meanwhile; check the disk",
             seconds(unsynced.as_secs_f64())
         );
         faults.push(fault(Kind::DiskSlow, Warning, message));
     }
-    let has_standby = look.readers.iter().any(|it| look.replayed(it).is_some());
-    if head.settled < head.flushed && !has_standby && unsettled > PATIENCE {
+    let has_standby = view.consumers.iter().any(|it| view.replayed(it).is_some());
+    if head.settled < head.flushed && !has_standby && unsettled > LONGEST_WAIT {
         let message = "no standby is connected, so nothing is acknowledged or decoded; start one, or turn wait_for_standby off";
         faults.push(fault(Kind::StandbyAbsent, Error, message.into()));
     }
-    match &parts.log.head().borrow().status {
+    match &handles.log.head().borrow().status {
         LogStatus::Running => {}
         LogStatus::Stopped(reason) => {
-            let message = advised(reason, "when that is mended, a reload starts it again");
+            let message = with_remedy(reason, "when that is mended, a reload starts it again");
             faults.push(fault(Kind::DecoderStopped, Error, message));
         }
         LogStatus::Starting(reason) => {
-            let reason = advised(reason, "it goes on by itself");
+            let reason = with_remedy(reason, "it goes on by itself");
             let message = format!("nothing is decoded yet: {reason}");
             faults.push(fault(Kind::DecoderWaiting, Warning, message));
         }
     }
-    for notice in parts.notices.borrow().iter() {
+    for notice in handles.notices.borrow().iter() {
         let severity = if notice.is_error { Error } else { Warning };
-        let has_slot = |it: &&Reader| it.slot.as_ref().map(|it| &it.name) == notice.slot.as_ref();
-        let reader = look
-            .readers
-            .iter()
-            .filter(|it| it.slot.is_some())
-            .find(has_slot);
+        let has_slot = |it: &&ConsumerView| {
+            (it.slot.as_ref()).is_some_and(|it| Some(&it.name) == notice.slot.as_ref())
+        };
+        let consumer = view.consumers.iter().find(has_slot);
         faults.push(Fault {
-            consumer: reader.map(|it| it.name.clone()),
+            consumer: consumer.map(|it| it.name.clone()),
             ..fault(Kind::Retention, severity, notice.message.clone())
         });
     }
 }
 
-fn of_reader(source: &str, reader: &Reader) -> Option<Fault> {
-    let name = &reader.name;
-    let (kind, severity, message) = match (&reader.target, &reader.slot) {
+fn of_consumer(source: &str, consumer: &ConsumerView) -> Option<Fault> {
+    let name = &consumer.name;
+    let (kind, severity, message) = match (&consumer.target, &consumer.slot) {
         (Some(target), _) => {
             let message = format!("target {name} is {target}");
-            match target.word() {
-                "stopped" => (Kind::ConsumerStopped, Error, message),
-                "waiting" => (
-                    Kind::ConsumerWaiting,
-                    Warning,
-                    advised(&message, "it goes on by itself when that is mended"),
-                ),
+            match target_state(target) {
+                ConsumerState::Stopped => (Kind::ConsumerStopped, Error, message),
+                ConsumerState::Waiting => {
+                    let message = with_remedy(&message, "it goes on by itself when that is mended");
+                    (Kind::ConsumerWaiting, Warning, message)
+                }
                 _ => return None,
             }
         }
@@ -127,9 +124,9 @@ fn of_reader(source: &str, reader: &Reader) -> Option<Fault> {
         (None, Some(listed)) => {
             let slot = &listed.name;
             let drop = format!("waltee slot drop {slot} --source {source}");
-            let unsound = listed.slot.check(slot).err().map(|it| it.to_string());
-            match (listed.slot.condition, unsound, &listed.error) {
-                _ if reader.role == Role::Target => {
+            let slot_error = listed.slot.check(slot).err().map(|it| it.to_string());
+            match (listed.slot.condition, slot_error, &listed.error) {
+                _ if consumer.kind == HolderKind::Target => {
                     let message = format!(
                         "target {name} is not configured, and its slot keeps changes; put it back, or run: {drop}"
                     );
@@ -142,12 +139,12 @@ fn of_reader(source: &str, reader: &Reader) -> Option<Fault> {
                     format!("{message} --source {source}"),
                 ),
                 (_, _, Some(error)) => {
-                    let error = advised(error, "mend that, and connect the consumer again");
+                    let error = with_remedy(error, "mend that, and connect the consumer again");
                     let message =
                         format!("the stream of slot \"{slot}\" ended in an error: {error}");
                     (Kind::ConsumerStopped, Error, message)
                 }
-                _ if reader.role == Role::Physical && listed.user.is_none() => {
+                _ if consumer.kind == HolderKind::Physical && listed.user.is_none() => {
                     let message = format!(
                         "nothing streams from physical slot \"{slot}\"; start its standby, or run: {drop}"
                     );
@@ -166,11 +163,11 @@ fn of_reader(source: &str, reader: &Reader) -> Option<Fault> {
 
 fn unavailable(reason: &str) -> Fault {
     let remedy = "check the server and the way to it, and waltee connects again by itself";
-    fault(Kind::PrimaryUnavailable, Error, advised(reason, remedy))
+    fault(Kind::PrimaryUnavailable, Error, with_remedy(reason, remedy))
 }
 
-/// An error that knows its remedy gives it after a semicolon. The others get this one.
-fn advised(error: &str, remedy: &str) -> String {
+/// Appends `remedy` to an error that does not give one of its own after a semicolon.
+fn with_remedy(error: &str, remedy: &str) -> String {
     match error.contains("; ") {
         true => error.to_owned(),
         false => format!("{error}; {remedy}"),

@@ -22,8 +22,8 @@ use super::monitor::Watcher;
 use super::report::{Health, Report};
 use super::{metrics, page};
 
-/// One more displaces the oldest, so slow clients cannot keep a prompt one out.
-const MOST_CONNECTIONS: usize = 64;
+/// A connection beyond these displaces the oldest, so slow clients cannot keep a prompt one out.
+const MAX_CONNECTIONS: usize = 64;
 const LARGEST_REQUEST: usize = 16 << 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ pub struct HttpPort {
 }
 
 impl HttpPort {
-    /// It must be called inside a runtime.
+    /// Binds the port. It must be called inside a runtime.
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let bind = || {
             let listener = std::net::TcpListener::bind(address)?;
@@ -59,24 +59,26 @@ impl HttpPort {
     pub(super) async fn serve(self, watcher: Watcher) {
         let address = self.listener.local_addr().unwrap_or(self.address);
         info!("the status page is at http://{address}/");
-        let (mut visits, mut by_age) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+        let (mut connections, mut by_age) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
         loop {
             match self.listener.accept().await {
-                Ok((socket, _)) => by_age.push_back(visits.spawn(visit(socket, watcher.clone()))),
+                Ok((socket, _)) => {
+                    by_age.push_back(connections.spawn(serve_connection(socket, watcher.clone())))
+                }
                 Err(cause) => {
                     warn!("http: cannot accept a connection: {cause}");
                     sleep(Duration::from_secs(1)).await;
                 }
             }
-            while visits.try_join_next().is_some() {}
-            by_age.retain(|visit| !visit.is_finished());
-            let excess = by_age.len().saturating_sub(MOST_CONNECTIONS);
+            while connections.try_join_next().is_some() {}
+            by_age.retain(|task| !task.is_finished());
+            let excess = by_age.len().saturating_sub(MAX_CONNECTIONS);
             by_age.drain(..excess).for_each(|oldest| oldest.abort());
         }
     }
 }
 
-async fn visit(socket: TcpStream, watcher: Watcher) {
+async fn serve_connection(socket: TcpStream, watcher: Watcher) {
     let service = service_fn(|request: hyper::Request<_>| {
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         answer(method, path, &watcher)
@@ -95,7 +97,7 @@ async fn visit(socket: TcpStream, watcher: Watcher) {
 
 async fn answer(method: Method, path: String, watcher: &Watcher) -> Result<Response, Infallible> {
     if ![Method::GET, Method::HEAD].contains(&method) {
-        let mut refusal = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "read only\n".into());
+        let mut refusal = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "read only\n");
         (refusal.headers_mut()).insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
         return Ok(refusal);
     }
@@ -103,30 +105,17 @@ async fn answer(method: Method, path: String, watcher: &Watcher) -> Result<Respo
     if source.is_none() && !["/", "/metrics", "/healthz"].contains(&&*path) {
         return Ok(not_found());
     }
+    let page = |html| respond(StatusCode::OK, HTML, html);
     let show = move |report: Report, watcher: &Watcher| match (&*path, source) {
         (_, Some(name)) => match report.sources.iter().find(|it| it.name == name) {
-            Some(source) => respond(
-                StatusCode::OK,
-                HTML,
-                page::source(source, &watcher.charts()),
-            ),
+            Some(source) => page(page::source(source, &watcher.charts())),
             None => not_found(),
         },
         ("/metrics", _) => respond(StatusCode::OK, METRICS, metrics::render(&report)),
         ("/healthz", _) => health(&report),
-        _ => respond(
-            StatusCode::OK,
-            HTML,
-            page::fleet(&report, &watcher.charts()),
-        ),
+        _ => page(page::fleet(&report, &watcher.charts())),
     };
-    let failed = |_| {
-        respond(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            TEXT,
-            "see the log\n".into(),
-        )
-    };
+    let failed = |_| respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "see the log\n");
     Ok(watcher.report(show).await.unwrap_or_else(failed))
 }
 
@@ -134,18 +123,18 @@ fn health(report: &Report) -> Response {
     let errors = (report.all_faults().into_iter()).filter(|(_, it)| it.severity == Health::Error);
     let lines = errors.map(|(source, it)| format!("{}: {}\n", source.unwrap_or("waltee"), it.kind));
     match lines.collect::<String>() {
-        lines if lines.is_empty() => respond(StatusCode::OK, TEXT, "ok\n".into()),
+        lines if lines.is_empty() => respond(StatusCode::OK, TEXT, "ok\n"),
         lines => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, lines),
     }
 }
 
 fn not_found() -> Response {
     let text = "not found; try /, /metrics or /healthz\n";
-    respond(StatusCode::NOT_FOUND, TEXT, text.into())
+    respond(StatusCode::NOT_FOUND, TEXT, text)
 }
 
-fn respond(status: StatusCode, kind: &'static str, body: String) -> Response {
-    let mut response = Response::new(body.into());
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
     for (name, value) in [
         (header::CONTENT_TYPE, kind),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use super::report::{Report, SourceReport};
+use super::report::{ConsumerState, Report, SourceReport};
 use crate::wal::Lsn;
 
 /// Each metric's name after `waltee_`, and its help. Those that end in `_total` are counters.
@@ -42,22 +42,16 @@ pub fn render(report: &Report) -> String {
     for ((source, kind, severity), count) in counts {
         let (kind, severity) = (kind.to_string(), severity.to_string());
         let source = ("source", source.unwrap_or_default());
-        samples.add(
-            "faults",
-            &[source, ("kind", &kind), ("severity", &severity)],
-            count,
-        );
+        let labels = [source, ("kind", &kind), ("severity", &severity)];
+        samples.add("faults", &labels, count);
     }
     for source in &report.sources {
         samples.add_source(source);
-        samples.add_readers(source);
+        samples.add_consumers(source);
     }
     let family = |(name, help): (&str, &str)| {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
+        let is_counter = name.ends_with("_total");
+        let kind = if is_counter { "counter" } else { "gauge" };
         let lines = samples.0.get(name).map_or("", String::as_str);
         format!("# HELP waltee_{name} {help}\n# TYPE waltee_{name} {kind}\n{lines}")
     };
@@ -78,11 +72,8 @@ impl Samples {
         }
         let wan = &report.wan;
         for (direction, count) in [("received", wan.received_bytes), ("sent", wan.sent_bytes)] {
-            self.add(
-                "wan_bytes_total",
-                &[source, ("direction", direction)],
-                count,
-            );
+            let labels = [source, ("direction", direction)];
+            self.add("wan_bytes_total", &labels, count);
         }
         self.add("disk_used_bytes", &[source], report.disk.used_bytes);
         if let Some(limit) = report.disk.limit_bytes {
@@ -91,15 +82,18 @@ impl Samples {
     }
 
     /// Temporary slots are left out: each has a new name, which would be a new series.
-    fn add_readers(&mut self, report: &SourceReport) {
+    fn add_consumers(&mut self, report: &SourceReport) {
         let source = ("source", report.name.as_str());
         let (temporary, lasting): (Vec<_>, Vec<_>) =
             report.consumers.iter().partition(|it| it.temporary);
         for consumer in lasting {
             let kind = consumer.kind.to_string();
             let labels = [source, ("kind", &kind), ("name", &consumer.name)];
-            let at_work = ["streaming", "copying"].contains(&consumer.state.as_str());
-            self.add("consumer_up", &labels, u8::from(at_work));
+            let is_up = matches!(
+                consumer.state,
+                ConsumerState::Streaming | ConsumerState::Copying
+            );
+            self.add("consumer_up", &labels, u8::from(is_up));
             if let Some(progress) = &consumer.progress {
                 self.add("consumer_lag_bytes", &labels, progress.lag_bytes);
                 self.add("consumer_lag_seconds", &labels, progress.lag_seconds);
@@ -115,7 +109,7 @@ impl Samples {
         }
     }
 
-    /// An empty label is the same as none.
+    /// Adds a sample. A label with an empty value is left out.
     fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: impl Display) {
         debug_assert!(METRICS.iter().any(|metric| metric.0 == name));
         let labels = labels.iter().filter(|(_, value)| !value.is_empty());

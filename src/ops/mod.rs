@@ -14,8 +14,9 @@ mod monitor;
 mod page;
 mod report;
 mod trend;
+mod view;
 
-pub use check::{Verdict, check};
+pub use check::{Findings, check};
 pub use http::HttpPort;
-pub use monitor::{Monitor, ask};
+pub use monitor::Monitor;
 pub use report::{Progress, Report, SourceReport, bytes, seconds};

@@ -3,68 +3,49 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use super::chart::Measure::{Lag, Traffic};
-use super::monitor::Charts;
+use super::chart::Series::{Lag, Traffic};
 use super::report::{Fault, Health, Progress, Report, SourceReport, bytes, seconds};
 use super::trend::{CHART_POINTS, Point};
 
-const STYLE: &str = include_str!("page.css");
-/// The lag from which a figure is made to stand out.
-const CONSPICUOUS_SECONDS: f64 = 60.0;
+/// The points of each source's charts.
+pub type Charts = BTreeMap<String, Vec<Point>>;
 
-/// A tile for each source, worst first, and then the faults in full.
+const STYLE: &str = include_str!("page.css");
+/// The lag from which a tile highlights it.
+const LATE_SECONDS: f64 = 60.0;
+
+/// Renders the front page: a tile for each source, worst first, and then the faults in full.
 pub fn fleet(report: &Report, charts: &Charts) -> String {
     let mut counts = BTreeMap::<Health, usize>::new();
     for source in &report.sources {
         *counts.entry(source.health).or_default() += 1;
     }
-    let badges = counts
-        .iter()
-        .rev()
-        .map(|(health, count)| format!("<span class='badge {health}'>{count} {health}</span>"));
-    let used = report.sources.iter().map(|it| it.disk.used_bytes).sum();
-    let free = report
-        .disk_free_bytes
-        .map(|it| format!(", {} free", bytes(it)));
-    let facts = format!("{} on disk{}", bytes(used), free.unwrap_or_default());
-    let header = format!(
-        "<h1>waltee</h1>{}<span>{facts}</span>",
-        badges.collect::<String>()
-    );
+    let badge = |(health, count)| format!("<span class='badge {health}'>{count} {health}</span>");
+    let badges: String = counts.iter().rev().map(badge).collect();
+    let used = bytes(report.sources.iter().map(|it| it.disk.used_bytes).sum());
+    let free = (report.disk_free_bytes).map_or(String::new(), |it| format!(", {} free", bytes(it)));
+    let header = format!("<h1>waltee</h1>{badges}<span>{used} on disk{free}</span>");
 
-    let notes = report.faults.iter().map(|fault| {
-        format!(
-            "<p class='note {}'>{}</p>",
-            fault.severity,
-            escape(&fault.without_rows())
-        )
-    });
+    let note = |fault: &Fault| {
+        let text = escape(&fault.without_rows());
+        format!("<p class='note {}'>{text}</p>", fault.severity)
+    };
+    let notes: String = report.faults.iter().map(note).collect();
     let lag = report.sources.iter().map(SourceReport::lag_seconds);
-    let figures = figures("Greatest lag", lag.fold(0.0, f64::max), &together(charts));
-    let tiles = report.sources.iter().map(|it| tile(it, points(it, charts)));
-    let faults = (report.all_faults().into_iter())
-        .filter_map(|(source, fault)| Some(fault_row(source?, fault)));
-    let body = format!(
-        "{}{figures}<div class=tiles>{}</div>{}",
-        notes.collect::<String>(),
-        tiles.collect::<String>(),
-        table("Faults", &["", "Source", "Cause and remedy"], faults)
-    );
-    let errors = counts
-        .get(&Health::Error)
-        .map(|count| format!("({count}) "));
-    document(
-        &format!("{}waltee", errors.unwrap_or_default()),
-        &header,
-        &body,
-    )
+    let figures = figures("Greatest lag", lag.fold(0.0, f64::max), &combined(charts));
+    let tiles: String = report.sources.iter().map(|it| tile(it, charts)).collect();
+    let faults = report.all_faults().into_iter();
+    let faults = fault_table(faults.filter_map(|(source, fault)| Some((source?, fault))));
+    let body = format!("{notes}{figures}<div class=tiles>{tiles}</div>{faults}");
+    match counts.get(&Health::Error) {
+        Some(errors) => document(&format!("({errors}) waltee"), &header, &body),
+        None => document("waltee", &header, &body),
+    }
 }
 
-/// All that is known of one source.
+/// Renders the page of one source.
 pub fn source(source: &SourceReport, charts: &Charts) -> String {
-    let SourceReport {
-        health, disk, wan, ..
-    } = source;
+    let (health, disk, wan) = (source.health, &source.disk, &source.wan);
     let limit = disk.limit_bytes.map(|it| format!(" of {}", bytes(it)));
     let header = format!(
         "<h1><a href=../>waltee</a> / {}</h1><span class='badge {health}'>{health}</span>\
@@ -75,16 +56,16 @@ pub fn source(source: &SourceReport, charts: &Charts) -> String {
         bytes(wan.received_bytes),
         bytes(wan.sent_bytes)
     );
-    let faults = source.faults.iter().map(|it| fault_row(&source.name, it));
     let stages = (source.stages()).map(|(stage, it)| cells(&[stage]) + &progress(Some(it)));
     let consumers = source.consumers.iter().map(|it| {
-        cells(&[&it.name, &it.kind.to_string(), &it.state]) + &progress(it.progress.as_ref())
+        let (kind, state) = (it.kind.to_string(), it.state.to_string());
+        cells(&[&it.name, &kind, &state]) + &progress(it.progress.as_ref())
     });
     let holders =
         (disk.holders.iter()).map(|it| cells(&[&it.to_string(), &bytes(it.bytes), &it.reason]));
     let body = [
         figures("Lag", source.lag_seconds(), points(source, charts)),
-        table("Faults", &["", "Source", "Cause and remedy"], faults),
+        fault_table(source.faults.iter().map(|it| (&*source.name, it))),
         table("WAL", &["Stage", "Position", "Lag", "Age"], stages),
         table(
             "Consumers",
@@ -93,18 +74,13 @@ pub fn source(source: &SourceReport, charts: &Charts) -> String {
         ),
         table("Disk", &["Holder", "Holds", "Why"], holders),
     ];
-    document(
-        &format!("{} - waltee", source.name),
-        &header,
-        &body.concat(),
-    )
+    let title = format!("{} - waltee", source.name);
+    document(&title, &header, &body.concat())
 }
 
 fn document(title: &str, header: &str, body: &str) -> String {
-    let (title, now) = (
-        escape(title),
-        humantime::format_rfc3339_seconds(SystemTime::now()),
-    );
+    let title = escape(title);
+    let now = humantime::format_rfc3339_seconds(SystemTime::now());
     format!(
         "<!doctype html><html lang=en><meta charset=utf-8><title>{title}</title>\
          <meta name=viewport content='width=device-width'><meta http-equiv=refresh content=10>\
@@ -113,7 +89,8 @@ fn document(title: &str, header: &str, body: &str) -> String {
     )
 }
 
-fn tile(source: &SourceReport, points: &[Point]) -> String {
+fn tile(source: &SourceReport, charts: &Charts) -> String {
+    let points = points(source, charts);
     let (name, lag) = (escape(&source.name), source.lag_seconds());
     let line = match source.faults.first() {
         Some(fault) => fault.kind.to_string().replace('_', " "),
@@ -121,40 +98,34 @@ fn tile(source: &SourceReport, points: &[Point]) -> String {
         None => "starting".into(),
     };
     // What a primary writes while it is away cannot be known.
-    let shown = if source.streaming {
-        Lag.show(lag)
-    } else {
-        "?".into()
+    let shown = match source.streaming {
+        true => Lag.show(lag),
+        false => "?".into(),
     };
-    let late = if lag >= CONSPICUOUS_SECONDS {
-        " class=late"
-    } else {
-        ""
-    };
+    let is_late = lag >= LATE_SECONDS;
+    let late = if is_late { " class=late" } else { "" };
     format!(
         "<a class='tile {}' href='sources/{name}' title='{name}'><h3>{name}</h3><p>{line}</p>\
          <div><b{late}>lag {shown}</b>{}</div><div><b>{}</b>{}</div></a>",
         source.health,
-        Lag.sketch(points),
+        Lag.svg(points),
         Traffic.show(Traffic.latest(points)),
-        Traffic.sketch(points)
+        Traffic.svg(points)
     )
 }
 
 fn figures(title: &str, lag: f64, points: &[Point]) -> String {
     let traffic = Traffic.figure("WAN traffic", Traffic.latest(points), points);
-    format!(
-        "<div class=figures>{}{traffic}</div>",
-        Lag.figure(title, lag, points)
-    )
+    let lag = Lag.figure(title, lag, points);
+    format!("<div class=figures>{lag}{traffic}</div>")
 }
 
 fn points<'a>(source: &SourceReport, charts: &'a Charts) -> &'a [Point] {
     charts.get(&source.name).map_or(&[], Vec::as_slice)
 }
 
-/// The greatest lag and the sum of the traffic. All charts end at the same moment.
-fn together(charts: &Charts) -> Vec<Point> {
+/// Returns the greatest lag and the total traffic at each point. All charts end at the same moment.
+fn combined(charts: &Charts) -> Vec<Point> {
     let longest = charts.values().map(Vec::len).max().unwrap_or(0);
     let mut all = vec![Point::default(); longest.min(CHART_POINTS)];
     for points in charts.values() {
@@ -166,7 +137,7 @@ fn together(charts: &Charts) -> Vec<Point> {
     all
 }
 
-/// Nothing if there are no `rows`, each of which is cells in HTML.
+/// Renders a table, or nothing if there are no `rows`. Each row is its cells in HTML.
 fn table(title: &str, headings: &[&str], rows: impl Iterator<Item = String>) -> String {
     let rows: String = rows.map(|cells| format!("<tr>{cells}</tr>")).collect();
     let headings: String = headings.iter().map(|it| format!("<th>{it}</th>")).collect();
@@ -176,12 +147,13 @@ fn table(title: &str, headings: &[&str], rows: impl Iterator<Item = String>) -> 
     }
 }
 
-fn fault_row(source: &str, fault: &Fault) -> String {
-    let badge = format!(
-        "<td><span class='badge {0}'>{0}</span></td>",
-        fault.severity
-    );
-    badge + &cells(&[source, &fault.without_rows()])
+/// Renders faults, each with its source's name.
+fn fault_table<'a>(faults: impl Iterator<Item = (&'a str, &'a Fault)>) -> String {
+    let rows = faults.map(|(source, fault)| {
+        let (severity, texts) = (fault.severity, cells(&[source, &fault.without_rows()]));
+        format!("<td><span class='badge {severity}'>{severity}</span></td>{texts}")
+    });
+    table("Faults", &["", "Source", "Cause and remedy"], rows)
 }
 
 fn progress(progress: Option<&Progress>) -> String {
@@ -196,7 +168,7 @@ fn cells(texts: &[&str]) -> String {
     texts.iter().map(cell).collect()
 }
 
-/// Safe between tags and in a quoted attribute.
+/// Makes `text` safe between tags and in a quoted attribute.
 fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {

@@ -1,4 +1,4 @@
-//! How waltee stands. These types are the JSON of `waltee status`, as `docs/monitoring.md` has it:
+//! The status report. These types are the JSON of `waltee status`, as `docs/monitoring.md` has it:
 //! a field or a word may be added, but none renamed or removed.
 
 use std::cmp::Reverse;
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct Report {
     pub version: String,
     pub disk_free_bytes: Option<u64>,
-    /// Those that belong to no source.
+    /// The faults that belong to no source.
     pub faults: Vec<Fault>,
-    /// Worst first.
+    /// The sources, worst first.
     pub sources: Vec<SourceReport>,
 }
 
@@ -25,11 +25,11 @@ pub struct SourceReport {
     pub timeline: Option<u32>,
     pub received: Option<Progress>,
     pub decoded: Option<Progress>,
-    /// By the hindmost standby that is connected.
+    /// The progress of the slowest standby that is connected.
     pub replayed: Option<Progress>,
-    pub wan: Wan,
+    pub wan: WanTraffic,
     pub consumers: Vec<Consumer>,
-    pub disk: Disk,
+    pub disk: DiskUse,
     pub faults: Vec<Fault>,
 }
 
@@ -42,7 +42,7 @@ pub struct Progress {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Wan {
+pub struct WanTraffic {
     pub received_bytes: u64,
     pub sent_bytes: u64,
 }
@@ -50,34 +50,53 @@ pub struct Wan {
 #[derive(Serialize, Deserialize)]
 pub struct Consumer {
     pub name: String,
-    pub kind: Role,
-    pub state: String,
-    /// It ends with its connection.
+    pub kind: HolderKind,
+    pub state: ConsumerState,
+    /// Its slot ends with its connection.
     pub temporary: bool,
     pub progress: Option<Progress>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerState {
+    Idle,
+    Starting,
+    Copying,
+    Streaming,
+    Waiting,
+    Stopped,
+    Lost,
+}
+
+impl ConsumerState {
+    // SHIM: use `to_string`
+    pub fn clone(&self) -> String {
+        self.to_string()
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
-pub struct Disk {
+pub struct DiskUse {
     pub used_bytes: u64,
     pub limit_bytes: Option<u64>,
-    /// Largest first. Several may hold the same bytes.
+    /// The holders, largest first. Several may hold the same bytes.
     pub holders: Vec<Holder>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Holder {
-    pub kind: Role,
-    /// That of the consumer, if it is one.
+    pub kind: HolderKind,
+    /// The consumer's name, if the holder is one.
     pub name: Option<String>,
     pub bytes: u64,
     pub reason: String,
 }
 
-/// What a consumer is, or who else holds disk space.
+/// The kind of a consumer, or of another holder of disk space.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum HolderKind {
     Physical,
     Logical,
     Target,
@@ -129,7 +148,7 @@ pub enum FaultKind {
 }
 
 impl Report {
-    /// Every fault with its source, errors first.
+    /// Returns every fault with its source, errors first.
     pub fn all_faults(&self) -> Vec<(Option<&str>, &Fault)> {
         let mut all: Vec<_> = self.faults.iter().map(|fault| (None, fault)).collect();
         for source in &self.sources {
@@ -158,7 +177,7 @@ impl SourceReport {
         (stages.into_iter()).filter_map(|(stage, progress)| Some((stage, progress.as_ref()?)))
     }
 
-    /// That of whatever is furthest behind.
+    /// Returns the greatest lag of any stage or consumer.
     pub fn lag_seconds(&self) -> f64 {
         let consumers = self.consumers.iter().flat_map(|it| &it.progress);
         let all = self.stages().map(|(_, it)| it).chain(consumers);
@@ -167,7 +186,7 @@ impl SourceReport {
 }
 
 impl Fault {
-    /// The message for those who may see no row, which an error about a change can quote.
+    /// Returns a message that is safe to show to anyone. An error about a change can quote a row.
     pub fn without_rows(&self) -> String {
         let name = self.consumer.as_deref().unwrap_or_default();
         match self.kind {
@@ -185,14 +204,14 @@ impl Fault {
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.name, self.kind) {
-            (Some(name), Role::Target) => write!(f, "target {name}"),
+            (Some(name), HolderKind::Target) => write!(f, "target {name}"),
             (Some(name), _) => write!(f, "slot {name}"),
             (None, kind) => write!(f, "{kind}"),
         }
     }
 }
 
-/// Each shows as its word in the JSON.
+/// Displays each of these enums as its word in the JSON.
 macro_rules! display_as_serialized {
     ($($name:ty),*) => {$(
         impl fmt::Display for $name {
@@ -202,13 +221,13 @@ macro_rules! display_as_serialized {
         }
     )*};
 }
-display_as_serialized!(Role, Health, FaultKind);
+display_as_serialized!(ConsumerState, HolderKind, Health, FaultKind);
 
 pub fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
 }
 
-/// Such as `0.4 s`, `12 min` or `3.5 h`.
+/// Formats a duration, such as `0.4 s`, `12 min` or `3.5 h`.
 pub fn seconds(seconds: f64) -> String {
     match seconds {
         ..0.05 => "0 s".into(),

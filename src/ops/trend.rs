@@ -1,4 +1,4 @@
-//! What is remembered of a source's past: when its WAL came about, and the points of its charts.
+//! A source's recent past: when its WAL was written, and the points of its charts.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,12 +7,12 @@ use crate::wal::Lsn;
 
 pub const CHART_STEP: Duration = Duration::from_secs(5);
 pub const CHART_POINTS: usize = 120;
-const MOST_MARKS: usize = 1024;
+const MAX_MARKS: usize = 1024;
 
 #[derive(Default)]
 pub struct Trend {
-    pub clock: Clock,
-    /// Oldest first.
+    pub clock: WalClock,
+    /// The points of the charts, oldest first.
     pub points: VecDeque<Point>,
     /// The count of WAN bytes at the last point.
     counted: Option<(u64, Instant)>,
@@ -27,7 +27,7 @@ pub struct Point {
 /// Turns a position into an age, by this machine's time alone. Each mark says that the WAL had
 /// reached its position by its time, so an age is never overstated.
 #[derive(Clone, Default)]
-pub struct Clock {
+pub struct WalClock {
     marks: Vec<(Lsn, Instant)>,
     /// Where syncing stands while there is more to sync, and since when.
     unsynced: Option<(Lsn, Instant)>,
@@ -50,14 +50,14 @@ impl Trend {
     }
 }
 
-impl Clock {
+impl WalClock {
     /// Notes where the WAL ends. After a failover that may be earlier than before.
     pub fn mark(&mut self, end: Lsn, now: Instant) {
         let reached = self.marks.partition_point(|&(lsn, _)| lsn < end);
         let time = self.marks.get(reached).map_or(now, |&(_, time)| time);
         self.marks.truncate(reached);
         self.marks.push((end, time));
-        if self.marks.len() > MOST_MARKS {
+        if self.marks.len() > MAX_MARKS {
             self.thin(now);
         }
     }
@@ -81,7 +81,7 @@ impl Clock {
         });
     }
 
-    /// For how long there has been WAL beyond `position`.
+    /// Returns how long there has been WAL beyond `position`.
     pub fn age(&self, position: Lsn, now: Instant) -> Duration {
         let next = self
             .marks
@@ -89,8 +89,8 @@ impl Clock {
         next.map_or(Duration::ZERO, |&(_, time)| now - time)
     }
 
-    /// Whether the WAL at `position` is older than any mark.
-    pub fn is_before_its_time(&self, position: Lsn) -> bool {
+    /// Returns whether the WAL at `position` is older than any mark.
+    pub fn predates_marks(&self, position: Lsn) -> bool {
         self.marks.first().is_none_or(|&(lsn, _)| position < lsn)
     }
 }
@@ -101,13 +101,13 @@ mod tests {
 
     #[test]
     fn an_age_runs_from_the_first_wal_that_is_lacking() {
-        let (mut clock, start) = (Clock::default(), Instant::now());
+        let (mut clock, start) = (WalClock::default(), Instant::now());
         let at = |second| start + Duration::from_secs(second);
         for (end, second) in [(100, 0), (100, 50), (200, 60), (300, 70), (300, 80)] {
             clock.mark(Lsn(end), at(second));
         }
         let ages =
-            |clock: &Clock| [99, 100, 200, 300].map(|it| clock.age(Lsn(it), at(90)).as_secs());
+            |clock: &WalClock| [99, 100, 200, 300].map(|it| clock.age(Lsn(it), at(90)).as_secs());
         assert_eq!(ages(&clock), [90, 30, 20, 0]);
 
         clock.mark(Lsn(150), at(85));
@@ -117,13 +117,16 @@ mod tests {
 
     #[test]
     fn a_week_fits_in_few_marks_and_loses_little() {
-        let (mut clock, start, week) = (Clock::default(), Instant::now(), 7 * 86_400);
+        let (mut clock, start, week) = (WalClock::default(), Instant::now(), 7 * 86_400);
         let at = |second| start + Duration::from_secs(second);
         (1..=week).for_each(|second| clock.mark(Lsn(second), at(second)));
-        assert!(clock.marks.len() <= MOST_MARKS);
+        assert!(clock.marks.len() <= MAX_MARKS);
         for age in [5, 600, 86_400, week - 10] {
-            let told = clock.age(Lsn(week - age - 1), at(week)).as_secs();
-            assert!((age * 9 / 10..=age).contains(&told), "{told} for {age}");
+            let reported = clock.age(Lsn(week - age - 1), at(week)).as_secs();
+            assert!(
+                (age * 9 / 10..=age).contains(&reported),
+                "{reported} for {age}"
+            );
         }
     }
 }

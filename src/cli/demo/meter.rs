@@ -1,4 +1,4 @@
-//! A stretch of network that counts what passes.
+//! A TCP forwarder that counts bytes.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -34,7 +34,7 @@ impl Meter {
         Ok(meter)
     }
 
-    /// The bytes that have passed since the last call.
+    /// Returns the bytes that have passed since the last call.
     pub fn take(&self) -> u64 {
         self.bytes.swap(0, Ordering::Relaxed)
     }

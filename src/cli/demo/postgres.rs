@@ -19,7 +19,8 @@ use nix::unistd::{Pid, Uid, User};
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
-/// The majors that waltee decodes, oldest first.
+// SHIM: use a list in tests/support, the only user of this one
+#[allow(dead_code)]
 pub const MAJORS: [u32; 5] = [14, 15, 16, 17, 18];
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -32,7 +33,7 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Every installation of `major`, in order of preference. `scripts/install-postgres` looks in
+    /// Returns every installation of `major`, best first. `scripts/install-postgres` looks in
     /// the same places.
     pub fn all(major: u32) -> impl Iterator<Item = Self> {
         let path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
@@ -43,7 +44,7 @@ impl Installation {
             .filter(move |found| found.bin.join("initdb").exists() && found.major() == Some(major))
     }
 
-    /// A command for one of the programs, deaf to the caller's `PG*` variables.
+    /// Returns a command for one of the programs, without the caller's `PG*` variables.
     pub fn command(&self, program: &str) -> Command {
         let mut command = command(self.bin.join(program));
         command.env("LC_ALL", "C");
@@ -83,13 +84,13 @@ impl Port {
 
 /// A server in a temporary directory. Dropping it stops the server and removes the directory.
 pub struct Server {
-    /// The programs that run it.
+    /// The programs that run the server.
     pub installation: Installation,
-    /// Where it listens.
+    /// The port that the server listens on.
     pub port: Port,
     /// Holds the data directory and the log, and belongs to the server's user.
     pub home: TempDir,
-    /// Who runs the server when we are root, whom PostgreSQL refuses.
+    /// The user that runs the server if this process is root's, since PostgreSQL refuses root.
     user: Option<User>,
     postmaster: Option<Child>,
 }
@@ -116,12 +117,12 @@ impl Server {
         Ok(server)
     }
 
-    /// The data directory.
+    /// Returns the data directory.
     pub fn data(&self) -> PathBuf {
         self.home.path().join("data")
     }
 
-    /// What the server has logged.
+    /// Returns what the server has logged.
     pub fn log(&self) -> String {
         let log = fs::read(self.home.path().join("log")).unwrap_or_default();
         String::from_utf8_lossy(&log).into_owned()
@@ -135,7 +136,7 @@ impl Server {
         Ok(())
     }
 
-    /// A command for one of PostgreSQL's programs, run as the server's user.
+    /// Returns a command for one of PostgreSQL's programs, run as the server's user.
     pub fn command(&self, program: &str) -> Command {
         let mut command = self.installation.command(program);
         command.current_dir(self.home.path());
@@ -215,7 +216,7 @@ impl Drop for Server {
     }
 }
 
-/// The directories that may hold a prefix for each major.
+/// Returns the directories that may hold a prefix for each major.
 pub fn roots() -> impl Iterator<Item = PathBuf> {
     let home_cache = env::home_dir().map(|home| home.join(".cache"));
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
@@ -228,7 +229,7 @@ pub fn roots() -> impl Iterator<Item = PathBuf> {
     roots.into_iter().flatten()
 }
 
-/// A command with no input and without the caller's `PG*` variables.
+/// Returns a command with no input and without the caller's `PG*` variables.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {

@@ -7,36 +7,36 @@ CREATE TABLE cases (number text PRIMARY KEY, court text, stage stage DEFAULT 'fi
 CREATE TABLE docket (id serial PRIMARY KEY, number text REFERENCES cases, entry text);";
 
 /// One transaction, and what it shows.
-pub struct Scene {
+pub struct Step {
     pub title: &'static str,
     pub sql: &'static str,
 }
 
-pub const SCENES: [Scene; 5] = [
-    Scene {
+pub const STEPS: [Step; 5] = [
+    Step {
         title: "Two cases are filed",
         sql: "INSERT INTO cases VALUES ('2031-CV-0417', 'civil'), ('2031-PR-0052', 'probate');
 INSERT INTO docket (number, entry) VALUES ('2031-CV-0417', 'Complaint');",
     },
-    Scene {
+    Step {
         title: "The schema changes in the middle of a transaction",
         sql: "UPDATE cases SET stage = 'heard' WHERE court = 'civil';
 ALTER TABLE docket RENAME entry TO document;
 ALTER TABLE docket ADD fee numeric(8, 2);
 INSERT INTO docket (number, document, fee) VALUES ('2031-CV-0417', 'Answer', 94.50);",
     },
-    Scene {
+    Step {
         title: "A mistake is rolled back to a savepoint",
         sql: "SAVEPOINT careful;
 DELETE FROM docket;
 ROLLBACK TO careful;
 UPDATE cases SET stage = 'closed' WHERE court = 'probate';",
     },
-    Scene {
+    Step {
         title: "A table is created and filled at once",
         sql: "CREATE TABLE closed_cases AS SELECT number FROM cases WHERE stage = 'closed';",
     },
-    Scene {
+    Step {
         title: "The exhibits are entered",
         sql: "INSERT INTO docket (number, document)
 SELECT '2031-CV-0417', 'Exhibit ' || n FROM generate_series(1, 10000) n;",

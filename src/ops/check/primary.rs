@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 
-use super::{Server, Verdict, quote, setting};
+use super::findings::{Findings, quote, setting};
+use super::server::CheckedServer;
 use crate::config::SourceConfig;
 use crate::store::SourceDir;
 use crate::upstream::{READ_FILE, Session, WrongCluster};
+use crate::wal::Major;
 
 const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
         current_setting('full_page_writes')::bool AS full_pages, \
@@ -18,109 +20,106 @@ const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
         slot_type, active, wal_status \
     FROM (SELECT) AS one LEFT JOIN pg_replication_slots ON slot_name = $2";
 
-/// `runs` tells that waltee is running the source now. Gives the connection for SQL, if one is had.
+/// Returns the connection for SQL, if one was made. `runs` is set if waltee is running the source.
 pub async fn check(
     source: &SourceConfig,
     dir: &SourceDir,
     runs: bool,
-    verdict: &mut Verdict,
-) -> Option<Server> {
+    findings: &mut Findings,
+) -> Option<CheckedServer> {
     let conninfo = &source.primary;
-    let (server, session) = tokio::join!(verdict.connect(conninfo, conninfo.database()), async {
+    let (server, session) = tokio::join!(findings.connect(conninfo, conninfo.database()), async {
         anyhow::Ok(identify(Session::open(conninfo, |_| Ok(())).await?, dir).await)
     });
     let facts = match &server {
-        Some(server) => settings(source, server, runs, session.is_ok(), verdict).await,
+        Some(server) => settings(source, server, runs, session.is_ok(), findings).await,
         None => Ok(false),
     };
-    let explained = verdict.unless_failed(facts).unwrap_or_default();
+    let explained = findings.unless_failed(facts).unwrap_or_default();
     match session {
-        Ok(Ok(None)) => {}
-        Ok(Ok(Some(major))) => verdict.warning(
+        Ok(Ok(major)) if !major.is_decoded() => findings.warning(
             format!("PostgreSQL {major} is relayed to standbys, but not decoded"),
-            "upgrade waltee, or use PostgreSQL 14 to 18",
+            format!(
+                "upgrade waltee, or use PostgreSQL {}",
+                Major::decoded_range()
+            ),
         ),
-        Ok(wrong) => drop(verdict.unless_failed(wrong)),
+        Ok(identified) => drop(findings.unless_failed(identified)),
         Err(error) if explained && !format!("{error:#}").contains("no pg_hba.conf entry") => {}
-        Err(error) => verdict.refusal(&error, conninfo.user(), "replication"),
+        Err(error) => findings.refusal(&error, conninfo.user(), "replication"),
     }
     server
 }
 
-/// Refuses another cluster than the stored one, and gives the major if it cannot be decoded.
-async fn identify(session: Session, dir: &SourceDir) -> Result<Option<String>> {
-    let major = session.profile.cluster.major;
-    let stored = dir.profile().map_err(anyhow::Error::from);
-    let same = stored.and_then(|stored| match stored {
-        Some(stored) => Ok(WrongCluster::check(&session, stored.cluster)?),
-        None => Ok(()),
-    });
+/// Closes the session and returns its major. Fails if the cluster is not the stored one.
+async fn identify(session: Session, dir: &SourceDir) -> Result<Major> {
+    let check = || {
+        if let Some(stored) = dir.profile()? {
+            WrongCluster::check(&session, stored.cluster)?;
+        }
+        Ok(session.profile.cluster.major)
+    };
+    let outcome = check();
     session.close().await;
-    same.map(|()| major.page_magic().is_none().then(|| major.to_string()))
+    outcome
 }
 
-/// Says whether something was found that keeps a replication connection from being `admitted`.
+/// Checks settings and privileges. Returns whether they explain a refused replication connection.
 async fn settings(
     source: &SourceConfig,
-    server: &Server,
+    server: &CheckedServer,
     runs: bool,
     admitted: bool,
-    verdict: &mut Verdict,
+    findings: &mut Findings,
 ) -> Result<bool> {
     let (role, slot) = (quote(source.primary.user()), source.slot.as_str());
     let facts = server.row(FACTS, &[&READ_FILE, &slot]).await?;
     let count = |name| facts.try_get::<_, i64>(name);
-    let level: &str = facts.try_get("level")?;
-    if level == "minimal" {
-        verdict.error(
-            format!("wal_level is {level}"),
+    if facts.try_get::<_, &str>("level")? == "minimal" {
+        findings.error(
+            "wal_level is minimal",
             setting("wal_level", "logical", true),
         );
     }
     if !facts.try_get::<_, bool>("full_pages")? {
         let fix = setting("full_page_writes", "on", false);
-        verdict.error("full_page_writes is off", format!("{fix} CHECKPOINT;"));
+        findings.error("full_page_writes is off", format!("{fix} CHECKPOINT;"));
     }
     let replicates: bool = facts.try_get("replicates")?;
     if !replicates {
-        verdict.error(
-            format!("role {role} may not replicate"),
-            format!("ALTER ROLE {role} REPLICATION;"),
-        );
+        let fix = format!("ALTER ROLE {role} REPLICATION;");
+        findings.error(format!("role {role} may not replicate"), fix);
     }
     let most = count("most_senders")?;
     let crowded = !admitted && count("senders")? >= most;
     if crowded {
         let fix = setting("max_wal_senders", most + 4, true);
-        verdict.error(format!("none of the {most} walsenders is free"), fix);
+        findings.error(format!("none of the {most} walsenders is free"), fix);
     }
     if !facts.try_get::<_, bool>("reads_files")? {
         let database = quote(source.primary.database());
-        verdict.error(
+        findings.error(
             format!("role {role} may not read the catalog's files"),
             format!("GRANT EXECUTE ON FUNCTION {READ_FILE} TO {role}; -- in database {database}"),
         );
     }
-    let (most, rename) = (
-        count("most_slots")?,
-        "set the source's key slot to another name",
-    );
+    let most = count("most_slots")?;
     match facts.try_get("slot_type")? {
-        None if count("slots")? >= most => verdict.error(
+        None if count("slots")? >= most => findings.error(
             format!("none of the {most} replication slots is free"),
             setting("max_replication_slots", most + 4, true),
         ),
         None => {}
         Some("physical") if facts.try_get::<_, Option<&str>>("wal_status")? == Some("lost") => {
-            verdict.error(
+            findings.error(
                 format!("slot \"{slot}\" has lost its WAL"),
                 format!("SELECT pg_drop_replication_slot('{slot}');"),
             )
         }
         Some("physical") if runs || !facts.try_get("active")? => {}
-        Some(_) => verdict.error(
+        Some(_) => findings.error(
             format!("slot \"{slot}\" is in use for something else"),
-            rename,
+            "set the source's key slot to another name",
         ),
     }
     Ok(crowded || !replicates)

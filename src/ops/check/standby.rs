@@ -2,17 +2,18 @@
 
 use anyhow::Result;
 
-use super::{Server, Verdict, setting};
+use super::findings::{Findings, setting};
+use super::server::CheckedServer;
 use crate::config::SourceConfig;
 use crate::upstream::Conninfo;
 
 pub async fn check(
     source: &SourceConfig,
     conninfo: &Conninfo,
-    primary: Option<&Server>,
-    verdict: &mut Verdict,
+    primary: Option<&CheckedServer>,
+    findings: &mut Findings,
 ) -> Result<()> {
-    let Some(server) = verdict.connect(conninfo, conninfo.database()).await else {
+    let Some(server) = findings.connect(conninfo, conninfo.database()).await else {
         return Ok(());
     };
     let elsewhere = "point the key standby at a standby of this source, which pg_basebackup -R makes from waltee's port";
@@ -20,33 +21,24 @@ pub async fn check(
         && let (theirs, ours) = (server.system_id().await?, primary.system_id().await?)
         && theirs != ours
     {
-        verdict.error(
-            format!("it is cluster {theirs}, and the primary is {ours}"),
-            elsewhere,
-        );
+        let problem = format!("it is cluster {theirs}, and the primary is {ours}");
+        findings.error(problem, elsewhere);
         return Ok(());
     }
     if !server.holds("pg_is_in_recovery()", &[]).await? {
-        verdict.error("it is not in recovery", elsewhere);
+        findings.error("it is not in recovery", elsewhere);
         return Ok(());
     }
-    if !server
-        .holds("current_setting('hot_standby_feedback')::bool", &[])
-        .await?
-    {
+    let feedback = "current_setting('hot_standby_feedback')::bool";
+    if !server.holds(feedback, &[]).await? {
         let problem = "hot_standby_feedback is off, so vacuum on the primary can cancel a copy";
-        verdict.warning(problem, setting("hot_standby_feedback", "on", false));
+        findings.warning(problem, setting("hot_standby_feedback", "on", false));
     }
     // A role without pg_read_all_stats sees that there is a receiver, but not its port.
-    let receiver = server
-        .rows("SELECT sender_port FROM pg_stat_wal_receiver", &[])
-        .await?;
-    let listen = source.access.listen;
-    let problem = match receiver
-        .first()
-        .map(|row| row.try_get::<_, Option<i32>>(0))
-        .transpose()?
-    {
+    let query = "SELECT sender_port FROM pg_stat_wal_receiver";
+    let (receiver, listen) = (server.rows(query, &[]).await?.pop(), source.access.listen);
+    let sender_port = receiver.map(|row| row.try_get::<_, Option<i32>>(0));
+    let problem = match sender_port.transpose()? {
         None => "it is not streaming, as is to be expected only while waltee is down".to_owned(),
         Some(Some(port)) if port != i32::from(listen.port()) => {
             format!("it streams from port {port}, not from waltee, so snapshots cannot be exact")
@@ -59,6 +51,6 @@ pub async fn check(
     };
     let user = source.primary.user().replace('\'', "''");
     let to_waltee = format!("'host={host} port={} user={user}'", listen.port());
-    verdict.warning(problem, setting("primary_conninfo", to_waltee, false));
+    findings.warning(problem, setting("primary_conninfo", to_waltee, false));
     Ok(())
 }

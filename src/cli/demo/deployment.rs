@@ -16,8 +16,9 @@ use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
 use super::meter::Meter;
-use super::postgres::{self, Installation, MAJORS, Port, Server, run};
+use super::postgres::{self, Installation, Port, Server, run};
 use super::workload::SCHEMA;
+use crate::wal::Major;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
@@ -31,12 +32,16 @@ pub struct Programs {
 impl Programs {
     /// Chooses the newest PostgreSQL.
     pub fn find() -> Result<Self> {
-        let installation = (MAJORS.into_iter().rev())
-            .find_map(|major| Installation::all(major).next())
-            .context(
-                "the demo needs PostgreSQL's server programs, version 14 to 18: \
+        let mut installed = Major::decoded()
+            .rev()
+            .flat_map(|it| Installation::all(it.0.into()));
+        let installation = installed.next().with_context(|| {
+            format!(
+                "the demo needs PostgreSQL's server programs, version {}: \
                  install them, and put the directory of initdb on your PATH",
-            )?;
+                Major::decoded_range()
+            )
+        })?;
         let mut secret = [0; 18];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("no random numbers: {error}"))?;
         Ok(Self {
@@ -45,7 +50,7 @@ impl Programs {
         })
     }
 
-    /// Such as "PostgreSQL 18.1".
+    /// Returns the version, such as "PostgreSQL 18.1".
     pub fn version(&self) -> Result<String> {
         let line = run(self.installation.command("postgres").arg("--version"))?;
         let number = line.split_whitespace().nth(2).unwrap_or_default();
@@ -110,7 +115,7 @@ impl Programs {
 }
 
 /// Everything that runs. The fields are dropped, and so stopped, from the far end inwards.
-pub struct Site<'a> {
+pub struct Deployment<'a> {
     _consumer: Background,
     standby: Server,
     waltee: Waltee,
@@ -126,7 +131,7 @@ pub struct Site<'a> {
     interrupted: &'a CancellationToken,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Deployment<'a> {
     /// Starts everything. The standby's base backup comes through waltee too.
     pub fn start(
         runtime: &Runtime,
@@ -172,11 +177,11 @@ impl<'a> Site<'a> {
         self.programs.sql(self.standby.port.number, sql)
     }
 
-    /// The next line that the consumer prints.
+    /// Returns the next line that the consumer prints.
     pub fn next_change(&mut self) -> Result<String> {
         let mut line = None;
-        self.wait_for("a change to arrive", |site| {
-            match site.changes.recv_timeout(POLL) {
+        self.wait_for("a change to arrive", |deployment| {
+            match deployment.changes.recv_timeout(POLL) {
                 Err(RecvTimeoutError::Disconnected) => bail!("pg_recvlogical has stopped"),
                 received => line = received.ok(),
             }
@@ -198,7 +203,7 @@ impl<'a> Site<'a> {
     }
 }
 
-/// This very program, as `waltee run`.
+/// A child process that runs this program's `waltee run`.
 struct Waltee {
     process: Background,
     port: Port,

@@ -1,0 +1,121 @@
+//! The problems that a check finds, each with the command or setting that mends it.
+
+use std::fmt;
+
+use anyhow::Result;
+
+use super::server::CheckedServer;
+use crate::ops::report::Health;
+use crate::upstream::Conninfo;
+
+/// The problems of one server, or of this machine.
+pub struct Findings {
+    subject: String,
+    problems: Vec<(Health, String)>,
+}
+
+impl Findings {
+    pub fn new(subject: String) -> Self {
+        let problems = Vec::new();
+        Self { subject, problems }
+    }
+
+    pub fn errors(&self) -> usize {
+        let is_error = |it: &&(Health, String)| it.0 == Health::Error;
+        self.problems.iter().filter(is_error).count()
+    }
+
+    /// Notes a problem that keeps waltee from working.
+    pub fn error(&mut self, problem: impl fmt::Display, fix: impl fmt::Display) {
+        self.add(Health::Error, &[&problem, &fix]);
+    }
+
+    /// Notes a problem that waltee can work with, at a price.
+    pub fn warning(&mut self, problem: impl fmt::Display, fix: impl fmt::Display) {
+        self.add(Health::Warning, &[&problem, &fix]);
+    }
+
+    /// Returns the value, or notes the error, which must include its remedy.
+    pub fn unless_failed<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        let note = |error| self.add(Health::Error, &[&format!("{error:#}")]);
+        outcome.map_err(note).ok()
+    }
+
+    fn add(&mut self, severity: Health, lines: &[&dyn fmt::Display]) {
+        let clean = |line: &&dyn fmt::Display| line.to_string().replace(char::is_control, " ");
+        let lines: Vec<_> = lines.iter().map(clean).collect();
+        let finding = (severity, lines.join("\n    "));
+        if !self.problems.contains(&finding) {
+            self.problems.push(finding);
+        }
+    }
+
+    /// Connects, or notes what would let `conninfo` in.
+    pub async fn connect(&mut self, conninfo: &Conninfo, database: &str) -> Option<CheckedServer> {
+        let connected = conninfo.sql(Some(database)).await;
+        let refused = |error| self.refusal(&error, conninfo.user(), database);
+        connected.map(CheckedServer).map_err(refused).ok()
+    }
+
+    /// Notes a refused login. PostgreSQL gives most causes one SQLSTATE, so only its English text
+    /// tells which fix to offer. Any other text is shown as it is.
+    pub fn refusal(&mut self, error: &anyhow::Error, user: &str, database: &str) {
+        let (problem, role) = (format!("{error:#}"), quote(user));
+        let host = problem
+            .split_once(" host \"")
+            .and_then(|(_, rest)| rest.split_once('"'));
+        let fix = match host {
+            Some((host, _)) if problem.contains("no pg_hba.conf entry") => {
+                // Only without quotes does "replication" mean the kind of connection.
+                let database = match database {
+                    "replication" => database.into(),
+                    _ => quote(database),
+                };
+                let line = match host {
+                    "[local]" => format!("local {database} {role}"),
+                    _ if host.contains(':') => format!("host {database} {role} {host}/128"),
+                    _ => format!("host {database} {role} {host}/32"),
+                };
+                format!("add to pg_hba.conf, and reload: {line} scram-sha-256")
+            }
+            _ if problem.contains("permission denied for database") => {
+                format!("GRANT CONNECT ON DATABASE {} TO {role};", quote(database))
+            }
+            _ if problem.contains("is not permitted to log in") => {
+                format!("ALTER ROLE {role} LOGIN;")
+            }
+            _ if problem.contains(&format!("role \"{user}\" does not exist")) => {
+                format!("CREATE ROLE {role} LOGIN PASSWORD '...';")
+            }
+            _ if problem.contains("Hot standby mode is disabled") => {
+                "set hot_standby = on in postgresql.conf, and restart".into()
+            }
+            _ => return self.add(Health::Error, &[&problem]),
+        };
+        self.error(problem.split("; ").next().unwrap_or_default(), fix);
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mark = if self.problems.is_empty() { ": ok" } else { "" };
+        writeln!(f, "{}{mark}", self.subject)?;
+        for (severity, text) in &self.problems {
+            writeln!(f, "  {}: {text}", severity.to_string().to_uppercase())?;
+        }
+        Ok(())
+    }
+}
+
+pub fn quote(name: &str) -> String {
+    postgres_protocol::escape::escape_identifier(name)
+}
+
+/// Returns the SQL that changes a setting.
+pub fn setting(name: &str, value: impl fmt::Display, restart: bool) -> String {
+    let then = match restart {
+        true => "-- then restart the server",
+        false => "SELECT pg_reload_conf();",
+    };
+    format!("ALTER SYSTEM SET {name} = {value}; {then}")
+}
