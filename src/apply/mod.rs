@@ -1,32 +1,19 @@
-//! Changes as SQL against a table.
+//! Turning row changes into SQL, and running it in another database.
 //!
-//! A [`Binding`] pairs a source's table with a [`Relation`] in another database, and makes
-//! [`Statement`]s for a [`Session`] to run. Names are quoted, and values travel as bound arrays of
-//! text, one per column, so one statement takes any number of rows.
+//! A [`Binding`] pairs a source's table with a [`TargetTable`], and builds [`BoundStatement`]s for
+//! an [`ApplySession`] to run. Names are quoted, and values travel as bound arrays of text, one
+//! for each column, so one statement takes any number of rows.
 
 mod binding;
-mod relation;
+mod error;
 mod session;
+mod sql;
 mod statement;
+mod table;
 
-pub use binding::{Binding, Rows, Shape, pick};
-pub use relation::{Attribute, Relation};
-pub use session::{MISSING_ROW, SETTINGS, Session, failure};
-pub use statement::{Statement, TextArray};
-
-pub fn quote(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
-pub fn qualified(schema: &str, name: &str) -> String {
-    format!("{}.{}", quote(schema), quote(name))
-}
-
-/// For the statements that take no parameters. It reads the same under any setting.
-pub fn literal(text: &str) -> String {
-    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
-}
-
-pub fn list(items: impl IntoIterator<Item = String>) -> String {
-    items.into_iter().collect::<Vec<_>>().join(", ")
-}
+pub use binding::{Binding, StatementBuilder, StatementKind, identified, pick};
+pub use error::ApplyError;
+pub use session::{ApplySession, Params, SETTINGS};
+pub use sql::{list, literal, qualified, quote};
+pub use statement::{BoundStatement, TextArray};
+pub use table::{TargetColumn, TargetTable};

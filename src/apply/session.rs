@@ -5,9 +5,9 @@ use rustc_hash::FxHashMap;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 
-use super::Statement;
-use crate::targets::Halt;
-use crate::upstream::{Conninfo, ServerError};
+use super::error::{ApplyError, Result};
+use super::{BoundStatement, quote};
+use crate::upstream::Conninfo;
 
 /// Under these, a server reads and prints values as the change log has them, finds no object by
 /// an unqualified name, and hides no row.
@@ -24,21 +24,21 @@ const WRITING: &str = "SET default_transaction_isolation = 'read committed'; \
     SELECT set_config('synchronous_commit', 'local', false) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
-pub const MISSING_ROW: &str = "the row is not at the target";
-
 const MOST_PREPARED: usize = 1000;
-const REMEDY: &str = "mend that at the target and run waltee target retry";
 
-pub struct Session {
+pub type Params<'a> = [&'a (dyn ToSql + Sync)];
+
+pub struct ApplySession {
     pub client: Client,
     prepared: FxHashMap<String, tokio_postgres::Statement>,
 }
 
-impl Session {
-    /// As for a subscription, ordinary triggers and foreign keys are off if the role may see to it.
-    pub async fn open(conninfo: &Conninfo) -> Result<Self, Halt> {
-        let client = (conninfo.sql(None).await)
-            .map_err(|error| Halt::waiting(format!("cannot connect to the target: {error:#}")))?;
+impl ApplySession {
+    /// As for a subscription, ordinary triggers and foreign keys are off if the role may set that.
+    pub async fn open(conninfo: &Conninfo) -> Result<Self> {
+        let client = conninfo.sql(None).await.map_err(|error| {
+            ApplyError::Unavailable(format!("cannot connect to the target: {error:#}"))
+        })?;
         let prepared = FxHashMap::default();
         let session = Self { client, prepared };
         session.script(&format!("{SETTINGS}; {WRITING}")).await?;
@@ -50,66 +50,58 @@ impl Session {
         Ok(session)
     }
 
-    pub async fn script(&self, sql: &str) -> Result<(), Halt> {
-        self.client.batch_execute(sql).await.map_err(failure)
+    pub async fn script(&self, sql: &str) -> Result<()> {
+        Ok(self.client.batch_execute(sql).await?)
     }
 
-    pub async fn query(&self, sql: &str, values: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>, Halt> {
-        self.client.query(sql, values).await.map_err(failure)
+    pub async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>> {
+        Ok(self.client.query(sql, params).await?)
     }
 
-    /// Runs the statements in order, in one round trip, and tells how many rows each affected.
-    pub async fn count(&mut self, statements: &[Statement]) -> Result<Vec<u64>, Halt> {
+    pub async fn query_one(&self, sql: &str, params: &Params<'_>) -> Result<Row> {
+        Ok(self.client.query_one(sql, params).await?)
+    }
+
+    /// Returns the first column of each row, which must be `text`.
+    pub async fn texts(&self, sql: &str, params: &Params<'_>) -> Result<Vec<String>> {
+        let rows = self.query(sql, params).await?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
+    /// Returns how many rows the statement affected or selected.
+    pub async fn execute(&self, sql: &str, params: &Params<'_>) -> Result<u64> {
+        Ok(self.client.execute(sql, params).await?)
+    }
+
+    /// Runs the statements in order, in one round trip, and returns how many rows each affected.
+    pub async fn run_unchecked(&mut self, statements: &[BoundStatement]) -> Result<Vec<u64>> {
         if self.prepared.len() > MOST_PREPARED {
             self.prepared.clear();
         }
-        for Statement { sql, .. } in statements {
+        for BoundStatement { sql, .. } in statements {
             if !self.prepared.contains_key(sql) {
-                let prepared = self.client.prepare(sql).await.map_err(failure)?;
+                let prepared = self.client.prepare(sql).await?;
                 self.prepared.insert(sql.clone(), prepared);
             }
         }
         let running = (statements.iter())
             .map(|it| self.client.execute_raw(&self.prepared[&it.sql], &it.arrays));
         let outcomes = join_all(running).await;
-        outcomes.into_iter().map(|it| it.map_err(failure)).collect()
+        outcomes.into_iter().map(|it| Ok(it?)).collect()
     }
 
-    /// Like [`Self::count`], but fails unless each affected the rows that it must.
-    pub async fn run(&mut self, statements: &[Statement]) -> Result<(), Halt> {
-        let counts = self.count(statements).await?;
+    /// Like [`Self::run_unchecked`], but fails unless each affected the rows that it must.
+    pub async fn run(&mut self, statements: &[BoundStatement]) -> Result<()> {
+        let counts = self.run_unchecked(statements).await?;
         (statements.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))
     }
-}
 
-impl Statement {
-    pub fn check(&self, affected: u64) -> Result<(), Halt> {
-        match self.rows {
-            Some(rows) if affected < rows => Err(Halt::stop(MISSING_ROW, REMEDY)),
-            Some(rows) if affected > rows => Err(Halt::stop(
-                "several rows at the target have that key",
-                REMEDY,
-            )),
+    /// `IF NOT EXISTS` would need the right to create a schema even where this one exists.
+    pub async fn create_schema(&self, name: &str) -> Result<()> {
+        let find = "SELECT FROM pg_namespace WHERE nspname = $1";
+        match self.execute(find, &[&name]).await? {
+            0 => self.script(&format!("CREATE SCHEMA {}", quote(name))).await,
             _ => Ok(()),
         }
-    }
-}
-
-/// Sorts an error by what can be done about it.
-pub fn failure(error: tokio_postgres::Error) -> Halt {
-    let state = error.code().map(|state| state.code().to_owned());
-    let error = ServerError::from_sql(error);
-    let Some(state) = state else {
-        return Halt::waiting(format!("lost the target: {error:#}"));
-    };
-    // Connections, resources, shutdowns, I/O, a server in recovery, and what is held by others.
-    let passing = ["08", "53", "57", "58", "25006", "25P04", "55006", "55P03"];
-    if state.starts_with("40") {
-        tracing::info!("{error:#} (retrying)");
-        Halt::Again
-    } else if passing.iter().any(|it| state.starts_with(it)) {
-        Halt::waiting(format!("the target says: {error:#}"))
-    } else {
-        Halt::stop(error, REMEDY)
     }
 }

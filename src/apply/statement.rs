@@ -5,24 +5,35 @@ use std::error::Error;
 use bytes::{BufMut, BytesMut};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-#[derive(Debug)]
-pub struct Statement {
+use super::ApplyError;
+
+#[derive(Debug, Default)]
+pub struct BoundStatement {
     pub sql: String,
     /// Its parameters, each a `text[]`.
     pub arrays: Vec<TextArray>,
     /// How many rows it must affect, if that is known.
-    pub rows: Option<u64>,
+    pub expected_rows: Option<u64>,
 }
 
 /// A `text[]` in the binary format, which needs no escaping.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct TextArray {
     count: i32,
     elements: Vec<u8>,
 }
 
-impl Statement {
-    /// About how much memory it takes.
+impl BoundStatement {
+    /// Fails unless `affected` is the number of rows that was expected.
+    pub fn check(&self, affected: u64) -> Result<(), ApplyError> {
+        match self.expected_rows {
+            Some(rows) if affected < rows => Err(ApplyError::MissingRow),
+            Some(rows) if affected > rows => Err(ApplyError::DuplicateKey),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns about how much memory it takes.
     pub fn size(&self) -> usize {
         let arrays = self.arrays.iter().map(|it| it.size() + size_of_val(it));
         self.sql.len() + arrays.sum::<usize>()
@@ -30,7 +41,7 @@ impl Statement {
 }
 
 impl TextArray {
-    /// `text` is UTF-8, and like any value under 1 GiB.
+    /// `text` must be UTF-8, and under 1 GiB as every value is.
     #[inline]
     pub fn push(&mut self, text: Option<&[u8]>) {
         self.count += 1;

@@ -44,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let [source] = &sources[..] else {
         bail!("choose a source with --source: {}", sources.join(", "));
     };
-    let options = topoff::Options {
+    let options = topoff::TopoffOptions {
         database: (arguments.database).unwrap_or_else(|| into.database().to_owned()),
         into,
         skip: arguments.skip_xid,

@@ -6,7 +6,7 @@
 mod pattern;
 mod redaction;
 
-pub use pattern::{Lineage, Pattern, spell, unquote};
+pub use pattern::{Likeness, Lineage, Pattern, spell, unquote};
 pub use redaction::Redaction;
 
 use crate::datum::{Conversion, Encoding};

@@ -1,10 +1,8 @@
-//! The change log to XLogData messages, a batch at a time. It blocks on the disk.
-
-use tokio::sync::watch;
+//! Encoding the change log as XLogData messages, a batch at a time. It blocks on the disk.
 
 use super::{Failure, Shared};
 use crate::format::{Encoder, Sink};
-use crate::store::{Cursor, CursorError, Entry, Head};
+use crate::store::{CursorError, Entry, LogRead, TimelineCursor};
 use crate::wal::{Lsn, Timeline, Timestamp};
 use crate::wire::{SqlState, XLogData};
 
@@ -15,38 +13,29 @@ const BATCH_ENTRIES: usize = 1 << 15;
 /// PostgreSQL's own bound on a message, beyond which clients fail.
 const LARGEST_MESSAGE: usize = (1 << 30) - 1;
 
-/// One consumer's place in the log, on one timeline.
+/// One consumer's position in the log on one timeline, and its output plugin.
 pub struct Pump {
-    cursor: Cursor,
+    cursor: TimelineCursor,
     encoder: Encoder,
-    timeline: Timeline,
-    spool: watch::Receiver<Head>,
-    /// Whether the spool was on another timeline when its head was last seen.
-    has_switched: bool,
-    /// Every unit before this has been encoded whole.
-    through: Lsn,
-    in_unit: bool,
     /// How much room the next batch is likely to need.
     estimate: usize,
 }
 
 pub struct Batch {
     pub messages: Vec<u8>,
-    /// With these messages, every unit before this is sent.
+    /// With these messages, every transaction before this is sent.
     pub through: Lsn,
-    /// The end of the last unit of which they hold anything, or zero.
+    /// The end of the last transaction of which they hold anything, or zero.
     pub delivered: Lsn,
     /// The messages are good to send even if this is an error.
-    pub end: Result<End, Failure>,
+    pub end: Result<LogRead, Failure>,
 }
 
-/// Why a batch ends where it does.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum End {
-    Full,
-    CaughtUp,
-    /// There is a new timeline. Nothing more comes before [`Pump::restart`].
-    Switched,
+// SHIM: use `LogRead`, and `More` for `Full`.
+pub type End = LogRead;
+#[allow(non_upper_case_globals)]
+impl End {
+    pub const Full: Self = Self::More;
 }
 
 struct Messages {
@@ -56,16 +45,9 @@ struct Messages {
 
 impl Pump {
     pub fn new(shared: &Shared, encoder: Encoder, timeline: Timeline, start: Lsn) -> Self {
-        let mut spool = shared.spool.watch();
-        spool.mark_changed();
         Self {
-            cursor: shared.log.cursor(start),
+            cursor: TimelineCursor::new(&shared.log, &shared.spool, timeline, start),
             encoder,
-            timeline,
-            spool,
-            has_switched: false,
-            through: start,
-            in_unit: false,
             estimate: 0,
         }
     }
@@ -84,75 +66,53 @@ impl Pump {
         self.estimate = messages.buffer.len().min(BATCH_SIZE) * 9 / 8;
         Batch {
             messages: messages.buffer,
-            through: self.through,
+            through: self.cursor.position(),
             delivered,
             end,
         }
     }
 
-    fn fill(&mut self, out: &mut Messages, delivered: &mut Lsn) -> Result<End, Failure> {
-        // The spool changes timeline before the log can, so whatever was read before this says
-        // "no" belongs to the pump's own timeline.
-        let mut switched = || {
-            if self.spool.has_changed().unwrap_or(true) {
-                self.has_switched = self.spool.borrow_and_update().timeline != self.timeline;
-            }
-            self.has_switched
-        };
+    fn fill(&mut self, out: &mut Messages, delivered: &mut Lsn) -> Result<LogRead, Failure> {
         for _ in 0..BATCH_ENTRIES {
-            let before = out.buffer.len();
-            let next = self.cursor.next();
-            let (unit, encoded) = match next {
-                Ok(Some(Entry::Event(unit, ref event))) => {
-                    (unit, self.encoder.event(unit, event, out))
+            let read = self.cursor.read(|entry| {
+                let before = out.buffer.len();
+                let (txn, encoded) = match entry {
+                    Entry::Event(txn, ref event) => (txn, self.encoder.event(txn, event, out)),
+                    Entry::Begin(txn) => (txn, self.encoder.begin(txn, out).map(drop)),
+                    Entry::End(txn) => (txn, self.encoder.end(txn, out)),
+                };
+                let size = out.buffer.len() - before;
+                if size > LARGEST_MESSAGE {
+                    out.buffer.truncate(before);
+                    return Err(too_large(txn.lsn));
                 }
-                Ok(Some(Entry::Begin(_))) if switched() => return Ok(End::Switched),
-                Ok(Some(Entry::Begin(unit))) => {
-                    (self.through, self.in_unit) = (self.through.max(unit.lsn), true);
-                    (unit, self.encoder.begin(unit, out).map(drop))
+                if size > 0 {
+                    *delivered = txn.end_lsn;
                 }
-                Ok(Some(Entry::End(unit))) => {
-                    let encoded = self.encoder.end(unit, out);
-                    if encoded.is_ok() {
-                        (self.through, self.in_unit) = (unit.end_lsn, false);
-                    }
-                    (unit, encoded)
-                }
-                Ok(None) if self.in_unit => return Ok(End::CaughtUp),
-                Ok(None) if switched() => return Ok(End::Switched),
-                Ok(None) => {
-                    self.through = self.cursor.position();
-                    return Ok(End::CaughtUp);
-                }
-                Err(CursorError::Forked { .. }) => return Ok(End::Switched),
-                Err(CursorError::Disk(error)) => return Err(error.into()),
-                Err(trimmed) => {
-                    let message =
-                        format!("{trimmed}; drop the slot, create it again and take a new copy");
-                    return Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message));
-                }
-            };
-            let size = out.buffer.len() - before;
-            if size > LARGEST_MESSAGE {
-                out.buffer.truncate(before);
-                return Err(too_large(unit.lsn));
-            }
-            if size > 0 {
-                *delivered = unit.end_lsn;
-            }
-            encoded?;
-            if out.buffer.len() >= BATCH_SIZE {
-                break;
+                Ok(encoded?)
+            })?;
+            if read != LogRead::More || out.buffer.len() >= BATCH_SIZE {
+                return Ok(read);
             }
         }
-        Ok(End::Full)
+        Ok(LogRead::More)
+    }
+}
+
+impl From<CursorError> for Failure {
+    fn from(error: CursorError) -> Self {
+        if let CursorError::Disk(error) = error {
+            return error.into();
+        }
+        let message = format!("{error}; drop the slot, create it again and take a new copy");
+        Self::error(SqlState::NOT_IN_PREREQUISITE_STATE, message)
     }
 }
 
 #[cold]
-fn too_large(unit: Lsn) -> Failure {
+fn too_large(lsn: Lsn) -> Failure {
     let message = format!(
-        "a change in the transaction at {unit} comes to more than the 1 GiB that a message can hold; leave its largest column out with the source's exclude"
+        "a change in the transaction at {lsn} comes to more than the 1 GiB that a message can hold; leave its largest column out with the source's exclude"
     );
     Failure::error(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
 }

@@ -15,8 +15,8 @@ pub use archive::Archive;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use data_dir::{DataDir, Profile, SourceDir};
 pub use log::{
-    Bypass, ChangeLog, Cursor, CursorError, Entry, Fork, LogHead, LogMark, LogStatus, LogWriter,
-    Output, Recipient,
+    Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, Fork, LogHead, LogMark, LogRead,
+    LogStatus, LogWriter, Output, Recipient, TimelineCursor,
 };
 pub use slot::{Condition, Lease, Listed, Slot, SlotError, SlotName, Slots};
 pub use spill::{Spill, SpillReader, SpillWriter, Spilled};

@@ -1,27 +1,39 @@
 //! Why a target does not go on.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Column, Row, Table, Transaction, Value};
+use crate::apply::ApplyError;
+use crate::backoff::Backoff;
+use crate::change::{Row, Table, Value};
+use crate::store::CursorError;
 use crate::wal::{Lsn, Timeline, Xid};
 
+pub type Result<T, E = Halt> = std::result::Result<T, E>;
+
 /// What ends a run of a target.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Halt {
-    /// Start again from the stored position, without a word.
+    /// The run is repeated from the stored position, and nothing is reported.
+    #[error("the target was busy; try again")]
     Again,
-    /// Something is away for now. The run is repeated after a pause.
+    /// Something is unavailable. The run is repeated after a pause.
+    #[error("{0}")]
     Waiting(String),
-    /// It takes an operator.
+    /// An operator must act.
+    #[error("{0}")]
     Stopped(Box<Stop>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stop {
     pub cause: String,
     pub remedy: String,
+    /// Whether a new copy would get past it too. If the target has one, the runner says so.
+    #[serde(skip)]
+    pub recopy_helps: bool,
     pub xid: Option<Xid>,
     pub table: Option<String>,
     /// The row's key, or its first values if it has none. This is a source's data.
@@ -33,40 +45,52 @@ pub struct Stop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Obstacle {
     /// The transaction or gap at this position.
-    Unit(Lsn),
+    #[serde(rename = "Unit")]
+    Transaction(Lsn),
     /// The failover to this timeline, which undid what the target was given.
     Fork(Timeline),
     /// The part of the change log that was removed before the target had read it.
     Loss,
 }
 
+/// Paces the attempts at something that is unavailable, and logs each new reason once.
+pub struct Retries {
+    backoff: Backoff,
+    logged: String,
+}
+
 impl Halt {
     pub fn stop(cause: impl fmt::Display, remedy: impl Into<String>) -> Self {
-        Self::Stopped(Box::new(Stop {
-            cause: one_line(cause),
-            remedy: remedy.into(),
-            xid: None,
-            table: None,
-            row: None,
-            obstacle: None,
-        }))
+        Self::Stopped(Box::new(Stop::new(cause, remedy)))
     }
 
     pub fn waiting(reason: impl fmt::Display) -> Self {
         Self::Waiting(one_line(reason))
     }
 
+    pub fn not_decoding(reason: &str) -> Self {
+        Self::waiting(format!("the source is not being decoded: {reason}"))
+    }
+
+    pub fn lost(at: Lsn) -> Self {
+        let cause = format!(
+            "the change log no longer reaches back to the target's position {at}: it fell further behind than max_size allows, or was restored from a backup"
+        );
+        let remedy = "go on without what is missing with waltee target skip";
+        Self::stop(cause, remedy).or_recopy().at(Obstacle::Loss)
+    }
+
+    pub fn or_recopy(self) -> Self {
+        self.amend(|stop| stop.recopy_helps = true)
+    }
+
     pub fn at(self, obstacle: Obstacle) -> Self {
         self.amend(|stop| stop.obstacle = Some(obstacle))
     }
 
-    pub fn in_transaction(self, txn: &Transaction) -> Self {
-        self.in_unit(txn.lsn, txn.xid)
-    }
-
-    pub fn in_unit(self, lsn: Lsn, xid: Xid) -> Self {
+    pub fn in_transaction(self, lsn: Lsn, xid: Xid) -> Self {
         self.amend(|stop| stop.xid = Some(xid))
-            .at(Obstacle::Unit(lsn))
+            .at(Obstacle::Transaction(lsn))
     }
 
     pub fn in_table(self, table: impl fmt::Display) -> Self {
@@ -86,10 +110,78 @@ impl Halt {
     }
 }
 
+impl From<ApplyError> for Halt {
+    fn from(error: ApplyError) -> Self {
+        let remedy = match &error {
+            ApplyError::Unavailable(_) => return Self::waiting(error),
+            ApplyError::Conflict(_) => {
+                tracing::info!("{error} (retrying)");
+                return Self::Again;
+            }
+            ApplyError::Rejected(_) | ApplyError::MissingRow | ApplyError::DuplicateKey => {
+                "mend that at the target and run waltee target retry"
+            }
+            ApplyError::MissingColumn { .. } => "add it and run waltee target retry",
+            ApplyError::NoReplicaIdentity(table) => &format!(
+                "give it a primary key or REPLICA IDENTITY FULL at the source, then run waltee target recopy --table {table}"
+            ),
+            ApplyError::MissingValue => {
+                "give the table REPLICA IDENTITY FULL, then copy it again with waltee target recopy --table"
+            }
+            ApplyError::UnsupportedEncoding(_) => "such a database cannot have a target",
+            ApplyError::InvalidText(_) => "correct the value at the source",
+        };
+        Self::stop(&error, remedy)
+    }
+}
+
+impl From<CursorError> for Halt {
+    fn from(error: CursorError) -> Self {
+        match error {
+            CursorError::Forked { .. } => Self::Again,
+            CursorError::Trimmed { wanted, .. } => Self::lost(wanted),
+            CursorError::Disk(it) => Self::stop(it, "mend that, then run waltee target retry"),
+        }
+    }
+}
+
+impl Stop {
+    pub fn new(cause: impl fmt::Display, remedy: impl Into<String>) -> Self {
+        Self {
+            cause: one_line(cause),
+            remedy: remedy.into(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Retries {
+    pub fn new(shortest: Duration, longest: Duration) -> Self {
+        let (backoff, logged) = (Backoff::new(shortest, longest), String::new());
+        Self { backoff, logged }
+    }
+
+    /// Returns the pause before the next attempt.
+    pub fn failed(&mut self, reason: String) -> Duration {
+        if self.logged != reason {
+            tracing::warn!("{reason} (retrying)");
+            self.logged = reason;
+        }
+        self.backoff.next_pause()
+    }
+
+    pub fn reset(&mut self) {
+        self.backoff.reset();
+        self.logged.clear();
+    }
+}
+
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let transaction = match (self.xid, self.obstacle) {
-            (Some(xid), Some(Obstacle::Unit(lsn))) => Some(format!("transaction {xid} at {lsn}")),
+            (Some(xid), Some(Obstacle::Transaction(lsn))) => {
+                Some(format!("transaction {xid} at {lsn}"))
+            }
             _ => None,
         };
         let table = self.table.as_ref().map(|table| format!("table {table}"));
@@ -106,12 +198,11 @@ fn one_line(text: impl fmt::Display) -> String {
     format!("{text:#}").replace(char::is_control, " ")
 }
 
-/// Such as `(id)=(7)`.
+/// Names a row by its key, such as `(id)=(7)`.
 fn describe(table: &Table, row: Row) -> String {
     const MOST_COLUMNS: usize = 8;
     const LONGEST_VALUE: usize = 64;
-    let keys: [fn(&Column) -> bool; 2] = [|it| it.in_identity_index, |it| it.in_primary_key];
-    let key = (keys.into_iter()).find(|key| table.columns.iter().any(key));
+    let key = table.key();
     let shown = |value| match value {
         Value::Null => "null".to_owned(),
         Value::Text(text) if text.len() <= LONGEST_VALUE => String::from_utf8_lossy(text).into(),
@@ -119,7 +210,7 @@ fn describe(table: &Table, row: Row) -> String {
         Value::Unchanged | Value::Opaque(_) => "...".to_owned(),
     };
     let (names, values): (Vec<_>, Vec<_>) = (table.columns.iter().zip(row.values()))
-        .filter(|(column, _)| key.is_none_or(|key| key(column)))
+        .filter(|(column, _)| key.is_none_or(|key| key.contains(column)))
         .map(|(column, value)| (column.name.to_string(), shown(value)))
         .take(MOST_COLUMNS)
         .unzip();

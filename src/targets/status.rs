@@ -5,19 +5,19 @@ use std::fmt;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use super::Stop;
+use super::halt::Stop;
 use crate::wal::{Lsn, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub target: String,
     pub source: String,
-    /// The target durably has every unit before this.
+    /// The target durably has every transaction before this.
     pub position: Option<Lsn>,
-    /// When the last transaction that it is known to have committed at the source.
+    /// The commit time, at the source, of the last transaction that it is known to have.
     pub time: Option<Timestamp>,
     pub state: State,
-    /// Tables are copied while the others stream.
+    /// The copy that is under way, if any. The other tables stream meanwhile.
     pub copying: Option<Copying>,
 }
 
@@ -25,7 +25,7 @@ pub struct Status {
 pub enum State {
     Starting,
     Streaming,
-    /// For what is said here. It goes on by itself.
+    /// It waits for the given reason, and goes on by itself.
     Waiting(String),
     Stopped(Stop),
 }
@@ -33,7 +33,7 @@ pub enum State {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Copying {
     pub tables: usize,
-    /// In bytes of the source's tables.
+    /// The progress, in bytes of the source's tables.
     pub done: u64,
     pub total: u64,
     /// Why the copy makes no progress, if it does not. It goes on by itself.
@@ -41,7 +41,7 @@ pub struct Copying {
 }
 
 impl Status {
-    /// The state in a word.
+    /// Returns the state as one word.
     pub fn word(&self) -> &'static str {
         match (&self.state, &self.copying) {
             (State::Stopped(_), _) => "stopped",
@@ -55,7 +55,7 @@ impl Status {
 }
 
 impl fmt::Display for Status {
-    /// The state in a line, which may hold the key of a row.
+    /// Writes the state as one line, which may hold the key of a row.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.word())?;
         match (&self.state, &self.copying) {

@@ -269,3 +269,27 @@ fn rows_that_share_a_deferred_key_for_a_while_stop_the_target_and_are_never_conf
     let line = hub.wait_for_state("cir", "dane", "stopped");
     assert!(line.contains("row (id)=(1): duplicate key"), "{line}");
 }
+
+#[test]
+fn under_old_rows_a_row_is_still_found_by_its_identity_index() {
+    let mut hub = hub(1);
+    hub.source_keys = "old_rows = 'full'".into();
+    hub.add_target("cir", &format!("{BY_COUNTY}\ncopy = false"));
+    hub.start();
+    hub.settle("cir");
+    dane(&hub).script(&format!(
+        "CREATE TABLE motions (docket int NOT NULL, status text, body text);
+        CREATE UNIQUE INDEX by_docket ON motions (docket);
+        ALTER TABLE motions REPLICA IDENTITY USING INDEX by_docket;
+        INSERT INTO motions SELECT n, 'filed', {LONG} FROM generate_series(1, 3) n;"
+    ));
+    hub.settle("cir");
+    dane(&hub).script(
+        "UPDATE motions SET status = 'granted' WHERE docket = 1;
+        UPDATE motions SET docket = 20 WHERE docket = 2;
+        DELETE FROM motions WHERE docket = 3;",
+    );
+    hub.settle("cir");
+    hub.assert_merged("motions", "docket, status, md5(body)");
+    assert_central(&hub, "SELECT key FROM waltee.tables", r#"["docket"]"#);
+}

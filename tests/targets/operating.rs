@@ -67,6 +67,11 @@ fn a_change_that_cannot_be_applied_stops_its_source_until_retry_skip_or_recopy()
 
     let refusal = run_failing(&mut hub.target("recopy cir --source dane --table public.case"));
     assert!(refusal.contains("follows no table"), "{refusal}");
+    let refusal = run_failing(&mut hub.target("recopy cir --source dane --table Public.Cases"));
+    assert!(refusal.contains("write it as public.cases"), "{refusal}");
+    run(&mut hub.target(r#"recopy cir --source dane --table public."cases""#));
+    hub.settle("cir");
+    hub.assert_merged("cases", "case_no, status");
     run(&mut hub.target("recopy cir --source dane --table public.cases"));
     hub.settle("cir");
     hub.assert_merged("cases", "case_no, status");
@@ -150,5 +155,23 @@ fn a_later_format_or_another_source_under_the_same_name_is_refused() {
         hub.start();
         let line = hub.wait_for_state("cir", "dane", "stopped");
         assert!(line.contains(expected), "{line}");
+    }
+}
+
+#[test]
+fn a_new_copy_is_advised_only_for_a_mirror() {
+    let mut hub = hub(1);
+    hub.add_target("cir", "copy = false");
+    hub.add_target("audit", "mode = 'history'");
+    hub.start();
+    hub.settle("cir");
+    hub.settle("audit");
+    hub.stop();
+    hub.central
+        .sql("UPDATE waltee.positions SET basis = 'system 1'");
+    hub.start();
+    for (target, advised) in [("cir", true), ("audit", false)] {
+        let line = hub.wait_for_state(target, "dane", "stopped");
+        assert_eq!(line.contains("waltee target recopy"), advised, "{line}");
     }
 }

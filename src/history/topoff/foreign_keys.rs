@@ -4,8 +4,7 @@
 
 use anyhow::Result;
 
-use super::plain;
-use crate::apply::Session;
+use crate::apply::ApplySession;
 use crate::history::words::count;
 
 /// Each foreign key to or from one of the tables, and a query for the rows that break it.
@@ -25,21 +24,15 @@ const KEYS: &str = "SELECT format('foreign key %I of %s', conname, conrelid::reg
         WHERE to_regclass(format('%I.%I', schema, name)) IN (conrelid, confrelid))
     ORDER BY 1";
 
-/// A line for each foreign key that no longer holds.
-pub async fn broken(session: &Session, tables: &[(String, String)]) -> Result<Vec<String>> {
+/// Returns a line for each foreign key that no longer holds.
+pub async fn broken(session: &ApplySession, tables: &[(String, String)]) -> Result<Vec<String>> {
     let (schemas, names): (Vec<_>, Vec<_>) = tables.iter().cloned().unzip();
     let mut lines = Vec::new();
-    for key in session
-        .query(KEYS, &[&schemas, &names])
-        .await
-        .map_err(plain)?
-    {
-        for found in session.query(key.get(1), &[]).await.map_err(plain)? {
+    for key in session.query(KEYS, &[&schemas, &names]).await? {
+        for found in session.query(key.get(1), &[]).await? {
             if let Some(example) = found.get::<_, Option<&str>>(1) {
-                let (key, rows) = (
-                    key.get::<_, &str>(0),
-                    count(found.get::<_, i64>(0).unsigned_abs(), "row"),
-                );
+                let rows = count(found.get::<_, i64>(0).unsigned_abs(), "row");
+                let key: &str = key.get(0);
                 lines.push(format!("{key} is broken by {rows}, such as with {example}"));
             }
         }

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use tokio_postgres::Row;
 
-use super::{Options, plain};
-use crate::apply::Session;
+use super::options::TopoffOptions;
+use crate::apply::{ApplySession, Params};
 use crate::history::LogHistory;
 use crate::store::TimelineHistory;
 use crate::wal::{Lsn, Timeline, Xid};
@@ -24,42 +24,46 @@ const SAVE: &str =
 const LOCK: &str = "SET lock_timeout = '10s'; SELECT pg_advisory_lock(x'77616c746565'::bigint);
     RESET lock_timeout";
 
-/// Before the unit at `lsn`, or after so many of its events.
+/// A point in the history: after this many events of the transaction at `lsn`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct EventPosition {
     pub lsn: Lsn,
     pub events: u64,
 }
 
-impl Place {
+impl EventPosition {
     pub const fn before(lsn: Lsn) -> Self {
         Self { lsn, events: 0 }
     }
 
-    /// The timeline that wrote the last of what lies before it.
+    /// Returns the timeline that wrote the last of what lies before it.
     fn timeline(self, timelines: &TimelineHistory) -> Timeline {
         timelines.timeline_at(Lsn(self.lsn.0.saturating_sub(u64::from(self.events == 0))))
     }
 }
 
-pub struct Progress {
+pub struct TopoffProgress {
     database: String,
     /// The restore holds what committed before this.
     pub start: Lsn,
-    pub done: Place,
+    pub done: EventPosition,
     /// What any run was told to skip. A later run need not repeat that.
     pub skip: Vec<Xid>,
 }
 
-impl Progress {
+impl TopoffProgress {
     /// Keeps other runs out for as long as the session lasts.
-    pub async fn find(session: &Session, history: &LogHistory, options: &Options) -> Result<Self> {
-        (session.script(LOCK).await.map_err(plain))
+    pub async fn find(
+        session: &ApplySession,
+        history: &LogHistory,
+        options: &TopoffOptions,
+    ) -> Result<Self> {
+        (session.script(LOCK).await)
             .context("another waltee topoff is at work on this database")?;
         let state = "SELECT pg_is_in_recovery(), current_setting('is_superuser') = 'on',
             to_regclass('waltee.topoff') IS NOT NULL,
             (SELECT min(gid) FROM pg_prepared_xacts WHERE database = current_database())";
-        let state = one_row(session, state).await?;
+        let state = session.query_one(state, &[]).await?;
         ensure!(
             !state.get::<_, bool>(0),
             "the server is still in recovery; promote it at the point to start from"
@@ -75,10 +79,7 @@ impl Progress {
         }
         let (system_id, database) = (history.cluster.system_id.to_string(), &options.database);
         let rows = match state.get(2) {
-            true => session
-                .query(LOAD, &[&system_id, database])
-                .await
-                .map_err(plain)?,
+            true => session.query(LOAD, &[&system_id, database]).await?,
             false => Vec::new(),
         };
         let read =
@@ -113,44 +114,36 @@ impl Progress {
             None => Ok(Self {
                 database: database.clone(),
                 start,
-                done: Place::before(start),
+                done: EventPosition::before(start),
                 skip: Vec::new(),
             }),
         }
     }
 
     pub fn has_moved(&self) -> bool {
-        self.done != Place::before(self.start)
+        self.done != EventPosition::before(self.start)
     }
 
-    pub async fn create_table(session: &Session) -> Result<()> {
-        session.script(CREATE).await.map_err(plain)
+    pub async fn create_table(session: &ApplySession) -> Result<()> {
+        Ok(session.script(CREATE).await?)
     }
 
     /// Records `done` in the session's transaction.
-    pub async fn save(&self, session: &Session, history: &LogHistory, done: Place) -> Result<()> {
+    pub async fn save(
+        &self,
+        session: &ApplySession,
+        history: &LogHistory,
+        done: EventPosition,
+    ) -> Result<()> {
         let system_id = history.cluster.system_id.to_string();
         let (start, lsn) = (self.start.to_string(), done.lsn.to_string());
-        let (timeline, events) = (
-            i64::from(done.timeline(&history.timelines).0),
-            done.events as i64,
-        );
+        let timeline = i64::from(done.timeline(&history.timelines).0);
+        let (database, events) = (&self.database, done.events as i64);
         let skip: Vec<_> = self.skip.iter().map(|it| i64::from(it.0)).collect();
-        let saved = session
-            .query(
-                SAVE,
-                &[
-                    &system_id,
-                    &self.database,
-                    &start,
-                    &timeline,
-                    &lsn,
-                    &events,
-                    &skip,
-                ],
-            )
-            .await;
-        saved.map(drop).map_err(plain)
+        let row: &Params = &[
+            &system_id, database, &start, &timeline, &lsn, &events, &skip,
+        ];
+        Ok(session.execute(SAVE, row).await.map(drop)?)
     }
 
     fn read(row: &Row, database: &str) -> Result<(Self, Timeline)> {
@@ -159,7 +152,7 @@ impl Progress {
         let progress = Self {
             database: database.to_owned(),
             start: lsn(0)?,
-            done: Place {
+            done: EventPosition {
                 lsn: lsn(2)?,
                 events: row.try_get::<_, i64>(3)?.try_into()?,
             },
@@ -172,10 +165,10 @@ impl Progress {
 }
 
 /// A recovery to a point in time ends with a new timeline, whose history file tells where.
-async fn restore_point(session: &Session, history: &LogHistory) -> Result<Lsn> {
+async fn restore_point(session: &ApplySession, history: &LogHistory) -> Result<Lsn> {
     let sql = "SELECT system_identifier, name, pg_read_binary_file('pg_wal/' || name || '.history', 0, 1 << 20, true)
         FROM pg_control_system(), left(pg_walfile_name(pg_current_wal_insert_lsn()), 8) name";
-    let row = one_row(session, sql).await?;
+    let row = session.query_one(sql, &[]).await?;
     ensure!(
         row.get::<_, i64>(0) as u64 == history.cluster.system_id.0,
         "the server is no physical copy of source {}; check --into and --source, or say with --from where its data ends",
@@ -185,11 +178,12 @@ async fn restore_point(session: &Session, history: &LogHistory) -> Result<Lsn> {
     let file: Option<&[u8]> = row.get(2);
     let restored = TimelineHistory::parse(timeline, file.unwrap_or_default())
         .context("cannot read the server's timeline history")?;
-    parting(&restored, &history.timelines)
+    divergence_point(&restored, &history.timelines)
 }
 
-/// Where `restored` left the WAL of `source`. The two may have given one number to different timelines.
-fn parting(restored: &TimelineHistory, source: &TimelineHistory) -> Result<Lsn> {
+/// Returns where `restored` left the WAL of `source`. The two may have given one number to
+/// different timelines.
+fn divergence_point(restored: &TimelineHistory, source: &TimelineHistory) -> Result<Lsn> {
     let mut timeline = restored.timeline_at(Lsn::ZERO);
     loop {
         match (restored.end_of(timeline), source.end_of(timeline)) {
@@ -204,11 +198,6 @@ fn parting(restored: &TimelineHistory, source: &TimelineHistory) -> Result<Lsn> 
             ),
         }
     }
-}
-
-async fn one_row(session: &Session, sql: &str) -> Result<Row> {
-    let mut rows = session.query(sql, &[]).await.map_err(plain)?;
-    rows.pop().context("the server gave no answer")
 }
 
 #[cfg(test)]
@@ -230,7 +219,7 @@ mod tests {
             (2, "1\t0/500\n", None),
             (1, "", None),
         ] {
-            let found = parting(&history(timeline, file), &source).ok();
+            let found = divergence_point(&history(timeline, file), &source).ok();
             assert_eq!(found, expected.map(Lsn), "{file:?}");
         }
     }

@@ -5,11 +5,10 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 
-use super::plain;
-use crate::apply::Session;
+use crate::apply::ApplySession;
 use crate::change::{Row, Table, Value};
 use crate::datum::Encoding;
-use crate::targets::filter::utf8;
+use crate::names::utf8;
 
 /// Each column that takes a sequence's values as they are: as an identity, or by its default.
 const FED: &str = "fed (relation, attnum, sequence) AS (
@@ -21,8 +20,8 @@ const FED: &str = "fed (relation, attnum, sequence) AS (
         WHERE pg_get_expr(adbin, adrelid) = format('nextval(%s::regclass)',
             '''' || replace(refobjid::regclass::text, '''', '''''') || ''''))";
 
-/// A table's columns that sequences feed, by index, and those sequences.
-pub struct Feeds(Vec<(usize, u32)>);
+/// A table's columns that sequences fill, by index, and those sequences.
+pub struct SequenceColumns(Vec<(usize, u32)>);
 
 #[derive(Default)]
 pub struct Sequences(HashMap<u32, Sequence>);
@@ -37,22 +36,22 @@ struct Sequence {
 }
 
 impl Sequences {
-    /// A partition is also fed by the sequences of the tables above it.
-    pub async fn feeds(
+    /// Finds the columns that sequences fill, including those of the tables above a partition.
+    pub async fn columns(
         &mut self,
-        session: &Session,
+        session: &ApplySession,
         table: &Table,
         encoding: Encoding,
         relation: u32,
-    ) -> Result<Feeds> {
+    ) -> Result<SequenceColumns> {
         let sql = format!(
             "WITH {FED} SELECT DISTINCT attname::text, seqrelid, seqrelid::regclass::text, seqincrement > 0, seqmin, seqmax
             FROM fed JOIN pg_sequence ON seqrelid = sequence
             JOIN pg_attribute a ON attrelid = relation AND a.attnum = fed.attnum
             WHERE relation = $1 OR relation IN (SELECT relid FROM pg_partition_ancestors($1::oid))"
         );
-        let mut feeds = Vec::new();
-        for row in session.query(&sql, &[&relation]).await.map_err(plain)? {
+        let mut columns = Vec::new();
+        for row in session.query(&sql, &[&relation]).await? {
             let (column, oid): (&str, u32) = (row.get(0), row.get(1));
             self.0.entry(oid).or_insert_with(|| Sequence {
                 name: row.get(2),
@@ -61,63 +60,51 @@ impl Sequences {
                 reached: None,
             });
             let index = (table.columns.iter()).position(|it| utf8(&it.name, encoding) == column);
-            feeds.extend(index.map(|index| (index, oid)));
+            columns.extend(index.map(|index| (index, oid)));
         }
-        Ok(Feeds(feeds))
+        Ok(SequenceColumns(columns))
     }
 
-    /// A value that the sequence could never give is no concern of it.
-    pub fn note(&mut self, feeds: &Feeds, row: Row) {
-        for (index, oid) in &feeds.0 {
+    /// Notes a row's values, except those that are outside their sequence's range.
+    pub fn note(&mut self, columns: &SequenceColumns, row: Row) {
+        for (index, oid) in &columns.0 {
             if let (Some(Value::Text(text)), Some(sequence)) =
                 (row.values().nth(*index), self.0.get_mut(oid))
                 && let Some(value) = whole_part(text).filter(|it| sequence.range.contains(it))
             {
-                let further = if sequence.ascending {
-                    i64::max
-                } else {
-                    i64::min
-                };
-                sequence.reached = Some(further(value, sequence.reached.unwrap_or(value)));
+                let is_further = |reached| (value > reached) == sequence.ascending;
+                if sequence.reached.is_none_or(is_further) {
+                    sequence.reached = Some(value);
+                }
             }
         }
     }
 
-    /// It precedes each commit, so the sequences are right wherever a run ends.
-    pub async fn advance(&mut self, session: &Session) -> Result<()> {
-        for (
-            oid,
-            Sequence {
-                name,
-                ascending,
-                reached,
-                ..
-            },
-        ) in &mut self.0
-        {
-            if let Some(value) = reached.take() {
-                let behind = if *ascending { "<=" } else { ">=" };
+    /// Moves the sequences. This precedes each commit, so they are right wherever a run ends.
+    pub async fn advance(&mut self, session: &ApplySession) -> Result<()> {
+        for (oid, sequence) in &mut self.0 {
+            if let Some(value) = sequence.reached.take() {
+                let (name, behind) = (&sequence.name, if sequence.ascending { "<=" } else { ">=" });
                 let sql =
                     format!("SELECT setval($1::oid, $2) FROM {name} WHERE last_value {behind} $2");
-                session.query(&sql, &[oid, &value]).await.map_err(plain)?;
+                session.execute(&sql, &[oid, &value]).await?;
             }
         }
         Ok(())
     }
 
-    pub fn forget(&mut self) {
+    pub fn discard_reached(&mut self) {
         self.0.values_mut().for_each(|it| it.reached = None);
     }
 }
 
-/// The sequences whose values cannot be found in any column.
-pub async fn unfollowed(session: &Session) -> Result<Vec<String>> {
+/// Returns the sequences whose values cannot be found in any column.
+pub async fn unfollowed(session: &ApplySession) -> Result<Vec<String>> {
     let sql = format!(
         "WITH {FED} SELECT seqrelid::regclass::text FROM pg_sequence
         WHERE seqrelid NOT IN (SELECT sequence FROM fed) ORDER BY 1"
     );
-    let rows = session.query(&sql, &[]).await.map_err(plain)?;
-    Ok(rows.iter().map(|it| it.get(0)).collect())
+    Ok(session.texts(&sql, &[]).await?)
 }
 
 /// A `numeric` column may print a fraction.

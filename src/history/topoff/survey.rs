@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::progress::{Place, Progress};
-use super::say;
-use super::walk::{Plan, Step, Stride, Walk, skipping};
+use super::progress::{EventPosition, TopoffProgress};
+use super::report::say;
+use super::walk::{HistoryWalk, TopoffPlan, TopoffStep, skipping};
 use crate::datum::Encoding;
-use crate::targets::filter::lineage;
+use crate::names::{Likeness, Pattern};
 use crate::wal::{Lsn, Timestamp, Xid};
 
 /// The most schema changes that one error lists.
@@ -16,9 +16,9 @@ const MOST_LISTED: usize = 20;
 
 #[derive(Default)]
 pub struct Survey {
-    pub end: Place,
-    /// The first place that takes an operator, and why.
-    pub stop: Option<(Place, String)>,
+    pub end: EventPosition,
+    /// The first position at which an operator must act, and why.
+    pub stop: Option<(EventPosition, String)>,
     pub transactions: u64,
     pub changes: u64,
     pub dependent: u64,
@@ -30,110 +30,109 @@ pub struct Survey {
     pub elsewhere: BTreeMap<String, u64>,
     /// The tables that skipped transactions changed, and the partitioned tables above them.
     pub diverged: Vec<(String, String)>,
-    skipped: Vec<(Xid, Place)>,
+    skipped: Vec<(Xid, EventPosition)>,
     /// A subtransaction that was given to skip, and its transaction.
-    partial: Option<(Xid, Xid)>,
-    /// Where each stretch of schema changes begins.
+    subtransaction: Option<(Xid, Xid)>,
+    /// Where each run of schema changes begins.
     ddl: Vec<Lsn>,
 }
 
 /// Schema changes with no row between them.
-struct Stretch {
-    place: Place,
+struct DdlRun {
+    position: EventPosition,
     lsn: Lsn,
     xid: Xid,
     changes: Vec<String>,
 }
 
 impl Survey {
-    /// If `aloud`, it reports each finding as it goes.
-    pub fn take(plan: &Plan, aloud: bool) -> Result<Self> {
-        let tell = |line: &str| if aloud { say(line) } else { Ok(()) };
-        let (mut this, mut walk) = (Self::default(), Walk::new(plan, plan.done));
-        let (mut stretch, mut encoding) = (None::<Stretch>, Encoding::UTF8);
-        while let Some(Stride {
-            txn,
-            event,
-            place,
-            step,
-        }) = walk.next()?
-        {
+    /// If `verbose`, it reports each finding as it goes.
+    pub fn take(plan: &TopoffPlan, verbose: bool) -> Result<Self> {
+        let tell = |line: &str| if verbose { say(line) } else { Ok(()) };
+        let (mut this, mut walk) = (Self::default(), HistoryWalk::new(plan, plan.done));
+        let (mut run, mut encoding) = (None::<DdlRun>, Encoding::UTF8);
+        while let Some(entry) = walk.next()? {
+            let (txn, event, position, step) = (entry.txn, entry.event, entry.position, entry.step);
             if let Some(event) = event.filter(|it| it.xid != txn.xid && plan.skip.contains(&it.xid))
             {
-                this.partial = Some((event.xid, txn.xid));
+                this.subtransaction = Some((event.xid, txn.xid));
             }
-            if !matches!(step, Step::Pass | Step::Ddl(_))
-                && let Some(stretch) = stretch.take()
+            if !matches!(step, TopoffStep::Pass | TopoffStep::Ddl(_))
+                && let Some(run) = run.take()
             {
-                this.close(plan, stretch, aloud)?;
+                this.end_ddl_run(plan, run, verbose)?;
             }
             match (step, event) {
-                (Step::Edit(edit, report), _) => {
-                    this.changes += u64::from(edit.is_some());
+                (TopoffStep::Row(change, report), _) => {
+                    this.changes += u64::from(change.is_some());
                     this.dependent += u64::from(report.is_some());
                     report.as_deref().map_or(Ok(()), tell)?;
                 }
-                (Step::Truncate(_), _) => this.changes += 1,
-                (Step::Ddl(_), Some(event)) => {
+                (TopoffStep::Truncate(_), _) => this.changes += 1,
+                (TopoffStep::Ddl(_), Some(event)) => {
                     let (lsn, xid, changes) = (event.lsn, txn.xid, Vec::new());
-                    let stretch = stretch.get_or_insert(Stretch {
-                        place,
+                    let run = run.get_or_insert(DdlRun {
+                        position,
                         lsn,
                         xid,
                         changes,
                     });
-                    stretch.changes.push(plan.words(txn).heading(&event.change));
+                    run.changes.push(plan.words(txn).heading(&event.change));
                 }
-                (Step::Refresh(view), _) => drop(this.stale_views.insert(view)),
-                (Step::Obstacle(reason), _) => {
+                (TopoffStep::Refresh(view), _) => drop(this.stale_views.insert(view)),
+                (TopoffStep::Obstacle(reason), _) => {
                     tell(&format!("would stop: {reason}"))?;
-                    let before = Place::before(place.lsn).max(plan.done);
+                    let before = EventPosition::before(position.lsn).max(plan.done);
                     // Nothing is applied of a transaction that can only be skipped.
                     if this.stop.as_ref().is_none_or(|it| before < it.0) {
                         this.stop = Some((before, reason));
                     }
                 }
-                (Step::Commit(0), _) => this.rowless += 1,
-                (Step::Commit(_), _) => {
+                (TopoffStep::Commit(0), _) => this.rowless += 1,
+                (TopoffStep::Commit(_), _) => {
                     (this.transactions, this.last) = (this.transactions + 1, Some(txn.time))
                 }
-                (Step::Skipped(events), _) => {
-                    this.skipped.push((txn.xid, Place::before(txn.lsn)));
+                (TopoffStep::Skipped(events), _) => {
+                    this.skipped.push((txn.xid, EventPosition::before(txn.lsn)));
                     encoding = txn.database.encoding;
                     tell(&skipping(txn, events))?;
                 }
-                (Step::Elsewhere, _) => {
-                    *this
-                        .elsewhere
-                        .entry(plan.words(txn).text(&txn.database.name))
-                        .or_default() += 1;
+                (TopoffStep::Elsewhere, _) => {
+                    let database = plan.words(txn).text(&txn.database.name);
+                    *this.elsewhere.entry(database).or_default() += 1;
                 }
-                (Step::Pass | Step::Ddl(_), _) => {}
+                (TopoffStep::Pass | TopoffStep::Ddl(_), _) => {}
             }
         }
-        this.end = walk.place();
-        this.diverged = walk
-            .diverged()
-            .flat_map(|it| lineage(it, encoding))
-            .collect();
+        this.end = walk.position();
+        this.diverged = walk.diverged().flat_map(|it| it.names(encoding)).collect();
         Ok(this)
     }
 
     /// Refuses an option that cannot do what was meant.
-    pub fn check(&self, plan: &Plan, progress: &Progress) -> Result<()> {
-        if let Some((part, whole)) = self.partial {
+    pub fn check(&self, plan: &TopoffPlan, progress: &TopoffProgress) -> Result<()> {
+        if let Some((part, whole)) = self.subtransaction {
             bail!(
                 "--skip-xid {part}: that is a subtransaction, and only its whole transaction {whole} can be skipped"
             );
         }
-        for xid in plan
-            .options
-            .skip
-            .iter()
-            .filter(|it| !progress.skip.contains(it))
+        let database = &plan.options.database;
+        if self.transactions + self.rowless == 0 && self.skipped.is_empty() && !progress.has_moved()
         {
+            let typed = Pattern::of_name(database);
+            if let Some(meant) = self
+                .elsewhere
+                .keys()
+                .find(|it| typed.likeness(&[it]) <= Likeness::OtherSpelling)
+            {
+                bail!(
+                    "the history has no transaction of database {database}; write it as --database {meant}"
+                );
+            }
+        }
+        for xid in (plan.options.skip.iter()).filter(|it| !progress.skip.contains(it)) {
             let mut found = self.skipped.iter().filter(|it| it.0 == *xid);
-            let (database, done) = (&plan.options.database, plan.done.lsn);
+            let done = plan.done.lsn;
             ensure!(
                 found.next().is_some_and(|it| it.1 >= plan.done),
                 "--skip-xid {xid}: no such transaction of database {database} is still to be applied, from {done} to {}; check it with waltee log, and if the database holds it already, restore to an earlier point",
@@ -155,18 +154,13 @@ impl Survey {
         Ok(())
     }
 
-    fn close(&mut self, plan: &Plan, stretch: Stretch, aloud: bool) -> Result<()> {
-        let Stretch {
-            place,
-            lsn,
-            xid,
-            changes,
-        } = stretch;
+    fn end_ddl_run(&mut self, plan: &TopoffPlan, run: DdlRun, verbose: bool) -> Result<()> {
+        let (lsn, xid, changes) = (run.lsn, run.xid, run.changes);
         self.ddl.push(lsn);
         if plan.options.ddl_done.contains(&lsn) {
             return Ok(());
         }
-        if aloud {
+        if verbose {
             say(format!(
                 "would stop: transaction {xid} changes the schema, which takes --ddl-done {lsn}:"
             ))?;
@@ -179,7 +173,7 @@ impl Survey {
         let reason = format!(
             "transaction {xid} changes the schema [{listed}]; all before that is applied, so make the same change by hand, without inserting, updating or deleting rows, and run this again with --ddl-done {lsn}"
         );
-        self.stop.get_or_insert((place, reason));
+        self.stop.get_or_insert((run.position, reason));
         Ok(())
     }
 }

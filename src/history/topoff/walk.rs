@@ -5,43 +5,44 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::progress::{Place, Progress};
-use super::shadow::{self, Edit, Remedy, Shadow};
-use super::{Options, plain};
-use crate::apply::Session;
+use super::divergence::{self, Correction, Divergence};
+use super::options::TopoffOptions;
+use super::progress::{EventPosition, TopoffProgress};
+use crate::apply::{ApplySession, identified};
 use crate::change::{
-    Change, Event, Outcome, SchemaChange, SchemaEvent, Table, TableKind, Transaction, Value,
+    Change, Event, OldRow, Outcome, RowChange, SchemaChange, SchemaEvent, Table, TableKind,
+    Transaction, Value,
 };
 use crate::history::words::{self, Words};
 use crate::history::{LogHistory, unreadable};
+use crate::names::utf8;
 use crate::store::{Cursor, Entry};
-use crate::targets::filter::utf8;
 use crate::wal::{Lsn, Oid, Xid};
 
-pub struct Plan<'a> {
+pub struct TopoffPlan<'a> {
     pub history: &'a LogHistory,
-    pub options: &'a Options,
+    pub options: &'a TopoffOptions,
     pub skip: Vec<Xid>,
     /// Where reading begins. What was skipped before `done` still bears on what follows.
     pub first: Lsn,
-    pub done: Place,
-    pub end: Place,
+    pub done: EventPosition,
+    pub end: EventPosition,
     /// The materialized views of the restored database.
     views: HashSet<(String, String)>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> TopoffPlan<'a> {
     pub async fn new(
-        session: &Session,
+        session: &ApplySession,
         history: &'a LogHistory,
-        options: &'a Options,
-        progress: &Progress,
+        options: &'a TopoffOptions,
+        progress: &TopoffProgress,
     ) -> Result<Self> {
-        let first = if progress.skip.is_empty() {
-            progress.done.lsn
-        } else {
-            progress.start
+        let first = match progress.skip.is_empty() {
+            true => progress.done.lsn,
+            false => progress.start,
         };
+        let after_last = (options.to).map_or(Lsn::MAX, |it| Lsn(it.0.saturating_add(1)));
         ensure!(
             history.start <= first,
             "the history starts at {}, and is needed from {first}; restore to a later point, and keep more with keep_history",
@@ -51,18 +52,14 @@ impl<'a> Plan<'a> {
         skip.sort_by_key(|it| it.0);
         skip.dedup();
         let views = "SELECT schemaname::text, matviewname::text FROM pg_matviews";
-        let views = session.query(views, &[]).await.map_err(plain)?;
+        let views = session.query(views, &[]).await?;
         Ok(Self {
             history,
             options,
             skip,
             first,
             done: progress.done,
-            end: Place::before(
-                options
-                    .to
-                    .map_or(Lsn::MAX, |it| Lsn(it.0.saturating_add(1))),
-            ),
+            end: EventPosition::before(after_last),
             views: views.iter().map(|it| (it.get(0), it.get(1))).collect(),
         })
     }
@@ -75,259 +72,236 @@ impl<'a> Plan<'a> {
     }
 }
 
-pub enum Step<'a> {
+pub enum TopoffStep<'a> {
     /// Nothing is to be done.
     Pass,
     /// A row's change, unless it is left out, and the report on it if it depends on a skipped one.
-    Edit(Option<Edit<'a>>, Option<String>),
+    Row(Option<RowChange<'a>>, Option<String>),
     Truncate(&'a [Arc<Table>]),
-    /// The operator makes it.
+    /// A schema change, which the operator makes by hand.
     Ddl(&'a SchemaEvent),
     /// A materialized view was refreshed.
     Refresh(String),
     /// It cannot be applied, for this reason.
     Obstacle(String),
-    /// A transaction ends that is not skipped, with so many events.
+    /// A transaction ends that is not skipped, with this many events.
     Commit(u64),
     Skipped(u64),
     /// A transaction of another database ends, which has events.
     Elsewhere,
 }
 
-/// An entry of the log. Only `Skipped` and `Pass` come from before the place that is done.
-pub struct Stride<'a> {
+/// An entry of the log. Only `Skipped` and `Pass` come from before the position that is done.
+pub struct WalkEntry<'a> {
     pub txn: &'a Transaction,
     pub event: Option<Event<'a>>,
-    /// The place before it.
-    pub place: Place,
-    pub step: Step<'a>,
+    /// The position before it.
+    pub position: EventPosition,
+    pub step: TopoffStep<'a>,
 }
 
-pub struct Walk<'a> {
+pub struct HistoryWalk<'a> {
     cursor: Cursor,
-    judge: Judge<'a>,
+    classifier: Classifier<'a>,
 }
 
-struct Judge<'a> {
-    plan: &'a Plan<'a>,
-    done: Place,
-    /// Everything before this has been given.
-    place: Place,
+struct Classifier<'a> {
+    plan: &'a TopoffPlan<'a>,
+    done: EventPosition,
+    /// The walk has returned everything before this.
+    position: EventPosition,
     database: Option<Oid>,
-    role: Role,
-    shadow: Shadow,
-    /// The rows of the last remedy.
+    handling: Handling,
+    divergence: Divergence,
+    /// The rows of the last correction.
     rows: (Vec<u8>, Option<Vec<u8>>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum Handling {
     Applied,
     Skipped,
     Elsewhere,
     Ignored,
 }
 
-impl<'a> Walk<'a> {
-    pub fn new(plan: &'a Plan, done: Place) -> Self {
+impl<'a> HistoryWalk<'a> {
+    pub fn new(plan: &'a TopoffPlan, done: EventPosition) -> Self {
         Self {
             cursor: plan.history.log.cursor(plan.first),
-            judge: Judge {
+            classifier: Classifier {
                 plan,
                 done,
-                place: Place::before(plan.first),
+                position: EventPosition::before(plan.first),
                 database: None,
-                role: Role::Ignored,
-                shadow: Shadow::default(),
+                handling: Handling::Ignored,
+                divergence: Divergence::default(),
                 rows: Default::default(),
             },
         }
     }
 
-    /// Everything before this has been given.
-    pub fn place(&self) -> Place {
-        self.judge.place.max(self.judge.done)
+    /// The walk has returned everything before this.
+    pub fn position(&self) -> EventPosition {
+        self.classifier.position.max(self.classifier.done)
     }
 
     pub fn diverged(&self) -> impl Iterator<Item = &Arc<Table>> {
-        self.judge.shadow.tables()
+        self.classifier.divergence.tables()
     }
 
-    pub fn next(&mut self) -> Result<Option<Stride<'_>>> {
-        let judge = &mut self.judge;
+    pub fn next(&mut self) -> Result<Option<WalkEntry<'_>>> {
+        let classifier = &mut self.classifier;
         let Some(entry) = self.cursor.next().map_err(unreadable)? else {
             return Ok(None);
         };
-        let (txn, event, place) = match entry {
-            Entry::Begin(txn) => (txn, None, Place::before(txn.lsn)),
-            Entry::Event(txn, event) => (txn, Some(event), judge.place),
-            Entry::End(txn) => (txn, None, judge.place),
+        let (txn, event, position) = match entry {
+            Entry::Begin(txn) => (txn, None, EventPosition::before(txn.lsn)),
+            Entry::Event(txn, event) => (txn, Some(event), classifier.position),
+            Entry::End(txn) => (txn, None, classifier.position),
         };
-        if place >= judge.plan.end {
+        if position >= classifier.plan.end {
             return Ok(None);
         }
-        let is_new = place >= judge.done;
+        let is_new = position >= classifier.done;
         let step = match entry {
             Entry::Begin(_) => {
-                judge.place = place;
-                judge.begin(txn)
+                classifier.position = position;
+                classifier.begin(txn)
             }
             Entry::Event(_, event) => {
-                judge.place.events += 1;
-                judge.event(txn, event.change)
+                classifier.position.events += 1;
+                classifier.event(txn, event.change)
             }
             Entry::End(_) => {
-                judge.place = Place::before(txn.end_lsn);
-                match judge.role {
-                    Role::Applied => Step::Commit(place.events),
-                    Role::Skipped => Step::Skipped(place.events),
-                    Role::Elsewhere if place.events > 0 => Step::Elsewhere,
-                    _ => Step::Pass,
+                classifier.position = EventPosition::before(txn.end_lsn);
+                match classifier.handling {
+                    Handling::Applied => TopoffStep::Commit(position.events),
+                    Handling::Skipped => TopoffStep::Skipped(position.events),
+                    Handling::Elsewhere if position.events > 0 => TopoffStep::Elsewhere,
+                    _ => TopoffStep::Pass,
                 }
             }
         };
-        let step = if is_new || matches!(step, Step::Skipped(_)) {
-            step
-        } else {
-            Step::Pass
-        };
-        Ok(Some(Stride {
+        let is_wanted = is_new || matches!(step, TopoffStep::Skipped(_));
+        let step = if is_wanted { step } else { TopoffStep::Pass };
+        Ok(Some(WalkEntry {
             txn,
             event,
-            place,
+            position,
             step,
         }))
     }
 }
 
-impl Judge<'_> {
-    fn begin(&mut self, txn: &Transaction) -> Step<'static> {
-        self.role = Role::Ignored;
+impl Classifier<'_> {
+    fn begin(&mut self, txn: &Transaction) -> TopoffStep<'static> {
+        self.handling = Handling::Ignored;
         match &txn.outcome {
             Outcome::Commit | Outcome::CommitPrepared(_) => {}
             Outcome::Gap(cause) => {
-                return Step::Obstacle(format!(
+                return TopoffStep::Obstacle(format!(
                     "the history has a gap at {}, which no top-off can pass: {cause}",
                     txn.lsn
                 ));
             }
-            _ => return Step::Pass,
+            _ => return TopoffStep::Pass,
         }
         let (database, name) = (&txn.database, &self.plan.options.database);
         if self.database != Some(database.oid) {
             if utf8(&database.name, database.encoding) != *name {
-                self.role = Role::Elsewhere;
-                return Step::Pass;
+                self.handling = Handling::Elsewhere;
+                return TopoffStep::Pass;
             } else if self.database.replace(database.oid).is_some() {
-                return Step::Obstacle(format!(
+                return TopoffStep::Obstacle(format!(
                     "from {} on, \"{name}\" is another database, which no top-off can follow",
                     txn.lsn
                 ));
             }
         }
-        self.role = if self.plan.skip.contains(&txn.xid) {
-            Role::Skipped
-        } else {
-            Role::Applied
+        self.handling = match self.plan.skip.contains(&txn.xid) {
+            true => Handling::Skipped,
+            false => Handling::Applied,
         };
-        Step::Pass
+        TopoffStep::Pass
     }
 
-    fn event<'a>(&'a mut self, txn: &Transaction, change: Change<'a>) -> Step<'a> {
-        match self.role {
-            Role::Applied => {}
-            Role::Skipped => {
-                self.shadow.skip(txn.xid, &change);
-                return Step::Pass;
-            }
-            _ => return Step::Pass,
+    fn event<'a>(&'a mut self, txn: &Transaction, change: Change<'a>) -> TopoffStep<'a> {
+        if self.handling == Handling::Skipped {
+            self.divergence.skip(txn.xid, &change);
         }
-        let words = self.plan.words(txn);
+        if self.handling != Handling::Applied {
+            return TopoffStep::Pass;
+        }
+        let (words, xid, lsn) = (self.plan.words(txn), txn.xid, txn.lsn);
         let obstacle = |why: &str| {
-            let (xid, lsn, what) = (txn.xid, txn.lsn, words.heading(&change));
-            Step::Obstacle(format!(
+            let what = words.heading(&change);
+            TopoffStep::Obstacle(format!(
                 "transaction {xid} at {lsn}, {what}{why}; add --skip-xid {xid}, and repeat its work by hand"
             ))
         };
-        let edit = match (Edit::of(&change), change) {
-            (Some(Ok(Edit { table, .. }) | Err(table)), _)
-                if table.kind == TableKind::MaterializedView =>
-            {
-                return Step::Refresh(words.table(table));
+        let mut row = match (change.row_change(), change) {
+            (Some(row), _) if row.table.kind == TableKind::MaterializedView => {
+                return TopoffStep::Refresh(words.table(row.table));
             }
-            (Some(Ok(edit)), _) => edit,
-            (Some(Err(_)), _) => {
-                return obstacle(
-                    ": the table has no replica identity, so the WAL does not tell which row it was",
-                );
-            }
+            (Some(row), _) => match identified(row) {
+                Ok(row) => row,
+                Err(error) => return obstacle(&format!(": {error}")),
+            },
             (_, Change::Fault { .. }) => return obstacle(""),
             (_, Change::Truncate { tables, .. }) => {
-                tables.iter().for_each(|it| self.shadow.clear(it));
-                return Step::Truncate(tables);
+                tables.iter().for_each(|it| self.divergence.truncate(it));
+                return TopoffStep::Truncate(tables);
             }
             (_, Change::Schema(event)) => {
-                let name = |it: &[u8]| utf8(it, words.encoding);
+                let is_view = self.plan.views.contains(&event.names(words.encoding)[0]);
                 return match event.change {
-                    SchemaChange::TableRewritten { recomputed: false } => Step::Pass,
-                    SchemaChange::TableRewritten { .. }
-                        if self
-                            .plan
-                            .views
-                            .contains(&(name(&event.schema), name(&event.name))) =>
-                    {
-                        Step::Refresh(words.qualified(&event.schema, &event.name))
+                    SchemaChange::TableRewritten { recomputed: false } => TopoffStep::Pass,
+                    SchemaChange::TableRewritten { .. } if is_view => {
+                        TopoffStep::Refresh(words.qualified(&event.schema, &event.name))
                     }
-                    _ => Step::Ddl(event),
+                    _ => TopoffStep::Ddl(event),
                 };
             }
-            _ => return Step::Pass,
+            _ => return TopoffStep::Pass,
         };
-        let dependence = self.shadow.follow(edit);
-        if edit.old.iter().chain(&edit.new).any(|it| it.has_opaque()) {
+        let dependence = self.divergence.apply(row);
+        if (row.new.iter().chain(row.old.iter().map(OldRow::as_row))).any(|it| it.has_opaque()) {
             return obstacle(": waltee does not know the text form of one of its values");
         }
-        let Some((skipped, remedy)) = dependence else {
-            return Step::Edit(Some(edit), None);
+        let Some((skipped, correction)) = dependence else {
+            return TopoffStep::Row(Some(row), None);
         };
-        let (instead, outcome) = match remedy {
-            Remedy::LeaveOut => (
-                None,
-                "left out, since the row was never inserted".to_owned(),
-            ),
-            Remedy::Apply => (Some(edit), "applied as it is".to_owned()),
-            Remedy::Instead { old, new } => {
+        let is_applied = !matches!(correction, Correction::LeaveOut);
+        let outcome = match correction {
+            Correction::LeaveOut => "left out, since the row was never inserted".to_owned(),
+            Correction::Apply => "applied as it is".to_owned(),
+            Correction::Instead { old, new } => {
                 self.rows = (old, new);
-                let table = edit.table;
-                let old = Some(shadow::parse(table, &self.rows.0));
-                let new = self.rows.1.as_ref().map(|it| shadow::parse(table, it));
-                let set = (table
-                    .columns
-                    .iter()
-                    .zip(new.iter().flat_map(|it| it.values())))
-                .filter(|(column, value)| *value != Value::Unchanged && column.generated.is_none());
-                let outcome = match words::list(set.map(|(column, _)| words.text(&column.name))) {
-                    _ if edit.old.is_none() => "replaces the row that was to be deleted".to_owned(),
-                    _ if new.is_none() => "applied".to_owned(),
+                let (table, was_insert) = (row.table, row.old.is_none());
+                row.old = Some(OldRow::Key(divergence::parse(table, &self.rows.0)));
+                row.new = self.rows.1.as_ref().map(|it| divergence::parse(table, it));
+                let values = row.new.iter().flat_map(|it| it.values());
+                let set = (table.columns.iter().zip(values))
+                    .filter(|(it, value)| *value != Value::Unchanged && it.generated.is_none());
+                match words::list(set.map(|(column, _)| words.text(&column.name))) {
+                    _ if was_insert => "replaces the row that was to be deleted".to_owned(),
+                    _ if row.new.is_none() => "applied".to_owned(),
                     none if none.is_empty() => {
                         "sets nothing, since it kept the skipped values".to_owned()
                     }
                     columns => format!("sets only {columns}"),
-                };
-                (Some(Edit { table, old, new }), outcome)
+                }
             }
         };
-        let (xid, lsn, what) = (txn.xid, txn.lsn, words.heading(&change));
-        Step::Edit(
-            instead,
-            Some(format!(
-                "transaction {xid} at {lsn} depends on skipped {skipped}: {what}: {outcome}"
-            )),
-        )
+        let what = words.heading(&change);
+        let report =
+            format!("transaction {xid} at {lsn} depends on skipped {skipped}: {what}: {outcome}");
+        TopoffStep::Row(is_applied.then_some(row), Some(report))
     }
 }
 
-/// The report on a transaction that is skipped.
+/// Returns the report on a transaction that is skipped.
 pub fn skipping(txn: &Transaction, events: u64) -> String {
     let (time, changes) = (words::time(txn.time), words::count(events, "change"));
     format!(

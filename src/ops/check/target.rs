@@ -18,7 +18,7 @@ const ORIGIN_FUNCTIONS: [&str; 3] = [
 ];
 
 /// For each table that is asked about: whether its schema and itself exist, and what the role may do.
-const PLACES: &str = "SELECT wanted.schema, wanted.name, n.oid IS NOT NULL, c.oid IS NOT NULL, \
+const PRIVILEGES: &str = "SELECT wanted.schema, wanted.name, n.oid IS NOT NULL, c.oid IS NOT NULL, \
         coalesce(has_schema_privilege(n.oid, 'USAGE'), false), \
         coalesce(has_schema_privilege(n.oid, 'CREATE'), false), \
         coalesce(pg_has_role(c.relowner, 'USAGE'), false), \
@@ -29,7 +29,7 @@ const PLACES: &str = "SELECT wanted.schema, wanted.name, n.oid IS NOT NULL, c.oi
         LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name \
     ORDER BY 1, 2";
 
-/// `tables` are those that its `sources` would have it keep.
+/// Checks a target that reads this many `sources`, and would keep these `tables` of theirs.
 pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) -> Verdict {
     let mut verdict = Verdict::new(format!("target {}", target.name));
     let outcome = match &target.kind {
@@ -40,10 +40,8 @@ pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) 
         }
         Kind::Nats(config) => {
             if let Err(error) = config.probe().await {
-                verdict.error(
-                    format!("{error:#}"),
-                    "see to the server, or correct the target's url",
-                );
+                let fix = "see to the server, or correct the target's url";
+                verdict.error(format!("{error:#}"), fix);
             }
             Ok(())
         }
@@ -52,7 +50,7 @@ pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) 
     verdict
 }
 
-/// What is missing of the path will be created.
+/// Checks the nearest directory that exists, since the rest of the path will be created.
 fn directory(path: &Path, verdict: &mut Verdict) {
     let nearest = path
         .ancestors()
@@ -94,7 +92,7 @@ async fn postgres(
         tables.push(table.clone());
     }
     privileges(&server, config, tables, verdict).await?;
-    extras(&server, &role, sources * config.workers, verdict).await?;
+    optional_rights(&server, &role, sources * config.workers, verdict).await?;
 
     let query = "SELECT current_setting('max_connections')::int8, \
         current_setting('superuser_reserved_connections')::int8";
@@ -134,7 +132,10 @@ async fn privileges(
         Mode::Mirror => &["SELECT", "INSERT", "UPDATE", "DELETE"],
         Mode::History(_) => &["INSERT"],
     };
-    for row in server.rows(PLACES, &[&schemas, &names, &needed]).await? {
+    for row in server
+        .rows(PRIVILEGES, &[&schemas, &names, &needed])
+        .await?
+    {
         let schema = quote(row.try_get(0)?);
         let table = format!("{schema}.{}", quote(row.try_get(1)?));
         let flag = |column| row.try_get::<_, bool>(column);
@@ -162,8 +163,13 @@ async fn privileges(
     Ok(())
 }
 
-/// What a target makes use of if it may.
-async fn extras(server: &Server, role: &str, writers: usize, verdict: &mut Verdict) -> Result<()> {
+/// Checks the rights and settings that a target uses if it has them.
+async fn optional_rights(
+    server: &Server,
+    role: &str,
+    writers: usize,
+    verdict: &mut Verdict,
+) -> Result<()> {
     // Before 18, the setting for slots bounds origins too.
     let query = "SELECT name, setting::int8 FROM pg_settings \
         WHERE name IN ('max_active_replication_origins', 'max_replication_slots') ORDER BY name LIMIT 1";

@@ -10,7 +10,7 @@ use crate::store::disk;
 use crate::store::entry::{self, Begin, tag};
 use crate::wal::Lsn;
 
-/// Each unit is a `Begin`, its events and an `End`.
+/// Each transaction is a `Begin`, its events and an `End`.
 #[derive(Clone, Copy, Debug)]
 pub enum Entry<'a> {
     Begin(&'a Transaction),
@@ -32,12 +32,12 @@ pub enum CursorError {
 /// A position in the change log. Its calls block on the disk, but never wait for the decoder.
 pub struct Cursor {
     log: ChangeLog,
-    /// Units before this are done with, or were not asked for.
+    /// Transactions before this are done with, or were not asked for.
     position: Lsn,
     /// How many of the log's rewinds it has taken into account.
     rewinds: usize,
     file: Option<OpenFile>,
-    /// The entries of the unit at `position` that were handed out, and those of them that a
+    /// The entries of the transaction at `position` that were handed out, and those of them that a
     /// rewind has put ahead of the cursor again.
     handed_out: u64,
     to_repeat: u64,
@@ -49,7 +49,7 @@ struct OpenFile {
     /// Where the next entry starts in the current block.
     offset: usize,
     parser: Parser,
-    /// The current unit is before the cursor's position.
+    /// The current transaction is before the cursor's position.
     skipping: bool,
 }
 
@@ -66,14 +66,14 @@ impl Cursor {
         }
     }
 
-    /// Every unit before this has been handed out whole. It moves with the decoder even when
+    /// Every transaction before this has been handed out whole. It moves with the decoder even when
     /// nothing commits, so it is what a keepalive may report.
     pub fn position(&self) -> Lsn {
         self.position
     }
 
-    /// The next entry, or `None` until the log's head moves. Only a failover makes that happen
-    /// inside a unit, which then goes on where it stopped.
+    /// Returns the next entry, or `None` until the log's head moves. Only a failover makes that happen
+    /// inside a transaction, which then goes on where it stopped.
     #[inline]
     pub fn next(&mut self) -> Result<Option<Entry<'_>>, CursorError> {
         let (Some((tag, range)), Some(file)) = (self.find()?, &mut self.file) else {
@@ -83,12 +83,12 @@ impl Cursor {
         let entry = match tag {
             tag::BEGIN => file.parser.transaction().map(Entry::Begin),
             tag::END => file.parser.transaction().map(Entry::End),
-            _ => (file.parser.event(entry)).map(|(unit, event)| Entry::Event(unit, event)),
+            _ => (file.parser.event(entry)).map(|(txn, event)| Entry::Event(txn, event)),
         };
         Ok(Some(entry.ok_or_else(|| malformed(&file.blocks))?))
     }
 
-    /// Moves past the next entry that is to be handed out, and gives its tag and place.
+    /// Moves past the next entry that is to be handed out, and returns its tag and its bytes.
     #[inline]
     fn find(&mut self) -> Result<Option<(u8, Range<usize>)>, CursorError> {
         loop {
@@ -107,15 +107,15 @@ impl Cursor {
                 tag::TABLE | tag::DATABASE => file.parser.define(entry),
                 tag::BEGIN => Begin::parse(entry)
                     .and_then(|begin| file.parser.begin(begin))
-                    .map(|unit| {
-                        file.skipping = unit.lsn < self.position;
-                        self.position = self.position.max(unit.lsn);
+                    .map(|txn| {
+                        file.skipping = txn.lsn < self.position;
+                        self.position = self.position.max(txn.lsn);
                     }),
                 _ => Some(()),
             };
             understood.ok_or_else(|| malformed(&file.blocks))?;
-            if let (tag::END, Some(unit)) = (tag, file.parser.transaction()) {
-                self.position = self.position.max(unit.end_lsn);
+            if let (tag::END, Some(txn)) = (tag, file.parser.transaction()) {
+                self.position = self.position.max(txn.end_lsn);
             }
             if file.skipping || matches!(tag, tag::TABLE | tag::DATABASE) {
                 continue;
@@ -133,7 +133,7 @@ impl Cursor {
         }
     }
 
-    /// Reads the next block, and tells whether there was one.
+    /// Reads the next block, and returns whether there was one.
     #[cold]
     fn refill(&mut self) -> Result<bool, CursorError> {
         loop {

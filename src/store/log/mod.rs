@@ -9,10 +9,12 @@ mod bypass;
 mod cursor;
 mod fork;
 mod inspect;
+mod orphans;
 mod output;
 mod parse;
 #[cfg(test)]
 mod tests;
+mod timeline_cursor;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -28,7 +30,9 @@ use crate::wal::{Lsn, Timeline};
 pub use bypass::{Bypass, Recipient};
 pub use cursor::{Cursor, CursorError, Entry};
 pub use fork::Fork;
+pub use orphans::Failover;
 pub use output::Output;
+pub use timeline_cursor::{LogRead, TimelineCursor};
 pub use writer::{LogMark, LogWriter};
 
 const EXTENSION: &str = ".log";

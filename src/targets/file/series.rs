@@ -1,78 +1,119 @@
-//! One source's files, and the mark that says how much of them counts.
+//! One source's numbered files, and the stored position that says how much of them counts.
 //!
-//! Lines are synced before the mark that covers them is saved, and the mark before its position
-//! is confirmed. Whatever follows the mark is cut off by the next start and written again. A file
-//! gets its final name only after the mark has moved on to the next, so a finished file is never
-//! needed again, and its reader may take it away.
+//! Lines are synced before the position that covers them is saved, and that is saved before it is
+//! confirmed. Whatever follows it is cut off by the next start and written again. A file gets its
+//! final name only after the position has moved on to the next, so a finished file is never needed
+//! again, and its reader may take it away.
 
+use std::convert::Infallible;
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use super::stored::{POSITION_FILE, POSITION_FORMAT, StoredPosition};
+use crate::change::Transaction;
+use crate::store::disk::{self, At};
+use crate::targets::FileConfig;
+use crate::targets::feed::Feed;
+use crate::targets::filter::Audience;
+use crate::targets::halt::{Halt, Result};
+use crate::targets::output::{BatchEnd, FeedOutput, Line, drive};
+use crate::targets::slot::Position;
+use crate::targets::worker::{FeedProgress, Worker};
+use crate::wal::Timestamp;
 
-use super::FileConfig;
-use crate::store::disk::{self, At, Format};
-use crate::targets::{Halt, Position, Worker};
-use crate::wal::{Lsn, SystemId, Timeline, Timestamp};
-
-const MARK: Format = Format {
-    name: "file-target",
-    version: 1,
-};
-const MARK_FILE: &str = ".position";
+/// The longest that a line or a new position waits to be synced. It bounds what a restart repeats.
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 const FINISHED: &str = ".jsonl";
 const OPEN: &str = ".jsonl.open";
 /// Lines are written when this much has gathered.
-const BATCH: usize = 256 << 10;
+const WRITE_SIZE: usize = 256 << 10;
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Mark {
-    target: String,
-    cluster: SystemId,
-    timeline: Timeline,
-    lsn: Lsn,
-    /// The file that is open, and its length with every unit before `lsn`.
-    number: u64,
-    length: u64,
-    /// When that file got its first unit.
-    begun: Option<Timestamp>,
-}
-
-pub struct Series<'a> {
+struct FileSeries<'a> {
     config: &'a FileConfig,
     dir: PathBuf,
     _lock: File,
-    saved: Mark,
-    /// It is created with its first line.
+    saved: StoredPosition,
+    /// The open file, which is created with its first line.
     file: Option<File>,
     pending: Vec<u8>,
-    /// Its length with `pending`, and up to the end of the last whole unit.
+    /// The file's length with `pending`, and its length up to the end of the last transaction.
     length: u64,
-    whole: u64,
+    complete_length: u64,
+    synced_at: Instant,
+    /// Whether a sync is to follow the current transaction.
+    sync_due: bool,
+    /// Whether a write has failed, after which nothing may be saved.
     failed: bool,
 }
 
-impl<'a> Series<'a> {
-    pub fn open(worker: &Worker, config: &'a FileConfig) -> Result<Self, Halt> {
+pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
+    let mut series = FileSeries::open(worker, config)?;
+    let StoredPosition { timeline, lsn, .. } = series.saved;
+    let feed = Feed::open(worker, Position { timeline, lsn }, Audience::Reader).await?;
+    series.save(feed.position()).map_err(disk_failure)?;
+    drive(worker, feed, series).await
+}
+
+impl FeedOutput for FileSeries<'_> {
+    fn write(&mut self, _: &Transaction, _: Line, json: &[u8]) -> Result<()> {
+        self.pending.extend_from_slice(json);
+        self.pending.push(b'\n');
+        self.length += json.len() as u64 + 1;
+        if self.pending.len() < WRITE_SIZE {
+            return Ok(());
+        }
+        let written = self.write_pending();
+        self.failed = written.is_err();
+        written.map_err(disk_failure)
+    }
+
+    fn end_transaction(&mut self, _: &Transaction) {
+        self.complete_length = self.length;
+        self.sync_due |= self.length >= self.config.rotate_size;
+    }
+
+    fn is_full(&self, in_transaction: bool) -> bool {
+        self.sync_due && !in_transaction
+    }
+
+    async fn flush(&mut self, read: FeedProgress, end: BatchEnd) -> Result<Option<FeedProgress>> {
+        if self.failed {
+            return Ok(None);
+        }
+        self.write_pending().map_err(disk_failure)?;
+        self.sync_due |= self.synced_at.elapsed() >= SYNC_INTERVAL;
+        if end != BatchEnd::Stopped && !self.is_full(end == BatchEnd::InTransaction) {
+            return Ok(None);
+        }
+        self.save(read.position).map_err(disk_failure)?;
+        (self.synced_at, self.sync_due) = (Instant::now(), false);
+        Ok(Some(read))
+    }
+
+    async fn wait(&mut self) -> Result<()> {
+        tokio::time::sleep(SYNC_INTERVAL).await;
+        Ok(())
+    }
+}
+
+impl<'a> FileSeries<'a> {
+    fn open(worker: &Worker, config: &'a FileConfig) -> Result<Self> {
         let dir = config.directory.join(&worker.source.name);
-        let place = dir.display().to_string();
-        let taken = |by: &str| {
-            let cause = format!("{place} belongs to {by}");
-            Halt::stop(
-                cause,
-                "move it away and run waltee target retry, or give this target a directory of its own",
-            )
-        };
-        disk::create_dir(&dir).map_err(trouble)?;
-        let lock = File::open(&dir).at("open", &dir).map_err(trouble)?;
+        let shown = dir.display().to_string();
+        let remedy =
+            "move it away and run waltee target retry, or give this target a directory of its own";
+        let taken = |by: &str| Halt::stop(format!("{shown} belongs to {by}"), remedy);
+        disk::create_dir(&dir).map_err(disk_failure)?;
+        let lock = File::open(&dir).at("open", &dir).map_err(disk_failure)?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(taken("another target that is running")),
-            Err(TryLockError::Error(cause)) => Err(cause).at("lock", &dir).map_err(trouble)?,
+            Err(TryLockError::Error(cause)) => Err(cause).at("lock", &dir).map_err(disk_failure)?,
         }
-        let Position { timeline, lsn } = worker.confirmed();
-        let first = Mark {
+        let Position { timeline, lsn } = worker.slot.position();
+        let first = StoredPosition {
             target: worker.config.name.clone(),
             cluster: worker.source.spool.cluster().system_id,
             timeline,
@@ -81,22 +122,29 @@ impl<'a> Series<'a> {
             length: 0,
             begun: None,
         };
-        let found: Option<Mark> = MARK.load(&dir.join(MARK_FILE)).map_err(trouble)?;
-        let mark = found.clone().unwrap_or_else(|| first.clone());
-        if mark.target != first.target {
-            return Err(taken(&format!("the target \"{}\"", mark.target)));
-        } else if mark.cluster != first.cluster {
+        let found: Option<StoredPosition> = POSITION_FORMAT
+            .load(&dir.join(POSITION_FILE))
+            .map_err(disk_failure)?;
+        let stored = found.clone().unwrap_or_else(|| first.clone());
+        if stored.target != first.target {
+            return Err(taken(&format!("the target \"{}\"", stored.target)));
+        } else if stored.cluster != first.cluster {
             return Err(taken("another cluster's changes"));
         }
         let unaccounted = |name: &&String| {
             let number = |suffix| name.strip_suffix(suffix)?.parse::<u64>().ok();
-            number(FINISHED).is_some_and(|it| it >= mark.number)
-                || number(OPEN).is_some_and(|it| it > mark.number || found.is_none())
+            number(FINISHED).is_some_and(|it| it >= stored.number)
+                || number(OPEN).is_some_and(|it| it > stored.number || found.is_none())
         };
-        if let Some(name) = disk::list(&dir).map_err(trouble)?.iter().find(unaccounted) {
-            let cause = format!("{place} holds {name}, which its {MARK_FILE} does not account for");
+        if let Some(name) = disk::list(&dir)
+            .map_err(disk_failure)?
+            .iter()
+            .find(unaccounted)
+        {
+            let cause =
+                format!("{shown} holds {name}, which its {POSITION_FILE} does not account for");
             let remedy = format!(
-                "put the right {MARK_FILE} back or move the directory away, then run waltee target retry"
+                "put the right {POSITION_FILE} back or move the directory away, then run waltee target retry"
             );
             return Err(Halt::stop(cause, remedy));
         }
@@ -106,96 +154,62 @@ impl<'a> Series<'a> {
             _lock: lock,
             file: None,
             pending: Vec::new(),
-            length: mark.length,
-            whole: mark.length,
-            saved: mark,
+            length: stored.length,
+            complete_length: stored.length,
+            saved: stored,
+            synced_at: Instant::now(),
+            sync_due: false,
             failed: false,
         };
-        series.recover().map_err(trouble)?;
+        series.recover().map_err(disk_failure)?;
         Ok(series)
     }
 
-    pub fn position(&self) -> Position {
-        let Mark { timeline, lsn, .. } = self.saved;
-        Position { timeline, lsn }
-    }
-
-    pub fn append(&mut self, line: &[u8]) -> Result<(), Halt> {
-        self.pending.extend_from_slice(line);
-        self.pending.push(b'\n');
-        self.length += line.len() as u64 + 1;
-        if self.pending.len() >= BATCH {
-            self.flush()?;
-        }
-        Ok(())
-    }
-
-    pub fn end_unit(&mut self) {
-        self.whole = self.length;
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.whole >= self.config.rotate_size
-    }
-
-    /// Whether every write has succeeded. If not, it is of no further use.
-    pub fn is_sound(&self) -> bool {
-        !self.failed
-    }
-
-    /// Hands the lines to the operating system.
-    pub fn flush(&mut self) -> Result<(), Halt> {
-        let written = self.write_pending();
-        self.failed |= written.is_err();
-        written.map_err(trouble)
-    }
-
-    /// Makes the whole units durable as all that comes before `position`, takes back a part of a
-    /// unit, and finishes the file if it is large or old enough.
-    pub fn commit(&mut self, position: Position) -> Result<(), Halt> {
-        self.flush()?;
-        self.save(position).map_err(trouble)
-    }
-
+    /// Makes the complete transactions durable as all that comes before the position, cuts off a
+    /// partial one, and finishes the file if it is large or old enough. No line may be pending.
     fn save(&mut self, Position { timeline, lsn }: Position) -> disk::Result<()> {
         let (path, now) = (self.path(self.saved.number, OPEN), Timestamp::now());
         if let Some(file) = &self.file
             && self.length > self.saved.length
         {
-            file.set_len(self.whole).at("cut", &path)?;
+            file.set_len(self.complete_length).at("cut", &path)?;
             disk::sync(file, &path)?;
             if self.saved.length == 0 {
                 disk::sync_dir(&self.dir)?;
             }
         }
-        let mut mark = Mark {
+        let mut stored = StoredPosition {
             timeline,
             lsn,
-            length: self.whole,
-            begun: self.saved.begun.or((self.whole > 0).then_some(now)),
+            length: self.complete_length,
+            begun: self
+                .saved
+                .begun
+                .or((self.complete_length > 0).then_some(now)),
             ..self.saved.clone()
         };
-        let age = mark.begun.map(|it| now.0.abs_diff(it.0));
-        let finish = self.is_full()
+        let age = stored.begun.map(|it| now.0.abs_diff(it.0));
+        let finish = self.complete_length >= self.config.rotate_size
             || age.is_some_and(|it| u128::from(it) >= self.config.rotate_after.as_micros());
         if finish {
-            (mark.number, mark.length, mark.begun) = (mark.number.saturating_add(1), 0, None);
+            (stored.number, stored.length, stored.begun) =
+                (stored.number.saturating_add(1), 0, None);
         }
-        if mark != self.saved {
-            MARK.save(&self.dir.join(MARK_FILE), &mark)?;
+        if stored != self.saved {
+            POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &stored)?;
         }
         if finish {
             self.file = None;
             self.finish(self.saved.number)?;
         }
-        (self.length, self.whole, self.saved) = (mark.length, mark.length, mark);
+        (self.length, self.complete_length, self.saved) = (stored.length, stored.length, stored);
         Ok(())
     }
 
     fn recover(&mut self) -> disk::Result<()> {
-        // This also makes a mark durable that a crash left renamed but not synced.
-        MARK.save(&self.dir.join(MARK_FILE), &self.saved)?;
-        let Mark { number, length, .. } = self.saved;
+        // This also makes a position durable that a crash left renamed but not synced.
+        POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &self.saved)?;
+        let StoredPosition { number, length, .. } = self.saved;
         match self.finish(number.saturating_sub(1)) {
             Err(error) if error.is_missing() => {}
             other => other?,
@@ -228,7 +242,7 @@ impl<'a> Series<'a> {
         file.write_all_at(&self.pending, offset)
             .at("write", &path)?;
         self.pending.clear();
-        self.pending.shrink_to(2 * BATCH);
+        self.pending.shrink_to(2 * WRITE_SIZE);
         Ok(())
     }
 
@@ -241,7 +255,7 @@ impl<'a> Series<'a> {
     }
 }
 
-fn trouble(error: disk::Error) -> Halt {
+fn disk_failure(error: disk::Error) -> Halt {
     match error.is_full() {
         true => Halt::waiting(format!("{error}; free some space")),
         false => Halt::stop(

@@ -18,18 +18,18 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use super::server::{Login, Server};
+use crate::targets::config::{NatsLogin, NatsServer};
 use crate::wire::Socket;
 
 /// How long the server may be silent while something is expected of it.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const LONGEST_LINE: usize = 64 << 10;
 /// The protocol's largest payload, in the base64 of an answer that quotes it.
 const LONGEST_REPLY: usize = 96 << 20;
-/// The room that is kept for requests after larger ones.
-const ROOM: usize = 4 << 20;
+/// The capacity that the output buffer keeps after larger requests.
+const OUTPUT_CAPACITY: usize = 4 << 20;
 
-pub struct Connection {
+pub struct NatsConnection {
     socket: Box<dyn Socket>,
     input: BytesMut,
     output: Vec<u8>,
@@ -40,10 +40,10 @@ pub struct Connection {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum NatsReply {
     Body(Bytes),
     /// Nothing listens on the request's subject.
-    Unheard,
+    NoResponders,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ enum Frame {
     Info(Bytes),
     Ping,
     Pong,
-    Reply(Reply),
+    Reply(NatsReply),
 }
 
 #[derive(Deserialize)]
@@ -65,13 +65,12 @@ struct Info {
     tls_available: bool,
 }
 
-impl Connection {
-    pub async fn open(server: &Server, roots: Option<&Path>) -> Result<Self> {
-        let opened = timeout(PATIENCE, Self::log_in(server, roots)).await;
-        opened.map_err(|_| silent())?
+impl NatsConnection {
+    pub async fn open(server: &NatsServer, roots: Option<&Path>) -> Result<Self> {
+        in_time(Self::log_in(server, roots)).await?
     }
 
-    async fn log_in(server: &Server, roots: Option<&Path>) -> Result<Self> {
+    async fn log_in(server: &NatsServer, roots: Option<&Path>) -> Result<Self> {
         let socket = TcpStream::connect((&*server.host, server.port)).await?;
         socket.set_nodelay(true)?;
         let random = getrandom::u64().map_err(|error| anyhow!("no random numbers: {error}"))?;
@@ -83,10 +82,10 @@ impl Connection {
             inbox: format!("_INBOX.{random:016x}"),
             max_payload: 0,
         };
-        let Frame::Info(info) = this.frame().await? else {
-            return Err(foreign());
+        let Frame::Info(info) = this.next_frame(false).await? else {
+            return Err(not_nats());
         };
-        let info: Info = serde_json::from_slice(&info).map_err(|_| foreign())?;
+        let info: Info = serde_json::from_slice(&info).map_err(|_| not_nats())?;
         ensure!(
             info.headers,
             "it is too old for message ids; use nats-server 2.9 or later"
@@ -111,18 +110,18 @@ impl Connection {
             "verbose": false, "headers": true, "no_responders": true, "tls_required": server.tls,
         });
         match &server.login {
-            Login::None => {}
-            Login::Token(token) => greeting["auth_token"] = json!(token),
-            Login::Password { user, password } => {
+            NatsLogin::None => {}
+            NatsLogin::Token(token) => greeting["auth_token"] = json!(token),
+            NatsLogin::Password { user, password } => {
                 (greeting["user"], greeting["pass"]) = (json!(user), json!(password));
             }
         }
         this.output = format!("CONNECT {greeting}\r\nSUB {} 1\r\nPING\r\n", this.inbox).into();
-        while this.frame().await? != Frame::Pong {}
+        while this.next_frame(false).await? != Frame::Pong {}
         Ok(this)
     }
 
-    /// The bytes that `headers` take of the payload limit.
+    /// Returns the bytes that `headers` take of the payload limit.
     pub fn size_of(headers: &str) -> usize {
         "NATS/1.0\r\n\r\n".len() + headers.len()
     }
@@ -137,15 +136,14 @@ impl Connection {
         }
     }
 
-    /// The bytes that wait to be sent.
-    pub fn backlog(&self) -> usize {
+    pub fn queued_bytes(&self) -> usize {
         self.output.len()
     }
 
     /// Sends what is queued, and waits for one reply.
-    pub async fn reply(&mut self) -> Result<Reply> {
+    pub async fn reply(&mut self) -> Result<NatsReply> {
         loop {
-            if let Frame::Reply(reply) = self.advance(Some(PATIENCE)).await? {
+            if let Frame::Reply(reply) = self.next_frame(true).await? {
                 return Ok(reply);
             }
         }
@@ -154,7 +152,7 @@ impl Connection {
     /// Keeps the connection alive while no reply is due, until it fails. Cancel-safe.
     pub async fn idle(&mut self) -> anyhow::Error {
         loop {
-            match self.advance(None).await {
+            match self.next_frame(false).await {
                 Ok(Frame::Reply(_)) => {
                     return anyhow!("two listeners answered one message; only the stream may");
                 }
@@ -164,23 +162,16 @@ impl Connection {
         }
     }
 
-    async fn frame(&mut self) -> Result<Frame> {
-        self.advance(None).await
-    }
-
     /// Writes all that is queued, then reads one frame. Replies are small, so the server can hold
     /// those of a batch until it is written. Cancel-safe.
-    async fn advance(&mut self, patience: Option<Duration>) -> Result<Frame> {
+    async fn next_frame(&mut self, expects_reply: bool) -> Result<Frame> {
         while let Some(rest @ [_, ..]) = self.output.get(self.written..) {
-            let written = timeout(PATIENCE, self.socket.write(rest)).await;
-            self.written += written.map_err(|_| silent())??;
+            self.written += in_time(self.socket.write(rest)).await??;
         }
         if self.written > 0 {
-            timeout(PATIENCE, self.socket.flush())
-                .await
-                .map_err(|_| silent())??;
+            in_time(self.socket.flush()).await??;
             self.output.clear();
-            self.output.shrink_to(ROOM);
+            self.output.shrink_to(OUTPUT_CAPACITY);
             self.written = 0;
         }
         loop {
@@ -191,14 +182,12 @@ impl Connection {
                 return Ok(frame);
             }
             self.input.reserve(16 << 10);
-            let read = timeout(
-                patience.unwrap_or(Duration::MAX),
-                self.socket.read_buf(&mut self.input),
-            );
-            ensure!(
-                read.await.map_err(|_| silent())?? > 0,
-                "it closed the connection"
-            );
+            let read = self.socket.read_buf(&mut self.input);
+            let read = match expects_reply {
+                true => in_time(read).await??,
+                false => read.await?,
+            };
+            ensure!(read > 0, "it closed the connection");
         }
     }
 }
@@ -206,15 +195,10 @@ impl Connection {
 /// Takes a frame off `input`, if it holds a whole one.
 fn split(input: &mut BytesMut) -> Result<Option<Frame>> {
     let Some(end) = memchr::memchr(b'\n', input) else {
-        return if input.len() > LONGEST_LINE {
-            Err(foreign())
-        } else {
-            Ok(None)
-        };
+        ensure!(input.len() <= LONGEST_LINE, not_nats());
+        return Ok(None);
     };
-    let line = str::from_utf8(&input[..end])
-        .map_err(|_| foreign())?
-        .trim_end();
+    let line = str::from_utf8(input[..end].trim_ascii_end()).map_err(|_| not_nats())?;
     let (verb, rest) = line.split_once(' ').unwrap_or((line, ""));
     let frame = match verb {
         "PING" => Frame::Ping,
@@ -224,28 +208,24 @@ fn split(input: &mut BytesMut) -> Result<Option<Frame>> {
         "MSG" | "HMSG" => {
             let mut sizes = rest.rsplit(' ').map(|it| it.parse::<usize>().ok());
             let total = sizes.next().flatten().filter(|&it| it <= LONGEST_REPLY);
-            let headers = if verb == "MSG" {
-                Some(0)
-            } else {
-                sizes.next().flatten()
+            let headers = match verb {
+                "MSG" => Some(0),
+                _ => sizes.next().flatten(),
             };
             let (headers, total) =
-                (headers.zip(total).filter(|(a, b)| a <= b)).ok_or_else(foreign)?;
-            if input.len() < end + 1 + total + 2 {
+                (headers.zip(total).filter(|(a, b)| a <= b)).ok_or_else(not_nats)?;
+            let length = end + 1 + total + 2;
+            if input.len() < length {
                 return Ok(None);
             }
-            let message = input
-                .split_to(end + 1 + total + 2)
-                .freeze()
-                .slice(end + 1..);
-            return Ok(Some(Frame::Reply(
-                match message.starts_with(b"NATS/1.0 503") {
-                    true => Reply::Unheard,
-                    false => Reply::Body(message.slice(headers..total)),
-                },
-            )));
+            let message = input.split_to(length).freeze().slice(end + 1..);
+            let reply = match message.starts_with(b"NATS/1.0 503") {
+                true => NatsReply::NoResponders,
+                false => NatsReply::Body(message.slice(headers..total)),
+            };
+            return Ok(Some(Frame::Reply(reply)));
         }
-        _ => return Err(foreign()),
+        _ => return Err(not_nats()),
     };
     input.advance(end + 1);
     Ok(Some(frame))
@@ -270,22 +250,18 @@ async fn encrypt(
         .with_root_certificates(roots)
         .with_no_client_auth();
     let name = ServerName::try_from(host.to_owned()).context("TLS cannot use this host name")?;
-    match TlsConnector::from(Arc::new(config))
-        .connect(name, socket)
-        .await
-    {
-        Ok(socket) => Ok(Box::new(socket)),
-        Err(error) => {
-            bail!("TLS failed: {error}; check tls_root_cert and the server's certificate")
-        }
-    }
+    let handshake = TlsConnector::from(Arc::new(config)).connect(name, socket);
+    let advice = "check tls_root_cert and the server's certificate";
+    let socket = (handshake.await).map_err(|error| anyhow!("TLS failed: {error}; {advice}"))?;
+    Ok(Box::new(socket))
 }
 
-fn silent() -> anyhow::Error {
-    anyhow!("it did not answer within {} s", PATIENCE.as_secs())
+async fn in_time<T>(future: impl Future<Output = T>) -> Result<T> {
+    let late = |_| anyhow!("it did not answer within {} s", TIMEOUT.as_secs());
+    timeout(TIMEOUT, future).await.map_err(late)
 }
 
-fn foreign() -> anyhow::Error {
+fn not_nats() -> anyhow::Error {
     anyhow!("it does not speak the NATS protocol; check the url")
 }
 
@@ -302,8 +278,11 @@ mod tests {
                 input.extend_from_slice(chunk);
                 frames.extend(std::iter::from_fn(|| split(&mut input).unwrap()));
             }
-            let body = Frame::Reply(Reply::Body("a\r\nb".into()));
-            assert_eq!(frames, [Frame::Ping, body, Frame::Reply(Reply::Unheard)]);
+            let body = Frame::Reply(NatsReply::Body("a\r\nb".into()));
+            assert_eq!(
+                frames,
+                [Frame::Ping, body, Frame::Reply(NatsReply::NoResponders)]
+            );
         }
     }
 

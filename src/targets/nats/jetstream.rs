@@ -6,8 +6,9 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::NatsConfig;
-use super::connection::{Connection, Reply};
+use super::connection::{NatsConnection, NatsReply};
+use crate::targets::Halt;
+use crate::targets::config::{NatsConfig, NatsServer};
 
 const STREAM_NOT_FOUND: u64 = 10059;
 const MESSAGE_NOT_FOUND: u64 = 10037;
@@ -15,27 +16,23 @@ const ID: &str = "Nats-Msg-Id: ";
 /// Under this limit, headers could leave no room for a part of a change.
 const SMALLEST_LIMIT: usize = 1024;
 
-pub struct Stream<'a> {
+pub struct JetStream<'a> {
     config: &'a NatsConfig,
-    pub connection: Connection,
+    pub connection: NatsConnection,
     /// The most that a message's headers and body may take.
     limit: usize,
     /// The highest sequence number that the stream is known to have given out.
     pub sequence: u64,
     /// Messages that wait for their acknowledgement.
-    pub unsettled: usize,
+    pub unacknowledged: usize,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> JetStream<'a> {
     /// Uses the first server that works, and if it may, creates the stream where there is none.
     pub async fn open(config: &'a NatsConfig, may_create: bool) -> Result<Self> {
         let mut failures = Vec::new();
         for server in &config.servers {
-            let opened = async {
-                let connection = Connection::open(server, config.tls_root_cert.as_deref()).await?;
-                Self::find(config, connection, may_create).await
-            };
-            match opened.await {
+            match Self::open_at(config, server, may_create).await {
                 Ok(stream) => return Ok(stream),
                 Err(error) => failures.push(format!("{server}: {error:#}")),
             }
@@ -43,17 +40,18 @@ impl<'a> Stream<'a> {
         bail!(failures.join("; "))
     }
 
-    async fn find(
+    async fn open_at(
         config: &'a NatsConfig,
-        connection: Connection,
+        server: &NatsServer,
         may_create: bool,
     ) -> Result<Self> {
+        let connection = NatsConnection::open(server, config.tls_root_cert.as_deref()).await?;
         let mut this = Self {
             config,
             limit: connection.max_payload,
             connection,
             sequence: 0,
-            unsettled: 0,
+            unacknowledged: 0,
         };
         let mut answer = this.call("INFO", json!({})).await?;
         if code(&answer) == Some(STREAM_NOT_FOUND) {
@@ -79,7 +77,7 @@ impl<'a> Stream<'a> {
         Ok(this)
     }
 
-    /// The sequence number and id of the first message after `sequence` that fits `subjects`.
+    /// Returns the sequence number and id of the first message after `sequence` that fits `subjects`.
     pub async fn next_after(
         &mut self,
         sequence: u64,
@@ -102,25 +100,23 @@ impl<'a> Stream<'a> {
         )))
     }
 
-    /// The most that a body may take beside this id and these further headers.
-    pub fn room(&self, id: &str, headers: &str) -> usize {
+    /// Returns the most that a body may take beside this id and these further headers.
+    pub fn max_body(&self, id: &str, headers: &str) -> usize {
         self.limit
-            .saturating_sub(Connection::size_of(&self.headers(id, headers)))
+            .saturating_sub(NatsConnection::size_of(&self.headers(id, headers)))
     }
 
     pub fn publish(&mut self, subject: &str, id: &str, headers: &str, body: &[u8]) {
         self.connection
             .request(subject, &self.headers(id, headers), body);
-        self.unsettled += 1;
+        self.unacknowledged += 1;
     }
 
     /// Waits until the stream has stored every message.
-    pub async fn settle(&mut self) -> Result<()> {
-        let NatsConfig {
-            stream, subject, ..
-        } = self.config;
-        while self.unsettled > 0 {
-            let Reply::Body(body) = self.connection.reply().await? else {
+    pub async fn await_acks(&mut self) -> Result<()> {
+        let (stream, subject) = (&self.config.stream, &self.config.subject);
+        while self.unacknowledged > 0 {
+            let NatsReply::Body(body) = self.connection.reply().await? else {
                 bail!(
                     "no stream takes the message; see that {stream} is there, with the subjects {subject}.>"
                 );
@@ -128,7 +124,7 @@ impl<'a> Stream<'a> {
             let answer: Value = serde_json::from_slice(&body).map_err(|_| malformed())?;
             check(&answer).with_context(|| format!("the stream {stream} refuses a message"))?;
             self.sequence = (self.sequence).max(answer["seq"].as_u64().ok_or_else(malformed)?);
-            self.unsettled -= 1;
+            self.unacknowledged -= 1;
         }
         Ok(())
     }
@@ -142,10 +138,24 @@ impl<'a> Stream<'a> {
         let subject = format!("$JS.API.STREAM.{method}.{}", self.config.stream);
         (self.connection).request(&subject, "", request.to_string().as_bytes());
         match self.connection.reply().await? {
-            Reply::Body(body) => serde_json::from_slice(&body).map_err(|_| malformed()),
-            Reply::Unheard => bail!("JetStream is not enabled; start nats-server with --jetstream"),
+            NatsReply::Body(body) => serde_json::from_slice(&body).map_err(|_| malformed()),
+            NatsReply::NoResponders => {
+                bail!("JetStream is not enabled; start nats-server with --jetstream")
+            }
         }
     }
+}
+
+impl NatsConfig {
+    /// Logs in and asks about the stream, but creates and publishes nothing.
+    pub async fn probe(&self) -> Result<()> {
+        JetStream::open(self, false).await.map(drop)
+    }
+}
+
+/// Every failure at NATS is waited out.
+pub fn unavailable(error: anyhow::Error) -> Halt {
+    Halt::waiting(format!("cannot publish to NATS: {error:#}"))
 }
 
 fn code(answer: &Value) -> Option<u64> {
@@ -153,13 +163,10 @@ fn code(answer: &Value) -> Option<u64> {
 }
 
 fn check(answer: &Value) -> Result<()> {
-    match answer.get("error") {
-        Some(error) => bail!(
-            "{:.300}",
-            error["description"].as_str().unwrap_or("no reason given")
-        ),
-        None => Ok(()),
-    }
+    let reason = answer["error"]["description"].as_str();
+    let reason = reason.unwrap_or("no reason given");
+    ensure!(answer.get("error").is_none(), "{reason:.300}");
+    Ok(())
 }
 
 fn malformed() -> anyhow::Error {

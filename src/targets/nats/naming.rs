@@ -3,22 +3,22 @@
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Deserialize, Serialize};
 
+use super::stored::StoredMessageId;
 use crate::change::{Change, Table, Transaction};
 use crate::format::Standalone;
-use crate::targets::filter::utf8;
-use crate::targets::lines::Line;
+use crate::names::utf8;
+use crate::targets::output::Line;
 use crate::wal::{Lsn, Timeline};
 
 /// All that could split a token, be a wildcard, or end a line of the protocol, and `%` itself.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 
-/// A message's place in its source's history. It is the same on every reading, and ids ascend in
+/// A message's position in its source's history. It is the same on every reading, and ids ascend in
 /// the order of publication.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Id {
-    /// The timeline that wrote the unit. After a failover, another may have the same `lsn`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MessageId {
+    /// The timeline that wrote the transaction. After a failover, another may have the same `lsn`.
     pub timeline: Timeline,
     pub lsn: Lsn,
     pub ordinal: u64,
@@ -28,7 +28,7 @@ pub struct Id {
     pub end: u64,
 }
 
-impl Id {
+impl MessageId {
     pub const LAST: u64 = u64::MAX;
     const COMMIT: u64 = 999_999_999_999;
 
@@ -47,6 +47,22 @@ impl Id {
         }
     }
 
+    pub fn stored(self) -> StoredMessageId {
+        StoredMessageId(self.timeline, self.lsn, self.ordinal, self.copy, self.end)
+    }
+
+    pub fn from_stored(
+        StoredMessageId(timeline, lsn, ordinal, copy, end): StoredMessageId,
+    ) -> Self {
+        Self {
+            timeline,
+            lsn,
+            ordinal,
+            copy,
+            end,
+        }
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let mut fields = text.split(':');
         Some(Self {
@@ -61,15 +77,10 @@ impl Id {
     }
 }
 
-impl fmt::Display for Id {
+impl fmt::Display for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (high, low) = (self.lsn.0 >> 32, self.lsn.0 as u32);
-        let Self {
-            timeline: Timeline(timeline),
-            ordinal,
-            copy,
-            ..
-        } = self;
+        let (timeline, ordinal, copy) = (self.timeline.0, self.ordinal, self.copy);
         write!(
             f,
             "{timeline:08X}:{high:08X}/{low:08X}:{ordinal:012}:{copy}"
@@ -85,19 +96,19 @@ pub fn token(name: &str) -> impl fmt::Display {
     utf8_percent_encode(name, ESCAPED)
 }
 
-/// A line's subjects, under `stem`. Only a `TRUNCATE` has more than one.
-pub fn subjects(stem: &str, txn: &Transaction, line: Line) -> Vec<String> {
+/// Returns a line's subjects, under `prefix`. Only a `TRUNCATE` has more than one.
+pub fn subjects(prefix: &str, txn: &Transaction, line: Line) -> Vec<String> {
     let of_names = |schema: &[u8], table: &[u8], op: &str| {
         let [schema, table] = [schema, table].map(|it| utf8(it, txn.database.encoding));
-        format!("{stem}.{}.{}.{op}", token(&schema), token(&table))
+        format!("{prefix}.{}.{}.{op}", token(&schema), token(&table))
     };
     let of_table = |table: &Table, op| {
         let root = table.lineage().last().unwrap_or(table);
         of_names(&root.schema, &root.name, op)
     };
     vec![match line {
-        Line::Begin => format!("{stem}.begin"),
-        Line::Commit => format!("{stem}.commit"),
+        Line::Begin => format!("{prefix}.begin"),
+        Line::Commit => format!("{prefix}.commit"),
         Line::Change(change, _) => match *change {
             Change::Insert { table, .. } => of_table(table, "insert"),
             Change::Update { table, .. } => of_table(table, "update"),
@@ -109,7 +120,7 @@ pub fn subjects(stem: &str, txn: &Transaction, line: Line) -> Vec<String> {
                 return all;
             }
             Change::Schema(it) => of_names(&it.schema, &it.name, Standalone::schema_op(&it.change)),
-            Change::Message { .. } => format!("{stem}.message"),
+            Change::Message { .. } => format!("{prefix}.message"),
             Change::Fault { .. } => unreachable!("a feed delivers no fault"),
         },
     }]

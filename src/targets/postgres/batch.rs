@@ -1,7 +1,7 @@
 //! The net effect of many changes, as a few statements for each table.
 //!
 //! A reader sees only the end of a transaction at the target, so a row that was updated a hundred
-//! times in it is written once. What is left of the order is: deletes, updates, inserts.
+//! times in it is written once. Each table gets its deletes, then its updates, then its inserts.
 
 use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
@@ -9,238 +9,215 @@ use std::rc::Rc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::pipeline::Work;
-use crate::apply::{Binding, Rows, Shape, Statement, pick};
+use super::pipeline::BatchStatements;
+use crate::apply::{ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, pick};
 use crate::change::{Row, RowWriter, Value};
-use crate::targets::Halt;
 use crate::wal::Oid;
 
-/// What a row costs beside its values: its entry, and its place in the index.
-const OVERHEAD: usize = 96;
+/// The memory that a row takes beside its values: its `NetChange`, and its entry in the index.
+const ROW_OVERHEAD: usize = 96;
 
 #[derive(Default)]
-pub struct Batch {
-    tables: Vec<Changes>,
+pub struct NetBatch {
+    tables: Vec<TableChanges>,
     by_oid: FxHashMap<Oid, usize>,
+    /// The bytes of all old and new rows.
     rows: Vec<u8>,
-    /// For the tables that must see each change.
-    in_order: Vec<Statement>,
+    /// The statements for tables whose triggers must see each change.
+    in_order: Vec<BoundStatement>,
     overhead: usize,
-    key: Vec<u8>,
+    scratch: Vec<u8>,
 }
 
-struct Changes {
-    binding: Rc<Binding>,
-    /// A row that is to be deleted may not be there.
-    lenient: bool,
+/// A table that a mirror applies changes to.
+pub struct MirroredTable {
+    pub binding: Binding,
+    /// Whether the filter holds back some of its changes, so that a row may or may not be there.
+    pub filtered: bool,
+}
+
+struct TableChanges {
+    table: Rc<MirroredTable>,
     /// In the order of first appearance, which keeps inserted rows in the source's order.
-    nets: Vec<Net>,
+    changes: Vec<NetChange>,
     by_key: FxHashMap<Box<[u8]>, usize>,
 }
 
-/// What becomes of the rows with one key. Without a key, of the rows with the same values.
+/// What happens to the row with one key. Without a key, to the rows with the same values.
 #[derive(Default)]
-struct Net {
-    token: u64,
+struct NetChange {
+    hash: u64,
+    /// How often the row `old` is deleted.
     deletes: u32,
     old: Range<usize>,
+    /// How often the row `new` is inserted, or else whether it is written by an update.
     inserts: u32,
     updated: bool,
     new: Range<usize>,
 }
 
-impl Batch {
+impl NetBatch {
     pub fn size(&self) -> usize {
         self.rows.len() + self.overhead
     }
 
-    pub fn push(&mut self, statement: Statement) {
+    /// Adds a statement that is not merged with any other.
+    pub fn push_in_order(&mut self, statement: BoundStatement) {
         self.overhead += statement.size();
         self.in_order.push(statement);
     }
 
-    /// Takes a change, as [`Binding::statement`] does. An update must leave a key as it is.
-    /// `whole` tells that `old` has all its values. Gives `false` if the change cannot be
-    /// combined with what is here, and must be made by itself after that.
+    /// Merges a change, given as for [`Binding::statement`], into the batch. An update must keep
+    /// its key. Returns `false` if the change must be applied by itself, after the batch.
     #[inline]
-    pub fn add(
+    pub fn merge(
         &mut self,
-        (binding, lenient): (&Rc<Binding>, bool),
+        table: &Rc<MirroredTable>,
         old: Option<Row>,
         new: Option<Row>,
-        whole: bool,
+        old_is_whole: bool,
     ) -> bool {
-        let Some(found_by) = old.or(new) else {
+        let Some(row) = old.or(new) else {
             return true;
         };
-        let oid = binding.table.oid;
+        let (binding, oid) = (&table.binding, table.binding.table.oid);
         let index = *self.by_oid.entry(oid).or_insert(self.tables.len());
         if index == self.tables.len() {
-            self.tables.push(Changes {
-                binding: binding.clone(),
-                lenient,
-                nets: Vec::new(),
+            self.tables.push(TableChanges {
+                table: table.clone(),
+                changes: Vec::new(),
                 by_key: FxHashMap::default(),
             });
-        }
-        let changes = &mut self.tables[index];
-        if !Rc::ptr_eq(&changes.binding, binding) {
+        } else if !Rc::ptr_eq(&self.tables[index].table, table) {
             return false;
         }
+        let TableChanges {
+            changes, by_key, ..
+        } = &mut self.tables[index];
         let (keyed, width) = (!binding.key.is_empty(), binding.table.columns.len());
-        self.key.clear();
-        let mut key = RowWriter::new(&mut self.key, 0);
+        self.scratch.clear();
+        let mut key = RowWriter::new(&mut self.scratch, 0);
         match keyed {
-            true => pick(found_by, &binding.key).for_each(|value| key.push(value)),
-            false => found_by.values().for_each(|value| key.push(value)),
+            true => pick(row, &binding.key).for_each(|value| key.push(value)),
+            false => row.values().for_each(|value| key.push(value)),
         }
-        let index = changes.by_key.get(&*self.key).copied().unwrap_or_else(|| {
-            let token = token((oid, &self.key));
-            changes
-                .by_key
-                .insert(self.key[..].into(), changes.nets.len());
-            changes.nets.push(Net {
-                token,
-                ..Net::default()
+        let index = by_key.get(&*self.scratch).copied().unwrap_or_else(|| {
+            by_key.insert(self.scratch[..].into(), changes.len());
+            changes.push(NetChange {
+                hash: hash((oid, &self.scratch)),
+                ..NetChange::default()
             });
-            self.overhead += OVERHEAD + self.key.len();
-            changes.nets.len() - 1
+            self.overhead += ROW_OVERHEAD + self.scratch.len();
+            changes.len() - 1
         });
-        let (net, rows) = (&mut changes.nets[index], &mut self.rows);
-        let pending = net.inserts > 0 || net.updated;
-        // Under a deferred key, two rows may have the same for a while.
-        if let Some(old) = old.filter(|_| whole && keyed && pending)
-            && !agree(old, stored(rows, &net.new, width))
+        let (net, rows) = (&mut changes[index], &mut self.rows);
+        let has_new = net.inserts > 0 || net.updated;
+        // Under a deferrable key, two rows may have the same key for a while.
+        if let Some(old) = old.filter(|_| old_is_whole && keyed && has_new)
+            && !may_be_equal(old, load(&rows[net.new.clone()], width))
         {
             return false;
         }
         match (old, new) {
-            (None, _) if keyed && pending => return false,
-            (None, _) => (net.inserts, net.new) = (net.inserts + 1, store(rows, found_by)),
+            (None, _) if keyed && has_new => return false,
+            (None, _) => (net.inserts, net.new) = (net.inserts + 1, store(rows, row)),
             (Some(_), None) if net.inserts > 0 => net.inserts -= 1,
-            (Some(_), _) if keyed && net.deletes > 0 && !pending => {
-                return lenient && new.is_none();
+            (Some(_), _) if keyed && net.deletes > 0 && !has_new => {
+                return table.filtered && new.is_none();
             }
             (Some(old), None) => {
                 (net.deletes, net.updated, net.old) = (net.deletes + 1, false, store(rows, old));
             }
-            (Some(_), Some(new)) => {
-                net.new = match pending && new.values().any(|it| it == Value::Unchanged) {
-                    true => {
-                        let merged = fill(new, stored(rows, &net.new, width), width);
-                        rows.extend_from_slice(&merged);
-                        rows.len() - merged.len()..rows.len()
-                    }
-                    false => store(rows, new),
-                };
-                net.updated = net.inserts == 0;
+            (Some(_), Some(mut new)) => {
+                if has_new && new.values().any(|it| it == Value::Unchanged) {
+                    let before = load(&rows[net.new.clone()], width);
+                    new = Row::write(new.filled_from(before), &mut self.scratch);
+                }
+                (net.updated, net.new) = (net.inserts == 0, store(rows, new));
             }
         }
         true
     }
 
-    /// `in_flight` tells of a token whether a transaction that has not committed has it.
-    pub fn drain(&mut self, in_flight: impl Fn(u64) -> bool) -> Result<Work, Halt> {
-        let Self {
-            tables,
-            rows,
-            in_order,
-            ..
-        } = std::mem::take(self);
-        let mut work = Work::default();
-        for changes in &tables {
-            let (binding, width) = (&*changes.binding, changes.binding.table.columns.len());
+    /// `in_flight` tells whether a transaction that has not committed touches a row with a hash.
+    pub fn into_statements(
+        self,
+        in_flight: impl Fn(u64) -> bool,
+    ) -> Result<BatchStatements, ApplyError> {
+        let mut out = BatchStatements::default();
+        for TableChanges { table, changes, .. } in &self.tables {
+            let binding = &table.binding;
             let keyed = !binding.key.is_empty();
             // Rows without a key are told apart by the target's idea of equal, so a delete among
             // them waits for everything before it, and everything after it waits too.
-            let thinning = token(binding.table.oid);
-            let deletes = !keyed && changes.nets.iter().any(|net| net.deletes > 0);
-            let all_late = deletes || in_flight(thinning);
-            work.tokens.extend(deletes.then_some(thinning));
-            let mut parts = [(); 2].map(|()| Statements::new(binding));
-            for net in &changes.nets {
-                let part = &mut parts[usize::from(all_late || keyed && in_flight(net.token))];
-                work.tokens.extend(keyed.then_some(net.token));
-                let row = |range| Some(stored(&rows, range, width));
+            let table_hash = hash(binding.table.oid);
+            let keyless_delete = !keyed && changes.iter().any(|net| net.deletes > 0);
+            let all_dependent = keyless_delete || in_flight(table_hash);
+            out.row_hashes.extend(keyless_delete.then_some(table_hash));
+            let mut builders = FxHashMap::<(bool, StatementKind), StatementBuilder>::default();
+            let row = |at: &Range<usize>| load(&self.rows[at.clone()], binding.table.columns.len());
+            for net in changes {
+                let dependent = all_dependent || keyed && in_flight(net.hash);
+                out.row_hashes.extend(keyed.then_some(net.hash));
+                let mut push = |kind, old, new| {
+                    let builder = builders.entry((dependent, kind));
+                    let builder = builder.or_insert_with_key(|it| binding.builder(it.1.clone()));
+                    builder.push(old, new)
+                };
                 for _ in 0..net.deletes {
-                    part.of(Shape::Delete).push(row(&net.old), None)?;
+                    push(StatementKind::Delete, Some(row(&net.old)), None)?;
                 }
                 if net.updated {
-                    let new = stored(&rows, &net.new, width);
-                    part.of(binding.update(new, false))
-                        .push(Some(new), Some(new))?;
+                    let new = row(&net.new);
+                    push(binding.update_kind(new, false), Some(new), Some(new))?;
                 }
                 for _ in 0..net.inserts {
-                    part.of(Shape::Insert).push(None, row(&net.new))?;
+                    push(StatementKind::Insert, None, Some(row(&net.new)))?;
                 }
             }
-            let [early, late] = parts;
-            early.finish(changes.lenient, &mut work.early);
-            late.finish(changes.lenient, &mut work.late);
+            let mut builders = Vec::from_iter(builders);
+            builders.sort_by(|a, b| a.0.cmp(&b.0));
+            for ((dependent, kind), builder) in builders {
+                let statement = table.relax(builder.finish(), kind == StatementKind::Delete);
+                match dependent {
+                    true => out.dependent.push(statement),
+                    false => out.independent.push(statement),
+                }
+            }
         }
-        work.late.extend(in_order);
-        Ok(work)
+        out.dependent.extend(self.in_order);
+        Ok(out)
     }
 }
 
-/// One statement for each shape.
-struct Statements<'a>(&'a Binding, FxHashMap<Shape, Rows<'a>>);
-
-impl<'a> Statements<'a> {
-    fn new(binding: &'a Binding) -> Self {
-        Self(binding, FxHashMap::default())
-    }
-
-    fn of(&mut self, shape: Shape) -> &mut Rows<'a> {
-        (self.1.entry(shape)).or_insert_with_key(|shape| self.0.rows(shape.clone()))
-    }
-
-    fn finish(self, lenient: bool, out: &mut Vec<Statement>) {
-        let mut all: Vec<_> = self.1.into_iter().collect();
-        all.sort_by_key(|(shape, _)| (*shape != Shape::Delete, *shape == Shape::Insert));
-        for (shape, rows) in all {
-            let mut statement = rows.finish();
-            statement
-                .rows
-                .take_if(|_| lenient && shape == Shape::Delete);
-            out.push(statement);
-        }
+impl MirroredTable {
+    /// Under a filter, lets a delete find no row.
+    pub fn relax(&self, mut statement: BoundStatement, is_delete: bool) -> BoundStatement {
+        (statement.expected_rows).take_if(|_| self.filtered && is_delete);
+        statement
     }
 }
 
-/// The bytes of `row`, with the values that it left unchanged taken from `before`.
-pub fn fill(row: Row, before: Row, width: usize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let mut writer = RowWriter::new(&mut bytes, width);
-    for (value, before) in row.values().zip(before.values()) {
-        writer.push(if value == Value::Unchanged {
-            before
-        } else {
-            value
-        });
-    }
-    bytes
-}
-
-/// The row must hold no opaque value.
-pub fn store(rows: &mut Vec<u8>, row: Row) -> Range<usize> {
+/// Appends a row, which must hold no opaque value, and returns where it is.
+fn store(rows: &mut Vec<u8>, row: Row) -> Range<usize> {
     let start = rows.len();
-    assert!(!row.has_opaque(), "opaque values were refused");
-    rows.extend_from_slice(row.tuple_data());
+    rows.extend_from_slice(row.as_tuple_data().expect("opaque values were refused"));
     start..rows.len()
 }
 
-pub fn stored<'a>(rows: &'a [u8], range: &Range<usize>, width: usize) -> Row<'a> {
-    let row = Row::parse(&rows[range.clone()], width);
-    row.expect("the row was stored whole").0
+/// Reads back a row of `width` values that this process wrote.
+pub fn load(bytes: &[u8], width: usize) -> Row<'_> {
+    Row::parse(bytes, width)
+        .expect("the row was stored whole")
+        .0
 }
 
-fn agree(one: Row, other: Row) -> bool {
+fn may_be_equal(one: Row, other: Row) -> bool {
     (one.values().zip(other.values()))
         .all(|(a, b)| a == b || a == Value::Unchanged || b == Value::Unchanged)
 }
 
-/// Two rows with the same token only make one wait for the other.
-fn token(of: impl Hash) -> u64 {
+/// A collision only makes one row wait for the other.
+fn hash(of: impl Hash) -> u64 {
     FxBuildHasher.hash_one(of)
 }

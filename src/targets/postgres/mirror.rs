@@ -6,450 +6,372 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::PostgresConfig;
-use super::apply::Sink;
-use super::batch::{Batch, fill, store, stored};
+use super::batch::{MirroredTable, NetBatch, load};
 use super::copy::Copier;
-use super::layout::{Arrival, Layout, relation};
-use super::ledger::{Opening, TableState};
-use super::pipeline::{Pipeline, Work};
-use crate::apply::{Binding, MISSING_ROW, Statement, pick};
+use super::layout::{Arrival, MirrorLayout, require_table};
+use super::pipeline::{BatchStatements, Pipeline};
+use super::sink::Sink;
+use super::state::PositionRow;
+use super::stored::TableState;
+use crate::apply::{ApplyError, Binding, BoundStatement, identified, pick};
 use crate::change::{
-    Change, Event, OldRow, Row, SchemaEvent, Table, TableKind, Transaction, Value,
+    Change, Column, Event, OldRow, Operation, Row, RowChange, SchemaEvent, Table, TableKind,
+    Transaction, Value,
 };
 use crate::datum::Encoding;
-use crate::targets::feed::check;
-use crate::targets::filter::lineage;
-use crate::targets::{Feed, Halt, Worker};
+use crate::names::utf8;
+use crate::targets::PostgresConfig;
+use crate::targets::feed::{Feed, require_decoded};
+use crate::targets::halt::{Halt, Result};
+use crate::targets::worker::Worker;
 use crate::wal::Oid;
 
 pub struct Mirror<'a> {
-    layout: Layout<'a>,
+    layout: MirrorLayout,
     copier: Copier<'a>,
-    /// With no route, a table's changes are passed over: a copy will bring them.
-    routes: FxHashMap<Oid, (Arc<Table>, Option<Route>)>,
-    batch: Batch,
-    kept: Option<Kept>,
-}
-
-#[derive(Clone)]
-struct Route {
-    binding: Rc<Binding>,
-    /// The filter holds back some of the table's changes, so a row may or may not be there.
-    lenient: bool,
-}
-
-/// An event that takes a word with the target.
-enum Kept {
-    Row(KeptRow),
-    Truncate(Vec<Arc<Table>>, Encoding),
-    Schema(SchemaEvent, Encoding),
-    /// A change that names no row, to a table that cannot be given a replica identity.
-    Refresh(Oid),
-    /// A table is in scope that is not known.
-    Stranger,
-}
-
-struct KeptRow {
-    table: Arc<Table>,
+    /// The last definition seen of each table, and how its changes are applied. With `None` they
+    /// are ignored, because the table is out of scope or a copy will bring them.
+    tables: FxHashMap<Oid, (Arc<Table>, Option<Rc<MirroredTable>>)>,
+    batch: NetBatch,
+    deferred: Option<Deferred>,
     encoding: Encoding,
-    /// As [`Edit`] has them, with whether the old row is whole.
-    old: Option<(Vec<u8>, bool)>,
+}
+
+/// An event that needs a round trip to the target, kept for [`Sink::apply_deferred`].
+enum Deferred {
+    Row(DeferredRow),
+    Truncate(Vec<Arc<Table>>),
+    Schema(SchemaEvent),
+    /// A materialized view, which has no replica identity, changed and must be copied again.
+    Refresh(Oid),
+    /// A table that is in scope is not known yet, so the source's tables must be listed again.
+    UnknownTable,
+}
+
+/// A [`RowChange`] that owns its rows.
+struct DeferredRow {
+    operation: Operation,
+    table: Arc<Table>,
+    old: Option<Vec<u8>>,
+    old_is_whole: bool,
     new: Option<Vec<u8>>,
-    insert: bool,
-    careful: bool,
+    one_by_one: bool,
 }
 
-/// A change to a row.
-#[derive(Clone, Copy)]
-struct Edit<'a> {
-    old: Option<OldRow<'a>>,
-    new: Option<Row<'a>>,
-    insert: bool,
-}
-
-/// What is done for an edit, each as [`Binding::statement`] takes it.
-type Steps<'a> = SmallVec<[(Option<Row<'a>>, Option<Row<'a>>); 3]>;
+/// The writes that make up one change, each an old and a new row as for [`Binding::statement`].
+type Writes<'a> = SmallVec<[(Option<Row<'a>>, Option<Row<'a>>); 3]>;
 
 impl<'a> Mirror<'a> {
     pub async fn open(
         worker: &'a Worker,
-        config: &'a PostgresConfig,
-        opening: Opening,
+        config: &PostgresConfig,
+        start: PositionRow,
         pipeline: &mut Pipeline<'_>,
-    ) -> Result<Self, Halt> {
-        let session = pipeline.transaction().await?;
+    ) -> Result<Self> {
         Ok(Self {
-            layout: Layout::load(worker, config, opening, session).await?,
+            layout: MirrorLayout::load(worker, config, start, pipeline).await?,
             copier: Copier::new(worker),
-            routes: FxHashMap::default(),
-            batch: Batch::default(),
-            kept: None,
+            tables: FxHashMap::default(),
+            batch: NetBatch::default(),
+            deferred: None,
+            encoding: Encoding::UTF8,
         })
     }
 
-    /// Whether the table's changes are applied, as opposed to left to a copy.
-    fn applies(&self, table: &Table, encoding: Encoding) -> bool {
+    /// Whether the table's changes are applied, as opposed to ignored or left to a copy.
+    fn applies(&self, table: &Table) -> bool {
         match self.layout.followed(table.oid) {
-            Some(known) => known.state == TableState::Consistent,
-            None => {
-                !self.layout.copies_all() && self.layout.scope.selects(&lineage(table, encoding))
-            }
+            Some(mapping) => mapping.state == TableState::Consistent,
+            None => !self.layout.copies_all() && self.is_in_scope(table),
         }
     }
 
+    fn is_in_scope(&self, table: &Table) -> bool {
+        self.layout.scope.selects(&table.names(self.encoding))
+    }
+
+    /// Merges the change into the batch, or ignores it, or returns what must be done instead.
     #[inline]
-    fn take_row(
-        &mut self,
-        change: &Change,
-        (table, encoding): (&Arc<Table>, Encoding),
-        edit: Edit,
-        careful: bool,
-    ) -> Result<Option<Kept>, Halt> {
+    fn push_row(&mut self, change: RowChange, one_by_one: bool) -> Result<Option<Deferred>> {
+        let table = change.table;
         if table.kind == TableKind::MaterializedView
-            && !edit.insert
-            && edit.old.is_none()
-            && self.layout.is_consistent(table.oid)
+            && change.operation != Operation::Insert
+            && change.old.is_none()
+            && self.layout.consistent(table.oid).is_some()
         {
-            return Ok(Some(Kept::Refresh(table.oid)));
+            return Ok(Some(Deferred::Refresh(table.oid)));
         }
-        let cached = (self.routes.get_mut(&table.oid)).and_then(|(known, route)| {
+        let cached = (self.tables.get_mut(&table.oid)).and_then(|(known, mirrored)| {
             if !Arc::ptr_eq(known, table) {
                 *known = Arc::clone((known == table).then_some(table)?);
             }
-            Some(&*route)
+            Some(&*mirrored)
         });
-        if let Some(route) = cached {
-            let Some(route) = route else {
+        if let Some(mirrored) = cached {
+            let Some(mirrored) = mirrored else {
                 return Ok(None);
             };
-            check(change)?;
-            if !careful && route.gather(&mut self.batch, edit)? {
+            require_decoded(&change.into())?;
+            if !one_by_one && merge(&mut self.batch, mirrored, change)? {
                 return Ok(None);
             }
-        } else if self.applies(table, encoding) {
-            self.routes.remove(&table.oid);
-            check(change)?;
+        } else if self.applies(table) {
+            self.tables.remove(&table.oid);
+            require_decoded(&change.into())?;
         } else {
-            self.routes.insert(table.oid, (table.clone(), None));
-            let stranger = self.layout.followed(table.oid).is_none()
-                && self.layout.scope.selects(&lineage(table, encoding));
-            return Ok(stranger.then_some(Kept::Stranger));
+            self.tables.insert(table.oid, (table.clone(), None));
+            let unknown = self.layout.followed(table.oid).is_none() && self.is_in_scope(table);
+            return Ok(unknown.then_some(Deferred::UnknownTable));
         }
-        let bytes = |row| {
-            let mut bytes = Vec::new();
-            store(&mut bytes, row);
-            bytes
-        };
-        Ok(Some(Kept::Row(KeptRow {
+        let bytes = |row: Row| row.as_tuple_data().map(Vec::from);
+        Ok(Some(Deferred::Row(DeferredRow {
+            operation: change.operation,
             table: table.clone(),
-            encoding,
-            old: (edit.old).map(|old| (bytes(old.row()), matches!(old, OldRow::Whole(_)))),
-            new: edit.new.map(bytes),
-            insert: edit.insert,
-            careful,
+            old: change.old.map(OldRow::row).and_then(bytes),
+            old_is_whole: matches!(change.old, Some(OldRow::Whole(_))),
+            new: change.new.and_then(bytes),
+            one_by_one,
         })))
     }
 
-    /// Gives `true` if it took the lock on the layout.
-    async fn settle_row(
-        &mut self,
-        kept: &KeptRow,
-        pipeline: &mut Pipeline<'_>,
-    ) -> Result<bool, Halt> {
-        let (table, edit) = (&kept.table, kept.edit());
-        let mut locked = false;
-        if !self.routes.contains_key(&table.oid) {
-            let route = self
-                .route(table, kept.encoding, pipeline, &mut locked)
-                .await?;
-            self.routes.insert(table.oid, (table.clone(), route));
+    async fn apply_row(&mut self, row: &DeferredRow, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        let (table, change) = (&row.table, row.change());
+        if !self.tables.contains_key(&table.oid) {
+            self.update_mapping(table, pipeline).await?;
+            let mirrored = self.bind(table, pipeline).await?;
+            self.tables.insert(table.oid, (table.clone(), mirrored));
         }
-        let Some((_, Some(route))) = self.routes.get(&table.oid).cloned() else {
-            return Ok(locked);
+        let Some((_, Some(mirrored))) = self.tables.get(&table.oid).cloned() else {
+            return Ok(());
         };
-        if kept.careful || !route.gather(&mut self.batch, edit)? {
-            let mut work = self.drain(pipeline)?;
-            work.late.extend(route.statements(edit)?);
-            let performed = pipeline.perform(work).await;
-            performed.map_err(|halt| route.explain(halt))?;
+        if !row.one_by_one && merge(&mut self.batch, &mirrored, change)? {
+            return Ok(());
         }
-        Ok(locked)
+        let mut all = self.take_statements(pipeline)?.into_all();
+        all.extend(statements(&mirrored, change)?);
+        match pipeline.transaction().await?.run(&all).await {
+            // Under a filter, only an update that has too few values to insert its row misses it.
+            Err(error @ ApplyError::MissingRow) if mirrored.filtered => Err(Halt::stop(
+                format!(
+                    "{error}, and the update that the filter lets through lacks an unchanged out-of-line value"
+                ),
+                format!(
+                    "give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {table}"
+                ),
+            )),
+            outcome => Ok(outcome?),
+        }
     }
 
-    async fn route(
-        &mut self,
-        table: &Arc<Table>,
-        encoding: Encoding,
-        pipeline: &mut Pipeline<'_>,
-        locked: &mut bool,
-    ) -> Result<Option<Route>, Halt> {
-        let definition = self.layout.scope.define(table, encoding);
-        let known = self.layout.followed(table.oid).cloned();
-        let complete = (known.as_ref()).is_some_and(|it| {
+    /// Brings the table's mapping in line with a definition that has not been seen before.
+    async fn update_mapping(&mut self, table: &Table, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        let definition = self.layout.scope.define(table, self.encoding);
+        let (mapping, copy) = (
+            self.layout.followed(table.oid).cloned(),
+            self.layout.config.copy,
+        );
+        let is_complete = mapping.as_ref().is_some_and(|it| {
             // One that was adopted at a schema event has only the key that the target had.
-            let keyed =
-                self.layout.config.copy || definition.key.iter().all(|name| it.key.contains(name));
-            keyed && (definition.fields.iter()).all(|field| it.columns.contains_key(&field.name))
+            (copy || definition.key.iter().all(|name| it.key.contains(name)))
+                && (definition.columns.iter()).all(|column| it.columns.contains_key(&column.name))
         });
-        if !complete
-            || known
-                .as_ref()
-                .is_some_and(|it| it.lineage != definition.lineage)
-        {
-            self.flush(pipeline).await?;
-            let (session, layout) = (Layout::lock(pipeline).await?, &mut self.layout);
-            match known {
-                Some(known) if complete => {
-                    layout
-                        .rescope(session, known, definition.lineage.clone())
-                        .await?
-                }
-                // A column has come into scope, and the rows that are there lack it.
-                Some(_) if layout.config.copy => {
-                    layout
-                        .set_state(session, table.oid, TableState::Copying)
-                        .await?;
-                }
-                _ => {
-                    layout
-                        .receive(session, &definition, Arrival::Adopted)
-                        .await?
-                }
-            }
-            layout.close(pipeline).await?;
-            *locked = true;
+        if is_complete && (mapping.iter()).all(|it| it.lineage == definition.lineage) {
+            return Ok(());
         }
-        let layout = &self.layout;
-        let Some(known) = layout
-            .followed(table.oid)
-            .filter(|it| layout.is_consistent(it.oid))
-        else {
+        self.flush(pipeline).await?;
+        let altered = self.layout.alter(pipeline, async |editor| match mapping {
+            Some(mapping) if is_complete => editor.rescope(mapping, definition.lineage).await,
+            // A column has come into scope, and the rows that are there lack it.
+            Some(_) if copy => editor.set_state(table.oid, TableState::Copying).await,
+            _ => editor.follow_table(&definition, Arrival::Adopted).await,
+        });
+        altered.await
+    }
+
+    async fn bind(
+        &self,
+        table: &Arc<Table>,
+        pipeline: &mut Pipeline<'_>,
+    ) -> Result<Option<Rc<MirroredTable>>> {
+        let Some(mapping) = self.layout.consistent(table.oid) else {
             return Ok(None);
         };
-        let there = relation(pipeline.session().await?, &known.place).await?;
-        let name_there = |name: String| known.columns.get(&name).cloned().unwrap_or(name);
-        let binding = Binding::new(table.clone(), encoding, there, layout.tag(), name_there)?;
-        Ok(Some(Route {
-            binding: Rc::new(binding),
-            lenient: layout.scope.filter.thins(&known.lineage),
-        }))
+        let target = require_table(pipeline.session().await?, &mapping.target).await?;
+        let target_name = |column: &Column| {
+            let name = utf8(&column.name, self.encoding);
+            mapping.columns.get(&name).cloned().unwrap_or(name)
+        };
+        let source = self.layout.source_column();
+        Ok(Some(Rc::new(MirroredTable {
+            binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?,
+            filtered: self.layout.scope.filter.thins(&mapping.lineage),
+        })))
     }
 
-    async fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Result<(), Halt> {
-        let work = self.drain(pipeline)?;
-        pipeline.perform(work).await
+    async fn truncate(&mut self, tables: &[Arc<Table>], pipeline: &mut Pipeline<'_>) -> Result<()> {
+        self.flush(pipeline).await?;
+        for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
+            if self.layout.followed(table.oid).is_none() && self.applies(table) {
+                let adopted = self.layout.alter(pipeline, async |editor| {
+                    editor.adopt_truncated(table, self.encoding).await
+                });
+                adopted.await.map_err(|halt| halt.in_table(table))?;
+            }
+            if let Some(mapping) = self.layout.consistent(table.oid) {
+                let session = pipeline.transaction().await?;
+                let cleared = self.layout.delete_own_rows(session, &mapping.target).await;
+                cleared.map_err(|halt| halt.in_table(table))?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Sink for Mirror<'_> {
     #[inline]
-    fn take(
-        &mut self,
-        txn: &Transaction,
-        event: &Event,
-        _: u64,
-        careful: bool,
-    ) -> Result<bool, Halt> {
-        let (change, encoding) = (&event.change, txn.database.encoding);
-        let mut row = |table: &Arc<Table>, old, new, insert| {
-            let edit = Edit { old, new, insert };
-            (self.take_row(change, (table, encoding), edit, careful))
-                .map_err(|halt| edit.blame(halt, table))
-        };
-        self.kept = match *change {
-            Change::Insert { table, new } => row(table, None, Some(new), true)?,
-            Change::Update { table, old, new } => row(table, old, Some(new), false)?,
-            Change::Delete { table, old } => row(table, old, None, false)?,
-            Change::Truncate { tables, .. } => Some(Kept::Truncate(tables.to_vec(), encoding)),
-            Change::Schema(event) if self.layout.minds(event, encoding) => {
-                Some(Kept::Schema(event.clone(), encoding))
+    fn push(&mut self, txn: &Transaction, event: &Event, _: u64, one_by_one: bool) -> Result<bool> {
+        self.encoding = txn.database.encoding;
+        self.deferred = match (event.change.row_change(), event.change) {
+            (Some(change), _) => {
+                (self.push_row(change, one_by_one)).map_err(|halt| in_change(halt, change))?
             }
-            Change::Fault { table, .. } if table.is_none_or(|it| self.applies(it, encoding)) => {
-                check(change).map(|()| None)?
+            (_, Change::Truncate { tables, .. }) => Some(Deferred::Truncate(tables.to_vec())),
+            (_, Change::Schema(event)) if self.layout.is_affected_by(event, self.encoding) => {
+                Some(Deferred::Schema(event.clone()))
+            }
+            (_, Change::Fault { table, .. }) if table.is_none_or(|it| self.applies(it)) => {
+                require_decoded(&event.change).map(|()| None)?
             }
             _ => None,
         };
-        Ok(self.kept.is_some())
+        Ok(self.deferred.is_some())
     }
 
-    async fn settle(&mut self, pipeline: &mut Pipeline<'_>) -> Result<bool, Halt> {
-        match self.kept.take() {
-            None => Ok(false),
-            Some(Kept::Row(kept)) => {
-                let settled = self.settle_row(&kept, pipeline).await;
-                settled.map_err(|halt| kept.edit().blame(halt, &kept.table))
+    async fn apply_deferred(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        match self.deferred.take() {
+            Some(Deferred::Row(row)) => {
+                let applied = self.apply_row(&row, pipeline).await;
+                applied.map_err(|halt| in_change(halt, row.change()))
             }
-            Some(Kept::Truncate(tables, encoding)) => {
+            Some(Deferred::Truncate(tables)) => self.truncate(&tables, pipeline).await,
+            Some(Deferred::Schema(event)) => {
                 self.flush(pipeline).await?;
-                let mut locked = false;
-                for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
-                    if self.layout.followed(table.oid).is_none() && self.applies(table, encoding) {
-                        let session = Layout::lock(pipeline).await?;
-                        let adopted = self.layout.adopt_truncated(session, table, encoding).await;
-                        adopted.map_err(|halt| halt.in_table(table))?;
-                        self.layout.close(pipeline).await?;
-                        locked = true;
-                    }
-                }
-                let (session, layout) = (pipeline.transaction().await?, &self.layout);
-                let known = tables.iter().filter_map(|it| layout.followed(it.oid));
-                for table in known.filter(|it| layout.is_consistent(it.oid)) {
-                    let (schema, name) = &table.lineage[0];
-                    let cleared = layout.clear(session, &table.place).await;
-                    cleared.map_err(|halt| halt.in_table(format!("{schema}.{name}")))?;
-                }
-                Ok(locked)
+                self.tables.clear();
+                let altered = self.layout.alter(pipeline, async |editor| {
+                    editor.apply_event(&event, self.encoding).await
+                });
+                let table = format!("{}.{}", event.schema, event.name);
+                altered.await.map_err(|halt| halt.in_table(table))
             }
-            Some(Kept::Schema(event, encoding)) => {
-                self.flush(pipeline).await?;
-                self.routes.clear();
-                let session = Layout::lock(pipeline).await?;
-                let followed = self.layout.follow(session, &event, encoding).await;
-                followed
-                    .map_err(|halt| halt.in_table(format!("{}.{}", event.schema, event.name)))?;
-                self.layout.close(pipeline).await.map(|()| true)
+            Some(Deferred::Refresh(oid)) => {
+                self.tables.remove(&oid);
+                let mut editor = self.layout.edit(pipeline).await?;
+                editor.set_state(oid, TableState::Copying).await
             }
-            Some(Kept::Refresh(oid)) => {
-                self.routes.remove(&oid);
-                let session = pipeline.transaction().await?;
-                let marked = self.layout.set_state(session, oid, TableState::Copying);
-                marked.await.map(|()| true)
+            Some(Deferred::UnknownTable) if self.layout.listed => {
+                self.layout.edit(pipeline).await?.relist().await
             }
-            Some(Kept::Stranger) if !self.layout.listed => Ok(false),
-            Some(Kept::Stranger) => {
-                let session = pipeline.transaction().await?;
-                self.layout.relist(session).await.map(|()| true)
-            }
+            Some(Deferred::UnknownTable) | None => Ok(()),
         }
     }
 
-    fn size(&self) -> usize {
+    fn buffered_bytes(&self) -> usize {
         self.batch.size()
     }
 
-    fn drain(&mut self, pipeline: &Pipeline) -> Result<Work, Halt> {
-        self.batch.drain(|token| pipeline.touches(token))
+    fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements> {
+        Ok(std::mem::take(&mut self.batch).into_statements(|hash| pipeline.is_in_flight(hash))?)
     }
 
-    async fn tend(&mut self, feed: &mut Feed<'_>, pipeline: &mut Pipeline<'_>) -> Result<(), Halt> {
-        if self.copier.tend(&mut self.layout, feed, pipeline).await? {
-            self.routes.clear();
+    async fn maintain(&mut self, feed: &mut Feed<'_>, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        if self
+            .copier
+            .advance(&mut self.layout, feed, pipeline)
+            .await?
+        {
+            self.tables.clear();
         }
         Ok(())
     }
 
-    async fn stirred(&mut self) {
-        self.copier.stirred().await;
+    async fn maintenance_due(&mut self) {
+        self.copier.round_ended().await;
     }
 }
 
-impl Route {
-    /// Gives `false` if the edit must be made by itself, after the batch.
-    #[inline]
-    fn gather(&self, batch: &mut Batch, edit: Edit) -> Result<bool, Halt> {
-        let binding = &self.binding;
-        if binding.relation.watched {
-            self.statements(edit)?
-                .into_iter()
-                .for_each(|it| batch.push(it));
-            return Ok(true);
-        }
-        let whole = matches!(edit.old, Some(OldRow::Whole(_))) && !self.lenient;
-        let mut filled = Vec::new();
-        let steps = self.steps(edit, binding.key.is_empty(), &mut filled)?;
-        Ok(steps.into_iter().all(|(old, new)| {
-            let stays = old
-                .zip(new)
-                .is_none_or(|(old, new)| pick(old, &binding.key).eq(pick(new, &binding.key)));
-            stays && batch.add((binding, self.lenient), old, new, whole)
-        }))
+/// Adds the change to the batch. Returns `false` if it must be applied by itself, after the batch.
+#[inline]
+fn merge(batch: &mut NetBatch, table: &Rc<MirroredTable>, change: RowChange) -> Result<bool> {
+    if table.binding.target.has_triggers {
+        (statements(table, change)?.into_iter()).for_each(|it| batch.push_in_order(it));
+        return Ok(true);
     }
+    let old_is_whole = matches!(change.old, Some(OldRow::Whole(_))) && !table.filtered;
+    let (key, mut buffer) = (&table.binding.key, Vec::new());
+    let writes = writes(table, change, key.is_empty(), &mut buffer)?;
+    Ok(writes.into_iter().all(|(old, new)| {
+        let keeps_key = (old.zip(new)).is_none_or(|(old, new)| pick(old, key).eq(pick(new, key)));
+        keeps_key && batch.merge(table, old, new, old_is_whole)
+    }))
+}
 
-    /// Under a filter, a row is missed only by an update that has too few values to insert it.
-    fn explain(&self, mut halt: Halt) -> Halt {
-        if let Halt::Stopped(stop) = &mut halt
-            && self.lenient
-            && stop.cause == MISSING_ROW
-        {
-            stop.cause += ", and the update that the filter lets through lacks an unchanged out-of-line value";
-            stop.remedy = format!(
-                "give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {}",
-                self.binding.table
-            );
-        }
-        halt
+/// Returns the statements that apply the change by itself.
+fn statements(table: &MirroredTable, change: RowChange) -> Result<Vec<BoundStatement>> {
+    let mut buffer = Vec::new();
+    let writes = writes(table, change, false, &mut buffer)?.into_iter();
+    writes
+        .map(|(old, new)| Ok(table.relax(table.binding.statement(old, new)?, new.is_none())))
+        .collect()
+}
+
+/// Breaks a change into writes. With `replace` or under a filter, an update becomes a delete and an
+/// insert if all of its values are known. Under a filter, an insert first deletes its key.
+#[inline]
+fn writes<'a>(
+    table: &MirroredTable,
+    change: RowChange<'a>,
+    replace: bool,
+    buffer: &'a mut Vec<u8>,
+) -> Result<Writes<'a>> {
+    let RowChange { old, mut new, .. } = identified(change)?;
+    let is_whole = |row: Row| row.values().all(|it| it != Value::Unchanged);
+    let replace = replace || table.filtered;
+    if let (true, Some(OldRow::Whole(before)), Some(row)) = (replace, old, new)
+        && !is_whole(row)
+    {
+        new = Some(Row::write(row.filled_from(before), buffer));
     }
+    let key_may_exist = table.filtered && !table.binding.key.is_empty();
+    Ok(match old.map(OldRow::row) {
+        None if key_may_exist => smallvec![(new, None), (None, new)],
+        old if old.is_none() || !replace || !new.is_some_and(is_whole) => smallvec![(old, new)],
+        old if key_may_exist => smallvec![(old, None), (new, None), (None, new)],
+        old => smallvec![(old, None), (None, new)],
+    })
+}
 
-    fn statements(&self, edit: Edit) -> Result<Vec<Statement>, Halt> {
-        let statement = |(old, new): (_, Option<Row>)| {
-            let mut statement = self.binding.statement(old, new)?;
-            statement.rows.take_if(|_| self.lenient && new.is_none());
-            Ok(statement)
-        };
-        let mut filled = Vec::new();
-        self.steps(edit, false, &mut filled)?
-            .into_iter()
-            .map(statement)
-            .collect()
-    }
-
-    /// With `replace`, an update becomes a delete and an insert wherever it can.
-    #[inline]
-    fn steps<'a>(
-        &self,
-        edit: Edit<'a>,
-        replace: bool,
-        filled: &'a mut Vec<u8>,
-    ) -> Result<Steps<'a>, Halt> {
-        let (binding, mut new) = (&*self.binding, edit.new);
-        let may_be_there = self.lenient && !binding.key.is_empty();
-        if edit.insert {
-            return Ok(match may_be_there {
-                true => smallvec![(new, None), (None, new)],
-                false => smallvec![(None, new)],
-            });
-        }
-        let old = Some(binding.sought(edit.old, new)?);
-        if !(replace || self.lenient) || new.is_none() {
-            return Ok(smallvec![(old, new)]);
-        }
-        let is_whole = |row: Row| row.values().all(|it| it != Value::Unchanged);
-        if let (Some(OldRow::Whole(before)), Some(row)) =
-            (edit.old, new.filter(|&it| !is_whole(it)))
-        {
-            let width = binding.table.columns.len();
-            *filled = fill(row, before, width);
-            new = Some(stored(filled, &(0..filled.len()), width));
-        }
-        Ok(match new.is_some_and(is_whole) {
-            false => smallvec![(old, new)],
-            true if may_be_there => smallvec![(old, None), (new, None), (None, new)],
-            true => smallvec![(old, None), (None, new)],
-        })
+/// Adds the change's table and row to a stop.
+#[cold]
+fn in_change(halt: Halt, change: RowChange) -> Halt {
+    match change.old.map(OldRow::row).or(change.new) {
+        Some(row) => halt.in_row(change.table, row),
+        None => halt.in_table(change.table),
     }
 }
 
-impl KeptRow {
-    fn edit<'a>(&'a self) -> Edit<'a> {
-        let row = |bytes: &'a [u8]| stored(bytes, &(0..bytes.len()), self.table.columns.len());
-        Edit {
-            old: self.old.as_ref().map(|(bytes, whole)| match whole {
-                true => OldRow::Whole(row(bytes)),
-                false => OldRow::Key(row(bytes)),
+impl DeferredRow {
+    fn change(&self) -> RowChange<'_> {
+        let row = |bytes| load(bytes, self.table.columns.len());
+        let old = self.old.as_deref().map(row);
+        RowChange {
+            operation: self.operation,
+            table: &self.table,
+            old: old.map(if self.old_is_whole {
+                OldRow::Whole
+            } else {
+                OldRow::Key
             }),
             new: self.new.as_deref().map(row),
-            insert: self.insert,
-        }
-    }
-}
-
-impl Edit<'_> {
-    #[cold]
-    fn blame(self, halt: Halt, table: &Table) -> Halt {
-        match self.old.map(OldRow::row).or(self.new) {
-            Some(row) => halt.in_row(table, row),
-            None => halt.in_table(table),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Transactions at the target, several at a time, that commit in the source's order.
 //!
 //! Each holds whole source transactions and ends by moving the position on from its
-//! predecessor's, so it can commit only after that one has. Its work comes in two parts: what is
-//! independent of the transactions still in flight runs at once, and the rest when they have
-//! committed. It waits for that on an advisory lock, where the server can see a deadlock.
+//! predecessor's, so it can commit only after that one has. Its statements come in two parts: those
+//! that are independent of the transactions still in flight run at once, and the rest when these
+//! have committed. It waits for that on an advisory lock, where the server can see a deadlock.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,84 +11,100 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use tokio_postgres::error::SqlState;
 use tracing::{Instrument, debug, warn};
 
-use super::PostgresConfig;
-use super::ledger::{Ledger, Opening};
-use crate::apply::{Session, Statement, failure};
-use crate::targets::{Halt, Position, Worker};
-use crate::wal::{Lsn, Timestamp};
+use super::state::{PositionRow, StateOwner};
+use crate::apply::{ApplyError, ApplySession, BoundStatement};
+use crate::targets::PostgresConfig;
+use crate::targets::halt::{Halt, Result};
+use crate::targets::slot::Position;
+use crate::targets::worker::{FeedProgress, Worker};
+use crate::wal::Lsn;
 
-/// How long further connections are kept without use, and not tried after a refusal.
+/// How long extra connections are kept without use, and not tried again after a refusal.
 const LINGER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Work {
-    pub early: Vec<Statement>,
-    pub late: Vec<Statement>,
-    /// Stand for the rows that it touches.
-    pub tokens: FxHashSet<u64>,
+pub struct BatchStatements {
+    /// These touch no row that a transaction in flight does.
+    pub independent: Vec<BoundStatement>,
+    /// These run when all earlier transactions have committed.
+    pub dependent: Vec<BoundStatement>,
+    /// A hash for each row that the statements touch.
+    pub row_hashes: FxHashSet<u64>,
 }
 
 pub struct Pipeline<'a> {
     worker: &'a Worker,
     config: &'a PostgresConfig,
-    ledger: Ledger,
-    idle: Vec<Lane>,
-    flights: VecDeque<Flight>,
-    /// The lane of a transaction that is built step by step. There are no flights meanwhile.
-    open: Option<Lane>,
-    /// The most lanes to use, and when more than one was last needed or refused.
-    width: usize,
-    crowded: Instant,
-    /// Where the last flight leaves the position.
-    pub position: Position,
-    pub generation: i64,
+    owner: StateOwner,
+    idle: Vec<ApplyConnection>,
+    /// The transactions in flight, oldest first.
+    pending: VecDeque<PendingCommit>,
+    /// The connection of a transaction that is built step by step. None is in flight meanwhile.
+    open: Option<ApplyConnection>,
+    most_connections: usize,
+    /// When more than one connection was last needed or refused.
+    last_busy: Instant,
     next_lock: i64,
-    /// The end of the flight that failed.
-    pub failed: Option<Lsn>,
+    /// The position once every transaction in flight has committed.
+    pub position: Position,
+    /// The value of `waltee.format.generation` that the statements were built for.
+    pub generation: i64,
+    /// Whether to commit at the end of the current source transaction, however small the batch.
+    pub commit_soon: bool,
+    /// The position that a transaction in flight failed to reach.
+    pub failed_before: Option<Lsn>,
 }
 
-struct Lane {
-    session: Session,
+struct ApplyConnection {
+    session: ApplySession,
+    /// It is part of the name of the connection's replication origin.
     number: usize,
 }
 
-struct Flight {
-    task: Task<Result<Lane, Halt>>,
-    lane: usize,
-    tokens: FxHashSet<u64>,
-    position: Position,
-    time: Option<Timestamp>,
-    /// Gives its advisory lock, once it holds that.
+struct PendingCommit {
+    task: OwnedTask<Result<ApplyConnection>>,
+    connection_number: usize,
+    row_hashes: FxHashSet<u64>,
+    progress: FeedProgress,
+    /// Yields the key of the transaction's advisory lock, once it holds that.
     lock: Option<oneshot::Receiver<i64>>,
 }
 
-/// A task that ends when it is dropped.
-pub struct Task<T>(JoinHandle<T>);
+/// A task that is aborted when this is dropped.
+pub struct OwnedTask<T>(JoinHandle<T>);
+
+impl BatchStatements {
+    pub fn into_all(mut self) -> Vec<BoundStatement> {
+        self.independent.append(&mut self.dependent);
+        self.independent
+    }
+}
 
 impl<'a> Pipeline<'a> {
     pub async fn new(
         worker: &'a Worker,
         config: &'a PostgresConfig,
-        session: Session,
-        opening: &Opening,
-    ) -> Result<Self, Halt> {
-        let ledger = Ledger::of(worker);
-        let lane = Lane::new(session, &ledger, 0).await?;
+        session: ApplySession,
+        start: &PositionRow,
+    ) -> Result<Self> {
+        let owner = StateOwner::of(worker);
         Ok(Self {
             worker,
             config,
-            ledger,
-            idle: vec![lane],
-            flights: VecDeque::new(),
+            idle: vec![ApplyConnection::new(session, &owner, 0).await?],
+            owner,
+            pending: VecDeque::new(),
             open: None,
-            width: config.workers,
-            crowded: Instant::now(),
-            position: opening.position,
-            generation: opening.generation,
+            most_connections: config.workers,
+            last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
-            failed: None,
+            position: start.position,
+            generation: start.generation,
+            commit_soon: false,
+            failed_before: None,
         })
     }
 
@@ -96,118 +112,103 @@ impl<'a> Pipeline<'a> {
         self.open.is_some()
     }
 
-    pub fn is_flying(&self) -> bool {
-        !self.flights.is_empty()
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
     }
 
-    /// Whether a transaction in flight touches what the token stands for.
-    pub fn touches(&self, token: u64) -> bool {
-        self.flights.iter().any(|it| it.tokens.contains(&token))
+    /// Whether a transaction in flight touches a row with this hash.
+    pub fn is_in_flight(&self, hash: u64) -> bool {
+        self.pending.iter().any(|it| it.row_hashes.contains(&hash))
     }
 
-    /// A session inside a transaction that comes after all in flight, and ends with the next
-    /// [`Self::commit`].
-    pub async fn transaction(&mut self) -> Result<&mut Session, Halt> {
-        let lane = match self.open.take() {
-            Some(lane) => lane,
+    /// Returns the session of the open transaction, which ends with the next [`Self::commit`]. If
+    /// none is open, it waits for all that are in flight and begins one.
+    pub async fn transaction(&mut self) -> Result<&mut ApplySession> {
+        let connection = match self.open.take() {
+            Some(connection) => connection,
             None => {
-                self.land_all().await?;
-                let lane = self.lane().await?;
-                lane.session.script("BEGIN").await?;
-                lane
+                while self.has_pending() {
+                    self.await_commit().await?;
+                }
+                let connection = self.take_connection().await?;
+                connection.session.script("BEGIN").await?;
+                connection
             }
         };
-        Ok(&mut self.open.insert(lane).session)
+        Ok(&mut self.open.insert(connection).session)
     }
 
-    /// A session for questions, which sees what an open transaction has done.
-    pub async fn session(&mut self) -> Result<&Session, Halt> {
+    /// Returns a session for queries, which sees what an open transaction has done.
+    pub async fn session(&mut self) -> Result<&ApplySession> {
         if self.open.is_none() {
-            let lane = self.lane().await?;
-            self.idle.push(lane);
+            let connection = self.take_connection().await?;
+            self.idle.push(connection);
         }
-        let lane = self.open.as_ref().or(self.idle.last());
-        lane.map(|lane| &lane.session).ok_or(Halt::Again)
+        let connection = self.open.as_ref().or(self.idle.last());
+        connection.map(|it| &it.session).ok_or(Halt::Again)
     }
 
-    /// Does `work` inside [`Self::transaction`].
-    pub async fn perform(&mut self, mut work: Work) -> Result<(), Halt> {
-        work.early.append(&mut work.late);
-        self.transaction().await?.run(&work.early).await
-    }
-
-    /// Does `work` and moves to `position`, atomically. If a transaction is open, that is done
-    /// on return. Otherwise it is in flight.
-    pub async fn commit(
-        &mut self,
-        mut work: Work,
-        position: Position,
-        time: Option<Timestamp>,
-    ) -> Result<(), Halt> {
-        let advance = (self.ledger).advance(self.position, position, self.generation);
-        self.position = position;
-        if let Some(mut lane) = self.open.take() {
-            work.early.append(&mut work.late);
-            lane.finish(work.early, advance).await?;
-            self.idle.push(lane);
-            self.worker.confirm(position, time);
+    /// Runs the statements and moves the position, atomically. If a transaction is open, that has
+    /// committed on return. Otherwise a new one is in flight.
+    pub async fn commit(&mut self, batch: BatchStatements, progress: FeedProgress) -> Result<()> {
+        let advance = (self.owner).advance(self.position, progress.position, self.generation);
+        (self.position, self.commit_soon) = (progress.position, false);
+        if let Some(mut connection) = self.open.take() {
+            connection.commit(batch.into_all(), advance).await?;
+            self.idle.push(connection);
+            self.worker.confirm(progress);
             return Ok(());
         }
-        let mut lane = self.lane().await?;
-        let (number, lock) = (lane.number, self.next_lock);
+        let mut connection = self.take_connection().await?;
+        let (connection_number, lock) = (connection.number, self.next_lock);
         self.next_lock = lock.wrapping_add(1);
-        let predecessor = self.flights.back_mut().and_then(|it| it.lock.take());
+        let predecessor = self.pending.back_mut().and_then(|it| it.lock.take());
         let (locked, holds_lock) = oneshot::channel();
-        let (early, late) = (work.early, work.late);
-        let task = Task::spawn(async move {
+        let (independent, dependent) = (batch.independent, batch.dependent);
+        let task = OwnedTask::spawn(async move {
             let begin = format!("BEGIN; SELECT pg_advisory_xact_lock({lock})");
-            lane.session.script(&begin).await?;
+            connection.session.script(&begin).await?;
             let _ = locked.send(lock);
-            lane.session.run(&early).await?;
-            drop(early);
+            connection.session.run(&independent).await?;
+            drop(independent);
             if let Some(predecessor) = predecessor {
                 let lock = predecessor.await.map_err(|_| Halt::Again)?;
                 let wait = format!("SELECT pg_advisory_xact_lock_shared({lock})");
-                lane.session.script(&wait).await?;
+                connection.session.script(&wait).await?;
             }
-            lane.finish(late, advance).await.map(|()| lane)
+            connection.commit(dependent, advance).await?;
+            Ok(connection)
         });
-        self.flights.push_back(Flight {
+        self.pending.push_back(PendingCommit {
             task,
-            lane: number,
-            tokens: work.tokens,
-            position,
-            time,
+            connection_number,
+            row_hashes: batch.row_hashes,
+            progress,
             lock: Some(holds_lock),
         });
         Ok(())
     }
 
-    /// Waits until the oldest flight has committed, and for ever if there is none. Cancel-safe.
-    pub async fn land(&mut self) -> Result<(), Halt> {
-        let Some(flight) = self.flights.front_mut() else {
+    /// Waits until the oldest transaction in flight has committed, and for ever if there is none.
+    /// Cancel-safe.
+    pub async fn await_commit(&mut self) -> Result<()> {
+        let Some(oldest) = self.pending.front_mut() else {
             return std::future::pending().await;
         };
-        let (outcome, position, time) = (flight.task.join().await, flight.position, flight.time);
-        self.flights.pop_front();
-        let lane = outcome.inspect_err(|_| self.failed = Some(position.lsn))?;
-        self.idle.push(lane);
-        self.worker.confirm(position, time);
+        let (outcome, progress) = (oldest.task.join().await, oldest.progress);
+        self.pending.pop_front();
+        let connection =
+            outcome.inspect_err(|_| self.failed_before = Some(progress.position.lsn))?;
+        self.idle.push(connection);
+        self.worker.confirm(progress);
         Ok(())
     }
 
-    pub async fn land_all(&mut self) -> Result<(), Halt> {
-        while self.is_flying() {
-            self.land().await?;
-        }
-        Ok(())
-    }
-
-    /// Closes the connections that have not been needed for a while, and notices a lost one.
-    pub fn tidy(&mut self) -> Result<(), Halt> {
-        if self.crowded.elapsed() > LINGER {
-            self.idle.retain(|lane| lane.number == 0);
-            (self.width, self.crowded) = (self.config.workers, Instant::now());
+    /// Closes the connections that have not been needed for a while, and fails if one is lost.
+    pub fn check_connections(&mut self) -> Result<()> {
+        if self.last_busy.elapsed() > LINGER {
+            self.idle.retain(|it| it.number == 0);
+            (self.most_connections, self.last_busy) = (self.config.workers, Instant::now());
         }
         match self.idle.iter().any(|it| it.session.client.is_closed()) {
             true => Err(Halt::waiting("lost the target: connection closed")),
@@ -215,54 +216,50 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    async fn lane(&mut self) -> Result<Lane, Halt> {
-        while (self.flights.front()).is_some_and(|it| it.task.0.is_finished()) {
-            self.land().await?;
+    /// Takes the idle connection with the lowest number, or opens one, or waits for one.
+    async fn take_connection(&mut self) -> Result<ApplyConnection> {
+        while (self.pending.front()).is_some_and(|it| it.task.0.is_finished()) {
+            self.await_commit().await?;
         }
         loop {
-            if self.is_flying() {
-                self.crowded = Instant::now();
+            if self.has_pending() {
+                self.last_busy = Instant::now();
             }
-            self.idle.sort_by_key(|lane| std::cmp::Reverse(lane.number));
-            if let Some(lane) = self.idle.pop() {
-                return Ok(lane);
+            self.idle.sort_by_key(|it| std::cmp::Reverse(it.number));
+            if let Some(connection) = self.idle.pop() {
+                return Ok(connection);
             }
-            let unused = |number: &usize| self.flights.iter().all(|it| it.lane != *number);
-            let Some(number) = (0..self.width).find(unused) else {
-                self.land().await?;
-                continue;
-            };
-            let opening = async {
-                let session = Session::open(&self.config.conninfo).await?;
-                Lane::new(session, &self.ledger, number).await
-            };
-            match opening.await {
-                Err(halt) if self.is_flying() => {
-                    debug!("going on with {number} connections: {halt:?}");
-                    self.width = number.max(1);
-                    self.land().await?;
+            let unused = |&n: &usize| self.pending.iter().all(|it| it.connection_number != n);
+            if let Some(number) = (0..self.most_connections).find(unused) {
+                let opening = async {
+                    let session = ApplySession::open(&self.config.conninfo).await?;
+                    ApplyConnection::new(session, &self.owner, number).await
+                };
+                match opening.await {
+                    Err(halt) if self.has_pending() => {
+                        debug!("going on with {number} connections: {halt}");
+                        self.most_connections = number.max(1);
+                    }
+                    opened => return opened,
                 }
-                opened => return opened,
             }
+            self.await_commit().await?;
         }
     }
 }
 
-impl Lane {
-    /// An origin serves one session at a time, so each lane has its own.
-    async fn new(session: Session, ledger: &Ledger, number: usize) -> Result<Self, Halt> {
-        use tokio_postgres::error::SqlState;
-        let name = format!("waltee/{}/{}/{number}", ledger.target, ledger.source);
+impl ApplyConnection {
+    /// A replication origin serves one session at a time, so each connection has its own.
+    async fn new(session: ApplySession, owner: &StateOwner, number: usize) -> Result<Self> {
+        let name = format!("waltee/{}/{}/{number}", owner.target, owner.source);
         let create =
             "SELECT pg_replication_origin_create($1) WHERE pg_replication_origin_oid($1) IS NULL";
-        let adopt = async {
+        let set_up = "SELECT pg_replication_origin_session_setup($1)";
+        let use_origin = async {
             session.client.execute(create, &[&name]).await?;
-            (session
-                .client
-                .execute("SELECT pg_replication_origin_session_setup($1)", &[&name]))
-            .await
+            session.client.execute(set_up, &[&name]).await
         };
-        if let Err(error) = adopt.await {
+        if let Err(error) = use_origin.await {
             match error.code() {
                 Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {}
                 Some(
@@ -271,24 +268,29 @@ impl Lane {
                 ) => warn!(
                     "writing without a replication origin, since the target has no room for {name}; raise max_replication_slots there (max_active_replication_origins from PostgreSQL 18)"
                 ),
-                _ => return Err(failure(error)),
+                _ => return Err(ApplyError::from(error).into()),
             }
         }
         Ok(Self { session, number })
     }
 
-    async fn finish(&mut self, mut work: Vec<Statement>, advance: Statement) -> Result<(), Halt> {
-        work.push(advance);
-        let counts = self.session.count(&work).await?;
+    /// If `advance` finds no row, the statements were out of date, and their counts mean nothing.
+    async fn commit(
+        &mut self,
+        mut all: Vec<BoundStatement>,
+        advance: BoundStatement,
+    ) -> Result<()> {
+        all.push(advance);
+        let counts = self.session.run_unchecked(&all).await?;
         if counts.last() != Some(&1) {
             return Err(Halt::Again);
         }
-        (work.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
-        self.session.script("COMMIT").await
+        (all.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
+        Ok(self.session.script("COMMIT").await?)
     }
 }
 
-impl<T: Send + 'static> Task<T> {
+impl<T: Send + 'static> OwnedTask<T> {
     pub fn spawn(work: impl Future<Output = T> + Send + 'static) -> Self {
         Self(tokio::spawn(work.in_current_span()))
     }
@@ -304,7 +306,7 @@ impl<T: Send + 'static> Task<T> {
     }
 }
 
-impl<T> Drop for Task<T> {
+impl<T> Drop for OwnedTask<T> {
     fn drop(&mut self) {
         self.0.abort();
     }

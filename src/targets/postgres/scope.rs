@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use crate::change::{Generated, ReplicaIdentity, SchemaColumn, Table};
+use crate::change::{Generated, SchemaColumn, Table};
 use crate::datum::{Encoding, Name, TypeName};
-use crate::targets::filter::{Lineage, lineage, utf8};
-use crate::targets::{Filter, Worker};
+use crate::names::{Lineage, Redaction, utf8};
+use crate::targets::Filter;
+use crate::targets::worker::Worker;
 use crate::wal::{Major, Oid};
 
 const OWN_SCHEMAS: [&str; 4] = ["pg_catalog", "pg_toast", "information_schema", "waltee"];
@@ -13,26 +14,25 @@ const OWN_SCHEMAS: [&str; 4] = ["pg_catalog", "pg_toast", "information_schema", 
 #[derive(Clone)]
 pub struct Scope {
     pub filter: Filter,
-    exclude: Vec<String>,
-    hex_types: Vec<String>,
+    redaction: Redaction,
 }
 
 /// A table, as far as it is in scope. Names are in UTF-8.
 #[derive(Clone, Debug)]
-pub struct Definition {
+pub struct ScopedTable {
     pub oid: Oid,
     pub lineage: Vec<(String, String)>,
-    pub fields: Vec<Field>,
-    /// The columns of its replica identity index, or else of its primary key.
+    pub columns: Vec<ScopedColumn>,
+    /// The columns of [`Table::key`].
     pub key: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Field {
+pub struct ScopedColumn {
     pub name: String,
     /// Its type, as `format_type` prints it with an empty search path.
-    pub declared: String,
-    /// Its values come as their stored bytes, under the source's `hex_types`.
+    pub declared_type: String,
+    /// Whether its values come as their stored bytes, under the source's `hex_types`.
     pub hex: bool,
 }
 
@@ -40,94 +40,87 @@ impl Scope {
     pub fn of(worker: &Worker) -> Self {
         Self {
             filter: worker.config.filter.clone(),
-            exclude: worker.source.exclude.clone(),
-            hex_types: worker.source.hex_types.clone(),
+            redaction: worker.source.redaction(),
         }
     }
 
     pub fn selects(&self, table: &Lineage) -> bool {
         let own = (table.first()).is_none_or(|(schema, _)| OWN_SCHEMAS.contains(&schema.as_str()));
         let wanted = self.filter.whole_transactions || self.filter.selects(table);
-        !own && wanted && !self.excludes(table, "")
+        !own && wanted && !self.redaction.excludes_table(table)
     }
 
     pub fn keeps(&self, table: &Lineage, column: &str, in_key: bool) -> bool {
-        !self.excludes(table, &format!(".{column}")) && (in_key || self.filter.keeps(table, column))
+        !self.redaction.excludes_column(table, column)
+            && (in_key || self.filter.keeps(table, column))
     }
 
-    pub fn field(&self, name: String, declared: String) -> Field {
-        let bare = declared
-            .split(['(', '['])
-            .next()
-            .unwrap_or_default()
-            .replace('"', "");
-        let unqualified = bare.rsplit('.').next().unwrap_or_default();
-        let hex = (self.hex_types.iter()).any(|it| *it == bare || it == unqualified);
-        Field {
+    pub fn column(&self, name: String, declared_type: String) -> ScopedColumn {
+        let element = declared_type.split(['(', '[']).next().unwrap_or_default();
+        let element = element.replace('"', "");
+        let (schema, type_name) = element.rsplit_once('.').unwrap_or(("pg_catalog", &element));
+        ScopedColumn {
             name,
-            declared,
-            hex,
+            hex: self.redaction.is_hex(schema, type_name),
+            declared_type,
         }
     }
 
-    pub fn field_of(&self, column: &SchemaColumn, encoding: Encoding) -> Field {
-        self.typed(
-            &column.name,
-            &column.type_name,
-            column.type_modifier,
-            encoding,
-        )
+    pub fn event_column(&self, column: &SchemaColumn, encoding: Encoding) -> ScopedColumn {
+        let (kind, modifier) = (&column.type_name, column.type_modifier);
+        self.typed(&column.name, kind, modifier, encoding)
     }
 
     /// `table` has been through the feed, and so holds only what is in scope.
-    pub fn define(&self, table: &Table, encoding: Encoding) -> Definition {
+    pub fn define(&self, table: &Table, encoding: Encoding) -> ScopedTable {
         let stored = (table.columns.iter()).filter(|it| it.generated != Some(Generated::Virtual));
-        let key = stored.clone().filter(|it| match table.replica_identity {
-            ReplicaIdentity::Index => it.in_identity_index,
-            _ => it.in_primary_key,
-        });
-        Definition {
+        let key = table.key();
+        let key = (stored.clone()).filter(|it| key.is_some_and(|key| key.contains(it)));
+        ScopedTable {
             oid: table.oid,
-            lineage: lineage(table, encoding),
+            lineage: table.names(encoding),
             key: key.map(|it| utf8(&it.name, encoding)).collect(),
-            fields: (stored
+            columns: (stored
                 .map(|it| self.typed(&it.name, &it.type_name, it.type_modifier, encoding)))
             .collect(),
         }
     }
 
-    /// Differs when other tables may be in scope. It is stored at the target.
-    pub fn choice_of_tables(&self) -> String {
+    /// Returns the settings that choose tables, as the text that is stored at the target.
+    pub fn table_settings(&self) -> String {
         let tables = self.filter.tables.as_ref();
         let tables = tables.map(|all| sorted(all.iter().map(ToString::to_string)));
-        let exclude = sorted(self.exclude.iter().cloned());
+        let exclude = sorted(self.redaction.exclude.iter().map(ToString::to_string));
         json!([tables, exclude, self.filter.whole_transactions]).to_string()
     }
 
-    /// Differs when other rows or columns of the table may be. It is stored at the target.
-    pub fn choice_within(&self, table: &Lineage) -> String {
-        let columns = self.filter.columns.iter().filter(|it| it.names(table));
-        let columns = sorted(columns.map(|it| it.column.clone()));
+    /// Returns the settings that choose a table's rows and columns, as the text that is
+    /// stored at the target.
+    pub fn row_settings(&self, table: &Lineage) -> String {
+        let columns = self.filter.columns.iter().filter(|it| it.is_about(table));
+        let columns = sorted(columns.map(|it| it.last()));
         let conditions = self.filter.conditions_on(table);
-        let conditions = conditions.map(|it| (&it.column.column, sorted(it.values.iter())));
+        let conditions = conditions.map(|it| (it.column.last(), sorted(it.values.iter())));
         let excluded = table.iter().flat_map(|(schema, name)| {
             let prefix = format!("{schema}.{name}.");
-            (self.exclude.iter()).filter_map(move |entry| entry.strip_prefix(&prefix))
+            let entries = self.redaction.exclude.iter().map(ToString::to_string);
+            entries.filter_map(move |it| it.strip_prefix(&prefix).map(str::to_owned))
         });
         let operations = self.filter.operations.as_ref();
         let operations = operations.map(|all| sorted(all.iter().map(|it| it.name())));
         json!([columns, sorted(conditions), sorted(excluded), operations]).to_string()
     }
 
-    fn excludes(&self, table: &Lineage, suffix: &str) -> bool {
-        (table.iter())
-            .any(|(schema, name)| self.exclude.contains(&format!("{schema}.{name}{suffix}")))
-    }
-
-    fn typed(&self, name: &Name, kind: &TypeName, modifier: i32, encoding: Encoding) -> Field {
+    fn typed(
+        &self,
+        name: &Name,
+        kind: &TypeName,
+        modifier: i32,
+        encoding: Encoding,
+    ) -> ScopedColumn {
         let (mut declared, qualify) = (Vec::new(), *kind.schema != *b"pg_catalog");
         kind.write(Some(modifier), qualify, Major::NEWEST, &mut declared);
-        self.field(utf8(name, encoding), utf8(&declared, encoding))
+        self.column(utf8(name, encoding), utf8(&declared, encoding))
     }
 }
 

@@ -2,14 +2,14 @@
 
 /// A type in parts: `numeric(10,2)[]` is `numeric`, 10 and 2, and an array.
 #[derive(Clone, PartialEq, Eq)]
-struct Parts {
+struct TypeParts {
     base: String,
     limits: Vec<i64>,
     array: bool,
 }
 
-/// Each holds those before it.
-const LADDERS: [&[&str]; 5] = [
+/// In each list, a type holds the values of those before it.
+const WIDENINGS: [&[&str]; 5] = [
     &["smallint", "integer", "bigint", "numeric"],
     &["smallint", "real", "double precision"],
     &["integer", "double precision"],
@@ -21,14 +21,14 @@ const LADDERS: [&[&str]; 5] = [
     &["jsonb", "json"],
 ];
 
-/// Gives `None` if neither is a wider form of the other's kind.
+/// Returns `None` if neither is a wider form of the other's kind.
 pub fn join(have: &str, want: &str) -> Option<String> {
     if have == want || ["text", "character varying"].contains(&have) {
         return Some(have.to_owned());
     } else if want == "text" {
         return Some(want.to_owned());
     }
-    let (a, b) = (Parts::parse(have)?, Parts::parse(want)?);
+    let (a, b) = (TypeParts::parse(have)?, TypeParts::parse(want)?);
     if a.array != b.array {
         return None;
     }
@@ -40,7 +40,7 @@ pub fn join(have: &str, want: &str) -> Option<String> {
     };
     let joined = if bases.contains(&"text") {
         a.with("text", Vec::new())
-    } else if bases.contains(&"numeric") && among(LADDERS[0]) {
+    } else if bases.contains(&"numeric") && among(WIDENINGS[0]) {
         let limits = a.digits().zip(b.digits()).map(|(a, b)| {
             let scale = a.1.max(b.1);
             vec![a.0.max(b.0) + scale, scale]
@@ -55,8 +55,8 @@ pub fn join(have: &str, want: &str) -> Option<String> {
     } else if bases[0] == bases[1] && bases[0].starts_with("time") || among(&["interval"]) {
         wider(bases[0])
     } else {
-        let ladder = LADDERS.iter().find(|ladder| among(ladder))?;
-        let base = ladder.iter().rfind(|base| bases.contains(base))?;
+        let widening = WIDENINGS.iter().find(|widening| among(widening))?;
+        let base = widening.iter().rfind(|base| bases.contains(base))?;
         a.with(base, Vec::new())
     };
     Some(joined.print())
@@ -65,12 +65,12 @@ pub fn join(have: &str, want: &str) -> Option<String> {
 /// Whether a column can go from one to the other by PostgreSQL's own cast, with the text of each
 /// value kept, apart from a number's trailing zeros.
 pub fn is_same_kind(from: &str, to: &str) -> bool {
-    let base = |declared| Parts::parse(declared).map(|it| it.base);
+    let base = |declared| TypeParts::parse(declared).map(|it| it.base);
     let (from, to) = (base(from), base(to));
     from == to || from.as_deref() == Some("character varying") && to.as_deref() == Some("text")
 }
 
-impl Parts {
+impl TypeParts {
     fn parse(declared: &str) -> Option<Self> {
         let element = declared.strip_suffix("[]");
         let (whole, array) = (element.unwrap_or(declared), element.is_some());
@@ -100,7 +100,7 @@ impl Parts {
         }
     }
 
-    /// How many digits it has before the point and after, if that is limited.
+    /// Returns how many digits it has before the point and after, if that is limited.
     fn digits(&self) -> Option<(i64, i64)> {
         match (self.base.as_str(), &self.limits[..]) {
             ("smallint", _) => Some((5, 0)),

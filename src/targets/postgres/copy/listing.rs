@@ -1,12 +1,11 @@
 //! A source's tables, as the standby's catalog has them in the snapshot.
 
 use rustc_hash::FxHashMap;
-use tokio_postgres::Client;
 
-use super::round::unread;
-use crate::apply::{list, literal, qualified, quote};
-use crate::targets::Halt;
-use crate::targets::postgres::scope::{Definition, Scope};
+use super::standby::CopyReader;
+use crate::apply::{Params, list, literal, qualified, quote};
+use crate::targets::halt::{Halt, Result};
+use crate::targets::postgres::scope::{Scope, ScopedTable};
 use crate::wal::Oid;
 
 /// Nothing in the WAL tells of the changes to a table that is not logged.
@@ -16,10 +15,14 @@ const TABLES: &str =
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'm') AND c.relpersistence = 'p' OR c.relkind = 'p' ORDER BY c.oid";
 
+/// For each column: its number, name and type, whether it is virtual, its position in the key, and
+/// whether it is in the primary key. As for `Table::key`, the key is the replica identity's index
+/// if there is one, and else the primary key.
 const COLUMNS: &str = "SELECT a.attnum, a.attname::text, format_type(a.atttypid, a.atttypmod),
         a.attgenerated = 'v', (
             SELECT array_position((i.indkey::int2[])[0:i.indnkeyatts - 1], a.attnum) FROM pg_index i
-            WHERE i.indrelid = c.oid AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END),
+            WHERE i.indrelid = c.oid AND (i.indisprimary OR i.indisreplident AND c.relreplident = 'i')
+            ORDER BY i.indisprimary LIMIT 1),
         EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisprimary
             AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1]))
     FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid
@@ -28,16 +31,16 @@ const COLUMNS: &str = "SELECT a.attnum, a.attname::text, format_type(a.atttypid,
 /// Deeper than any partitioning, and so a bound on a catalog that is in a loop.
 const DEEPEST: usize = 64;
 
-pub struct Listed {
+pub struct ListedTable {
     pub oid: Oid,
     pub lineage: Vec<(String, String)>,
     file: u32,
 }
 
 /// How a table is read.
-pub struct Reading {
-    pub definition: Definition,
-    /// Its name, its fields and the condition on its rows, as SQL.
+pub struct CopyPlan {
+    pub definition: ScopedTable,
+    /// Its name, its columns and the condition on its rows, as SQL.
     pub table: String,
     pub columns: Vec<String>,
     pub condition: String,
@@ -48,15 +51,15 @@ pub struct Reading {
     named: Vec<(i16, String)>,
 }
 
-/// The tables that are in scope.
-pub async fn tables(standby: &Client, scope: &Scope) -> Result<Vec<Listed>, Halt> {
-    let rows = standby.query(TABLES, &[]).await.map_err(unread)?;
+/// Returns the tables that are in scope.
+pub async fn tables(standby: &CopyReader, scope: &Scope) -> Result<Vec<ListedTable>> {
+    let rows = standby.query(TABLES, &[]).await?;
     let by_oid: FxHashMap<u32, _> = rows.iter().map(|row| (row.get(0), row)).collect();
     let listed = rows.iter().filter(|row| !row.get::<_, bool>(3)).map(|row| {
         let parent =
             |row: &&tokio_postgres::Row| by_oid.get(&row.get::<_, Option<u32>>(5)?).copied();
         let lineage = std::iter::successors(Some(row), parent).take(DEEPEST);
-        Listed {
+        ListedTable {
             oid: Oid(row.get(0)),
             lineage: lineage.map(|row| (row.get(1), row.get(2))).collect(),
             file: row.get(4),
@@ -65,35 +68,35 @@ pub async fn tables(standby: &Client, scope: &Scope) -> Result<Vec<Listed>, Halt
     Ok(listed.filter(|it| scope.selects(&it.lineage)).collect())
 }
 
-impl Listed {
+impl ListedTable {
     fn quoted(&self) -> String {
         qualified(&self.lineage[0].0, &self.lineage[0].1)
     }
 
-    pub async fn reading(&self, standby: &Client, scope: &Scope) -> Result<Reading, Halt> {
-        let rows = standby
-            .query(COLUMNS, &[&self.oid.0])
-            .await
-            .map_err(unread)?;
-        let (mut fields, mut key, mut numbers) = (Vec::new(), Vec::new(), Vec::new());
+    pub async fn plan(&self, standby: &CopyReader, scope: &Scope) -> Result<CopyPlan> {
+        let rows = standby.query(COLUMNS, &[&self.oid.0]).await?;
+        let (mut columns, mut key, mut numbers) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows.iter().filter(|row| !row.get::<_, bool>(3)) {
-            let (name, place): (String, Option<i32>) = (row.get(1), row.get(4));
-            key.extend(place.map(|place| (place, name.clone())));
-            if scope.keeps(&self.lineage, &name, place.is_some() || row.get(5)) {
+            let (name, position): (String, Option<i32>) = (row.get(1), row.get(4));
+            key.extend(position.map(|position| (position, name.clone())));
+            if scope.keeps(&self.lineage, &name, position.is_some() || row.get(5)) {
                 numbers.push(row.get::<_, i16>(0));
-                fields.push(scope.field(name, row.get(2)));
+                columns.push(scope.column(name, row.get(2)));
             }
         }
         key.sort();
+        if !(key.iter()).all(|(_, name)| columns.iter().any(|it| it.name == *name)) {
+            key.clear();
+        }
 
-        let names = fields.iter().map(|it| it.name.clone());
+        let names = columns.iter().map(|it| it.name.clone());
         let mut named: Vec<_> = numbers.iter().copied().zip(names).collect();
         let mut conditions = vec![scope.filter.selects(&self.lineage).to_string()];
         for condition in scope.filter.conditions_on(&self.lineage) {
-            let name = &condition.column.column;
+            let name = condition.column.last();
             let there =
                 (rows.iter()).find(|row| row.get::<_, &str>(1) == name && !row.get::<_, bool>(3));
-            named.extend(there.map(|row| (row.get::<_, i16>(0), name.clone())));
+            named.extend(there.map(|row| (row.get::<_, i16>(0), name.to_owned())));
             let (column, values) = (
                 quote(name),
                 list(condition.values.iter().map(|it| literal(it))),
@@ -107,12 +110,12 @@ impl Listed {
         }
         let (table, condition) = (self.quoted(), conditions.join(" AND "));
 
-        for field in fields.iter().filter(|it| it.hex) {
-            let (name, column) = (&field.name, quote(&field.name));
+        for it in columns.iter().filter(|it| it.hex) {
+            let (name, column) = (&it.name, quote(&it.name));
             let sql = format!(
                 "SELECT FROM ONLY {table} WHERE {condition} AND num_nulls({column}) = 0 LIMIT 1"
             );
-            if !standby.query(&sql, &[]).await.map_err(unread)?.is_empty() {
+            if !standby.query(&sql, &[]).await?.is_empty() {
                 let cause = format!(
                     "column \"{name}\" streams as its stored bytes, which a copy cannot read"
                 );
@@ -122,20 +125,16 @@ impl Listed {
         }
         let size =
             "SELECT coalesce(pg_relation_size($1::oid), 0) / current_setting('block_size')::bigint";
-        let pages: i64 = (standby
-            .query_one(size, &[&self.oid.0])
-            .await
-            .map_err(unread)?)
-        .get(0);
-        let types: Vec<_> = fields.iter().map(|it| &it.declared).collect();
-        Ok(Reading {
+        let pages: i64 = standby.query_one(size, &[&self.oid.0]).await?.get(0);
+        let types: Vec<_> = columns.iter().map(|it| &it.declared_type).collect();
+        Ok(CopyPlan {
             signature: serde_json::json!([self.file, numbers, types, condition]).to_string(),
-            columns: fields.iter().map(|it| quote(&it.name)).collect(),
-            definition: Definition {
+            columns: columns.iter().map(|it| quote(&it.name)).collect(),
+            definition: ScopedTable {
                 oid: self.oid,
                 lineage: self.lineage.clone(),
                 key: key.into_iter().map(|(_, name)| name).collect(),
-                fields,
+                columns,
             },
             table,
             condition,
@@ -146,27 +145,23 @@ impl Listed {
 
     /// A query goes by today's names and files, whatever its snapshot. So what was read is right
     /// only if this still holds afterwards.
-    pub async fn is_unmoved(&self, standby: &Client) -> Result<bool, Halt> {
+    pub async fn is_unchanged(&self, standby: &CopyReader) -> Result<bool> {
         let sql = "SELECT WHERE to_regclass($1) = $2::oid AND pg_relation_filenode($2::oid) = $3";
-        let found = standby
-            .query(sql, &[&self.quoted(), &self.oid.0, &self.file])
-            .await;
-        Ok(!found.map_err(unread)?.is_empty())
+        let params: &Params = &[&self.quoted(), &self.oid.0, &self.file];
+        Ok(!standby.query(sql, params).await?.is_empty())
     }
 }
 
-impl Reading {
+impl CopyPlan {
     /// Fails unless the names still mean the snapshot's columns. The lock of the query that used
     /// them must still be held. Unlike `pg_attribute`, this function shows today's catalog.
-    pub async fn check_names(&self, standby: &Client) -> Result<(), Halt> {
+    pub async fn check_names(&self, standby: &CopyReader) -> Result<()> {
         let sql = "SELECT c.name FROM unnest($2::int2[], $3::text[]) c (number, name) \
             WHERE (pg_identify_object_as_address('pg_class'::regclass, $1::oid, c.number)).object_names[3] \
                 IS DISTINCT FROM c.name";
         let (numbers, names): (Vec<i16>, Vec<String>) = self.named.iter().cloned().unzip();
-        let changed = standby
-            .query(sql, &[&self.definition.oid.0, &numbers, &names])
-            .await;
-        match changed.map_err(unread)?.first() {
+        let params: &Params = &[&self.definition.oid.0, &numbers, &names];
+        match standby.query(sql, params).await?.first() {
             None => Ok(()),
             Some(row) => Err(Halt::waiting(format!(
                 "column \"{}\" of {} was renamed or dropped during the copy",

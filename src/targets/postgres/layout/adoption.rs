@@ -1,12 +1,13 @@
-//! Under `copy = false`, taking up a table whose first event is not a change to a row.
+//! Under `copy = false`, following a table whose first event is not a change to a row.
 
-use super::{Arrival, Layout, Place};
-use crate::apply::{Relation, Session};
+use super::tables::{Arrival, LayoutEditor};
+use crate::apply::TargetTable;
 use crate::change::{SchemaChange, SchemaEvent, Table};
 use crate::datum::Encoding;
-use crate::targets::Halt;
-use crate::targets::filter::utf8;
-use crate::targets::postgres::ledger::{Mapping, TableState};
+use crate::names::utf8;
+use crate::targets::halt::Result;
+use crate::targets::postgres::state::TableMapping;
+use crate::targets::postgres::stored::TableState;
 
 const ANCESTORS: &str = "SELECT pn.nspname::text, p.relname::text
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
@@ -17,29 +18,23 @@ const ANCESTORS: &str = "SELECT pn.nspname::text, p.relname::text
 const KEY: &str = "SELECT a.attname::text FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid
     WHERE i.indrelid = $1 AND i.indisprimary AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])";
 
-impl Layout<'_> {
+impl LayoutEditor<'_> {
     /// Unlike a row's table, a truncated one still has the columns that the filter leaves out.
-    pub async fn adopt_truncated(
-        &mut self,
-        session: &Session,
-        table: &Table,
-        encoding: Encoding,
-    ) -> Result<(), Halt> {
+    pub async fn adopt_truncated(&mut self, table: &Table, encoding: Encoding) -> Result<()> {
         let mut definition = self.scope.define(table, encoding);
         let (lineage, key) = (&definition.lineage, &definition.key);
-        (definition.fields)
+        (definition.columns)
             .retain(|it| self.scope.keeps(lineage, &it.name, key.contains(&it.name)));
-        self.receive(session, &definition, Arrival::Adopted).await
+        self.follow_table(&definition, Arrival::Adopted).await
     }
 
     /// An event does not describe its table, so the target's is taken to be as that was before.
     /// If the target has none, it has no rows that the event could concern.
     pub(super) async fn adopt_altered(
         &mut self,
-        session: &Session,
         event: &SchemaEvent,
         encoding: Encoding,
-    ) -> Result<(), Halt> {
+    ) -> Result<()> {
         let (schema, name) = match &event.change {
             SchemaChange::TableRenamed {
                 old_schema,
@@ -47,42 +42,42 @@ impl Layout<'_> {
             } => (old_schema, old_name),
             _ => (&event.schema, &event.name),
         };
-        let name: Place = (utf8(schema, encoding), utf8(name, encoding));
-        let ancestors = session.query(ANCESTORS, &[&name.0, &name.1]).await?;
+        let name = (utf8(schema, encoding), utf8(name, encoding));
+        let ancestors = self.session.query(ANCESTORS, &[&name.0, &name.1]).await?;
         let mut lineage = vec![name.clone()];
         lineage.extend(ancestors.iter().map(|row| (row.get(0), row.get(1))));
         if !self.scope.selects(&lineage) {
             return Ok(());
         }
-        let former = |it: &&Mapping| !it.state.is_followed() && it.lineage[0] == name;
+        let former = |it: &&TableMapping| !it.state.is_followed() && it.lineage[0] == name;
         let former = self.tables.values().find(former).cloned();
-        let place = match &former {
+        let target_name = match &former {
             // What is at the target under that name is another table.
             Some(former) if former.state == TableState::Dropped => return Ok(()),
-            Some(former) => former.place.clone(),
-            None => self.choose_place(session, &name, Arrival::Adopted).await?,
+            Some(former) => former.target.clone(),
+            None => self.choose_table(&name, Arrival::Adopted).await?,
         };
-        let Some(there) = Relation::describe(session, &place.0, &place.1).await? else {
+        let Some(target) = TargetTable::describe(self.session, &target_name).await? else {
             return Ok(());
         };
-        self.check_rivals(session, &place).await?;
+        self.check_sharing(&target_name).await?;
 
-        let is_tag = |name: &String| self.config.source_column.as_ref() == Some(name);
-        let key = session.query(KEY, &[&there.oid]).await?;
-        let mut key: Vec<String> = key.iter().map(|row| row.get(0)).collect();
-        key.retain(|it| !is_tag(it));
-        let names = (there.attributes.iter().map(|it| &it.name))
-            .filter(|&it| !is_tag(it) && self.scope.keeps(&lineage, it, key.contains(it)));
+        let is_source_column = |name: &String| self.config.source_column.as_ref() == Some(name);
+        let mut key = self.session.texts(KEY, &[&target.oid]).await?;
+        key.retain(|it| !is_source_column(it));
+        let names = (target.columns.iter().map(|it| &it.name)).filter(|&it| {
+            !is_source_column(it) && self.scope.keeps(&lineage, it, key.contains(it))
+        });
         let (columns, key) = match former {
             Some(former) => (former.columns, former.key),
             None => (names.map(|it| (it.clone(), it.clone())).collect(), key),
         };
-        let mut table = Mapping {
+        let mut table = TableMapping {
             oid: event.table,
             state: TableState::Consistent,
-            filter: self.scope.choice_within(&lineage),
+            filter: self.scope.row_settings(&lineage),
             lineage,
-            place,
+            target: target_name,
             columns,
             key,
         };
@@ -92,6 +87,6 @@ impl Layout<'_> {
             // The source cannot have had both.
             table.columns.remove(&utf8(column, encoding));
         }
-        self.save(session, table).await
+        self.save(table).await
     }
 }

@@ -1,84 +1,65 @@
 //! Columns at the target. They get no constraint or default: other sources may not have them yet.
 
-use super::{Layout, relation};
-use crate::apply::{Attribute, Relation, Session, literal, quote};
-use crate::targets::Halt;
-use crate::targets::postgres::ledger::{Mapping, TableState};
-use crate::targets::postgres::scope::Field;
+use super::tables::{LayoutEditor, require_table};
+use crate::apply::{TargetColumn, TargetTable, literal, quote};
+use crate::targets::halt::{Halt, Result};
+use crate::targets::postgres::scope::ScopedColumn;
+use crate::targets::postgres::state::TableMapping;
+use crate::targets::postgres::stored::TableState;
 use crate::targets::postgres::types;
 
-/// The type that a source's column gets at the target.
-pub enum Type {
-    Same(String),
-    /// The target lacks the type, or its values mean nothing there.
-    Text,
-}
-
-impl Type {
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Same(declared) => declared,
-            Self::Text => "text",
-        }
-    }
-}
-
-pub async fn type_for(session: &Session, field: &Field) -> Result<Type, Halt> {
-    let declared = &field.declared;
-    let usable = if declared.contains('.') {
-        // A table's row type has the source's column more at the target.
-        let sql = "SELECT FROM pg_type t LEFT JOIN pg_class c ON c.oid = t.typrelid \
+impl LayoutEditor<'_> {
+    /// Returns the column's own type, unless the target lacks that or its values would mean nothing
+    /// there. Then the column is `text`.
+    pub(super) async fn type_for<'c>(&self, column: &'c ScopedColumn) -> Result<Option<&'c str>> {
+        const SERVER_SPECIFIC: [&str; 3] = ["reg", "aclitem", "pg_node_tree"];
+        // A table's row type is of no use, since at the target it has the source column too.
+        let find = "SELECT FROM pg_type t LEFT JOIN pg_class c ON c.oid = t.typrelid \
             WHERE t.oid = to_regtype($1) AND coalesce(c.relkind, 'c') = 'c'";
-        !session.query(sql, &[declared]).await?.is_empty()
-    } else {
-        !["reg", "aclitem", "pg_node_tree"]
-            .iter()
-            .any(|it| declared.starts_with(it))
-    };
-    Ok(match usable && !field.hex {
-        true => Type::Same(declared.clone()),
-        false => Type::Text,
-    })
-}
+        let declared = column.declared_type.as_str();
+        let usable = match declared.contains('.') {
+            true => self.session.execute(find, &[&declared]).await? > 0,
+            false => !SERVER_SPECIFIC.iter().any(|it| declared.starts_with(it)),
+        };
+        Ok((usable && !column.hex).then_some(declared))
+    }
 
-impl Layout<'_> {
-    /// Gives `field` a column that holds its values, and tells whether that had to be added.
-    /// With `aliases`, that may be one that another source has renamed.
-    pub(super) async fn fit(
+    /// Finds, widens or adds a column that holds the values of `source`, and returns whether it was
+    /// added. With `follow_renames`, it may be one that another source has renamed.
+    pub(super) async fn fit_column(
         &mut self,
-        session: &Session,
-        table: &mut Mapping,
-        there: &mut Relation,
-        field: &Field,
-        aliases: bool,
-    ) -> Result<bool, Halt> {
-        let name = match table.columns.get(&field.name) {
+        table: &mut TableMapping,
+        target: &mut TargetTable,
+        source: &ScopedColumn,
+        follow_renames: bool,
+    ) -> Result<bool> {
+        let name = match table.columns.get(&source.name) {
             Some(name) => name.clone(),
             None => {
-                self.choose_name(session, table, there, &field.name, aliases)
+                self.choose_column(table, target, &source.name, follow_renames)
                     .await?
             }
         };
-        table.columns.insert(field.name.clone(), name.clone());
-        let kind = type_for(session, field).await?;
-        let added = there.attribute(&name).is_none();
-        let (column, kind_name) = (quote(&name), kind.name());
-        let action = match (there.attribute(&name), &kind) {
+        table.columns.insert(source.name.clone(), name.clone());
+        let kind = self.type_for(source).await?;
+        let added = target.column(&name).is_none();
+        let (column, kind_name) = (quote(&name), kind.unwrap_or("text"));
+        let action = match (target.column(&name), kind) {
             (None, _) => format!("ADD COLUMN {column} {kind_name}"),
-            (Some(_), Type::Text) => return Ok(false),
-            (Some(it), _) => match types::join(&it.declared, kind_name) {
-                Some(joined) if joined == it.declared => return Ok(false),
+            (Some(_), None) => return Ok(false),
+            (Some(it), _) => match types::join(&it.declared_type, kind_name) {
+                Some(joined) if joined == it.declared_type => return Ok(false),
                 Some(joined) => {
-                    let using = convert(it, &joined);
+                    let using = cast(it, &joined);
                     format!("ALTER COLUMN {column} TYPE {joined} USING {using}")
                 }
-                None if self.may_empty(session, table, there).await? => {
-                    self.clear(session, &table.place).await?;
+                None if self.may_recopy(table, target).await? => {
+                    self.delete_own_rows(self.session, &table.target).await?;
                     table.state = TableState::Copying;
                     format!("ALTER COLUMN {column} TYPE {kind_name} USING NULL")
                 }
                 None => {
-                    let (name, declared) = (&it.name, &it.declared);
+                    let (name, declared) = (&it.name, &it.declared_type);
                     return Err(Halt::stop(
                         format!(
                             "column \"{name}\" is {declared} at the target, and {kind_name} at the source"
@@ -88,43 +69,39 @@ impl Layout<'_> {
                 }
             },
         };
-        session
-            .script(&format!("ALTER TABLE {} {action}", there.quoted()))
-            .await?;
-        self.unsettling |= !added;
-        *there = relation(session, &table.place).await?;
+        target.alter(self.session, &action).await?;
+        self.outdates_others |= !added;
+        *target = require_table(self.session, &table.target).await?;
         Ok(added)
     }
 
-    /// `value` is what the source's rows now read as.
+    /// `value` is what the new column reads as in the source's existing rows.
     pub(super) async fn add_column(
         &mut self,
-        session: &Session,
-        table: &mut Mapping,
-        field: &Field,
+        table: &mut TableMapping,
+        source: &ScopedColumn,
         value: Option<&str>,
-    ) -> Result<(), Halt> {
-        let mut there = relation(session, &table.place).await?;
-        let added = self.fit(session, table, &mut there, field, false).await?;
-        let column = there.needs(&table.columns[&field.name])?;
+    ) -> Result<()> {
+        let mut target = require_table(self.session, &table.target).await?;
+        let added = self.fit_column(table, &mut target, source, false).await?;
+        let column = target.require(&table.columns[&source.name])?;
         match value {
             _ if column.generated => Ok(()),
             Some(value) => {
-                let value = format!("{}::text::{}", literal(value), column.bare);
-                self.set_all(session, &there, column, &value, "true").await
+                let value = format!("{}::text::{}", literal(value), column.cast_type);
+                self.set_own_rows(&target, column, &value, "true").await
             }
             None if added => Ok(()),
-            None => self.blank(session, &there, column).await,
+            None => self.set_null(&target, column).await,
         }
     }
 
     pub(super) async fn rename_column(
         &mut self,
-        session: &Session,
-        table: &mut Mapping,
+        table: &mut TableMapping,
         old: &str,
         new: &str,
-    ) -> Result<(), Halt> {
+    ) -> Result<()> {
         let Some(name) = table.columns.remove(old) else {
             return Ok(());
         };
@@ -134,79 +111,68 @@ impl Layout<'_> {
             table.columns.insert(new.to_owned(), name);
             return Ok(());
         }
-        self.check_name(new)?;
-        let mut there = relation(session, &table.place).await?;
+        self.check_column_name(new)?;
+        let mut target = require_table(self.session, &table.target).await?;
         table.columns.insert(new.to_owned(), new.to_owned());
-        if there.attribute(new).is_none() {
-            let (table_name, from, to) = (there.quoted(), quote(old), quote(new));
-            session
-                .script(&format!("ALTER TABLE {table_name} RENAME {from} TO {to}"))
-                .await?;
-            self.unsettling = true;
+        if target.column(new).is_none() {
+            let action = format!("RENAME {} TO {}", quote(old), quote(new));
+            target.alter(self.session, &action).await?;
+            self.outdates_others = true;
             let sql = "UPDATE waltee.tables SET columns = (SELECT coalesce(jsonb_object_agg(c.key, \
                     CASE c.value WHEN $3 THEN $4 ELSE c.value END), '{}') FROM jsonb_each_text(columns) c) \
                 WHERE schema_name = $1 AND table_name = $2";
-            let (schema, name) = &table.place;
-            return session
-                .query(sql, &[schema, name, &old, &new])
-                .await
-                .map(drop);
+            let (schema, name) = &table.target;
+            (self.session.execute(sql, &[schema, name, &old, &new])).await?;
+            return Ok(());
         }
         // The name is that of a dropped column, or of one that other sources have by now.
-        let Some(from) = there.attribute(old).cloned() else {
+        let Some(from) = target.column(old).cloned() else {
             return Ok(());
         };
-        let field = self.scope.field(new.to_owned(), from.declared.clone());
-        self.fit(session, table, &mut there, &field, false).await?;
-        let to = there.needs(new)?;
-        self.set_all(session, &there, to, &convert(&from, &to.bare), "true")
+        let source = self
+            .scope
+            .column(new.to_owned(), from.declared_type.clone());
+        self.fit_column(table, &mut target, &source, false).await?;
+        let to = target.require(new)?;
+        self.set_own_rows(&target, to, &cast(&from, &to.cast_type), "true")
             .await?;
-        self.settle_key(session, table).await
+        self.update_indexes(table).await
     }
 
     pub(super) async fn drop_column(
         &mut self,
-        session: &Session,
-        table: &mut Mapping,
+        table: &mut TableMapping,
         column: &str,
-    ) -> Result<(), Halt> {
+    ) -> Result<()> {
         let Some(name) = table.columns.remove(column) else {
             return Ok(());
         };
         if table.key.iter().any(|it| it == column) {
             table.key.clear();
-            self.settle_key(session, table).await?;
+            self.update_indexes(table).await?;
         }
         if !self.config.follow_drops {
             return Ok(());
         }
-        let there = relation(session, &table.place).await?;
-        let sharers = self.ledger.sharers(session, &table.place).await?;
+        let target = require_table(self.session, &table.target).await?;
+        let sharers = self.state().sharers(&table.target).await?;
         // Under `copy = false`, a source may have rows here before it follows the table.
-        let others = format!(
-            "SELECT FROM {} WHERE NOT ({}) AND num_nulls({}) = 0 LIMIT 1",
-            there.quoted(),
-            self.own_rows(),
-            quote(&name)
-        );
+        let column = quote(&name);
+        let others = format!("NOT ({}) AND num_nulls({column}) = 0", self.own_rows());
         let shared = (sharers.iter()).any(|it| it.columns.values().any(|it| *it == name));
-        match there.attribute(&name) {
+        match target.column(&name) {
             None => Ok(()),
-            Some(it) if shared || !session.query(&others, &[]).await?.is_empty() => {
-                self.blank(session, &there, it).await
+            Some(it) if shared || target.has_row(self.session, &others).await? => {
+                self.set_null(&target, it).await
             }
             Some(_) => {
-                let sql = format!(
-                    "ALTER TABLE {} DROP COLUMN {}",
-                    there.quoted(),
-                    quote(&name)
-                );
-                session.script(&sql).await
+                let action = format!("DROP COLUMN {column}");
+                Ok(target.alter(self.session, &action).await?)
             }
         }
     }
 
-    pub(super) fn check_name(&self, name: &str) -> Result<(), Halt> {
+    pub(super) fn check_column_name(&self, name: &str) -> Result<()> {
         match self.config.source_column.as_deref() == Some(name) {
             false => Ok(()),
             true => Err(Halt::stop(
@@ -216,18 +182,17 @@ impl Layout<'_> {
         }
     }
 
-    async fn choose_name(
+    async fn choose_column(
         &self,
-        session: &Session,
-        table: &Mapping,
-        there: &Relation,
+        table: &TableMapping,
+        target: &TargetTable,
         name: &str,
-        aliases: bool,
-    ) -> Result<String, Halt> {
-        self.check_name(name)?;
+        follow_renames: bool,
+    ) -> Result<String> {
+        self.check_column_name(name)?;
         let is_free = |name: &str| table.columns.values().all(|it| it != name);
-        if aliases && (there.attribute(name).is_none() || !is_free(name)) {
-            let sharers = self.ledger.sharers(session, &table.place).await?;
+        if follow_renames && (target.column(name).is_none() || !is_free(name)) {
+            let sharers = self.state().sharers(&table.target).await?;
             let mut renamed = sharers.iter().filter_map(|it| it.columns.get(name));
             if let Some(renamed) = renamed.find(|it| is_free(it)) {
                 return Ok(renamed.clone());
@@ -245,51 +210,37 @@ impl Layout<'_> {
     }
 
     /// Whether the table is this source's alone, and can be copied again.
-    async fn may_empty(
-        &self,
-        session: &Session,
-        table: &Mapping,
-        there: &Relation,
-    ) -> Result<bool, Halt> {
-        let others = format!(
-            "SELECT FROM {} WHERE NOT ({}) LIMIT 1",
-            there.quoted(),
-            self.own_rows()
-        );
+    async fn may_recopy(&self, table: &TableMapping, target: &TargetTable) -> Result<bool> {
+        let others = format!("NOT ({})", self.own_rows());
         Ok(self.config.copy
-            && self.tables.values().any(|it| it.place == table.place)
-            && self.ledger.sharers(session, &table.place).await?.is_empty()
-            && session.query(&others, &[]).await?.is_empty())
+            && self.tables.values().any(|it| it.target == table.target)
+            && self.state().sharers(&table.target).await?.is_empty()
+            && !target.has_row(self.session, &others).await?)
     }
 
-    async fn blank(
-        &self,
-        session: &Session,
-        there: &Relation,
-        column: &Attribute,
-    ) -> Result<(), Halt> {
+    async fn set_null(&self, target: &TargetTable, column: &TargetColumn) -> Result<()> {
         let filled = format!("num_nulls({}) = 0", quote(&column.name));
-        self.set_all(session, there, column, "NULL", &filled).await
+        self.set_own_rows(target, column, "NULL", &filled).await
     }
 
-    async fn set_all(
+    async fn set_own_rows(
         &self,
-        session: &Session,
-        there: &Relation,
-        column: &Attribute,
+        target: &TargetTable,
+        column: &TargetColumn,
         value: &str,
         condition: &str,
-    ) -> Result<(), Halt> {
-        let (table, column, own) = (there.only(), quote(&column.name), self.own_rows());
+    ) -> Result<()> {
+        let (table, column, own) = (target.only(), quote(&column.name), self.own_rows());
         let sql = format!("UPDATE {table} SET {column} = {value} WHERE {own} AND {condition}");
-        session.script(&sql).await
+        Ok(self.session.script(&sql).await?)
     }
 }
 
-/// A column's value as the type `to` would have read it from a source. A cast may give another.
-pub(super) fn convert(from: &Attribute, to: &str) -> String {
+/// Returns SQL for a column's value as the type `to` would have read it from a source. A plain
+/// cast may give another value.
+pub(super) fn cast(from: &TargetColumn, to: &str) -> String {
     let name = quote(&from.name);
-    match types::is_same_kind(&from.declared, to) {
+    match types::is_same_kind(&from.declared_type, to) {
         true => name,
         false => format!("(CASE num_nulls({name}) WHEN 0 THEN format('%s', {name}) END)::{to}"),
     }

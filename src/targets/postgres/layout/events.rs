@@ -1,38 +1,35 @@
 //! What each schema event does at the target.
 
-use super::columns::convert;
-use super::{Arrival, Layout, Place, create_schema, relation};
-use crate::apply::{Relation, Session, list, qualified, quote};
+use super::columns::cast;
+use super::tables::{Arrival, LayoutEditor, MirrorLayout, require_table};
+use crate::apply::{TargetTable, qualified, quote};
 use crate::change::{ReplicaIdentity, SchemaChange, SchemaEvent};
 use crate::datum::{Conversion, Encoding, Name};
-use crate::targets::Halt;
-use crate::targets::filter::utf8;
-use crate::targets::postgres::ledger::{Mapping, TableState};
-use crate::targets::postgres::scope::Definition;
+use crate::names::utf8;
+use crate::targets::halt::{Halt, Result};
+use crate::targets::postgres::scope::ScopedTable;
+use crate::targets::postgres::state::{QualifiedName, TableMapping};
+use crate::targets::postgres::stored::TableState;
 
-impl Layout<'_> {
-    /// Whether [`Self::follow`] may have anything to do.
-    pub fn minds(&self, event: &SchemaEvent, encoding: Encoding) -> bool {
+impl MirrorLayout {
+    /// Whether [`LayoutEditor::apply_event`] may have anything to do.
+    pub fn is_affected_by(&self, event: &SchemaEvent, encoding: Encoding) -> bool {
         match event.change {
             SchemaChange::TableCreated { partitioned, .. } => {
-                let name = (utf8(&event.schema, encoding), utf8(&event.name, encoding));
-                !partitioned && self.scope.selects(&[name])
+                !partitioned && self.scope.selects(&event.names(encoding))
             }
             SchemaChange::TableRenamed { .. } | SchemaChange::PartitionAttached { .. } => true,
             SchemaChange::TableRewritten { recomputed: false } => false,
             _ => self.followed(event.table).is_some() || !self.copies_all(),
         }
     }
+}
 
-    pub async fn follow(
-        &mut self,
-        session: &Session,
-        event: &SchemaEvent,
-        encoding: Encoding,
-    ) -> Result<(), Halt> {
+impl LayoutEditor<'_> {
+    pub async fn apply_event(&mut self, event: &SchemaEvent, encoding: Encoding) -> Result<()> {
         let text = |name: &Name| utf8(name, encoding);
         let texts = |names: &[Name]| names.iter().map(text).collect::<Vec<_>>();
-        let name = (text(&event.schema), text(&event.name));
+        let [name] = event.names(encoding);
         match &event.change {
             SchemaChange::TableCreated {
                 columns,
@@ -40,40 +37,42 @@ impl Layout<'_> {
                 ..
             } => {
                 let (lineage, key) = (vec![name], texts(primary_key));
-                let fields = (columns.iter().map(|it| self.scope.field_of(it, encoding)))
-                    .filter(|it| self.scope.keeps(&lineage, &it.name, key.contains(&it.name)));
-                let definition = Definition {
+                let kept = (columns
+                    .iter()
+                    .map(|it| self.scope.event_column(it, encoding)))
+                .filter(|it| self.scope.keeps(&lineage, &it.name, key.contains(&it.name)));
+                let definition = ScopedTable {
                     oid: event.table,
-                    fields: fields.collect(),
+                    columns: kept.collect(),
                     lineage,
                     key,
                 };
-                return self.receive(session, &definition, Arrival::Created).await;
+                return self.follow_table(&definition, Arrival::Created).await;
             }
             SchemaChange::TableRenamed {
                 old_schema,
                 old_name,
             } => {
                 let old = (text(old_schema), text(old_name));
-                self.rename_ancestor(session, &old, &name).await?;
+                self.rename_ancestor(&old, &name).await?;
             }
             _ => {}
         }
         if self.followed(event.table).is_none() && !self.copies_all() {
-            self.adopt_altered(session, event, encoding).await?;
+            self.adopt_altered(event, encoding).await?;
         }
         let Some(mut table) = self.followed(event.table).cloned() else {
             // A new name or parent may have brought it, or its partitions, into scope.
-            return self.relist(session).await;
+            return self.relist().await;
         };
         let mut lineage = table.lineage.clone();
         match &event.change {
             SchemaChange::TableCreated { .. } => {}
-            SchemaChange::TableDropped => return self.drop_table(session, table).await,
+            SchemaChange::TableDropped => return self.drop_table(table).await,
             SchemaChange::TableRenamed { .. } => {
                 lineage[0] = name;
                 if self.scope.selects(&lineage) {
-                    self.rename_table(session, &mut table, &lineage[0]).await?;
+                    self.rename_table(&mut table, &lineage[0]).await?;
                 }
             }
             SchemaChange::TableRewritten { .. } => table.state = TableState::Copying,
@@ -81,26 +80,26 @@ impl Layout<'_> {
                 column,
                 existing_value,
             } => {
-                let field = self.scope.field_of(column, encoding);
-                if self.scope.keeps(&lineage, &field.name, false) {
-                    let value = existing_value.as_deref().map(|it| exact(it, encoding));
+                let column = self.scope.event_column(column, encoding);
+                if self.scope.keeps(&lineage, &column.name, false) {
+                    let value = existing_value.as_deref().map(|it| exact_utf8(it, encoding));
                     let value = value.transpose()?;
-                    self.add_column(session, &mut table, &field, value.as_deref())
+                    self.add_column(&mut table, &column, value.as_deref())
                         .await?;
                 }
             }
             SchemaChange::ColumnDropped { column } => {
-                self.drop_column(session, &mut table, &text(column)).await?;
+                self.drop_column(&mut table, &text(column)).await?;
             }
             SchemaChange::ColumnRenamed { old_name, column } => {
-                self.rename_column(session, &mut table, &text(old_name), &text(column))
+                self.rename_column(&mut table, &text(old_name), &text(column))
                     .await?;
             }
             SchemaChange::ColumnRetyped { column, .. } => {
-                let field = self.scope.field_of(column, encoding);
-                if table.columns.contains_key(&field.name) {
-                    let mut there = relation(session, &table.place).await?;
-                    self.fit(session, &mut table, &mut there, &field, false)
+                let column = self.scope.event_column(column, encoding);
+                if table.columns.contains_key(&column.name) {
+                    let mut target = require_table(self.session, &table.target).await?;
+                    self.fit_column(&mut table, &mut target, &column, false)
                         .await?;
                 }
             }
@@ -109,11 +108,12 @@ impl Layout<'_> {
                 replica_identity,
                 identity_columns,
             } => {
+                // This is the choice that `Table::key` makes.
                 table.key = texts(match replica_identity {
-                    ReplicaIdentity::Index => identity_columns,
+                    ReplicaIdentity::Index if !identity_columns.is_empty() => identity_columns,
                     _ => primary_key,
                 });
-                self.settle_key(session, &table).await?;
+                self.update_indexes(&table).await?;
             }
             SchemaChange::PartitionAttached {
                 parent_schema,
@@ -121,129 +121,100 @@ impl Layout<'_> {
             } => lineage = vec![name, (text(parent_schema), text(parent))],
             SchemaChange::PartitionDetached { .. } => lineage = vec![name],
         }
-        self.rescope(session, table, lineage).await
+        self.rescope(table, lineage).await
     }
 
-    async fn drop_table(&mut self, session: &Session, table: Mapping) -> Result<(), Halt> {
-        let (schema, name) = &table.place;
+    async fn drop_table(&mut self, table: TableMapping) -> Result<()> {
         if self.config.follow_drops
-            && let Some(there) = Relation::describe(session, schema, name).await?
+            && let Some(target) = TargetTable::describe(self.session, &table.target).await?
         {
-            self.clear(session, &table.place).await?;
-            let (sharers, there) = (
-                self.ledger.sharers(session, &table.place).await?,
-                there.quoted(),
-            );
-            let any_row = format!("SELECT FROM {there} LIMIT 1");
-            if sharers.is_empty() && session.query(&any_row, &[]).await?.is_empty() {
-                session.script(&format!("DROP TABLE {there}")).await?;
+            self.delete_own_rows(self.session, &table.target).await?;
+            if self.state().sharers(&table.target).await?.is_empty()
+                && !target.has_row(self.session, "true").await?
+            {
+                let sql = format!("DROP TABLE {}", target.quoted());
+                self.session.script(&sql).await?;
             }
         }
-        self.set_state(session, table.oid, TableState::Dropped)
-            .await
+        self.set_state(table.oid, TableState::Dropped).await
     }
 
-    async fn rename_ancestor(
-        &mut self,
-        session: &Session,
-        old: &Place,
-        new: &Place,
-    ) -> Result<(), Halt> {
-        let below = |it: &&Mapping| it.state.is_followed() && it.lineage[1..].contains(old);
-        for table in self
-            .tables
-            .values()
-            .filter(below)
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            let renamed = |name: &Place| if name == old { new } else { name }.clone();
+    async fn rename_ancestor(&mut self, old: &QualifiedName, new: &QualifiedName) -> Result<()> {
+        let below = |it: &&TableMapping| it.state.is_followed() && it.lineage[1..].contains(old);
+        let partitions: Vec<_> = self.tables.values().filter(below).cloned().collect();
+        for table in partitions {
+            let renamed = |name: &QualifiedName| if name == old { new } else { name }.clone();
             let lineage = table.lineage.iter().map(renamed).collect();
-            self.rescope(session, table, lineage).await?;
+            self.rescope(table, lineage).await?;
         }
         Ok(())
     }
 
-    async fn rename_table(
-        &mut self,
-        session: &Session,
-        table: &mut Mapping,
-        new: &Place,
-    ) -> Result<(), Halt> {
-        if table.place != table.lineage[0] || self.is_taken(new) {
+    async fn rename_table(&mut self, table: &mut TableMapping, new: &QualifiedName) -> Result<()> {
+        if table.target != table.lineage[0] || self.is_taken(new) {
             // Another source has been here first.
             return Ok(());
         }
-        if Relation::describe(session, &new.0, &new.1).await?.is_some() {
-            return self.move_rows(session, table, new).await;
+        if TargetTable::describe(self.session, new).await?.is_some() {
+            return self.move_rows(table, new).await;
         }
-        let old = std::mem::replace(&mut table.place, new.clone());
+        let old = std::mem::replace(&mut table.target, new.clone());
         if old.0 != new.0 {
-            create_schema(session, &new.0).await?;
-            let from = qualified(&old.0, &old.1);
-            session
-                .script(&format!("ALTER TABLE {from} SET SCHEMA {}", quote(&new.0)))
-                .await?;
+            self.session.create_schema(&new.0).await?;
+            let (from, to) = (qualified(&old.0, &old.1), quote(&new.0));
+            let sql = format!("ALTER TABLE {from} SET SCHEMA {to}");
+            self.session.script(&sql).await?;
         }
         if old.1 != new.1 {
-            let from = qualified(&new.0, &old.1);
-            session
-                .script(&format!("ALTER TABLE {from} RENAME TO {}", quote(&new.1)))
-                .await?;
+            let (from, to) = (qualified(&new.0, &old.1), quote(&new.1));
+            let sql = format!("ALTER TABLE {from} RENAME TO {to}");
+            self.session.script(&sql).await?;
         }
-        self.unsettling = true;
+        self.outdates_others = true;
         let sql = "UPDATE waltee.tables SET schema_name = $3, table_name = $4 \
             WHERE schema_name = $1 AND table_name = $2";
-        (session.query(sql, &[&old.0, &old.1, &new.0, &new.1]).await).map(drop)
+        (self.session.execute(sql, &[&old.0, &old.1, &new.0, &new.1])).await?;
+        Ok(())
     }
 
-    /// The new name is that of a dropped table, or of one that other sources have by now.
-    async fn move_rows(
-        &mut self,
-        session: &Session,
-        table: &mut Mapping,
-        new: &Place,
-    ) -> Result<(), Halt> {
-        let from = relation(session, &table.place).await?;
-        let old_place = std::mem::replace(&mut table.place, new.clone());
+    /// Moves this source's rows to the table `new`, where a rename finds that name in use: it is
+    /// that of a dropped table, or of one that other sources have by now.
+    async fn move_rows(&mut self, table: &mut TableMapping, new: &QualifiedName) -> Result<()> {
+        let from = require_table(self.session, &table.target).await?;
+        let old_name_at_target = std::mem::replace(&mut table.target, new.clone());
         let mut columns = Vec::new();
-        for (name, there) in std::mem::take(&mut table.columns) {
-            columns.push((name, from.needs(&there)?));
+        for (name, target) in std::mem::take(&mut table.columns) {
+            columns.push((name, from.require(&target)?));
         }
         columns.sort_by_key(|(_, attribute)| attribute.number);
-        let fields =
-            (columns.iter()).map(|(name, it)| self.scope.field(name.clone(), it.declared.clone()));
-        let definition = Definition {
+        let kept = (columns.iter())
+            .map(|(name, it)| self.scope.column(name.clone(), it.declared_type.clone()));
+        let definition = ScopedTable {
             oid: table.oid,
             lineage: table.lineage.clone(),
-            fields: fields.collect(),
+            columns: kept.collect(),
             key: table.key.clone(),
         };
-        self.furnish(session, table, &definition, Arrival::Created)
+        self.prepare_table(table, &definition, Arrival::Created)
             .await?;
-        let to = relation(session, new).await?;
-        let mut pairs = Vec::from_iter(self.tag().map(|(name, _)| (quote(name), quote(name))));
-        for (name, attribute) in columns {
-            let column = to.needs(&table.columns[&name])?;
-            if !column.generated {
-                pairs.push((quote(&column.name), convert(attribute, &column.bare)));
-            }
+        let to = require_table(self.session, new).await?;
+        let mut values = Vec::new();
+        if let Some((name, _)) = self.source_column() {
+            values.push((to.require(name)?, quote(name)));
         }
-        let (names, values): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-        let sql = format!(
-            "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {} WHERE {}",
-            to.quoted(),
-            list(names),
-            list(values),
-            from.only(),
-            self.own_rows()
-        );
-        session.script(&sql).await?;
-        self.clear(session, &old_place).await
+        for (name, old) in columns {
+            let column = to.require(&table.columns[&name])?;
+            values.push((column, cast(old, &column.cast_type)));
+        }
+        let own_rows = format!("{} WHERE {}", from.only(), self.own_rows());
+        let sql = to.insert_select(values, &own_rows);
+        self.session.script(&sql).await?;
+        self.delete_own_rows(self.session, &old_name_at_target)
+            .await
     }
 }
 
-fn exact(value: &[u8], encoding: Encoding) -> Result<String, Halt> {
+fn exact_utf8(value: &[u8], encoding: Encoding) -> Result<String> {
     let converted = Conversion::new(encoding, Encoding::UTF8).and_then(|way| way.convert(value));
     let text = converted.map_err(|error| Halt::stop(error, "run waltee target recopy"))?;
     Ok(String::from_utf8_lossy(&text).into_owned())

@@ -5,10 +5,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{Layout, relation};
-use crate::apply::{Relation, Session, list, qualified, quote};
-use crate::targets::Halt;
-use crate::targets::postgres::ledger::Mapping;
+use super::tables::{LayoutEditor, require_table};
+use crate::apply::{ApplyError, TargetTable, list, qualified, quote};
+use crate::targets::halt::Result;
+use crate::targets::postgres::state::TableMapping;
 
 const PREFIX: &str = "waltee_";
 
@@ -18,40 +18,35 @@ const INDEXES: &str = "SELECT c.relname::text, i.indisprimary, ARRAY(
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
     WHERE i.indrelid = $1 AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL";
 
-struct Index {
+struct TargetIndex {
     name: String,
     primary: bool,
     columns: Vec<String>,
 }
 
-impl Layout<'_> {
-    pub async fn settle_key(&self, session: &Session, table: &Mapping) -> Result<(), Halt> {
-        let there = relation(session, &table.place).await?;
-        let tag = self.config.source_column.iter();
-        let key_of = |it: &Mapping| -> Vec<String> {
+impl LayoutEditor<'_> {
+    /// Gives the target's table the indexes that its sources' keys need.
+    pub async fn update_indexes(&self, table: &TableMapping) -> Result<()> {
+        let target = require_table(self.session, &table.target).await?;
+        let source_column = self.config.source_column.iter();
+        let key_of = |it: &TableMapping| -> Vec<String> {
             let columns: Option<Vec<_>> = it.key.iter().map(|name| it.columns.get(name)).collect();
-            tag.clone()
-                .chain(columns.unwrap_or_default())
-                .cloned()
-                .collect()
+            let all = source_column.clone().chain(columns.unwrap_or_default());
+            all.cloned().collect()
         };
         let mut wanted = vec![key_of(table)];
-        for key in self
-            .ledger
-            .sharers(session, &table.place)
-            .await?
-            .iter()
-            .map(key_of)
-        {
+        let sharers = self.state().sharers(&table.target).await?;
+        for key in sharers.iter().map(key_of) {
             if !wanted.iter().any(|it| same(it, &key)) {
                 wanted.push(key);
             }
         }
-        let mut primary = Some(&wanted[0]).filter(|key| wanted.len() == 1 && key.len() > tag.len());
+        let mut primary =
+            Some(&wanted[0]).filter(|key| wanted.len() == 1 && key.len() > source_column.len());
 
         let mut kept = Vec::new();
-        for row in session.query(INDEXES, &[&there.oid]).await? {
-            let index = Index {
+        for row in self.session.query(INDEXES, &[&target.oid]).await? {
+            let index = TargetIndex {
                 name: row.get(0),
                 primary: row.get(1),
                 columns: row.get(2),
@@ -64,72 +59,62 @@ impl Layout<'_> {
                 primary.take_if(|_| index.primary);
                 kept.push(index);
             } else {
-                self.drop_index(session, &there, &index).await?;
+                self.drop_index(&target, &index).await?;
             }
         }
         if let Some(key) = primary
-            && add_primary_key(session, &there, key).await?
+            && self.add_primary_key(&target, key).await?
         {
             for index in kept.iter().filter(|it| it.name.starts_with(PREFIX)) {
-                self.drop_index(session, &there, index).await?;
+                self.drop_index(&target, index).await?;
             }
             return Ok(());
         }
         let missing =
             |key: &&Vec<_>| !key.is_empty() && !kept.iter().any(|it| same(key, &it.columns));
         for key in wanted.iter().filter(missing) {
-            let numbers = key.iter().filter_map(|it| there.attribute(it));
+            let numbers = key.iter().filter_map(|it| target.column(it));
             let numbers: Vec<_> = numbers.flat_map(|it| it.number.to_le_bytes()).collect();
-            let name = format!(
-                "{PREFIX}{}_{:08x}",
-                there.oid,
-                crc_fast::crc32_iscsi(&numbers)
-            );
+            let hash = crc_fast::crc32_iscsi(&numbers);
+            let name = format!("{PREFIX}{}_{hash:08x}", target.oid);
             let columns = list(key.iter().map(|it| quote(it)));
-            let sql = format!("CREATE INDEX {name} ON {} ({columns})", there.quoted());
-            session.script(&sql).await?;
+            let sql = format!("CREATE INDEX {name} ON {} ({columns})", target.quoted());
+            self.session.script(&sql).await?;
         }
         Ok(())
     }
 
-    async fn drop_index(
-        &self,
-        session: &Session,
-        there: &Relation,
-        index: &Index,
-    ) -> Result<(), Halt> {
+    async fn drop_index(&self, target: &TargetTable, index: &TargetIndex) -> Result<()> {
         if !index.primary {
-            let name = qualified(&there.schema, &index.name);
-            return session.script(&format!("DROP INDEX {name}")).await;
+            let name = qualified(&target.schema, &index.name);
+            return Ok(self.session.script(&format!("DROP INDEX {name}")).await?);
         }
-        let nullable = (index.columns.iter())
-            .filter(|&it| Some(it) != self.config.source_column.as_ref())
-            .map(|it| format!("ALTER {} DROP NOT NULL", quote(it)));
-        let actions = [format!("DROP CONSTRAINT {}", quote(&index.name))]
-            .into_iter()
-            .chain(nullable);
-        let sql = actions.map(|action| format!("ALTER TABLE {} {action};", there.quoted()));
-        session.script(&sql.collect::<String>()).await
+        let drop = format!("DROP CONSTRAINT {}", quote(&index.name));
+        target.alter(self.session, &drop).await?;
+        for column in &index.columns {
+            if Some(column) != self.config.source_column.as_ref() {
+                let action = format!("ALTER {} DROP NOT NULL", quote(column));
+                target.alter(self.session, &action).await?;
+            }
+        }
+        Ok(())
     }
-}
 
-/// Gives `false` if rows that are no longer followed stand in the way.
-async fn add_primary_key(
-    session: &Session,
-    there: &Relation,
-    key: &[String],
-) -> Result<bool, Halt> {
-    let (table, columns) = (there.quoted(), list(key.iter().map(|it| quote(it))));
-    let sql = format!(
-        "SAVEPOINT key; ALTER TABLE {table} ADD CONSTRAINT {PREFIX}{}_pkey PRIMARY KEY ({columns}); RELEASE key",
-        there.oid
-    );
-    match session.script(&sql).await {
-        Err(Halt::Stopped(_)) => session
-            .script("ROLLBACK TO key; RELEASE key")
-            .await
-            .map(|()| false),
-        added => added.map(|()| true),
+    /// Returns `false` if rows that are no longer followed stand in the way.
+    async fn add_primary_key(&self, target: &TargetTable, key: &[String]) -> Result<bool> {
+        let (oid, columns) = (target.oid, list(key.iter().map(|it| quote(it))));
+        let action = format!("ADD CONSTRAINT {PREFIX}{oid}_pkey PRIMARY KEY ({columns})");
+        self.session.script("SAVEPOINT key").await?;
+        let added = match target.alter(self.session, &action).await {
+            Err(ApplyError::Rejected(_)) => self
+                .session
+                .script("ROLLBACK TO key")
+                .await
+                .map(|()| false)?,
+            outcome => outcome.map(|()| true)?,
+        };
+        self.session.script("RELEASE key").await?;
+        Ok(added)
     }
 }
 

@@ -7,66 +7,51 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::jetstream::Stream;
-use super::naming::Id;
-use super::{NatsConfig, away};
-use crate::store::disk::{self, Format};
-use crate::targets::lines::Line;
-use crate::targets::{Halt, Obstacle, Worker};
+use super::jetstream::{JetStream, unavailable};
+use super::naming::MessageId;
+use super::stored::{NOTE_FORMAT, StoredNote};
+use crate::store::disk;
+use crate::targets::NatsConfig;
+use crate::targets::halt::{Halt, Obstacle, Result};
+use crate::targets::output::Line;
+use crate::targets::worker::Worker;
 use crate::wal::Lsn;
 
-const NOTE: Format = Format {
-    name: "nats-target",
-    version: 1,
-};
 /// Far more than is published between two notes, but for the parts of one huge change.
 const MOST_READ_BACK: usize = 1 << 18;
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Note {
-    stream: String,
-    /// Every message up to this one is stored,
-    through: Option<Id>,
-    /// and any later one that is stored has a higher sequence number than this.
-    sequence: u64,
-}
-
-pub struct Ledger {
+pub struct AckedIds {
     path: PathBuf,
-    saved: Note,
+    saved: StoredNote,
     /// The last message that is stored or on its way, with all before it.
-    through: Option<Id>,
+    through: Option<MessageId>,
     /// Later ones that are stored. There may be gaps between them.
-    ahead: BTreeSet<Id>,
+    ahead: BTreeSet<MessageId>,
 }
 
-impl Ledger {
+impl AckedIds {
     /// The target's messages fit `subjects`, and their ids begin with `prefix`.
     pub async fn open(
         worker: &Worker,
         config: &NatsConfig,
-        stream: &mut Stream<'_>,
+        stream: &mut JetStream<'_>,
         subjects: &str,
         prefix: &str,
-    ) -> Result<Self, Halt> {
-        let dir = worker.source.dir.path().join("targets");
+    ) -> Result<Self> {
+        let (source, database) = (&worker.source, worker.slot.database());
+        let dir = source.dir.path().join("targets");
         let path = dir.join(&worker.config.name);
-        let found: Option<Note> = NOTE.load(&path).map_err(|error| {
-            Halt::stop(
-                error,
-                "remove it and run waltee target retry, which may repeat some messages",
-            )
-        })?;
-        let mut note = found
-            .filter(|it| it.stream == config.stream)
-            .unwrap_or(Note {
-                stream: config.stream.clone(),
-                through: None,
-                sequence: stream.sequence,
-            });
+        let remedy = "remove it and run waltee target retry, which may repeat some messages";
+        let found = (NOTE_FORMAT.load(&path)).map_err(|error| Halt::stop(error, remedy))?;
+        let found = found.filter(|it: &StoredNote| it.stream == config.stream);
+        let mut note = found.unwrap_or(StoredNote {
+            stream: config.stream.clone(),
+            through: None,
+            sequence: stream.sequence,
+        });
+        let mut through = note.through.map(MessageId::from_stored);
         if stream.sequence < note.sequence {
             warn!(
                 "the stream {} ends at message {}, though it had acknowledged {}: it was made anew or has lost messages, and they are not published again",
@@ -76,19 +61,26 @@ impl Ledger {
         }
         let (mut ahead, mut sequence) = (BTreeSet::new(), note.sequence);
         for _ in 0..MOST_READ_BACK {
-            let Some((next, id)) = stream.next_after(sequence, subjects).await.map_err(away)?
+            let Some((next, id)) = stream
+                .next_after(sequence, subjects)
+                .await
+                .map_err(unavailable)?
             else {
                 break;
             };
-            let id = id.strip_prefix(prefix).and_then(Id::parse);
-            ahead.extend(id.filter(|&it| Some(it) > note.through));
+            let id = id.strip_prefix(prefix).and_then(MessageId::parse);
+            ahead.extend(id.filter(|&it| Some(it) > through));
             sequence = next;
         }
 
         // The slot cannot tell of orphans that were published but not yet confirmed.
-        let history = worker.source.spool.history();
-        let undone = |id: &Id| history.timeline_at(id.lsn) != id.timeline;
-        if let Some(orphan) = note.through.iter().chain(&ahead).find(|it| undone(it)) {
+        let history = source.spool.history();
+        let undone_by = |id: &MessageId| {
+            let failover = source.failover_since(id.timeline, database);
+            failover.filter(|it| it.undid(id.lsn))
+        };
+        let is_orphan = |id: &MessageId| undone_by(id).is_some();
+        if let Some(orphan) = through.iter().chain(&ahead).find(|it| is_orphan(it)) {
             let obstacle = Obstacle::Fork(history.timeline());
             if worker.skip.get() != Some(obstacle) {
                 let cause = format!(
@@ -98,27 +90,26 @@ impl Ledger {
                 let remedy = "tell the consumers, and go on with waltee target skip";
                 return Err(Halt::stop(cause, remedy).at(obstacle));
             }
-            if let Some(through) = note.through.filter(undone) {
-                let fork = worker.source.spool.fork_from(through.timeline);
-                let lsn = Lsn(fork.unwrap_or_default().0.saturating_sub(1));
+            if let Some(failover) = through.as_ref().and_then(undone_by) {
+                let lsn = Lsn(failover.fork.0.saturating_sub(1));
                 let timeline = history.timeline_at(lsn);
-                note.through = Some(Id::new(timeline, lsn, Line::Commit, 0));
+                through = Some(MessageId::new(timeline, lsn, Line::Commit, 0));
             }
-            note.sequence = stream.sequence;
-            ahead.retain(|it| !undone(it));
+            (note.through, note.sequence) = (through.map(MessageId::stored), stream.sequence);
+            ahead.retain(|it| !is_orphan(it));
         }
         disk::create_dir(&dir).map_err(Halt::waiting)?;
-        NOTE.save(&path, &note).map_err(Halt::waiting)?;
+        NOTE_FORMAT.save(&path, &note).map_err(Halt::waiting)?;
         Ok(Self {
             path,
-            through: note.through,
+            through,
             saved: note,
             ahead,
         })
     }
 
     /// Whether the message is yet to be published, which the caller then does. Ids must ascend.
-    pub fn admit(&mut self, id: Id) -> bool {
+    pub fn admit(&mut self, id: MessageId) -> bool {
         if Some(id) <= self.through {
             return false;
         }
@@ -129,14 +120,17 @@ impl Ledger {
         !self.ahead.remove(&id)
     }
 
-    /// Blocks. It is called when the stream has acknowledged all that was admitted.
-    pub fn save(&mut self, sequence: u64) -> Result<(), Halt> {
-        if self.through != self.saved.through {
-            self.saved.through = self.through;
+    /// Saves the note. The stream must have acknowledged every message that was admitted.
+    pub fn save(&mut self, sequence: u64) -> Result<()> {
+        let through = self.through.map(MessageId::stored);
+        if through != self.saved.through {
+            self.saved.through = through;
             if self.ahead.is_empty() {
                 self.saved.sequence = sequence;
             }
-            NOTE.save(&self.path, &self.saved).map_err(Halt::waiting)?;
+            NOTE_FORMAT
+                .save(&self.path, &self.saved)
+                .map_err(Halt::waiting)?;
         }
         Ok(())
     }

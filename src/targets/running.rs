@@ -9,21 +9,24 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::control::Order;
-use super::worker::{self, Call};
-use super::{Halt, Position, Source, State, Status, TargetConfig};
+use super::halt::Stop;
+use super::runner::{self, PendingOrder};
+use super::slot::Position;
+use super::status::State;
+use super::{Source, Status, TargetConfig};
 
 /// Clones share the workers, which stop when the last clone is dropped.
 #[derive(Clone)]
 pub struct Targets {
-    pub(super) source: Arc<Source>,
-    running: Arc<Mutex<BTreeMap<String, Running>>>,
+    source: Arc<Source>,
+    running: Arc<Mutex<BTreeMap<String, WorkerHandle>>>,
 }
 
-struct Running {
+struct WorkerHandle {
     status: watch::Receiver<Status>,
-    calls: mpsc::Sender<Call>,
+    orders: mpsc::Sender<PendingOrder>,
     stop: DropGuard,
-    /// Closed once the worker has let go of everything.
+    /// Closes once the worker has released its slot and connections.
     ended: oneshot::Receiver<()>,
 }
 
@@ -35,7 +38,7 @@ impl Targets {
         }
     }
 
-    /// Starts a worker. It must be called inside a runtime.
+    /// Starts a worker. It must be received inside a runtime.
     pub fn start(&self, config: Arc<TargetConfig>) -> Result<()> {
         let (name, source) = (config.name.clone(), self.source.clone());
         let mut running = self.running();
@@ -49,25 +52,25 @@ impl Targets {
             copying: None,
         });
         let head = source.spool.head();
-        let born = Position {
+        let first = Position {
             timeline: head.timeline,
             lsn: head.flushed,
         };
-        let ((calls, called), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
+        let ((orders, received), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
         let (stop, runtime) = (CancellationToken::new(), Handle::current());
         let span = tracing::error_span!("target", id = %name);
         let stopped = stop.clone();
         let work = move || {
-            let (_ending, _span, _alarm) = (ending, span.enter(), Alarm(report.clone()));
-            let work = worker::work(config, source, born, report, called);
+            let (_ending, _span, _guard) = (ending, span.enter(), PanicGuard(report.clone()));
+            let work = runner::run(config, source, first, report, received);
             runtime.block_on(stopped.run_until_cancelled(work));
         };
         let thread = std::thread::Builder::new().name(format!("target {name}"));
         (thread.spawn(work)).with_context(|| format!("cannot start target {name}"))?;
         let stop = stop.drop_guard();
-        let worker = Running {
+        let worker = WorkerHandle {
             status,
-            calls,
+            orders,
             stop,
             ended,
         };
@@ -89,36 +92,35 @@ impl Targets {
         futures_util::future::join_all(names.iter().map(|name| self.stop(name))).await;
     }
 
-    /// Every target, by name.
+    /// Returns the status of every target, ordered by name.
     pub fn list(&self) -> Vec<Status> {
-        let status = |worker: &Running| worker.status.borrow().clone();
+        let status = |worker: &WorkerHandle| worker.status.borrow().clone();
         self.running().values().map(status).collect()
     }
 
     pub(super) async fn order(&self, name: &str, order: Order) -> Result<(), String> {
-        let calls = self.running().get(name).map(|it| it.calls.clone());
-        let calls = calls.ok_or("no such target reads this source")?;
+        let orders = self.running().get(name).map(|it| it.orders.clone());
+        let orders = orders.ok_or("no such target reads this source")?;
         let (reply, outcome) = oneshot::channel();
-        drop(calls.send((order, reply)).await);
+        drop(orders.send((order, reply)).await);
         (outcome.await).unwrap_or_else(|_| Err("the target has ended".into()))
     }
 
     /// No panic can leave the map half changed.
-    fn running(&self) -> MutexGuard<'_, BTreeMap<String, Running>> {
+    fn running(&self) -> MutexGuard<'_, BTreeMap<String, WorkerHandle>> {
         self.running.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Keeps a worker that has panicked from being shown as well.
-struct Alarm(watch::Sender<Status>);
+/// Shows a worker that has panicked as stopped.
+struct PanicGuard(watch::Sender<Status>);
 
-impl Drop for Alarm {
+impl Drop for PanicGuard {
     fn drop(&mut self) {
-        let remedy = "report this with waltee's log, and restart waltee";
-        if std::thread::panicking()
-            && let Halt::Stopped(stop) = Halt::stop("an internal error ended the target", remedy)
-        {
-            (self.0).send_modify(|status| status.state = State::Stopped(*stop));
+        if std::thread::panicking() {
+            let remedy = "report this with waltee's log, and restart waltee";
+            let stop = Stop::new("an internal error ended the target", remedy);
+            (self.0).send_modify(|status| status.state = State::Stopped(stop));
         }
     }
 }

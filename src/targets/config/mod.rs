@@ -1,0 +1,90 @@
+//! What a `[targets.NAME]` section says. `docs/targets.md` describes each key.
+
+mod nats_server;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use self::nats_server::{NatsLogin, NatsServer};
+use super::Filter;
+use crate::store::SlotName;
+use crate::upstream::Conninfo;
+
+#[derive(Clone, Debug)]
+pub struct TargetConfig {
+    /// Lower-case letters, digits and underscores.
+    pub name: String,
+    /// The slot that holds each source's change log for it.
+    pub slot: SlotName,
+    /// The database to read at each source.
+    pub database: String,
+    /// `None` stands for all.
+    pub sources: Option<Vec<String>>,
+    pub filter: Filter,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Postgres(PostgresConfig),
+    File(FileConfig),
+    Nats(NatsConfig),
+}
+
+#[derive(Clone, Debug)]
+pub struct PostgresConfig {
+    pub conninfo: Conninfo,
+    pub mode: Mode,
+    /// The column that holds the source's name, and leads each key.
+    pub source_column: Option<String>,
+    /// The most connections on which one source applies changes, or copies.
+    pub workers: usize,
+    /// Whether the rows that a source has at the start are copied.
+    pub copy: bool,
+    pub follow_drops: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Keep a copy of each table.
+    Mirror,
+    /// Append each change to the table of this schema and name.
+    History((String, String)),
+}
+
+#[derive(Clone, Debug)]
+pub struct FileConfig {
+    /// It gets a subdirectory for each source.
+    pub directory: PathBuf,
+    pub rotate_size: u64,
+    pub rotate_after: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct NatsConfig {
+    pub servers: Vec<NatsServer>,
+    pub tls_root_cert: Option<PathBuf>,
+    pub stream: String,
+    /// What every subject starts with.
+    pub subject: String,
+}
+
+impl Mode {
+    pub fn is_mirror(&self) -> bool {
+        *self == Self::Mirror
+    }
+}
+
+impl TargetConfig {
+    /// Returns the settings of a target that keeps a copy of tables.
+    pub fn mirror(&self) -> Option<&PostgresConfig> {
+        match &self.kind {
+            Kind::Postgres(config) if config.mode.is_mirror() => Some(config),
+            _ => None,
+        }
+    }
+
+    pub fn reads(&self, source: &str) -> bool {
+        (self.sources.as_ref()).is_none_or(|names| names.iter().any(|name| name == source))
+    }
+}

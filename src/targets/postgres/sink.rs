@@ -1,0 +1,43 @@
+//! What differs between a mirror and an audit table.
+
+use super::pipeline::{BatchStatements, Pipeline};
+use crate::change::{Event, Transaction};
+use crate::targets::feed::Feed;
+use crate::targets::halt::Result;
+
+/// Buffers events, and turns them into statements.
+pub trait Sink {
+    /// Buffers an event. If the event needs a round trip to the target, as every row does under
+    /// `one_by_one`, returns `true`: [`Self::apply_deferred`] must then be called next.
+    fn push(
+        &mut self,
+        txn: &Transaction,
+        event: &Event,
+        ordinal: u64,
+        one_by_one: bool,
+    ) -> Result<bool>;
+
+    async fn apply_deferred(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()>;
+
+    fn buffered_bytes(&self) -> usize;
+
+    /// Empties the buffer.
+    fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements>;
+
+    /// Executes what is buffered, in the pipeline's open transaction.
+    async fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        let statements = self.take_statements(pipeline)?.into_all();
+        Ok(pipeline.transaction().await?.run(&statements).await?)
+    }
+
+    /// Does the work that no event causes, such as copying. It is called when all that the feed
+    /// has delivered is committed or in flight.
+    async fn maintain(&mut self, _: &mut Feed<'_>, _: &mut Pipeline<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits until [`Self::maintain`] has something new to do. Cancel-safe.
+    async fn maintenance_due(&mut self) {
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,138 @@
+//! Running a worker again after each halt, and carrying out an operator's orders.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tracing::{error, info, warn};
+
+use super::control::Order;
+use super::halt::{Halt, Result, Retries};
+use super::slot::{Position, TargetSlot};
+use super::status::State;
+use super::worker::Worker;
+use super::{Kind, Source, Status, TargetConfig, file, nats, postgres};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// After an attempt that lasted this long, the pauses start over from the shortest.
+const LONG_ATTEMPT: Duration = Duration::from_secs(20);
+
+/// An operator's order, and the channel for its outcome.
+pub type PendingOrder = (Order, oneshot::Sender<Result<(), String>>);
+
+/// Runs the target until the future is dropped. A new target starts at `first`.
+pub async fn run(
+    config: Arc<TargetConfig>,
+    source: Arc<Source>,
+    first: Position,
+    status: watch::Sender<Status>,
+    mut orders: mpsc::Receiver<PendingOrder>,
+) {
+    let mut attempts = Attempts {
+        config: &config,
+        status: &status,
+        retries: Retries::new(SHORTEST_PAUSE, LONGEST_PAUSE),
+    };
+    let slot = loop {
+        tokio::select! {
+            slot = attempts.make(TargetSlot::acquire(&source, &config, first)) => {
+                if let Some(slot) = slot { break slot }
+            }
+            Some((order, reply)) = orders.recv() => {
+                let refusal = || format!("it has not started: {}", *status.borrow());
+                drop(reply.send((order == Order::Retry).then_some(()).ok_or_else(refusal)));
+            }
+        }
+    };
+    let worker = Worker {
+        config: config.clone(),
+        source,
+        slot,
+        skip: Cell::new(None),
+        status: status.clone(),
+    };
+    loop {
+        let (order, reply) = tokio::select! {
+            _ = attempts.make(run_once(&worker)) => continue,
+            Some(order) = orders.recv() => order,
+        };
+        let outcome = carry_out(&worker, order).await;
+        if outcome.is_ok() {
+            attempts.report(State::Starting);
+            attempts.retries.reset();
+        }
+        drop(reply.send(outcome));
+    }
+}
+
+async fn run_once(worker: &Worker) -> Result<Infallible> {
+    match &worker.config.kind {
+        Kind::Postgres(config) => postgres::run(worker, config).await,
+        Kind::File(config) => file::run(worker, config).await,
+        Kind::Nats(config) => nats::run(worker, config).await,
+    }
+}
+
+async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
+    match order {
+        Order::Retry => {}
+        Order::Skip => {
+            let State::Stopped(stop) = worker.status.borrow().state.clone() else {
+                return Err("it is not stopped, so there is nothing to skip".into());
+            };
+            let obstacle = (stop.obstacle).ok_or(format!("this cannot be skipped: {stop}"))?;
+            worker.skip.set(Some(obstacle));
+            warn!("an operator skips what stopped the target: {stop}");
+        }
+        Order::Recopy(table) => {
+            let config = (worker.config.mirror()).ok_or("this kind of target holds no copy")?;
+            let ordered = postgres::recopy(worker, config, table.as_deref()).await;
+            ordered.map_err(|halt| halt.to_string())?;
+            let what = table.as_deref().unwrap_or("every table");
+            info!("an operator asks for a new copy of {what}");
+        }
+    }
+    Ok(())
+}
+
+struct Attempts<'a> {
+    config: &'a TargetConfig,
+    status: &'a watch::Sender<Status>,
+    retries: Retries,
+}
+
+impl Attempts<'_> {
+    /// If `attempt` halts, reports that and returns `None` when the next attempt is due. After a
+    /// stop, none is due until an operator gives an order.
+    async fn make<T>(&mut self, attempt: impl Future<Output = Result<T>>) -> Option<T> {
+        let started = Instant::now();
+        let pause = match attempt.await {
+            Ok(outcome) => return Some(outcome),
+            Err(Halt::Again) => SHORTEST_PAUSE,
+            Err(Halt::Waiting(reason)) => {
+                if started.elapsed() > LONG_ATTEMPT {
+                    self.retries.reset();
+                }
+                self.report(State::Waiting(reason.clone()));
+                self.retries.failed(reason)
+            }
+            Err(Halt::Stopped(mut stop)) => {
+                if stop.recopy_helps && self.config.mirror().is_some() {
+                    stop.remedy += ", or copy again with waltee target recopy";
+                }
+                error!("stopped: {stop}");
+                self.report(State::Stopped(*stop));
+                std::future::pending().await
+            }
+        };
+        tokio::time::sleep(pause).await;
+        None
+    }
+
+    fn report(&self, state: State) {
+        self.status.send_modify(|status| status.state = state);
+    }
+}

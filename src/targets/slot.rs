@@ -1,0 +1,121 @@
+//! The slot that retains the change log for a target.
+//!
+//! Retention, `waltee slot` and failovers treat it like any other. It never passes what the
+//! target durably has, and may lag behind that.
+
+use super::halt::{Halt, Obstacle, Result};
+use super::{Source, TargetConfig};
+use crate::store::{Condition, Lease, Slot};
+use crate::wal::{Lsn, Oid, Timeline};
+use crate::wire::SqlState;
+
+/// No client can ask for this plugin, so none can read a target's slot.
+pub const PLUGIN: &str = "target";
+
+/// A point between two transactions of the change log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub timeline: Timeline,
+    pub lsn: Lsn,
+}
+
+pub struct TargetSlot(Lease);
+
+impl TargetSlot {
+    /// Acquires the target's slot. If there is none, creates it as near to `first` as it can.
+    pub async fn acquire(source: &Source, config: &TargetConfig, first: Position) -> Result<Self> {
+        let timeline = source.readable_log().await?.timeline;
+        let (slots, name, pid) = (&source.slots, &config.slot, std::process::id());
+        let lease = match slots.acquire(name, pid) {
+            Err(error) if error.state == SqlState::UNDEFINED_OBJECT => {
+                let fork = source.spool.fork_from(first.timeline).unwrap_or(Lsn::MAX);
+                let lsn = (first.lsn.min(fork)).max(source.log.start().unwrap_or_default());
+                let database = source.database_oid(&config.database)?;
+                let slot = new_slot(database, Position { timeline, lsn });
+                let lease = slots.create(name, slot, pid).map_err(Halt::waiting)?;
+                lease.persist().map_err(Halt::waiting)?;
+                lease
+            }
+            found => found.map_err(Halt::waiting)?,
+        };
+        if lease.slot().logical.is_none_or(|it| it.plugin != PLUGIN) {
+            let cause = format!("the slot \"{name}\" belongs to another consumer");
+            return Err(Halt::stop(cause, "drop it, or rename the target"));
+        }
+        Ok(Self(lease))
+    }
+
+    /// Returns what was last confirmed, or after a crash a little less. For a new target, that is
+    /// where the source stood when the target first ran.
+    pub fn position(&self) -> Position {
+        let slot = self.0.slot();
+        Position {
+            timeline: slot.timeline,
+            lsn: slot.position,
+        }
+    }
+
+    pub fn database(&self) -> Oid {
+        (self.0.slot().logical).map_or(Oid::INVALID, |it| it.database)
+    }
+
+    pub fn confirm(&self, position: Position) {
+        self.0.update_at_leisure(|slot| {
+            (slot.timeline, slot.position) = (position.timeline, position.lsn);
+            slot.send(position.lsn, position.lsn);
+        });
+    }
+
+    /// Starts the slot anew, even if it was lost. It blocks on the disk.
+    pub fn reset(&self, database: Oid, start: Position) -> Result<()> {
+        self.0.update(|slot| *slot = new_slot(database, start));
+        self.0.save().map_err(Halt::waiting)
+    }
+
+    /// Returns where a target that has everything before `from` goes on. It passes an obstacle
+    /// only if an operator said to `skip` it.
+    pub async fn resume(
+        &self,
+        source: &Source,
+        from: Position,
+        skip: Option<Obstacle>,
+    ) -> Result<Position> {
+        let timeline = source.readable_log().await?.timeline;
+        let (condition, database) = (self.0.slot().condition, self.database());
+        let failover = source.failover_since(from.timeline, database);
+        let lsn = failover.map_or(from.lsn, |it| it.fork.min(from.lsn));
+        let start = source.log.start().unwrap_or_default();
+        if (condition == Condition::Lost || lsn < start) && skip != Some(Obstacle::Loss) {
+            return Err(Halt::lost(lsn));
+        }
+        let orphans_after = match condition {
+            Condition::SawOrphans { fork } => Some(fork),
+            _ => (failover.filter(|it| it.undid_any_before(from.lsn))).map(|it| it.fork),
+        };
+        if let Some(fork) = orphans_after
+            && ![Some(Obstacle::Fork(timeline)), Some(Obstacle::Loss)].contains(&skip)
+        {
+            let cause = format!(
+                "the target was given transactions after {fork} that a failover has undone"
+            );
+            let remedy = "repair the target's data and go on with waltee target skip";
+            let halt = Halt::stop(cause, remedy).or_recopy();
+            return Err(halt.at(Obstacle::Fork(timeline)));
+        }
+        let lsn = lsn.max(start);
+        let resumed = Position { timeline, lsn };
+        if condition != Condition::Sound || from.timeline != timeline {
+            self.reset(database, resumed)?;
+        }
+        Ok(resumed)
+    }
+
+    /// Waits until the slot is lost to retention.
+    pub async fn lost(&self) {
+        self.0.stopped().await;
+    }
+}
+
+fn new_slot(database: Oid, start: Position) -> Slot {
+    Slot::logical(start.timeline, start.lsn, database, PLUGIN.into())
+}
