@@ -342,6 +342,29 @@ fn an_operator_lists_and_drops_slots_whether_or_not_waltee_runs() {
 }
 
 #[test]
+fn sockets_that_an_earlier_waltee_left_behind_do_no_harm() {
+    let (_primary, mut waltee) = court(Cluster::start());
+    waltee.logical().create_slot("audit", "pgoutput");
+    waltee.kill();
+    for name in ["control.sock", "targets.sock"] {
+        std::os::unix::net::UnixListener::bind(waltee.source_dir().join(name)).unwrap();
+    }
+    assert!(run(&mut slot_command(&waltee, &["list"])).contains("audit"));
+    for command in [&["status"][..], &["target", "show"]] {
+        let refusal = run_failing(&mut waltee.tool(command));
+        assert!(refusal.contains("waltee is not running"), "{refusal}");
+    }
+
+    waltee.start_again();
+    run(&mut slot_command(
+        &waltee,
+        &["create", "copy", "--physical"],
+    ));
+    assert!(run(&mut waltee.tool(&["status"])).contains("copy"));
+    assert!(run(&mut waltee.tool(&["target", "show"])).contains("TARGET"));
+}
+
+#[test]
 fn a_failover_that_loses_transactions_stops_only_the_slots_that_were_sent_them() {
     let (mut primary, mut waltee) = court(Cluster::start());
     primary.sql("CREATE TABLE quiet (id int); CREATE PUBLICATION quiet FOR TABLE quiet");

@@ -27,7 +27,7 @@ impl DataDirFlags {
     }
 }
 
-/// The sources that the directory holds, or the chosen one of them.
+/// Returns the sources that the directory holds, or the chosen one of them.
 pub(super) fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
     let mut names = disk::list(root)?;
     names.retain(|name| Spool::exists(&SourceDir::new(root, name).wal()));

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail};
 use super::operator::{DataDirFlags, table};
 // SHIM: use `super::operator::sources`.
 pub(super) use super::operator::sources;
+use super::process::{block_on, print};
 use crate::control::ControlRequest;
-use crate::serve::{Position, Reading, SlotRequest};
-use crate::store::{Condition, DataDir, Listed, Slots, SourceDir};
+use crate::serve::{LogicalOptions, SlotPosition, SlotRequest};
+use crate::store::{DataDir, SlotInfo, SlotState, Slots, SourceDir};
 use crate::wal::{Lsn, Timeline};
 
 /// List, create, move, drop or resume the replication slots that waltee keeps
@@ -45,13 +46,13 @@ enum Action {
         physical: bool,
         /// Where it starts: an LSN, oldest or now
         #[arg(long, value_name = "POSITION", default_value = "now")]
-        at: Position,
+        at: SlotPosition,
     },
     /// Move a slot that is not in use, forwards or back
     Move {
         slot: String,
         /// An LSN, oldest or now
-        position: Position,
+        position: SlotPosition,
     },
     /// Remove a slot that is not in use, and release the data that it holds
     Drop { slot: String },
@@ -73,12 +74,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
             at,
             ..
         } => {
-            let reading = database.map(|database| Reading {
+            let options = database.map(|database| LogicalOptions {
                 database,
                 plugin,
                 two_phase,
             });
-            SlotRequest::Create(slot, reading, at)
+            SlotRequest::Create(slot, options, at)
         }
         Action::Move { slot, position } => SlotRequest::Move(slot, position),
         Action::Drop { slot } => SlotRequest::Drop(slot),
@@ -100,11 +101,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         SlotRequest::Drop(slot) => format!("dropped slot {slot}\n"),
         SlotRequest::Resume(slot) => format!("resumed slot {slot}\n"),
     };
-    super::print(&text)
+    print(&text)
 }
 
 /// Has the running waltee carry out `request`, or else does so on the source's files.
-fn execute(request: &SlotRequest, root: &Path, source: &str) -> Result<Vec<Listed>> {
+fn execute(request: &SlotRequest, root: &Path, source: &str) -> Result<Vec<SlotInfo>> {
     if let Some(slots) = ControlRequest::Slots(source.into(), request.clone()).send(root)? {
         return Ok(slots);
     }
@@ -113,20 +114,19 @@ fn execute(request: &SlotRequest, root: &Path, source: &str) -> Result<Vec<Liste
         DataDir::inspect(root).with_context(|| format!("source \"{source}\" does not answer"))?;
     // Where the spool ends is not known here, so a stream cut off by a crash may have sent anything.
     let slots = Slots::open(&dir.slots(), Timeline(0), Lsn::MAX)?;
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    (runtime.enable_all().build()?).block_on(request.run(&slots, None))
+    block_on(request.run(&slots, None))
 }
 
-fn describe(source: &str, listed: &Listed) -> [String; 5] {
+fn describe(source: &str, listed: &SlotInfo) -> [String; 5] {
     let slot = &listed.slot;
     let kind = slot.logical.as_ref().map_or("physical", |it| &it.plugin);
     let position = slot.reserved().map_or("-".into(), |lsn| lsn.to_string());
     let state = match (slot.condition, listed.user) {
-        (Condition::Lost, _) => "lost",
-        (Condition::SawOrphans { fork }, _) => &format!("stopped: was sent orphans after {fork}"),
-        (Condition::Sound, Some(_)) if listed.temporary => "active, temporary",
-        (Condition::Sound, Some(_)) => "active",
-        (Condition::Sound, None) => "idle",
+        (SlotState::Lost, _) => "lost",
+        (SlotState::SawOrphans { fork }, _) => &format!("stopped: was sent orphans after {fork}"),
+        (SlotState::Sound, Some(_)) if listed.temporary => "active, temporary",
+        (SlotState::Sound, Some(_)) => "active",
+        (SlotState::Sound, None) => "idle",
     };
     [source, listed.name.as_str(), kind, &position, state].map(String::from)
 }

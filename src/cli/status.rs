@@ -1,9 +1,9 @@
 //! `waltee status`: how a running waltee stands.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::operator::{DataDirFlags, table};
-use super::print;
+use super::process::print;
 use crate::control::ControlRequest;
 use crate::ops::{Progress, Report, SourceReport, bytes, seconds};
 
@@ -27,12 +27,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         report.with_context(|| format!("waltee is not running in {}", root.display()))?;
     if let Some(name) = &arguments.source {
         let names: Vec<_> = report.sources.iter().map(|it| it.name.clone()).collect();
-        let known = names.contains(name);
-        ensure!(
-            known,
-            "there is no source {name:?}, only {}",
-            names.join(", ")
-        );
+        if !names.contains(name) {
+            bail!("there is no source {name:?}, only {}", names.join(", "));
+        }
         report.sources.retain(|source| source.name == *name);
     }
     match arguments.json {
@@ -41,7 +38,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
 }
 
-/// The faults come last, where they stay in sight.
+/// Formats the report. The faults come last, where they stay in sight.
 fn describe(report: &Report) -> String {
     let sections = [sources, consumers, disk, faults].map(|section| section(report));
     let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
@@ -81,7 +78,7 @@ fn consumers(report: &Report) -> String {
                 source.name.clone(),
                 consumer.name.clone(),
                 consumer.kind.to_string(),
-                consumer.state.clone(),
+                consumer.state.to_string(),
                 position(&consumer.progress),
                 lag(|it| bytes(it.lag_bytes)).unwrap_or("-".into()),
                 lag(|it| seconds(it.lag_seconds)).unwrap_or("-".into()),
@@ -93,11 +90,8 @@ fn consumers(report: &Report) -> String {
 
 /// Among several sources, each shows only its largest holder.
 fn disk(report: &Report) -> String {
-    let most = if report.sources.len() > 1 {
-        1
-    } else {
-        usize::MAX
-    };
+    let several = report.sources.len() > 1;
+    let most = if several { 1 } else { usize::MAX };
     let holders = section(["SOURCE", "HOLDER", "HOLDS", "WHY"], report, |source| {
         let rows = source.disk.holders.iter().take(most).map(|holder| {
             let (name, reason) = (source.name.clone(), holder.reason.clone());
@@ -122,7 +116,7 @@ fn faults(report: &Report) -> String {
         .unwrap_or("No faults.\n".into())
 }
 
-/// A table of every source's rows, or nothing if none has any.
+/// Returns a table of every source's rows, or nothing if none has any.
 fn section<const N: usize>(
     heading: [&str; N],
     report: &Report,
@@ -130,10 +124,9 @@ fn section<const N: usize>(
 ) -> String {
     let mut rows = vec![heading.map(String::from)];
     rows.extend(report.sources.iter().flat_map(rows_of));
-    if rows.len() > 1 {
-        table(&rows)
-    } else {
-        String::new()
+    match rows.len() {
+        1 => String::new(),
+        _ => table(&rows),
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::operator::{DataDirFlags, sources, table};
-use super::print;
+use super::process::print;
 use crate::control::ControlRequest;
 use crate::targets::Status;
 use crate::targets::control::Order;

@@ -70,7 +70,7 @@ impl Decompressor {
         Ok(Self { context, piece })
     }
 
-    /// The next piece, or `None` when `input` is used up and nothing is held back.
+    /// Returns the next piece, or `None` when `input` is used up and nothing is held back.
     pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<&[u8]>> {
         // Only a full piece can have left something behind, and zstd objects to idle calls.
         if input.is_empty() && self.piece.len() < self.piece.capacity() {

@@ -11,7 +11,7 @@ use snow::StatelessTransportState;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf, split};
 use tokio::time::timeout;
 
-use super::rate::Pacer;
+use super::rate::RateLimiter;
 use crate::wire::Socket;
 
 /// An end that has had nothing to send for this long sends an empty frame.
@@ -24,7 +24,7 @@ const LONGEST_PAYLOAD: usize = 16 << 10;
 const OVERHEAD: usize = 1 + 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     /// The next bytes of the zstd stream, if any.
     Data = 0,
     /// The connection inside was closed, as opposed to cut.
@@ -37,20 +37,20 @@ pub enum Kind {
 
 /// A connection on which the handshake is done.
 pub struct Link {
-    pub sender: Sender,
-    pub receiver: Receiver,
+    pub sender: FrameWriter,
+    pub receiver: FrameReader,
 }
 
 impl Link {
     pub fn new(socket: Box<dyn Socket>, keys: StatelessTransportState) -> Self {
         let (keys, (reading, writing)) = (Arc::new(keys), split(socket));
         Self {
-            sender: Sender {
+            sender: FrameWriter {
                 socket: writing,
-                pacer: None,
+                limiter: None,
                 cipher: Cipher::new(keys.clone()),
             },
-            receiver: Receiver {
+            receiver: FrameReader {
                 socket: BufReader::new(reading),
                 cipher: Cipher::new(keys),
             },
@@ -58,7 +58,7 @@ impl Link {
     }
 }
 
-/// One direction's place in the sequence, and its current frame in both forms.
+/// One direction's nonce, and its current frame both plain and encrypted.
 struct Cipher {
     keys: Arc<StatelessTransportState>,
     nonce: u64,
@@ -76,8 +76,8 @@ impl Cipher {
         }
     }
 
-    /// Gives the frame with its length.
-    fn seal(&mut self, kind: Kind, payload: &[u8]) -> Result<&[u8]> {
+    /// Returns the frame with its length.
+    fn seal(&mut self, kind: FrameKind, payload: &[u8]) -> Result<&[u8]> {
         self.plain.clear();
         self.plain.push(kind as u8);
         self.plain.extend_from_slice(payload);
@@ -90,13 +90,19 @@ impl Cipher {
         Ok(&self.sealed)
     }
 
-    fn open(&mut self) -> Result<(Kind, &[u8])> {
+    fn open(&mut self) -> Result<(FrameKind, &[u8])> {
         self.plain.resize(self.sealed.len(), 0);
         let read = (self.keys).read_message(self.nonce, &self.sealed, &mut self.plain);
         self.plain.truncate(read.map_err(|_| altered())?);
         self.nonce += 1;
         let (&byte, payload) = self.plain.split_first().context("a frame has no kind")?;
-        let mut kinds = [Kind::Data, Kind::End, Kind::Open, Kind::Refusal].into_iter();
+        let mut kinds = [
+            FrameKind::Data,
+            FrameKind::End,
+            FrameKind::Open,
+            FrameKind::Refusal,
+        ]
+        .into_iter();
         match kinds.find(|&kind| kind as u8 == byte) {
             Some(kind) => Ok((kind, payload)),
             None => bail!("a frame is of the unknown kind {byte}"),
@@ -104,21 +110,21 @@ impl Cipher {
     }
 }
 
-pub struct Sender {
+pub struct FrameWriter {
     socket: WriteHalf<Box<dyn Socket>>,
-    pub pacer: Option<Pacer>,
+    pub limiter: Option<RateLimiter>,
     cipher: Cipher,
 }
 
-impl Sender {
+impl FrameWriter {
     /// Sends `payload` in as many frames as it takes, and at least one.
-    pub async fn send(&mut self, kind: Kind, mut payload: &[u8]) -> Result<()> {
+    pub async fn send(&mut self, kind: FrameKind, mut payload: &[u8]) -> Result<()> {
         loop {
             let (first, rest) = payload.split_at(payload.len().min(LONGEST_PAYLOAD));
             let mut frame = self.cipher.seal(kind, first)?;
             while !frame.is_empty() {
-                let allowed = match &self.pacer {
-                    Some(pacer) => pacer.admit(frame.len()).await,
+                let allowed = match &self.limiter {
+                    Some(limiter) => limiter.admit(frame.len()).await,
                     None => frame.len(),
                 };
                 let (now, later) = frame.split_at(allowed);
@@ -133,13 +139,13 @@ impl Sender {
     }
 }
 
-pub struct Receiver {
+pub struct FrameReader {
     socket: BufReader<ReadHalf<Box<dyn Socket>>>,
     cipher: Cipher,
 }
 
-impl Receiver {
-    pub async fn next(&mut self) -> Result<(Kind, &[u8])> {
+impl FrameReader {
+    pub async fn next(&mut self) -> Result<(FrameKind, &[u8])> {
         self.fill(2).await?;
         let length = usize::from(u16::from_be_bytes(self.cipher.sealed[..].try_into()?));
         ensure!(length <= LONGEST_PAYLOAD + OVERHEAD, altered());

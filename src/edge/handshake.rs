@@ -14,8 +14,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use snow::{Builder, HandshakeState};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::Key;
-use super::frames::{Kind, Link};
+use super::EdgeKey;
+use super::frames::{FrameKind, Link};
 use crate::wire::Socket;
 
 /// The ephemeral keys keep recorded traffic secret even if the key file is stolen later.
@@ -25,10 +25,10 @@ const GREETING: [u8; 12] = *b"waltee-edge\x01";
 /// A public key and a tag.
 const MESSAGE: usize = 32 + 16;
 
-/// The central end's part.
-pub async fn initiate(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
+/// Performs the handshake at the central end.
+pub async fn initiate(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link> {
     let mut noise = builder(key)?.build_initiator()?;
-    socket.write_all(&speak(&mut noise)?).await?;
+    socket.write_all(&next_message(&mut noise)?).await?;
     let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
     let greeted = socket.read_exact(&mut greeting).await.is_ok();
     match version(&greeting).filter(|_| greeted) {
@@ -42,20 +42,20 @@ pub async fn initiate(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
         "the edge holds another key; edge_key_file must be a copy of its --key-file"
     );
     let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
-    link.sender.send(Kind::Open, &[]).await?;
+    link.sender.send(FrameKind::Open, &[]).await?;
     Ok(link)
 }
 
-/// The edge's part. A peer without the key gets the greeting at most.
-pub async fn respond(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
-    let stranger = || anyhow!("it is not a waltee with this edge in its configuration");
+/// Performs the handshake at the edge. A peer without the key gets the greeting at most.
+pub async fn respond(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link> {
+    let not_waltee = || anyhow!("it is not a waltee with this edge in its configuration");
     let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
     // In two steps, since a PostgreSQL client sends eight bytes and waits.
     let (start, rest) = greeting.split_at_mut(8);
-    socket.read_exact(start).await.map_err(|_| stranger())?;
-    ensure!(GREETING.starts_with(start), stranger());
+    socket.read_exact(start).await.map_err(|_| not_waltee())?;
+    ensure!(GREETING.starts_with(start), not_waltee());
     socket.read_exact(rest).await?;
-    let version = version(&greeting).ok_or_else(stranger)?;
+    let version = version(&greeting).ok_or_else(not_waltee)?;
     socket.read_exact(&mut message).await?;
 
     let mut noise = builder(key)?.build_responder()?;
@@ -64,20 +64,20 @@ pub async fn respond(mut socket: Box<dyn Socket>, key: &Key) -> Result<Link> {
         ensure!(greeting == GREETING, "it speaks {}", mismatch(version));
         bail!("it holds another key");
     }
-    socket.write_all(&speak(&mut noise)?).await?;
+    socket.write_all(&next_message(&mut noise)?).await?;
     let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
-    let opened = matches!(link.receiver.next().await, Ok((Kind::Open, _)));
+    let opened = matches!(link.receiver.next().await, Ok((FrameKind::Open, _)));
     ensure!(opened, "it did not finish the handshake");
     Ok(link)
 }
 
-fn builder(key: &Key) -> Result<Builder<'_>> {
+fn builder(key: &EdgeKey) -> Result<Builder<'_>> {
     let builder = Builder::new(PROTOCOL.parse()?);
     Ok(builder.prologue(&GREETING)?.psk(0, &key.0)?)
 }
 
-/// The greeting, and this end's message.
-fn speak(noise: &mut HandshakeState) -> Result<Vec<u8>> {
+/// Returns the greeting, and this end's message.
+fn next_message(noise: &mut HandshakeState) -> Result<Vec<u8>> {
     let mut message = [0; MESSAGE];
     noise.write_message(&[], &mut message)?;
     Ok([&GREETING[..], &message].concat())
@@ -101,16 +101,16 @@ mod tests {
 
     use super::*;
 
-    const KEY: Key = Key([1; 32]);
+    const KEY: EdgeKey = EdgeKey([1; 32]);
 
-    fn complaint(outcome: Result<Link>) -> String {
+    fn refusal_text(outcome: Result<Link>) -> String {
         outcome.map(drop).unwrap_err().to_string()
     }
 
     #[tokio::test]
     async fn a_recorded_handshake_is_of_no_use() {
         let mut noise = builder(&KEY).unwrap().build_initiator().unwrap();
-        let first = speak(&mut noise).unwrap();
+        let first = next_message(&mut noise).unwrap();
         let mut recorded = Vec::new();
         for genuine in [true, false] {
             let (mut near, far) = duplex(1024);
@@ -128,7 +128,7 @@ mod tests {
                 let keys = noise.into_stateless_transport_mode().unwrap();
                 (Link::new(Box::new(tap), keys)
                     .sender
-                    .send(Kind::Open, &[])
+                    .send(FrameKind::Open, &[])
                     .await)
                     .unwrap();
                 tapped.read_to_end(&mut recorded).await.unwrap();
@@ -151,8 +151,8 @@ mod tests {
             let (near, mut far) = duplex(1024);
             let answer = [&greeting[..], &[9; MESSAGE]].concat();
             far.write_all(&answer).await.unwrap();
-            let complaint = complaint(initiate(Box::new(near), &KEY).await);
-            assert!(complaint.contains(expected), "{complaint}");
+            let refusal_text = refusal_text(initiate(Box::new(near), &KEY).await);
+            assert!(refusal_text.contains(expected), "{refusal_text}");
         }
     }
 
@@ -161,7 +161,7 @@ mod tests {
         let (mut near, far) = duplex(1024);
         let opening = [&b"waltee-edge\x02"[..], &[9; MESSAGE]].concat();
         near.write_all(&opening).await.unwrap();
-        assert!(complaint(respond(Box::new(far), &KEY).await).contains("version 2"));
+        assert!(refusal_text(respond(Box::new(far), &KEY).await).contains("version 2"));
         let mut answer = Vec::new();
         near.read_to_end(&mut answer).await.unwrap();
         assert_eq!(answer, GREETING);

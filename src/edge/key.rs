@@ -8,19 +8,20 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::wire::scram::random;
+
 /// The file is one line: this word, the format's version, and the key in base64.
 const LABEL: &str = "waltee-edge-key";
 const VERSION: &str = "1";
 const LONGEST_FILE: u64 = 1024;
 
 /// It has no `Debug`, so that it cannot reach a log.
-pub struct Key(pub(super) [u8; 32]);
+pub struct EdgeKey(pub(super) [u8; 32]);
 
-impl Key {
+impl EdgeKey {
     /// Writes a new key to a file that must not exist: replacing one would lock its holders out.
     pub fn generate(path: &Path) -> Result<()> {
-        let mut key = [0; 32];
-        getrandom::fill(&mut key).map_err(|cause| anyhow!("cannot get random bytes: {cause}"))?;
+        let key = random::<32>().context("cannot get random bytes")?;
         let line = format!("{LABEL} {VERSION} {}\n", BASE64_STANDARD.encode(key));
         let context = || format!("cannot write {}", path.display());
         let created = (File::options().write(true).create_new(true).mode(0o600)).open(path);
@@ -77,10 +78,10 @@ mod tests {
     fn a_key_survives_an_editor_but_not_damage() {
         let dir = tempfile::tempdir().unwrap();
         let [first, second] = ["dane.key", "rock.key"].map(|name| {
-            Key::generate(&dir.path().join(name)).unwrap();
+            EdgeKey::generate(&dir.path().join(name)).unwrap();
             fs::read_to_string(dir.path().join(name)).unwrap()
         });
-        let parse = |text: &str| Key::parse(text.as_bytes()).map(|key| key.0);
+        let parse = |text: &str| EdgeKey::parse(text.as_bytes()).map(|key| key.0);
         assert_ne!(parse(&first).unwrap(), parse(&second).unwrap());
         let windows = format!("\u{feff}{}", first.replace('\n', "\r\n"));
         assert_eq!(parse(&windows), parse(&first));

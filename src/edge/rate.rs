@@ -44,18 +44,18 @@ impl FromStr for Rate {
 
 /// Shares a [`Rate`] among links, which take turns in the order in which they ask.
 #[derive(Clone)]
-pub struct Pacer {
+pub struct RateLimiter {
     rate: Rate,
     free_at: Arc<Mutex<Instant>>,
 }
 
-impl Pacer {
+impl RateLimiter {
     pub fn new(rate: Rate) -> Self {
         let free_at = Arc::new(Mutex::new(Instant::now()));
         Self { rate, free_at }
     }
 
-    /// Waits for a turn, and says how many of the `wanted` bytes may be written in it.
+    /// Waits for a turn, and returns how many of the `wanted` bytes may be written in it.
     pub async fn admit(&self, wanted: usize) -> usize {
         let (start, granted) = self.reserve(wanted, Instant::now());
         if start > Instant::now() {
@@ -98,11 +98,11 @@ mod tests {
 
     #[test]
     fn links_share_the_rate_and_an_idle_hour_earns_no_burst() {
-        let first = Pacer::new(Rate(100_000.0));
+        let first = RateLimiter::new(Rate(100_000.0));
         let second = first.clone();
         let now = Instant::now() + Duration::from_secs(3600);
         let turns = [&first, &second].into_iter().cycle();
-        let turns = turns.map(|pacer| pacer.reserve(usize::MAX, now));
+        let turns = turns.map(|limiter| limiter.reserve(usize::MAX, now));
         let in_a_second = turns.take_while(|&(start, _)| start < now + Duration::from_secs(1));
         assert_eq!(in_a_second.map(|(_, bytes)| bytes).sum::<usize>(), 102_000);
     }

@@ -12,38 +12,38 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, info, info_span, warn};
 
-use super::frames::{Kind, Link};
-use super::pump::{self, Side};
-use super::rate::Pacer;
-use super::{Address, Key, Rate, handshake};
+use super::forward::{self, Side};
+use super::frames::{FrameKind, Link};
+use super::rate::RateLimiter;
+use super::{Address, EdgeKey, Rate, handshake};
 
-/// Peers that have yet to prove the key, and how long each gets.
-const MOST_STRANGERS: usize = 64;
+/// The number of peers that may be in their handshake, and the time that each gets.
+const MAX_HANDSHAKES: usize = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A source needs one link, and one more for each base backup, seed or fetch of older WAL.
-const MOST_LINKS: usize = 16;
-/// Shorter than waltee's own patience, so that it gets to hear the reason.
+const MAX_LINKS: usize = 16;
+/// This is shorter than waltee's `connect_timeout`, so that it gets to hear the reason.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Strangers get one line of the log in this time.
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+/// Refused peers get one line of the log in this time.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How much may wait unsent in the kernel. Beyond it, a slow link shows as time spent sending.
 #[cfg(target_os = "linux")]
 const UNSENT: u32 = 32 << 10;
 
-pub struct Server {
-    key: Key,
+pub struct EdgeServer {
+    key: EdgeKey,
     primary: Address,
-    pacer: Option<Pacer>,
+    limiter: Option<RateLimiter>,
     links: Semaphore,
 }
 
-impl Server {
-    pub fn new(key: Key, primary: Address, max_rate: Option<Rate>) -> Self {
+impl EdgeServer {
+    pub fn new(key: EdgeKey, primary: Address, max_rate: Option<Rate>) -> Self {
         Self {
             key,
             primary,
-            pacer: max_rate.map(Pacer::new),
-            links: Semaphore::new(MOST_LINKS),
+            limiter: max_rate.map(RateLimiter::new),
+            links: Semaphore::new(MAX_LINKS),
         }
     }
 
@@ -51,7 +51,7 @@ impl Server {
     pub async fn serve(self, listener: TcpListener) {
         let server = Arc::new(self);
         let (mut handshakes, mut links) = (JoinSet::new(), JoinSet::new());
-        let mut strangers = Strangers::default();
+        let mut pending = Handshakes::default();
         loop {
             tokio::select! {
                 // A flood of new connections must not keep a proven peer waiting.
@@ -59,19 +59,19 @@ impl Server {
                 Some(_) = links.join_next() => {}
                 Some(ended) = handshakes.join_next() => match ended {
                     Ok((peer, Ok(link))) => {
-                        links.spawn(server.clone().carry(link).instrument(info_span!("link", %peer)));
+                        links.spawn(server.clone().serve_link(link).instrument(info_span!("link", %peer)));
                     }
-                    Ok((peer, Err(cause))) => strangers.complain(format!("refused {peer}: {cause:#}")),
+                    Ok((peer, Err(cause))) => pending.log_refusal(format!("refused {peer}: {cause:#}")),
                     Err(_) => {}
                 },
                 accepted = listener.accept() => match accepted {
                     Ok((socket, peer)) => {
                         let server = server.clone();
                         let task = handshakes.spawn(async move { (peer, server.admit(socket).await) });
-                        strangers.add(peer, task);
+                        pending.add(peer, task);
                     }
                     Err(cause) => {
-                        strangers.complain(format!("cannot accept a connection: {cause}"));
+                        pending.log_refusal(format!("cannot accept a connection: {cause}"));
                         sleep(Duration::from_millis(100)).await;
                     }
                 },
@@ -88,19 +88,22 @@ impl Server {
         timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(late)?
     }
 
-    async fn carry(self: Arc<Self>, mut link: Link) {
+    async fn serve_link(self: Arc<Self>, mut link: Link) {
         let connected = async {
-            let place = self.links.try_acquire().map_err(|_| {
-                anyhow!("the edge has its limit of {MOST_LINKS} connections; wait for one to end")
+            let permit = self.links.try_acquire().map_err(|_| {
+                anyhow!("the edge has its limit of {MAX_LINKS} connections; wait for one to end")
             })?;
-            anyhow::Ok((place, self.connect().await?))
+            anyhow::Ok((permit, self.connect().await?))
         };
-        let (_place, (primary, beside)) = match connected.await {
+        let (_permit, (primary, beside)) = match connected.await {
             Ok(connected) => connected,
             Err(cause) => {
                 warn!("{cause}");
                 let why = cause.to_string();
-                link.sender.send(Kind::Refusal, why.as_bytes()).await.ok();
+                link.sender
+                    .send(FrameKind::Refusal, why.as_bytes())
+                    .await
+                    .ok();
                 return;
             }
         };
@@ -108,18 +111,18 @@ impl Server {
             true => info!("connected"),
             false => warn!("connected, to another machine: that hop is not encrypted"),
         }
-        link.sender.pacer = self.pacer.clone();
-        let carried = async {
-            link.sender.send(Kind::Open, &[beside.into()]).await?;
-            pump::run(link, primary, Side::Edge).await
+        link.sender.limiter = self.limiter.clone();
+        let served = async {
+            link.sender.send(FrameKind::Open, &[beside.into()]).await?;
+            forward::run(link, primary, Side::Edge).await
         };
-        match carried.await {
+        match served.await {
             Ok(()) => info!("closed"),
             Err(cause) => warn!("the link failed: {cause:#}"),
         }
     }
 
-    /// Connects to the primary, and says whether that is on this machine.
+    /// Connects to the primary, and returns whether that is on this machine.
     async fn connect(&self) -> Result<(TcpStream, bool)> {
         let Address { host, port } = &self.primary;
         let connecting = async {
@@ -139,18 +142,18 @@ impl Server {
 
 /// The handshakes under way, oldest first, and the log's account of those that failed.
 #[derive(Default)]
-struct Strangers {
+struct Handshakes {
     waiting: VecDeque<(IpAddr, AbortHandle)>,
-    complained: Option<Instant>,
-    untold: u64,
+    last_logged: Option<Instant>,
+    unlogged: u64,
 }
 
-impl Strangers {
+impl Handshakes {
     /// Room is made at the cost of the address with the most, so that it crowds out only itself.
     fn add(&mut self, peer: SocketAddr, handshake: AbortHandle) {
         self.waiting.retain(|(_, it)| !it.is_finished());
         self.waiting.push_back((peer.ip(), handshake));
-        if self.waiting.len() <= MOST_STRANGERS {
+        if self.waiting.len() <= MAX_HANDSHAKES {
             return;
         }
         let count = |address| self.waiting.iter().filter(|it| it.0 == address).count();
@@ -160,22 +163,22 @@ impl Strangers {
             && let Some((address, handshake)) = self.waiting.remove(index)
         {
             handshake.abort();
-            self.complain(format!(
+            self.log_refusal(format!(
                 "refused {address}: too many have yet to show the key"
             ));
         }
     }
 
-    fn complain(&mut self, complaint: String) {
-        if (self.complained).is_some_and(|at| at.elapsed() < COMPLAINT_INTERVAL) {
-            self.untold += 1;
+    fn log_refusal(&mut self, refusal_text: String) {
+        if (self.last_logged).is_some_and(|at| at.elapsed() < LOG_INTERVAL) {
+            self.unlogged += 1;
             return;
         }
-        match std::mem::take(&mut self.untold) {
-            0 => warn!("{complaint}"),
-            untold => warn!("{complaint} (and {untold} refusals were not logged)"),
+        match std::mem::take(&mut self.unlogged) {
+            0 => warn!("{refusal_text}"),
+            unlogged => warn!("{refusal_text} (and {unlogged} refusals were not logged)"),
         }
-        self.complained = Some(Instant::now());
+        self.last_logged = Some(Instant::now());
     }
 }
 
@@ -197,13 +200,17 @@ mod tests {
             address: address(&listener),
             key_file: dir.path().join("dane.key"),
         };
-        Key::generate(&edge.key_file).unwrap();
-        let server = Server::new(Key::load(&edge.key_file).unwrap(), address(&primary), None);
+        EdgeKey::generate(&edge.key_file).unwrap();
+        let server = EdgeServer::new(
+            EdgeKey::load(&edge.key_file).unwrap(),
+            address(&primary),
+            None,
+        );
         tokio::spawn(server.serve(listener));
         let open = async move || {
             let _kept = &dir;
             let socket = TcpStream::connect(edge.address.to_string()).await?;
-            edge.enter(Box::new(socket)).await
+            edge.open_tunnel(Box::new(socket)).await
         };
         (open, primary)
     }
@@ -233,7 +240,7 @@ mod tests {
     async fn links_are_limited_and_a_dropped_one_makes_room() {
         let (open, primary) = start().await;
         let mut tunnels = Vec::new();
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             tunnels.push(open().await.unwrap());
         }
         let refusal = open().await.map(drop).unwrap_err().to_string();
@@ -247,12 +254,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_crowd_from_one_address_does_not_push_out_another() {
-        let (mut strangers, mut tasks) = (Strangers::default(), JoinSet::new());
+        let (mut pending, mut tasks) = (Handshakes::default(), JoinSet::new());
         let [lone, crowd] = [1, 2].map(|host| SocketAddr::from(([127, 0, 0, host], 1)));
-        for peer in [lone].into_iter().chain([crowd; 2 * MOST_STRANGERS]) {
-            strangers.add(peer, tasks.spawn(std::future::pending::<()>()));
+        for peer in [lone].into_iter().chain([crowd; 2 * MAX_HANDSHAKES]) {
+            pending.add(peer, tasks.spawn(std::future::pending::<()>()));
         }
-        assert_eq!(strangers.waiting.len(), MOST_STRANGERS);
-        assert_eq!(strangers.waiting[0].0, lone.ip());
+        assert_eq!(pending.waiting.len(), MAX_HANDSHAKES);
+        assert_eq!(pending.waiting[0].0, lone.ip());
     }
 }

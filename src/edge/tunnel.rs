@@ -10,9 +10,9 @@ use anyhow::{Result, bail};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf, duplex};
 use tokio::task::JoinHandle;
 
-use super::frames::Kind;
-use super::pump::{self, Side};
-use super::{Address, Key, handshake};
+use super::forward::{self, Side};
+use super::frames::FrameKind;
+use super::{Address, EdgeKey, handshake};
 use crate::wire::Socket;
 
 const BUFFER: usize = 128 << 10;
@@ -27,31 +27,28 @@ pub struct Edge {
 
 impl Edge {
     /// Has the edge at the other end of `socket` connect to its primary.
-    pub async fn enter(&self, socket: Box<dyn Socket>) -> Result<Tunnel> {
-        let mut link = handshake::initiate(socket, &Key::load(&self.key_file)?).await?;
+    pub async fn open_tunnel(&self, socket: Box<dyn Socket>) -> Result<Tunnel> {
+        let mut link = handshake::initiate(socket, &EdgeKey::load(&self.key_file)?).await?;
         let beside_primary = match link.receiver.next().await.map_err(broken)? {
-            (Kind::Open, place) => place == [1],
-            (Kind::Refusal, why) => {
-                bail!(
-                    "{}",
-                    String::from_utf8_lossy(why).replace(char::is_control, " ")
-                )
+            (FrameKind::Open, local) => local == [1],
+            (FrameKind::Refusal, why) => {
+                bail!(String::from_utf8_lossy(why).replace(char::is_control, " "))
             }
             (kind, _) => bail!("the edge answered with a frame of kind {kind:?}"),
         };
         let (near, mut far) = duplex(BUFFER);
         let failure = Arc::new(OnceLock::new());
         let report = failure.clone();
-        let pump = tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             // The cause is in place before `far` is dropped, which is what the reader notices.
-            if let Err(cause) = pump::run(link, &mut far, Side::Central).await {
+            if let Err(cause) = forward::run(link, &mut far, Side::Central).await {
                 report.get_or_init(|| broken(cause).to_string());
             }
         });
         Ok(Tunnel {
             beside_primary,
             stream: Some(near),
-            pump,
+            task,
             failure,
         })
     }
@@ -66,7 +63,7 @@ pub struct Tunnel {
     /// The edge is on the primary's machine, so nothing crosses a network in the clear.
     pub beside_primary: bool,
     stream: Option<DuplexStream>,
-    pump: JoinHandle<()>,
+    task: JoinHandle<()>,
     failure: Arc<OnceLock<String>>,
 }
 
@@ -112,8 +109,8 @@ impl AsyncWrite for Tunnel {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.stream = None;
-        if !self.pump.is_finished() {
-            ready!(Pin::new(&mut self.pump).poll(context))?;
+        if !self.task.is_finished() {
+            ready!(Pin::new(&mut self.task).poll(context))?;
         }
         Poll::Ready(self.check())
     }

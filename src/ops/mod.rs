@@ -15,6 +15,7 @@ mod page;
 mod report;
 mod trend;
 mod view;
+mod watcher;
 
 pub use check::{Findings, check};
 pub use http::HttpPort;

@@ -39,7 +39,7 @@ pub(super) struct Tls {
 }
 
 impl Access {
-    /// Whether a port could be opened with these settings, if its address is free.
+    /// Checks that a port could be opened with these settings, if its address is free.
     pub fn check(&self) -> Result<()> {
         self.load_tls().map(drop)
     }
@@ -64,13 +64,11 @@ impl Access {
         self.trust_loopback && is_loopback(peer)
     }
 
-    /// Whether a connection may go on to log in.
+    /// Checks that a connection may go on to log in.
     pub(super) fn admit(&self, peer: IpAddr, encrypted: bool) -> Result<(), SqlError> {
         let message = if !self.allows(peer) {
-            format!(
-                "host {} is not in this source's allow list",
-                peer.to_canonical()
-            )
+            let host = peer.to_canonical();
+            format!("host {host} is not in this source's allow list")
         } else if !encrypted && !self.allow_plaintext && !is_loopback(peer) {
             "this port requires TLS; connect with sslmode=require or stricter".to_owned()
         } else {

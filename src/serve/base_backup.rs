@@ -3,21 +3,21 @@
 use postgres_protocol::message::frontend;
 use tracing::info;
 
-use super::{Failure, Session};
+use super::{ClientSession, Failure};
 use crate::wire::{CommandOption, Connection, Frame, ProtocolError, SqlState};
 
-impl Session {
+impl ClientSession {
     pub(super) async fn base_backup(
         &mut self,
         options: &[CommandOption],
         query: &[u8],
     ) -> Result<(), Failure> {
         // The backup runs as waltee's role, which may have rights there that the client lacks.
-        let stays_there = |option: &CommandOption| {
+        let is_server_side = |option: &CommandOption| {
             let harmless = matches!(option.value.as_deref(), Some(b"client" | b"blackhole"));
             option.name.eq_ignore_ascii_case("target") && !harmless
         };
-        if options.iter().any(stays_there) {
+        if options.iter().any(is_server_side) {
             let message = "waltee sends a backup only to the client; for another target, connect to the primary";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }

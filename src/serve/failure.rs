@@ -14,14 +14,14 @@ pub enum Failure {
     /// The client is told, and the connection is closed.
     #[error(transparent)]
     Fatal(SqlError),
-    /// There is nobody left to tell.
+    /// The client has gone.
     #[error(transparent)]
     Closed(io::Error),
 }
 
 impl Failure {
-    pub fn error(state: SqlState, message: impl Into<String>) -> Self {
-        Self::Error(SqlError::new(state, message))
+    pub fn error(state: SqlState, message: impl ToString) -> Self {
+        Self::Error(SqlError::new(state, message.to_string()))
     }
 
     pub fn fatal(state: SqlState, message: impl Into<String>) -> Self {
@@ -29,13 +29,13 @@ impl Failure {
     }
 
     /// Shows operators what has ended a slot's stream at `position`. A client may leave as it likes.
-    pub fn note(&self, lease: &Lease, position: Lsn) {
+    pub fn record(&self, lease: &Lease, position: Lsn) {
         if !matches!(self, Self::Closed(_)) {
-            lease.fail(position, self.for_log());
+            lease.set_error(position, self.for_log());
         }
     }
 
-    /// The message as one line of bounded length, whatever text of the client's it quotes.
+    /// Returns the message as one line of bounded length, whatever text of the client's it quotes.
     pub fn for_log(&self) -> String {
         let printable = |c: char| if c.is_control() { '?' } else { c };
         self.to_string().chars().take(1000).map(printable).collect()
@@ -89,7 +89,7 @@ impl From<disk::Error> for Failure {
             disk::Error::Damaged { .. } => SqlState::DATA_CORRUPTED,
             _ => SqlState::IO_ERROR,
         };
-        Self::error(state, error.to_string())
+        Self::error(state, error)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Logical replication from the change log.
 //!
 //! A [`Pump`] encodes the next batch on another thread while the last one goes out, and then waits
-//! for it. So a consumer's pace sets only its own, and its connection is tended throughout.
+//! for it. So a consumer's pace sets only its own, and its connection is served throughout.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use tracing::info;
 use super::pump::{Batch, End, Pump};
 use super::shared::check_running;
 use super::slots::save_if_room;
-use super::{Failure, Heard, Link, Session, Shared, blocking, timelines};
+use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking, timelines};
 use crate::format::{self, Encoder};
 use crate::store::{Lease, SlotName};
 use crate::wal::Lsn;
 use crate::wire::{CommandOption, SqlError, SqlState};
 
-impl Session {
+impl ClientSession {
     pub(super) async fn start_logical(
         &mut self,
         name: &SlotName,
@@ -37,22 +37,22 @@ impl Session {
         }
         let timeline = self.readable_log().await?.timeline;
         let shared = self.shared.clone();
-        lease.note(|slot| slot.set_streaming(true));
+        lease.update_in_memory(|slot| slot.set_streaming(true));
         timelines::follow_lease(&shared, &lease, timeline).await?;
-        let start = lease.note(|slot| slot.start(requested));
+        let start = lease.update_in_memory(|slot| slot.start(requested));
         let encoder = self.encoder(&lease, start, options).map_err(Failure::from);
-        let encoder = encoder.inspect_err(|failure| failure.note(&lease, start))?;
+        let encoder = encoder.inspect_err(|failure| failure.record(&lease, start))?;
         save_if_room(&lease).await?;
 
         info!("streaming slot {name} from {start}");
-        let mut sender = Sender {
-            link: self.link(start),
+        let mut sender = LogicalSender {
+            stream: self.stream(start),
             lease: &lease,
         };
         let pump = Pump::new(&shared, encoder, timeline, start);
         let outcome = sender.run(&shared, pump).await;
-        outcome.inspect_err(|failure| failure.note(&lease, sender.link.sent()))?;
-        lease.note(|slot| slot.set_streaming(false));
+        outcome.inspect_err(|failure| failure.record(&lease, sender.stream.sent()))?;
+        lease.update_in_memory(|slot| slot.set_streaming(false));
         save_if_room(&lease).await?;
         self.complete("COPY 0");
         self.complete("START_REPLICATION");
@@ -67,10 +67,8 @@ impl Session {
         options: Vec<CommandOption>,
     ) -> Result<Encoder, SqlError> {
         let text = |value: Vec<u8>| String::from_utf8_lossy(&value).into_owned();
-        let options: Vec<_> = options
-            .into_iter()
-            .map(|it| (it.name, it.value.map(text)))
-            .collect();
+        let pair = |it: CommandOption| (it.name, it.value.map(text));
+        let options: Vec<_> = options.into_iter().map(pair).collect();
         let (plugin, two_phase) =
             (lease.slot().logical.map(|it| (it.plugin, it.two_phase))).unwrap_or_default();
         let two_phase =
@@ -86,29 +84,25 @@ impl Session {
             hex_types: self.shared.hex_types.clone(),
         };
         let encoder = format::open(&plugin, &options, session)?;
-        lease.note(|slot| {
-            slot.logical
-                .iter_mut()
-                .for_each(|it| it.two_phase = two_phase)
-        });
+        lease.update_in_memory(|slot| slot.logical.as_mut().map(|it| it.two_phase = two_phase));
         Ok(encoder)
     }
 }
 
 /// One running stream.
-struct Sender<'a> {
-    link: Link<'a>,
+struct LogicalSender<'a> {
+    stream: CopyStream<'a>,
     lease: &'a Arc<Lease>,
 }
 
-impl Sender<'_> {
+impl LogicalSender<'_> {
     /// Streams until the client ends the stream.
     async fn run(&mut self, shared: &Shared, mut pump: Pump) -> Result<(), Failure> {
         let mut heads = shared.log.head();
         loop {
             let running = check_running(&heads.borrow_and_update());
             let pumping = blocking(move || (pump.batch(), pump));
-            let Some((batch, back)) = self.attend(pumping).await? else {
+            let Some((batch, back)) = self.serve_until(pumping).await? else {
                 return Ok(());
             };
             pump = back;
@@ -116,7 +110,7 @@ impl Sender<'_> {
                 End::Full => continue,
                 End::CaughtUp => {
                     running?;
-                    self.attend(heads.changed()).await?.map(|_| pump)
+                    self.serve_until(heads.changed()).await?.map(|_| pump)
                 }
                 End::Switched => self.switch(shared, pump).await?,
             };
@@ -127,22 +121,25 @@ impl Sender<'_> {
         }
     }
 
-    /// Tends the connection until `work` is done and all that was queued has gone out. Gives
+    /// Serves the connection until `work` is done and all that was queued has gone out. Returns
     /// `None` if the client ends the stream first.
-    async fn attend<T>(&mut self, work: impl Future<Output = T>) -> Result<Option<T>, Failure> {
+    async fn serve_until<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Failure> {
         let (mut work, mut stopped) = (pin!(work), pin!(self.lease.stopped()));
         let mut outcome = None;
-        while outcome.is_none() || !self.link.has_room() {
+        while outcome.is_none() || !self.stream.has_room() {
             tokio::select! {
                 biased;
                 error = &mut stopped => return Err(error.into()),
-                heard = self.link.next() => match heard? {
-                    Heard::Status(status) => {
-                        let sent = self.link.sent();
+                event = self.stream.next() => match event? {
+                    ClientEvent::Status(status) => {
+                        let sent = self.stream.sent();
                         self.lease.update(|slot| slot.confirm(status.flushed, sent));
                     }
-                    Heard::Feedback(_) | Heard::Drained => {}
-                    Heard::Done => return Ok(None),
+                    ClientEvent::Feedback(_) | ClientEvent::Drained => {}
+                    ClientEvent::Done => return Ok(None),
                 },
                 value = &mut work, if outcome.is_none() => outcome = Some(value),
             }
@@ -153,14 +150,14 @@ impl Sender<'_> {
     fn send(&mut self, batch: Batch) -> Result<End, Failure> {
         let silent = batch.messages.is_empty();
         self.lease
-            .note(|slot| slot.send(batch.delivered, batch.through));
-        self.link.send(batch.messages.into(), batch.through);
+            .update_in_memory(|slot| slot.send(batch.delivered, batch.through));
+        self.stream.send(batch.messages.into(), batch.through);
         if silent || !matches!(batch.end, Ok(End::Full)) {
-            self.link.announce();
+            self.stream.announce();
         }
         match batch.end {
-            Ok(End::CaughtUp) => self.lease.pass(Lsn::MAX),
-            Ok(_) => self.lease.pass(batch.through),
+            Ok(End::CaughtUp) => self.lease.clear_error(Lsn::MAX),
+            Ok(_) => self.lease.clear_error(batch.through),
             Err(_) => {}
         }
         batch.end
@@ -168,12 +165,12 @@ impl Sender<'_> {
 
     /// Goes on along the new timeline, unless the consumer was sent what that has undone.
     async fn switch(&mut self, shared: &Shared, pump: Pump) -> Result<Option<Pump>, Failure> {
-        let Some(head) = self.attend(shared.readable_log()).await? else {
+        let Some(head) = self.serve_until(shared.readable_log()).await? else {
             return Ok(None);
         };
         let timeline = head?.timeline;
         let fork = timelines::follow_lease(shared, self.lease, timeline).await?;
-        self.link.rewind(fork.unwrap_or(Lsn::MAX));
-        Ok(Some(pump.restart(shared, timeline, self.link.sent())))
+        self.stream.rewind(fork.unwrap_or(Lsn::MAX));
+        Ok(Some(pump.restart(shared, timeline, self.stream.sent())))
     }
 }

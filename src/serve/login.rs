@@ -13,8 +13,8 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::access::Tls;
-use super::roster::{MAX_LOGGING_IN, Place, Roster};
-use super::settings::Settings;
+use super::connections::{Connections, MAX_LOGGING_IN, Permit};
+use super::settings::SessionSettings;
 use super::shared::explain;
 use super::{Access, Failure, Shared, roles};
 use crate::catalog::Directory;
@@ -24,7 +24,9 @@ use crate::store::disk::Format;
 use crate::store::{LogStatus, SourceDir};
 use crate::wal::Timestamp;
 use crate::wire::scram::{ClientKey, Exchange, Verifier, random};
-use crate::wire::{Connection, Mode, Opening, ProtocolError, Socket, SqlState, Startup, backend};
+use crate::wire::{
+    Connection, ProtocolError, ReplicationMode, Socket, SqlState, Startup, StartupPacket, backend,
+};
 
 /// The time from connecting to having shown the password.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,40 +41,40 @@ const DATABASE_WAIT: Duration = Duration::from_secs(30);
 const PASSWORD_LAG: Duration = Duration::from_millis(100);
 const DATABASE_LAG: Duration = Duration::from_secs(5);
 
-/// What decoy verifiers are made from. It is kept, since a salt that changed with each restart
-/// would tell that its role does not exist.
+/// The secret from which decoy verifiers are made. It is kept, since a salt that changed with each
+/// restart would tell that its role does not exist.
 const DECOY_SECRET: Format = Format {
     name: "login-secret",
     version: 1,
 };
 
-/// What all logins of one port go through.
-pub struct Gate {
+/// Authenticates the clients of one port.
+pub struct Authenticator {
     pub shared: Arc<Shared>,
     access: Access,
     tls: Option<Tls>,
-    roster: Roster,
+    connections: Connections,
     decoy_secret: [u8; 32],
     own_login: Option<(Name, Verifier)>,
 }
 
 /// A client that has been let in.
-pub struct Login {
+pub struct LoggedIn {
     pub user: Name,
-    pub mode: Mode,
+    pub mode: ReplicationMode,
     /// A physical connection has none.
     pub database: Option<Database>,
-    pub settings: Settings,
+    pub settings: SessionSettings,
     /// The settings in the startup packet.
     pub requested: Vec<(String, String)>,
-    /// What the client's password gave, if it showed one and there is a standby to use it on.
+    /// The key from the client's password, if it showed one and there is a standby to use it on.
     pub key: Option<ClientKey>,
 }
 
-/// Who a client has proved to be, and the roles by which that was judged.
+/// A client's proven identity, and the roles against which it was checked.
 type Identity = (Startup, Option<ClientKey>, Option<Arc<Directory>>);
 
-impl Gate {
+impl Authenticator {
     pub fn new(access: Access, tls: Option<Tls>, shared: Arc<Shared>) -> Result<Self> {
         let decoy_secret = decoy_secret(&shared.dir)?;
         let conninfo = shared.primary.conninfo();
@@ -83,33 +85,33 @@ impl Gate {
             shared,
             access,
             tls,
-            roster: Roster::default(),
+            connections: Connections::default(),
             decoy_secret,
             own_login,
         })
     }
 
-    pub fn arrive(&self, peer: IpAddr) -> Option<Place> {
+    pub fn register(&self, peer: IpAddr) -> Option<Permit> {
         let secret = u32::from_ne_bytes(random().ok()?);
-        self.roster.arrive(secret, self.access.allows(peer))
+        self.connections.register(secret, self.access.allows(peer))
     }
 
-    /// Lets a client in, or gives `None` if it came only to cancel a command. `opened` gets the
+    /// Logs a client in, or returns `None` if it came only to cancel a command. `opened` gets the
     /// connection as soon as a refusal could be sent over it.
-    pub async fn enter(
+    pub async fn log_in(
         &self,
         socket: TcpStream,
         peer: IpAddr,
-        place: &Place,
+        permit: &Permit,
         opened: &mut Option<Connection>,
-    ) -> Result<Option<Login>, Failure> {
+    ) -> Result<Option<LoggedIn>, Failure> {
         let identified = tokio::select! {
             identified = self.identify(socket, peer, opened) => identified?,
             () = sleep(LOGIN_TIMEOUT) => {
                 let message = format!("the login took longer than {LOGIN_TIMEOUT:?}");
                 return Err(Failure::fatal(SqlState::QUERY_CANCELED, message));
             }
-            () = place.displaced.cancelled() => {
+            () = permit.evicted.cancelled() => {
                 let message = format!("more than {MAX_LOGGING_IN} clients are logging in; try again");
                 return Err(Failure::fatal(SqlState::TOO_MANY_CONNECTIONS, message));
             }
@@ -117,19 +119,27 @@ impl Gate {
         let Some((startup, key, directory)) = identified else {
             return Ok(None);
         };
-        let role = directory
-            .as_ref()
-            .map(|roles| roles::admit(roles, &startup.user));
-        let superuser = role.transpose()?.is_some_and(|role| role.superuser);
-        place.settle(startup.mode, self.access.max_connections)?;
+        let superuser = match &directory {
+            Some(directory) => roles::admit(directory, &startup.user)?.superuser,
+            None => false,
+        };
+        permit.mark_logged_in(startup.mode, self.access.max_connections)?;
         let database = match startup.mode {
-            Mode::Physical => None,
-            Mode::Logical | Mode::Ordinary => Some(self.database(&startup).await?),
+            ReplicationMode::Physical => None,
+            ReplicationMode::Logical | ReplicationMode::Ordinary => {
+                Some(self.database(&startup).await?)
+            }
         };
         let has_sql = database.is_some() && self.shared.standby.is_some();
         let profile = self.shared.primary.profile.borrow();
-        Ok(Some(Login {
-            settings: Settings::new(&profile, &startup, database.as_ref(), superuser, has_sql)?,
+        Ok(Some(LoggedIn {
+            settings: SessionSettings::new(
+                &profile,
+                &startup,
+                database.as_ref(),
+                superuser,
+                has_sql,
+            )?,
             key: key.filter(|_| has_sql),
             requested: startup.settings,
             user: startup.user,
@@ -147,16 +157,18 @@ impl Gate {
         let (mut socket, tls, packet) = self.negotiate(socket).await?;
         let packet = match packet {
             Some(packet) => packet,
-            None => read_opening(&mut socket).await,
+            None => read_packet(&mut socket).await,
         };
-        let connection = opened.insert(Connection::new(socket, Opening::LIMIT));
+        let connection = opened.insert(Connection::new(socket, StartupPacket::LIMIT));
         let packet = packet?;
-        self.access
-            .admit(peer, tls.is_some() || matches!(packet, Opening::Cancel(_)))?;
+        self.access.admit(
+            peer,
+            tls.is_some() || matches!(packet, StartupPacket::Cancel(_)),
+        )?;
         let startup = match packet {
-            Opening::Startup(startup) => startup,
-            Opening::Cancel(key) => {
-                self.roster.cancel(key);
+            StartupPacket::Startup(startup) => startup,
+            StartupPacket::Cancel(key) => {
+                self.connections.cancel(key);
                 return Ok(None);
             }
             _ => return Err(ProtocolError::Malformed("request for encryption").into()),
@@ -166,7 +178,7 @@ impl Gate {
         }
         let trusted = self.access.trusts(peer);
         let known = self.shared.directory(ROLES_WAIT).await.is_some()
-            && self.shared.outlast_backlog(BACKLOG_WAIT).await;
+            && self.shared.wait_for_backlog(BACKLOG_WAIT).await;
         if known && !trusted {
             let received = self.shared.spool.head().written;
             self.shared.catch_up(received, PASSWORD_LAG).await;
@@ -183,18 +195,17 @@ impl Gate {
         Ok(Some((startup, key, directory)))
     }
 
-    /// Settles whether the connection is encrypted. If not, that is known only from a packet of
-    /// another kind, which is handed on. Nothing is read ahead, so no byte that came in the clear
-    /// can pass for one that came through TLS.
+    /// Negotiates encryption. A connection in the clear shows only by a packet of another kind,
+    /// which is returned. Nothing is read ahead, so no byte that came in the clear can pass for one
+    /// that came through TLS.
     async fn negotiate(&self, mut socket: TcpStream) -> io::Result<Negotiated<'_>> {
         let mut first = [0];
         socket.peek(&mut first).await?;
-        if first == [Opening::TLS_HANDSHAKE] {
+        if first == [StartupPacket::TLS_HANDSHAKE] {
             let refuse = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
-            let tls = self
-                .tls
-                .as_ref()
-                .ok_or_else(|| refuse("TLS is not configured"))?;
+            let Some(tls) = &self.tls else {
+                return Err(refuse("TLS is not configured"));
+            };
             let socket = tls.acceptor.accept(socket).await?;
             if socket.get_ref().1.alpn_protocol().is_none() {
                 return Err(refuse("direct TLS requires ALPN"));
@@ -203,13 +214,13 @@ impl Gate {
         }
         // A client may ask for each kind of encryption once.
         for _ in 0..2 {
-            match (read_opening(&mut socket).await, &self.tls) {
-                (Ok(Opening::SslRequest), Some(tls)) => {
+            match (read_packet(&mut socket).await, &self.tls) {
+                (Ok(StartupPacket::SslRequest), Some(tls)) => {
                     socket.write_all(b"S").await?;
                     let socket = tls.acceptor.accept(socket).await?;
                     return Ok((Box::new(socket), Some(tls), None));
                 }
-                (Ok(Opening::SslRequest | Opening::GssEncRequest), _) => {
+                (Ok(StartupPacket::SslRequest | StartupPacket::GssEncRequest), _) => {
                     socket.write_all(b"N").await?
                 }
                 (packet, _) => return Ok((Box::new(socket), None, Some(packet))),
@@ -294,10 +305,10 @@ impl Gate {
 type Negotiated<'a> = (
     Box<dyn Socket>,
     Option<&'a Tls>,
-    Option<Result<Opening, Failure>>,
+    Option<Result<StartupPacket, Failure>>,
 );
 
-/// Trouble with this file is no reason to keep standbys out.
+/// Loads or creates the secret. Trouble with its file is no reason to keep standbys out.
 fn decoy_secret(dir: &SourceDir) -> io::Result<[u8; 32]> {
     let path = dir.path().join(DECOY_SECRET.name);
     match DECOY_SECRET.load(&path) {
@@ -312,12 +323,12 @@ fn decoy_secret(dir: &SourceDir) -> io::Result<[u8; 32]> {
     Ok(secret)
 }
 
-async fn read_opening(socket: &mut (impl AsyncRead + Unpin)) -> Result<Opening, Failure> {
+async fn read_packet(socket: &mut (impl AsyncRead + Unpin)) -> Result<StartupPacket, Failure> {
     let mut length = [0; 4];
     socket.read_exact(&mut length).await?;
-    let mut body = vec![0; Opening::body_size(length)?];
+    let mut body = vec![0; StartupPacket::body_size(length)?];
     socket.read_exact(&mut body).await?;
-    Ok(Opening::parse(&body)?)
+    Ok(StartupPacket::parse(&body)?)
 }
 
 /// Sends an Authentication message, and returns the body of the client's answer.

@@ -1,22 +1,22 @@
 //! The port on which a source speaks as PostgreSQL.
 //!
-//! [`Port`] accepts a connection, `login` lets it in, and a [`Session`] runs its commands. A
-//! stream of either kind talks to its client through a [`Link`], and `sql` takes the rest to the
-//! standby.
+//! [`Port`] accepts a connection, `login` authenticates it, and a [`ClientSession`] runs its
+//! commands. A stream of either kind talks to its client through a [`CopyStream`], and `sql` takes
+//! the rest to the standby.
 
 mod access;
 mod base_backup;
+mod connections;
+mod copy_stream;
 mod failure;
-mod hold;
-mod link;
 mod logical;
 mod login;
 mod operator;
 mod physical;
+mod physical_slot;
 mod port;
 mod pump;
 mod roles;
-mod roster;
 mod session;
 mod settings;
 mod shared;
@@ -26,10 +26,10 @@ mod standbys;
 mod timelines;
 
 pub use self::access::{Access, TlsFiles};
+use self::copy_stream::{ClientEvent, CopyStream};
 use self::failure::{Failure, blocking};
-use self::link::{Heard, Link};
-pub use self::operator::{Position, Reading, SlotRequest};
+pub use self::operator::{LogicalOptions, SlotPosition, SlotRequest};
 pub use self::port::Port;
-use self::session::Session;
+use self::session::ClientSession;
 pub use self::shared::Shared;
 pub use self::standbys::Standbys;

@@ -11,10 +11,10 @@ use tracing::info;
 
 use super::shared::{check_running, explain};
 use super::{Shared, blocking, slots};
-use crate::store::{Condition, Lease, Listed, Slot, SlotName, Slots};
+use crate::store::{Lease, Slot, SlotInfo, SlotName, SlotState, Slots};
 use crate::wal::{Lsn, Timeline};
 
-/// Who has a slot while an operator changes it. No session has this number.
+/// The user of a slot while an operator changes it. No session has this number.
 const OPERATOR: u32 = 0;
 /// How long a request waits for a decoder that is starting, or behind.
 const DECODER_WAIT: Duration = Duration::from_secs(10);
@@ -22,15 +22,15 @@ const DECODER_WAIT: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SlotRequest {
     List,
-    Create(String, Option<Reading>, Position),
-    Move(String, Position),
+    Create(String, Option<LogicalOptions>, SlotPosition),
+    Move(String, SlotPosition),
     Drop(String),
     Resume(String),
 }
 
-/// Where to put a slot.
+/// The position that an operator chooses for a slot.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Position {
+pub enum SlotPosition {
     /// The oldest position kept.
     Oldest,
     /// The end of the primary's WAL.
@@ -38,15 +38,15 @@ pub enum Position {
     At(Lsn),
 }
 
-/// What makes a new slot a logical one.
+/// The options of a new logical slot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reading {
+pub struct LogicalOptions {
     pub database: String,
     pub plugin: String,
     pub two_phase: bool,
 }
 
-impl FromStr for Position {
+impl FromStr for SlotPosition {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -61,16 +61,16 @@ impl FromStr for Position {
 
 impl SlotRequest {
     /// Returns the slots as they stand afterwards. `running` is the source, unless it is stopped.
-    pub async fn run(&self, slots: &Slots, running: Option<&Shared>) -> Result<Vec<Listed>> {
+    pub async fn run(&self, slots: &Slots, running: Option<&Shared>) -> Result<Vec<SlotInfo>> {
         let running = running.context("waltee must be running to place a slot; start it");
         match self {
             Self::List => {}
-            Self::Create(name, reading, at) => {
-                create(running?, &name.parse()?, reading.as_ref(), *at).await?;
+            Self::Create(name, options, at) => {
+                create(running?, &name.parse()?, options.as_ref(), *at).await?;
             }
             Self::Move(name, to) => {
                 let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
-                place(running?, lease, *to).await?;
+                move_slot(running?, lease, *to).await?;
             }
             Self::Drop(name) => {
                 let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
@@ -80,15 +80,15 @@ impl SlotRequest {
             Self::Resume(name) => {
                 let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
                 let slot = lease.slot();
-                let Condition::SawOrphans { fork } = slot.condition else {
+                let SlotState::SawOrphans { fork } = slot.condition else {
                     slot.check(lease.name())?;
                     bail!(
                         "replication slot \"{name}\" is not stopped, so there is nothing to resume"
                     );
                 };
                 lease.update(|slot| {
-                    if slot.condition != Condition::Lost {
-                        slot.condition = Condition::Sound;
+                    if slot.condition != SlotState::Lost {
+                        slot.condition = SlotState::Sound;
                     }
                 });
                 blocking(move || lease.save()).await?;
@@ -102,33 +102,33 @@ impl SlotRequest {
 async fn create(
     shared: &Shared,
     name: &SlotName,
-    reading: Option<&Reading>,
-    at: Position,
+    options: Option<&LogicalOptions>,
+    at: SlotPosition,
 ) -> Result<()> {
-    let (timeline, position) = resolve(shared, reading.is_some(), at).await?;
+    let (timeline, position) = resolve(shared, options.is_some(), at).await?;
     let mut slot = Slot::physical(timeline, position);
-    if let Some(reading) = reading {
-        slots::check_plugin(&reading.plugin)?;
+    if let Some(options) = options {
+        slots::check_plugin(&options.plugin)?;
         let directory = shared.current_directory(DECODER_WAIT).await;
         let directory = directory.unwrap_or_default();
         let mut databases = directory.databases.iter().map(|it| &it.database);
-        let database = databases.find(|it| *it.name == *reading.database.as_bytes());
-        let missing = || format!("database \"{}\" does not exist", reading.database);
+        let database = databases.find(|it| *it.name == *options.database.as_bytes());
+        let missing = || format!("database \"{}\" does not exist", options.database);
         let database = database.with_context(missing)?;
-        slot = Slot::logical(timeline, position, database.oid, reading.plugin.clone());
+        slot = Slot::logical(timeline, position, database.oid, options.plugin.clone());
         if let Some(logical) = &mut slot.logical {
-            logical.two_phase = reading.two_phase.then_some(position);
+            logical.two_phase = options.two_phase.then_some(position);
         }
     }
     let lease = shared.slots.create(name, slot, OPERATOR)?;
-    check_kept(shared, reading.is_some(), position)?;
+    check_kept(shared, options.is_some(), position)?;
     blocking(move || lease.persist()).await?;
     info!("an operator created slot {name} at {position}");
     Ok(())
 }
 
 /// Moves a slot, forwards or back.
-async fn place(shared: &Shared, lease: Lease, to: Position) -> Result<()> {
+async fn move_slot(shared: &Shared, lease: Lease, to: SlotPosition) -> Result<()> {
     let (name, before) = (lease.name().clone(), lease.slot());
     before.check(&name)?;
     let logical = before.logical.is_some();
@@ -148,7 +148,7 @@ async fn place(shared: &Shared, lease: Lease, to: Position) -> Result<()> {
     Ok(())
 }
 
-async fn resolve(shared: &Shared, logical: bool, at: Position) -> Result<(Timeline, Lsn)> {
+async fn resolve(shared: &Shared, logical: bool, at: SlotPosition) -> Result<(Timeline, Lsn)> {
     if logical {
         let head = timeout(DECODER_WAIT, shared.readable_log()).await;
         let starting = |_| anyhow!(explain(&shared.status()));
@@ -157,10 +157,10 @@ async fn resolve(shared: &Shared, logical: bool, at: Position) -> Result<(Timeli
     let (timeline, end) = shared.wal_end().await;
     let (oldest, end) = (oldest(shared, logical), end.max(oldest(shared, logical)));
     match at {
-        Position::Oldest => Ok((timeline, oldest)),
-        Position::Now => Ok((timeline, end)),
-        Position::At(position) if position <= end => Ok((timeline, position)),
-        Position::At(position) => bail!("{position} is ahead of the WAL, which ends at {end}"),
+        SlotPosition::Oldest => Ok((timeline, oldest)),
+        SlotPosition::Now => Ok((timeline, end)),
+        SlotPosition::At(position) if position <= end => Ok((timeline, position)),
+        SlotPosition::At(position) => bail!("{position} is ahead of the WAL, which ends at {end}"),
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tracing::info;
 
-use super::hold::Hold;
+use super::physical_slot::PhysicalSlot;
 use super::standbys::Reporter;
-use super::{Failure, Heard, Link, Session, Shared, blocking};
+use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking};
 use crate::store::{Follow, ReadError, SlotName, SpoolReader, Switch, TimelineHistory};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline, Timestamp};
 use crate::wire::backend::{self, ColumnType};
@@ -16,7 +16,7 @@ use crate::wire::{SqlState, StatusUpdate, XLogData};
 /// The most WAL in one message.
 const MESSAGE_SIZE: u64 = 256 << 10;
 
-impl Session {
+impl ClientSession {
     pub(super) fn timeline_history(&mut self, timeline: Timeline) -> Result<(), Failure> {
         let name = TimelineHistory::file_name(timeline);
         let history = self.shared.spool.history_of(timeline);
@@ -49,24 +49,24 @@ impl Session {
             return Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message));
         }
         if switch.is_none_or(|switch| start < switch.at) {
-            let mut hold = Hold::take(self, slot, start).await?;
-            let reached = reach(&shared, start).await;
-            reached.inspect_err(|failure| failure.note(hold.lease(), start))?;
-            hold.keep();
+            let mut slot = PhysicalSlot::take(self, slot, start).await?;
+            let reached = ensure_available(&shared, start).await;
+            reached.inspect_err(|failure| failure.record(&slot.lease, start))?;
+            slot.persist();
             info!("streaming WAL from {start} on timeline {timeline}");
-            let mut sender = Sender {
-                reporter: shared.standbys.reporter(self.id(), hold.client()),
-                link: self.link(start),
+            let mut sender = PhysicalSender {
+                reporter: shared.standbys.reporter(self.id(), slot.client()),
+                stream: self.stream(start),
                 shared,
-                hold,
+                slot,
                 timeline,
                 history,
                 switch,
                 reader: None,
                 status: StatusUpdate::default(),
             };
-            let (outcome, lease) = (sender.run().await, sender.hold.lease());
-            switch = outcome.inspect_err(|failure| failure.note(lease, sender.link.sent()))?;
+            let (outcome, lease) = (sender.run().await, &sender.slot.lease);
+            switch = outcome.inspect_err(|failure| failure.record(lease, sender.stream.sent()))?;
         }
         if let Some(Switch { at, next }) = switch {
             self.row(&[
@@ -80,7 +80,7 @@ impl Session {
     }
 }
 
-/// Where `timeline` ends, unless it is the current one.
+/// Returns where `timeline` ends, unless it is the current one.
 fn end_of(history: &TimelineHistory, timeline: Timeline) -> Result<Option<Switch>, Failure> {
     if history.contains(timeline) {
         return Ok(history.end_of(timeline));
@@ -90,7 +90,7 @@ fn end_of(history: &TimelineHistory, timeline: Timeline) -> Result<Option<Switch
 }
 
 /// Makes sure that the WAL at `start` is in the spool, or on its way there.
-async fn reach(shared: &Shared, start: Lsn) -> Result<(), Failure> {
+async fn ensure_available(shared: &Shared, start: Lsn) -> Result<(), Failure> {
     if start > shared.spool.head().written
         && let Some(end) = shared.primary.position().await.filter(|&end| end < start)
     {
@@ -109,10 +109,10 @@ async fn reach(shared: &Shared, start: Lsn) -> Result<(), Failure> {
 }
 
 /// One running stream.
-struct Sender<'a> {
-    link: Link<'a>,
+struct PhysicalSender<'a> {
+    stream: CopyStream<'a>,
     shared: Arc<Shared>,
-    hold: Hold,
+    slot: PhysicalSlot,
     reporter: Reporter,
     /// The timeline that is streamed, and where the spool's `history` says that it ends.
     timeline: Timeline,
@@ -122,8 +122,8 @@ struct Sender<'a> {
     status: StatusUpdate,
 }
 
-impl Sender<'_> {
-    /// Streams until both sides have ended, and gives the end of the timeline if it has one.
+impl PhysicalSender<'_> {
+    /// Streams until both sides have ended, and returns the end of the timeline if it has one.
     async fn run(&mut self) -> Result<Option<Switch>, Failure> {
         let mut heads = self.shared.spool.watch();
         loop {
@@ -135,24 +135,24 @@ impl Sender<'_> {
             }
             let end = self.switch.map_or(Lsn::MAX, |switch| switch.at);
             // What was sent beyond a fork is for the standby to discard, as with PostgreSQL.
-            if self.link.sent() >= end {
-                self.link.end();
+            if self.stream.sent() >= end {
+                self.stream.end();
             }
-            if self.link.has_room() && self.link.sent() < head.relayed {
+            if self.stream.has_room() && self.stream.sent() < head.relayed {
                 self.send(head.relayed.min(end)).await?;
-                self.credit();
+                self.apply_status();
             }
-            let idle = self.link.has_room();
+            let idle = self.stream.has_room();
             tokio::select! {
                 biased;
-                heard = self.link.next() => match heard? {
-                    Heard::Status(status) => {
+                event = self.stream.next() => match event? {
+                    ClientEvent::Status(status) => {
                         self.status = status;
-                        self.credit();
+                        self.apply_status();
                     }
-                    Heard::Feedback(feedback) => self.reporter.feedback(feedback),
-                    Heard::Drained => {}
-                    Heard::Done => return Ok(self.switch),
+                    ClientEvent::Feedback(feedback) => self.reporter.feedback(feedback),
+                    ClientEvent::Drained => {}
+                    ClientEvent::Done => return Ok(self.switch),
                 },
                 _ = heads.changed(), if idle => {}
             }
@@ -161,7 +161,7 @@ impl Sender<'_> {
 
     /// Queues one message. Like PostgreSQL's, it ends at `limit` or with a page.
     async fn send(&mut self, limit: Lsn) -> Result<(), Failure> {
-        let (start, timeline) = (self.link.sent(), self.history.timeline());
+        let (start, timeline) = (self.stream.sent(), self.history.timeline());
         let most = MESSAGE_SIZE - start.0 % PAGE_SIZE as u64;
         let open = || self.shared.spool.reader(timeline, start, Follow::Written);
         let mut reader = self.reader.take().unwrap_or_else(open);
@@ -181,12 +181,7 @@ impl Sender<'_> {
             // The spool has switched timelines meanwhile, of which `run` hears next.
             Ok(_) | Err(ReadError::Forked { .. }) => return Ok(()),
             Err(ReadError::Disk(error)) => return Err(error.into()),
-            Err(trimmed) => {
-                return Err(Failure::error(
-                    SqlState::UNDEFINED_FILE,
-                    trimmed.to_string(),
-                ));
-            }
+            Err(trimmed) => return Err(Failure::error(SqlState::UNDEFINED_FILE, trimmed)),
         };
         let header = XLogData {
             start,
@@ -195,23 +190,23 @@ impl Sender<'_> {
         };
         header.write_header(length, &mut message);
         message.truncate(XLogData::HEADER_SIZE + length);
-        self.link.send(Bytes::from(message), reader.position());
+        self.stream.send(Bytes::from(message), reader.position());
         self.reader = Some(reader);
         Ok(())
     }
 
-    /// Takes the client's last word, as far as this stream has come.
-    fn credit(&mut self) {
-        let flushed = self.status.flushed.min(self.link.sent());
+    /// Applies the client's last status update, up to the position that has been sent.
+    fn apply_status(&mut self) {
+        let flushed = self.status.flushed.min(self.stream.sent());
         // Only a standby replays; an archiver or a backup reports no such position.
         if self.status.applied != Lsn::ZERO {
-            self.hold.recognise_standby(flushed);
+            self.slot.recognise_standby(flushed);
             self.shared.spool.release(self.timeline, flushed);
             self.reporter.replayed(self.status.applied);
         }
         match flushed {
-            Lsn::ZERO => self.hold.pass(self.link.sent()),
-            flushed => self.hold.advance(self.timeline, flushed),
+            Lsn::ZERO => self.slot.skip_sent(self.stream.sent()),
+            flushed => self.slot.advance(self.timeline, flushed),
         }
     }
 }

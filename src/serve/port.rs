@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 use tracing::{Instrument, debug, error, info_span, warn};
 
 use super::access::Tls;
-use super::login::Gate;
-use super::roster::Place;
-use super::{Access, Failure, Session, Shared, blocking, timelines};
+use super::connections::Permit;
+use super::login::Authenticator;
+use super::{Access, ClientSession, Failure, Shared, blocking, timelines};
 use crate::store::Slots;
 use crate::wire::backend::{self, Severity};
 use crate::wire::{Connection, SqlError, SqlState};
@@ -54,12 +54,12 @@ impl Port {
     /// Serves until `stop`, then ends every session and saves the slots.
     pub async fn serve(self, shared: Arc<Shared>) -> Result<()> {
         let (slots, stop) = (shared.slots.clone(), shared.stop.clone());
-        let gate = Arc::new(Gate::new(self.access, self.tls, shared)?);
+        let authenticator = Arc::new(Authenticator::new(self.access, self.tls, shared)?);
         let mut sessions = JoinSet::new();
         tokio::select! {
-            () = accept(self.listener, &gate, &mut sessions) => {}
-            () = timelines::keep_following(&gate.shared) => {}
-            () = keep_saved(&slots) => {}
+            () = accept(self.listener, &authenticator, &mut sessions) => {}
+            () = timelines::follow_timelines(&authenticator.shared) => {}
+            () = save_slots(&slots) => {}
             () = stop.cancelled() => {}
         }
         while sessions.join_next().await.is_some() {}
@@ -67,14 +67,18 @@ impl Port {
     }
 }
 
-async fn accept(listener: TcpListener, gate: &Arc<Gate>, sessions: &mut JoinSet<()>) {
+async fn accept(
+    listener: TcpListener,
+    authenticator: &Arc<Authenticator>,
+    sessions: &mut JoinSet<()>,
+) {
     loop {
         match listener.accept().await {
             Ok((socket, peer)) => {
-                if let Some(place) = gate.arrive(peer.ip()) {
-                    let span = info_span!("client", pid = place.key.process, %peer);
-                    let visit = visit(gate.clone(), socket, peer, place);
-                    sessions.spawn(visit.instrument(span));
+                if let Some(permit) = authenticator.register(peer.ip()) {
+                    let span = info_span!("client", pid = permit.key.process, %peer);
+                    let serve_client = serve_client(authenticator.clone(), socket, peer, permit);
+                    sessions.spawn(serve_client.instrument(span));
                 }
             }
             Err(cause) => {
@@ -86,7 +90,7 @@ async fn accept(listener: TcpListener, gate: &Arc<Gate>, sessions: &mut JoinSet<
     }
 }
 
-async fn keep_saved(slots: &Slots) {
+async fn save_slots(slots: &Slots) {
     loop {
         slots.unsaved().await;
         let save = || {
@@ -101,8 +105,13 @@ async fn keep_saved(slots: &Slots) {
     }
 }
 
-async fn visit(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr, place: Place) {
-    let stop = &gate.shared.stop;
+async fn serve_client(
+    authenticator: Arc<Authenticator>,
+    socket: TcpStream,
+    peer: SocketAddr,
+    permit: Permit,
+) {
+    let stop = &authenticator.shared.stop;
     // An idle session may hold a temporary slot, so a peer that vanished has to be noticed.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
     let tuned = (socket.set_nodelay(true)).and(SockRef::from(&socket).set_tcp_keepalive(&probes));
@@ -110,20 +119,21 @@ async fn visit(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr, place: Plac
         return debug!("{cause}");
     }
     let mut opened = None;
-    let entered = tokio::select! {
-        entered = gate.enter(socket, peer.ip(), &place, &mut opened) => entered,
+    let logged_in = tokio::select! {
+        logged_in = authenticator.log_in(socket, peer.ip(), &permit, &mut opened) => logged_in,
         () = stop.cancelled() => Err(shutting_down()),
     };
-    let (connection, outcome) = match (opened, entered) {
+    let (connection, outcome) = match (opened, logged_in) {
         (Some(connection), Ok(Some(login))) => {
-            let mut session = Session::new(connection, gate.shared.clone(), login, place);
+            let mut session =
+                ClientSession::new(connection, authenticator.shared.clone(), login, permit);
             let outcome = tokio::select! {
                 outcome = session.run() => outcome,
                 () = stop.cancelled() => Err(shutting_down()),
             };
-            (Some(session.into_connection()), outcome)
+            (Some(session.connection), outcome)
         }
-        (connection, entered) => (connection, entered.map(drop)),
+        (connection, logged_in) => (connection, logged_in.map(drop)),
     };
     if let Err(failure) = outcome {
         match &failure {
@@ -134,18 +144,15 @@ async fn visit(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr, place: Plac
         if let (Some(connection), Failure::Error(error) | Failure::Fatal(error)) =
             (connection, failure)
         {
-            let grace = if stop.is_cancelled() {
-                GRACE / 10
-            } else {
-                GRACE
-            };
-            let _ = timeout(grace, part(connection, &error)).await;
+            let grace = GRACE / if stop.is_cancelled() { 10 } else { 1 };
+            let _ = timeout(grace, close_with_error(connection, &error)).await;
         }
     }
 }
 
-/// Closing with input unread would reset the connection, and could take the error with it.
-async fn part(mut connection: Connection, error: &SqlError) -> std::io::Result<()> {
+/// Sends a FATAL error, and reads to the end: closing with input unread would reset the connection,
+/// and could take the error with it.
+async fn close_with_error(mut connection: Connection, error: &SqlError) -> std::io::Result<()> {
     backend::error(connection.outbox.buffer(), Severity::Fatal, error);
     connection.outbox.close().await?;
     connection.inbox.discard().await

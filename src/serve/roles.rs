@@ -9,7 +9,7 @@ use crate::wal::{Oid, Timestamp};
 use crate::wire::scram::Verifier;
 use crate::wire::{SqlError, SqlState};
 
-/// What to check a role's password against. The reason why there is nothing is for the log only.
+/// Returns the verifier for a role's password. The error is for the log only.
 pub fn verifier(
     directory: &Directory,
     user: &Name,
@@ -23,31 +23,25 @@ pub fn verifier(
         .ok_or("its password is an MD5 hash; set it again with password_encryption = scram-sha-256")
 }
 
-/// The role, if it may use the port.
+/// Returns the role, if it may use the port.
 pub fn admit<'a>(directory: &'a Directory, user: &Name) -> Result<&'a Role, SqlError> {
-    let (state, fault) = match find(directory, user) {
-        None => (SqlState::INVALID_AUTHORIZATION, "does not exist"),
-        Some(role) if !role.login => (
-            SqlState::INVALID_AUTHORIZATION,
-            "is not permitted to log in",
-        ),
-        Some(role) if role.replication || role.superuser => return Ok(role),
-        Some(_) => (
+    let refuse = |state, fault| Err(SqlError::new(state, format!("role \"{user}\" {fault}")));
+    let unauthorized = |fault| refuse(SqlState::INVALID_AUTHORIZATION, fault);
+    match find(directory, user) {
+        None => unauthorized("does not exist"),
+        Some(role) if !role.login => unauthorized("is not permitted to log in"),
+        Some(role) if role.replication || role.superuser => Ok(role),
+        Some(_) => refuse(
             SqlState::INSUFFICIENT_PRIVILEGE,
             "lacks the REPLICATION attribute; give it with ALTER ROLE on the primary",
         ),
-    };
-    Err(SqlError::new(state, format!("role \"{user}\" {fault}")))
+    }
 }
 
-/// The database, if the role may use the port and connect to it.
+/// Returns the database, if the role may use the port and connect to it.
 pub fn connect(directory: &Directory, user: &Name, name: &Name) -> Result<Database, SqlError> {
-    let role = admit(directory, user)?;
-    let found = directory
-        .databases
-        .iter()
-        .find(|it| it.database.name == *name);
-    let (state, message) = match found {
+    let (role, mut databases) = (admit(directory, user)?, directory.databases.iter());
+    let (state, message) = match databases.find(|it| it.database.name == *name) {
         None => (
             SqlState::INVALID_CATALOG_NAME,
             format!("database \"{name}\" does not exist"),
@@ -71,16 +65,12 @@ fn find<'a>(directory: &'a Directory, user: &Name) -> Option<&'a Role> {
     directory.roles.iter().find(|role| role.name == *user)
 }
 
-/// Whether `role` has the privileges of one of `grantees`.
+/// Returns whether `role` has the privileges of one of `grantees`.
 fn acts_as_any(directory: &Directory, role: &Role, grantees: &[Oid]) -> bool {
     let mut reached = HashSet::from([Oid::INVALID, role.oid]);
     let mut unvisited = vec![role];
     while let Some(member) = unvisited.pop() {
-        for &group in member
-            .inherits
-            .iter()
-            .filter(|&&group| reached.insert(group))
-        {
+        for &group in member.inherits.iter().filter(|&&it| reached.insert(it)) {
             unvisited.extend(directory.roles.iter().find(|role| role.oid == group));
         }
     }

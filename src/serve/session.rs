@@ -3,30 +3,30 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use tokio::sync::Notify;
 use tracing::{debug, warn};
 
-use super::login::Login;
-use super::roster::Place;
-use super::settings::Settings;
-use super::sql::{Backend, Relay, Verdict};
-use super::{Failure, Link, Shared};
+use super::connections::Permit;
+use super::login::LoggedIn;
+use super::settings::SessionSettings;
+use super::sql::{Backend, Outcome, Relay, check_statement_count};
+use super::{CopyStream, Failure, Shared};
 use crate::datum::{Conversion, Encoding};
 use crate::store::Lease;
 use crate::wal::{Lsn, feature};
 use crate::wire::backend::ColumnType::{Int4, Int8, Text};
-use crate::wire::backend::{self, ColumnType, Severity, Transaction};
-use crate::wire::{Command, Connection, Frame, Mode, ProtocolError, SqlError, SqlState, Statement};
+use crate::wire::backend::{self, ColumnType, Severity, TransactionStatus};
+use crate::wire::{
+    Connection, Frame, ProtocolError, ReplicationCommand, ReplicationMode, SettingStatement,
+    SqlError, SqlState,
+};
 
 /// The longest message from a client that has logged in.
 const MESSAGE_LIMIT: usize = 1 << 20;
-/// The statements of one query, and the results that waltee gives itself, are held until it ends.
-const MAX_STATEMENTS: usize = 1000;
 
-pub struct Session {
+pub struct ClientSession {
     pub connection: Connection,
     pub shared: Arc<Shared>,
-    pub login: Login,
+    pub login: LoggedIn,
     /// The temporary slots, which end with the session.
     pub temporary: Vec<Arc<Lease>>,
     /// The connection to the primary that has the manifest for the next base backup.
@@ -35,11 +35,16 @@ pub struct Session {
     pub relay: Option<Relay>,
     /// The session there that keeps an exported snapshot alive.
     pub exporter: Option<Backend>,
-    place: Place,
+    pub permit: Permit,
 }
 
-impl Session {
-    pub fn new(connection: Connection, shared: Arc<Shared>, login: Login, place: Place) -> Self {
+impl ClientSession {
+    pub fn new(
+        connection: Connection,
+        shared: Arc<Shared>,
+        login: LoggedIn,
+        permit: Permit,
+    ) -> Self {
         Self {
             connection,
             shared,
@@ -48,27 +53,22 @@ impl Session {
             backup: None,
             relay: None,
             exporter: None,
-            place,
+            permit,
         }
     }
 
-    /// Gives up the session's slots and its place.
-    pub fn into_connection(self) -> Connection {
-        self.connection
-    }
-
-    /// The number that stands for a backend's process id.
+    /// Returns the number that stands for a backend's process id.
     pub fn id(&self) -> u32 {
-        self.place.key.process
+        self.permit.key.process
     }
 
     /// Serves the client until it leaves.
     pub async fn run(&mut self) -> Result<(), Failure> {
-        self.connection.inbox.set_limit(MESSAGE_LIMIT);
+        self.connection.inbox.limit = MESSAGE_LIMIT;
         if self.relays_everything() {
             self.open_relay().await?;
         }
-        backend::backend_key_data(self.connection.outbox.buffer(), self.place.key);
+        backend::backend_key_data(self.connection.outbox.buffer(), self.permit.key);
         self.ready();
         // After an error in the extended protocol, everything up to the next Sync is skipped.
         let mut skipping = false;
@@ -85,16 +85,16 @@ impl Session {
                 b'Q' => {
                     self.exporter = None;
                     let outcome = self.query(&frame).await;
-                    self.conclude(outcome).await?;
+                    self.report_error(outcome).await?;
                     self.sync().await?;
                 }
                 b'P' | b'B' | b'D' | b'E' | b'C' => {
                     let outcome = self.extended(&frame).await;
-                    skipping = self.conclude(outcome).await? == Verdict::Failed;
+                    skipping = self.report_error(outcome).await? == Outcome::Failed;
                 }
                 b'F' => {
                     let outcome = self.extended(&frame).await;
-                    self.conclude(outcome).await?;
+                    self.report_error(outcome).await?;
                     self.sync().await?;
                 }
                 // A Flush, or the rest of a stream that ended in an error.
@@ -104,26 +104,21 @@ impl Session {
         }
     }
 
-    /// Tells of each CancelRequest, to those who are waiting for one.
-    pub fn cancel_requests(&self) -> Arc<Notify> {
-        self.place.cancel.clone()
-    }
-
     /// Waits for `work`, unless the client cancels or leaves.
-    pub async fn patiently<T>(
+    pub async fn cancellable<T>(
         &mut self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         tokio::select! {
             biased;
             outcome = work => outcome,
-            () = self.place.cancel.notified() => Err(cancelled()),
+            () = self.permit.cancel.notified() => Err(cancelled()),
             closed = self.connection.inbox.closed() => Err(closed.into()),
         }
     }
 
     pub fn outside_transaction(&self, command: &str) -> Result<(), Failure> {
-        if self.transaction() == Transaction::Idle {
+        if self.transaction() == TransactionStatus::Idle {
             return Ok(());
         }
         let message = format!("{command} cannot run inside a transaction block");
@@ -131,9 +126,9 @@ impl Session {
     }
 
     /// Enters the CopyBoth state.
-    pub fn link(&mut self, start: Lsn) -> Link<'_> {
+    pub fn stream(&mut self, start: Lsn) -> CopyStream<'_> {
         let timeout = self.login.settings.sender_timeout();
-        Link::open(&mut self.connection, start, timeout)
+        CopyStream::open(&mut self.connection, start, timeout)
     }
 
     /// Sends a result of one row.
@@ -152,13 +147,13 @@ impl Session {
         backend::command_complete(self.connection.outbox.buffer(), tag);
     }
 
-    /// An ordinary connection is the standby's, but for what it says of slots.
+    /// Returns whether all messages go to the standby, as those of an ordinary connection do.
     fn relays_everything(&self) -> bool {
-        self.relays() && self.login.mode == Mode::Ordinary
+        self.relays() && self.login.mode == ReplicationMode::Ordinary
     }
 
-    fn transaction(&self) -> Transaction {
-        (self.relay.as_ref()).map_or(Transaction::Idle, |relay| relay.backend.transaction)
+    fn transaction(&self) -> TransactionStatus {
+        (self.relay.as_ref()).map_or(TransactionStatus::Idle, |relay| relay.backend.transaction)
     }
 
     /// Ends a batch of the extended protocol if one is open, and asks for the next command.
@@ -180,7 +175,10 @@ impl Session {
     }
 
     /// Tells the client of an error that ends only its command, and its transaction.
-    async fn conclude(&mut self, outcome: Result<Verdict, Failure>) -> Result<Verdict, Failure> {
+    async fn report_error(
+        &mut self,
+        outcome: Result<Outcome, Failure>,
+    ) -> Result<Outcome, Failure> {
         let Err(failure @ Failure::Error(error)) = &outcome else {
             return outcome;
         };
@@ -189,74 +187,79 @@ impl Session {
         if let Some(relay) = &mut self.relay {
             relay.backend.abort().await?;
         }
-        Ok(Verdict::Failed)
+        Ok(Outcome::Failed)
     }
 
-    async fn extended(&mut self, message: &Frame) -> Result<Verdict, Failure> {
-        if self.login.mode != Mode::Ordinary {
+    async fn extended(&mut self, message: &Frame) -> Result<Outcome, Failure> {
+        if self.login.mode != ReplicationMode::Ordinary {
             let message = "a replication connection takes only simple queries";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
         self.relay(message).await
     }
 
-    async fn query(&mut self, message: &Frame) -> Result<Verdict, Failure> {
+    async fn query(&mut self, message: &Frame) -> Result<Outcome, Failure> {
         if self.relays_everything() {
             return self.relay(message).await;
         }
         let query = message.text()?;
         let text = self.in_utf8(query)?;
-        let statements = match Command::parse(&text) {
-            _ if self.login.mode == Mode::Ordinary => Statement::parse(&text),
-            Ok(Some(Command::Show(name))) => Some(vec![Statement::Show(name)]),
+        let statements = match ReplicationCommand::parse(&text) {
+            _ if self.login.mode == ReplicationMode::Ordinary => SettingStatement::parse(&text),
+            Ok(Some(ReplicationCommand::Show(name))) => Some(vec![SettingStatement::Show(name)]),
             Ok(Some(command)) => {
                 debug!("{command:?}");
                 // A command may be dropped at any await, so it queues only whole messages.
-                let cancel = self.cancel_requests();
+                let cancel = self.permit.cancel.clone();
                 return tokio::select! {
-                    outcome = self.command(command, query) => outcome.map(|()| Verdict::Done),
+                    outcome = self.command(command, query) => outcome.map(|()| Outcome::Done),
                     () = cancel.notified() => Err(cancelled()),
                 };
             }
             Err(_) if self.relays() && text.starts_with(b"SHOW") => None,
             Err(error) => return Err(error.into()),
-            Ok(None) => Statement::parse(&text),
+            Ok(None) => SettingStatement::parse(&text),
         };
-        let known = |statement: &Statement| self.knows(statement);
+        let known = |statement: &SettingStatement| self.can_answer(statement);
         if !self.relays() || (statements.as_ref()).is_some_and(|all| all.iter().all(known)) {
-            return self.statements(statements).map(|()| Verdict::Done);
+            return self.statements(statements).map(|()| Outcome::Done);
         }
         // What waltee refuses must not take effect on the standby.
         for statement in statements.iter().flatten() {
-            if let Statement::Set(name, _) | Statement::SetConfig(name, _) = statement {
+            if let SettingStatement::Set(name, _) | SettingStatement::SetConfig(name, _) = statement
+            {
                 self.login.settings.check_changeable(name)?;
             }
         }
-        let verdict = self.relay(message).await?;
-        if verdict == Verdict::Done {
+        let outcome = self.relay(message).await?;
+        if outcome == Outcome::Done {
             (statements.iter().flatten()).try_for_each(|statement| self.apply(statement))?;
         }
-        Ok(verdict)
+        Ok(outcome)
     }
 
-    /// Whether a statement can do without the standby, as those of a client that only streams must.
-    fn knows(&self, statement: &Statement) -> bool {
+    /// Returns whether waltee answers `statement` itself, so that streaming needs no standby.
+    fn can_answer(&self, statement: &SettingStatement) -> bool {
         match statement {
             // Only the standby can tell which role may be taken, and which is in force.
-            Statement::Show(name) | Statement::Set(name, _) | Statement::SetConfig(name, _)
+            SettingStatement::Show(name)
+            | SettingStatement::Set(name, _)
+            | SettingStatement::SetConfig(name, _)
                 if name == "role" =>
             {
                 false
             }
-            Statement::Show(name) => self.login.settings.get(name).is_some(),
-            Statement::Set(name, _) | Statement::Reset(name) | Statement::SetConfig(name, _) => {
-                self.relay.is_none() || Settings::is_for_printing(name)
+            SettingStatement::Show(name) => self.login.settings.get(name).is_some(),
+            SettingStatement::Set(name, _)
+            | SettingStatement::Reset(name)
+            | SettingStatement::SetConfig(name, _) => {
+                self.relay.is_none() || SessionSettings::is_for_printing(name)
             }
         }
     }
 
     /// Answers a query without the standby.
-    fn statements(&mut self, statements: Option<Vec<Statement>>) -> Result<(), Failure> {
+    fn statements(&mut self, statements: Option<Vec<SettingStatement>>) -> Result<(), Failure> {
         match statements {
             Some(statements) if statements.is_empty() => {
                 backend::empty_query_response(self.connection.outbox.buffer());
@@ -275,21 +278,23 @@ impl Session {
     }
 
     /// `query` is the command as the client sent it.
-    async fn command(&mut self, command: Command, query: &[u8]) -> Result<(), Failure> {
-        if self.transaction() == Transaction::Failed {
+    async fn command(&mut self, command: ReplicationCommand, query: &[u8]) -> Result<(), Failure> {
+        if self.transaction() == TransactionStatus::Failed {
             let message =
                 "current transaction is aborted, commands ignored until end of transaction block";
             return Err(Failure::error(SqlState::IN_FAILED_TRANSACTION, message));
         }
-        if let Command::StartLogical { .. } | Command::StartPhysical { .. } = command {
+        if let ReplicationCommand::StartLogical { .. } | ReplicationCommand::StartPhysical { .. } =
+            command
+        {
             self.outside_transaction("START_REPLICATION")?;
             // A stream takes none of the standby's connections.
             self.relay = None;
         }
         match command {
-            Command::IdentifySystem => self.identify_system(),
-            Command::Show(name) => self.statement(Statement::Show(name)),
-            Command::CreateSlot {
+            ReplicationCommand::IdentifySystem => self.identify_system(),
+            ReplicationCommand::Show(name) => self.statement(SettingStatement::Show(name)),
+            ReplicationCommand::CreateSlot {
                 slot,
                 temporary,
                 plugin,
@@ -298,14 +303,16 @@ impl Session {
                 self.create_slot(&slot.parse()?, temporary, plugin, &options)
                     .await
             }
-            Command::DropSlot { slot, wait } => {
+            ReplicationCommand::DropSlot { slot, wait } => {
                 self.remove_slot(&slot.parse()?, wait).await?;
                 self.complete("DROP_REPLICATION_SLOT");
                 Ok(())
             }
-            Command::ReadSlot(slot) => self.read_slot(&slot),
-            Command::AlterSlot { slot, options } => self.alter_slot(&slot.parse()?, &options).await,
-            Command::StartPhysical {
+            ReplicationCommand::ReadSlot(slot) => self.read_slot(&slot),
+            ReplicationCommand::AlterSlot { slot, options } => {
+                self.alter_slot(&slot.parse()?, &options).await
+            }
+            ReplicationCommand::StartPhysical {
                 slot,
                 start,
                 timeline,
@@ -313,10 +320,10 @@ impl Session {
                 let slot = slot.map(|name| name.parse()).transpose()?;
                 self.start_physical(slot, start, timeline).await
             }
-            Command::TimelineHistory(timeline) => self.timeline_history(timeline),
-            Command::BaseBackup(options) => self.base_backup(&options, query).await,
-            Command::UploadManifest => self.upload_manifest(query).await,
-            Command::StartLogical {
+            ReplicationCommand::TimelineHistory(timeline) => self.timeline_history(timeline),
+            ReplicationCommand::BaseBackup(options) => self.base_backup(&options, query).await,
+            ReplicationCommand::UploadManifest => self.upload_manifest(query).await,
+            ReplicationCommand::StartLogical {
                 slot,
                 start,
                 options,
@@ -341,19 +348,19 @@ impl Session {
         Ok(())
     }
 
-    fn statement(&mut self, statement: Statement) -> Result<(), Failure> {
+    fn statement(&mut self, statement: SettingStatement) -> Result<(), Failure> {
         self.apply(&statement)?;
         let settings = &self.login.settings;
         let tag = match statement {
-            Statement::Show(name) => {
+            SettingStatement::Show(name) => {
                 let (heading, value) = settings.show(&name)?;
                 let (heading, value) = (heading.to_owned(), value.to_owned());
                 self.row(&[(&heading, Text, Some(value))]);
                 "SHOW"
             }
-            Statement::Set(..) => "SET",
-            Statement::Reset(_) => "RESET",
-            Statement::SetConfig(name, _) => {
+            SettingStatement::Set(..) => "SET",
+            SettingStatement::Reset(_) => "RESET",
+            SettingStatement::SetConfig(name, _) => {
                 let value = settings.get(&name).map(str::to_owned);
                 self.row(&[("set_config", Text, value)]);
                 "SELECT 1"
@@ -364,20 +371,20 @@ impl Session {
     }
 
     /// Changes the session's settings as `statement` says.
-    fn apply(&mut self, statement: &Statement) -> Result<(), SqlError> {
+    fn apply(&mut self, statement: &SettingStatement) -> Result<(), SqlError> {
         let settings = &mut self.login.settings;
         match statement {
-            Statement::Show(_) => {}
-            Statement::Reset(name) => settings.reset(name),
-            Statement::Set(name, values) if values.is_empty() => settings.reset(name),
-            Statement::Set(name, values) => {
+            SettingStatement::Show(_) => {}
+            SettingStatement::Reset(name) => settings.reset(name),
+            SettingStatement::Set(name, values) if values.is_empty() => settings.reset(name),
+            SettingStatement::Set(name, values) => {
                 let mut values = values.clone();
                 if name == "search_path" {
                     values.iter_mut().for_each(quote_if_needed);
                 }
                 settings.set(name, &values.join(", "))?;
             }
-            Statement::SetConfig(name, value) => settings.set(name, value)?,
+            SettingStatement::SetConfig(name, value) => settings.set(name, value)?,
         }
         Ok(())
     }
@@ -398,25 +405,14 @@ impl Session {
     }
 }
 
-pub(super) fn check_statement_count(count: usize) -> Result<(), SqlError> {
-    if count <= MAX_STATEMENTS {
-        return Ok(());
-    }
-    let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
-    Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
-}
-
 fn cancelled() -> Failure {
     let message = "canceling statement due to user request";
     Failure::error(SqlState::QUERY_CANCELED, message)
 }
 
 fn quote_if_needed(name: &mut String) {
-    if name.is_empty()
-        || !name
-            .bytes()
-            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
-    {
+    let plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+    if name.is_empty() || !name.bytes().all(plain) {
         *name = format!("\"{}\"", name.replace('"', "\"\""));
     }
 }

@@ -21,7 +21,7 @@ const PRINTING: [(&str, &str); 7] = [
     ("quote_all_identifiers", "off"),
 ];
 
-/// Those that a client is told of at the start and whenever they change.
+/// The settings that a client is told of at the start and whenever they change.
 const REPORTED: [&str; 13] = [
     "application_name",
     "client_encoding",
@@ -42,19 +42,19 @@ const MAX_SETTINGS: usize = 100;
 const MAX_SETTING_SIZE: usize = 4096;
 
 /// Names are in lower case.
-pub struct Settings {
-    /// Facts, which no client can change.
+pub struct SessionSettings {
+    /// The settings that no client can change.
     fixed: BTreeMap<String, String>,
     current: BTreeMap<String, String>,
-    /// What RESET goes back to.
+    /// The values that RESET restores.
     initial: BTreeMap<String, String>,
-    /// What the client has been told of each of [`REPORTED`].
+    /// The value last sent for each of [`REPORTED`].
     reported: [Option<String>; REPORTED.len()],
     warnings: Vec<String>,
     database_encoding: Option<Encoding>,
 }
 
-impl Settings {
+impl SessionSettings {
     pub fn new(
         profile: &Profile,
         startup: &Startup,
@@ -75,10 +75,7 @@ impl Settings {
             // Clients ask this to learn whether they can decode, which here they always can.
             ("wal_level", "logical"),
         ];
-        let primary = profile
-            .settings
-            .iter()
-            .map(|(name, value)| (&name[..], &value[..]));
+        let primary = profile.settings.iter().map(|it| (&it.0[..], &it.1[..]));
         let defaults = [
             ("application_name", ""),
             ("client_encoding", encoding),
@@ -108,13 +105,10 @@ impl Settings {
 
     pub fn get(&self, name: &str) -> Option<&str> {
         let name = name.to_ascii_lowercase();
-        self.fixed
-            .get(&name)
-            .or(self.current.get(&name))
-            .map(String::as_str)
+        Some(self.fixed.get(&name).or(self.current.get(&name))?)
     }
 
-    /// The heading and the value that SHOW prints.
+    /// Returns the heading and the value that SHOW prints.
     pub fn show<'a>(&'a self, name: &'a str) -> Result<(&'a str, &'a str), SqlError> {
         let value = self.get(name).ok_or_else(|| {
             let message = format!("unrecognized configuration parameter \"{name}\"");
@@ -126,7 +120,7 @@ impl Settings {
     /// A setting that means nothing to waltee, such as `statement_timeout`, is only remembered.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), SqlError> {
         if let Some((name, in_force)) = printing(name) {
-            if !prints_alike(name, value) && self.database_encoding.is_some() {
+            if !prints_the_same(name, value) && self.database_encoding.is_some() {
                 self.warnings.push(format!(
                     "{name} stays \"{in_force}\": waltee prints values once for all consumers"
                 ));
@@ -200,12 +194,12 @@ impl Settings {
         }
     }
 
-    /// Whether `name` is one of those that hold whatever a client asks for.
+    /// Returns whether `name` is one of those that hold whatever a client asks for.
     pub fn is_for_printing(name: &str) -> bool {
         printing(name).is_some()
     }
 
-    /// What a session on the standby needs in order to behave as this one says that it does.
+    /// Returns the settings that make a session on the standby behave as this one reports.
     pub fn in_force(&self) -> Vec<(String, String)> {
         let printing = PRINTING.map(|(name, value)| (name.to_owned(), value.to_owned()));
         self.current.clone().into_iter().chain(printing).collect()
@@ -220,24 +214,18 @@ impl Settings {
         named.unwrap_or(Encoding::SQL_ASCII)
     }
 
-    /// How long a stream's client may be silent.
+    /// Returns how long a stream's client may be silent.
     pub fn sender_timeout(&self) -> Option<Duration> {
         duration(self.get("wal_sender_timeout")?).filter(|timeout| !timeout.is_zero())
     }
 
     pub fn search_path(&self, user: &Name) -> Vec<Name> {
-        let schemas = self
-            .get("search_path")
-            .and_then(schemas)
-            .unwrap_or_default();
-        let resolve = |name: String| {
-            if name == "$user" {
-                user.clone()
-            } else {
-                name.as_str().into()
-            }
+        let schemas = self.get("search_path").and_then(schemas);
+        let resolve = |name: &String| match name.as_str() {
+            "$user" => user.clone(),
+            name => name.into(),
         };
-        schemas.into_iter().map(resolve).collect()
+        schemas.iter().flatten().map(resolve).collect()
     }
 }
 
@@ -247,8 +235,8 @@ fn printing(name: &str) -> Option<(&'static str, &'static str)> {
         .find(|(known, _)| known.eq_ignore_ascii_case(name))
 }
 
-/// Whether `value` would give the same text as the value in force.
-fn prints_alike(name: &str, value: &str) -> bool {
+/// Returns whether `value` would give the same text as the value in force.
+fn prints_the_same(name: &str, value: &str) -> bool {
     let value = value.trim().to_ascii_lowercase();
     let among = |value: &str, alike: &[&str]| alike.contains(&value.trim());
     match name {
@@ -264,7 +252,7 @@ fn prints_alike(name: &str, value: &str) -> bool {
     }
 }
 
-/// A number of milliseconds, or of the unit that follows it.
+/// Parses a number of milliseconds, or of the unit that follows it.
 fn duration(text: &str) -> Option<Duration> {
     let digits = text.bytes().take_while(u8::is_ascii_digit).count();
     let (number, unit) = text.split_at(digits);
@@ -280,7 +268,7 @@ fn duration(text: &str) -> Option<Duration> {
     Some(Duration::from_millis(total.into()))
 }
 
-/// The names in a search path: bare ones in lower case, quoted ones as they stand.
+/// Returns the names in a search path: bare ones in lower case, quoted ones as they stand.
 fn schemas(path: &str) -> Option<Vec<String>> {
     let (mut names, mut quoted) = (vec![String::new()], false);
     let mut characters = path.chars().peekable();

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Standbys;
 use crate::catalog::Directory;
+use crate::names::Redaction;
 use crate::store::{ChangeLog, LogHead, LogStatus, Slots, SourceDir, Spool};
 use crate::upstream::{Primary, Standby};
 use crate::wal::{Lsn, Timeline};
@@ -17,7 +18,7 @@ use crate::wire::{SqlError, SqlState};
 pub struct Shared {
     pub dir: SourceDir,
     pub primary: Primary,
-    /// The one that SQL goes to.
+    /// The standby that runs clients' SQL.
     pub standby: Option<Standby>,
     pub spool: Spool,
     pub log: ChangeLog,
@@ -27,32 +28,34 @@ pub struct Shared {
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.
     pub backlog_end: (Timeline, Lsn),
+    pub redaction: Redaction,
+    // SHIM: use `redaction`, once `format::Session` takes it.
     pub exclude: Vec<String>,
     pub hex_types: Vec<String>,
     pub stop: CancellationToken,
 }
 
 impl Shared {
-    /// The roles and databases, if they are loaded within `patience`.
-    pub(super) async fn directory(&self, patience: Duration) -> Option<Arc<Directory>> {
+    /// Returns the roles and databases, if they are loaded within `limit`.
+    pub(super) async fn directory(&self, limit: Duration) -> Option<Arc<Directory>> {
         let (mut directory, mut heads) = (self.directory.clone(), self.log.head());
         tokio::select! {
             _ = directory.wait_for(Option::is_some) => {}
             _ = heads.wait_for(|head| check_running(head).is_err()) => {}
-            () = tokio::time::sleep(patience) => {}
+            () = tokio::time::sleep(limit) => {}
         }
         directory.borrow().clone()
     }
 
-    /// Whether the decoder gets through what the spool held at the start, or stops, within `patience`.
-    pub(super) async fn outlast_backlog(&self, patience: Duration) -> bool {
+    /// Waits up to `limit` for the decoder to pass `backlog_end` or stop. Returns whether it did.
+    pub(super) async fn wait_for_backlog(&self, limit: Duration) -> bool {
         let through = |head: &LogHead| {
             let (timeline, end) = self.backlog_end;
             // A later timeline may have forked before `end`.
             head.decoded >= end || head.timeline > timeline || check_running(head).is_err()
         };
         let mut heads = self.log.head();
-        timeout(patience, heads.wait_for(through)).await.is_ok()
+        timeout(limit, heads.wait_for(through)).await.is_ok()
     }
 
     pub(super) fn standby(&self) -> Result<&Standby, SqlError> {
@@ -66,18 +69,15 @@ impl Shared {
         self.log.head().borrow().status.clone()
     }
 
-    /// Gives the decoder up to `patience` to reach `position`.
-    pub(super) async fn catch_up(&self, position: Lsn, patience: Duration) {
-        let there = |head: &LogHead| {
-            head.decoded >= position || matches!(head.status, LogStatus::Stopped(_))
-        };
-        let _ = timeout(patience, self.log.head().wait_for(there)).await;
+    /// Gives the decoder up to `limit` to reach `position`.
+    pub(super) async fn catch_up(&self, position: Lsn, limit: Duration) {
+        let there = |head: &LogHead| head.decoded >= position || check_running(head).is_err();
+        let _ = timeout(limit, self.log.head().wait_for(there)).await;
     }
 
-    /// Returns the roles and databases, after giving the decoder up to `patience` to catch up
-    /// with the primary.
-    pub(super) async fn current_directory(&self, patience: Duration) -> Option<Arc<Directory>> {
-        self.catch_up(self.wal_end().await.1, patience).await;
+    /// Returns the roles and databases, once the decoder has caught up or `limit` has passed.
+    pub(super) async fn current_directory(&self, limit: Duration) -> Option<Arc<Directory>> {
+        self.catch_up(self.wal_end().await.1, limit).await;
         self.directory.borrow().clone()
     }
 
@@ -96,7 +96,7 @@ impl Shared {
         }
     }
 
-    /// Where the WAL ends now: at the primary, or in the spool if the primary is out of reach.
+    /// Returns the end of the primary's WAL, or of the spool if the primary is out of reach.
     pub(super) async fn wal_end(&self) -> (Timeline, Lsn) {
         loop {
             let timeline = self.spool.head().timeline;
@@ -109,7 +109,7 @@ impl Shared {
     }
 }
 
-/// Why the log will not grow, if it will not.
+/// Fails if the decoder has stopped.
 pub(super) fn check_running(head: &LogHead) -> Result<(), SqlError> {
     match &head.status {
         LogStatus::Stopped(_) => Err(SqlError::new(
@@ -120,7 +120,7 @@ pub(super) fn check_running(head: &LogHead) -> Result<(), SqlError> {
     }
 }
 
-/// What to tell a client that needs the decoder and cannot have it.
+/// Explains to a client why the decoder is not available.
 pub(super) fn explain(status: &LogStatus) -> String {
     match status {
         LogStatus::Starting(reason) => format!("waltee is not decoding yet: {reason}"),

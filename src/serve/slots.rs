@@ -7,17 +7,17 @@ use tokio::time::timeout;
 use tracing::info;
 
 use super::shared::{check_running, explain};
-use super::sql::Snapshot;
-use super::{Failure, Session, blocking};
+use super::sql::SnapshotAction;
+use super::{ClientSession, Failure, blocking};
 use crate::change::Database;
 use crate::format;
-use crate::store::{Condition, Lease, LogHead, Slot, SlotError, SlotName, Slots};
+use crate::store::{Lease, LogHead, Slot, SlotError, SlotName, SlotState, Slots};
 use crate::wal::Lsn;
 use crate::wire::backend::ColumnType::{Int8, Text};
 use crate::wire::{CommandOption, SqlError, SqlState};
 
 /// A client that reconnects at once can be here before its old session has seen the disconnection.
-const HANDOVER: Duration = Duration::from_millis(500);
+const RELEASE_WAIT: Duration = Duration::from_millis(500);
 /// How long a command waits for the decoder without saying so.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
@@ -25,12 +25,12 @@ const QUIET_WAIT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 struct Options {
     reserve_wal: Option<bool>,
-    snapshot: Option<Snapshot>,
+    snapshot: Option<SnapshotAction>,
     two_phase: Option<bool>,
     failover: Option<bool>,
 }
 
-impl Session {
+impl ClientSession {
     /// Takes a slot for one command: a temporary slot of this session, or one that is not in use.
     pub async fn acquire(&self, name: &SlotName) -> Result<Arc<Lease>, SlotError> {
         match self.temporary.iter().find(|lease| lease.name() == name) {
@@ -39,7 +39,7 @@ impl Session {
         }
     }
 
-    /// The database of a connection that is fit for logical decoding.
+    /// Returns the database of a connection that is fit for logical decoding.
     pub fn database(&self) -> Result<&Database, SqlError> {
         self.login.database.as_ref().ok_or_else(|| {
             let message = "logical decoding requires a database connection; connect with replication=database";
@@ -102,7 +102,7 @@ impl Session {
         Ok(self.shared.slots.create(name, slot, self.id())?)
     }
 
-    /// Also gives the name of the snapshot, if one is exported.
+    /// Returns the slot's lease, and the name of the snapshot if one is exported.
     async fn create_logical(
         &mut self,
         name: &SlotName,
@@ -113,8 +113,8 @@ impl Session {
         let database = self.database()?.oid;
         check_plugin(plugin)?;
         let snapshot = options.snapshot.unwrap_or(match self.shared.standby {
-            Some(_) => Snapshot::Export,
-            None => Snapshot::Nothing,
+            Some(_) => SnapshotAction::Export,
+            None => SnapshotAction::Nothing,
         });
         let head = self.readable_log().await?;
         check_running(&head)?;
@@ -124,15 +124,15 @@ impl Session {
         let (timeline, end) = self.shared.wal_end().await;
         let from = end.max(self.shared.log.start().unwrap_or_default());
         let ((timeline, position), exported) = match snapshot {
-            Snapshot::Nothing => ((timeline, from), None),
-            Snapshot::Use => (self.use_snapshot(from).await?, None),
-            Snapshot::Export => {
+            SnapshotAction::Nothing => ((timeline, from), None),
+            SnapshotAction::Use => (self.use_snapshot(from).await?, None),
+            SnapshotAction::Export => {
                 let (position, name) = self.export_snapshot(from).await?;
                 (position, Some(name))
             }
         };
         let mut slot = at(timeline, position);
-        if snapshot != Snapshot::Nothing {
+        if snapshot != SnapshotAction::Nothing {
             // What the copy holds counts as sent, should a failover undo it.
             slot.send(position, position);
         }
@@ -171,7 +171,7 @@ impl Session {
             let message = "cannot use READ_REPLICATION_SLOT with a logical replication slot";
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
-        let is_valid = |slot: &&Slot| slot.condition == Condition::Sound;
+        let is_valid = |slot: &&Slot| slot.condition == SlotState::Sound;
         let position = slot.as_ref().filter(is_valid).and_then(Slot::reserved);
         let timeline = position.map(|lsn| self.shared.spool.history().timeline_at(lsn));
         self.row(&[
@@ -219,7 +219,7 @@ pub fn check_plugin(plugin: &str) -> Result<(), Failure> {
 
 /// Takes a slot, allowing its last user a moment to let go.
 pub async fn acquire(slots: &Slots, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
-    let _ = timeout(HANDOVER, slots.released(name)).await;
+    let _ = timeout(RELEASE_WAIT, slots.released(name)).await;
     slots.try_acquire(name, user)
 }
 
@@ -246,15 +246,19 @@ impl Options {
                         "unrecognized option \"{name}\"; this takes {allowed}"
                     ));
                 }
-                ("snapshot", Some(b"export")) => give(&mut options.snapshot, Snapshot::Export),
-                ("snapshot", Some(b"use")) => give(&mut options.snapshot, Snapshot::Use),
-                ("snapshot", Some(b"nothing")) => give(&mut options.snapshot, Snapshot::Nothing),
+                ("snapshot", Some(b"export")) => {
+                    set_once(&mut options.snapshot, SnapshotAction::Export)
+                }
+                ("snapshot", Some(b"use")) => set_once(&mut options.snapshot, SnapshotAction::Use),
+                ("snapshot", Some(b"nothing")) => {
+                    set_once(&mut options.snapshot, SnapshotAction::Nothing)
+                }
                 ("snapshot", _) => {
                     return syntax("snapshot takes 'export', 'use' or 'nothing'".into());
                 }
-                ("reserve_wal", _) => give(&mut options.reserve_wal, option.flag()?),
-                ("two_phase", _) => give(&mut options.two_phase, option.flag()?),
-                _ => give(&mut options.failover, option.flag()?),
+                ("reserve_wal", _) => set_once(&mut options.reserve_wal, option.flag()?),
+                ("two_phase", _) => set_once(&mut options.two_phase, option.flag()?),
+                _ => set_once(&mut options.failover, option.flag()?),
             };
             if repeated {
                 return syntax("conflicting or redundant options".into());
@@ -264,7 +268,7 @@ impl Options {
     }
 }
 
-/// Sets an option, and says whether it was set before.
-fn give<T>(option: &mut Option<T>, value: T) -> bool {
+/// Sets an option, and returns whether it was set before.
+fn set_once<T>(option: &mut Option<T>, value: T) -> bool {
     option.replace(value).is_some()
 }

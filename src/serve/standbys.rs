@@ -12,25 +12,25 @@ use crate::wire::{EpochXid, HotStandbyFeedback};
 
 /// How long a standby's `xmin` outlives its connection, and waltee's restart. Queries survive a
 /// short outage, and a standby that is gone for good does not hold up vacuum.
-const LINGER: Duration = Duration::from_secs(60);
+const XMIN_RETENTION: Duration = Duration::from_secs(60);
 
 /// The reports of one source's standbys. Clones share them.
 #[derive(Clone)]
 pub struct Standbys {
-    reports: watch::Sender<BTreeMap<u32, Report>>,
+    reports: watch::Sender<BTreeMap<u32, StandbyReport>>,
     since: Instant,
     // SHIM: use a field `shared: Arc<Shared>` of `SourceHandles`.
     pub shared: std::sync::OnceLock<std::sync::Weak<super::Shared>>,
 }
 
-struct Report {
+struct StandbyReport {
     name: String,
     replayed: Lsn,
     horizons: Option<[Option<EpochXid>; 2]>,
     left: Option<Instant>,
 }
 
-/// One stream's line among the reports.
+/// One stream's entry among the reports.
 pub(super) struct Reporter {
     standbys: Standbys,
     session: u32,
@@ -50,7 +50,7 @@ impl Standbys {
     /// and `catalog_xmin`.
     pub async fn publish(self, feedback: watch::Sender<Feedback>) {
         let mut changes = self.reports.subscribe();
-        let mut expiry = tokio::time::interval(LINGER / 10);
+        let mut expiry = tokio::time::interval(XMIN_RETENTION / 10);
         loop {
             let (replayed, horizons) = self.sum(Instant::now());
             let new = Feedback { replayed, horizons };
@@ -62,7 +62,7 @@ impl Standbys {
         }
     }
 
-    /// How far the standby of a session has replayed, if it has said.
+    /// Returns how far the standby of a session has replayed, if it has said.
     pub fn replayed(&self, session: u32) -> Option<Lsn> {
         let replayed = self.reports.borrow().get(&session)?.replayed;
         (replayed != Lsn::ZERO).then_some(replayed)
@@ -80,14 +80,14 @@ impl Standbys {
 
     fn sum(&self, now: Instant) -> (Lsn, Option<[Option<EpochXid>; 2]>) {
         self.reports.send_if_modified(|reports| {
-            reports.retain(|_, it| it.left.is_none_or(|left| now < left + LINGER));
+            reports.retain(|_, it| it.left.is_none_or(|left| now < left + XMIN_RETENTION));
             false
         });
         let reports = self.reports.borrow();
         let present = reports.values().filter(|it| it.left.is_none());
         let replayed = present.map(|it| it.replayed).filter(|&it| it != Lsn::ZERO);
         let horizons = || reports.values().filter_map(|it| it.horizons);
-        let known = horizons().next().is_some() || now >= self.since + LINGER;
+        let known = horizons().next().is_some() || now >= self.since + XMIN_RETENTION;
         let oldest = [0, 1].map(|kind| horizons().filter_map(|it| it[kind]).min());
         (replayed.min().unwrap_or_default(), known.then_some(oldest))
     }
@@ -103,12 +103,12 @@ impl Reporter {
             report.horizons = Some([feedback.xmin, feedback.catalog_xmin]);
             true
         });
-        let superseded = |it: &Report| it.left.is_some() && it.name == self.name;
+        let superseded = |it: &StandbyReport| it.left.is_some() && it.name == self.name;
         (self.standbys.reports).send_modify(|reports| reports.retain(|_, it| !superseded(it)));
     }
 
-    fn update(&self, change: impl FnOnce(&mut Report) -> bool) {
-        let blank = || Report {
+    fn update(&self, change: impl FnOnce(&mut StandbyReport) -> bool) {
+        let blank = || StandbyReport {
             name: self.name.clone(),
             replayed: Lsn::ZERO,
             horizons: None,
@@ -149,15 +149,15 @@ mod tests {
         let sum = |later| standbys.sum(Instant::now() + later);
         let expected = |replayed, xmin| (Lsn(replayed), Some([Some(EpochXid(xmin)), None]));
         assert_eq!(sum(Duration::ZERO), (Lsn::ZERO, None));
-        assert_eq!(sum(LINGER), (Lsn::ZERO, Some([None, None])));
+        assert_eq!(sum(XMIN_RETENTION), (Lsn::ZERO, Some([None, None])));
 
         let _east = connect(&standbys, 1, "east", 30);
         let west = connect(&standbys, 2, "west", 10);
-        assert_eq!(sum(LINGER), expected(10, 10));
+        assert_eq!(sum(XMIN_RETENTION), expected(10, 10));
         drop(west);
         assert_eq!(sum(Duration::ZERO), expected(30, 10));
         drop(connect(&standbys, 3, "west", 20));
         assert_eq!(sum(Duration::ZERO), expected(30, 20));
-        assert_eq!(sum(LINGER), expected(30, 30));
+        assert_eq!(sum(XMIN_RETENTION), expected(30, 30));
     }
 }

@@ -1,7 +1,7 @@
 //! Taking logical slots through a failover.
 //!
 //! A slot moves to a new timeline once the log has, since only then are the orphans known. A
-//! stream moves its own slot, between two batches; [`keep_following`] moves the others.
+//! stream moves its own slot, between two batches; [`follow_timelines`] moves the others.
 
 use std::sync::Arc;
 
@@ -12,29 +12,26 @@ use super::{Failure, Shared};
 use crate::store::{Fork, Lease, Slot, SlotName};
 use crate::wal::{Lsn, Timeline};
 
-pub async fn keep_following(shared: &Shared) {
+pub async fn follow_timelines(shared: &Shared) {
     while let Ok(head) = shared.readable_log().await {
         let forks = shared.log.forks();
-        (shared.slots).update_resting(|name, slot| {
+        (shared.slots).update_idle(|name, slot| {
             follow(shared, &forks, name, slot, head.timeline);
         });
-        let _ = shared
-            .log
-            .head()
-            .wait_for(|it| it.timeline != head.timeline)
-            .await;
+        let mut heads = shared.log.head();
+        let _ = heads.wait_for(|it| it.timeline != head.timeline).await;
     }
     std::future::pending().await
 }
 
-/// Moves a stream's slot to `timeline`, durably, and gives the fork if it was on another.
+/// Moves a stream's slot to `timeline`, durably, and returns the fork if it was on another.
 pub async fn follow_lease(
     shared: &Shared,
     lease: &Arc<Lease>,
     timeline: Timeline,
 ) -> Result<Option<Lsn>, Failure> {
     let forks = shared.log.forks();
-    let fork = lease.note(|slot| follow(shared, &forks, lease.name(), slot, timeline));
+    let fork = lease.update_in_memory(|slot| follow(shared, &forks, lease.name(), slot, timeline));
     save_if_room(lease).await?;
     lease.slot().check(lease.name())?;
     Ok(fork)
@@ -47,11 +44,8 @@ fn follow(
     slot: &mut Slot,
     timeline: Timeline,
 ) -> Option<Lsn> {
-    let database = slot
-        .logical
-        .as_ref()
-        .filter(|_| slot.timeline < timeline)?
-        .database;
+    let logical = slot.logical.as_ref().filter(|_| slot.timeline < timeline);
+    let database = logical?.database;
     let fork = shared.spool.fork_from(slot.timeline)?;
     let first_orphan = (forks.iter().filter(|it| it.timeline > slot.timeline))
         .flat_map(|it| &it.orphans)

@@ -11,4 +11,5 @@ mod supervisor;
 
 pub use offline::{Replay, record};
 pub use state::{Overview, Phase, SourceHandles, SourceState};
-pub use supervisor::Fleet;
+// SHIM: use `Supervisor`.
+pub use supervisor::Supervisor as Fleet;

@@ -10,23 +10,26 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::decoding::Decoding;
-use super::retention::{Decoder, Retention};
+use super::retention::{DecoderNeeds, Retention};
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
 use crate::serve::{Port, Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
 use crate::targets::{self, TargetConfig, Targets};
-use crate::upstream::{Feedback, Primary, Receiver, Session, Standby};
+use crate::upstream::{Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
 
 /// The targets that a source is to run.
-pub type Wanted = Vec<Arc<TargetConfig>>;
+pub type TargetConfigs = Vec<Arc<TargetConfig>>;
+
+// SHIM: use `TargetConfigs`.
+pub type Wanted = TargetConfigs;
 
 pub struct Source {
     pub config: SourceConfig,
     pub dir: SourceDir,
     pub vitals: Arc<SourceState>,
-    pub wanted: watch::Receiver<Wanted>,
+    pub wanted: watch::Receiver<TargetConfigs>,
     pub port: Port,
     pub spool: Spool,
     pub profile: Profile,
@@ -35,34 +38,30 @@ pub struct Source {
 impl Source {
     /// Runs until `stop`, or until receiving or serving fails. Nothing else ends the relay.
     /// Every part has ended when this returns, so the source can be run again at once.
-    pub async fn run(self, session: Option<Session>, stop: CancellationToken) -> Result<()> {
+    pub async fn run(
+        self,
+        session: Option<ReplicationSession>,
+        stop: CancellationToken,
+    ) -> Result<()> {
         let _stop_on_failure = stop.drop_guard_ref();
-        let Self {
-            config,
-            dir,
-            vitals,
-            wanted,
-            port,
-            spool,
-            profile,
-        } = self;
-        let (address, mut tasks) = (port.address()?, JoinSet::new());
+        let (config, dir, spool) = (self.config, self.dir, self.spool);
+        let (address, mut tasks) = (self.port.address()?, JoinSet::new());
         if config.wait_for_standby {
             spool.hold();
         }
         let head = spool.head();
         let backlog_end = (head.timeline, backlog_end(&dir, &spool).await);
         let slots = block_in_place(|| Slots::open(&dir.slots(), head.timeline, head.written))?;
-        let primary = Primary::new(config.primary.clone(), spool.clone(), profile);
+        let primary = Primary::new(config.primary.clone(), spool.clone(), self.profile);
         let standbys = Standbys::new();
         let writer = SpoolWriter::start(&spool, stop.clone())?;
         let (feedback_sender, feedback) = watch::channel(Feedback::default());
         background(standbys.clone().publish(feedback_sender), &mut tasks, &stop);
         let slot = config.slot.to_string();
-        let receiver = Receiver::new(primary.clone(), slot, writer, feedback, session);
+        let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session);
         let log = ChangeLog::new(dir.log());
         let retention = Retention::new(&config, spool.clone(), log.clone(), slots.clone());
-        let (directory, logins) = watch::channel(None);
+        let (directory, directory_reader) = watch::channel(None);
         let (needs, needed) = watch::channel(Lsn::ZERO);
         let decoding = Decoding {
             dir: dir.clone(),
@@ -79,7 +78,7 @@ impl Source {
         };
         let decoder_ended = start_decoder(decoding)?;
         let (decoded, decoder_needs, notices) = (log.head(), needed.clone(), retention.notices());
-        let decoder = move || Decoder {
+        let decoder = move || DecoderNeeds {
             needs: *needed.borrow(),
             failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
@@ -90,12 +89,12 @@ impl Source {
             spool: spool.clone(),
             log: log.clone(),
             slots: slots.clone(),
-            directory: logins.clone(),
+            directory: directory_reader.clone(),
             standby: config.standby.clone(),
             exclude: config.exclude.clone(),
             hex_types: config.hex_types.clone(),
         });
-        tasks.spawn(keep_targets(targets.clone(), wanted, stop.clone()).in_current_span());
+        tasks.spawn(run_targets(targets.clone(), self.wanted, stop.clone()).in_current_span());
         let system_id = spool.cluster().system_id;
         let shared = Arc::new(Shared {
             dir,
@@ -105,14 +104,15 @@ impl Source {
             log: log.clone(),
             slots: slots.clone(),
             standbys: standbys.clone(),
-            directory: logins,
+            directory: directory_reader,
             backlog_end,
+            redaction: config.redaction,
             exclude: config.exclude,
             hex_types: config.hex_types,
             stop: stop.clone(),
         });
         standbys.shared.get_or_init(|| Arc::downgrade(&shared));
-        vitals.enter(Phase::Running(Arc::new(SourceHandles {
+        self.vitals.enter(Phase::Running(Arc::new(SourceHandles {
             primary,
             spool: spool.clone(),
             log,
@@ -124,7 +124,7 @@ impl Source {
         })));
         tracing::info!("listening on {address}");
         let receiving = essential(receiver.run(stop.clone()), &stop);
-        let serving = essential(port.serve(shared), &stop);
+        let serving = essential(self.port.serve(shared), &stop);
         let (received, served) = tokio::join!(receiving, serving);
         spool.wake_readers();
         while tasks.join_next().await.is_some() {}
@@ -133,7 +133,7 @@ impl Source {
     }
 }
 
-/// How far a decoder that resumes from a checkpoint has to come before its roles are up to date.
+/// Returns the position that a resumed decoder must reach before its roles are up to date.
 async fn backlog_end(dir: &SourceDir, spool: &Spool) -> Lsn {
     let head = spool.head();
     let checkpoints = block_in_place(|| disk::list(&dir.checkpoints()));
@@ -145,8 +145,8 @@ async fn backlog_end(dir: &SourceDir, spool: &Spool) -> Lsn {
     end.unwrap_or(head.settled)
 }
 
-/// Gives a token that tells when the decoder has ended. Its thread is not one of the runtime's,
-/// whose number is bounded.
+/// Starts the decoder, and returns a token that is cancelled when it has ended. Its thread is not
+/// one of the runtime's, whose number is bounded.
 fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
     let (ended, span) = (CancellationToken::new(), tracing::Span::current());
     let (ending, runtime) = (ended.clone().drop_guard(), Handle::current());
@@ -160,16 +160,16 @@ fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
 }
 
 /// Runs the targets that are `wanted`, until `stop`. One whose settings change is started anew.
-async fn keep_targets(
+async fn run_targets(
     targets: Targets,
-    mut wanted: watch::Receiver<Wanted>,
+    mut wanted: watch::Receiver<TargetConfigs>,
     stop: CancellationToken,
 ) {
-    let mut running = Wanted::new();
-    let is_among = |all: &Wanted, target| all.iter().any(|it| Arc::ptr_eq(it, &target));
+    let mut running = TargetConfigs::new();
+    let is_among = |all: &TargetConfigs, target| all.iter().any(|it| Arc::ptr_eq(it, &target));
     loop {
         let next = wanted.borrow_and_update().clone();
-        let gone: Wanted = running
+        let gone: TargetConfigs = running
             .extract_if(.., |it| !is_among(&next, it.clone()))
             .collect();
         for target in gone {

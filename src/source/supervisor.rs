@@ -14,42 +14,42 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
 use super::opening::Opening;
-use super::running::Wanted;
+use super::running::TargetConfigs;
 use super::{Overview, Phase, SourceState};
 use crate::config::Fingerprints;
 use crate::config::{Config, SourceConfig};
 use crate::store::DataDir;
 use crate::targets::TargetConfig;
 
-pub struct Fleet {
+pub struct Supervisor {
     data_dir: DataDir,
     fingerprints: Fingerprints,
-    members: BTreeMap<String, Member>,
-    /// Told to stop, and perhaps not done yet.
-    leaving: Vec<Member>,
+    current: BTreeMap<String, SourceRun>,
+    /// The runs that were told to stop, and may not have ended yet.
+    stopping: Vec<SourceRun>,
     runs: JoinSet<Result<()>>,
     overview: watch::Sender<Overview>,
     stop: CancellationToken,
 }
 
 /// One run of one source.
-struct Member {
-    vitals: Arc<SourceState>,
-    targets: watch::Sender<Wanted>,
+struct SourceRun {
+    state: Arc<SourceState>,
+    targets: watch::Sender<TargetConfigs>,
     stop: CancellationToken,
-    /// It has let go of its port and its files, and so has every run that it waited for.
+    /// Cancelled when this run, and every run that it waited for, has released its port and files.
     ended: CancellationToken,
 }
 
-impl Fleet {
-    /// Starts the sources, which run until `stop`. Gives `None` if that comes first.
+impl Supervisor {
+    /// Starts the sources, which run until `stop`. Returns `None` if that comes first.
     pub async fn start(config: Config, stop: CancellationToken) -> Result<Option<Self>> {
         let mut data_dir = DataDir::inspect(&config.data_dir)?;
         let mut openings = Vec::new();
         for source in config.sources {
-            let vitals = SourceState::new(source.clone(), data_dir.source(&source.name));
-            let opening = Opening::bind(Arc::new(vitals)).await;
-            openings.push(opening.with_context(|| place(&source.name))?);
+            let state = SourceState::new(source.clone(), data_dir.source(&source.name));
+            let opening = Opening::bind(Arc::new(state)).await;
+            openings.push(opening.with_context(|| label(&source.name))?);
         }
         if openings.iter().all(Opening::is_new) {
             match stop.run_until_cancelled(check_all(openings)).await {
@@ -58,11 +58,11 @@ impl Fleet {
             }
         }
         data_dir.create()?;
-        let mut fleet = Self {
+        let mut supervisor = Self {
             data_dir,
             fingerprints: config.fingerprints,
-            members: BTreeMap::new(),
-            leaving: Vec::new(),
+            current: BTreeMap::new(),
+            stopping: Vec::new(),
             runs: JoinSet::new(),
             overview: watch::Sender::new(Overview {
                 data_dir: config.data_dir,
@@ -71,10 +71,10 @@ impl Fleet {
             stop,
         };
         for opening in openings {
-            fleet.launch(opening.vitals().clone(), Some(opening));
+            supervisor.launch(opening.state().clone(), Some(opening));
         }
-        fleet.publish();
-        Ok(Some(fleet))
+        supervisor.publish();
+        Ok(Some(supervisor))
     }
 
     pub fn overview(&self) -> watch::Receiver<Overview> {
@@ -90,14 +90,14 @@ impl Fleet {
                 Ok(()) => {}
             }
         }
-        let has_failed = |it: &&Member| matches!(it.vitals.phase(), Phase::Failed(_));
-        let failed = self.members.values().filter(has_failed).count();
+        let has_failed = |it: &&SourceRun| matches!(it.state.phase(), Phase::Failed(_));
+        let failed = self.current.values().filter(has_failed).count();
         ensure!(failed == 0, "stopped; {failed} of the sources had failed");
         info!("stopped");
         Ok(())
     }
 
-    /// Goes over to `config`. If this fails, nothing has changed. It waits for no source.
+    /// Switches to `config`. If this fails, nothing has changed. It waits for no source.
     pub async fn reload(&mut self, mut config: Config) -> Result<()> {
         ensure!(
             config.data_dir == self.overview.borrow().data_dir,
@@ -105,8 +105,8 @@ impl Fleet {
         );
         self.keep_unchanged_targets(&mut config);
         let (staying, starting): (Vec<_>, Vec<_>) = config.sources.into_iter().partition(|it| {
-            let member = self.members.get(&it.name);
-            member.is_some_and(|member| !member.vitals.needs_restart())
+            let entry = self.current.get(&it.name);
+            entry.is_some_and(|entry| !entry.state.needs_restart())
                 && self.fingerprints.sources.get(&it.name)
                     == config.fingerprints.sources.get(&it.name)
         });
@@ -114,30 +114,30 @@ impl Fleet {
         let mut prepared = Vec::new();
         for source in starting {
             let name = source.name.clone();
-            prepared.push((self.prepare(source, stays).await).with_context(|| place(&name))?);
+            prepared.push((self.prepare(source, stays).await).with_context(|| label(&name))?);
         }
 
-        self.leaving.retain(|member| !member.ended.is_cancelled());
-        for (name, member) in std::mem::take(&mut self.members) {
+        self.stopping.retain(|entry| !entry.ended.is_cancelled());
+        for (name, entry) in std::mem::take(&mut self.current) {
             if let Some(source) = staying.iter().find(|source| source.name == name) {
-                member.targets.send_replace(source.targets.clone());
-                self.members.insert(name, member);
+                entry.targets.send_replace(source.targets.clone());
+                self.current.insert(name, entry);
                 continue;
             }
-            let SourceConfig { primary, slot, .. } = &member.vitals.config;
+            let SourceConfig { primary, slot, .. } = &entry.state.config;
             match prepared.iter().any(|(next, _)| next.config.name == name) {
-                true => info!("{} restarts", place(&name)),
+                true => info!("{} restarts", label(&name)),
                 false => warn!(
                     "{} is removed; its files stay, and slot \"{slot}\" on {primary} keeps WAL until it is dropped",
-                    place(&name)
+                    label(&name)
                 ),
             }
-            member.stop.cancel();
-            self.leaving.push(member);
+            entry.stop.cancel();
+            self.stopping.push(entry);
         }
-        let (kept, started) = (self.members.len(), prepared.len());
-        for (vitals, opening) in prepared {
-            self.launch(vitals, opening);
+        let (kept, started) = (self.current.len(), prepared.len());
+        for (state, opening) in prepared {
+            self.launch(state, opening);
         }
         self.fingerprints = config.fingerprints;
         self.publish();
@@ -155,7 +155,7 @@ impl Fleet {
     /// A source leaves a target running if it is given the very value that it has.
     fn keep_unchanged_targets(&self, config: &mut Config) {
         let (old, new) = (&self.fingerprints.targets, &config.fingerprints.targets);
-        let running = (self.members.values()).flat_map(|member| member.targets.borrow().clone());
+        let running = (self.current.values()).flat_map(|entry| entry.targets.borrow().clone());
         let unchanged: BTreeMap<String, Arc<TargetConfig>> = running
             .filter(|target| old.get(&target.name) == new.get(&target.name))
             .map(|target| (target.name.clone(), target))
@@ -173,38 +173,38 @@ impl Fleet {
         source: SourceConfig,
         stays: impl Fn(&str) -> bool,
     ) -> Result<(Arc<SourceState>, Option<Opening>)> {
-        let going = (self.members.values()).filter(|it| !stays(&it.vitals.config.name));
-        let inherits = (going.chain(&self.leaving)).any(|member| member.has_port_of(&source));
+        let going = (self.current.values()).filter(|it| !stays(&it.state.config.name));
+        let inherits = (going.chain(&self.stopping)).any(|entry| entry.has_port_of(&source));
         let dir = self.data_dir.source(&source.name);
-        let vitals = Arc::new(SourceState::new(source, dir));
+        let state = Arc::new(SourceState::new(source, dir));
         let opening = match inherits {
-            true => vitals.config.access.check().map(|()| None)?,
-            false => Some(Opening::bind(vitals.clone()).await?),
+            true => state.config.access.check().map(|()| None)?,
+            false => Some(Opening::bind(state.clone()).await?),
         };
-        Ok((vitals, opening))
+        Ok((state, opening))
     }
 
     /// Runs a source as soon as the runs that have its files or its port have ended.
-    fn launch(&mut self, vitals: Arc<SourceState>, opening: Option<Opening>) {
-        let (config, name) = (&vitals.config, vitals.config.name.clone());
-        let in_the_way = |it: &&Member| it.vitals.config.name == name || it.has_port_of(config);
-        let earlier = self.leaving.iter().filter(in_the_way);
-        let earlier: Vec<_> = earlier.map(|member| member.ended.clone()).collect();
-        let (targets, wanted) = watch::channel(config.targets.clone());
-        let member = Member {
-            vitals: vitals.clone(),
+    fn launch(&mut self, state: Arc<SourceState>, opening: Option<Opening>) {
+        let (config, name) = (&state.config, state.config.name.clone());
+        let in_the_way = |it: &&SourceRun| it.state.config.name == name || it.has_port_of(config);
+        let earlier = self.stopping.iter().filter(in_the_way);
+        let earlier: Vec<_> = earlier.map(|entry| entry.ended.clone()).collect();
+        let (targets, target_configs) = watch::channel(config.targets.clone());
+        let entry = SourceRun {
+            state: state.clone(),
             targets,
             stop: self.stop.child_token(),
             ended: CancellationToken::new(),
         };
-        let (own, stop, ended) = (vitals.clone(), member.stop.clone(), member.ended.clone());
+        let (own, stop, ended) = (state.clone(), entry.stop.clone(), entry.ended.clone());
         let run = async move {
             for ended in earlier {
                 ended.cancelled().await;
             }
             match opening {
-                Some(opening) => opening.run(wanted, stop).await,
-                None => Opening::bind(own).await?.run(wanted, stop).await,
+                Some(opening) => opening.run(target_configs, stop).await,
+                None => Opening::bind(own).await?.run(target_configs, stop).await,
             }
         };
         // A task of its own, so that even a panic stays within its source.
@@ -213,24 +213,24 @@ impl Fleet {
             let _ended = ended.drop_guard();
             let outcome = run.await.unwrap_or_else(|panic| Err(panic.into()));
             if let Err(error) = &outcome {
-                vitals.enter(Phase::Failed(format!("{error:#}")));
+                state.enter(Phase::Failed(format!("{error:#}")));
             }
-            outcome.with_context(|| place(&vitals.config.name))
+            outcome.with_context(|| label(&state.config.name))
         });
-        self.members.insert(name, member);
+        self.current.insert(name, entry);
     }
 
     fn publish(&self) {
         self.overview.send_modify(|overview| {
-            overview.sources = self.members.values().map(|it| it.vitals.clone()).collect();
+            overview.sources = self.current.values().map(|it| it.state.clone()).collect();
             overview.rejection = None;
         });
     }
 }
 
-impl Member {
+impl SourceRun {
     fn has_port_of(&self, other: &SourceConfig) -> bool {
-        let (ours, theirs) = (self.vitals.config.access.listen, other.access.listen);
+        let (ours, theirs) = (self.state.config.access.listen, other.access.listen);
         let everywhere = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
         let overlap = ours.port() == theirs.port() && (everywhere || ours.ip() == theirs.ip());
         overlap && !self.ended.is_cancelled()
@@ -242,13 +242,13 @@ async fn check_all(openings: Vec<Opening>) -> Result<Vec<Opening>> {
     for mut opening in openings {
         checks.spawn(async move {
             let checked = opening.check().await;
-            checked.with_context(|| place(&opening.vitals().config.name))?;
+            checked.with_context(|| label(&opening.state().config.name))?;
             Ok(opening)
         });
     }
     checks.join_all().await.into_iter().collect()
 }
 
-fn place(name: &str) -> String {
+fn label(name: &str) -> String {
     format!("source \"{name}\"")
 }

@@ -18,7 +18,9 @@ pub use log::{
     Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, Fork, LogHead, LogMark, LogRead,
     LogStatus, LogWriter, Output, Recipient, TimelineCursor,
 };
-pub use slot::{Condition, Lease, Listed, Slot, SlotError, SlotName, Slots};
+pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
+// SHIM: use `SlotInfo` and `SlotState`.
+pub use slot::{SlotInfo as Listed, SlotState as Condition};
 pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
 pub use spool::{
     Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,

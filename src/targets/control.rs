@@ -14,7 +14,7 @@ pub enum Order {
 }
 
 impl Targets {
-    /// Gives the named target its order, if there is one, and returns the status of all.
+    // SHIM: make `Targets::order` public, and call it and `list` from `control`.
     pub async fn control(&self, order: Option<(String, Order)>) -> Result<Vec<Status>> {
         if let Some((target, order)) = order {
             (self.order(&target, order).await).map_err(anyhow::Error::msg)?;

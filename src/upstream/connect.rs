@@ -9,27 +9,27 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::time::timeout;
 
-use super::conninfo::Server;
+use super::conninfo::Host;
 use super::{Conninfo, tls};
 use crate::edge::Edge;
-use crate::wire::{Socket, SqlState, scram};
+use crate::wire::{Socket, SqlState};
 
 /// A socket on which the startup packet is due.
 pub(super) struct Channel {
-    pub server: Server,
+    pub server: Host,
     pub socket: Box<dyn Socket>,
     /// What SCRAM binds the login to, under TLS.
     pub binding: Option<Vec<u8>>,
 }
 
-/// What a server says of itself at login, for `target_session_attrs`.
+/// The kind of server, as it reports it at login, for `target_session_attrs`.
 #[derive(Clone, Copy)]
-pub(super) struct Role {
+pub(super) struct ServerRole {
     standby: bool,
     read_only: bool,
 }
 
-impl Role {
+impl ServerRole {
     pub fn new<'a>(parameter: impl Fn(&str) -> Option<&'a str>) -> Self {
         let standby = parameter("in_hot_standby") == Some("on");
         let read_only = standby || parameter("default_transaction_read_only") == Some("on");
@@ -48,14 +48,14 @@ impl Role {
 }
 
 impl Conninfo {
-    /// Runs `log_in` on each host in turn, until it succeeds on one of the wanted kind that `suits`.
+    /// Runs `log_in` on each host in turn, until it succeeds on one of the wanted kind that `check_host`.
     pub(super) async fn connect<T, F>(
         &self,
         log_in: impl Fn(Channel) -> F,
-        suits: impl Fn(&T) -> Result<()>,
+        check_host: impl Fn(&T) -> Result<()>,
     ) -> Result<T>
     where
-        F: Future<Output = Result<(T, Role)>>,
+        F: Future<Output = Result<(T, ServerRole)>>,
     {
         let targets = match self.option("target_session_attrs") {
             Some("prefer-standby") => vec!["standby", "any"],
@@ -67,7 +67,8 @@ impl Conninfo {
             for server in &self.servers {
                 let attempt = timeout(self.connect_timeout, self.connect_to(server, &log_in));
                 let failure = match attempt.await {
-                    Ok(Ok((session, role))) if role.satisfies(target) => match suits(&session) {
+                    Ok(Ok((session, role))) if role.satisfies(target) => match check_host(&session)
+                    {
                         Ok(()) => return Ok(session),
                         Err(error) => error,
                     },
@@ -87,7 +88,7 @@ impl Conninfo {
     /// Under `allow` and `prefer`, a refusal is followed by a try with the other encryption.
     pub(super) async fn connect_to<T, F>(
         &self,
-        server: &Server,
+        server: &Host,
         log_in: &impl Fn(Channel) -> F,
     ) -> Result<T>
     where
@@ -103,15 +104,9 @@ impl Conninfo {
         let mut refusal = None;
         for &encrypt in tries {
             let mut socket = self.open(server).await?;
-            let mut binding = None;
-            let encrypt = encrypt && offers_tls(&mut socket).await?;
-            if encrypt {
+            if encrypt && offers_tls(&mut socket).await? {
                 match tls::connect(self, &server.host, socket).await {
-                    Ok(stream) => {
-                        let chain = stream.get_ref().1.peer_certificates();
-                        binding = chain.and_then(|chain| scram::end_point(chain.first()?));
-                        socket = Box::new(stream);
-                    }
+                    Ok(stream) => socket = Box::new(stream),
                     Err(error) => {
                         refusal.get_or_insert(error);
                         continue;
@@ -120,6 +115,7 @@ impl Conninfo {
             } else if !tries.contains(&false) {
                 break;
             }
+            let binding = tls::end_point(&*socket);
             let channel = Channel {
                 server: server.clone(),
                 socket,
@@ -141,7 +137,7 @@ impl Conninfo {
     }
 
     /// Every socket to a server is opened here.
-    async fn open(&self, server: &Server) -> Result<Box<dyn Socket>> {
+    async fn open(&self, server: &Host) -> Result<Box<dyn Socket>> {
         if let Some(edge) = &server.edge {
             return self.open_tunnel(edge).await;
         }
@@ -161,9 +157,8 @@ impl Conninfo {
     /// proven, so it meets any `sslmode`, provided that it ends on the server's own machine.
     async fn open_tunnel(&self, edge: &Edge) -> Result<Box<dyn Socket>> {
         let addresses = look_up(&edge.address.host, edge.address.port).await?;
-        let tunnel = edge
-            .enter(self.open_tcp(&addresses, "waltee edge").await?)
-            .await?;
+        let socket = self.open_tcp(&addresses, "waltee edge").await?;
+        let tunnel = edge.open_tunnel(socket).await?;
         let mode = self.option("sslmode").unwrap_or("prefer");
         ensure!(
             tunnel.beside_primary || ["disable", "allow", "prefer"].contains(&mode),
@@ -207,10 +202,8 @@ fn with_remedy(error: anyhow::Error) -> anyhow::Error {
 }
 
 async fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
-    let found = lookup_host((host, port)).await;
-    Ok(found
-        .map_err(|error| anyhow!("{error}; check the host name"))?
-        .collect())
+    let found = lookup_host((host, port)).await.map(Iterator::collect);
+    found.map_err(|error| anyhow!("{error}; check the host name"))
 }
 
 fn unreachable(error: std::io::Error, program: &str) -> anyhow::Error {

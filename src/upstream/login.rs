@@ -17,7 +17,7 @@ use crate::wire::{Connection, Frame, ProtocolError, SqlError};
 
 const OUT_OF_ORDER: ProtocolError = ProtocolError::Malformed("authentication request");
 
-/// What proves a role to the server.
+/// The secret that proves a role to the server.
 #[derive(Clone, Copy)]
 pub(super) enum Credential<'a> {
     /// The password of the connection string's role, for replication.
@@ -26,7 +26,7 @@ pub(super) enum Credential<'a> {
     Client(Option<&'a ClientKey>),
 }
 
-/// What a server says between authentication and its first ReadyForQuery.
+/// The messages that a server sends between authentication and its first ReadyForQuery.
 #[derive(Default)]
 pub struct BackendInfo {
     pub parameters: Vec<(String, String)>,

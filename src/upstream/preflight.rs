@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use postgres_protocol::escape::escape_identifier;
 
-use super::{Conninfo, Session, Tenure};
+use super::{Conninfo, Persistency, ReplicationSession};
 use crate::wal::Lsn;
 use crate::wire::SqlError;
 
@@ -11,7 +11,7 @@ pub const READ_FILE: &str = "pg_catalog.pg_read_binary_file(text, bigint, bigint
 
 /// A primary that has passed the checks. Nothing on it has been changed.
 pub struct Preflight {
-    pub session: Session,
+    pub session: ReplicationSession,
     /// `None` for a major that is only relayed.
     sql: Option<tokio_postgres::Client>,
     slot: String,
@@ -19,7 +19,7 @@ pub struct Preflight {
 
 impl Preflight {
     pub async fn run(conninfo: &Conninfo, slot: &str) -> Result<Self> {
-        let session = Session::open(conninfo, |_| Ok(())).await?;
+        let session = ReplicationSession::open(conninfo, |_| Ok(())).await?;
         let mut sql = None;
         if session.profile.cluster.major.is_decoded() {
             let server = &session.server;
@@ -30,11 +30,11 @@ impl Preflight {
         Ok(Self { session, sql, slot })
     }
 
-    /// Creates the slot unless it exists, and gives the oldest position that it holds. For a new
+    /// Creates the slot unless it exists, and returns the oldest position that it holds. For a new
     /// slot that is the last checkpoint's redo pointer, from which the catalog's seed needs WAL.
-    pub async fn reserve(&mut self, tenure: Tenure) -> Result<Lsn> {
+    pub async fn reserve(&mut self, persistency: Persistency) -> Result<Lsn> {
         let (slot, session) = (&self.slot, &mut self.session);
-        let created = session.create_slot(slot, tenure).await?;
+        let created = session.create_slot(slot, persistency).await?;
         let verb = if created { "created" } else { "reusing" };
         tracing::info!("{verb} slot \"{slot}\" on {}", session.server);
         let Some(sql) = &self.sql else {

@@ -1,4 +1,4 @@
-//! What the rest of a source may ask of its primary.
+//! The handle through which the rest of a source reaches its primary.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout};
 
 use super::Conninfo;
-use super::session::{Session, Streamed, receive};
+use super::session::{ReplicationSession, StreamEvent, receive};
 use crate::store::{Backfill, Profile, Spool};
 use crate::wal::{Cluster, Lsn, Timestamp};
 use crate::wire::{FromSender, StatusUpdate};
@@ -28,13 +28,13 @@ pub struct Primary {
     /// Takes the calls of [`Self::position`] to the receiver, while it streams.
     pub(super) position_requests: watch::Sender<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
     backfilling: Arc<Mutex<()>>,
-    pub(super) contact: watch::Sender<Contact>,
+    pub(super) receiver_state: watch::Sender<ReceiverState>,
     pub(super) wal_end: Arc<AtomicU64>,
 }
 
-/// How the receiver stands with the primary.
+/// The state of the receiver's connection to the primary.
 #[derive(Clone)]
-pub enum Contact {
+pub enum ReceiverState {
     Connecting,
     Streaming,
     /// Why there is no stream. The receiver keeps trying.
@@ -54,7 +54,7 @@ pub struct WrongCluster {
 }
 
 impl WrongCluster {
-    pub fn check(session: &Session, stored: Cluster) -> Result<(), Self> {
+    pub fn check(session: &ReplicationSession, stored: Cluster) -> Result<(), Self> {
         let (server, found) = (session.server.clone(), session.profile.cluster);
         let wrong = Self {
             server,
@@ -73,7 +73,7 @@ impl Primary {
             profile: watch::Sender::new(profile),
             position_requests: watch::Sender::new(None),
             backfilling: Arc::default(),
-            contact: watch::Sender::new(Contact::Connecting),
+            receiver_state: watch::Sender::new(ReceiverState::Connecting),
             wal_end: Arc::default(),
         }
     }
@@ -82,8 +82,8 @@ impl Primary {
         &self.conninfo
     }
 
-    pub fn contact(&self) -> Contact {
-        self.contact.borrow().clone()
+    pub fn receiver_state(&self) -> ReceiverState {
+        self.receiver_state.borrow().clone()
     }
 
     /// Returns where the primary last said that its WAL ends, which may be ahead of the spool.
@@ -91,28 +91,28 @@ impl Primary {
         Lsn(self.wal_end.load(Ordering::Relaxed))
     }
 
-    /// How far the primary's WAL is flushed, as of a moment after this call. It is learnt on the
-    /// receiver's connection, and is `None` while that is down.
+    /// Returns how far the primary's WAL is flushed, as of a moment after this call. It is learnt
+    /// on the receiver's connection, and is `None` while that is down.
     pub async fn position(&self) -> Option<Lsn> {
-        let questions = self.position_requests.borrow().clone()?;
-        let (question, answer) = oneshot::channel();
+        let requests = self.position_requests.borrow().clone()?;
+        let (request, answer) = oneshot::channel();
         let asked = async {
-            questions.send(question).await.ok()?;
+            requests.send(request).await.ok()?;
             answer.await.ok()
         };
         timeout(POSITION_TIMEOUT, asked).await.ok()?
     }
 
-    /// One more replication connection, to a host whose WAL is the spool's.
-    pub async fn connect(&self) -> Result<Session> {
+    /// Opens another replication connection, to a host whose WAL is the spool's.
+    pub async fn connect(&self) -> Result<ReplicationSession> {
         let spool = &self.spool;
-        let suits = |session: &Session| {
+        let check_host = |session: &ReplicationSession| {
             WrongCluster::check(session, spool.cluster())?;
             let (found, ours) = (session.history.timeline(), spool.head().timeline);
             ensure!(found == ours, "it is on timeline {found}, not {ours}");
             Ok(())
         };
-        Session::open(self.conninfo(), suits).await
+        ReplicationSession::open(self.conninfo(), check_host).await
     }
 
     /// Makes the spool reach back to `from`, with WAL that the primary still has. The caller
@@ -138,7 +138,7 @@ impl Primary {
     }
 }
 
-async fn fetch(session: &mut Session, backfill: &mut Backfill) -> Result<()> {
+async fn fetch(session: &mut ReplicationSession, backfill: &mut Backfill) -> Result<()> {
     let (mut streaming, mut reported) = (false, Instant::now());
     while let Some(wanted) = backfill.wanted() {
         if !std::mem::replace(&mut streaming, true) {
@@ -147,18 +147,18 @@ async fn fetch(session: &mut Session, backfill: &mut Backfill) -> Result<()> {
         }
         let mut report = reported.elapsed() > Duration::from_secs(1);
         match receive(&mut session.connection).await?.try_into()? {
-            Streamed::Message(FromSender::Data(header, wal)) if header.start == wanted => {
+            StreamEvent::Message(FromSender::Data(header, wal)) if header.start == wanted => {
                 block_in_place(|| backfill.append(&wal))?;
             }
-            Streamed::Message(FromSender::Data(header, _)) => {
+            StreamEvent::Message(FromSender::Data(header, _)) => {
                 bail!("it sent WAL for {} in place of {wanted}", header.start)
             }
-            Streamed::Message(FromSender::Keepalive(_)) => report = true,
-            Streamed::EndOfTimeline => {
+            StreamEvent::Message(FromSender::Keepalive(_)) => report = true,
+            StreamEvent::EndOfTimeline => {
                 session.finish().await?;
                 (streaming, report) = (false, false);
             }
-            Streamed::Nothing => {}
+            StreamEvent::Nothing => {}
         }
         if report {
             // With no position, this connection can never count as a synchronous standby.

@@ -14,20 +14,20 @@ use crate::wal::Lsn;
 const ROUND_TRIPS: u32 = 4;
 const PAUSE: Duration = Duration::from_millis(5);
 
-/// The pings of one stream, and the questions that wait for them.
+/// The pings of one stream, and the position requests that wait for them.
 #[derive(Default)]
-pub struct Probe {
+pub struct PositionProbe {
     sent: u64,
     answered: u64,
     next_ping: Option<Instant>,
     /// Each with the number of the first ping sent after it was asked.
-    questions: Vec<(u64, oneshot::Sender<Lsn>)>,
+    requests: Vec<(u64, oneshot::Sender<Lsn>)>,
 }
 
-impl Probe {
-    pub fn ask(&mut self, question: oneshot::Sender<Lsn>) {
-        self.questions.retain(|(_, it)| !it.is_closed());
-        self.questions.push((self.sent + 1, question));
+impl PositionProbe {
+    pub fn ask(&mut self, request: oneshot::Sender<Lsn>) {
+        self.requests.retain(|(_, it)| !it.is_closed());
+        self.requests.push((self.sent + 1, request));
         self.want_ping();
     }
 
@@ -42,7 +42,7 @@ impl Probe {
         self.next_ping
     }
 
-    /// Whether the status update that is being written must ask for a reply.
+    /// Returns whether the status update that is being written must ask for a reply.
     pub fn take_ping(&mut self, now: Instant) -> bool {
         let due = self.next_ping.take_if(|at| *at <= now).is_some();
         self.sent += u64::from(due);
@@ -53,7 +53,7 @@ impl Probe {
     pub fn on_answer(&mut self, sent_up_to: Lsn) {
         self.answered = (self.answered + 1).min(self.sent);
         self.reply(ROUND_TRIPS, sent_up_to);
-        if !self.questions.is_empty() {
+        if !self.requests.is_empty() {
             self.next_ping = Some(Instant::now() + PAUSE);
         }
     }
@@ -64,9 +64,9 @@ impl Probe {
 
     fn reply(&mut self, round_trips: u32, position: Lsn) {
         let answered = self.answered;
-        let ripe = |(first, _): &mut (u64, _)| *first + u64::from(round_trips) <= answered + 1;
-        for (_, question) in self.questions.extract_if(.., ripe) {
-            question.send(position).ok();
+        let is_due = |(first, _): &mut (u64, _)| *first + u64::from(round_trips) <= answered + 1;
+        for (_, request) in self.requests.extract_if(.., is_due) {
+            request.send(position).ok();
         }
     }
 }
@@ -75,17 +75,17 @@ impl Probe {
 mod tests {
     use super::*;
 
-    fn ping(probe: &mut Probe) {
+    fn ping(probe: &mut PositionProbe) {
         assert!(probe.take_ping(probe.next_ping().unwrap()));
     }
 
     #[test]
     fn only_wal_sent_after_the_question_answers_it() {
-        let mut probe = Probe::default();
+        let mut probe = PositionProbe::default();
         probe.want_ping();
         ping(&mut probe);
-        let (question, mut answer) = oneshot::channel();
-        probe.ask(question);
+        let (request, mut answer) = oneshot::channel();
+        probe.ask(request);
         probe.on_answer(Lsn(1));
         probe.on_wal(Lsn(2));
         ping(&mut probe);
@@ -96,9 +96,9 @@ mod tests {
 
     #[test]
     fn an_idle_primary_is_believed_after_some_round_trips() {
-        let mut probe = Probe::default();
-        let (question, mut answer) = oneshot::channel();
-        probe.ask(question);
+        let mut probe = PositionProbe::default();
+        let (request, mut answer) = oneshot::channel();
+        probe.ask(request);
         for _ in 0..ROUND_TRIPS {
             assert!(answer.try_recv().is_err());
             ping(&mut probe);

@@ -4,15 +4,15 @@ use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::stream::Stream;
-use super::{Contact, Feedback, Primary, Session, Tenure, WrongCluster};
+use super::stream::WalStream;
+use super::{Feedback, Persistency, Primary, ReceiverState, ReplicationSession, WrongCluster};
 use crate::backoff::Backoff;
 use crate::store::{Follow, Spool, SpoolWriter};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline};
@@ -21,32 +21,32 @@ use crate::wire::SqlState;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 /// How often a fault that lasts is logged again.
-const REMINDER: Duration = Duration::from_secs(60);
+const LOG_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
-pub struct Receiver {
+pub struct WalReceiver {
     primary: Primary,
     slot: String,
-    tenure: Tenure,
+    persistency: Persistency,
     writer: SpoolWriter,
     feedback: watch::Receiver<Feedback>,
-    session: Option<Session>,
+    session: Option<ReplicationSession>,
     /// The last fault that was logged, and when.
     fault: Option<(String, Instant)>,
 }
 
-impl Receiver {
+impl WalReceiver {
     /// `session` saves the first connection, if there is one at hand.
     pub fn new(
         primary: Primary,
         slot: String,
         writer: SpoolWriter,
         feedback: watch::Receiver<Feedback>,
-        session: Option<Session>,
+        session: Option<ReplicationSession>,
     ) -> Self {
         Self {
             primary,
             slot,
-            tenure: Tenure::Durable,
+            persistency: Persistency::Persistent,
             writer,
             feedback,
             session,
@@ -54,8 +54,11 @@ impl Receiver {
         }
     }
 
-    pub fn with_tenure(self, tenure: Tenure) -> Self {
-        Self { tenure, ..self }
+    pub fn with_persistency(self, persistency: Persistency) -> Self {
+        Self {
+            persistency,
+            ..self
+        }
     }
 
     /// Runs until `stop`. It fails only if the disk does, or the primary is another cluster.
@@ -82,9 +85,10 @@ impl Receiver {
                 (Err(error), Some(session)) => self.explain(&error, &session),
                 (Err(error), None) => format!("{error:#}"),
             };
-            let broken = Contact::Broken(message.clone());
-            self.primary.contact.send_replace(broken);
-            let told = |(it, at): &(String, Instant)| *it == message && at.elapsed() < REMINDER;
+            let broken = ReceiverState::Broken(message.clone());
+            self.primary.receiver_state.send_replace(broken);
+            let told =
+                |(it, at): &(String, Instant)| *it == message && at.elapsed() < LOG_AGAIN_AFTER;
             if !self.fault.as_ref().is_some_and(told) {
                 tracing::error!("{message} (retrying)");
                 self.fault = Some((message, Instant::now()));
@@ -100,13 +104,13 @@ impl Receiver {
         let spool = &self.primary.spool;
         self.writer.written().await;
         // A host of another cluster is let through here, to be refused for good below.
-        let suits = |it: &Session| match it.profile.cluster == spool.cluster() {
-            true => continues(it, spool),
+        let check_host = |it: &ReplicationSession| match it.profile.cluster == spool.cluster() {
+            true => check_continues(it, spool),
             false => Ok(()),
         };
-        let session = match self.session.take().filter(|it| suits(it).is_ok()) {
+        let session = match self.session.take().filter(|it| check_host(it).is_ok()) {
             Some(session) => session,
-            None => Session::open(self.primary.conninfo(), suits).await?,
+            None => ReplicationSession::open(self.primary.conninfo(), check_host).await?,
         };
         let session = self.session.insert(session);
         WrongCluster::check(session, spool.cluster())?;
@@ -122,7 +126,7 @@ impl Receiver {
             match session.start(Some(&self.slot), from, timeline).await {
                 // Physical slots are not replicated, so a promoted standby has none.
                 Err(error) if SqlState::of(&error) == Some(SqlState::UNDEFINED_OBJECT) => {
-                    session.create_slot(&self.slot, self.tenure).await?;
+                    session.create_slot(&self.slot, self.persistency).await?;
                     tracing::warn!("slot \"{}\" was missing, and is created anew", self.slot);
                     session.start(Some(&self.slot), from, timeline).await?;
                 }
@@ -132,12 +136,14 @@ impl Receiver {
             let announce = || {
                 tracing::info!("receiving from {server} at {end} on timeline {timeline}");
                 self.fault = None;
-                self.primary.contact.send_replace(Contact::Streaming);
+                self.primary
+                    .receiver_state
+                    .send_replace(ReceiverState::Streaming);
             };
-            let stream = Stream::new(&mut self.writer, overlap);
+            let stream = WalStream::new(&mut self.writer, overlap);
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);
             let streaming = stream.run(connection, &self.primary, feedback);
-            once_running(streaming, announce).await?;
+            announce_when_running(streaming, announce).await?;
             session.finish().await?;
             ensure!(
                 session.history.end_of(timeline).is_some(),
@@ -146,7 +152,7 @@ impl Receiver {
         }
     }
 
-    fn explain(&self, error: &anyhow::Error, session: &Session) -> String {
+    fn explain(&self, error: &anyhow::Error, session: &ReplicationSession) -> String {
         let (slot, end) = (&self.slot, self.writer.end());
         let remedy = match SqlState::of(error) {
             Some(SqlState::UNDEFINED_FILE) => format!(
@@ -165,7 +171,7 @@ impl Receiver {
 }
 
 /// Calls `announce` when `stream` has lasted a moment, since a refusal comes after the start.
-async fn once_running(
+async fn announce_when_running(
     stream: impl Future<Output = Result<()>>,
     announce: impl FnOnce(),
 ) -> Result<()> {
@@ -178,16 +184,14 @@ async fn once_running(
 }
 
 /// Refuses a server of the right cluster whose WAL cannot follow the spool's.
-fn continues(session: &Session, spool: &Spool) -> Result<()> {
+fn check_continues(session: &ReplicationSession, spool: &Spool) -> Result<()> {
     let (ours, end) = (spool.history(), spool.head().written);
     let (timeline, position) = (session.history.timeline(), session.position);
-    let problem = if timeline > ours.timeline() {
+    let current = ours.timeline();
+    let problem = if timeline > current {
         return Ok(());
-    } else if timeline < ours.timeline() {
-        format!(
-            "it is on timeline {timeline}, and waltee has moved on to {}",
-            ours.timeline()
-        )
+    } else if timeline < current {
+        format!("it is on timeline {timeline}, and waltee has moved on to {current}")
     } else if session.history.fork_from(&ours).is_some() {
         format!("its timeline {timeline} comes from another promotion than the spool's")
     } else if position < end {
@@ -195,13 +199,15 @@ fn continues(session: &Session, spool: &Spool) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(anyhow!(
-        "{problem}; point \"primary\" at the current primary"
-    ))
+    bail!("{problem}; point \"primary\" at the current primary")
 }
 
 /// Adopts the server's history, with the history files that a standby will ask for.
-async fn follow(session: &mut Session, spool: &Spool, writer: &mut SpoolWriter) -> Result<()> {
+async fn follow(
+    session: &mut ReplicationSession,
+    spool: &Spool,
+    writer: &mut SpoolWriter,
+) -> Result<()> {
     let history = session.history.clone();
     for timeline in (2..history.timeline().0).map(Timeline) {
         if spool.history_of(timeline).is_none() {
@@ -224,13 +230,10 @@ async fn follow(session: &mut Session, spool: &Spool, writer: &mut SpoolWriter) 
     Ok(())
 }
 
-/// The last bytes before `end`, within its segment since the primary may have no earlier one.
+/// Returns the last bytes before `end`, from its segment only: the primary may have no other.
 fn overlap(spool: &Spool, end: Lsn) -> Result<Bytes> {
-    let length = spool
-        .cluster()
-        .segment_size
-        .offset(end)
-        .min(PAGE_SIZE as u64);
+    let segment_size = spool.cluster().segment_size;
+    let length = segment_size.offset(end).min(PAGE_SIZE as u64);
     let mut bytes = vec![0; length as usize];
     let mut reader = spool.reader(spool.head().timeline, Lsn(end.0 - length), Follow::Written);
     block_in_place(|| reader.read(&mut bytes))?;

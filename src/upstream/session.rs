@@ -10,7 +10,7 @@ use postgres_protocol::message::frontend;
 use tokio::time::timeout;
 
 use super::Conninfo;
-use super::connect::{Channel, Role};
+use super::connect::{Channel, ServerRole};
 use super::login::{Credential, authenticate, await_ready, unexpected};
 use crate::store::{Profile, TimelineHistory};
 use crate::wal::{Cluster, Lsn, Major, SegmentSize, SystemId, Timeline};
@@ -36,13 +36,13 @@ const SETTINGS: [&str; 8] = [
 
 /// Whether a slot outlives the connection that creates it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tenure {
-    Durable,
+pub enum Persistency {
+    Persistent,
     Temporary,
 }
 
 /// A connection to a walsender, and what its server was when the connection began.
-pub struct Session {
+pub struct ReplicationSession {
     pub connection: Connection,
     /// Its host and port.
     pub server: String,
@@ -52,17 +52,17 @@ pub struct Session {
     pub position: Lsn,
 }
 
-impl Session {
-    /// Connects to the first host that `suits` accepts.
+impl ReplicationSession {
+    /// Connects to the first host that `check_host` accepts.
     pub async fn open(
         conninfo: &Conninfo,
-        suits: impl Fn(&Self) -> Result<()> + Sync,
+        check_host: impl Fn(&Self) -> Result<()> + Sync,
     ) -> Result<Self> {
         let identify = |channel| Self::identify(conninfo, channel);
-        conninfo.connect(identify, suits).await
+        conninfo.connect(identify, check_host).await
     }
 
-    async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, Role)> {
+    async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, ServerRole)> {
         let server = channel.server.to_string();
         let startup = [
             ["user", conninfo.user()],
@@ -75,7 +75,7 @@ impl Session {
         let login = authenticate(conninfo, channel, &startup, Credential::Own, MESSAGE_LIMIT);
         let mut connection = login.await?;
         let parameters = await_ready(&mut connection).await?.parameters;
-        let role = Role::new(|name| Some(&parameters.iter().find(|it| it.0 == name)?.1));
+        let role = ServerRole::new(|name| Some(&parameters.iter().find(|it| it.0 == name)?.1));
         // All in one round trip.
         for name in SETTINGS {
             frontend::query(&format!("SHOW {name}"), connection.outbox.buffer())?;
@@ -115,11 +115,11 @@ impl Session {
             .with_context(|| format!("the history of timeline {timeline} is invalid"))
     }
 
-    /// Creates a physical slot that holds WAL from now on, and says whether it is new.
-    pub async fn create_slot(&mut self, slot: &str, tenure: Tenure) -> Result<bool> {
-        let temporary = match tenure {
-            Tenure::Durable => "",
-            Tenure::Temporary => " TEMPORARY",
+    /// Creates a physical slot that holds WAL from now on, and returns whether it is new.
+    pub async fn create_slot(&mut self, slot: &str, persistency: Persistency) -> Result<bool> {
+        let temporary = match persistency {
+            Persistency::Persistent => "",
+            Persistency::Temporary => " TEMPORARY",
         };
         let command = format!("CREATE_REPLICATION_SLOT \"{slot}\"{temporary} PHYSICAL RESERVE_WAL");
         match self.command(&command).await {
@@ -158,14 +158,14 @@ impl Session {
     }
 }
 
-/// What a message of a running stream means.
-pub enum Streamed {
+/// A message of a running stream.
+pub enum StreamEvent {
     Message(FromSender),
     EndOfTimeline,
     Nothing,
 }
 
-impl TryFrom<Frame> for Streamed {
+impl TryFrom<Frame> for StreamEvent {
     type Error = anyhow::Error;
 
     fn try_from(frame: Frame) -> Result<Self> {
@@ -193,7 +193,7 @@ pub fn silent() -> anyhow::Error {
     anyhow!("no answer in {} s", SILENCE_LIMIT.as_secs())
 }
 
-/// Reads until the server is ready or streams, and gives the last row that it sent.
+/// Reads until the server is ready or streams, and returns the last row that it sent.
 async fn answer(connection: &mut Connection) -> Result<Row> {
     let mut outcome = Ok(Row::default());
     loop {
@@ -230,10 +230,7 @@ impl Row {
 }
 
 fn segment_size(shown: &str) -> Result<SegmentSize> {
-    let size =
-        |unit, shift| Some(u64::from(shown.strip_suffix(unit)?.parse::<u16>().ok()?) << shift);
-    let bytes: Option<u64> = size("MB", 20).or(size("GB", 30));
-    Ok(bytes
-        .context("wal_segment_size is not a size")?
-        .try_into()?)
+    let count = |unit| shown.strip_suffix(unit)?.parse::<u16>().ok().map(u64::from);
+    let megabytes = count("MB").or(count("GB").map(|it| it << 10));
+    Ok((megabytes.context("wal_segment_size is not a size")? << 20).try_into()?)
 }

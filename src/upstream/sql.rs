@@ -2,18 +2,15 @@
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
-use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use anyhow::Result;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{Empty, empty};
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::{Client, Config, tls};
 
 use super::Conninfo;
-use super::connect::{Channel, Role};
-use crate::wire::SqlError;
+use super::connect::{Channel, ServerRole};
+use crate::wire::{Socket, SqlError};
 
 impl Conninfo {
     /// Connects to `database`, or to the configured one. Dropping the client disconnects.
@@ -23,75 +20,56 @@ impl Conninfo {
             .await
     }
 
-    pub(super) async fn log_in(&self, channel: Channel, database: &str) -> Result<(Client, Role)> {
+    pub(super) async fn log_in(
+        &self,
+        channel: Channel,
+        database: &str,
+    ) -> Result<(Client, ServerRole)> {
         let mut config = Config::new();
         config.user(&self.user).dbname(database);
         config.application_name(self.application_name());
-        // This makes tokio-postgres ask `AsItIs` for the channel binding, and send nothing.
+        // This makes tokio-postgres ask `NoHandshake` for the channel binding, and send nothing.
         config.ssl_mode(SslMode::Require);
         config.ssl_negotiation(SslNegotiation::Direct);
-        if self.option("channel_binding") == Some("require") {
-            config.channel_binding(ChannelBinding::Require);
-        }
+        config.channel_binding(match self.option("channel_binding") {
+            Some("require") => ChannelBinding::Require,
+            Some("disable") => ChannelBinding::Disable,
+            _ => ChannelBinding::Prefer,
+        });
         if let Some(options) = self.option("options") {
             config.options(options);
         }
         if let Some(password) = self.password(&channel.server, database) {
             config.password(password);
         }
-        let connected = config.connect_raw(channel, AsItIs).await;
+        let connected = config
+            .connect_raw(empty(), NoHandshake(channel.socket))
+            .await;
         let (client, connection) = connected.map_err(SqlError::from_sql)?;
-        let role = Role::new(|name| connection.parameter(name));
+        let role = ServerRole::new(|name| connection.parameter(name));
         // If the connection fails, so does the client's next call.
         tokio::spawn(connection);
         Ok((client, role))
     }
 }
 
-/// The "handshake" of a channel that is already as encrypted as it will be.
-struct AsItIs;
+/// Hands tokio-postgres a socket that is already as encrypted as it will be, as the result of a
+/// TLS handshake on a placeholder.
+struct NoHandshake(Box<dyn Socket>);
 
-impl tls::TlsConnect<Channel> for AsItIs {
-    type Stream = Channel;
+impl tls::TlsConnect<Empty> for NoHandshake {
+    type Stream = Box<dyn Socket>;
     type Error = Infallible;
-    type Future = Ready<Result<Channel, Infallible>>;
+    type Future = Ready<Result<Self::Stream, Infallible>>;
 
-    fn connect(self, channel: Channel) -> Self::Future {
-        ready(Ok(channel))
+    fn connect(self, _: Empty) -> Self::Future {
+        ready(Ok(self.0))
     }
 }
 
-impl tls::TlsStream for Channel {
+impl tls::TlsStream for Box<dyn Socket> {
     fn channel_binding(&self) -> tls::ChannelBinding {
         let bound = tls::ChannelBinding::tls_server_end_point;
-        (self.binding.clone()).map_or_else(tls::ChannelBinding::none, bound)
-    }
-}
-
-impl AsyncRead for Channel {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Channel {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
+        super::tls::end_point(&**self).map_or_else(tls::ChannelBinding::none, bound)
     }
 }

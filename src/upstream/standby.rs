@@ -6,30 +6,31 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::connect::Channel;
-use super::conninfo::Server;
+use super::conninfo::Host;
 use super::{ClientLogin, Conninfo, StandbySession};
+use crate::backoff::Backoff;
 use crate::store::{Progress, SnapshotTaker};
 use crate::wal::{Lsn, SystemId};
 use crate::wire::SqlError;
 
 /// How long a statement waits for the standby to replay what it has to see.
-const REPLAY_PATIENCE: Duration = Duration::from_secs(20);
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A source's `standby`. It is connected to when first needed.
 pub struct Standby {
     conninfo: Arc<Conninfo>,
     system_id: SystemId,
-    watcher: Mutex<Option<Arc<Watcher>>>,
+    own_session: Mutex<Option<Arc<OwnSession>>>,
 }
 
 /// waltee's own session. No text from a client ever runs in it.
-struct Watcher {
+struct OwnSession {
     client: Client,
-    server: Server,
+    server: Host,
     /// The server has replayed at least this much.
     replayed: AtomicU64,
 }
@@ -39,19 +40,19 @@ impl Standby {
         Self {
             conninfo: Arc::new(conninfo),
             system_id,
-            watcher: Mutex::default(),
+            own_session: Mutex::default(),
         }
     }
 
-    /// Logs in as `guest`, on the host that is being watched.
-    pub async fn visit(&self, guest: &ClientLogin) -> Result<StandbySession> {
-        let server = self.watcher().await?.server.clone();
-        let session = StandbySession::open(self.conninfo.clone(), server, guest).await;
-        session.with_context(|| format!("cannot log in to the standby as \"{}\"", guest.user))
+    /// Logs in as `login`, on the host that is being watched.
+    pub async fn log_in(&self, login: &ClientLogin) -> Result<StandbySession> {
+        let server = self.own_session().await?.server.clone();
+        let session = StandbySession::open(self.conninfo.clone(), server, login).await;
+        session.with_context(|| format!("cannot log in to the standby as \"{}\"", login.user))
     }
 
     pub async fn progress(&self) -> Result<Progress> {
-        Progress::parse(&self.ask(Progress::QUERY).await?.0)
+        Progress::parse(&self.query(Progress::QUERY).await?.0)
     }
 
     /// Waits until the standby has replayed the records that end by `position`.
@@ -61,20 +62,21 @@ impl Standby {
             THEN pg_catalog.pg_last_wal_replay_lsn() ELSE 'FFFFFFFF/FFFFFFFF' END";
         let mut seen = None;
         let wait = async {
-            let mut interval = Duration::from_micros(500);
-            while self.watcher().await?.replayed.load(Ordering::Relaxed) < position.0 {
+            let mut backoff = Backoff::new(Duration::from_micros(500), Duration::from_millis(50));
+            while self.own_session().await?.replayed.load(Ordering::Relaxed) < position.0 {
                 if seen.is_some() {
-                    sleep(interval).await;
-                    interval = (interval * 3 / 2).min(Duration::from_millis(50));
+                    backoff.wait().await;
                 }
-                let (answer, watcher) = self.ask(QUERY).await?;
+                let (answer, own_session) = self.query(QUERY).await?;
                 let replayed: Lsn = *seen.insert(answer.parse()?);
-                watcher.replayed.fetch_max(replayed.0, Ordering::Relaxed);
+                own_session
+                    .replayed
+                    .fetch_max(replayed.0, Ordering::Relaxed);
             }
             Ok(())
         };
-        let seconds = REPLAY_PATIENCE.as_secs();
-        match (timeout(REPLAY_PATIENCE, wait).await, seen) {
+        let seconds = REPLAY_TIMEOUT.as_secs();
+        match (timeout(REPLAY_TIMEOUT, wait).await, seen) {
             (Ok(outcome), _) => outcome,
             (_, None) => {
                 bail!("the standby did not answer within {seconds} s; see whether it runs")
@@ -85,35 +87,36 @@ impl Standby {
         }
     }
 
-    /// Whether a session that imports this exported snapshot sees what the exporter sees. While
-    /// subtransactions have overflowed, a standby writes none of the running ones into the file.
-    pub async fn exports_whole(&self, snapshot: &str) -> Result<bool> {
+    /// Returns whether a session that imports this exported snapshot sees what the exporter sees.
+    /// While subtransactions have overflowed, a standby writes none of the running ones into the
+    /// file.
+    pub async fn is_importable(&self, snapshot: &str) -> Result<bool> {
         let plain = |byte: u8| byte.is_ascii_hexdigit() || byte == b'-';
         ensure!(snapshot.bytes().all(plain), "a snapshot has an odd name");
         let read = format!(
             "SELECT pg_catalog.encode(pg_catalog.pg_read_binary_file('pg_snapshots/{snapshot}', 0, 1 << 26, false), 'escape')"
         );
-        let (file, _) = self.ask(&read).await.context(
+        let (file, _) = self.query(&read).await.context(
             "cannot check an exported snapshot, for which the role in `standby` needs EXECUTE on pg_read_binary_file(text, bigint, bigint, boolean)",
         )?;
         Ok(file.lines().any(|line| line == "sof:0"))
     }
 
-    async fn ask(&self, query: &str) -> Result<(String, Arc<Watcher>)> {
-        let mut watcher = self.watcher().await?;
-        let mut answer = value(&watcher.client, query).await;
+    async fn query(&self, query: &str) -> Result<(String, Arc<OwnSession>)> {
+        let mut own_session = self.own_session().await?;
+        let mut answer = value(&own_session.client, query).await;
         // The standby may have restarted since the last question.
-        if answer.is_err() && watcher.client.is_closed() {
-            watcher = self.watcher().await?;
-            answer = value(&watcher.client, query).await;
+        if answer.is_err() && own_session.client.is_closed() {
+            own_session = self.own_session().await?;
+            answer = value(&own_session.client, query).await;
         }
-        Ok((answer?, watcher))
+        Ok((answer?, own_session))
     }
 
-    async fn watcher(&self) -> Result<Arc<Watcher>> {
-        let mut kept = self.watcher.lock().await;
-        if let Some(watcher) = kept.as_ref().filter(|it| !it.client.is_closed()) {
-            return Ok(watcher.clone());
+    async fn own_session(&self) -> Result<Arc<OwnSession>> {
+        let mut kept = self.own_session.lock().await;
+        if let Some(own_session) = kept.as_ref().filter(|it| !it.client.is_closed()) {
+            return Ok(own_session.clone());
         }
         let log_in = |channel: Channel| async {
             let (server, database) = (channel.server.clone(), self.conninfo.database());
@@ -126,16 +129,34 @@ impl Standby {
                 self.system_id
             );
             let replayed = AtomicU64::new(0);
-            let watcher = Watcher {
+            let own_session = OwnSession {
                 client,
                 server,
                 replayed,
             };
-            Ok((watcher, role))
+            Ok((own_session, role))
         };
-        let watcher = self.conninfo.connect(log_in, |_| Ok(())).await;
-        let watcher = watcher.context("the standby is out of reach")?;
-        Ok(kept.insert(Arc::new(watcher)).clone())
+        let own_session = self.conninfo.connect(log_in, |_| Ok(())).await;
+        let own_session = own_session.context("the standby is out of reach")?;
+        Ok(kept.insert(Arc::new(own_session)).clone())
+    }
+}
+
+impl Progress {
+    /// Returns the one value that [`Self::parse`] reads. Any role may run it.
+    pub const QUERY: &str = "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_is_in_recovery(), \
+        pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.pg_last_wal_receive_lsn())";
+
+    pub fn parse(answer: &str) -> Result<Self> {
+        let mut words = answer.split(' ');
+        if words.next() != Some("t") {
+            bail!(
+                "the server that `standby` names is not in recovery; name a standby that streams from waltee"
+            );
+        }
+        let mut position = || words.next().map_or(Ok(Lsn::ZERO), str::parse);
+        let (replayed, received) = (position()?, position()?);
+        Ok(Self { received, replayed })
     }
 }
 

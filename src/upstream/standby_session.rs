@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::connect::Channel;
-use super::conninfo::{Conninfo, Server};
+use super::conninfo::{Conninfo, Host};
 use super::login::{BackendInfo, Credential, authenticate, await_ready};
 use crate::datum::Name;
 use crate::wire::Connection;
@@ -36,13 +36,13 @@ pub struct StandbySession {
     pub connection: Connection,
     pub info: BackendInfo,
     conninfo: Arc<Conninfo>,
-    server: Server,
+    server: Host,
 }
 
 impl StandbySession {
     pub(super) async fn open(
         conninfo: Arc<Conninfo>,
-        server: Server,
+        server: Host,
         login: &ClientLogin,
     ) -> Result<Self> {
         // Over these, the standby would recognise waltee, and take its word for the role.

@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::Primary;
-use super::probe::Probe;
-use super::session::{SILENCE_LIMIT, Streamed, silent};
+use super::probe::PositionProbe;
+use super::session::{SILENCE_LIMIT, StreamEvent, silent};
 use crate::store::SpoolWriter;
 use crate::wal::{Lsn, Timestamp};
 use crate::wire::{
@@ -25,11 +25,11 @@ const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
 /// The silence after which the primary is pinged.
 const PING_AFTER: Duration = Duration::from_secs(5);
 /// A primary that is shutting down asks for a reply again and again, until all its WAL is
-/// acknowledged. This paces the replies, and [`SHUTDOWN_PATIENCE`] ends them.
+/// acknowledged. This paces the replies, and [`SHUTDOWN_TIMEOUT`] ends them.
 const REPLY_DELAY: Duration = Duration::from_millis(5);
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What the standbys have reported, taken together.
+/// The reports of all standbys, combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Feedback {
     /// Zero if no standby is connected.
@@ -38,7 +38,7 @@ pub struct Feedback {
     pub horizons: Option<[Option<EpochXid>; 2]>,
 }
 
-pub struct Stream<'a> {
+pub struct WalStream<'a> {
     writer: &'a mut SpoolWriter,
     /// The position of the next byte from the primary.
     position: Lsn,
@@ -46,29 +46,29 @@ pub struct Stream<'a> {
     overlap: Bytes,
     /// Received, and not yet taken by the spool.
     pending: Bytes,
-    probe: Probe,
-    heard: Instant,
+    probe: PositionProbe,
+    last_heard: Instant,
     report_at: Instant,
     acknowledged: Lsn,
     horizons: Option<[Option<EpochXid>; 2]>,
     /// When the primary first and last asked, without a break, for an acknowledgement in vain.
-    pressed: Option<(Instant, Instant)>,
+    urged_to_confirm: Option<(Instant, Instant)>,
 }
 
-impl<'a> Stream<'a> {
-    /// A stream that was started `overlap` before the writer's end.
+impl<'a> WalStream<'a> {
+    /// Creates a stream that was started `overlap` before the writer's end.
     pub fn new(writer: &'a mut SpoolWriter, overlap: Bytes) -> Self {
         Self {
             position: Lsn(writer.end().0 - overlap.len() as u64),
             writer,
             overlap,
             pending: Bytes::new(),
-            probe: Probe::default(),
-            heard: Instant::now(),
+            probe: PositionProbe::default(),
+            last_heard: Instant::now(),
             report_at: Instant::now(),
             acknowledged: Lsn::ZERO,
             horizons: None,
-            pressed: None,
+            urged_to_confirm: None,
         }
     }
 
@@ -81,7 +81,7 @@ impl<'a> Stream<'a> {
     ) -> Result<()> {
         let Connection { inbox, outbox } = connection;
         let mut head = primary.spool.watch();
-        let (sender, mut questions) = mpsc::channel(64);
+        let (sender, mut requests) = mpsc::channel(64);
         primary.position_requests.send_replace(Some(sender));
         let timer = sleep_until(self.report_at);
         tokio::pin!(timer);
@@ -89,11 +89,11 @@ impl<'a> Stream<'a> {
             let now = Instant::now();
             let stalled = !self.pending.is_empty();
             if stalled {
-                self.heard = now;
+                self.last_heard = now;
                 self.report_at = self.report_at.min(now + STALLED_STATUS_INTERVAL);
             }
-            ensure!(now < self.heard + SILENCE_LIMIT, silent());
-            if now >= self.heard + PING_AFTER {
+            ensure!(now < self.last_heard + SILENCE_LIMIT, silent());
+            if now >= self.last_heard + PING_AFTER {
                 self.probe.want_ping();
             }
             let settled = head.borrow_and_update().settled;
@@ -111,19 +111,19 @@ impl<'a> Stream<'a> {
             tokio::select! {
                 biased;
                 sent = outbox.flush(), if !outbox.is_flushed() => sent?,
-                Some(question) = questions.recv() => self.probe.ask(question),
+                Some(request) = requests.recv() => self.probe.ask(request),
                 Ok(()) = feedback.changed() => self.report_at = now,
                 taken = self.writer.append(&mut self.pending), if stalled => taken?,
                 frame = inbox.next(), if !stalled => {
-                    self.heard = Instant::now();
+                    self.last_heard = Instant::now();
                     match frame?.try_into()? {
-                        Streamed::Message(FromSender::Data(header, wal)) => {
+                        StreamEvent::Message(FromSender::Data(header, wal)) => {
                             primary.wal_end.store(header.wal_end.0, Relaxed);
                             self.on_wal(header, wal)?;
                         }
-                        Streamed::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,
-                        Streamed::EndOfTimeline => return Ok(()),
-                        Streamed::Nothing => {}
+                        StreamEvent::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,
+                        StreamEvent::EndOfTimeline => return Ok(()),
+                        StreamEvent::Nothing => {}
                     }
                 }
                 Ok(()) = head.changed() => {}
@@ -160,7 +160,7 @@ impl<'a> Stream<'a> {
             self.horizons = feedback.horizons;
         }
         if settled != self.acknowledged {
-            (self.acknowledged, self.pressed) = (settled, None);
+            (self.acknowledged, self.urged_to_confirm) = (settled, None);
         }
         self.report_at = now + STATUS_INTERVAL;
     }
@@ -189,15 +189,15 @@ impl<'a> Stream<'a> {
             self.probe.on_answer(keepalive.wal_end);
             return Ok(());
         }
-        self.report_at = self.report_at.min(self.heard + REPLY_DELAY);
+        self.report_at = self.report_at.min(self.last_heard + REPLY_DELAY);
         if self.acknowledged < keepalive.wal_end {
             let unbroken = self
-                .pressed
-                .filter(|&(_, last)| self.heard < last + STATUS_INTERVAL / 2);
-            let since = unbroken.map_or(self.heard, |(first, _)| first);
-            self.pressed = Some((since, self.heard));
+                .urged_to_confirm
+                .filter(|&(_, last)| self.last_heard < last + STATUS_INTERVAL / 2);
+            let since = unbroken.map_or(self.last_heard, |(first, _)| first);
+            self.urged_to_confirm = Some((since, self.last_heard));
             ensure!(
-                self.heard < since + SHUTDOWN_PATIENCE,
+                self.last_heard < since + SHUTDOWN_TIMEOUT,
                 "it is shutting down with WAL that cannot be acknowledged yet, so waltee lets it go"
             );
         }

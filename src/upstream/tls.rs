@@ -1,5 +1,6 @@
 //! The client's side of TLS, as `sslmode` and its companions ask for it.
 
+use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,17 +21,19 @@ use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
 
 use super::Conninfo;
-use crate::wire::Socket;
+use crate::wire::{Socket, scram};
+
+type Encrypted = TlsStream<Box<dyn Socket>>;
 
 /// Shakes hands with `host`. The files are read each time, so new certificates need no restart.
-pub async fn connect<S: Socket>(
+pub async fn connect(
     conninfo: &Conninfo,
     host: &str,
-    socket: S,
-) -> Result<TlsStream<S>> {
+    socket: Box<dyn Socket>,
+) -> Result<Encrypted> {
     #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
     let provider = Arc::new(crypto::ring::default_provider());
-    let verifier = Verifier::new(conninfo, provider.signature_verification_algorithms)?;
+    let verifier = CertificateVerifier::new(conninfo, provider.signature_verification_algorithms)?;
     let versions: &[_] = match conninfo.option("ssl_min_protocol_version") {
         Some("TLSv1.3") => &[&rustls::version::TLS13],
         _ => rustls::ALL_VERSIONS,
@@ -59,6 +62,12 @@ pub async fn connect<S: Socket>(
     (handshake.await).map_err(|error| anyhow!("TLS failed: {error}; {advice}"))
 }
 
+/// Returns what SCRAM binds a login to, if `socket` came from [`connect`].
+pub fn end_point(socket: &dyn Socket) -> Option<Vec<u8>> {
+    let (_, session) = (socket as &dyn Any).downcast_ref::<Encrypted>()?.get_ref();
+    scram::end_point(session.peer_certificates()?.first()?)
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let all: Vec<_> = CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect)
@@ -71,13 +80,13 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// Checks as much as libpq would: the chain if there are roots, and the name under `verify-full`.
 #[derive(Debug)]
-struct Verifier {
+struct CertificateVerifier {
     roots: Option<Vec<CertificateDer<'static>>>,
     check_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
+impl CertificateVerifier {
     fn new(conninfo: &Conninfo, algorithms: WebPkiSupportedAlgorithms) -> Result<Self> {
         let mode = conninfo.option("sslmode").unwrap_or_default();
         let roots = match conninfo.file("sslrootcert", ".postgresql/root.crt") {
@@ -98,7 +107,7 @@ impl Verifier {
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

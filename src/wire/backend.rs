@@ -13,10 +13,10 @@ pub enum ColumnType {
     Text,
 }
 
-/// What an error does to the session.
+/// The effect of an error on the session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
-    /// Nothing.
+    /// The command goes on.
     Warning,
     /// It ends the command.
     Error,
@@ -27,13 +27,13 @@ pub enum Severity {
 /// The state of a session's transaction, as ReadyForQuery tells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Transaction {
+pub enum TransactionStatus {
     Idle = b'I',
     Open = b'T',
     Failed = b'E',
 }
 
-impl Transaction {
+impl TransactionStatus {
     pub fn parse(body: &[u8]) -> Option<Self> {
         let all = [Self::Idle, Self::Open, Self::Failed];
         all.into_iter().find(|&it| body == [it as u8])
@@ -76,11 +76,11 @@ pub fn backend_key_data(out: &mut BytesMut, key: CancelKey) {
     });
 }
 
-pub fn ready_for_query(out: &mut BytesMut, transaction: Transaction) {
+pub fn ready_for_query(out: &mut BytesMut, transaction: TransactionStatus) {
     write(out, b'Z', |out| out.put_u8(transaction as u8));
 }
 
-/// Columns in text format that belong to no table.
+/// Describes columns in text format that belong to no table.
 pub fn row_description(out: &mut BytesMut, columns: &[(&str, ColumnType)]) {
     write(out, b'T', |out| {
         out.put_u16(columns.len() as u16);
@@ -120,7 +120,7 @@ pub fn empty_query_response(out: &mut BytesMut) {
     write(out, b'I', |_| {});
 }
 
-/// An ErrorResponse, or for a warning a NoticeResponse.
+/// Appends an ErrorResponse, or for a warning a NoticeResponse.
 pub fn error(out: &mut BytesMut, severity: Severity, error: &SqlError) {
     let (tag, severity) = match severity {
         Severity::Warning => (b'N', "WARNING"),

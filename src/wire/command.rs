@@ -13,7 +13,7 @@ use crate::wal::{Lsn, Timeline};
 
 /// Slot names are as the client wrote them: not validated yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Command {
+pub enum ReplicationCommand {
     IdentifySystem,
     Show(String),
     CreateSlot {
@@ -54,8 +54,8 @@ pub struct CommandOption {
     pub value: Option<Vec<u8>>,
 }
 
-impl Command {
-    /// `None` if the text does not begin as a replication command, and so is SQL.
+impl ReplicationCommand {
+    /// Returns `None` if the text does not begin as a replication command, and so is SQL.
     pub fn parse(text: &[u8]) -> Result<Option<Self>, SqlError> {
         let Ok((rest, verb)) = word(text) else {
             return Ok(None);
@@ -92,7 +92,7 @@ impl Command {
 }
 
 impl CommandOption {
-    /// The value as a Boolean. An option without a value is on.
+    /// Returns the value as a Boolean. An option without a value is on.
     pub fn flag(&self) -> Result<bool, SqlError> {
         let flag = |value| parse_bool(&String::from_utf8_lossy(value));
         self.value
@@ -106,16 +106,16 @@ impl CommandOption {
 }
 
 pub(super) type Parsed<'a, T> = IResult<&'a [u8], T>;
-type Arguments = fn(&[u8]) -> Parsed<Command>;
+type Arguments = fn(&[u8]) -> Parsed<ReplicationCommand>;
 type Error<'a> = nom::error::Error<&'a [u8]>;
 
-fn show(input: &[u8]) -> Parsed<'_, Command> {
+fn show(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     let name = separated_list1(symbol('.'), identifier);
-    name.map(|parts| Command::Show(parts.join(".")))
+    name.map(|parts| ReplicationCommand::Show(parts.join(".")))
         .parse(input)
 }
 
-fn create_slot(input: &[u8]) -> Parsed<'_, Command> {
+fn create_slot(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     let plugin = alt((
         value(None, keyword("PHYSICAL")),
         preceded(keyword("LOGICAL"), identifier).map(Some),
@@ -134,31 +134,33 @@ fn create_slot(input: &[u8]) -> Parsed<'_, Command> {
     });
     let options = alt((option_list, many0(old_option)));
     (identifier, opt(keyword("TEMPORARY")), plugin, options)
-        .map(|(slot, temporary, plugin, options)| Command::CreateSlot {
-            slot,
-            temporary: temporary.is_some(),
-            plugin,
-            options,
-        })
+        .map(
+            |(slot, temporary, plugin, options)| ReplicationCommand::CreateSlot {
+                slot,
+                temporary: temporary.is_some(),
+                plugin,
+                options,
+            },
+        )
         .parse(input)
 }
 
-fn drop_slot(input: &[u8]) -> Parsed<'_, Command> {
+fn drop_slot(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     (identifier, opt(keyword("WAIT")).map(|wait| wait.is_some()))
-        .map(|(slot, wait)| Command::DropSlot { slot, wait })
+        .map(|(slot, wait)| ReplicationCommand::DropSlot { slot, wait })
         .parse(input)
 }
 
-fn alter_slot(input: &[u8]) -> Parsed<'_, Command> {
+fn alter_slot(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     (identifier, option_list)
-        .map(|(slot, options)| Command::AlterSlot { slot, options })
+        .map(|(slot, options)| ReplicationCommand::AlterSlot { slot, options })
         .parse(input)
 }
 
-fn start_logical(input: &[u8]) -> Parsed<'_, Command> {
+fn start_logical(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     let slot = delimited(keyword("SLOT"), identifier, keyword("LOGICAL"));
     (slot, lsn, alt((option_list, success(Vec::new()))))
-        .map(|(slot, start, options)| Command::StartLogical {
+        .map(|(slot, start, options)| ReplicationCommand::StartLogical {
             slot,
             start,
             options,
@@ -166,24 +168,26 @@ fn start_logical(input: &[u8]) -> Parsed<'_, Command> {
         .parse(input)
 }
 
-fn start_physical(input: &[u8]) -> Parsed<'_, Command> {
+fn start_physical(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     let slot = opt(preceded(keyword("SLOT"), identifier));
     let start = preceded(opt(keyword("PHYSICAL")), lsn);
     (slot, start, opt(preceded(keyword("TIMELINE"), timeline)))
-        .map(|(slot, start, timeline)| Command::StartPhysical {
-            slot,
-            start,
-            timeline,
-        })
+        .map(
+            |(slot, start, timeline)| ReplicationCommand::StartPhysical {
+                slot,
+                start,
+                timeline,
+            },
+        )
         .parse(input)
 }
 
-fn base_backup(input: &[u8]) -> Parsed<'_, Command> {
+fn base_backup(input: &[u8]) -> Parsed<'_, ReplicationCommand> {
     // With no commas between them, a word after an option is the next option.
     let old_option = (identifier, opt(alt((string, number))));
     let old_option = old_option.map(|(name, value)| CommandOption { name, value });
     let options = alt((option_list, many0(old_option)));
-    options.map(Command::BaseBackup).parse(input)
+    options.map(ReplicationCommand::BaseBackup).parse(input)
 }
 
 fn option_list(input: &[u8]) -> Parsed<'_, Vec<CommandOption>> {
@@ -212,7 +216,7 @@ pub(super) fn symbol<'a>(symbol: char) -> impl Parser<&'a [u8], Output = char, E
     preceded(multispace0, char(symbol))
 }
 
-/// A bare name in lower case, or a quoted one as it stands.
+/// Parses a bare name, in lower case, or a quoted one as it stands.
 pub(super) fn identifier(input: &[u8]) -> Parsed<'_, String> {
     let name = alt((word.map(<[u8]>::to_ascii_lowercase), |input| {
         quoted(input, "\"")
@@ -251,8 +255,8 @@ fn quoted<'a>(input: &'a [u8], quote: &'static str) -> Parsed<'a, Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Command {
-        Command::parse(text.as_bytes()).unwrap().unwrap()
+    fn parse(text: &str) -> ReplicationCommand {
+        ReplicationCommand::parse(text.as_bytes()).unwrap().unwrap()
     }
 
     fn option(name: &str, value: Option<&str>) -> CommandOption {
@@ -282,7 +286,7 @@ mod tests {
 
     #[test]
     fn streams_start_with_or_without_their_optional_parts() {
-        let physical = |slot: Option<&str>, timeline| Command::StartPhysical {
+        let physical = |slot: Option<&str>, timeline| ReplicationCommand::StartPhysical {
             slot: slot.map(String::from),
             start: Lsn(0xA_0300_0000),
             timeline,
@@ -294,7 +298,7 @@ mod tests {
         );
         assert_eq!(
             parse(r#"START_REPLICATION SLOT s LOGICAL 0/0 ("Names" '"a''b",c', x, y '')"#),
-            Command::StartLogical {
+            ReplicationCommand::StartLogical {
                 slot: "s".into(),
                 start: Lsn::ZERO,
                 options: vec![
@@ -309,7 +313,11 @@ mod tests {
     #[test]
     fn other_text_is_sql_or_a_syntax_error() {
         for sql in ["", "SELECT 1", "identify_system", "show wal_level", "SHOWS"] {
-            assert_eq!(Command::parse(sql.as_bytes()).unwrap(), None, "{sql}");
+            assert_eq!(
+                ReplicationCommand::parse(sql.as_bytes()).unwrap(),
+                None,
+                "{sql}"
+            );
         }
         for bad in [
             "IDENTIFY_SYSTEM now",
@@ -319,7 +327,7 @@ mod tests {
             "START_REPLICATION SLOT s LOGICAL 0/0 (",
             "CREATE_REPLICATION_SLOT s logical pgoutput",
         ] {
-            let error = Command::parse(bad.as_bytes()).unwrap_err();
+            let error = ReplicationCommand::parse(bad.as_bytes()).unwrap_err();
             assert_eq!(error.state, SqlState::SYNTAX_ERROR, "{bad}");
         }
     }

@@ -1,5 +1,6 @@
 //! Messages over a socket, for either end of a connection.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
@@ -9,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, Wr
 use super::{Frame, ProtocolError};
 
 /// Any byte stream: TCP, TLS or a Unix socket.
-pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin + Any {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static> Socket for T {}
 
@@ -20,7 +21,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// A connection that refuses incoming messages of more than `limit` bytes.
+    /// Creates a connection that refuses incoming messages of more than `limit` bytes.
     pub fn new(socket: impl Socket, limit: usize) -> Self {
         let (reading, writing) = tokio::io::split(Box::new(socket) as Box<dyn Socket>);
         let inbox = Inbox {
@@ -45,18 +46,14 @@ pub struct Inbox {
     buffer: BytesMut,
     /// Grows while reads fill half of it, so memory follows the bytes that came and not a claimed length.
     read_size: usize,
-    limit: usize,
+    pub limit: usize,
 }
 
 impl Inbox {
     const FIRST_READ: usize = 1 << 10;
     const LARGEST_READ: usize = 512 << 10;
 
-    pub fn set_limit(&mut self, limit: usize) {
-        self.limit = limit;
-    }
-
-    /// The next message. Cancel-safe. A closed connection is `UnexpectedEof`, and a
+    /// Returns the next message. Cancel-safe. A closed connection is `UnexpectedEof`, and a
     /// [`ProtocolError`] is `InvalidData`.
     pub async fn next(&mut self) -> io::Result<Frame> {
         loop {
@@ -88,7 +85,7 @@ impl Inbox {
             .map(drop)
     }
 
-    /// The next message, if all of it has been read already.
+    /// Returns the next message, if all of it has been read already.
     pub fn buffered(&mut self) -> Result<Option<Frame>, ProtocolError> {
         Frame::split(&mut self.buffer, self.limit)
     }
@@ -123,7 +120,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    /// Where to append whole messages.
+    /// Returns the buffer, to which only whole messages may be appended.
     pub fn buffer(&mut self) -> &mut BytesMut {
         &mut self.buffer
     }
@@ -136,12 +133,12 @@ impl Outbox {
         }
     }
 
-    /// How many bytes the socket has not taken yet.
+    /// Returns how many bytes the socket has not taken yet.
     pub fn backlog(&self) -> usize {
         self.buffer.len() + self.queue.iter().map(Bytes::len).sum::<usize>()
     }
 
-    /// Whether [`Outbox::flush`] has nothing to do.
+    /// Returns whether [`Outbox::flush`] has nothing to do.
     pub fn is_flushed(&self) -> bool {
         self.flushed && self.queue.is_empty() && self.buffer.is_empty()
     }
@@ -154,7 +151,7 @@ impl Outbox {
         Ok(())
     }
 
-    /// One step of [`Outbox::flush`], for callers that watch the peer's progress. Cancel-safe.
+    /// Does one step of [`Outbox::flush`], for callers that watch the peer's progress. Cancel-safe.
     pub async fn send_some(&mut self) -> io::Result<()> {
         self.seal();
         if self.queue.is_empty() {

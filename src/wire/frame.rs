@@ -38,7 +38,7 @@ impl Frame {
         write(out, self.tag, |out| out.put_slice(&self.body));
     }
 
-    /// One field of an ErrorResponse or a NoticeResponse.
+    /// Returns one field of an ErrorResponse or a NoticeResponse.
     pub fn field(&self, kind: u8) -> Option<&[u8]> {
         let mut fields = self.body.split(|&byte| byte == 0);
         fields.find_map(|field| field.strip_prefix(&[kind]))
@@ -60,7 +60,7 @@ impl Frame {
         row.ranges().map(value).collect()
     }
 
-    /// The body of a message that is one string, such as a Query.
+    /// Returns the body of a message that is one string, such as a Query.
     pub fn text(&self) -> Result<&[u8], ProtocolError> {
         match split_string(&self.body) {
             Some((text, [])) => Ok(text),
@@ -108,7 +108,7 @@ pub(super) fn put_string(out: &mut BytesMut, text: impl AsRef<[u8]>) {
     out.put_u8(0);
 }
 
-/// The string at the start of `bytes`, and what follows its terminator.
+/// Returns the string at the start of `bytes`, and what follows its terminator.
 pub(super) fn split_string(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let end = memchr::memchr(0, bytes)?;
     Some((&bytes[..end], &bytes[end + 1..]))

@@ -15,7 +15,7 @@ pub enum Token {
 }
 
 impl Token {
-    /// The tokens of `sql`, with where each lies. What is left open runs to the end.
+    /// Returns the tokens of `sql`, with where each lies. What is left open runs to the end.
     pub fn split(sql: &[u8]) -> impl Iterator<Item = (Self, Range<usize>)> {
         let mut at = 0;
         std::iter::from_fn(move || {
@@ -30,7 +30,7 @@ impl Token {
         })
     }
 
-    /// The name that this is, quoted or not.
+    /// Returns the name that this is, quoted or not.
     pub fn name(&self) -> Option<&str> {
         match self {
             Self::Word(name) | Self::Quoted(name) => Some(name),
@@ -38,7 +38,7 @@ impl Token {
         }
     }
 
-    /// The keyword that this may be.
+    /// Returns the keyword that this may be.
     pub fn word(&self) -> Option<&str> {
         match self {
             Self::Word(word) => Some(word),
@@ -86,7 +86,7 @@ fn is_letter(byte: u8) -> bool {
     byte.is_ascii_alphabetic() || byte == b'_' || !byte.is_ascii()
 }
 
-/// The length of what the first byte of `sql` opens.
+/// Returns the length of the quoted text that `sql` begins with.
 fn quoted(sql: &[u8], backslashes: bool) -> usize {
     let (quote, mut at) = (sql.first(), 1);
     while let Some(byte) = sql.get(at) {
@@ -99,7 +99,7 @@ fn quoted(sql: &[u8], backslashes: bool) -> usize {
     sql.len()
 }
 
-/// Comments nest.
+/// Returns the length of the comment that `sql` begins with. Comments nest.
 fn comment(sql: &[u8]) -> usize {
     let (mut depth, mut at) = (1_usize, 2);
     while let Some(pair) = sql.get(at..at + 2) {

@@ -11,13 +11,17 @@ mod startup;
 mod statement;
 mod streaming;
 
-pub use command::{Command, CommandOption};
+pub use command::{CommandOption, ReplicationCommand};
 pub use connection::{Connection, Socket};
 pub use error::{SqlError, SqlState};
 pub use frame::{Frame, ProtocolError, write as write_frame};
 pub use lexer::Token;
-pub use startup::{CancelKey, Mode, Opening, Startup, parse_bool};
-pub use statement::Statement;
+pub use startup::{CancelKey, ReplicationMode, Startup, StartupPacket, parse_bool};
+pub use statement::SettingStatement;
 pub use streaming::{
     EpochXid, FromReceiver, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
 };
+
+// SHIM: use the names on the left.
+#[cfg(any(fuzzing, test))]
+pub use {ReplicationCommand as Command, SettingStatement as Statement, StartupPacket as Opening};

@@ -15,7 +15,7 @@ use super::frame::split_string;
 
 const MALFORMED: ProtocolError = ProtocolError::Malformed("SCRAM message");
 
-/// What the server knows of a password. It has no `Debug`, so that it cannot reach a log.
+/// A password's stored form. It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Verifier {
     iterations: u32,
@@ -25,7 +25,7 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    /// From `rolpassword`, unless that is an MD5 hash.
+    /// Parses `rolpassword`, unless that is an MD5 hash.
     pub fn parse(stored: &[u8]) -> Option<Self> {
         let stored = str::from_utf8(stored)
             .ok()?
@@ -46,7 +46,7 @@ impl Verifier {
         Self::parse(postgres_protocol::password::scram_sha_256(password).as_bytes())
     }
 
-    /// One that no password matches, and that looks real to whoever lacks `secret`.
+    /// Returns a verifier that no password matches, and that looks real to whoever lacks `secret`.
     pub fn decoy(secret: &[u8], user: &[u8]) -> Self {
         Self {
             iterations: 4096,
@@ -56,7 +56,7 @@ impl Verifier {
         }
     }
 
-    /// The server's last message.
+    /// Returns the server's last message.
     fn signature(&self, transcript: &str) -> String {
         let signature = sign(&self.server_key, transcript.as_bytes());
         format!("v={}", BASE64.encode(signature))
@@ -73,7 +73,7 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// The mechanisms to offer on a channel whose [`end_point`] is `binding`.
+    /// Returns the mechanisms to offer on a channel whose [`end_point`] is `binding`.
     pub fn mechanisms(binding: Option<&[u8]>) -> &'static [&'static str] {
         if binding.is_some() {
             &[PLUS, PLAIN]
@@ -120,7 +120,7 @@ impl Exchange {
         &self.server_first
     }
 
-    /// Reads the body of a SASLResponse. If the proof is right, gives the server's last message
+    /// Reads the body of a SASLResponse. If the proof is right, returns the server's last message
     /// and the key that the proof has revealed.
     pub fn finish(self, response: &[u8]) -> Result<Option<(String, ClientKey)>, ProtocolError> {
         let message = str::from_utf8(response).map_err(|_| MALFORMED)?;
@@ -145,7 +145,7 @@ impl Exchange {
     }
 }
 
-/// What logs a role in to any server that has the same verifier. It has no `Debug`.
+/// The key that logs a role in to any server with the same verifier. It has no `Debug`.
 #[derive(Clone)]
 pub struct ClientKey {
     key: [u8; 32],
@@ -181,8 +181,8 @@ impl<'a> ClientExchange<'a> {
         format!("{}n=,r={}", self.header, self.nonce)
     }
 
-    /// The last message, and what the server must say to it. `None` if the challenge is made from
-    /// another verifier.
+    /// Returns the client's last message and the signature that the server must answer with, or
+    /// `None` if the challenge is made from another verifier.
     pub fn answer(self, challenge: &[u8]) -> Result<Option<(String, String)>, ProtocolError> {
         let ClientKey { key, verifier } = self.key;
         let challenge = str::from_utf8(challenge).map_err(|_| MALFORMED)?;
@@ -203,8 +203,8 @@ impl<'a> ClientExchange<'a> {
     }
 }
 
-/// The `tls-server-end-point` binding (RFC 5929) of a certificate in DER, if the algorithm of its
-/// signature names a hash.
+/// Returns the `tls-server-end-point` binding (RFC 5929) of a certificate in DER, if the algorithm
+/// of its signature names a hash.
 pub fn end_point(certificate: &[u8]) -> Option<Vec<u8>> {
     let signature = Certificate::from_der(certificate)
         .ok()?
@@ -238,7 +238,7 @@ mod tests {
 
     use super::*;
 
-    /// Whether rust-postgres's client gets in with the password "docket".
+    /// Returns whether rust-postgres's client gets in with the password "docket".
     fn log_in(
         verifier: &Verifier,
         offered: Option<&[u8]>,

@@ -7,14 +7,14 @@ use super::{ProtocolError, SqlError, SqlState};
 use crate::datum::Name;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum StartupPacket {
     SslRequest,
     GssEncRequest,
     Cancel(CancelKey),
     Startup(Startup),
 }
 
-/// What a client must show to cancel another connection's command.
+/// The key that a client must show to cancel another connection's command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CancelKey {
     pub process: u32,
@@ -25,7 +25,7 @@ pub struct CancelKey {
 pub struct Startup {
     pub user: Name,
     pub database: Name,
-    pub mode: Mode,
+    pub mode: ReplicationMode,
     /// Run-time settings, with names in lower case. A later one overrides an earlier one.
     pub settings: Vec<(String, String)>,
     /// The protocol extensions asked for, if the client wants any of them or a version past 3.0.
@@ -34,7 +34,7 @@ pub struct Startup {
 
 /// The `replication` parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum ReplicationMode {
     /// SQL only.
     Ordinary,
     /// Replication commands only, and no database.
@@ -43,13 +43,13 @@ pub enum Mode {
     Logical,
 }
 
-impl Opening {
+impl StartupPacket {
     /// The longest packet, as in PostgreSQL.
     pub const LIMIT: usize = 10_000;
     /// A connection that starts with this byte opens with a TLS handshake.
     pub const TLS_HANDSHAKE: u8 = 0x16;
 
-    /// The size of the body that follows these four bytes.
+    /// Returns the size of the body that follows these four bytes.
     pub fn body_size(length: [u8; 4]) -> Result<usize, ProtocolError> {
         let limit = Self::LIMIT;
         match (u32::from_be_bytes(length) as usize).checked_sub(4) {
@@ -81,7 +81,7 @@ impl Opening {
 impl Startup {
     fn parse(mut body: &[u8], minor: u32) -> Result<Self, SqlError> {
         let malformed = ProtocolError::Malformed("startup packet");
-        let (mut user, mut database, mut mode) = (&[][..], &[][..], Mode::Ordinary);
+        let (mut user, mut database, mut mode) = (&[][..], &[][..], ReplicationMode::Ordinary);
         let (mut settings, mut named, mut extensions) = (Vec::new(), Vec::new(), Vec::new());
         while body != [0] {
             let (name, rest) = split_string(body).ok_or(malformed)?;
@@ -92,7 +92,7 @@ impl Startup {
                 b"" => return Err(malformed.into()),
                 b"user" => user = value,
                 b"database" => database = value,
-                b"replication" => mode = Mode::parse(&text(value))?,
+                b"replication" => mode = ReplicationMode::parse(&text(value))?,
                 b"options" => settings = switches(&text(value))?,
                 _ if name.starts_with(b"_pq_.") => extensions.push(text(name)),
                 _ => named.push((text(name).to_ascii_lowercase(), text(value))),
@@ -114,7 +114,7 @@ impl Startup {
     }
 }
 
-impl Mode {
+impl ReplicationMode {
     fn parse(value: &str) -> Result<Self, SqlError> {
         match parse_bool(value) {
             Some(true) => Ok(Self::Physical),
@@ -128,7 +128,7 @@ impl Mode {
     }
 }
 
-/// A Boolean as PostgreSQL spells one: in any case, and cut to any unambiguous prefix.
+/// Parses a Boolean as PostgreSQL does: in any case, and cut to any unambiguous prefix.
 pub fn parse_bool(text: &str) -> Option<bool> {
     let text = text.to_ascii_lowercase();
     match text.as_str() {
@@ -141,7 +141,7 @@ pub fn parse_bool(text: &str) -> Option<bool> {
     }
 }
 
-/// The settings in `options`: `-c name=value`, `-cname=value` or `--name=value`.
+/// Returns the settings in `options`: `-c name=value`, `-cname=value` or `--name=value`.
 fn switches(options: &str) -> Result<Vec<(String, String)>, SqlError> {
     let mut settings = Vec::new();
     let mut words = words(options).into_iter();
@@ -196,11 +196,14 @@ mod tests {
         let expected = Startup {
             user: "clerk".into(),
             database: "clerk".into(),
-            mode: Mode::Logical,
+            mode: ReplicationMode::Logical,
             settings: settings.map(|(n, v)| (n.into(), v.into())).into(),
             negotiate: Some(vec!["_pq_.x".into()]),
         };
-        assert_eq!(Opening::parse(packet).unwrap(), Opening::Startup(expected));
-        assert!((0..packet.len()).all(|end| Opening::parse(&packet[..end]).is_err()));
+        assert_eq!(
+            StartupPacket::parse(packet).unwrap(),
+            StartupPacket::Startup(expected)
+        );
+        assert!((0..packet.len()).all(|end| StartupPacket::parse(&packet[..end]).is_err()));
     }
 }

@@ -12,7 +12,7 @@ use super::command::{Parsed, identifier, string, symbol, word};
 
 /// The names of settings are in lower case.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Statement {
+pub enum SettingStatement {
     Show(String),
     /// With no values: `TO DEFAULT`.
     Set(String, Vec<String>),
@@ -21,8 +21,8 @@ pub enum Statement {
     SetConfig(String, String),
 }
 
-impl Statement {
-    /// The statements of a query, or `None` if it holds any other SQL.
+impl SettingStatement {
+    /// Returns the statements of a query, or `None` if it holds any other SQL.
     pub fn parse(query: &[u8]) -> Option<Vec<Self>> {
         let statement = alt((
             preceded(keyword("show"), name).map(Self::Show),
@@ -38,7 +38,7 @@ impl Statement {
     }
 }
 
-fn set(input: &[u8]) -> Parsed<'_, Statement> {
+fn set(input: &[u8]) -> Parsed<'_, SettingStatement> {
     let number = take_while1(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.'));
     let number = preceded(multispace0, number).map(|digits| String::from_utf8_lossy(digits).into());
     let values = alt((
@@ -51,11 +51,11 @@ fn set(input: &[u8]) -> Parsed<'_, Statement> {
         value("role".to_owned(), keyword("role")),
     ));
     preceded((keyword("set"), opt(keyword("session"))), (target, values))
-        .map(|(name, values)| Statement::Set(name, values))
+        .map(|(name, values)| SettingStatement::Set(name, values))
         .parse(input)
 }
 
-fn set_config(input: &[u8]) -> Parsed<'_, Statement> {
+fn set_config(input: &[u8]) -> Parsed<'_, SettingStatement> {
     let schema = opt((keyword("pg_catalog"), symbol('.')));
     let call = (
         keyword("select"),
@@ -65,7 +65,7 @@ fn set_config(input: &[u8]) -> Parsed<'_, Statement> {
     );
     let rest = (symbol(','), keyword("false"), symbol(')'));
     delimited(call, (text, symbol(','), text), rest)
-        .map(|(name, _, value)| Statement::SetConfig(name.to_ascii_lowercase(), value))
+        .map(|(name, _, value)| SettingStatement::SetConfig(name.to_ascii_lowercase(), value))
         .parse(input)
 }
 
@@ -101,24 +101,24 @@ mod tests {
         let query = b"SELECT pg_catalog.set_config('search_path', '', false); set time zone 'UTC';
             SET SESSION extra_float_digits = -3;; SET search_path TO \"A\", b; show DateStyle ;";
         let set = |name: &str, values: &[&str]| {
-            Statement::Set(name.into(), values.iter().map(|&v| v.into()).collect())
+            SettingStatement::Set(name.into(), values.iter().map(|&v| v.into()).collect())
         };
         let expected = vec![
-            Statement::SetConfig("search_path".into(), "".into()),
+            SettingStatement::SetConfig("search_path".into(), "".into()),
             set("timezone", &["UTC"]),
             set("extra_float_digits", &["-3"]),
             set("search_path", &["A", "b"]),
-            Statement::Show("datestyle".into()),
+            SettingStatement::Show("datestyle".into()),
         ];
-        assert_eq!(Statement::parse(query), Some(expected));
-        assert_eq!(Statement::parse(b" ; "), Some(Vec::new()));
+        assert_eq!(SettingStatement::parse(query), Some(expected));
+        assert_eq!(SettingStatement::parse(b" ; "), Some(Vec::new()));
         for other in [
             "SET a = 1; SELECT 1",
             "SET SESSION AUTHORIZATION clerk",
             "SET LOCAL a = 1",
             "SET a = 'b",
         ] {
-            assert_eq!(Statement::parse(other.as_bytes()), None, "{other}");
+            assert_eq!(SettingStatement::parse(other.as_bytes()), None, "{other}");
         }
     }
 }

@@ -39,7 +39,7 @@ pub struct Keepalive {
     pub reply_requested: bool,
 }
 
-/// How far the receiver has come. Zero stands for "unknown".
+/// The receiver's positions. Zero stands for "unknown".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StatusUpdate {
     pub written: Lsn,

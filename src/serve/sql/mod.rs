@@ -9,6 +9,6 @@ mod rewrite;
 mod slots;
 mod snapshot;
 
-pub(super) use self::backend::Backend;
-pub(super) use self::relay::{Relay, Verdict};
-pub(super) use self::snapshot::Snapshot;
+pub(super) use self::backend::{Backend, Outcome, Relay};
+pub(super) use self::rewrite::check_statement_count;
+pub(super) use self::snapshot::SnapshotAction;

@@ -6,15 +6,13 @@
 use std::collections::HashMap;
 use std::pin::pin;
 
-use bytes::Bytes;
-
-use super::backend::{Backend, unavailable};
-use super::rewrite::{Needs, Statement};
+use super::backend::{Backend, Outcome, Relay, unavailable};
+use super::rewrite::{ClientStatement, Effects};
 use super::{slots, snapshot};
-use crate::serve::{Failure, Session};
+use crate::serve::{ClientSession, Failure};
 use crate::upstream::ClientLogin;
-use crate::wire::backend::{self, Transaction};
-use crate::wire::{Frame, Mode, ProtocolError, SqlState};
+use crate::wire::backend::{self, TransactionStatus};
+use crate::wire::{Frame, ProtocolError, ReplicationMode, SqlState};
 
 /// Answers are sent on in pieces of this size, so a slow client holds up the standby.
 const BACKLOG: usize = 64 << 10;
@@ -23,57 +21,34 @@ const MAX_REMEMBERED: usize = 1000;
 /// The server tells prepared statements and portals apart by this many bytes of their names.
 const NAME_LENGTH: usize = 63;
 
-/// A session's state on the standby.
-pub struct Relay {
-    pub backend: Backend,
-    /// The transaction reads a snapshot that belongs to a slot, or may.
-    pub pinned: bool,
-    /// A statement of this transaction has taken a snapshot, and may have left locks.
-    has_read: bool,
-    /// The standby has caught up for this query, or the statement that is being parsed and bound.
-    caught_up: bool,
-    /// What prepared statements (`S`) and portals (`P`) need, unless it is the default.
-    remembered: HashMap<(u8, Vec<u8>), Needs>,
-    /// SQL that speaks of slots was kept by PREPARE or DECLARE.
-    slots_deferred: bool,
-}
-
-/// How the standby answered.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    Done,
-    /// The client has been sent the error.
-    Failed,
-}
-
-/// A [`Relay`] at work.
-struct Turn<'a> {
-    session: &'a mut Session,
+/// The relaying of one message.
+struct RelayCall<'a> {
+    session: &'a mut ClientSession,
     relay: &'a mut Relay,
     /// The message that tells the client of success, until waltee agrees.
-    held: Option<Frame>,
+    held_completion: Option<Frame>,
     /// The open transaction is waltee's, in place of the implicit one of a query that it has split.
     implicit: bool,
 }
 
-impl Session {
-    /// Who the client is on the standby.
-    pub(super) fn guest(&self) -> Result<ClientLogin, Failure> {
+impl ClientSession {
+    /// Returns the client's login for the standby.
+    pub(super) fn client_login(&self) -> Result<ClientLogin, Failure> {
         Ok(ClientLogin {
             user: self.login.user.clone(),
             database: self.database()?.name.clone(),
             key: self.login.key.clone(),
             settings: match self.login.mode {
-                Mode::Ordinary => self.login.requested.clone(),
+                ReplicationMode::Ordinary => self.login.requested.clone(),
                 // A copy prints its values as the stream does.
                 _ => self.login.settings.in_force(),
             },
         })
     }
 
-    /// Whether SQL can go to a standby.
+    /// Returns whether SQL can go to a standby.
     pub(in crate::serve) fn relays(&self) -> bool {
-        self.shared.standby.is_some() && self.login.mode != Mode::Physical
+        self.shared.standby.is_some() && self.login.mode != ReplicationMode::Physical
     }
 
     /// Opens the session on the standby, unless it is open.
@@ -81,16 +56,13 @@ impl Session {
         if self.relay.is_some() {
             return Ok(());
         }
-        let (guest, shared) = (self.guest()?, self.shared.clone());
-        let backend = self.patiently(Backend::open(&shared, &guest)).await?;
-        if self.login.mode == Mode::Ordinary {
-            for (name, value) in &backend.visit.info.parameters {
+        let (login, shared) = (self.client_login()?, self.shared.clone());
+        let backend = self.cancellable(Backend::open(&shared, &login)).await?;
+        if self.login.mode == ReplicationMode::Ordinary {
+            for (name, value) in &backend.session.info.parameters {
                 // A client that asks for a primary has to be content with this port.
-                let value = if name == "in_hot_standby" {
-                    "off"
-                } else {
-                    value
-                };
+                let hidden = name == "in_hot_standby";
+                let value = if hidden { "off" } else { value };
                 backend::parameter_status(self.connection.outbox.buffer(), name, value);
             }
         }
@@ -107,39 +79,39 @@ impl Session {
 
     /// Has the standby answer one message of the client's, up to but not including ReadyForQuery.
     /// This must not be dropped: it sees to cancel requests itself.
-    pub(in crate::serve) async fn relay(&mut self, message: &Frame) -> Result<Verdict, Failure> {
+    pub(in crate::serve) async fn relay(&mut self, message: &Frame) -> Result<Outcome, Failure> {
         self.open_relay().await?;
         let Some(mut relay) = self.relay.take() else {
-            return Ok(Verdict::Failed);
+            return Ok(Outcome::Failed);
         };
-        let mut turn = Turn {
+        let mut call = RelayCall {
             session: self,
             relay: &mut relay,
-            held: None,
+            held_completion: None,
             implicit: false,
         };
-        let verdict = turn.take(message).await;
+        let outcome = call.handle(message).await;
         self.relay = Some(relay);
-        verdict
+        outcome
     }
 
-    /// The client's next message. Meanwhile the standby may have something to say, or hang up.
+    /// Waits for the client's next message, passing on what the standby sends meanwhile.
     pub(in crate::serve) async fn next_message(&mut self) -> Result<Frame, Failure> {
         while let Some(Relay { backend, .. }) = &mut self.relay {
-            let unasked = tokio::select! {
+            let unsolicited = tokio::select! {
                 biased;
-                unasked = backend.receive() => unasked,
+                unsolicited = backend.receive() => unsolicited,
                 message = self.connection.inbox.next() => return Ok(message?),
             };
-            match unasked {
+            match unsolicited {
                 Ok(frame) => {
-                    self.pass_on(&frame);
+                    self.send_to_client(&frame);
                     self.connection.outbox.flush().await?;
                 }
                 // Replication goes on without the standby.
                 Err(_)
-                    if self.login.mode == Mode::Logical
-                        && backend.transaction == Transaction::Idle =>
+                    if self.login.mode == ReplicationMode::Logical
+                        && backend.transaction == TransactionStatus::Idle =>
                 {
                     self.relay = None;
                 }
@@ -149,27 +121,27 @@ impl Session {
         Ok(self.connection.inbox.next().await?)
     }
 
-    /// Appends what the standby has said for the client, and gives the state of the transaction.
-    pub(in crate::serve) fn finish_relay(&mut self) -> Transaction {
+    /// Appends what the standby has said for the client, and returns the state of the transaction.
+    pub(in crate::serve) fn finish_relay(&mut self) -> TransactionStatus {
         let Some(relay) = &mut self.relay else {
-            return Transaction::Idle;
+            return TransactionStatus::Idle;
         };
         let transaction = relay.backend.transaction;
         relay.caught_up = false;
-        if transaction == Transaction::Idle {
+        if transaction == TransactionStatus::Idle {
             (relay.pinned, relay.has_read) = (false, false);
             relay.remembered.retain(|&(kind, _), _| kind == b'S');
         }
-        for frame in std::mem::take(&mut relay.backend.unasked) {
-            self.pass_on(&frame);
+        for frame in std::mem::take(&mut relay.backend.unsolicited) {
+            self.send_to_client(&frame);
         }
         transaction
     }
 
-    fn pass_on(&mut self, frame: &Frame) {
+    fn send_to_client(&mut self, frame: &Frame) {
         let out = self.connection.outbox.buffer();
         match frame.tag {
-            b'S' if self.login.mode != Mode::Ordinary => {}
+            b'S' if self.login.mode != ReplicationMode::Ordinary => {}
             b'S' if frame.body.starts_with(b"in_hot_standby\0") => {}
             b'E' => with_remedy(frame).write(out),
             _ => frame.write(out),
@@ -177,118 +149,110 @@ impl Session {
     }
 }
 
-impl Turn<'_> {
-    async fn take(&mut self, message: &Frame) -> Result<Verdict, Failure> {
+impl RelayCall<'_> {
+    async fn handle(&mut self, message: &Frame) -> Result<Outcome, Failure> {
         let malformed = ProtocolError::Malformed("string in a message");
-        let mut strings = message.body.split_inclusive(|&byte| byte == 0);
-        let mut string = || {
-            strings
-                .next()
-                .filter(|it| it.ends_with(&[0]))
-                .ok_or(malformed)
-        };
+        let strings = message.body.split_inclusive(|&byte| byte == 0);
+        let mut strings = strings.filter(|it| it.ends_with(&[0]));
+        let mut string = || strings.next().ok_or(malformed);
         match message.tag {
             b'Q' => self.query(message.text()?).await,
             b'P' => {
                 let (name, sql) = (string()?, string()?);
-                let (sql, types) = (
-                    &sql[..sql.len() - 1],
-                    &message.body[name.len() + sql.len()..],
-                );
+                let types = &message.body[name.len() + sql.len()..];
+                let sql = &sql[..sql.len() - 1];
                 // The server refuses more than one, so several read no more than none.
-                let (sql, needs) = match <[_; 1]>::try_from(self.statements(sql)?) {
+                let (sql, effects) = match <[_; 1]>::try_from(self.statements(sql)?) {
                     Ok([statement]) if statement.is_rewritten() => {
-                        (statement.text, statement.needs)
+                        (statement.text, statement.effects)
                     }
-                    Ok([statement]) => (sql.into(), statement.needs),
-                    Err(_) => (sql.into(), Needs::of_all(&[])),
+                    Ok([statement]) => (sql.into(), statement.effects),
+                    Err(_) => (sql.into(), Effects::of_all(&[])),
                 };
-                self.catch_up(needs).await?;
-                let verdict = self.pass(b'P', &[name, &sql, &[0], types]).await?;
-                self.remember(verdict, b'S', name, needs)
+                self.catch_up(effects).await?;
+                let outcome = self.forward(b'P', &[name, &sql, &[0], types]).await?;
+                self.remember(outcome, b'S', name, effects)
             }
             b'B' => {
                 let (portal, name) = (string()?, string()?);
-                let needs = self.recall(b'S', name);
-                self.prepare(needs).await?;
-                let verdict = self.pass(b'B', &[&message.body]).await?;
-                self.remember(verdict, b'P', portal, needs)
+                let effects = self.remembered_effects(b'S', name);
+                self.prepare(effects).await?;
+                let outcome = self.forward(b'B', &[&message.body]).await?;
+                self.remember(outcome, b'P', portal, effects)
             }
             b'E' => {
-                let needs = self.recall(b'P', string()?);
-                let verdict = self.pass(b'E', &[&message.body]).await?;
+                let effects = self.remembered_effects(b'P', string()?);
+                let outcome = self.forward(b'E', &[&message.body]).await?;
                 self.relay.caught_up = false;
-                self.conclude(verdict, needs).await
+                self.finish_statement(outcome, effects).await
             }
             tag => {
                 if let (b'C', Some((&kind, name))) = (tag, message.body.split_first()) {
                     self.relay.remembered.remove(&key(kind, name));
                 }
-                self.pass(tag, &[&message.body]).await
+                self.forward(tag, &[&message.body]).await
             }
         }
     }
 
-    /// A query goes as it came, unless waltee has to act between its statements.
-    async fn query(&mut self, sql: &[u8]) -> Result<Verdict, Failure> {
+    /// Sends a query as it came, unless waltee has to act between its statements.
+    async fn query(&mut self, sql: &[u8]) -> Result<Outcome, Failure> {
         let mut statements = self.statements(sql)?;
         let (pinned, has_read) = (self.relay.pinned, self.relay.has_read);
-        let apart = |it: &Statement| {
-            it.needs.acts() || it.is_rewritten() || pinned || has_read && it.needs.ends
+        let runs_alone = |it: &ClientStatement| {
+            it.effects.needs_waltee() || it.is_rewritten() || pinned || has_read && it.effects.ends
         };
-        if !statements.iter().any(apart) {
-            let (text, needs) = (sql.into(), Needs::of_all(&statements));
-            statements = vec![Statement { text, needs }];
+        if !statements.iter().any(runs_alone) {
+            let (text, effects) = (sql.into(), Effects::of_all(&statements));
+            statements = vec![ClientStatement { text, effects }];
         }
         let outcome = self.run(statements).await;
         let end = match outcome {
-            Ok(Verdict::Done) if self.implicit => "COMMIT",
-            Ok(Verdict::Failed) | Err(Failure::Error(_)) if self.implicit => "ROLLBACK",
+            Ok(Outcome::Done) if self.implicit => "COMMIT",
+            Ok(Outcome::Failed) | Err(Failure::Error(_)) if self.implicit => "ROLLBACK",
             _ => return outcome,
         };
-        self.relay.backend.ask(end).await?;
+        self.relay.backend.query_value(end).await?;
         outcome
     }
 
     /// As in PostgreSQL, statements outside a block share a transaction, which a BEGIN takes over.
-    async fn run(&mut self, statements: Vec<Statement<'_>>) -> Result<Verdict, Failure> {
+    async fn run(&mut self, statements: Vec<ClientStatement<'_>>) -> Result<Outcome, Failure> {
         let several = statements.len() > 1;
-        for Statement { text, needs } in statements {
+        for ClientStatement { text, effects } in statements {
             let backend = &mut self.relay.backend;
-            if several && backend.transaction == Transaction::Idle && !needs.begins {
+            if several && backend.transaction == TransactionStatus::Idle && !effects.begins {
                 self.implicit = true;
-                backend.ask("BEGIN").await?;
+                backend.query_value("BEGIN").await?;
             }
-            self.prepare(needs).await?;
-            let verdict = self.pass(b'Q', &[&text, &[0]]).await?;
-            if self.conclude(verdict, needs).await? == Verdict::Failed {
-                return Ok(Verdict::Failed);
+            self.prepare(effects).await?;
+            let outcome = self.forward(b'Q', &[&text, &[0]]).await?;
+            if self.finish_statement(outcome, effects).await? == Outcome::Failed {
+                return Ok(Outcome::Failed);
             }
-            self.implicit &= !needs.begins && self.relay.backend.transaction != Transaction::Idle;
+            self.implicit &=
+                !effects.begins && self.relay.backend.transaction != TransactionStatus::Idle;
         }
-        Ok(Verdict::Done)
+        Ok(Outcome::Done)
     }
 
-    fn statements<'s>(&mut self, sql: &'s [u8]) -> Result<Vec<Statement<'s>>, Failure> {
+    fn statements<'s>(&mut self, sql: &'s [u8]) -> Result<Vec<ClientStatement<'s>>, Failure> {
         let profile = self.session.shared.primary.profile.borrow();
         let wal_level = profile.settings.get("wal_level").map_or("", String::as_str);
         let deferred = &mut self.relay.slots_deferred;
-        Ok(Statement::split(sql, wal_level, deferred)?)
+        Ok(ClientStatement::split(sql, wal_level, deferred)?)
     }
 
     /// Lets the standby replay all that a consumer can have been sent.
-    async fn catch_up(&mut self, needs: Needs) -> Result<(), Failure> {
-        if needs.reads_nothing || self.relay.pinned || self.relay.caught_up {
+    async fn catch_up(&mut self, effects: Effects) -> Result<(), Failure> {
+        if effects.reads_nothing || self.relay.pinned || self.relay.caught_up {
             return Ok(());
         }
         let (has_read, backend) = (self.relay.has_read, &mut self.relay.backend);
-        if has_read && backend.transaction != Transaction::Failed {
+        if has_read && backend.transaction != TransactionStatus::Failed {
             // Its snapshot would show nothing more, and its locks may hold up the replay.
-            let isolation = backend.ask("SHOW transaction_isolation").await?;
-            if matches!(
-                isolation.as_deref(),
-                Some("repeatable read" | "serializable")
-            ) {
+            let isolation = backend.query_value("SHOW transaction_isolation").await?;
+            if let Some("repeatable read" | "serializable") = isolation.as_deref() {
                 return Ok(());
             }
         }
@@ -301,79 +265,83 @@ impl Turn<'_> {
             false => unavailable(cause),
         };
         let replay = async { shared.standby()?.replay(emitted).await.map_err(explain) };
-        self.session.patiently(replay).await?;
+        self.session.cancellable(replay).await?;
         self.relay.caught_up = true;
         Ok(())
     }
 
-    /// Comes before a statement runs.
-    async fn prepare(&mut self, needs: Needs) -> Result<(), Failure> {
-        self.catch_up(needs).await?;
+    /// Prepares the standby for a statement with these effects.
+    async fn prepare(&mut self, effects: Effects) -> Result<(), Failure> {
+        self.catch_up(effects).await?;
         let (shared, backend) = (&self.session.shared, &mut self.relay.backend);
-        if needs.slots {
+        if effects.slots {
             slots::publish(shared, backend).await?;
         }
-        if needs.relaxed {
+        if effects.downgraded {
             let message =
                 "a standby has no SERIALIZABLE transactions, so this one is REPEATABLE READ";
             backend::warning(self.session.connection.outbox.buffer(), message);
         }
-        if needs.exports && self.relay.pinned {
+        if effects.exports && self.relay.pinned {
             snapshot::check_exportable(shared, backend).await?;
         }
         Ok(())
     }
 
-    /// Comes after a statement has run, and before the client is told that it has.
-    async fn conclude(&mut self, verdict: Verdict, needs: Needs) -> Result<Verdict, Failure> {
-        if verdict == Verdict::Failed {
-            return Ok(verdict);
+    /// Follows up a statement that has run, before the client is told that it has.
+    async fn finish_statement(
+        &mut self,
+        outcome: Outcome,
+        effects: Effects,
+    ) -> Result<Outcome, Failure> {
+        if outcome == Outcome::Failed {
+            return Ok(outcome);
         }
         let backend = &mut self.relay.backend;
-        let tag = self.held.as_ref().map_or(&[][..], |it| &it.body);
+        let tag = self.held_completion.as_ref().map_or(&[][..], |it| &it.body);
         let read = |command: &&str| tag.starts_with(command.as_bytes());
         if self.relay.pinned && ["SELECT", "COPY", "FETCH"].iter().any(read) {
             snapshot::check_not_rewritten(backend).await?;
         }
-        if needs.slots {
-            slots::carry_out(self.session, backend).await?;
+        if effects.slots {
+            slots::execute_calls(self.session, backend).await?;
         }
-        self.relay.pinned = self.relay.pinned && !needs.ends || needs.imports;
-        self.relay.has_read = self.relay.has_read && !needs.ends || !needs.snapshotless;
-        self.release();
-        Ok(verdict)
+        self.relay.pinned = self.relay.pinned && !effects.ends || effects.imports;
+        self.relay.has_read = self.relay.has_read && !effects.ends || !effects.snapshotless;
+        self.send_completion();
+        Ok(outcome)
     }
 
     fn remember(
         &mut self,
-        verdict: Verdict,
+        outcome: Outcome,
         kind: u8,
         name: &[u8],
-        needs: Needs,
-    ) -> Result<Verdict, Failure> {
+        effects: Effects,
+    ) -> Result<Outcome, Failure> {
         let (remembered, key) = (&mut self.relay.remembered, key(kind, name));
-        if verdict == Verdict::Done {
+        if outcome == Outcome::Done {
             remembered.remove(&key);
-            if needs.acts() && remembered.len() >= MAX_REMEMBERED {
+            if effects.needs_waltee() && remembered.len() >= MAX_REMEMBERED {
                 let message = format!(
                     "a session may have {MAX_REMEMBERED} prepared statements about slots and snapshots; close some"
                 );
                 return Err(Failure::error(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
             }
-            if needs != Needs::default() && remembered.len() < MAX_REMEMBERED {
-                remembered.insert(key, needs);
+            if effects != Effects::default() && remembered.len() < MAX_REMEMBERED {
+                remembered.insert(key, effects);
             }
         }
-        Ok(verdict)
+        Ok(outcome)
     }
 
-    fn recall(&self, kind: u8, name: &[u8]) -> Needs {
-        let needs = self.relay.remembered.get(&key(kind, name));
-        needs.copied().unwrap_or_default()
+    fn remembered_effects(&self, kind: u8, name: &[u8]) -> Effects {
+        let effects = self.relay.remembered.get(&key(kind, name));
+        effects.copied().unwrap_or_default()
     }
 
     /// Sends one message, and passes on its answer but for a final CommandComplete.
-    async fn pass(&mut self, tag: u8, parts: &[&[u8]]) -> Result<Verdict, Failure> {
+    async fn forward(&mut self, tag: u8, parts: &[&[u8]]) -> Result<Outcome, Failure> {
         let last: &[u8] = match tag {
             b'P' => b"1E",
             b'B' => b"2E",
@@ -388,9 +356,9 @@ impl Turn<'_> {
         if backend.in_batch {
             backend.send(b'H', &[]);
         }
-        let cancel = self.session.cancel_requests();
+        let cancel = self.session.permit.cancel.clone();
         let mut cancelled = pin!(cancel.notified());
-        let mut verdict = Verdict::Done;
+        let mut outcome = Outcome::Done;
         loop {
             let (client, backend) = (&mut self.session.connection, &mut self.relay.backend);
             let full = client.outbox.backlog() >= BACKLOG;
@@ -400,7 +368,7 @@ impl Turn<'_> {
                     biased;
                     () = &mut cancelled => {
                         cancelled.set(cancel.notified());
-                        backend.visit.cancel().await;
+                        backend.session.cancel().await;
                         continue;
                     }
                     frame = backend.receive(), if !full => frame?,
@@ -409,7 +377,7 @@ impl Turn<'_> {
                         continue;
                     }
                     closed = client.inbox.closed() => {
-                        backend.visit.cancel().await;
+                        backend.session.cancel().await;
                         return Err(closed.into());
                     }
                 },
@@ -419,28 +387,28 @@ impl Turn<'_> {
                 // The client's BEGIN is not to be warned of waltee's.
                 b'N' if self.implicit
                     && frame.field(b'C') == Some(SqlState::ACTIVE_TRANSACTION.code()) => {}
-                b'N' | b'S' | b'A' => self.session.pass_on(&frame),
+                b'N' | b'S' | b'A' => self.session.send_to_client(&frame),
                 b'C' => {
-                    self.release();
-                    self.held = Some(frame.clone());
+                    self.send_completion();
+                    self.held_completion = Some(frame.clone());
                 }
                 _ => {
-                    self.release();
-                    self.session.pass_on(&frame);
+                    self.send_completion();
+                    self.session.send_to_client(&frame);
                 }
             }
             match frame.tag {
-                b'E' => verdict = Verdict::Failed,
+                b'E' => outcome = Outcome::Failed,
                 b'G' => self.copy_in().await?,
                 _ => {}
             }
             if last.contains(&frame.tag) {
-                return Ok(verdict);
+                return Ok(outcome);
             }
         }
     }
 
-    /// Only a standby that has been promoted asks for rows.
+    /// Relays the rows of a COPY FROM, which only a promoted standby asks for.
     async fn copy_in(&mut self) -> Result<(), Failure> {
         let (client, backend) = (&mut self.session.connection, &mut self.relay.backend);
         client.outbox.flush().await?;
@@ -456,26 +424,27 @@ impl Turn<'_> {
                 return Ok(());
             }
             // If the standby is gone, reading its answer tells why.
-            if backend.visit.connection.outbox.flush().await.is_err() {
+            if backend.session.connection.outbox.flush().await.is_err() {
                 return Ok(());
             }
         }
     }
 
-    fn release(&mut self) {
-        if let Some(frame) = self.held.take() {
-            self.session.pass_on(&frame);
+    fn send_completion(&mut self) {
+        if let Some(frame) = self.held_completion.take() {
+            self.session.send_to_client(&frame);
         }
     }
 }
 
-/// What a prepared statement or portal is remembered by. `name` ends in a zero byte.
+/// Returns the key of a prepared statement or portal. `name` ends in a zero byte.
 fn key(kind: u8, name: &[u8]) -> (u8, Vec<u8>) {
     let name = name.iter().take_while(|&&byte| byte != 0);
     (kind, name.take(NAME_LENGTH).copied().collect())
 }
 
-/// The standby's refusal of a write does not say that this port is no primary's.
+/// Adds a remedy to the standby's refusal of a write, which does not say that this port is no
+/// primary's.
 fn with_remedy(error: &Frame) -> Frame {
     const REMEDY: &[u8] = b"; waltee runs SQL on a standby, so run this on the primary";
     let read_only = error.field(b'C') == Some(SqlState::READ_ONLY_TRANSACTION.code());
@@ -489,8 +458,6 @@ fn with_remedy(error: &Frame) -> Frame {
         body.push(0);
     }
     body.pop();
-    Frame {
-        tag: error.tag,
-        body: Bytes::from(body),
-    }
+    let (tag, body) = (error.tag, body.into());
+    Frame { tag, body }
 }

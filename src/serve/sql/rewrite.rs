@@ -9,9 +9,14 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::slots::{CALLS, STATE};
-use crate::serve::session::check_statement_count;
 use crate::wire::{SqlError, SqlState, Token};
+
+/// Holds `{"end": LSN, "slots": [rows of pg_replication_slots]}`.
+pub const STATE: &str = "waltee.state";
+/// Collects `[slot]` for each drop, and `[slot, wanted, reached]` for each advance.
+pub const CALLS: &str = "waltee.calls";
+/// The statements of one query, and the results that waltee gives itself, are held until it ends.
+const MAX_STATEMENTS: usize = 1000;
 
 const VIEW: &str = "pg_replication_slots";
 const DROP: &str = "pg_drop_replication_slot";
@@ -41,9 +46,9 @@ const READING_NOTHING: &str = "begin start commit end rollback abort savepoint r
 /// Others that leave a transaction without a snapshot.
 const SNAPSHOTLESS: &str = "lock listen unlisten notify checkpoint";
 
-/// What waltee must do around a statement.
+/// The effects of a statement that waltee must prepare for or follow up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Needs {
+pub struct Effects {
     pub reads_nothing: bool,
     /// It does not give the transaction a snapshot.
     pub snapshotless: bool,
@@ -57,37 +62,37 @@ pub struct Needs {
     /// `pg_export_snapshot()`.
     pub exports: bool,
     /// It asked for `SERIALIZABLE DEFERRABLE`, and the client is to be told that it gets less.
-    pub relaxed: bool,
+    pub downgraded: bool,
 }
 
-pub struct Statement<'a> {
-    /// For the standby.
+pub struct ClientStatement<'a> {
+    /// The text to send to the standby.
     pub text: Cow<'a, [u8]>,
-    pub needs: Needs,
+    pub effects: Effects,
 }
 
 type Tokens = [(Token, Range<usize>)];
 
-impl Needs {
-    /// Those of statements that do not act, and are sent as one query.
-    pub fn of_all(statements: &[Statement]) -> Self {
-        let needs = || statements.iter().map(|it| it.needs);
-        let mut last_transaction = needs().rev().take_while(|it| !it.ends);
+impl Effects {
+    /// Combines the effects of statements that do not need waltee, and are sent as one query.
+    pub fn of_all(statements: &[ClientStatement]) -> Self {
+        let effects = || statements.iter().map(|it| it.effects);
+        let mut last_transaction = effects().rev().take_while(|it| !it.ends);
         Self {
-            reads_nothing: needs().all(|it| it.reads_nothing),
+            reads_nothing: effects().all(|it| it.reads_nothing),
             snapshotless: last_transaction.all(|it| it.snapshotless),
-            ends: needs().any(|it| it.ends),
+            ends: effects().any(|it| it.ends),
             ..Self::default()
         }
     }
 
-    pub fn acts(self) -> bool {
+    pub fn needs_waltee(self) -> bool {
         self.slots || self.imports || self.exports
     }
 }
 
-impl<'a> Statement<'a> {
-    /// The statements of a query. `deferred` is set once one that speaks of slots was kept for later.
+impl<'a> ClientStatement<'a> {
+    /// Splits a query. `deferred` is set once PREPARE or DECLARE has kept SQL about slots.
     pub fn split(
         sql: &'a [u8],
         wal_level: &str,
@@ -113,8 +118,8 @@ impl<'a> Statement<'a> {
             *deferred |= rewritten.is_some() && matches!(words[0], "prepare" | "declare");
             let serializable = deferrable_isolation(tokens);
             let reads_nothing = among(READING_NOTHING, words[0]);
-            let needs = Needs {
-                relaxed: serializable.is_some(),
+            let effects = Effects {
+                downgraded: serializable.is_some(),
                 reads_nothing,
                 snapshotless: reads_nothing || among(SNAPSHOTLESS, words[0]),
                 begins: among("begin start", words[0]),
@@ -127,9 +132,7 @@ impl<'a> Statement<'a> {
                 (Some(text), _) => text.into(),
                 (None, Some(level)) => {
                     let (before, after) = (first.start..level.start, level.end..last.end);
-                    [&sql[before], b"REPEATABLE READ", &sql[after]]
-                        .concat()
-                        .into()
+                    Cow::Owned([&sql[before], b"REPEATABLE READ", &sql[after]].concat())
                 }
                 // Debezium insists on `logical`, which only the primary needs.
                 _ if words == ["show", "wal_level", ""] => {
@@ -138,7 +141,7 @@ impl<'a> Statement<'a> {
                 }
                 _ => sql[first.start..last.end].into(),
             };
-            statements.push(Self { text, needs });
+            statements.push(Self { text, effects });
         }
         Ok(statements)
     }
@@ -146,6 +149,14 @@ impl<'a> Statement<'a> {
     pub fn is_rewritten(&self) -> bool {
         matches!(self.text, Cow::Owned(_))
     }
+}
+
+pub fn check_statement_count(count: usize) -> Result<(), SqlError> {
+    if count <= MAX_STATEMENTS {
+        return Ok(());
+    }
+    let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
+    Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
 }
 
 /// One pass over a statement.
@@ -169,7 +180,7 @@ struct Level {
 }
 
 impl<'a> Rewriter<'a> {
-    /// The new text, if it differs.
+    /// Returns the new text, if it differs.
     fn run(sql: &'a [u8], tokens: &'a Tokens) -> Result<Option<Vec<u8>>, SqlError> {
         let mut rewriter = Self {
             sql,
@@ -186,16 +197,13 @@ impl<'a> Rewriter<'a> {
                 None => rewriter.step(index),
             };
         }
-        let Self {
-            mut out, copied, ..
-        } = rewriter;
         let end = tokens.last().map_or(0, |(_, at)| at.end);
-        let changed = !out.is_empty();
-        out.extend_from_slice(&sql[copied..end]);
-        Ok(changed.then_some(out))
+        let changed = !rewriter.out.is_empty();
+        Ok(changed.then(|| [&rewriter.out, &sql[rewriter.copied..end]].concat()))
     }
 
-    /// Replaces the view or the start of a call at `first`, if one is there, and says where to go on.
+    /// Replaces the view or the start of a call at `first`, if one is there, and returns where to
+    /// go on.
     fn reference(&mut self, first: usize) -> Result<Option<usize>, SqlError> {
         let before = first.wrapping_sub(1);
         let table = word(self.tokens, first) == "table";
@@ -209,7 +217,7 @@ impl<'a> Rewriter<'a> {
         }
         let state = format!("current_setting('{STATE}')::jsonb");
         let end = format!("({state} ->> 'end')::pg_lsn");
-        let note = |arguments| {
+        let record = |arguments| {
             format!(
                 "set_config('{CALLS}', current_setting('{CALLS}') || json_build_array({arguments})::text, false))"
             )
@@ -230,7 +238,7 @@ impl<'a> Rewriter<'a> {
             _ if !called || table => return Ok(None),
             DROP => (
                 format!("(SELECT pg_sleep(0) AS {DROP} FROM (VALUES ("),
-                format!(")) AS given (slot), {}", note("given.slot::text")),
+                format!(")) AS given (slot), {}", record("given.slot::text")),
             ),
             ADVANCE => {
                 let fields = format!(
@@ -245,7 +253,7 @@ impl<'a> Rewriter<'a> {
                     format!("(SELECT {result} FROM (VALUES ("),
                     format!(
                         ")) AS given (slot, lsn), LATERAL (SELECT {fields}) AS moved, {}",
-                        note("given.slot::text, given.lsn::pg_lsn, moved.end_lsn")
+                        record("given.slot::text, given.lsn::pg_lsn, moved.end_lsn")
                     ),
                 )
             }
@@ -301,22 +309,17 @@ impl<'a> Rewriter<'a> {
     }
 
     fn replace(&mut self, tokens: std::ops::RangeInclusive<usize>, text: &str) {
-        let (start, end) = (
-            &self.tokens[*tokens.start()].1,
-            &self.tokens[*tokens.end()].1,
-        );
-        self.out
-            .extend_from_slice(&self.sql[self.copied..start.start]);
-        self.out.extend_from_slice(text.as_bytes());
-        self.copied = end.end;
+        let start = self.tokens[*tokens.start()].1.start;
+        self.out.extend(&self.sql[self.copied..start]);
+        self.out.extend(text.as_bytes());
+        self.copied = self.tokens[*tokens.end()].1.end;
     }
 
     /// Gives a subquery the name of what it replaces, unless the token at `next` starts an alias.
     fn alias(&mut self, next: usize, name: &str) {
         let keyword = word(self.tokens, next);
         if self.name(next).is_empty() || among(AFTER_FROM, keyword) || among(AFTER_ITEM, keyword) {
-            self.out
-                .extend_from_slice(format!(" AS {name} ").as_bytes());
+            self.out.extend(format!(" AS {name} ").as_bytes());
         }
     }
 
@@ -330,8 +333,8 @@ impl<'a> Rewriter<'a> {
     }
 }
 
-/// Where a statement asks for the isolation with which Debezium copies from a slot that exists
-/// already. A standby has none such, and one snapshot is all that a copy needs.
+/// Returns where a statement asks for the isolation with which Debezium copies from a slot that
+/// exists already. A standby has none such, and one snapshot is all that a copy needs.
 fn deferrable_isolation(tokens: &Tokens) -> Option<Range<usize>> {
     let find = |wanted| tokens.iter().find(|it| it.0.word() == Some(wanted));
     let sets_mode = among("begin start set", word(tokens, 0)) && find("isolation").is_some();
@@ -360,8 +363,11 @@ mod tests {
             "SELECT audit.pg_drop_replication_slot('a'), pg_current_wal_lsn FROM t ORDER BY 1, pg_replication_slots",
             "SELECT ))) FROM",
         ] {
-            let statements = Statement::split(sql.as_bytes(), "logical", &mut false).unwrap();
-            assert!(!statements.iter().any(Statement::is_rewritten), "{sql}");
+            let statements = ClientStatement::split(sql.as_bytes(), "logical", &mut false).unwrap();
+            assert!(
+                !statements.iter().any(ClientStatement::is_rewritten),
+                "{sql}"
+            );
         }
     }
 }

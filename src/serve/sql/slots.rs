@@ -4,27 +4,28 @@ use serde_json::json;
 use tracing::info;
 
 use super::Backend;
-use crate::serve::{Failure, Session, Shared, blocking};
-use crate::store::{Condition, Listed, SlotName};
+use super::rewrite::{CALLS, STATE};
+use crate::serve::{ClientSession, Failure, Shared, blocking};
+use crate::store::{SlotInfo, SlotName, SlotState};
 use crate::wal::Lsn;
 use crate::wire::SqlState;
-
-/// Holds `{"end": LSN, "slots": [rows of pg_replication_slots]}`.
-pub const STATE: &str = "waltee.state";
-/// Collects `[slot]` for each drop, and `[slot, wanted, reached]` for each advance.
-pub const CALLS: &str = "waltee.calls";
 
 pub async fn publish(shared: &Shared, backend: &mut Backend) -> Result<(), Failure> {
     let slots: Vec<_> = shared.slots.list().iter().map(row).collect();
     let state = json!({ "end": shared.spool.head().written.to_string(), "slots": slots });
     // The names of slots and plugins have no `$`.
-    backend.ask(&format!("SET {STATE} = $${state}$$")).await?;
+    backend
+        .query_value(&format!("SET {STATE} = $${state}$$"))
+        .await?;
     forget_calls(backend).await
 }
 
 /// Does what the last statement has asked for. As in PostgreSQL, no rollback undoes it.
-pub async fn carry_out(session: &mut Session, backend: &mut Backend) -> Result<(), Failure> {
-    let calls = backend.ask(&format!("SHOW {CALLS}")).await?;
+pub async fn execute_calls(
+    session: &mut ClientSession,
+    backend: &mut Backend,
+) -> Result<(), Failure> {
+    let calls = backend.query_value(&format!("SHOW {CALLS}")).await?;
     let Some(calls) = calls.filter(|calls| !calls.is_empty()) else {
         return Ok(());
     };
@@ -53,14 +54,14 @@ pub async fn carry_out(session: &mut Session, backend: &mut Backend) -> Result<(
     Ok(())
 }
 
-/// The current role counts, which after SET ROLE is not the one that has logged in.
+/// Checks the rights of the current role, which after SET ROLE is not the one that logged in.
 async fn check_allowed(backend: &mut Backend, function: &str) -> Result<(), Failure> {
     let query = format!(
         "SELECT (rolreplication OR rolsuper) \
          AND pg_catalog.has_function_privilege('pg_catalog.{function}', 'EXECUTE') \
          FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) current_user"
     );
-    if backend.ask(&query).await?.as_deref() == Some("t") {
+    if backend.query_value(&query).await?.as_deref() == Some("t") {
         return Ok(());
     }
     let message = format!(
@@ -70,11 +71,14 @@ async fn check_allowed(backend: &mut Backend, function: &str) -> Result<(), Fail
 }
 
 async fn forget_calls(backend: &mut Backend) -> Result<(), Failure> {
-    backend.ask(&format!("SET {CALLS} = ''")).await.map(drop)
+    backend
+        .query_value(&format!("SET {CALLS} = ''"))
+        .await
+        .map(drop)
 }
 
 async fn advance(
-    session: &Session,
+    session: &ClientSession,
     name: &SlotName,
     wanted: Lsn,
     reached: Lsn,
@@ -103,10 +107,10 @@ async fn advance(
     Ok(())
 }
 
-/// The standby takes the columns that its major has, and leaves the others NULL.
-fn row(listed: &Listed) -> serde_json::Value {
+/// Returns a row of `pg_replication_slots`. The standby takes the columns that its major has.
+fn row(listed: &SlotInfo) -> serde_json::Value {
     let (slot, logical) = (&listed.slot, listed.slot.logical.as_ref());
-    let lost = slot.condition == Condition::Lost;
+    let lost = slot.condition == SlotState::Lost;
     let position = slot.reserved();
     let text = |lsn: Option<Lsn>| lsn.map(|lsn| lsn.to_string());
     json!({

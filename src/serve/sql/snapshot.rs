@@ -7,32 +7,33 @@ use tokio::time::sleep;
 
 use super::backend::{Backend, unavailable};
 use crate::datum::write_hex;
-use crate::serve::{Failure, Session, Shared};
+use crate::names::Pattern;
+use crate::serve::{ClientSession, Failure, Shared};
 use crate::store::{Progress, SnapshotTaker};
 use crate::upstream::Standby;
 use crate::wal::{Lsn, Timeline, feature};
 use crate::wire::SqlState;
-use crate::wire::backend::Transaction;
+use crate::wire::backend::TransactionStatus;
 
 /// How often an export that has to wait looks again.
 const RETRY: Duration = Duration::from_millis(200);
 
-/// What CREATE_REPLICATION_SLOT is to do with its snapshot.
+/// The SNAPSHOT option of CREATE_REPLICATION_SLOT.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Snapshot {
+pub enum SnapshotAction {
     Export,
     Use,
     Nothing,
 }
 
 /// A session in a REPEATABLE READ transaction that has no snapshot yet.
-struct Taker<'a> {
+struct SnapshotSession<'a> {
     standby: &'a Standby,
     backend: &'a mut Backend,
 }
 
-impl Session {
-    /// Gives the client's open transaction a snapshot from `from` or later, and says from where.
+impl ClientSession {
+    /// Gives the client's transaction a snapshot from `from` or later, and returns its position.
     pub(in crate::serve) async fn use_snapshot(
         &mut self,
         from: Lsn,
@@ -43,14 +44,20 @@ impl Session {
                 format!("CREATE_REPLICATION_SLOT ... (SNAPSHOT 'use') must be called {when}");
             Failure::error(SqlState::ACTIVE_TRANSACTION, message)
         };
-        let open = (self.relay.as_mut()).filter(|it| it.backend.transaction != Transaction::Idle);
+        let open =
+            (self.relay.as_mut()).filter(|it| it.backend.transaction != TransactionStatus::Idle);
         let relay = open.ok_or_else(|| refuse("inside a transaction"))?;
         let backend = &mut relay.backend;
-        if backend.ask("SHOW transaction_isolation").await?.as_deref() != Some("repeatable read") {
+        if backend
+            .query_value("SHOW transaction_isolation")
+            .await?
+            .as_deref()
+            != Some("repeatable read")
+        {
             return Err(refuse("in REPEATABLE READ isolation mode transaction"));
         }
         // The server allows this only while there is neither a snapshot nor a savepoint.
-        match backend.ask("SET TRANSACTION NOT DEFERRABLE").await {
+        match backend.query_value("SET TRANSACTION NOT DEFERRABLE").await {
             Err(Failure::Error(_)) => return Err(refuse("before any query or savepoint")),
             other => other?,
         };
@@ -68,18 +75,18 @@ impl Session {
         from: Lsn,
     ) -> Result<((Timeline, Lsn), String), Failure> {
         self.outside_transaction("CREATE_REPLICATION_SLOT ... (SNAPSHOT 'export')")?;
-        let (shared, mut guest) = (self.shared.clone(), self.guest()?);
-        let mut no_limit = |name: &str| guest.settings.push((name.into(), "0".into()));
+        let (shared, mut login) = (self.shared.clone(), self.client_login()?);
+        let mut no_limit = |name: &str| login.settings.push((name.into(), "0".into()));
         no_limit("idle_in_transaction_session_timeout");
         let major = shared.spool.cluster().major;
         if major.has(feature::TRANSACTION_TIMEOUT) {
             no_limit("transaction_timeout");
         }
-        let mut backend = self.patiently(Backend::open(&shared, &guest)).await?;
-        (backend.ask("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")).await?;
+        let mut backend = self.cancellable(Backend::open(&shared, &login)).await?;
+        (backend.query_value("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")).await?;
         let mut warned = false;
         loop {
-            let position = self.patiently(take(&shared, &mut backend, from)).await?;
+            let position = self.cancellable(take(&shared, &mut backend, from)).await?;
             if let Some(name) = export(&shared, &mut backend).await? {
                 self.exporter = Some(backend);
                 return Ok((position, name));
@@ -89,7 +96,7 @@ impl Session {
                 self.warn(message);
                 self.connection.outbox.flush().await?;
             }
-            self.patiently(outlast_overflow(&shared, &mut backend))
+            self.cancellable(wait_out_overflow(&shared, &mut backend))
                 .await?;
         }
     }
@@ -110,7 +117,7 @@ pub async fn check_not_rewritten(backend: &mut Backend) -> Result<(), Failure> {
     const QUERY: &str = "SELECT c.oid::regclass FROM pg_locks l JOIN pg_class c ON c.oid = l.relation \
         WHERE l.pid = pg_backend_pid() AND c.oid >= 16384 AND c.relkind IN ('r', 'm') \
         AND c.relfilenode <> pg_relation_filenode(c.oid) LIMIT 1";
-    backend.ask(QUERY).await?.map_or(Ok(()), |table| {
+    backend.query_value(QUERY).await?.map_or(Ok(()), |table| {
         let message = format!(
             "table {table} was rewritten or truncated after this transaction's snapshot, and may have been read as empty; start the copy again"
         );
@@ -124,28 +131,28 @@ async fn take(
     from: Lsn,
 ) -> Result<(Timeline, Lsn), Failure> {
     let standby = shared.standby()?;
-    let mut taker = Taker { standby, backend };
+    let mut taker = SnapshotSession { standby, backend };
     let position = shared.spool.exact_snapshot(from, &mut taker).await;
     let position = position.map_err(unavailable)?;
-    check_exclusions(&shared.exclude, backend).await?;
+    check_exclusions(&shared.redaction.exclude, backend).await?;
     Ok(position)
 }
 
-/// The name under which the snapshot is exported, if it can be imported faithfully.
+/// Returns the name under which the snapshot is exported, if it can be imported faithfully.
 async fn export(shared: &Shared, backend: &mut Backend) -> Result<Option<String>, Failure> {
     let name = backend
-        .ask("SELECT pg_catalog.pg_export_snapshot()")
+        .query_value("SELECT pg_catalog.pg_export_snapshot()")
         .await?;
     let name = name.unwrap_or_default();
-    let whole = shared.standby()?.exports_whole(&name).await;
+    let whole = shared.standby()?.is_importable(&name).await;
     Ok(whole.map_err(unavailable)?.then_some(name))
 }
 
 /// Waits, without pausing the relay, until a snapshot could be exported.
-async fn outlast_overflow(shared: &Shared, backend: &mut Backend) -> Result<(), Failure> {
+async fn wait_out_overflow(shared: &Shared, backend: &mut Backend) -> Result<(), Failure> {
     let mut possible = false;
     loop {
-        backend.ask("ROLLBACK AND CHAIN").await?;
+        backend.query_value("ROLLBACK AND CHAIN").await?;
         if possible {
             return Ok(());
         }
@@ -156,13 +163,13 @@ async fn outlast_overflow(shared: &Shared, backend: &mut Backend) -> Result<(), 
 
 /// A copy does not pass through the encoders, so only privileges can keep from it what the
 /// source's `exclude` keeps from the stream.
-async fn check_exclusions(exclude: &[String], backend: &mut Backend) -> Result<(), Failure> {
+async fn check_exclusions(exclude: &[Pattern], backend: &mut Backend) -> Result<(), Failure> {
     if exclude.is_empty() {
         return Ok(());
     }
     // In hex, names need no quoting and no conversion to the client's encoding.
     let mut names = Vec::new();
-    for name in exclude {
+    for name in exclude.iter().flat_map(Pattern::joined_forms) {
         write_hex(name.as_bytes(), &mut names);
         names.push(b',');
     }
@@ -183,7 +190,7 @@ async fn check_exclusions(exclude: &[String], backend: &mut Backend) -> Result<(
            UNION SELECT relid FROM pg_partition_ancestors(e.relid)) AS way
          WHERE has_column_privilege(way.relid, attname, 'SELECT') LIMIT 1"
     );
-    backend.ask(&query).await?.map_or(Ok(()), |column| {
+    backend.query_value(&query).await?.map_or(Ok(()), |column| {
         let message = format!(
             "a copy by this role could hold {column}, which this source excludes; use a role that may not read it, or create the slot with SNAPSHOT 'nothing'"
         );
@@ -191,17 +198,21 @@ async fn check_exclusions(exclude: &[String], backend: &mut Backend) -> Result<(
     })
 }
 
-impl SnapshotTaker for Taker<'_> {
+impl SnapshotTaker for SnapshotSession<'_> {
     async fn progress(&mut self) -> Result<Progress> {
         self.standby.progress().await
     }
 
     async fn take(&mut self) -> Result<Progress> {
-        let answer = self.backend.ask(Progress::QUERY).await?;
+        let answer = self.backend.query_value(Progress::QUERY).await?;
         Progress::parse(&answer.context("the standby gave no answer")?)
     }
 
     async fn discard(&mut self) -> Result<()> {
-        Ok(self.backend.ask("ROLLBACK AND CHAIN").await.map(drop)?)
+        Ok(self
+            .backend
+            .query_value("ROLLBACK AND CHAIN")
+            .await
+            .map(drop)?)
     }
 }

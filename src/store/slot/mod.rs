@@ -1,7 +1,7 @@
 //! Replication slots: where each standby and consumer stands.
 //!
 //! A change takes effect in memory and reaches the disk with the next [`Slots::save`]. Data is
-//! trimmed only behind [`Listed::holds`], which is durable, so a slot that a crash sets back
+//! trimmed only behind [`SlotInfo::holds`], which is durable, so a slot that a crash sets back
 //! still finds what it needs. The methods that say "blocks" do file I/O.
 
 mod error;
@@ -21,12 +21,12 @@ use tokio::sync::{Notify, watch};
 pub use self::error::SlotError;
 use self::file::SlotFile;
 pub use self::name::SlotName;
-pub use self::state::{Condition, Slot};
+pub use self::state::{Slot, SlotState};
 use super::disk;
 use crate::wal::{Lsn, Timeline};
 
 /// How long a change waits to be saved if nothing hangs on it but retention.
-const LEISURE: Duration = Duration::from_secs(2);
+const LAZY_SAVE_DELAY: Duration = Duration::from_secs(2);
 
 /// The slots of one source. Clones share them.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub struct Slots(Arc<Registry>);
 
 /// A slot as [`Slots::list`] found it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Listed {
+pub struct SlotInfo {
     pub name: SlotName,
     pub slot: Slot,
     pub temporary: bool,
@@ -46,20 +46,20 @@ pub struct Listed {
     pub error: Option<String>,
 }
 
-/// The sole use of a slot. A slot that was never persisted ends with its lease.
+/// Exclusive use of a slot. A slot that was never persisted ends with its lease.
 pub struct Lease {
     slots: Slots,
-    cell: Arc<Cell>,
+    entry: Arc<SlotEntry>,
 }
 
 struct Registry {
     dir: PathBuf,
-    cells: Mutex<BTreeMap<SlotName, Arc<Cell>>>,
+    entries: Mutex<BTreeMap<SlotName, Arc<SlotEntry>>>,
     unsaved: Notify,
-    unsaved_at_leisure: Notify,
+    unsaved_lazily: Notify,
 }
 
-struct Cell {
+struct SlotEntry {
     name: SlotName,
     /// Never held across I/O. Watchers hear of every change but those that the user makes.
     live: watch::Sender<Live>,
@@ -82,85 +82,90 @@ impl Slots {
     /// Blocks. `timeline` and `wal_end` say where the spool ends.
     pub fn open(dir: &Path, timeline: Timeline, wal_end: Lsn) -> disk::Result<Self> {
         disk::create_dir(dir)?;
-        let mut cells = BTreeMap::new();
-        for entry in disk::list(dir)? {
-            let path = dir.join(&entry);
-            if entry.ends_with(disk::TEMPORARY) {
+        let mut entries = BTreeMap::new();
+        for file_name in disk::list(dir)? {
+            let path = dir.join(&file_name);
+            if file_name.ends_with(disk::TEMPORARY) {
                 disk::remove(&path)?;
-            } else if let Ok(name) = entry.parse::<SlotName>() {
+            } else if let Ok(name) = file_name.parse::<SlotName>() {
                 let file = SlotFile::open(path)?;
                 let mut slot = file.saved().clone();
                 slot.recover(timeline, wal_end);
-                cells.insert(name.clone(), Cell::new(name, slot, None, Some(file)));
+                entries.insert(name.clone(), SlotEntry::new(name, slot, None, Some(file)));
             }
         }
         let slots = Self(Arc::new(Registry {
             dir: dir.to_owned(),
-            cells: Mutex::new(cells),
+            entries: Mutex::new(entries),
             unsaved: Notify::new(),
-            unsaved_at_leisure: Notify::new(),
+            unsaved_lazily: Notify::new(),
         }));
         slots.0.unsaved.notify_one();
         Ok(slots)
     }
 
-    /// A new slot, temporary until [`Lease::persist`].
+    /// Creates a slot, which is temporary until [`Lease::persist`].
     pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SlotError> {
-        let mut cells = lock(&self.0.cells);
-        if cells.contains_key(name) {
+        let mut entries = lock(&self.0.entries);
+        if entries.contains_key(name) {
             return Err(SlotError::Exists(name.to_string()));
         }
-        if cells.len() >= Self::LIMIT {
+        if entries.len() >= Self::LIMIT {
             return Err(SlotError::TooMany(Self::LIMIT));
         }
-        let cell = Cell::new(name.clone(), slot, Some(user), None);
-        cells.insert(name.clone(), cell.clone());
+        let entry = SlotEntry::new(name.clone(), slot, Some(user), None);
+        entries.insert(name.clone(), entry.clone());
         let slots = self.clone();
-        Ok(Lease { slots, cell })
+        Ok(Lease { slots, entry })
     }
 
     pub fn try_acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
-        let cells = lock(&self.0.cells);
-        let cell = cells.get(name).cloned();
-        let cell = cell.ok_or_else(|| SlotError::Missing(name.to_string()))?;
-        if let Some(other) = cell.live.borrow().user {
+        let entries = lock(&self.0.entries);
+        let entry = entries.get(name).cloned();
+        let entry = entry.ok_or_else(|| SlotError::Missing(name.to_string()))?;
+        if let Some(other) = entry.live.borrow().user {
             return Err(SlotError::InUse(name.to_string(), other));
         }
-        cell.live.send_modify(|live| live.user = Some(user));
+        entry.live.send_modify(|live| live.user = Some(user));
         let slots = self.clone();
-        Ok(Lease { slots, cell })
+        Ok(Lease { slots, entry })
     }
 
     /// Waits until nobody has the slot, or it is gone.
     pub async fn released(&self, name: &SlotName) {
-        if let Some(cell) = self.cell(name) {
-            cell.wait_for(|live| live.user.is_none()).await;
+        if let Some(entry) = self.entry(name) {
+            entry.wait_for(|live| live.user.is_none()).await;
         }
     }
 
-    pub fn get(&self, name: &SlotName) -> Option<Listed> {
-        self.cell(name).map(|cell| cell.listed())
+    pub fn get(&self, name: &SlotName) -> Option<SlotInfo> {
+        self.entry(name).map(|entry| entry.listed())
     }
 
-    /// All slots, by name.
-    pub fn list(&self) -> Vec<Listed> {
-        self.cells().iter().map(|cell| cell.listed()).collect()
+    /// Returns all slots, by name.
+    pub fn list(&self) -> Vec<SlotInfo> {
+        self.entries().iter().map(|entry| entry.listed()).collect()
     }
 
-    /// Blocks. Takes a slot's place away and ends its stream. Its data may be removed afterwards.
-    pub fn lose(&self, name: &SlotName) -> disk::Result<()> {
-        self.cell(name).map_or(Ok(()), |cell| {
-            (cell.live).send_modify(|live| live.slot.condition = Condition::Lost);
-            cell.save()
+    /// Blocks. Marks a slot as lost and ends its stream. Its data may be removed afterwards.
+    pub fn invalidate(&self, name: &SlotName) -> disk::Result<()> {
+        self.entry(name).map_or(Ok(()), |entry| {
+            (entry.live).send_modify(|live| live.slot.condition = SlotState::Lost);
+            entry.save()
         })
     }
 
+    // SHIM: use `invalidate`.
+    pub fn lose(&self, name: &SlotName) -> disk::Result<()> {
+        self.invalidate(name)
+    }
+
     /// Changes every slot but those that a logical stream is reading.
-    pub fn update_resting(&self, change: impl Fn(&SlotName, &mut Slot)) {
-        for cell in self.cells() {
-            cell.live.send_modify(|live| {
+    pub fn update_idle(&self, change: impl Fn(&SlotName, &mut Slot)) {
+        for entry in self.entries() {
+            entry.live.send_modify(|live| {
                 if !live.slot.is_streaming() {
-                    change(&cell.name, &mut live.slot);
+                    change(&entry.name, &mut live.slot);
                 }
             });
         }
@@ -169,108 +174,113 @@ impl Slots {
 
     /// Waits until there may be something to save.
     pub async fn unsaved(&self) {
-        let at_leisure = async {
-            self.0.unsaved_at_leisure.notified().await;
-            tokio::time::sleep(LEISURE).await;
+        let lazily = async {
+            self.0.unsaved_lazily.notified().await;
+            tokio::time::sleep(LAZY_SAVE_DELAY).await;
         };
         tokio::select! {
             () = self.0.unsaved.notified() => {}
-            () = at_leisure => {}
+            () = lazily => {}
         }
     }
 
     /// Blocks. Makes every change so far durable. One slot's failure does not hold up the others.
     pub fn save(&self) -> disk::Result<()> {
-        let outcomes: Vec<_> = self.cells().iter().map(|cell| cell.save()).collect();
+        let outcomes: Vec<_> = self.entries().iter().map(|entry| entry.save()).collect();
         outcomes.into_iter().collect()
     }
 
-    fn cell(&self, name: &SlotName) -> Option<Arc<Cell>> {
-        lock(&self.0.cells).get(name).cloned()
+    fn entry(&self, name: &SlotName) -> Option<Arc<SlotEntry>> {
+        lock(&self.0.entries).get(name).cloned()
     }
 
-    fn cells(&self) -> Vec<Arc<Cell>> {
-        lock(&self.0.cells).values().cloned().collect()
+    fn entries(&self) -> Vec<Arc<SlotEntry>> {
+        lock(&self.0.entries).values().cloned().collect()
     }
 }
 
 impl Lease {
     pub fn name(&self) -> &SlotName {
-        &self.cell.name
+        &self.entry.name
     }
 
     pub fn slot(&self) -> Slot {
-        self.cell.live.borrow().slot.clone()
+        self.entry.live.borrow().slot.clone()
     }
 
     /// Changes the slot. The change is saved soon.
     pub fn update<T>(&self, change: impl FnOnce(&mut Slot) -> T) -> T {
-        let outcome = self.note(change);
+        let outcome = self.update_in_memory(change);
         self.slots.0.unsaved.notify_one();
         outcome
     }
 
     /// Changes the slot of a reader that keeps its own position, and so can spare the syncs.
-    pub fn update_at_leisure(&self, change: impl FnOnce(&mut Slot)) {
-        self.note(change);
-        self.slots.0.unsaved_at_leisure.notify_one();
+    pub fn update_lazily(&self, change: impl FnOnce(&mut Slot)) {
+        self.update_in_memory(change);
+        self.slots.0.unsaved_lazily.notify_one();
     }
 
-    /// Notes for operators that an error ended the slot's stream at `position`.
-    pub fn fail(&self, position: Lsn, error: String) {
-        (self.cell.live).send_modify(|live| live.error = Some((position, error)));
+    // SHIM: use `update_lazily`.
+    pub fn update_at_leisure(&self, change: impl FnOnce(&mut Slot)) {
+        self.update_lazily(change);
+    }
+
+    /// Records, for operators, that an error ended the slot's stream at `position`.
+    pub fn set_error(&self, position: Lsn, error: String) {
+        (self.entry.live).send_modify(|live| live.error = Some((position, error)));
     }
 
     /// Forgets an error that a stream at `position` has left behind.
-    pub fn pass(&self, position: Lsn) {
-        self.cell.live.send_if_modified(|live| {
+    pub fn clear_error(&self, position: Lsn) {
+        self.entry.live.send_if_modified(|live| {
             live.error.take_if(|(at, _)| *at < position);
             false
         });
     }
 
     /// Changes the slot in a way that need not be saved before the lease ends.
-    pub fn note<T>(&self, change: impl FnOnce(&mut Slot) -> T) -> T {
+    pub fn update_in_memory<T>(&self, change: impl FnOnce(&mut Slot) -> T) -> T {
         let mut outcome = None;
-        self.cell.live.send_if_modified(|live| {
+        self.entry.live.send_if_modified(|live| {
             outcome = Some(change(&mut live.slot));
             false
         });
         outcome.expect("the closure has run")
     }
 
-    /// Waits until the slot can no longer be read, and says why. Cancel-safe.
+    /// Waits until the slot can no longer be read, and returns why. Cancel-safe.
     pub async fn stopped(&self) -> SlotError {
         loop {
             if let Err(error) = self.slot().check(self.name()) {
                 return error;
             }
-            let unsound = |live: &Live| live.slot.condition != Condition::Sound;
-            self.cell.wait_for(unsound).await;
+            let invalid = |live: &Live| live.slot.condition != SlotState::Sound;
+            self.entry.wait_for(invalid).await;
         }
     }
 
     /// Blocks. Makes a new slot durable.
     pub fn persist(&self) -> disk::Result<()> {
-        let (mut file, slot) = (lock(&self.cell.file), self.slot());
+        let (mut file, slot) = (lock(&self.entry.file), self.slot());
         *file = Some(SlotFile::create(self.path(), slot.clone())?);
-        self.cell.live.send_modify(|live| live.saved = Some(slot));
+        self.entry.live.send_modify(|live| live.saved = Some(slot));
         Ok(())
     }
 
     /// Blocks. Makes every change so far durable.
     pub fn save(&self) -> disk::Result<()> {
-        self.cell.save()
+        self.entry.save()
     }
 
     /// Blocks. Removes the slot's file, so that the slot ends with this lease.
     pub fn remove(&self) -> disk::Result<()> {
-        let mut file = lock(&self.cell.file);
+        let mut file = lock(&self.entry.file);
         if file.is_some() {
             disk::remove(&self.path())?;
             disk::sync_dir(&self.slots.0.dir)?;
             *file = None;
-            self.cell.live.send_modify(|live| live.saved = None);
+            self.entry.live.send_modify(|live| live.saved = None);
         }
         Ok(())
     }
@@ -282,19 +292,19 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut cells = lock(&self.slots.0.cells);
-        self.cell.live.send_modify(|live| {
+        let mut entries = lock(&self.slots.0.entries);
+        self.entry.live.send_modify(|live| {
             live.user = None;
             live.slot.set_streaming(false);
             if live.saved.is_none() {
-                cells.remove(&self.cell.name);
+                entries.remove(&self.entry.name);
             }
         });
         self.slots.0.unsaved.notify_one();
     }
 }
 
-impl Cell {
+impl SlotEntry {
     fn new(name: SlotName, slot: Slot, user: Option<u32>, file: Option<SlotFile>) -> Arc<Self> {
         let saved = file.as_ref().map(|file| file.saved().clone());
         Arc::new(Self {
@@ -309,11 +319,11 @@ impl Cell {
         })
     }
 
-    fn listed(&self) -> Listed {
+    fn listed(&self) -> SlotInfo {
         let live = self.live.borrow();
         let copies = std::iter::once(&live.slot).chain(&live.saved);
-        let holding = copies.filter(|slot| slot.condition != Condition::Lost);
-        Listed {
+        let holding = copies.filter(|slot| slot.condition != SlotState::Lost);
+        SlotInfo {
             name: self.name.clone(),
             slot: live.slot.clone(),
             temporary: live.saved.is_none(),
@@ -374,7 +384,7 @@ mod tests {
         slots.save().unwrap();
         assert_eq!(holds(&slots)[0], Some(Lsn(200)));
         assert_eq!(holds(&open(dir.path())), [Some(Lsn(200))]);
-        slots.lose(durable.name()).unwrap();
+        slots.invalidate(durable.name()).unwrap();
         assert_eq!(holds(&open(dir.path())), [None]);
         durable.remove().unwrap();
         assert_eq!(holds(&open(dir.path())), []);
@@ -387,9 +397,9 @@ mod tests {
         let leases = ["crashed", "stopped"].map(|name| create(&slots, name));
         for lease in &leases {
             lease.persist().unwrap();
-            lease.note(|slot| slot.set_streaming(true));
+            lease.update_in_memory(|slot| slot.set_streaming(true));
             lease.save().unwrap();
-            lease.note(|slot| slot.send(Lsn(150), Lsn(150)));
+            lease.update_in_memory(|slot| slot.send(Lsn(150), Lsn(150)));
         }
         let [_crashed, stopped] = leases;
         drop(stopped);
@@ -397,8 +407,8 @@ mod tests {
 
         let fork = Lsn(200);
         let slots = open(dir.path());
-        slots.update_resting(|_, slot| slot.follow(Timeline(2), fork, Some(Lsn(250))));
+        slots.update_idle(|_, slot| slot.follow(Timeline(2), fork, Some(Lsn(250))));
         let conditions = slots.list().into_iter().map(|it| it.slot.condition);
-        assert!(conditions.eq([Condition::SawOrphans { fork }, Condition::Sound]));
+        assert!(conditions.eq([SlotState::SawOrphans { fork }, SlotState::Sound]));
     }
 }

@@ -5,17 +5,17 @@ use crate::wal::{Lsn, Oid, Timeline};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
-    /// Physical: the oldest WAL that it needs. Logical: units before this are confirmed.
+    /// Physical: the oldest WAL that it needs. Logical: transactions before this are confirmed.
     /// Zero for a physical slot that has reserved nothing yet.
     pub position: Lsn,
     /// The timeline that its positions lie on.
     pub timeline: Timeline,
-    pub condition: Condition,
+    pub condition: SlotState,
     pub logical: Option<Logical>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum SlotState {
     Sound,
     /// What it needs was removed to stay under the size cap. It holds nothing back any more.
     Lost,
@@ -33,7 +33,7 @@ pub struct Logical {
     pub two_phase: Option<Lsn>,
     /// Kept for the clients that set it. Every slot here outlives a failover.
     pub failover: bool,
-    /// No unit from here on has been sent, not even in part.
+    /// No transaction from here on has been sent, not even in part.
     pub(super) delivered: Lsn,
     /// No later position has been sent, not even in a keepalive.
     pub(super) announced: Lsn,
@@ -58,7 +58,7 @@ impl Slot {
         Self {
             position,
             timeline,
-            condition: Condition::Sound,
+            condition: SlotState::Sound,
             logical: None,
         }
     }
@@ -85,24 +85,23 @@ impl Slot {
         Some(self.position).filter(|&lsn| lsn != Lsn::ZERO)
     }
 
-    /// Why the slot cannot be read, if it cannot.
+    /// Fails if the slot cannot be read.
     pub fn check(&self, name: &SlotName) -> Result<(), SlotError> {
         match self.condition {
-            Condition::Sound => Ok(()),
-            Condition::Lost => Err(SlotError::Lost(name.to_string(), self.position)),
-            Condition::SawOrphans { fork } => Err(SlotError::SawOrphans(name.to_string(), fork)),
+            SlotState::Sound => Ok(()),
+            SlotState::Lost => Err(SlotError::Lost(name.to_string(), self.position)),
+            SlotState::SawOrphans { fork } => Err(SlotError::SawOrphans(name.to_string(), fork)),
         }
     }
 
-    /// Where a logical stream starts if its consumer asks for `requested`.
+    /// Returns where a logical stream starts if its consumer asks for `requested`.
     pub fn start(&mut self, requested: Lsn) -> Lsn {
         let trusted = (self.logical.as_mut()).is_some_and(|logical| logical.trusts(requested));
         self.position
             .max(if trusted { requested } else { Lsn::ZERO })
     }
 
-    /// Takes a logical consumer's word that it has everything before `flushed`, as far as its
-    /// stream has come.
+    /// Records that a logical consumer has everything before `flushed`, up to what was `sent`.
     pub fn confirm(&mut self, flushed: Lsn, sent: Lsn) {
         self.position = self.position.max(self.start(flushed).min(sent));
         if let Some(logical) = &mut self.logical {
@@ -112,8 +111,8 @@ impl Slot {
         }
     }
 
-    /// Notes what is about to be sent: output of units before `delivered`, and positions up to
-    /// `announced`.
+    /// Records what is about to be sent: output of transactions before `delivered`, and positions
+    /// up to `announced`.
     pub fn send(&mut self, delivered: Lsn, announced: Lsn) {
         if let Some(logical) = &mut self.logical {
             logical.delivered = logical.delivered.max(delivered);
@@ -132,7 +131,7 @@ impl Slot {
         self.logical.as_ref().is_some_and(|it| it.streaming)
     }
 
-    /// A stream that a crash cut off may have sent anything in the WAL, which ends at `wal_end`.
+    /// Assumes that a stream that a crash cut off sent all of the WAL, which ends at `wal_end`.
     pub(super) fn recover(&mut self, timeline: Timeline, wal_end: Lsn) {
         if self.is_streaming() {
             let bound = if timeline == self.timeline {
@@ -145,15 +144,15 @@ impl Slot {
         }
     }
 
-    /// Moves a logical slot to `timeline`, which leaves the slot's own at `fork`. `first_orphan`
-    /// is the first unit of the slot's database that is lost by that.
+    /// Moves a logical slot to `timeline`, which leaves the slot's own at `fork`. `first_orphan` is
+    /// the first transaction of the slot's database that is lost by that.
     pub fn follow(&mut self, timeline: Timeline, fork: Lsn, first_orphan: Option<Lsn>) {
         let Some(logical) = self.logical.as_mut().filter(|_| self.timeline < timeline) else {
             return;
         };
         let saw_orphans = first_orphan.is_some_and(|lsn| lsn < logical.delivered);
-        if saw_orphans && self.condition == Condition::Sound {
-            self.condition = Condition::SawOrphans { fork };
+        if saw_orphans && self.condition == SlotState::Sound {
+            self.condition = SlotState::SawOrphans { fork };
         }
         let end = logical.announced.max(self.position);
         if end > fork {
@@ -174,7 +173,7 @@ impl Slot {
 }
 
 impl Logical {
-    /// Whether a position that the consumer names lies on the present timeline. One from an
+    /// Returns whether a position that the consumer names lies on the present timeline. One from an
     /// abandoned timeline would skip transactions that the consumer has never seen.
     fn trusts(&mut self, position: Lsn) -> bool {
         match &mut self.abandoned {
@@ -220,9 +219,9 @@ mod tests {
 
     #[test]
     fn a_fork_stops_only_the_slots_that_were_sent_an_orphan() {
-        let stopped = Condition::SawOrphans { fork: FORK };
+        let stopped = SlotState::SawOrphans { fork: FORK };
         assert_eq!(fail_over(slot(260, 260)).condition, stopped);
-        assert_eq!(fail_over(slot(150, 300)).condition, Condition::Sound);
+        assert_eq!(fail_over(slot(150, 300)).condition, SlotState::Sound);
 
         let mut crashed = slot(150, 150);
         crashed.set_streaming(true);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::state::{Abandoned, Condition, Logical, Slot};
+use super::state::{Abandoned, Logical, Slot, SlotState};
 use crate::wal::{Lsn, Oid, Timeline};
 
 #[derive(Serialize, Deserialize)]
@@ -39,9 +39,9 @@ impl Serialize for Slot {
             position: self.position.0,
             timeline: self.timeline.0,
             condition: match self.condition {
-                Condition::Sound => StoredCondition::Sound,
-                Condition::Lost => StoredCondition::Lost,
-                Condition::SawOrphans { fork } => StoredCondition::SawOrphans { fork: fork.0 },
+                SlotState::Sound => StoredCondition::Sound,
+                SlotState::Lost => StoredCondition::Lost,
+                SlotState::SawOrphans { fork } => StoredCondition::SawOrphans { fork: fork.0 },
             },
             logical: self.logical.as_ref().map(|it| StoredLogical {
                 database: it.database.0,
@@ -66,9 +66,9 @@ impl<'de> Deserialize<'de> for Slot {
             position: Lsn(stored.position),
             timeline: Timeline(stored.timeline),
             condition: match stored.condition {
-                StoredCondition::Sound => Condition::Sound,
-                StoredCondition::Lost => Condition::Lost,
-                StoredCondition::SawOrphans { fork } => Condition::SawOrphans { fork: Lsn(fork) },
+                StoredCondition::Sound => SlotState::Sound,
+                StoredCondition::Lost => SlotState::Lost,
+                StoredCondition::SawOrphans { fork } => SlotState::SawOrphans { fork: Lsn(fork) },
             },
             logical: stored.logical.map(|it| Logical {
                 database: Oid(it.database),
@@ -81,5 +81,20 @@ impl<'de> Deserialize<'de> for Slot {
                 abandoned: it.abandoned.map(|it| abandoned(it.map(Lsn))),
             }),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_stored_as_the_first_release_stored_it() {
+        let mut slot = Slot::logical(Timeline(1), Lsn(10), Oid(5), "p".into());
+        slot.send(Lsn(30), Lsn(40));
+        slot.follow(Timeline(2), Lsn(20), Some(Lsn(25)));
+        let bytes = [10, 2, 2, 20, 1, 5, 1, b'p', 0, 0, 20, 20, 0, 1, 20, 40, 10];
+        assert_eq!(postcard::to_allocvec(&slot).unwrap(), bytes);
+        assert_eq!(postcard::from_bytes::<Slot>(&bytes).unwrap(), slot);
     }
 }

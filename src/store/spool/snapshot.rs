@@ -26,24 +26,6 @@ pub struct Progress {
     pub replayed: Lsn,
 }
 
-impl Progress {
-    /// Gives the one value that [`Self::parse`] reads. Any role may run it.
-    pub const QUERY: &str = "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_is_in_recovery(), \
-        pg_catalog.pg_last_wal_replay_lsn(), pg_catalog.pg_last_wal_receive_lsn())";
-
-    pub fn parse(answer: &str) -> Result<Self> {
-        let mut words = answer.split(' ');
-        if words.next() != Some("t") {
-            bail!(
-                "the server that `standby` names is not in recovery; name a standby that streams from waltee"
-            );
-        }
-        let mut position = || words.next().map_or(Ok(Lsn::ZERO), str::parse);
-        let (replayed, received) = (position()?, position()?);
-        Ok(Self { received, replayed })
-    }
-}
-
 /// A session on the standby that wants a snapshot.
 pub trait SnapshotTaker {
     /// Runs [`Progress::QUERY`], without fixing the session's snapshot.

@@ -90,7 +90,7 @@ pub struct Conninfo {
     options: BTreeMap<&'static str, String>,
     home: Option<PathBuf>,
     traffic: Traffic,
-    pub(super) servers: Vec<Server>,
+    pub(super) servers: Vec<Host>,
     pub(super) user: String,
     pub(super) connect_timeout: Duration,
     pub(super) keepalive: Option<socket2::TcpKeepalive>,
@@ -99,7 +99,7 @@ pub struct Conninfo {
 
 /// One of the hosts of a connection string.
 #[derive(Clone, Debug)]
-pub(super) struct Server {
+pub(super) struct Host {
     /// A name, an address or the directory of a Unix socket.
     pub host: String,
     /// Where to connect, in place of looking `host` up.
@@ -206,7 +206,7 @@ impl Conninfo {
         Ok(self)
     }
 
-    /// The bytes of every connection made from this value or a clone of it.
+    /// Returns the bytes of every connection made from this value or a clone of it.
     pub fn traffic(&self) -> &Traffic {
         &self.traffic
     }
@@ -215,13 +215,13 @@ impl Conninfo {
         &self.user
     }
 
-    /// The password of a replication connection to the first host, if there is one.
+    /// Returns the password of a replication connection to the first host, if there is one.
     pub fn replication_password(&self) -> Option<String> {
         self.password(self.servers.first()?, "replication")
     }
 
-    /// The database for SQL that needs none in particular. A role that only replicates rarely has
-    /// one of its own name, so that is not the default here.
+    /// Returns the database for SQL that needs none in particular. A role that only replicates
+    /// rarely has one of its own name, so that is not the default here.
     pub fn database(&self) -> &str {
         let named = self.option("dbname").filter(|&it| it != "replication");
         named.unwrap_or("postgres")
@@ -237,7 +237,7 @@ impl Conninfo {
         named.unwrap_or("waltee")
     }
 
-    /// The file that the option `name` gives, or else `default` in the home directory if it exists.
+    /// Returns the file in the option `name`, or else `default` in the home directory if it exists.
     pub(super) fn file(&self, name: &str, default: &str) -> Option<PathBuf> {
         let default = || Some(self.home.as_ref()?.join(default)).filter(|path| path.exists());
         self.option(name).map(PathBuf::from).or_else(default)
@@ -245,14 +245,13 @@ impl Conninfo {
 
     /// The file is read each time, so a new password needs no restart. A line for either the
     /// configured database or `replication` serves for both, since waltee connects both ways.
-    pub(super) fn password(&self, server: &Server, database: &str) -> Option<String> {
+    pub(super) fn password(&self, server: &Host, database: &str) -> Option<String> {
         if let Some(password) = self.option("password") {
             return Some(password.to_owned());
         }
-        let path = self.file("passfile", ".pgpass")?;
-        if path.metadata().ok()?.permissions().mode() & 0o077 != 0 {
-            return None;
-        }
+        let path = self
+            .file("passfile", ".pgpass")
+            .filter(|it| is_private(it))?;
         let file = String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned();
         let default_socket = SOCKET_DIRECTORIES.contains(&server.host.as_str());
         let hosts = [
@@ -269,21 +268,20 @@ impl Conninfo {
         databases.into_iter().find_map(find)
     }
 
-    /// What to do when the server asks for a password and [`Self::password`] has none.
+    /// Returns the error for a server that asks for a password when there is none.
     pub(super) fn missing_password(&self) -> anyhow::Error {
-        let private = |path: &PathBuf| {
-            (path.metadata()).is_ok_and(|file| file.permissions().mode() & 0o077 == 0)
-        };
         let remedy = match self.file("passfile", ".pgpass") {
-            Some(path) if private(&path) => format!("add a line for it to {}", path.display()),
+            Some(path) if is_private(&path) => format!("add a line for it to {}", path.display()),
             Some(path) => format!("{} must exist and have mode 0600", path.display()),
             None => "give it in the connection string, PGPASSWORD or ~/.pgpass".into(),
         };
-        anyhow!(
-            "the server wants a password for \"{}\"; {remedy}",
-            self.user
-        )
+        let user = &self.user;
+        anyhow!("the server wants a password for \"{user}\"; {remedy}")
     }
+}
+
+fn is_private(path: &Path) -> bool {
+    (path.metadata()).is_ok_and(|file| file.permissions().mode() & 0o077 == 0)
 }
 
 fn unknown_option(key: &str, after_password: bool) -> anyhow::Error {
@@ -305,7 +303,7 @@ fn number<T: FromStr>(options: &BTreeMap<&str, String>, name: &str) -> Result<Op
     checked.transpose()
 }
 
-fn servers(options: &BTreeMap<&str, String>) -> Result<Vec<Server>> {
+fn servers(options: &BTreeMap<&str, String>) -> Result<Vec<Host>> {
     let list = |name| match options.get(name) {
         Some(text) => text.split(',').map(str::trim).collect(),
         None => Vec::new(),
@@ -328,7 +326,7 @@ fn servers(options: &BTreeMap<&str, String>) -> Result<Vec<Server>> {
         let socket = || SOCKET_DIRECTORIES.into_iter().find(has_socket);
         let host = host.or(address).or_else(socket);
         let address = address.map(str::parse).transpose().ok();
-        Ok(Server {
+        Ok(Host {
             host: host.unwrap_or(SOCKET_DIRECTORIES[0]).to_owned(),
             address: address.context("hostaddr must be an IP address")?,
             port,
@@ -342,14 +340,14 @@ fn socket_name(port: u16) -> String {
     format!(".s.PGSQL.{port}")
 }
 
-impl Server {
+impl Host {
     pub fn unix_socket(&self) -> Option<PathBuf> {
         let local = self.address.is_none() && self.host.starts_with('/');
         local.then(|| Path::new(&self.host).join(socket_name(self.port)))
     }
 }
 
-impl fmt::Display for Server {
+impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.unix_socket() {
             Some(path) => path.display().fmt(f),
@@ -362,7 +360,7 @@ impl fmt::Display for Server {
 
 impl fmt::Display for Conninfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let servers: Vec<_> = self.servers.iter().map(Server::to_string).collect();
+        let servers: Vec<_> = self.servers.iter().map(Host::to_string).collect();
         f.write_str(&servers.join(","))
     }
 }

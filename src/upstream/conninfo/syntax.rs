@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, bail};
 use percent_encoding::percent_decode_str;
 
-/// The options in a `key=value` string or a URI, in order.
+/// Returns the options in a `key=value` string or a URI, in order.
 pub fn parse(text: &str) -> Result<Vec<(String, String)>> {
     let text = text.trim();
     let mut schemes = ["postgresql://", "postgres://"].iter();
@@ -96,7 +96,7 @@ fn uri(text: &str) -> Result<Vec<(String, String)>> {
     options.into_iter().map(decode).collect()
 }
 
-/// The password on the first line of `file` that matches host, port, database and user.
+/// Returns the password on the first line of `file` that matches host, port, database and user.
 pub fn find_password(file: &str, wanted: [&str; 4]) -> Option<String> {
     let lines = file.trim_start_matches('\u{feff}').lines();
     lines
@@ -111,7 +111,7 @@ pub fn find_password(file: &str, wanted: [&str; 4]) -> Option<String> {
         })
 }
 
-/// The text up to the first colon that is not escaped, and what follows that colon.
+/// Returns the text up to the first colon that is not escaped, and what follows that colon.
 fn field(line: &str) -> (String, Option<&str>) {
     let (mut chars, mut value) = (line.chars(), String::new());
     loop {

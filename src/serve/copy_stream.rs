@@ -1,4 +1,4 @@
-//! What physical and logical streams have in common: keepalives, the timeout, and the end.
+//! The part that physical and logical streams share: keepalives, the timeout, and the end.
 
 use std::io;
 use std::pin::Pin;
@@ -18,19 +18,19 @@ use crate::wire::{
 const PING_AFTER: Duration = Duration::from_secs(10);
 /// A socket that takes from a backlog of this size shows that the client reads. A trickle shows
 /// nothing, since the kernel would take it for hours on behalf of a dead peer.
-const PROOF_OF_LIFE: usize = 64 << 10;
+const LIVENESS_BACKLOG: usize = 64 << 10;
 
 /// A connection in the CopyBoth state.
-pub struct Link<'a> {
+pub struct CopyStream<'a> {
     connection: &'a mut Connection,
     timeout: Option<Duration>,
     /// Everything before this is sent or queued.
     sent: Lsn,
     /// The last position that a keepalive carried.
-    told: Lsn,
+    announced: Lsn,
     /// The keepalive to send once the queue is empty, and whether it asks for a reply. Waiting
     /// keeps a client that asks and never reads from making the queue grow.
-    owed: Option<bool>,
+    pending_keepalive: Option<bool>,
     last_heard: Instant,
     timer: Pin<Box<Sleep>>,
     ended: bool,
@@ -38,7 +38,7 @@ pub struct Link<'a> {
     broken: bool,
 }
 
-pub enum Heard {
+pub enum ClientEvent {
     Status(StatusUpdate),
     Feedback(HotStandbyFeedback),
     /// Everything that was queued has been sent.
@@ -47,7 +47,7 @@ pub enum Heard {
     Done,
 }
 
-impl<'a> Link<'a> {
+impl<'a> CopyStream<'a> {
     /// Starts a stream at `start`. A client that is silent for `timeout` is cut off.
     pub fn open(connection: &'a mut Connection, start: Lsn, timeout: Option<Duration>) -> Self {
         backend::copy_both_response(connection.outbox.buffer());
@@ -55,8 +55,8 @@ impl<'a> Link<'a> {
             connection,
             timeout,
             sent: start,
-            told: Lsn::ZERO,
-            owed: None,
+            announced: Lsn::ZERO,
+            pending_keepalive: None,
             last_heard: Instant::now(),
             timer: Box::pin(sleep(ping_after(timeout))),
             ended: false,
@@ -68,7 +68,7 @@ impl<'a> Link<'a> {
         self.sent
     }
 
-    /// Whether more data should be queued. If not, [`Heard::Drained`] follows in time.
+    /// Returns whether to queue more data. If not, [`ClientEvent::Drained`] follows in time.
     pub fn has_room(&self) -> bool {
         !self.ended && !self.broken && self.connection.outbox.is_flushed()
     }
@@ -81,17 +81,17 @@ impl<'a> Link<'a> {
 
     /// Goes back to `fork` if the stream had passed it.
     pub fn rewind(&mut self, fork: Lsn) {
-        (self.sent, self.told) = (self.sent.min(fork), self.told.min(fork));
+        (self.sent, self.announced) = (self.sent.min(fork), self.announced.min(fork));
     }
 
     /// Tells the client how far the stream has come, unless it was told so already.
     pub fn announce(&mut self) {
-        if self.told < self.sent {
+        if self.announced < self.sent {
             self.keepalive(false);
         }
     }
 
-    /// Ends the stream from this side. [`Heard::Done`] follows when the client has done the same.
+    /// Ends the stream from this side. [`ClientEvent::Done`] follows when the client has done the same.
     pub fn end(&mut self) {
         if !std::mem::replace(&mut self.ended, true) {
             backend::copy_done(self.connection.outbox.buffer());
@@ -99,9 +99,9 @@ impl<'a> Link<'a> {
     }
 
     /// Sends what is queued and keeps the connection alive until there is news. Cancel-safe.
-    pub async fn next(&mut self) -> Result<Heard, Failure> {
+    pub async fn next(&mut self) -> Result<ClientEvent, Failure> {
         loop {
-            if let Some(reply_requested) = self.owed.filter(|_| self.has_room()) {
+            if let Some(reply_requested) = self.pending_keepalive.filter(|_| self.has_room()) {
                 self.keepalive(reply_requested);
             }
             let Connection { inbox, outbox } = &mut *self.connection;
@@ -110,15 +110,15 @@ impl<'a> Link<'a> {
                 biased;
                 frame = inbox.next() => {
                     self.last_heard = Instant::now();
-                    return self.hear(&frame?);
+                    return self.handle_frame(&frame?);
                 }
                 written = outbox.send_some(), if !outbox.is_flushed() && !self.broken => {
                     self.broken = written.is_err();
-                    if backlog >= PROOF_OF_LIFE {
+                    if backlog >= LIVENESS_BACKLOG {
                         self.last_heard = Instant::now();
                     }
-                    if self.has_room() && self.owed.is_none() {
-                        return Ok(Heard::Drained);
+                    if self.has_room() && self.pending_keepalive.is_none() {
+                        return Ok(ClientEvent::Drained);
                     }
                 }
                 () = &mut self.timer => self.tick()?,
@@ -126,20 +126,20 @@ impl<'a> Link<'a> {
         }
     }
 
-    fn hear(&mut self, frame: &Frame) -> Result<Heard, Failure> {
+    fn handle_frame(&mut self, frame: &Frame) -> Result<ClientEvent, Failure> {
         match frame.tag {
             b'd' => match FromReceiver::parse(&frame.body)? {
                 FromReceiver::Status(status) => {
                     if status.reply_requested {
-                        self.owed.get_or_insert(false);
+                        self.pending_keepalive.get_or_insert(false);
                     }
-                    Ok(Heard::Status(status))
+                    Ok(ClientEvent::Status(status))
                 }
-                FromReceiver::Feedback(feedback) => Ok(Heard::Feedback(feedback)),
+                FromReceiver::Feedback(feedback) => Ok(ClientEvent::Feedback(feedback)),
             },
             b'c' => {
                 self.end();
-                Ok(Heard::Done)
+                Ok(ClientEvent::Done)
             }
             b'X' => Err(Failure::Closed(io::ErrorKind::UnexpectedEof.into())),
             tag => Err(ProtocolError::Unexpected(tag).into()),
@@ -158,22 +158,22 @@ impl<'a> Link<'a> {
         }
         let mut wake = self.last_heard + interval;
         if wake <= now {
-            self.owed = Some(true);
+            self.pending_keepalive = Some(true);
             wake = now + interval;
         }
         self.timer.as_mut().reset(wake);
         Ok(())
     }
 
-    /// It goes behind whatever is queued, so it never passes a commit that is not sent.
+    /// Queues a keepalive behind all else, so that it never passes a commit that is not sent.
     fn keepalive(&mut self, reply_requested: bool) {
         let keepalive = Keepalive {
             wal_end: self.sent,
             time: Timestamp::now(),
-            reply_requested: reply_requested | self.owed.take().unwrap_or(false),
+            reply_requested: reply_requested | self.pending_keepalive.take().unwrap_or(false),
         };
         keepalive.write(self.connection.outbox.buffer());
-        self.told = self.sent;
+        self.announced = self.sent;
     }
 }
 

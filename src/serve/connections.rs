@@ -1,7 +1,7 @@
 //! The connections of one port, and the limits on their number.
 //!
-//! Connections that have not logged in are counted apart and the oldest gives way, so strangers
-//! cannot use up the places. Physical connections have some to spare, so consumers cannot either.
+//! Connections that have not logged in are counted apart and the oldest is evicted, so they cannot
+//! use up the permits. Physical connections have spare permits, so consumers cannot either.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,50 +9,50 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::wire::{CancelKey, Mode, SqlError, SqlState};
+use crate::wire::{CancelKey, ReplicationMode, SqlError, SqlState};
 
 pub const MAX_LOGGING_IN: usize = 256;
 const SPARE_FOR_PHYSICAL: usize = 10;
 
 #[derive(Clone, Default)]
-pub struct Roster(Arc<Mutex<Connections>>);
+pub struct Connections(Arc<Mutex<Table>>);
 
 #[derive(Default)]
-struct Connections {
-    arrivals: u64,
+struct Table {
+    accepted: u64,
     logging_in: BTreeMap<u64, CancellationToken>,
     sessions: BTreeMap<u64, (CancelKey, Arc<Notify>)>,
 }
 
-/// One connection's entry in the roster, for as long as this lives.
-pub struct Place {
-    roster: Roster,
+/// One connection's entry in [`Connections`], which lasts until this is dropped.
+pub struct Permit {
+    connections: Connections,
     number: u64,
     pub key: CancelKey,
-    /// It has to give way before it has logged in.
-    pub displaced: CancellationToken,
-    /// A CancelRequest came. Only a command that is running hears it.
+    /// Cancelled if the connection is evicted before it has logged in.
+    pub evicted: CancellationToken,
+    /// Notified of each CancelRequest. Only a command that is running hears it.
     pub cancel: Arc<Notify>,
 }
 
-impl Roster {
-    /// A place to log in from. With none free it takes the oldest, if it `may_displace`.
-    pub fn arrive(&self, secret: u32, may_displace: bool) -> Option<Place> {
+impl Connections {
+    /// Returns a permit to log in. With none free it takes the oldest, if it `may_evict`.
+    pub fn register(&self, secret: u32, may_evict: bool) -> Option<Permit> {
         let mut all = self.lock();
         if all.logging_in.len() >= MAX_LOGGING_IN {
-            let oldest = all.logging_in.first_entry().filter(|_| may_displace)?;
+            let oldest = all.logging_in.first_entry().filter(|_| may_evict)?;
             oldest.remove().cancel();
         }
-        let (number, displaced) = (all.arrivals, CancellationToken::new());
-        all.arrivals += 1;
-        all.logging_in.insert(number, displaced.clone());
+        let (number, evicted) = (all.accepted, CancellationToken::new());
+        all.accepted += 1;
+        all.logging_in.insert(number, evicted.clone());
         // Clients take it for a process id: a positive int4.
         let process = (number % i32::MAX as u64) as u32 + 1;
-        Some(Place {
-            roster: self.clone(),
+        Some(Permit {
+            connections: self.clone(),
             number,
             key: CancelKey { process, secret },
-            displaced,
+            evicted,
             cancel: Arc::default(),
         })
     }
@@ -64,20 +64,23 @@ impl Roster {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Connections> {
+    fn lock(&self) -> MutexGuard<'_, Table> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Place {
+impl Permit {
     /// Counts the connection as logged in.
-    pub fn settle(&self, mode: Mode, max_connections: usize) -> Result<(), SqlError> {
-        let spare = if mode == Mode::Physical {
-            SPARE_FOR_PHYSICAL
-        } else {
-            0
+    pub fn mark_logged_in(
+        &self,
+        mode: ReplicationMode,
+        max_connections: usize,
+    ) -> Result<(), SqlError> {
+        let spare = match mode {
+            ReplicationMode::Physical => SPARE_FOR_PHYSICAL,
+            _ => 0,
         };
-        let mut all = self.roster.lock();
+        let mut all = self.connections.lock();
         if all.sessions.len() >= max_connections.saturating_add(spare) {
             let message = format!(
                 "too many clients already: max_connections is {max_connections}; close one, or raise it"
@@ -91,9 +94,9 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let mut all = self.roster.lock();
+        let mut all = self.connections.lock();
         all.logging_in.remove(&self.number);
         all.sessions.remove(&self.number);
     }

@@ -7,33 +7,33 @@ use std::sync::Arc;
 
 use tracing::{Span, error, info};
 
-use super::{Failure, Session, Shared};
+use super::{ClientSession, Failure, Shared};
 use crate::store::{Lease, Slot, SlotError, SlotName};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::SqlState;
 
-pub struct Hold {
+pub struct PhysicalSlot {
     shared: Arc<Shared>,
     session: u32,
     application: String,
-    lease: Arc<Lease>,
+    pub lease: Arc<Lease>,
     origin: Origin,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     /// The client named a slot that existed.
-    Found,
-    /// The client named a slot that is made for it, and lasts once the stream has begun.
-    Made,
+    Existing,
+    /// The client named a slot that is created for it, and persisted once the stream has begun.
+    Created,
     /// The client named none. This one ends with the stream.
     Unnamed,
 }
 
-impl Hold {
+impl PhysicalSlot {
     /// Holds the WAL from `start` on.
     pub async fn take(
-        session: &Session,
+        session: &ClientSession,
         name: Option<SlotName>,
         start: Lsn,
     ) -> Result<Self, Failure> {
@@ -43,8 +43,8 @@ impl Hold {
         let (lease, origin) = match name {
             None => (create(&format!("stream_{id}").parse()?)?, Origin::Unnamed),
             Some(name) => match session.acquire(&name).await {
-                Err(SlotError::Missing(_)) => (create(&name)?, Origin::Made),
-                found => (found?, Origin::Found),
+                Err(SlotError::Missing(_)) => (create(&name)?, Origin::Created),
+                found => (found?, Origin::Existing),
             },
         };
         if lease.slot().logical.is_some() {
@@ -65,7 +65,7 @@ impl Hold {
         })
     }
 
-    /// A name for the client that is the same each time that it connects.
+    /// Returns a name for the client that is the same each time that it connects.
     pub fn client(&self) -> String {
         match self.origin {
             Origin::Unnamed => self.application.clone(),
@@ -73,14 +73,10 @@ impl Hold {
         }
     }
 
-    pub fn lease(&self) -> &Lease {
-        &self.lease
-    }
-
-    /// Makes a new slot last. The stream does not wait for that, and goes on if it fails.
-    pub fn keep(&mut self) {
-        if self.origin == Origin::Made {
-            self.origin = Origin::Found;
+    /// Persists a new slot. The stream does not wait for that, and goes on if it fails.
+    pub fn persist(&mut self) {
+        if self.origin == Origin::Created {
+            self.origin = Origin::Existing;
             let (lease, span) = (self.lease.clone(), Span::current());
             tokio::task::spawn_blocking(move || match lease.persist() {
                 Ok(()) => info!(parent: span, "created slot {}", lease.name()),
@@ -98,19 +94,15 @@ impl Hold {
         let slots = &self.shared.slots;
         let names = (1..=16).filter_map(|number| implicit_name(&self.application, number));
         let (used, unused): (Vec<_>, Vec<_>) = names.partition(|name| slots.get(name).is_some());
+        let distance = |lsn: Lsn| (lsn > flushed, lsn.0.abs_diff(flushed.0));
         let nearest = (used.iter().filter_map(|name| slots.get(name)))
             .filter(|it| it.user.is_none() && it.slot.logical.is_none())
-            .min_by_key(|it| {
-                (
-                    it.slot.position > flushed,
-                    it.slot.position.0.abs_diff(flushed.0),
-                )
-            });
+            .min_by_key(|it| distance(it.slot.position));
         let taken = match (nearest, unused.first()) {
-            (Some(it), _) => (slots.try_acquire(&it.name, self.session), Origin::Found),
+            (Some(it), _) => (slots.try_acquire(&it.name, self.session), Origin::Existing),
             (None, Some(name)) => (
                 slots.create(name, self.lease.slot(), self.session),
-                Origin::Made,
+                Origin::Created,
             ),
             (None, None) => return,
         };
@@ -118,26 +110,29 @@ impl Hold {
         if let (Ok(lease), origin) = taken {
             lease.update(|slot| *slot = self.lease.slot());
             (self.lease, self.origin) = (Arc::new(lease), origin);
-            self.keep();
+            self.persist();
         }
     }
 
-    /// The client has the WAL before `flushed`. WAL is kept by whole segments, so the slot is
-    /// saved only when it enters another.
+    /// Records that the client has the WAL before `flushed`. WAL is kept by whole segments, so the
+    /// slot is saved only when it enters another.
     pub fn advance(&self, timeline: Timeline, flushed: Lsn) {
         let size = self.shared.spool.cluster().segment_size;
         let moved = Slot::physical(timeline, flushed);
-        self.lease.pass(flushed);
-        let before = self.lease.note(|slot| std::mem::replace(slot, moved));
+        self.lease.clear_error(flushed);
+        let before = self
+            .lease
+            .update_in_memory(|slot| std::mem::replace(slot, moved));
         if size.floor(before.position) != size.floor(flushed) {
             self.lease.update(|_| {});
         }
     }
 
-    /// The client confirms nothing. Unless it asked for a slot, what was `sent` need not stay.
-    pub fn pass(&self, sent: Lsn) {
+    /// Moves the slot of a client that confirms nothing. Unless it asked for a slot, the WAL that
+    /// was `sent` need not be kept.
+    pub fn skip_sent(&self, sent: Lsn) {
         if self.origin == Origin::Unnamed {
-            self.lease.note(|slot| slot.position = sent);
+            self.lease.update_in_memory(|slot| slot.position = sent);
         }
     }
 }

@@ -13,12 +13,12 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use super::codec::{Compressor, Decompressor, Window};
-use super::effort::Effort;
-use super::frames::{HEARTBEAT, Kind, Link, Receiver, Sender};
+use super::frames::{FrameKind, FrameReader, FrameWriter, HEARTBEAT, Link};
+use super::level::LevelTuner;
 
 /// How long a byte waits for others to share its frame. Timers add up to a millisecond.
 const BATCH_TIME: Duration = Duration::from_millis(4);
-/// zstd's own block.
+/// The size of a zstd block.
 const BATCH_SIZE: usize = 128 << 10;
 /// A batch of this size may keep the highest level busy for milliseconds.
 const SLOW_BATCH: usize = 16 << 10;
@@ -33,20 +33,17 @@ pub enum Side {
 
 /// Runs until the other end has closed, or the link fails.
 pub async fn run(link: Link, local: impl AsyncRead + AsyncWrite, side: Side) -> Result<()> {
-    let (outward, inward, effort) = match side {
-        Side::Edge => (
-            Window::FROM_EDGE,
-            Window::TO_EDGE,
-            Some(Effort::new(Instant::now())),
-        ),
-        Side::Central => (Window::TO_EDGE, Window::FROM_EDGE, None),
+    let (outward, inward) = match side {
+        Side::Edge => (Window::FROM_EDGE, Window::TO_EDGE),
+        Side::Central => (Window::TO_EDGE, Window::FROM_EDGE),
     };
+    let tuner = matches!(side, Side::Edge).then(|| LevelTuner::new(Instant::now()));
     let (reading, writing) = split(local);
     let Link { sender, receiver } = link;
     let mut receiving = pin!(receive(receiver, writing, inward));
     tokio::select! {
         outcome = &mut receiving => outcome,
-        sent = send(reading, sender, outward, effort) => {
+        sent = send(reading, sender, outward, tuner) => {
             // Closing with input unread would reset the link, and a server's last words could be
             // lost. So the other end closes first, once it has them.
             let received = timeout(LINGER, receiving).await;
@@ -60,31 +57,31 @@ pub async fn run(link: Link, local: impl AsyncRead + AsyncWrite, side: Side) -> 
 
 async fn send(
     mut local: impl AsyncRead + Unpin,
-    mut link: Sender,
+    mut link: FrameWriter,
     window: Window,
-    mut effort: Option<Effort>,
+    mut tuner: Option<LevelTuner>,
 ) -> Result<()> {
-    let mut compressor = Compressor::new(window, effort.as_ref().map_or(1, Effort::level))?;
+    let mut compressor = Compressor::new(window, tuner.as_ref().map_or(1, LevelTuner::level))?;
     let (mut batch, mut out) = (Vec::with_capacity(BATCH_SIZE), Vec::new());
     loop {
-        let open = gather(&mut local, &mut batch).await;
+        let open = read_batch(&mut local, &mut batch).await;
         let began = Instant::now();
         match batch.len() {
             0 => {}
-            SLOW_BATCH.. if effort.is_some() => {
+            SLOW_BATCH.. if tuner.is_some() => {
                 block_in_place(|| compressor.compress(&batch, &mut out))?;
             }
             _ => compressor.compress(&batch, &mut out)?,
         }
         let compressed = Instant::now();
-        link.send(Kind::Data, &out).await?;
+        link.send(FrameKind::Data, &out).await?;
         if !open {
-            return link.send(Kind::End, &[]).await;
+            return link.send(FrameKind::End, &[]).await;
         }
         out.clear();
         let now = Instant::now();
-        if let Some(effort) = &mut effort
-            && let Some(level) = effort.record(compressed - began, now - compressed, now)
+        if let Some(tuner) = &mut tuner
+            && let Some(level) = tuner.record(compressed - began, now - compressed, now)
         {
             tracing::debug!("compressing at level {level}");
             compressor.set_level(level, &mut out)?;
@@ -92,8 +89,8 @@ async fn send(
     }
 }
 
-/// Reads the next batch, which is empty if a heartbeat is due. Says whether more may follow.
-async fn gather(local: &mut (impl AsyncRead + Unpin), batch: &mut Vec<u8>) -> bool {
+/// Reads the next batch, which is empty if a heartbeat is due. Returns whether more may follow.
+async fn read_batch(local: &mut (impl AsyncRead + Unpin), batch: &mut Vec<u8>) -> bool {
     batch.clear();
     let mut room = batch.limit(BATCH_SIZE);
     // A connection that fails has ended too, and what came before that still counts.
@@ -114,7 +111,7 @@ async fn gather(local: &mut (impl AsyncRead + Unpin), batch: &mut Vec<u8>) -> bo
 }
 
 async fn receive(
-    mut link: Receiver,
+    mut link: FrameReader,
     mut local: impl AsyncWrite + Unpin,
     window: Window,
 ) -> Result<()> {
@@ -123,12 +120,12 @@ async fn receive(
     let mut open = true;
     loop {
         match link.next().await? {
-            (Kind::Data, mut payload) => {
+            (FrameKind::Data, mut payload) => {
                 while open && let Some(piece) = decompressor.next(&mut payload)? {
                     open = local.write_all(piece).await.is_ok();
                 }
             }
-            (Kind::End, _) => return Ok(()),
+            (FrameKind::End, _) => return Ok(()),
             (kind, _) => bail!("a frame of kind {kind:?} is out of place"),
         }
     }

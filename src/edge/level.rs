@@ -4,21 +4,21 @@ use std::time::{Duration, Instant};
 
 /// zstd's levels. Each takes at most some five times as long as the one before.
 const LEVELS: [i32; 6] = [1, 3, 6, 12, 16, 19];
-/// The step for a link that keeps up.
-const USUAL: usize = 2;
+/// The index in [`LEVELS`] for a link that keeps up.
+const DEFAULT_STEP: usize = 2;
 /// A change of level forgets the window, so it is considered only this often.
 const PERIOD: Duration = Duration::from_secs(1);
 
-pub struct Effort {
+pub struct LevelTuner {
     step: usize,
     since: Instant,
     compressing: Duration,
     sending: Duration,
 }
 
-impl Effort {
+impl LevelTuner {
     pub fn new(now: Instant) -> Self {
-        Self::at(USUAL, now)
+        Self::at(DEFAULT_STEP, now)
     }
 
     fn at(step: usize, since: Instant) -> Self {
@@ -34,7 +34,7 @@ impl Effort {
         LEVELS[self.step]
     }
 
-    /// Takes note of how long one batch took, and gives the new level if there is to be one.
+    /// Records how long one batch took, and returns the new level if it changes.
     pub fn record(
         &mut self,
         compressing: Duration,
@@ -50,8 +50,8 @@ impl Effort {
         let busy = self.compressing.div_duration_f64(period);
         let blocked = self.sending.div_duration_f64(period);
         // The gap between the thresholds is wider than a step, so a steady load finds its level.
-        let tolerable = if self.step > USUAL { 0.25 } else { 0.7 };
-        let step = if busy < 0.13 && (blocked > 0.5 || self.step < USUAL) {
+        let tolerable = if self.step > DEFAULT_STEP { 0.25 } else { 0.7 };
+        let step = if busy < 0.13 && (blocked > 0.5 || self.step < DEFAULT_STEP) {
             (self.step + 1).min(LEVELS.len() - 1)
         } else if busy > tolerable && blocked < 0.1 {
             self.step.saturating_sub(1)
@@ -68,30 +68,30 @@ impl Effort {
 mod tests {
     use super::*;
 
-    /// The level at which `effort` comes to rest, with WAL and link in megabytes a second.
-    fn settle(effort: &mut Effort, wal: f64, link: f64) -> i32 {
+    /// Returns the level at which `tuner` comes to rest, with WAL and link in megabytes a second.
+    fn settle(tuner: &mut LevelTuner, wal: f64, link: f64) -> i32 {
         const SPEEDS: [f64; 6] = [400.0, 200.0, 80.0, 20.0, 5.0, 1.5];
         const RATIO: f64 = 8.0;
         for second in 0..20 {
-            let speed = SPEEDS[effort.step];
+            let speed = SPEEDS[tuner.step];
             let passed = wal.min(speed).min(link * RATIO);
             let busy = passed / speed;
             let blocked = if passed < wal { 1.0 - busy } else { 0.0 };
-            let now = effort.since + PERIOD;
-            let changed = effort.record(PERIOD.mul_f64(busy), PERIOD.mul_f64(blocked), now);
+            let now = tuner.since + PERIOD;
+            let changed = tuner.record(PERIOD.mul_f64(busy), PERIOD.mul_f64(blocked), now);
             assert!(second < 10 || changed.is_none(), "the level keeps changing");
         }
-        effort.level()
+        tuner.level()
     }
 
     #[test]
     fn effort_follows_whatever_is_the_limit() {
-        let effort = &mut Effort::new(Instant::now());
-        assert_eq!(settle(effort, 1.0, 100.0), 6);
-        assert_eq!(settle(effort, 50.0, 0.19), 16);
-        assert_eq!(settle(effort, 50.0, 0.05), 19);
-        assert_eq!(settle(effort, 10.0, 100.0), 6);
-        assert_eq!(settle(effort, 1000.0, 1000.0), 1);
-        assert_eq!(settle(effort, 1.0, 100.0), 6);
+        let tuner = &mut LevelTuner::new(Instant::now());
+        assert_eq!(settle(tuner, 1.0, 100.0), 6);
+        assert_eq!(settle(tuner, 50.0, 0.19), 16);
+        assert_eq!(settle(tuner, 50.0, 0.05), 19);
+        assert_eq!(settle(tuner, 10.0, 100.0), 6);
+        assert_eq!(settle(tuner, 1000.0, 1000.0), 1);
+        assert_eq!(settle(tuner, 1.0, 100.0), 6);
     }
 }
