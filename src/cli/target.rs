@@ -5,8 +5,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::operator::{DataDirFlags, sources, table};
 use super::process::print;
 use crate::control::ControlRequest;
-use crate::targets::Status;
 use crate::targets::control::Order;
+use crate::targets::{State, Status};
 
 /// Show the targets, or get a stopped one going again
 #[derive(clap::Args)]
@@ -68,7 +68,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return print(&show(&found));
     };
     if order == Order::Retry {
-        found.retain(|status| matches!(status.word(), "stopped" | "waiting"));
+        found.retain(|status| {
+            let copy_waits = (status.copying.as_ref()).is_some_and(|it| it.waiting.is_some());
+            copy_waits || matches!(status.state, State::Stopped(_) | State::Waiting(_))
+        });
         ensure!(!found.is_empty(), "nothing is stopped or waiting there");
     } else if found.len() > 1 {
         let names: Vec<_> = found.iter().map(|status| &*status.source).collect();

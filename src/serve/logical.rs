@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use tracing::info;
 
-use super::pump::{Batch, End, Pump};
+use super::pump::{Batch, Pump};
 use super::shared::check_running;
 use super::slots::save_if_room;
 use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking, timelines};
 use crate::format::{self, Encoder};
-use crate::store::{Lease, SlotName};
+use crate::store::{Lease, LogRead, SlotName};
 use crate::wal::Lsn;
 use crate::wire::{CommandOption, SqlError, SqlState};
 
@@ -107,12 +107,12 @@ impl LogicalSender<'_> {
             };
             pump = back;
             let next = match self.send(batch)? {
-                End::Full => continue,
-                End::CaughtUp => {
+                LogRead::More => continue,
+                LogRead::CaughtUp => {
                     running?;
                     self.serve_until(heads.changed()).await?.map(|_| pump)
                 }
-                End::Switched => self.switch(shared, pump).await?,
+                LogRead::Switched => self.switch(shared, pump).await?,
             };
             let Some(next) = next else {
                 return Ok(());
@@ -147,16 +147,16 @@ impl LogicalSender<'_> {
         Ok(outcome)
     }
 
-    fn send(&mut self, batch: Batch) -> Result<End, Failure> {
+    fn send(&mut self, batch: Batch) -> Result<LogRead, Failure> {
         let silent = batch.messages.is_empty();
         self.lease
             .update_in_memory(|slot| slot.send(batch.delivered, batch.through));
         self.stream.send(batch.messages.into(), batch.through);
-        if silent || !matches!(batch.end, Ok(End::Full)) {
+        if silent || !matches!(batch.end, Ok(LogRead::More)) {
             self.stream.announce();
         }
         match batch.end {
-            Ok(End::CaughtUp) => self.lease.clear_error(Lsn::MAX),
+            Ok(LogRead::CaughtUp) => self.lease.clear_error(Lsn::MAX),
             Ok(_) => self.lease.clear_error(batch.through),
             Err(_) => {}
         }

@@ -9,14 +9,13 @@ use tracing::error;
 
 use super::slots::save_if_room;
 use super::{Failure, Shared};
-use crate::store::{Fork, Lease, Slot, SlotName};
+use crate::store::{Failover, Lease, Slot, SlotName};
 use crate::wal::{Lsn, Timeline};
 
 pub async fn follow_timelines(shared: &Shared) {
     while let Ok(head) = shared.readable_log().await {
-        let forks = shared.log.forks();
         (shared.slots).update_idle(|name, slot| {
-            follow(shared, &forks, name, slot, head.timeline);
+            follow(shared, name, slot, head.timeline);
         });
         let mut heads = shared.log.head();
         let _ = heads.wait_for(|it| it.timeline != head.timeline).await;
@@ -30,28 +29,16 @@ pub async fn follow_lease(
     lease: &Arc<Lease>,
     timeline: Timeline,
 ) -> Result<Option<Lsn>, Failure> {
-    let forks = shared.log.forks();
-    let fork = lease.update_in_memory(|slot| follow(shared, &forks, lease.name(), slot, timeline));
+    let fork = lease.update_in_memory(|slot| follow(shared, lease.name(), slot, timeline));
     save_if_room(lease).await?;
     lease.slot().check(lease.name())?;
     Ok(fork)
 }
 
-fn follow(
-    shared: &Shared,
-    forks: &[Fork],
-    name: &SlotName,
-    slot: &mut Slot,
-    timeline: Timeline,
-) -> Option<Lsn> {
+fn follow(shared: &Shared, name: &SlotName, slot: &mut Slot, timeline: Timeline) -> Option<Lsn> {
     let logical = slot.logical.as_ref().filter(|_| slot.timeline < timeline);
-    let database = logical?.database;
-    let fork = shared.spool.fork_from(slot.timeline)?;
-    let first_orphan = (forks.iter().filter(|it| it.timeline > slot.timeline))
-        .flat_map(|it| &it.orphans)
-        .filter(|orphans| orphans.database == database)
-        .filter_map(|orphans| Some(orphans.first.first()?.0))
-        .min();
+    let Failover { fork, first_orphan } =
+        Failover::since(slot.timeline, logical?.database, &shared.spool, &shared.log)?;
     let was_sound = slot.check(name).is_ok();
     slot.follow(timeline, fork, first_orphan);
     if was_sound && let Err(stopped) = slot.check(name) {

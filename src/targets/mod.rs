@@ -28,4 +28,4 @@ pub use halt::Halt;
 pub use running::Targets;
 pub use slot::PLUGIN;
 pub use source::Source;
-pub use status::Status;
+pub use status::{State, Status};
