@@ -74,7 +74,17 @@ fn it_finds_what_happened_to_a_case_whether_or_not_waltee_runs() {
                 "INSERT public.fees: no='CF3', due='1', plat=(stored as 0000803f0000004001010000)"
             ]
         );
-        assert_eq!(log(&waltee, &["--database", "template1"]), "");
+        for (options, typed_as_in_sql) in [
+            (["--key", "no=CF1"], ["--key", "no = 'CF1'"]),
+            (["--key", "amount=0"], ["--key", "\"amount\"= 0"]),
+            (["--key", "CF2"], ["--key", "status='it''s\n\x1b[2J'"]),
+            (["--table", "fees"], ["--table", "\"public\".\"fees\""]),
+            (["--source", "default"], ["--database", "\"postgres\""]),
+        ] {
+            assert_eq!(found(&typed_as_in_sql), found(&options));
+        }
+        assert_eq!(log(&waltee, &["--table", "fees", "--key", "no=CF2"]), "");
+        assert_eq!(log(&waltee, &["--table", "cases", "--xid", &xid]), "");
         assert!(
             log(&waltee, &["--xid", &xid])
                 .starts_with(&format!("default/postgres: transaction {xid} at "))
@@ -104,6 +114,15 @@ fn it_finds_what_happened_to_a_case_whether_or_not_waltee_runs() {
     for (options, complaint) in [
         (["--source", "rock"], "has no source \"rock\""),
         (["--since", "Tuesday"], "2h ago"),
+        (
+            ["--database", "template1"],
+            "no database template1; the nearest name is postgres",
+        ),
+        (["--database", "Postgres"], "write it as postgres"),
+        (["--table", "PUBLIC.CASES"], "write it as public.cases"),
+        (["--table", "feez"], "the nearest name is public.fees"),
+        (["--key", "NO=CF1"], "no column NO; write it as no"),
+        (["--key", "fees.due=1"], "no column fees.due"),
         (["--xid", "0/1"], "a transaction's number"),
     ] {
         let refusal = run_failing(waltee.tool(&["log"]).args(options));

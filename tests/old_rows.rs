@@ -275,3 +275,42 @@ fn a_target_follows_a_primary_at_wal_level_replica() {
     hub.settle("cir");
     hub.assert_merged("cases", "id, stage");
 }
+
+#[test]
+fn part_of_a_key_cannot_be_excluded_whatever_the_old_rows_hold() {
+    let primary = Cluster::start();
+    primary.sql(
+        r#"CREATE TABLE "Party" (no int NOT NULL, ssn text NOT NULL, UNIQUE (no, ssn));
+         ALTER TABLE "Party" REPLICA IDENTITY USING INDEX "Party_no_ssn_key";
+         CREATE TABLE pair (no int, ssn text, PRIMARY KEY (no, ssn));
+         CREATE TABLE single (no int, ssn text PRIMARY KEY);
+         ALTER TABLE pair REPLICA IDENTITY FULL; ALTER TABLE single REPLICA IDENTITY FULL"#,
+    );
+    let mut waltee = (Waltee::builder(&primary).set("old_rows", "full"))
+        .set("old_rows_tables", vec![r#"public."Party""#])
+        .start();
+    format().create_slot(&waltee, "slot");
+    primary.sql(r#"INSERT INTO "Party" VALUES (1, 'a'); DELETE FROM "Party""#);
+    primary.sql("INSERT INTO pair VALUES (2, 'b'); INSERT INTO single VALUES (3, 'c')");
+    for (entry, table) in [
+        (r#"public."Party".ssn"#, "Party"),
+        ("public.pair.no", "pair"),
+    ] {
+        waltee.set("exclude", vec![entry]);
+        waltee.restart();
+        let error = format().refusal(&waltee, "slot");
+        assert!(
+            error
+                .message
+                .contains(&format!("key of table public.{table};")),
+            "{error}"
+        );
+    }
+    waltee.set("exclude", vec!["public.single.ssn"]);
+    waltee.restart();
+    let lines = lines(&waltee, primary.flush());
+    assert!(
+        lines.contains(&"table public.single: INSERT: no[integer]:3".into()),
+        "{lines:?}"
+    );
+}

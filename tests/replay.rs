@@ -116,6 +116,26 @@ fn replay_prints_json_lines_by_default() {
 }
 
 #[test]
+fn replay_reads_names_as_the_configuration_does() {
+    let with = |flags: [&str; 2]| {
+        let mut command = replay();
+        command.arg(fixture(NEWEST).join("recording")).args(flags);
+        command
+    };
+    let all = run(&mut with(["--database", "\"postgres\""]));
+    let without = run(&mut with(["--exclude", "\"public\".\"filings\".details"]));
+    assert!(all.contains("sealed") && !without.contains("sealed") && without.contains("whereas"));
+    for (flags, complaint) in [
+        (["--database", "POSTGRES"], "write it as postgres"),
+        (["--exclude", "filings"], "\"public.sealed\""),
+        (["--exclude", "public.fil*"], "list each name"),
+    ] {
+        let refusal = run_failing(&mut with(flags));
+        assert!(refusal.contains(complaint), "{refusal}");
+    }
+}
+
+#[test]
 fn a_damaged_recording_is_refused_by_file() {
     let original = fixture(NEWEST).join("recording");
     let files = files_under(&original);

@@ -1,19 +1,23 @@
 //! `waltee replay`: print transactions with no server running.
 
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::change::{Outcome, Transaction};
+use super::log::is_broken_pipe;
+use crate::change::{Database, Outcome, Transaction};
+use crate::datum::Name;
 use crate::decode::OldRows;
-use crate::format::{self, Encoder, Lines, Session};
+use crate::format::{self, Consumer, Encoder, Lines};
+use crate::names::{Pattern, Unmatched, utf8};
 use crate::source::Replay;
 use crate::store::{Cursor, Entry, Fork, Recipient};
 use crate::wal::{Lsn, Major};
 
-/// Output is written when this much has gathered.
+/// Output is written once this many bytes are waiting.
 const BATCH: usize = 64 << 10;
 
 /// Print the transactions of a recording, or of a base backup's WAL archive
@@ -45,19 +49,16 @@ pub struct Arguments {
     #[arg(long, value_name = "WHICH", default_value = "identity", value_parser = ["identity", "full"])]
     old_rows: String,
     /// Leave out a table (SCHEMA.TABLE) or a column (SCHEMA.TABLE.COLUMN)
-    #[arg(long, value_name = "NAME")]
-    exclude: Vec<String>,
+    #[arg(long, value_name = "NAME", value_parser = Pattern::of_table_or_column)]
+    exclude: Vec<Pattern>,
     /// Print the stored bytes of this type as hex
-    #[arg(long, value_name = "TYPE")]
-    hex_type: Vec<String>,
+    #[arg(long, value_name = "TYPE", value_parser = Pattern::of_type)]
+    hex_type: Vec<Pattern>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     match arguments.print() {
-        // Whoever reads, such as `head`, has had enough.
-        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
-            Ok(())
-        }
+        Err(error) if is_broken_pipe(&error) => Ok(()),
         outcome => outcome,
     }
 }
@@ -72,60 +73,56 @@ impl Arguments {
             (None, Some(backup), Some(wal)) => Replay::of_backup(backup, wal)?,
             _ => bail!("give either a recording, or --backup and --wal"),
         };
-        if let Some(name) = &self.database {
-            let known = replay.has_database(name);
-            let mut printer = self.printer(replay.major())?;
-            printer.replay(replay)?;
-            ensure!(
-                known || printer.printed_any,
-                "there is no database \"{name}\""
-            );
-            return Ok(());
-        }
         self.printer(replay.major())?.replay(replay)
     }
 
-    fn printer(&self, major: Major) -> Result<Printer<'_>> {
+    fn printer(&self, major: Major) -> Result<Printer> {
         let option = |text: &String| match text.split_once('=') {
             Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
             None => (text.clone(), None),
         };
         let options: Vec<_> = self.options.iter().map(option).collect();
         let two_phase = self.two_phase || format::asks_for_two_phase(&self.plugin, &options);
-        let session = Session {
+        let strings = |all: &[Pattern]| all.iter().flat_map(Pattern::joined_forms).collect();
+        let consumer = Consumer {
             two_phase_from: two_phase.then_some(Lsn::ZERO),
-            exclude: self.exclude.clone(),
-            hex_types: self.hex_type.clone(),
-            ..Session::new(major)
+            exclude: strings(&self.exclude),
+            hex_types: strings(&self.hex_type),
+            ..Consumer::new(major)
         };
         Ok(Printer {
-            encoder: format::open(&self.plugin, &options, session)?,
-            database: self.database.as_deref(),
-            old_rows: if self.old_rows == "full" {
-                OldRows::All
-            } else {
-                OldRows::Identity
+            encoder: format::open(&self.plugin, &options, consumer)?,
+            database: self.database.as_deref().map(Pattern::of_name),
+            databases: BTreeMap::new(),
+            old_rows: match self.old_rows.as_str() {
+                "full" => OldRows::All,
+                _ => OldRows::Identity,
             },
             lines: Lines::default(),
             is_wanted: false,
-            printed_any: false,
         })
     }
 }
 
-struct Printer<'a> {
+struct Printer {
     encoder: Encoder,
-    database: Option<&'a str>,
+    database: Option<Pattern>,
+    /// Under `--database`, each database that has been met, and whether it is the one.
+    databases: BTreeMap<Name, bool>,
     old_rows: OldRows,
     lines: Lines,
-    /// Of the current unit.
+    /// Whether the current transaction is printed.
     is_wanted: bool,
-    printed_any: bool,
 }
 
-impl Printer<'_> {
+impl Printer {
     fn replay(&mut self, replay: Replay) -> Result<()> {
         let start = replay.start();
+        if let Some(name) =
+            (self.database.as_ref().map(Pattern::last)).filter(|it| replay.has_database(it))
+        {
+            self.databases.insert(name.into(), true);
+        }
         // On a terminal the output itself shows progress, and a bar would garble it.
         let bar = match io::stdout().is_terminal() {
             true => ProgressBar::hidden(),
@@ -138,9 +135,12 @@ impl Printer<'_> {
             bar.set_position(position.since(start));
             Ok(printer.flush()?)
         };
-        let outcome = replay.run(self.old_rows.clone(), self, progress);
+        let outcome = replay.decode(self.old_rows.clone(), self, progress);
         bar.finish_and_clear();
-        self.finish(outcome)
+        // The program ends next, and need not free a catalog row by row.
+        self.finish(outcome.map(std::mem::forget))?;
+        self.missing_database()
+            .map_or(Ok(()), |it| bail!("there is no database {it}"))
     }
 
     fn print(&mut self, cursor: &mut Cursor) -> Result<()> {
@@ -151,18 +151,32 @@ impl Printer<'_> {
             Ok(())
         };
         let outcome = read();
-        self.finish(outcome)
+        self.finish(outcome)?;
+        if let Some(name) = self.missing_database() {
+            eprintln!("waltee: no orphan is of database {name}");
+        }
+        Ok(())
     }
 
-    /// What came before an error is printed too.
+    /// Prints what came before an error too.
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         self.flush()?;
         outcome
     }
 
-    fn wants(&self, unit: &Transaction) -> bool {
-        let is_named = |name: &str| *unit.database.name == *name.as_bytes();
-        self.database.is_none_or(is_named) || matches!(unit.outcome, Outcome::Gap(_))
+    fn missing_database(&self) -> Option<Unmatched> {
+        let met = self.databases.keys().map(|it| [it.to_string()]);
+        let unmatched = self.database.as_ref()?.find(met).err();
+        unmatched.filter(|_| !self.databases.values().any(|&wanted| wanted))
+    }
+
+    fn wants(&mut self, txn: &Transaction) -> bool {
+        let (Some(wanted), false) = (&self.database, matches!(txn.outcome, Outcome::Gap(_))) else {
+            return true;
+        };
+        let Database { name, encoding, .. } = &txn.database;
+        let matches = || wanted.matches(&[utf8(name, *encoding)]);
+        *self.databases.entry(name.clone()).or_insert_with(matches)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -172,18 +186,17 @@ impl Printer<'_> {
     }
 }
 
-impl Recipient for Printer<'_> {
+impl Recipient for Printer {
     #[inline(always)]
     fn receive(&mut self, entry: &Entry) -> Result<()> {
-        if let Entry::Begin(unit) = entry {
-            self.is_wanted = self.wants(unit);
-            self.printed_any |= self.is_wanted;
+        if let Entry::Begin(txn) = entry {
+            self.is_wanted = self.wants(txn);
         }
         match entry {
             _ if !self.is_wanted => {}
-            Entry::Begin(unit) => drop(self.encoder.begin(unit, &mut self.lines)?),
-            Entry::Event(unit, event) => self.encoder.event(unit, event, &mut self.lines)?,
-            Entry::End(unit) => self.encoder.end(unit, &mut self.lines)?,
+            Entry::Begin(txn) => drop(self.encoder.begin(txn, &mut self.lines)?),
+            Entry::Event(txn, event) => self.encoder.event(txn, event, &mut self.lines)?,
+            Entry::End(txn) => self.encoder.end(txn, &mut self.lines)?,
         }
         if self.lines.0.len() >= BATCH {
             self.flush()?;

@@ -4,17 +4,17 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::table::Table;
+use super::section::Section;
 use super::values;
 use crate::edge::{Edge, Key};
 use crate::upstream::Conninfo;
 
 /// Leads `primary` through the source's edges, if it has any.
-pub fn route(primary: Conninfo, table: &Table, base: &Path) -> Result<Conninfo> {
-    let addresses = table.list("edge", |text| {
+pub fn route(primary: Conninfo, section: &Section, base: &Path) -> Result<Conninfo> {
+    let addresses = section.list("edge", |text| {
         (text != "direct").then(|| text.parse()).transpose()
     })?;
-    let key_file = table.text("edge_key_file", |text| {
+    let key_file = section.text("edge_key_file", |text| {
         let path = values::path(text, base)?;
         Key::load(&path).map(|_| path)
     })?;
@@ -25,10 +25,14 @@ pub fn route(primary: Conninfo, table: &Table, base: &Path) -> Result<Conninfo> 
                 key_file: key_file.clone(),
             };
             let edges = addresses.into_iter().map(|it| it.map(edge)).collect();
-            primary.through(edges).map_err(|cause| table.error(cause))
+            primary.through(edges).map_err(|cause| section.error(cause))
         }
-        (Some(_), None) => Err(table.error("\"edge\" needs \"edge_key_file\", from waltee keygen")),
-        (None, Some(_)) => Err(table.error("\"edge_key_file\" needs \"edge\"; add or remove one")),
+        (Some(_), None) => {
+            Err(section.error("\"edge\" needs \"edge_key_file\", from waltee keygen"))
+        }
+        (None, Some(_)) => {
+            Err(section.error("\"edge_key_file\" needs \"edge\"; add or remove one"))
+        }
         (None, None) => Ok(primary),
     }
 }

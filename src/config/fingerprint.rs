@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA256};
 
-use super::table::Table;
+use super::section::Section;
 use super::values;
 
 /// Keys that name a file which is read once, so that its content counts as theirs.
@@ -20,7 +20,7 @@ pub struct Fingerprints {
 }
 
 impl Fingerprints {
-    pub fn take(root: &Table, base: &Path) -> anyhow::Result<Self> {
+    pub fn take(root: &Section, base: &Path) -> anyhow::Result<Self> {
         let of_all = |key| {
             let tables = root.tables(key)?.into_iter();
             anyhow::Ok((tables.map(|(name, it)| (name.to_owned(), digest(&it, base)))).collect())
@@ -32,12 +32,12 @@ impl Fingerprints {
     }
 }
 
-fn digest(table: &Table, base: &Path) -> Vec<u8> {
+fn digest(section: &Section, base: &Path) -> Vec<u8> {
     let mut digest = Context::new(&SHA256);
-    digest.update(table.canonical("sources").as_bytes());
+    digest.update(section.canonical("sources").as_bytes());
     for key in FILE_KEYS {
         // An unreadable file is reported when the port loads it.
-        if let Ok(Some(path)) = table.text(key, |text| values::path(text, base)) {
+        if let Ok(Some(path)) = section.text(key, |text| values::path(text, base)) {
             digest.update(&std::fs::read(path).unwrap_or_default());
         }
     }

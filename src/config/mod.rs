@@ -2,7 +2,7 @@
 
 mod edge;
 mod fingerprint;
-mod table;
+mod section;
 mod target;
 mod values;
 
@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub use self::fingerprint::Fingerprints;
-use self::table::{File, Table};
+use self::section::{ConfigFile, Section};
 use self::target::TOP_KEYS;
 use crate::decode::OldRows;
 use crate::names::{Pattern, Redaction};
@@ -77,7 +77,7 @@ pub struct SourceConfig {
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let text = &read(path)?;
-        Self::parse(File { path, text })
+        Self::parse(ConfigFile { path, text })
     }
 
     /// Returns the data directory that a file names. A mistake further down, for which the running waltee
@@ -88,8 +88,8 @@ impl Config {
             .lines()
             .take_while(|line| !line.trim_start().starts_with('['));
         let text = &top.collect::<Vec<_>>().join("\n");
-        let file = File { path, text };
-        data_dir(file, &Table::root(file, &file.parse()?))
+        let file = ConfigFile { path, text };
+        data_dir(file, &Section::root(file, &file.parse()?))
     }
 
     /// Returns a configuration of one source, named `default`.
@@ -114,22 +114,22 @@ impl Config {
         })
     }
 
-    fn parse(file: File) -> Result<Self> {
+    fn parse(file: ConfigFile) -> Result<Self> {
         let base = file.path.parent().unwrap_or(Path::new(""));
         let root = file.parse()?;
-        let root = Table::root(file, &root);
+        let root = Section::root(file, &root);
         root.expect(TOP_KEYS, SOURCE_KEYS, "under a heading [sources.NAME]")?;
         let mut sources: Vec<SourceConfig> = Vec::new();
-        for (name, table) in root.tables("sources")? {
-            let source = SourceConfig::read(name, &table, base)?;
+        for (name, section) in root.tables("sources")? {
+            let source = SourceConfig::read(name, &section, base)?;
             if let Some(clash) = sources.iter().find_map(|other| source.clash(other)) {
-                return Err(table.error(clash));
+                return Err(section.error(clash));
             }
             sources.push(source);
         }
-        for (name, table) in root.tables("targets")? {
+        for (name, section) in root.tables("targets")? {
             let all: Vec<_> = sources.iter().map(|it| &*it.name).collect();
-            let target = Arc::new(target::read(name, &table, base, &all)?);
+            let target = Arc::new(target::read(name, &section, base, &all)?);
             let read = sources.iter_mut().filter(|it| target.reads(&it.name));
             read.for_each(|source| source.targets.push(target.clone()));
         }
@@ -184,52 +184,55 @@ impl SourceConfig {
         })
     }
 
-    fn read(name: &str, table: &Table, base: &Path) -> Result<Self> {
+    fn read(name: &str, section: &Section, base: &Path) -> Result<Self> {
         let plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
         if !(1..=63).contains(&name.len()) || !name.chars().all(plain) {
             let rule = "a source's name is up to 63 letters, digits, \"_\" and \"-\"";
-            return Err(table.error(rule));
+            return Err(section.error(rule));
         }
-        table.expect(SOURCE_KEYS, TOP_KEYS, "above the first heading")?;
+        section.expect(SOURCE_KEYS, TOP_KEYS, "above the first heading")?;
         let conninfo = |text: &str| Conninfo::parse(text, base);
         let path = |text: &str| values::path(text, base);
-        let primary = edge::route(table.required("primary", conninfo)?, table, base)?;
-        let default = Self::new(name, primary, table.required("listen", values::address)?)?;
+        let primary = edge::route(section.required("primary", conninfo)?, section, base)?;
+        let default = Self::new(name, primary, section.required("listen", values::address)?)?;
 
-        let tls = match (table.text("tls_cert", path)?, table.text("tls_key", path)?) {
-            (Some(_), None) => return Err(table.lacks("tls_key")),
-            (None, Some(_)) => return Err(table.lacks("tls_cert")),
+        let tls = match (
+            section.text("tls_cert", path)?,
+            section.text("tls_key", path)?,
+        ) {
+            (Some(_), None) => return Err(section.lacks("tls_key")),
+            (None, Some(_)) => return Err(section.lacks("tls_cert")),
             (cert, key) => cert.zip(key).map(|(cert, key)| TlsFiles { cert, key }),
         };
-        let slot = table.text("slot", |text| Ok(text.parse()?))?;
-        let keep_history = table.text("keep_history", values::duration)?;
-        let max_connections = table.text("max_connections", values::count)?;
+        let slot = section.text("slot", |text| Ok(text.parse()?))?;
+        let keep_history = section.text("keep_history", values::duration)?;
+        let max_connections = section.text("max_connections", values::count)?;
         let redaction = Redaction {
-            exclude: (table.list("exclude", Pattern::of_table_or_column)?).unwrap_or_default(),
-            hex_types: (table.list("hex_types", Pattern::of_type)?).unwrap_or_default(),
+            exclude: (section.list("exclude", Pattern::of_table_or_column)?).unwrap_or_default(),
+            hex_types: (section.list("hex_types", Pattern::of_type)?).unwrap_or_default(),
         };
-        let whole = table.either("old_rows", "identity", "full")?;
-        let listed = table.list("old_rows_tables", Pattern::of_table_or_schema)?;
+        let whole = section.either("old_rows", "identity", "full")?;
+        let listed = section.list("old_rows_tables", Pattern::of_table_or_schema)?;
         let strings = |all: &[Pattern]| all.iter().flat_map(Pattern::joined_forms).collect();
         let old_rows = match (whole, listed) {
             (true, Some(tables)) => OldRows::Of(strings(&tables)),
             (true, None) => OldRows::All,
-            (_, Some(_)) => return Err(table.error("old_rows_tables needs old_rows = \"full\"")),
+            (_, Some(_)) => return Err(section.error("old_rows_tables needs old_rows = \"full\"")),
             (_, None) => OldRows::Identity,
         };
         Ok(Self {
             old_rows,
-            standby: table.text("standby", conninfo)?,
+            standby: section.text("standby", conninfo)?,
             slot: slot.unwrap_or(default.slot),
-            wait_for_standby: table.flag("wait_for_standby")?.unwrap_or_default(),
+            wait_for_standby: section.flag("wait_for_standby")?.unwrap_or_default(),
             keep_history: keep_history.unwrap_or(default.keep_history),
-            max_size: table.text("max_size", values::size)?,
+            max_size: section.text("max_size", values::size)?,
             access: Access {
                 listen: default.access.listen,
                 tls,
-                allow: table.list("allow", values::network)?,
-                allow_plaintext: table.flag("allow_plaintext")?.unwrap_or_default(),
-                trust_loopback: table.flag("trust_loopback")?.unwrap_or_default(),
+                allow: section.list("allow", values::network)?,
+                allow_plaintext: section.flag("allow_plaintext")?.unwrap_or_default(),
+                trust_loopback: section.flag("trust_loopback")?.unwrap_or_default(),
                 max_connections: max_connections.unwrap_or(default.access.max_connections),
             },
             exclude: strings(&redaction.exclude),
@@ -269,7 +272,7 @@ fn read(path: &Path) -> Result<String> {
     Ok(text.into_owned())
 }
 
-fn data_dir(file: File, root: &Table) -> Result<PathBuf> {
+fn data_dir(file: ConfigFile, root: &Section) -> Result<PathBuf> {
     let base = file.path.parent().unwrap_or(Path::new(""));
     let found = root.text("data_dir", |text| values::path(text, base))?;
     let path = file.path.display();
@@ -285,7 +288,7 @@ mod tests {
 
     fn parse(text: &str) -> Result<Config> {
         let path = Path::new("/etc/waltee.toml");
-        Config::parse(File { path, text })
+        Config::parse(ConfigFile { path, text })
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::table::Table;
+use super::section::Section;
 use super::values;
 use crate::change::Operation;
 use crate::names::Pattern;
@@ -39,23 +39,23 @@ const FILE_KEYS: &[&str] = &["directory", "rotate_size", "rotate_after"];
 const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject"];
 
 /// Reads the target `name`. Relative paths start from `base`, and `all` names every source.
-pub fn read(name: &str, table: &Table, base: &Path, all: &[&str]) -> Result<TargetConfig> {
+pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<TargetConfig> {
     let slot = format!("target_{name}").parse().ok();
     let rule = "a target's name is up to 48 lower-case letters, digits and \"_\"";
     let slot =
-        (slot.filter(|_| (1..=48).contains(&name.len()))).ok_or_else(|| table.error(rule))?;
-    let sources = table.list("sources", |text| {
+        (slot.filter(|_| (1..=48).contains(&name.len()))).ok_or_else(|| section.error(rule))?;
+    let sources = section.list("sources", |text| {
         ensure!(all.contains(&text), "there is no source {text:?}");
         Ok(text.to_owned())
     })?;
-    let kind = table.required("kind", |text| {
+    let kind = section.required("kind", |text| {
         let known = ["postgres", "file", "nats"]
             .into_iter()
             .find(|&it| it == text);
         known.context("choose among \"postgres\", \"file\", \"nats\"")
     })?;
     let expect = |keys| {
-        table.expect(
+        section.expect(
             &[COMMON_KEYS, keys].concat(),
             TOP_KEYS,
             "above the first heading",
@@ -63,68 +63,72 @@ pub fn read(name: &str, table: &Table, base: &Path, all: &[&str]) -> Result<Targ
     };
     let several_sources = sources.as_ref().map_or(all.len(), Vec::len) > 1;
     let kind = match kind {
-        "postgres" => expect(POSTGRES_KEYS).and_then(|()| postgres(table, base, several_sources)),
-        "file" => expect(FILE_KEYS).and_then(|()| file(table, base)),
-        _ => expect(NATS_KEYS).and_then(|()| nats(table, base, name)),
+        "postgres" => expect(POSTGRES_KEYS).and_then(|()| postgres(section, base, several_sources)),
+        "file" => expect(FILE_KEYS).and_then(|()| file(section, base)),
+        _ => expect(NATS_KEYS).and_then(|()| nats(section, base, name)),
     };
     Ok(TargetConfig {
         name: name.to_owned(),
         slot,
         kind: kind?,
-        database: table.required("database", values::name)?,
-        sources: not_empty(table, "sources", sources)?,
-        filter: filter(table)?,
+        database: section.required("database", values::name)?,
+        sources: not_empty(section, "sources", sources)?,
+        filter: filter(section)?,
     })
 }
 
-fn not_empty<T>(table: &Table, key: &str, list: Option<Vec<T>>) -> Result<Option<Vec<T>>> {
+fn not_empty<T>(section: &Section, key: &str, list: Option<Vec<T>>) -> Result<Option<Vec<T>>> {
     match list.as_deref() {
-        Some([]) => Err(table.error(format!("{key} is empty; leave it out to mean all"))),
+        Some([]) => Err(section.error(format!("{key} is empty; leave it out to mean all"))),
         _ => Ok(list),
     }
 }
 
-fn filter(table: &Table) -> Result<Filter> {
-    let operations = table.list("operations", |text| {
+fn filter(section: &Section) -> Result<Filter> {
+    let operations = section.list("operations", |text| {
         Operation::from_name(&text.to_ascii_lowercase())
             .context("choose among \"insert\", \"update\", \"delete\" and \"truncate\"")
     })?;
-    let conditions = table.lists("where", |column, values| {
+    let conditions = section.lists("where", |column, values| {
         let column = Pattern::of_columns(column)?;
         ensure!(!column.last().contains('*'), "name the column in full");
         ensure!(!values.is_empty(), "list at least one value");
         Ok(ColumnCondition { column, values })
     })?;
     Ok(Filter {
-        tables: not_empty(table, "tables", table.list("tables", Pattern::of_tables)?)?,
-        operations: not_empty(table, "operations", operations)?,
-        columns: (table.list("columns", Pattern::of_columns)?).unwrap_or_default(),
+        tables: not_empty(
+            section,
+            "tables",
+            section.list("tables", Pattern::of_tables)?,
+        )?,
+        operations: not_empty(section, "operations", operations)?,
+        columns: (section.list("columns", Pattern::of_columns)?).unwrap_or_default(),
         conditions,
-        whole_transactions: table.either("deliver", "changes", "transactions")?,
+        whole_transactions: section.either("deliver", "changes", "transactions")?,
     })
 }
 
-fn postgres(table: &Table, base: &Path, several_sources: bool) -> Result<Kind> {
-    let conninfo = table.required("conninfo", |text| Conninfo::parse(text, base))?;
-    let history_table = table.text("history_table", values::table)?;
-    let source_column = table.text("source_column", values::name)?;
-    let (copy, follow_drops) = (table.flag("copy")?, table.flag("follow_drops")?);
-    let mode = match table.either("mode", "mirror", "history")? {
+fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Kind> {
+    let conninfo = section.required("conninfo", |text| Conninfo::parse(text, base))?;
+    let history_table = section.text("history_table", values::table)?;
+    let source_column = section.text("source_column", values::name)?;
+    let (copy, follow_drops) = (section.flag("copy")?, section.flag("follow_drops")?);
+    let mode = match section.either("mode", "mirror", "history")? {
         true if copy.or(follow_drops).is_some() || source_column.is_some() => {
             let problem = "source_column, copy and follow_drops do not go with mode = \"history\"";
-            return Err(table.error(problem));
+            return Err(section.error(problem));
         }
         true => Mode::History(history_table.unwrap_or(("waltee".into(), "history".into()))),
         false if history_table.is_some() => {
-            return Err(table.error("history_table needs mode = \"history\""));
+            return Err(section.error("history_table needs mode = \"history\""));
         }
         false if several_sources && source_column.is_none() => {
             let problem = "several sources need a source_column, such as \"county\", that tells their rows apart";
-            return Err(table.error(problem));
+            return Err(section.error(problem));
         }
         false => Mode::Mirror,
     };
-    let workers = table.text("workers", |text| {
+    let workers = section.text("workers", |text| {
         let count = values::count(text).ok().filter(|&count| count <= 64);
         count.context("write a whole number from 1 to 64")
     })?;
@@ -138,28 +142,28 @@ fn postgres(table: &Table, base: &Path, several_sources: bool) -> Result<Kind> {
     }))
 }
 
-fn file(table: &Table, base: &Path) -> Result<Kind> {
-    let rotate_after = table.text("rotate_after", values::duration)?;
+fn file(section: &Section, base: &Path) -> Result<Kind> {
+    let rotate_after = section.text("rotate_after", values::duration)?;
     Ok(Kind::File(FileConfig {
-        directory: table.required("directory", |text| values::path(text, base))?,
-        rotate_size: (table.text("rotate_size", values::size)?).unwrap_or(128 << 20),
+        directory: section.required("directory", |text| values::path(text, base))?,
+        rotate_size: (section.text("rotate_size", values::size)?).unwrap_or(128 << 20),
         rotate_after: rotate_after.unwrap_or(Duration::from_secs(3600)),
     }))
 }
 
-fn nats(table: &Table, base: &Path, name: &str) -> Result<Kind> {
+fn nats(section: &Section, base: &Path, name: &str) -> Result<Kind> {
     let is_word = |text: &str| {
         let plain = |it: char| it.is_ascii_alphanumeric() || "_-".contains(it);
         (1..=64).contains(&text.len()) && text.chars().all(plain)
     };
-    let stream = table.text("stream", |text| {
+    let stream = section.text("stream", |text| {
         ensure!(
             is_word(text),
             "write up to 64 letters, digits, \"_\" and \"-\""
         );
         Ok(text.to_owned())
     })?;
-    let subject = table.text("subject", |text| {
+    let subject = section.text("subject", |text| {
         let sound = text.len() <= 255 && text.split('.').all(is_word);
         ensure!(
             sound,
@@ -167,15 +171,15 @@ fn nats(table: &Table, base: &Path, name: &str) -> Result<Kind> {
         );
         Ok(text.to_owned())
     })?;
-    let servers = table.list("url", str::parse)?.filter(|it| !it.is_empty());
+    let servers = section.list("url", str::parse)?.filter(|it| !it.is_empty());
     let config = NatsConfig {
-        servers: servers.ok_or_else(|| table.lacks("url"))?,
-        tls_root_cert: table.text("tls_root_cert", |text| values::path(text, base))?,
+        servers: servers.ok_or_else(|| section.lacks("url"))?,
+        tls_root_cert: section.text("tls_root_cert", |text| values::path(text, base))?,
         stream: stream.unwrap_or_else(|| format!("waltee_{name}")),
         subject: subject.unwrap_or_else(|| format!("waltee.{name}")),
     };
     if config.tls_root_cert.is_some() && !config.servers.iter().all(|it| it.tls) {
-        return Err(table.error("tls_root_cert needs a url that starts with tls://"));
+        return Err(section.error("tls_root_cert needs a url that starts with tls://"));
     }
     Ok(Kind::Nats(config))
 }

@@ -13,17 +13,17 @@ const MAX_TABLES: usize = 16_384;
 const HINTS: usize = 64;
 
 pub struct TableCache<T> {
-    /// By database and table.
-    places: FxHashMap<(Oid, Oid), usize>,
+    /// The index in `entries` of each database and table.
+    indexes: FxHashMap<(Oid, Oid), usize>,
     entries: Vec<(Arc<Table>, T)>,
-    /// The place last used for a table whose OID ends so. Most rows need no other lookup.
+    /// The index last used for a table whose OID has the same low bits. Most rows need no other lookup.
     hints: [usize; HINTS],
 }
 
 impl<T> Default for TableCache<T> {
     fn default() -> Self {
         Self {
-            places: FxHashMap::default(),
+            indexes: FxHashMap::default(),
             entries: Vec::new(),
             hints: [0; HINTS],
         }
@@ -31,7 +31,7 @@ impl<T> Default for TableCache<T> {
 }
 
 impl<T> TableCache<T> {
-    /// What `make` gave for this definition of the table.
+    /// Returns what `make` gave for this definition of the table.
     #[inline(always)]
     pub fn get(
         &mut self,
@@ -55,7 +55,7 @@ impl<T> TableCache<T> {
         make: impl FnOnce() -> Result<T>,
     ) -> Result<usize> {
         let key = (txn.database.oid, table.oid);
-        if let Some(&index) = self.places.get(&key) {
+        if let Some(&index) = self.indexes.get(&key) {
             let (known, made) = &mut self.entries[index];
             if !Arc::ptr_eq(known, table) {
                 if known != table {
@@ -69,7 +69,7 @@ impl<T> TableCache<T> {
             *self = Self::default();
         }
         self.entries.push((Arc::clone(table), make()?));
-        self.places.insert(key, self.entries.len() - 1);
+        self.indexes.insert(key, self.entries.len() - 1);
         Ok(self.entries.len() - 1)
     }
 }

@@ -1,61 +1,63 @@
-//! What one consumer sees of each unit of the change log, whatever its format.
+//! What one consumer sees of each transaction of the change log, whatever its format.
 
-use super::errors::Result;
-use super::plugin::{Phase, Plugin};
+use super::errors::{self, Result};
+use super::options::Consumer;
+use super::plugin::{Plugin, TxnEnd};
 use super::redact::Redactor;
-use super::{Session, Sink, errors};
+use super::sink::Sink;
 use crate::change::{Change, Event, Outcome, Prepared, Transaction};
 use crate::names::Redaction;
 use crate::wal::{Lsn, Oid};
 
-/// One consumer's stream. Give it each unit as `begin`, the events if it wants them, and `end`.
+/// One consumer's stream. Give it each transaction as `begin`, the events if it wants them, and `end`.
 /// After an error the sink holds only whole messages, and the stream cannot go on.
 pub struct Encoder {
     plugin: Box<dyn Plugin>,
     redactor: Redactor,
     database: Option<Oid>,
     two_phase_from: Option<Lsn>,
-    /// Of the current unit.
+    /// Whether the current transaction's events are delivered.
     wants_events: bool,
     ordinal: u64,
 }
 
-/// How a unit reaches the consumer.
+/// How a transaction reaches the consumer.
 enum Delivery<'a> {
     Nothing,
     Message,
-    Whole,
-    Prepare(&'a Prepared),
+    /// Its begin, its events and this end.
+    Whole(TxnEnd<'a>),
     /// It was prepared before the consumer turned to two-phase, and now commits.
     PrepareAndCommit(&'a Prepared),
-    Verdict(Phase, &'a Prepared),
+    SecondPhase(TxnEnd<'a>),
 }
 
 impl Encoder {
-    pub(super) fn new(plugin: Box<dyn Plugin>, session: Session) -> Self {
+    pub(super) fn new(plugin: Box<dyn Plugin>, consumer: Consumer) -> Self {
         Self {
             plugin,
-            redactor: Redactor::new(Redaction::of_strings(&session.exclude, &session.hex_types)),
-            database: session.database,
-            two_phase_from: session.two_phase_from,
+            redactor: Redactor::new(Redaction::of_strings(
+                &consumer.exclude,
+                &consumer.hex_types,
+            )),
+            database: consumer.database,
+            two_phase_from: consumer.two_phase_from,
             wants_events: false,
             ordinal: 0,
         }
     }
 
-    /// Starts a unit, and tells whether its events are wanted. If not, the caller may skip them,
+    /// Starts a transaction, and returns whether its events are wanted. If not, the caller may skip them,
     /// but must still call `end`.
     pub fn begin(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result<bool> {
         self.ordinal = 0;
-        self.wants_events = match self.delivery(txn)? {
-            Delivery::Nothing | Delivery::Verdict(..) => false,
-            Delivery::Message => true,
-            Delivery::Whole => self.plugin.begin(txn, None, sink).map(|()| true)?,
-            Delivery::Prepare(prepared) | Delivery::PrepareAndCommit(prepared) => self
-                .plugin
-                .begin(txn, Some(prepared), sink)
-                .map(|()| true)?,
-        };
+        let delivery = self.delivery(txn)?;
+        self.wants_events = !matches!(delivery, Delivery::Nothing | Delivery::SecondPhase(_));
+        match delivery {
+            Delivery::Whole(end) => self.plugin.begin(txn, end, sink)?,
+            Delivery::PrepareAndCommit(it) => self.plugin.begin(txn, TxnEnd::Prepare(it), sink)?,
+            _ => {}
+        }
         Ok(self.wants_events)
     }
 
@@ -67,12 +69,10 @@ impl Encoder {
         }
         let (plugin, ordinal) = (&mut self.plugin, self.ordinal);
         self.redactor.apply(txn, event, |event| match event.change {
-            Change::Fault {
-                table: Some(table), ..
-            } if !plugin.needs(txn, table)? => Ok(()),
-            Change::Fault { table, cause } => {
-                Err(errors::fault(table.map(|table| &**table), cause, event.lsn))
-            }
+            Change::Fault { table, cause } => match table {
+                Some(table) if !plugin.needs(txn, table)? => Ok(()),
+                _ => Err(errors::fault(table.map(|table| &**table), cause, event.lsn)),
+            },
             _ => plugin.event(txn, event, ordinal, sink),
         })
     }
@@ -80,43 +80,39 @@ impl Encoder {
     pub fn end(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result {
         match self.delivery(txn)? {
             Delivery::Nothing | Delivery::Message => Ok(()),
-            Delivery::Whole => self.plugin.commit(txn, sink),
-            Delivery::Prepare(prepared) => self.plugin.phase(txn, Phase::Prepare, prepared, sink),
+            Delivery::Whole(end) | Delivery::SecondPhase(end) => self.plugin.end(txn, end, sink),
             Delivery::PrepareAndCommit(prepared) => {
-                self.plugin.phase(txn, Phase::Prepare, prepared, sink)?;
-                self.plugin.phase(txn, Phase::Commit, prepared, sink)
+                self.plugin.end(txn, TxnEnd::Prepare(prepared), sink)?;
+                self.plugin.end(txn, TxnEnd::CommitPrepared(prepared), sink)
             }
-            Delivery::Verdict(phase, prepared) => self.plugin.phase(txn, phase, prepared, sink),
         }
     }
 
     fn delivery<'a>(&self, txn: &'a Transaction) -> Result<Delivery<'a>> {
         let wanted = self.database.is_none_or(|oid| oid == txn.database.oid)
             && (txn.origin.as_ref()).is_none_or(|origin| self.plugin.wants_origin(origin.id));
-        // For a two-phase consumer: whether it was one already when this was prepared.
+        // Tells whether a two-phase consumer was one already when this was prepared.
         let saw = |prepared: &Prepared| {
             let from = self.two_phase_from?;
-            self.plugin
-                .has_two_phases(prepared)
-                .then_some(prepared.lsn >= from)
+            (self.plugin.has_two_phases(prepared)).then_some(prepared.lsn >= from)
         };
         Ok(match &txn.outcome {
             Outcome::Gap(cause) => return Err(errors::gap(cause, txn.lsn)),
             _ if !wanted => Delivery::Nothing,
-            Outcome::Commit => Delivery::Whole,
+            Outcome::Commit => Delivery::Whole(TxnEnd::Commit),
             Outcome::Message => Delivery::Message,
             Outcome::Prepare(prepared) => match saw(prepared) {
-                Some(true) => Delivery::Prepare(prepared),
+                Some(true) => Delivery::Whole(TxnEnd::Prepare(prepared)),
                 _ => Delivery::Nothing,
             },
             Outcome::CommitPrepared(prepared) => match saw(prepared) {
-                Some(true) => Delivery::Verdict(Phase::Commit, prepared),
+                Some(true) => Delivery::SecondPhase(TxnEnd::CommitPrepared(prepared)),
                 Some(false) => Delivery::PrepareAndCommit(prepared),
-                None => Delivery::Whole,
+                None => Delivery::Whole(TxnEnd::Commit),
             },
             // PostgreSQL tells of a rollback even if it never told of the prepare.
             Outcome::RollbackPrepared(prepared) => match saw(prepared) {
-                Some(_) => Delivery::Verdict(Phase::Rollback, prepared),
+                Some(_) => Delivery::SecondPhase(TxnEnd::RollbackPrepared(prepared)),
                 None => Delivery::Nothing,
             },
         })

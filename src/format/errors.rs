@@ -33,7 +33,7 @@ pub fn fault(table: Option<&Table>, cause: &str, lsn: Lsn) -> SqlError {
     SqlError::new(SqlState::DATA_CORRUPTED, message)
 }
 
-/// For a value that is still opaque when a format must print it.
+/// Returns the error for a value that is still opaque when a format must print it.
 pub fn unknown_type(table: &Table, column: &Column, lsn: Lsn) -> SqlError {
     let (name, ty) = (&column.name, &column.type_name);
     let ty = format!("{}.{}", ty.schema, ty.name);
@@ -45,12 +45,10 @@ pub fn unknown_type(table: &Table, column: &Column, lsn: Lsn) -> SqlError {
     ))
 }
 
-/// `error`, with where it was met.
+/// Adds to `error` where it was met.
 pub fn in_column(error: SqlError, table: &Table, column: &Column, lsn: Lsn) -> SqlError {
-    let message = format!(
-        "{error} (column \"{}\" of table {table} at {lsn})",
-        column.name
-    );
+    let name = &column.name;
+    let message = format!("{error} (column \"{name}\" of table {table} at {lsn})");
     SqlError::new(error.state, message)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use super::errors::Result;
 use super::text::{self, put};
 use crate::datum::{write_json_string, write_timestamptz};
 use crate::wal::Timestamp;
@@ -21,14 +22,14 @@ impl<'a> Object<'a> {
         }
     }
 
-    /// Starts a member whose name needs no escapes, and gives the buffer for its value.
+    /// Starts a member whose name needs no escapes, and returns the buffer for its value.
     #[inline]
     pub fn member(&mut self, name: &str) -> &mut Vec<u8> {
         put!(self.next(), "\"", name, "\":");
         self.out
     }
 
-    /// Gives the buffer for members that are already written out, with no comma at either end.
+    /// Returns the buffer for members that are already written out, with no comma at either end.
     #[inline]
     pub fn next(&mut self) -> &mut Vec<u8> {
         if !std::mem::take(&mut self.is_empty) {
@@ -41,7 +42,7 @@ impl<'a> Object<'a> {
         write_json_string(text.as_ref(), self.member(name));
     }
 
-    /// A string that needs no escapes.
+    /// Writes a string that needs no escapes.
     pub fn plain(&mut self, name: &str, text: impl Display) {
         text::display(format_args!("\"{text}\""), self.member(name));
     }
@@ -51,15 +52,11 @@ impl<'a> Object<'a> {
     }
 
     pub fn boolean(&mut self, name: &str, value: bool) {
-        put!(self.member(name), if value { "true" } else { "false" });
+        text::boolean(value, self.member(name));
     }
 
     pub fn null(&mut self, name: &str) {
         put!(self.member(name), "null");
-    }
-
-    pub fn time(&mut self, name: &str, time: Timestamp) {
-        write_time(time, self.member(name));
     }
 }
 
@@ -76,12 +73,12 @@ pub fn write_time(time: Timestamp, out: &mut Vec<u8>) {
 }
 
 /// Writes an array with `separator` between its elements.
-pub fn array<T, E>(
+pub fn array<T>(
     items: impl IntoIterator<Item = T>,
     separator: &str,
     out: &mut Vec<u8>,
-    mut element: impl FnMut(T, &mut Vec<u8>) -> Result<(), E>,
-) -> Result<(), E> {
+    mut element: impl FnMut(T, &mut Vec<u8>) -> Result,
+) -> Result {
     out.push(b'[');
     for (index, item) in items.into_iter().enumerate() {
         if index > 0 {

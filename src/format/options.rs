@@ -1,9 +1,44 @@
-//! The options of `START_REPLICATION`, read as PostgreSQL's plugins read them.
+//! Who reads a stream, and its options to `START_REPLICATION`, read as PostgreSQL's plugins do.
 
 use super::errors::Result;
+use crate::datum::{Encoding, Name};
+use crate::wal::{Lsn, Major, Oid};
 use crate::wire::{SqlError, SqlState, parse_bool};
 
-pub type Options = [(String, Option<String>)];
+/// Who is reading, apart from the options that it gives its plugin.
+#[derive(Clone, Debug)]
+pub struct Consumer {
+    pub major: Major,
+    /// The database to read, or `None` for all.
+    pub database: Option<Oid>,
+    /// `None` stands for the database's own encoding.
+    pub client_encoding: Option<Encoding>,
+    /// The schemas whose types go unqualified, beside `pg_catalog`.
+    pub search_path: Vec<Name>,
+    /// Transactions prepared from here on are delivered when they are prepared. `None` delivers
+    /// every transaction when it commits.
+    pub two_phase_from: Option<Lsn>,
+    // SHIM: these two become one `names::Redaction`.
+    pub exclude: Vec<String>,
+    pub hex_types: Vec<String>,
+}
+
+impl Consumer {
+    /// Returns a reader of every database, with an empty search path and no settings.
+    pub fn new(major: Major) -> Self {
+        Self {
+            major,
+            database: None,
+            client_encoding: None,
+            search_path: Vec::new(),
+            two_phase_from: None,
+            exclude: Vec::new(),
+            hex_types: Vec::new(),
+        }
+    }
+}
+
+pub type PluginOptions = [(String, Option<String>)];
 
 #[derive(Clone, Copy)]
 pub struct PluginOption<'a> {
@@ -11,7 +46,7 @@ pub struct PluginOption<'a> {
     pub value: Option<&'a str>,
 }
 
-pub fn each(options: &Options) -> impl Iterator<Item = PluginOption<'_>> {
+pub fn each(options: &PluginOptions) -> impl Iterator<Item = PluginOption<'_>> {
     options.iter().map(|(name, value)| PluginOption {
         name,
         value: value.as_deref(),
@@ -23,14 +58,13 @@ pub fn invalid(message: impl Into<String>) -> SqlError {
 }
 
 impl PluginOption<'_> {
-    /// A value that a `boolean` column would take, or `bare` if there is no value.
+    /// Reads a value that a `boolean` column would take. With no value it returns `bare`.
     pub fn boolean(self, bare: bool) -> Result<bool> {
-        self.value
-            .map_or(Some(bare), parse_bool)
-            .ok_or_else(|| self.unparsable())
+        let value = self.value.map_or(Some(bare), parse_bool);
+        value.ok_or_else(|| self.unparsable())
     }
 
-    /// A value as the options of SQL commands take it, which is stricter.
+    /// Reads a boolean as the options of SQL commands take it, which is stricter.
     pub fn switch(self) -> Result<bool> {
         match self.value.map(str::to_ascii_lowercase).as_deref() {
             None | Some("true" | "on") => Ok(true),
@@ -42,7 +76,7 @@ impl PluginOption<'_> {
         }
     }
 
-    /// The option `origin`: whether to leave out what was itself replicated to the primary.
+    /// Reads the option `origin`, and returns whether to leave out what was itself replicated to the primary.
     pub fn only_local(self) -> Result<bool> {
         let value = self.value.unwrap_or_default();
         match value.to_ascii_lowercase().as_str() {

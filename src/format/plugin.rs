@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::errors::Result;
 use super::sink::Sink;
 use crate::change::{Event, Prepared, Table, Transaction};
+use crate::wal::{Lsn, Timestamp};
 
-/// A transaction is `begin`, its events, then `commit` or the `phase` that prepares it. A message outside any
-/// transaction is a lone `event`.
+/// A transaction is `begin`, its events and `end`. The second phase of a prepared one is a lone
+/// `end`, and a message outside any transaction is a lone `event`.
 pub trait Plugin: Send {
     /// Whether to deliver what was written under this replication origin. Zero is none.
     fn wants_origin(&self, origin: u16) -> bool;
@@ -17,43 +18,43 @@ pub trait Plugin: Send {
         Ok(true)
     }
 
-    /// Whether the format can tell of this transaction in two phases.
+    /// Whether the format can tell of this transaction in two phases. If not, it ends by `Commit`.
     fn has_two_phases(&self, prepared: &Prepared) -> bool;
 
-    /// `prepared` is given if the transaction will end by being prepared.
-    fn begin(
-        &mut self,
-        txn: &Transaction,
-        prepared: Option<&Prepared>,
-        sink: &mut dyn Sink,
-    ) -> Result;
+    /// Starts a transaction that will `end` by `Commit` or `Prepare`.
+    fn begin(&mut self, txn: &Transaction, end: TxnEnd, sink: &mut dyn Sink) -> Result;
 
-    /// `ordinal` counts the unit's events from one, those that the consumer does not see included.
-    /// The event is never a fault.
-    fn event(
-        &mut self,
-        txn: &Transaction,
-        event: &Event,
-        ordinal: u64,
-        sink: &mut dyn Sink,
-    ) -> Result;
+    /// `nth` counts the transaction's events from one, those that the consumer does not see
+    /// included. The event is never a fault.
+    fn event(&mut self, txn: &Transaction, event: &Event, nth: u64, sink: &mut dyn Sink) -> Result;
 
-    fn commit(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result;
-
-    /// Called only where `has_two_phases` agreed.
-    fn phase(
-        &mut self,
-        txn: &Transaction,
-        phase: Phase,
-        prepared: &Prepared,
-        sink: &mut dyn Sink,
-    ) -> Result;
+    fn end(&mut self, txn: &Transaction, end: TxnEnd, sink: &mut dyn Sink) -> Result;
 }
 
-/// A step of a two-phase transaction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Prepare,
+/// How a consumer is told that a transaction ends.
+#[derive(Clone, Copy)]
+pub enum TxnEnd<'a> {
     Commit,
-    Rollback,
+    Prepare(&'a Prepared),
+    CommitPrepared(&'a Prepared),
+    RollbackPrepared(&'a Prepared),
+}
+
+impl<'a> TxnEnd<'a> {
+    /// Returns the start, end and time of the record that ends `txn` so.
+    #[inline]
+    pub fn record(self, txn: &Transaction) -> (Lsn, Lsn, Timestamp) {
+        match self {
+            Self::Prepare(prepared) => (prepared.lsn, prepared.end_lsn, prepared.time),
+            _ => (txn.lsn, txn.end_lsn, txn.time),
+        }
+    }
+
+    #[inline]
+    pub fn prepared(self) -> Option<&'a Prepared> {
+        match self {
+            Self::Commit => None,
+            Self::Prepare(it) | Self::CommitPrepared(it) | Self::RollbackPrepared(it) => Some(it),
+        }
+    }
 }

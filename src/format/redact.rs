@@ -9,7 +9,7 @@ use super::cache::TableCache;
 use super::errors::{self, Result};
 use crate::change::{Change, Column, Event, Projection, Table, Transaction, Treatment};
 use crate::datum::Encoding;
-use crate::names::{Redaction, utf8};
+use crate::names::{Redaction, utf8, warn_of_other_spellings};
 
 pub struct Redactor {
     redaction: Redaction,
@@ -86,6 +86,12 @@ impl View {
         let names = table.names(encoding);
         if redaction.excludes_table(&names) {
             return Ok(Self::Nothing);
+        }
+        let (schema, name) = &names[0];
+        warn_of_other_spellings("exclude", &redaction.exclude, &[schema, name]);
+        for column in &table.columns {
+            let column = utf8(&column.name, encoding);
+            warn_of_other_spellings("exclude", &redaction.exclude, &[schema, name, &column]);
         }
         let omitted =
             |column: &Column| redaction.excludes_column(&names, &utf8(&column.name, encoding));

@@ -1,7 +1,7 @@
 //! Where messages go: straight into the caller's buffer, inside the caller's framing.
 
+use super::errors::Result;
 use crate::wal::Lsn;
-use crate::wire::SqlError;
 
 /// A buffer of framed messages. A format calls `open`, appends the message to `buffer`, and calls
 /// `close`. If it fails in between, it cuts the buffer back to where it was before `open`.
@@ -20,8 +20,8 @@ impl dyn Sink + '_ {
     pub(super) fn message(
         &mut self,
         lsn: Lsn,
-        write: impl FnOnce(&mut Vec<u8>) -> Result<(), SqlError>,
-    ) -> Result<(), SqlError> {
+        write: impl FnOnce(&mut Vec<u8>) -> Result,
+    ) -> Result {
         let start = self.buffer().len();
         self.open(lsn);
         let written = write(self.buffer());

@@ -1,14 +1,15 @@
 //! The text of PostgreSQL's `test_decoding`, which is in the database's encoding.
 
 use super::cache::TableCache;
-use super::errors::Result;
-use super::options::{self, Options};
-use super::plugin::{Phase, Plugin};
+use super::errors::{self, Result};
+use super::options::{self, Consumer, PluginOptions};
+use super::plugin::{Plugin, TxnEnd};
+use super::sink::Sink;
 use super::text::{self, put};
-use super::{Session, Sink, errors, types};
+use super::types;
 use crate::change::{Change, Event, OldRow, Outcome, Prepared, Row, Table, Transaction, Value};
 use crate::datum::{Name, quote_identifier, quote_qualified, write_timestamptz};
-use crate::wal::{Lsn, Major, Timestamp, feature};
+use crate::wal::{Lsn, Major, feature};
 
 pub struct TestDecoding {
     major: Major,
@@ -24,9 +25,9 @@ pub struct TestDecoding {
 
 /// The parts of a table's lines that never change.
 struct Labels {
-    /// `table public.docket:`
+    /// Such as `table public.docket:`.
     table: Vec<u8>,
-    /// ` id[integer]:`, and how the value after it is written.
+    /// Such as ` id[integer]:`, and how the value after it is written.
     columns: Vec<(Vec<u8>, Literal)>,
 }
 
@@ -39,10 +40,10 @@ enum Literal {
 }
 
 impl TestDecoding {
-    pub fn new(options: &Options, session: &Session) -> Result<Self> {
+    pub fn new(options: &PluginOptions, consumer: &Consumer) -> Result<Self> {
         let mut this = Self {
-            major: session.major,
-            search_path: session.search_path.clone(),
+            major: consumer.major,
+            search_path: consumer.search_path.clone(),
             xids: true,
             timestamps: false,
             skip_empty: false,
@@ -87,14 +88,6 @@ impl TestDecoding {
         }
     }
 
-    fn write_time(&self, time: Timestamp, out: &mut Vec<u8>) {
-        if self.timestamps {
-            put!(out, " (at ");
-            write_timestamptz(time, out);
-            put!(out, ")");
-        }
-    }
-
     fn write_change(&mut self, txn: &Transaction, event: &Event, out: &mut Vec<u8>) -> Result {
         let (verb, table, old, new) = match event.change {
             Change::Insert { table, new } => (" INSERT:", table, None, Some(new)),
@@ -119,19 +112,9 @@ impl TestDecoding {
                 return Ok(());
             }
             Change::Message { prefix, content } => {
-                let transactional = if txn.outcome == Outcome::Message {
-                    "0"
-                } else {
-                    "1"
-                };
-                put!(
-                    out,
-                    "message: transactional: ",
-                    transactional,
-                    " prefix: ",
-                    prefix,
-                    ", sz: "
-                );
+                let transactional = u8::from(txn.outcome != Outcome::Message);
+                put!(out, "message: transactional: ", [b'0' + transactional]);
+                put!(out, " prefix: ", prefix, ", sz: ");
                 text::number(content.len(), out);
                 put!(out, " content:", content);
                 return Ok(());
@@ -166,7 +149,7 @@ impl Plugin for TestDecoding {
         memchr::memmem::find(&prepared.gid, b"_nodecode").is_none()
     }
 
-    fn begin(&mut self, txn: &Transaction, _: Option<&Prepared>, sink: &mut dyn Sink) -> Result {
+    fn begin(&mut self, txn: &Transaction, _: TxnEnd, sink: &mut dyn Sink) -> Result {
         self.begin_pending = true;
         if !self.skip_empty {
             self.write_begin(txn, txn.first_lsn, sink)?;
@@ -191,50 +174,31 @@ impl Plugin for TestDecoding {
         sink.message(event.lsn, |out| self.write_change(txn, event, out))
     }
 
-    fn commit(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result {
-        if self.begin_pending {
-            return Ok(());
-        }
-        sink.message(txn.end_lsn, |out| {
-            put!(out, "COMMIT");
-            self.write_xid(" ", txn, out);
-            self.write_time(txn.time, out);
-            Ok(())
-        })
-    }
-
-    fn phase(
-        &mut self,
-        txn: &Transaction,
-        phase: Phase,
-        prepared: &Prepared,
-        sink: &mut dyn Sink,
-    ) -> Result {
-        let (command, lsn, time) = match phase {
-            Phase::Prepare if self.begin_pending => return Ok(()),
-            Phase::Prepare => ("PREPARE TRANSACTION ", prepared.end_lsn, prepared.time),
-            Phase::Commit => ("COMMIT PREPARED ", txn.end_lsn, txn.time),
-            Phase::Rollback => ("ROLLBACK PREPARED ", txn.end_lsn, txn.time),
+    fn end(&mut self, txn: &Transaction, end: TxnEnd, sink: &mut dyn Sink) -> Result {
+        let (command, xid_label) = match end {
+            TxnEnd::Commit | TxnEnd::Prepare(_) if self.begin_pending => return Ok(()),
+            TxnEnd::Commit => ("COMMIT", " "),
+            TxnEnd::Prepare(_) => ("PREPARE TRANSACTION ", ", txid "),
+            TxnEnd::CommitPrepared(_) => ("COMMIT PREPARED ", ", txid "),
+            TxnEnd::RollbackPrepared(_) => ("ROLLBACK PREPARED ", ", txid "),
         };
-        sink.message(lsn, |out| {
-            put!(
-                out,
-                command,
-                if prepared.gid.contains(&b'\\') {
-                    "E'"
-                } else {
-                    "'"
-                }
-            );
-            for &byte in prepared.gid.iter() {
-                if matches!(byte, b'\'' | b'\\') {
+        let (_, end_lsn, time) = end.record(txn);
+        sink.message(end_lsn, |out| {
+            put!(out, command);
+            if let Some(Prepared { gid, .. }) = end.prepared() {
+                put!(out, if gid.contains(&b'\\') { "E'" } else { "'" });
+                for &byte in gid.iter() {
+                    out.extend(matches!(byte, b'\'' | b'\\').then_some(byte));
                     out.push(byte);
                 }
-                out.push(byte);
+                put!(out, "'");
             }
-            put!(out, "'");
-            self.write_xid(", txid ", txn, out);
-            self.write_time(time, out);
+            self.write_xid(xid_label, txn, out);
+            if self.timestamps {
+                put!(out, " (at ");
+                write_timestamptz(time, out);
+                put!(out, ")");
+            }
             Ok(())
         })
     }
@@ -245,10 +209,8 @@ impl Labels {
         let columns = table.columns.iter().map(|column| {
             let mut label = b" ".to_vec();
             quote_identifier(&column.name, major, &mut label);
-            put!(&mut label, "[");
-            let qualify = !column.type_name.is_visible(search_path);
-            column.type_name.write(None, qualify, major, &mut label);
-            put!(&mut label, "]:");
+            let type_name = text::format_type(&column.type_name, None, search_path, major);
+            put!(&mut label, "[", type_name, "]:");
             let literal = match column.type_oid {
                 oid if types::is_number(oid) => Literal::Number,
                 types::BOOL => Literal::Boolean,
@@ -274,9 +236,8 @@ impl Labels {
         lsn: Lsn,
         out: &mut Vec<u8>,
     ) -> Result {
-        for ((value, (label, literal)), column) in
-            row.values().zip(&self.columns).zip(&table.columns)
-        {
+        let columns = self.columns.iter().zip(&table.columns);
+        for (value, ((label, literal), column)) in row.values().zip(columns) {
             match (value, literal) {
                 (Value::Null, _) if !nulls => {}
                 (Value::Null, _) => put!(out, label, "null"),

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::*;
 use crate::change::*;
-use crate::datum::TypeName;
-use crate::wal::{Timestamp, Xid};
+use crate::datum::{Encoding, TypeName};
+use crate::wal::{Lsn, Major, Oid, Timestamp, Xid};
 
 const COURTS: Oid = Oid(16_400);
 
@@ -65,7 +65,7 @@ fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
     })
 }
 
-pub fn unit(database: Oid, outcome: Outcome) -> Transaction {
+pub fn transaction(database: Oid, outcome: Outcome) -> Transaction {
     Transaction {
         lsn: Lsn(0x300),
         end_lsn: Lsn(0x340),
@@ -83,23 +83,17 @@ pub fn unit(database: Oid, outcome: Outcome) -> Transaction {
     }
 }
 
-fn row<'a>(values: &[Value], buffer: &'a mut Vec<u8>) -> Row<'a> {
-    let mut writer = RowWriter::new(buffer, values.len());
-    values.iter().for_each(|&value| writer.push(value));
-    Row::parse(buffer, values.len()).unwrap().0
-}
-
-fn session() -> Session {
-    Session {
+fn consumer() -> Consumer {
+    Consumer {
         database: Some(COURTS),
-        ..Session::new(Major::NEWEST)
+        ..Consumer::new(Major::NEWEST)
     }
 }
 
-/// What reached the sink, and the error that ended the unit.
+/// Returns what reached the sink, and the error that ended the transaction.
 fn encode(
     plugin: &str,
-    session: Session,
+    consumer: Consumer,
     txn: &Transaction,
     changes: &[Change],
 ) -> (String, Option<String>) {
@@ -108,24 +102,19 @@ fn encode(
         "wal2json" => &[("add-tables", "*.docket")],
         _ => &[],
     };
-    let options: Vec<_> = options
-        .iter()
-        .map(|&(name, value)| (name.into(), Some(value.into())))
-        .collect();
-    let (mut encoder, mut lines) = (open(plugin, &options, session).unwrap(), Lines::default());
+    let owned = |&(name, value): &(&str, &str)| (name.into(), Some(value.into()));
+    let options: Vec<_> = options.iter().map(owned).collect();
+    let (mut encoder, mut lines) = (open(plugin, &options, consumer).unwrap(), Lines::default());
     let mut run = || {
         encoder.begin(txn, &mut lines)?;
         for &change in changes {
-            encoder.event(
-                txn,
-                &Event {
-                    lsn: Lsn(0x200),
-                    xid: txn.xid,
-                    origin: 0,
-                    change,
-                },
-                &mut lines,
-            )?;
+            let event = Event {
+                lsn: Lsn(0x200),
+                xid: txn.xid,
+                origin: 0,
+                change,
+            };
+            encoder.event(txn, &event, &mut lines)?;
         }
         encoder.end(txn, &mut lines)
     };
@@ -135,9 +124,9 @@ fn encode(
 
 #[test]
 fn a_gap_stops_the_consumers_of_every_database() {
-    let gap = unit(Oid(1), Outcome::Gap("wal_level was lowered".into()));
+    let gap = transaction(Oid(1), Outcome::Gap("wal_level was lowered".into()));
     for plugin in PLUGINS {
-        let error = encode(plugin, session(), &gap, &[]).1.unwrap();
+        let error = encode(plugin, consumer(), &gap, &[]).1.unwrap();
         assert!(
             error.contains("from 0/300 on: wal_level was lowered"),
             "{error}"
@@ -147,29 +136,19 @@ fn a_gap_stops_the_consumers_of_every_database() {
 
 #[test]
 fn a_fault_stops_only_the_consumers_that_need_its_table() {
-    let (docket, drafts) = (
-        table(20_000, "docket", &["id"]),
-        table(20_001, "drafts", &["id"]),
-    );
+    let docket = table(20_000, "docket", &["id"]);
+    let drafts = table(20_001, "drafts", &["id"]);
     let stopped = |database, table, exclude: &str| {
-        let session = Session {
+        let consumer = Consumer {
             exclude: vec![exclude.into()],
-            ..session()
+            ..consumer()
         };
         let fault = [Change::Fault {
             table,
             cause: "a value is corrupt",
         }];
-        PLUGINS.map(|plugin| {
-            encode(
-                plugin,
-                session.clone(),
-                &unit(database, Outcome::Commit),
-                &fault,
-            )
-            .1
-            .is_some()
-        })
+        let txn = transaction(database, Outcome::Commit);
+        PLUGINS.map(|plugin| encode(plugin, consumer.clone(), &txn, &fault).1.is_some())
     };
     assert_eq!(PLUGINS, ["pgoutput", "test_decoding", "wal2json", "waltee"]);
     assert_eq!(stopped(COURTS, Some(&docket), "public.drafts"), [true; 4]);
@@ -185,26 +164,14 @@ fn a_fault_stops_only_the_consumers_that_need_its_table() {
 #[test]
 fn an_error_leaves_no_part_of_a_message_behind() {
     let (docket, mut buffer) = (table(20_000, "docket", &["id", "plat"]), Vec::new());
-    let new = row(
-        &[Value::Text(b"24-CV-1"), Value::Opaque(b"\x01")],
-        &mut buffer,
-    );
+    let values = [Value::Text(b"24-CV-1"), Value::Opaque(b"\x01")];
+    let (table, new) = (&docket, Row::write(values.into_iter(), &mut buffer));
+    let txn = transaction(COURTS, Outcome::Commit);
     for plugin in PLUGINS {
-        let (sent, error) = encode(
-            plugin,
-            session(),
-            &unit(COURTS, Outcome::Commit),
-            &[Change::Insert {
-                table: &docket,
-                new,
-            }],
-        );
+        let (sent, error) = encode(plugin, consumer(), &txn, &[Change::Insert { table, new }]);
         assert!(!sent.contains("24-CV-1"), "{sent}");
-        assert!(
-            error
-                .unwrap()
-                .contains("column \"plat\" of table public.docket at 0/200")
-        );
+        let place = "column \"plat\" of table public.docket at 0/200";
+        assert!(error.unwrap().contains(place));
     }
 }
 
@@ -213,15 +180,14 @@ fn part_of_a_key_cannot_be_excluded() {
     let (docket, mut buffer) = (table(20_000, "docket", &["id"]), Vec::new());
     let insert = Change::Insert {
         table: &docket,
-        new: row(&[Value::Text(b"1")], &mut buffer),
+        new: Row::write([Value::Text(b"1")].into_iter(), &mut buffer),
     };
-    let session = Session {
+    let consumer = Consumer {
         exclude: vec!["public.docket.id".into()],
-        ..session()
+        ..consumer()
     };
-    let error = encode("waltee", session, &unit(COURTS, Outcome::Commit), &[insert])
-        .1
-        .unwrap();
+    let txn = transaction(COURTS, Outcome::Commit);
+    let error = encode("waltee", consumer, &txn, &[insert]).1.unwrap();
     assert!(error.contains("part of the replica identity"), "{error}");
 }
 
@@ -234,18 +200,13 @@ fn a_prepared_transaction_is_delivered_once_wherever_two_phase_began() {
         time: Timestamp(0),
     };
     let stream = |two_phase_from| {
-        let session = Session {
+        let consumer = Consumer {
             two_phase_from,
-            ..session()
+            ..consumer()
         };
         [Outcome::Prepare, Outcome::CommitPrepared].map(|outcome| {
-            encode(
-                "test_decoding",
-                session.clone(),
-                &unit(COURTS, outcome(prepared.clone())),
-                &[],
-            )
-            .0
+            let txn = transaction(COURTS, outcome(prepared.clone()));
+            encode("test_decoding", consumer.clone(), &txn, &[]).0
         })
     };
     let (first, second) = (

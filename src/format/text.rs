@@ -1,10 +1,10 @@
 //! Small pieces of text that several formats write.
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::Write;
 
-use crate::datum::{Conversion, Encoding};
+use crate::datum::{Name, TypeName};
+use crate::wal::Major;
 
 /// Appends its arguments, which are strings or bytes, to a buffer.
 macro_rules! put {
@@ -24,9 +24,14 @@ pub fn display(value: impl Display, out: &mut Vec<u8>) {
     write!(out, "{value}").expect("a Vec takes any write");
 }
 
-/// A catalog name in UTF-8, to compare with settings and options. One that does not convert
-/// stays as it is.
-pub fn utf8_name(name: &[u8], encoding: Encoding) -> Cow<'_, [u8]> {
-    let converted = Conversion::new(encoding, Encoding::UTF8).and_then(|way| way.convert(name));
-    converted.unwrap_or(Cow::Borrowed(name))
+#[inline]
+pub fn boolean(value: bool, out: &mut Vec<u8>) {
+    put!(out, if value { "true" } else { "false" });
+}
+
+/// Returns a type's name as PostgreSQL's `format_type` prints it under this search path.
+pub fn format_type(ty: &TypeName, modifier: Option<i32>, path: &[Name], major: Major) -> Vec<u8> {
+    let mut name = Vec::new();
+    ty.write(modifier, !ty.is_visible(path), major, &mut name);
+    name
 }

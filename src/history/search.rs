@@ -1,64 +1,35 @@
 //! Finding changes in the retained history, and printing them.
 
 use std::io::Write;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::log::{LogHistory, unreadable};
+use super::query::{KeyValue, Query};
 use super::words::{self, Words, is_key};
-use super::{LogHistory, unreadable};
-use crate::change::{Change, Event, OldRow, Outcome, Table, Transaction, Value};
-use crate::datum::{Conversion, Encoding};
-use crate::format::{Standalone, TableCache};
-use crate::names::{Pattern, utf8};
+use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
+use crate::datum::Encoding;
+use crate::format::{LineWriter, TableCache, types};
+use crate::names::{encode, utf8};
 use crate::store::Entry;
-use crate::wal::{Lsn, Timestamp, Xid};
+use crate::wal::Lsn;
+use crate::wire::parse_bool;
 
-/// A change must meet every part. An empty list asks nothing, and every bound is inclusive.
-pub struct Query {
-    pub database: Option<String>,
-    /// Any of them.
-    pub tables: Vec<Pattern>,
-    /// All of them, in the row before the change or in the row after it.
-    pub keys: Vec<Key>,
-    /// Any of them, as the transaction or as the subtransaction that made the change.
-    pub xids: Vec<Xid>,
-    pub from: Option<Lsn>,
-    pub to: Option<Lsn>,
-    pub since: Option<Timestamp>,
-    pub until: Option<Timestamp>,
-}
-
-#[derive(Clone)]
-pub struct Key {
-    /// `None` stands for the table's key, if that is one column.
-    pub column: Option<String>,
-    pub value: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Style {
-    Text,
-    Json,
-}
-
-/// The columns that a table's rows are searched in, and the values in its database's encoding.
-/// `None` if no change to it can match.
-type Probe = Option<Vec<Sought>>;
-type Sought = (usize, Vec<u8>);
+/// For each `--key`, its column's index and the texts that match, in the database's encoding.
+/// It is `None` if no change to the table can match.
+type RowTest = Option<Vec<(usize, Vec<Vec<u8>>)>>;
 
 impl Query {
-    /// Prints the changes that match, in commit order, and tells how many there were. A gap is
+    /// Prints the changes that match, in commit order, and returns how many there were. A gap is
     /// always printed, and so is an undecodable change that might match.
-    pub fn print(&self, history: &LogHistory, style: Style, out: &mut impl Write) -> Result<u64> {
+    pub fn print(&self, history: &LogHistory, json: bool, out: &mut impl Write) -> Result<u64> {
         let mut cursor = (history.log).cursor(self.from.unwrap_or_default().max(history.start));
         let mut printer = Printer {
             history,
-            json: (style == Style::Json)
-                .then(|| Standalone::new(&history.source, history.cluster.major)),
+            json: json.then(|| LineWriter::new(&history.source, history.cluster.major)),
             text: Vec::new(),
         };
-        let mut probes = TableCache::default();
+        let mut tests = TableCache::default();
         let (mut wanted, mut begun, mut ordinal, mut found) = (false, false, 0, 0);
         while let Some(entry) = cursor.next().map_err(unreadable)? {
             match entry {
@@ -71,7 +42,7 @@ impl Query {
                 }
                 Entry::Event(txn, event) if wanted => {
                     ordinal += 1;
-                    if self.matches(txn, &event, &mut probes) {
+                    if self.matches(txn, &event, &mut tests) {
                         let printed = printer.event(txn, &event, ordinal, !begun);
                         printed
                             .with_context(|| format!("transaction {} at {}", txn.xid, txn.lsn))?;
@@ -88,79 +59,73 @@ impl Query {
     }
 
     fn admits(&self, txn: &Transaction) -> bool {
-        let database = &txn.database;
         // Commit times need not ascend, so no time ends the search.
         matches!(
             txn.outcome,
             Outcome::Commit | Outcome::CommitPrepared(_) | Outcome::Message
         ) && self.since.is_none_or(|it| it <= txn.time)
             && self.until.is_none_or(|it| txn.time <= it)
-            && (self.database.as_ref())
-                .is_none_or(|it| *it == utf8(&database.name, database.encoding))
+            && self.selects_database(txn)
     }
 
-    fn matches(&self, txn: &Transaction, event: &Event, probes: &mut TableCache<Probe>) -> bool {
+    fn matches(&self, txn: &Transaction, event: &Event, tests: &mut TableCache<RowTest>) -> bool {
         if !self.xids.is_empty() && !self.xids.iter().any(|&it| it == txn.xid || it == event.xid) {
             return false;
         }
         let encoding = txn.database.encoding;
-        type Test<'a> = &'a dyn Fn(&[Sought]) -> bool;
-        let mut test = |table: &Arc<Table>, passes: Test| {
-            let probe = probes.get(txn, table, || Ok(self.probe(table, encoding)));
-            probe.is_ok_and(|probe| probe.as_deref().is_some_and(passes))
-        };
-        let (table, old, new) = match event.change {
-            Change::Insert { table, new } => (table, None, Some(new)),
-            Change::Update { table, old, new } => (table, old, Some(new)),
-            Change::Delete { table, old } => (table, old, None),
-            Change::Truncate { tables, .. } => return tables.iter().any(|it| test(it, &|_| true)),
-            Change::Fault { table, .. } => return table.is_none_or(|it| test(it, &|_| true)),
+        let rows = match event.change {
+            Change::Fault { table: None, .. } => return true,
             Change::Message { .. } => return self.tables.is_empty() && self.keys.is_empty(),
             Change::Schema(event) => {
-                let name = [(utf8(&event.schema, encoding), utf8(&event.name, encoding))];
-                return self.keys.is_empty() && self.selects(&name);
+                return self.keys.is_empty() && self.selects_table(&event.names(encoding));
             }
+            change => change.row_change(),
         };
-        test(table, &|probe| {
-            let mut rows = old.map(OldRow::row).into_iter().chain(new);
-            probe.is_empty()
-                || rows.any(|row| {
-                    (probe.iter())
-                        .all(|(index, text)| row.values().nth(*index) == Some(Value::Text(text)))
+        event.change.tables().iter().any(|table| {
+            let Ok(Some(test)) = tests.get(txn, table, || Ok(self.row_test(table, encoding)))
+            else {
+                return false;
+            };
+            let passes = |row: Row| {
+                test.iter().all(|(index, texts)| {
+                    let value = row.values().nth(*index);
+                    texts.iter().any(|text| value == Some(Value::Text(text)))
+                })
+            };
+            test.is_empty()
+                || rows.is_none_or(|it| {
+                    it.old
+                        .map(OldRow::row)
+                        .into_iter()
+                        .chain(it.new)
+                        .any(passes)
                 })
         })
     }
 
-    fn selects(&self, table: &[(String, String)]) -> bool {
-        self.tables.is_empty() || self.tables.iter().any(|it| it.matches_table(table))
-    }
-
-    fn probe(&self, table: &Table, encoding: Encoding) -> Probe {
-        let columns = || table.columns.iter().enumerate();
-        let find = |key: &Key| {
-            let mut named = columns().filter(|(_, column)| match &key.column {
-                Some(name) => *name == utf8(&column.name, encoding),
-                None => is_key(table, column),
-            });
-            let (index, _) = named.next().filter(|_| named.next().is_none())?;
-            let value = key.value.as_bytes();
-            let stored = match value.is_ascii() {
-                true => value.into(),
-                false => Conversion::new(Encoding::UTF8, encoding)
-                    .and_then(|it| it.convert(value))
-                    .ok()?,
-            };
-            Some((index, stored.into_owned()))
+    fn row_test(&self, table: &Table, encoding: Encoding) -> RowTest {
+        let find = |key: &KeyValue| {
+            let mut named =
+                (table.columns.iter().enumerate()).filter(|(_, column)| match &key.column {
+                    Some(name) => name.matches(&[utf8(&column.name, encoding)]),
+                    None => is_key(table, column),
+                });
+            let (index, column) = named.next().filter(|_| named.next().is_none())?;
+            let truth =
+                parse_bool(&key.readings[1]).filter(|_| column.base_type.oid == types::BOOL);
+            let texts = key.readings.iter().filter_map(|it| encode(it, encoding));
+            let texts = texts.chain(truth.map(|it| vec![if it { b't' } else { b'f' }]));
+            Some((index, texts.collect()))
         };
-        let selected = self.selects(&table.names(encoding));
+        let selected = self.selects_table(&table.names(encoding));
         selected.then(|| self.keys.iter().map(find).collect())?
     }
 }
 
 struct Printer<'a> {
     history: &'a LogHistory,
-    json: Option<Standalone>,
-    /// Whole lines, unless a method has failed.
+    json: Option<LineWriter>,
+    /// It holds whole lines, unless a method has failed.
     text: Vec<u8>,
 }
 
@@ -196,23 +161,17 @@ impl Printer<'_> {
         if first {
             let (source, database) = (&self.history.source, words.text(&txn.database.name));
             let (xid, lsn, time) = (txn.xid, txn.lsn, words::time(txn.time));
-            match transactional {
-                true => writeln!(
-                    self.text,
-                    "{source}/{database}: transaction {xid} at {lsn}, {time}"
-                )?,
-                false => writeln!(self.text, "{source}/{database}: no transaction, at {lsn}")?,
-            }
+            let heading = match transactional {
+                true => format!("transaction {xid} at {lsn}, {time}"),
+                false => format!("no transaction, at {lsn}"),
+            };
+            writeln!(self.text, "{source}/{database}: {heading}")?;
         }
         Ok(writeln!(self.text, "  {}", words.change(&event.change))?)
     }
 
     fn end(&mut self, txn: &Transaction) -> Result<()> {
-        if let Some(json) = self
-            .json
-            .as_ref()
-            .filter(|_| txn.outcome != Outcome::Message)
-        {
+        if let (Some(json), true) = (&self.json, txn.outcome != Outcome::Message) {
             json.commit(txn, &mut self.text)?;
             self.text.push(b'\n');
         }

@@ -1,10 +1,11 @@
 //! Changes in words, for people. No character from a source reaches a terminal as a control.
 
 use crate::change::{
-    Change, Column, Generated, OldRow, ReplicaIdentity, Row, SchemaChange, SchemaColumn,
-    SchemaEvent, Table, Value,
+    Change, Column, Generated, OldRow, Operation, ReplicaIdentity, Row, RowChange, SchemaChange,
+    SchemaColumn, SchemaEvent, Table, Value,
 };
 use crate::datum::{Conversion, Encoding, Name, write_hex, write_timestamptz};
+use crate::format::format_type;
 use crate::wal::{Major, Timestamp};
 
 #[derive(Clone, Copy)]
@@ -24,98 +25,62 @@ pub fn time(time: Timestamp) -> String {
     String::from_utf8_lossy(&text).into_owned()
 }
 
-/// Such as `1 row` and `2 rows`.
+/// Writes `1 row`, `2 rows` and the like.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 impl Words {
     pub fn change(self, change: &Change) -> String {
-        match *change {
-            Change::Insert { table, new } => {
-                format!(
-                    "INSERT {}: {}",
-                    self.table(table),
-                    self.row(table, new, |_| true)
-                )
-            }
-            Change::Update {
-                table,
-                old: Some(OldRow::Whole(old)),
-                new,
-            } => {
-                let changed = (table.columns.iter().zip(old.values().zip(new.values())))
-                    .filter(|(_, (old, new))| old != new && *new != Value::Unchanged)
-                    .map(|(column, (old, new))| {
-                        format!(
-                            "{}={} (was {})",
-                            self.text(&column.name),
-                            self.value(new),
-                            self.value(old)
-                        )
-                    });
-                let changed = Some(list(changed)).filter(|it| !it.is_empty());
-                format!(
-                    "{}: {}",
-                    self.heading(change),
-                    changed.as_deref().unwrap_or("no value changed")
-                )
-            }
-            Change::Update { table, new, .. } => {
-                format!(
-                    "{}: {}",
-                    self.heading(change),
-                    self.row(table, new, |_| true)
-                )
-            }
-            Change::Delete {
-                table,
-                old: Some(OldRow::Whole(old)),
-            } => {
-                format!(
-                    "DELETE {}: {}",
-                    self.table(table),
-                    self.row(table, old, |_| true)
-                )
-            }
-            _ => self.heading(change),
+        let Some(RowChange {
+            operation,
+            table,
+            old,
+            new,
+        }) = change.row_change()
+        else {
+            return self.heading(change);
+        };
+        let values = match (old, new) {
+            (Some(OldRow::Whole(old)), Some(new)) => self.differences(table, old, new),
+            (_, Some(row)) | (Some(OldRow::Whole(row)), None) => self.row(table, row, |_| true),
+            (_, None) => return self.heading(change),
+        };
+        match operation {
+            Operation::Update => format!("{}: {values}", self.heading(change)),
+            _ => format!("{} {}: {values}", verb(operation), self.table(table)),
         }
     }
 
-    /// Of a row, it gives only what tells it from others.
+    /// Describes a change with only those values that tell its row from others.
     pub fn heading(self, change: &Change) -> String {
-        let (verb, table, row) = match *change {
-            Change::Insert { table, new } => ("INSERT", table, Some(new)),
-            Change::Update { table, old, new } => {
-                ("UPDATE", table, Some(old.map_or(new, OldRow::row)))
+        let tables = list(change.tables().iter().map(|it| self.table(it)));
+        match (*change, change.row_change()) {
+            (
+                _,
+                Some(RowChange {
+                    operation,
+                    table,
+                    old,
+                    new,
+                }),
+            ) => {
+                let shown = |it: &Column| table.logged_key().is_none_or(|key| key.contains(it));
+                let key = (old.map(OldRow::row).or(new)).map(|row| self.row(table, row, shown));
+                let key = key.as_deref().unwrap_or("an unknown row");
+                format!("{} {tables} ({key})", verb(operation))
             }
-            Change::Delete { table, old } => ("DELETE", table, old.map(OldRow::row)),
-            Change::Truncate { tables, .. } => {
-                return format!("TRUNCATE {}", list(tables.iter().map(|it| self.table(it))));
+            (Change::Message { prefix, content }, _) => {
+                let (prefix, content) = (self.text(prefix), self.value(Value::Text(content)));
+                format!("MESSAGE {prefix}: {content}")
             }
-            Change::Message { prefix, content } => {
-                return format!(
-                    "MESSAGE {}: {}",
-                    self.text(prefix),
-                    self.value(Value::Text(content))
-                );
+            (Change::Schema(event), _) => self.schema_event(event),
+            (Change::Fault { table, cause }, _) => {
+                let (table, cause) = (table.map_or("a table", |_| &tables), cause.escape_debug());
+                format!("a change to {table} that cannot be decoded: {cause}")
             }
-            Change::Schema(event) => return self.schema_event(event),
-            Change::Fault { table, cause } => {
-                let table = table.map_or("a table".to_owned(), |it| self.table(it));
-                return format!(
-                    "a change to {table} that cannot be decoded: {}",
-                    cause.escape_debug()
-                );
-            }
-        };
-        let keyed = table.columns.iter().any(|it| is_key(table, it));
-        let key = row.map(|row| self.row(table, row, |it| !keyed || is_key(table, it)));
-        format!(
-            "{verb} {} ({})",
-            self.table(table),
-            key.as_deref().unwrap_or("an unknown row")
-        )
+            _ => format!("TRUNCATE {tables}"),
+        }
     }
 
     pub fn table(self, table: &Table) -> String {
@@ -126,7 +91,7 @@ impl Words {
         format!("{}.{}", self.text(schema), self.text(name))
     }
 
-    /// Controls, backslashes and bytes that are not text are escaped.
+    /// Converts to UTF-8, and escapes controls, backslashes and bytes that are not text.
     pub fn text(self, bytes: &[u8]) -> String {
         let converted =
             Conversion::new(self.encoding, Encoding::UTF8).and_then(|it| it.convert(bytes));
@@ -146,11 +111,20 @@ impl Words {
     fn row(self, table: &Table, row: Row, wanted: impl Fn(&Column) -> bool) -> String {
         let shown = (table.columns.iter().zip(row.values()))
             .filter(|(column, _)| wanted(column) && column.generated != Some(Generated::Virtual));
-        list(
-            shown.map(|(column, value)| {
-                format!("{}={}", self.text(&column.name), self.value(value))
-            }),
-        )
+        list(shown.map(|(column, value)| self.assignment(column, value)))
+    }
+
+    fn differences(self, table: &Table, old: Row, new: Row) -> String {
+        let changed = (table.columns.iter().zip(old.values()).zip(new.values()))
+            .filter(|((_, old), new)| old != new && *new != Value::Unchanged)
+            .map(|((it, old), new)| {
+                format!("{} (was {})", self.assignment(it, new), self.value(old))
+            });
+        (Some(list(changed)).filter(|it| !it.is_empty())).unwrap_or("no value changed".into())
+    }
+
+    fn assignment(self, column: &Column, value: Value) -> String {
+        format!("{}={}", self.text(&column.name), self.value(value))
     }
 
     fn value(self, value: Value) -> String {
@@ -167,62 +141,46 @@ impl Words {
     }
 
     fn schema_event(self, event: &SchemaEvent) -> String {
-        let names = |names: &[Name]| list(names.iter().map(|it| self.text(it)));
+        use SchemaChange::*;
+        let (text, describe) = (|name: &Name| self.text(name), |it| self.column(it));
+        let names = |names: &[Name]| list(names.iter().map(text));
         let what = match &event.change {
-            SchemaChange::TableCreated {
+            TableCreated {
                 columns,
                 primary_key,
                 partitioned,
             } => {
                 let key = (!primary_key.is_empty())
                     .then(|| format!("primary key ({})", names(primary_key)));
-                let parts = list(columns.iter().map(|it| self.column(it)).chain(key));
-                format!(
-                    "created{}: {parts}",
-                    if *partitioned { ", partitioned" } else { "" }
-                )
+                let parts = list(columns.iter().map(describe).chain(key));
+                let kind = if *partitioned { ", partitioned" } else { "" };
+                format!("created{kind}: {parts}")
             }
-            SchemaChange::TableDropped => "dropped".to_owned(),
-            SchemaChange::TableRenamed {
+            TableDropped => "dropped".to_owned(),
+            TableRenamed {
                 old_schema,
                 old_name,
-            } => {
-                format!("renamed from {}", self.qualified(old_schema, old_name))
-            }
-            SchemaChange::TableRewritten { recomputed: true } => {
+            } => format!("renamed from {}", self.qualified(old_schema, old_name)),
+            TableRewritten { recomputed: true } => {
                 "rewritten, with values that are not in the history".to_owned()
             }
-            SchemaChange::TableRewritten { recomputed: false } => {
-                "rewritten, with the same values".to_owned()
-            }
-            SchemaChange::ColumnAdded {
+            TableRewritten { recomputed: false } => "rewritten, with the same values".to_owned(),
+            ColumnAdded {
                 column,
                 existing_value,
             } => {
-                let value = existing_value
-                    .as_deref()
-                    .map(|it| self.value(Value::Text(it)));
-                let value = value.map_or(String::new(), |it| format!(", {it} in older rows"));
-                format!("column added: {}{value}", self.column(column))
+                let older = |it| format!(", {} in older rows", self.value(Value::Text(it)));
+                let older = existing_value.as_deref().map_or(String::new(), older);
+                format!("column added: {}{older}", describe(column))
             }
-            SchemaChange::ColumnDropped { column } => {
-                format!("column dropped: {}", self.text(column))
+            ColumnDropped { column } => format!("column dropped: {}", text(column)),
+            ColumnRenamed { old_name, column } => {
+                format!("column renamed: {} to {}", text(old_name), text(column))
             }
-            SchemaChange::ColumnRenamed { old_name, column } => {
-                format!(
-                    "column renamed: {} to {}",
-                    self.text(old_name),
-                    self.text(column)
-                )
+            ColumnRetyped { old, column } => {
+                format!("column changed: {} to {}", describe(old), describe(column))
             }
-            SchemaChange::ColumnRetyped { old, column } => {
-                format!(
-                    "column changed: {} to {}",
-                    self.column(old),
-                    self.column(column)
-                )
-            }
-            SchemaChange::KeyChanged {
+            KeyChanged {
                 primary_key,
                 replica_identity,
                 identity_columns,
@@ -233,45 +191,37 @@ impl Words {
                     ReplicaIdentity::Full => "full".to_owned(),
                     ReplicaIdentity::Index => format!("an index on ({})", names(identity_columns)),
                 };
-                format!(
-                    "key changed: primary key ({}), replica identity {identity}",
-                    names(primary_key)
-                )
+                let key = names(primary_key);
+                format!("key changed: primary key ({key}), replica identity {identity}")
             }
-            SchemaChange::PartitionAttached {
+            PartitionAttached {
                 parent_schema,
                 parent,
-            } => {
-                format!("attached to {}", self.qualified(parent_schema, parent))
-            }
-            SchemaChange::PartitionDetached {
+            } => format!("attached to {}", self.qualified(parent_schema, parent)),
+            PartitionDetached {
                 parent_schema,
                 parent,
-            } => {
-                format!("detached from {}", self.qualified(parent_schema, parent))
-            }
+            } => format!("detached from {}", self.qualified(parent_schema, parent)),
         };
-        format!(
-            "TABLE {} {what}",
-            self.qualified(&event.schema, &event.name)
-        )
+        let table = self.qualified(&event.schema, &event.name);
+        format!("TABLE {table} {what}")
     }
 
     fn column(self, column: &SchemaColumn) -> String {
-        let (kind, mut name) = (&column.type_name, Vec::new());
-        kind.write(
+        let kind = format_type(
+            &column.type_name,
             Some(column.type_modifier),
-            !kind.is_visible(&[]),
+            &[],
             self.major,
-            &mut name,
         );
+        let (name, kind) = (self.text(&column.name), self.text(&kind));
         let constraint = if column.not_null { " not null" } else { "" };
-        format!(
-            "{} {}{constraint}",
-            self.text(&column.name),
-            self.text(&name)
-        )
+        format!("{name} {kind}{constraint}")
     }
+}
+
+fn verb(operation: Operation) -> String {
+    operation.name().to_uppercase()
 }
 
 pub fn list(items: impl IntoIterator<Item = String>) -> String {

@@ -6,10 +6,26 @@
 mod pattern;
 mod redaction;
 
-pub use pattern::{Likeness, Lineage, Pattern, spell, unquote};
+pub use pattern::{Likeness, Lineage, Pattern, Unmatched, spell, unquote};
 pub use redaction::Redaction;
 
 use crate::datum::{Conversion, Encoding};
+
+/// Logs each entry of the setting `key` that misses the real `name` only by its spelling.
+pub fn warn_of_other_spellings<'a>(
+    key: &str,
+    entries: impl IntoIterator<Item = &'a Pattern>,
+    name: &[&str],
+) {
+    for entry in entries {
+        if entry.likeness(name) == Likeness::OtherSpelling {
+            let (entry, name) = (entry.to_string(), spell(name));
+            tracing::warn!(
+                "{entry:?} in {key} does not match {name:?}; if you mean that, write it so"
+            );
+        }
+    }
+}
 
 /// Converts a name from the catalog to UTF-8. Bytes that do not convert are replaced.
 pub fn utf8(name: &[u8], encoding: Encoding) -> String {

@@ -199,3 +199,40 @@ fn a_row_that_comes_to_match_without_its_long_value_stops_with_a_remedy_that_wor
     hub.settle("cir");
     assert_central(&hub, "SELECT length(note) FROM fees", "12800");
 }
+
+#[test]
+fn names_in_quotes_hold_for_the_copy_and_the_stream() {
+    let mut hub = hub(1).with_standbys();
+    hub.source_keys =
+        r#"exclude = ['"v1.2"."Party".ssn', 'public."Sealed"', 'PUBLIC.cases.status']"#.into();
+    dane(&hub).script(&format!(
+        r#"{CASES}; CREATE SCHEMA "v1.2"; CREATE TABLE "Sealed" (id int PRIMARY KEY);
+        CREATE TABLE "v1.2"."Party" (id int PRIMARY KEY, ssn text, note text);
+        INSERT INTO "v1.2"."Party" VALUES (1, 'x', 'copied');"#
+    ));
+    hub.add_target("cir", r#"source_column = '"County"'"#);
+    hub.add_target(
+        "audit",
+        "mode = 'history'\nhistory_table = '\"a.b\".\"Changes\"'\ntables = '*.Party'",
+    );
+    hub.start();
+    hub.settle("cir");
+    hub.settle("audit");
+    dane(&hub).script(
+        r#"INSERT INTO "v1.2"."Party" VALUES (2, 'x', 'streamed');
+        INSERT INTO "Sealed" VALUES (1); INSERT INTO cases VALUES (1, 'open');"#,
+    );
+    hub.settle("cir");
+    hub.settle("audit");
+    let party = r#"SELECT to_jsonb(p) - 'County' FROM "v1.2"."Party" p WHERE "County" = 'dane' ORDER BY id"#;
+    assert_central(
+        &hub,
+        party,
+        "{\"id\": 1, \"note\": \"copied\"}\n{\"id\": 2, \"note\": \"streamed\"}",
+    );
+    assert_central(&hub, r#"SELECT to_regclass('"Sealed"') IS NULL"#, "t");
+    let audited = r#"SELECT string_agg(DISTINCT key, ' ' ORDER BY key) FROM "a.b"."Changes", jsonb_object_keys(new_row) key"#;
+    assert_central(&hub, audited, "id note");
+    hub.process()
+        .wait_for_log(r#"in exclude does not match "public.cases.status""#);
+}

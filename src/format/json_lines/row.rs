@@ -1,62 +1,59 @@
 //! The lines of inserts, updates and deletes.
 
-use super::spelling::Spelling;
+use super::values::ValueWriter;
 use crate::change::{Column, Generated, Key, OldRow, Row, Table, Value};
 use crate::datum::write_hex;
 use crate::format::errors::Result;
 use crate::format::json::{self, Object};
-use crate::format::text::put;
+use crate::format::text::{self, put};
 use crate::format::{errors, types};
 use crate::wal::Lsn;
 
 /// The parts of a table's lines that never change, as JSON.
 pub struct Labels {
-    spelling: Spelling,
+    writer: ValueWriter,
     /// The members that describe the table.
     table: Vec<u8>,
     columns: Vec<Vec<u8>>,
     key: Option<Key>,
     /// Whether a value that cannot be printed is given as its stored bytes, or is an error.
-    pub shows_stored: bool,
+    shows_stored: bool,
 }
 
 impl Labels {
-    pub fn new(table: &Table, with_types: bool, spelling: Spelling) -> Result<Self> {
+    pub fn new(
+        table: &Table,
+        with_types: bool,
+        shows_stored: bool,
+        writer: ValueWriter,
+    ) -> Result<Self> {
         let mut columns = vec![Vec::new(); table.columns.len()];
         for (column, label) in table.columns.iter().zip(&mut columns) {
-            spelling.name(&column.name, label)?;
+            writer.name(&column.name, label)?;
         }
         let mut text = Vec::new();
         let mut object = Object::new(&mut text);
-        spelling.table(&table.schema, &table.name, &mut object)?;
+        writer.table(&table.schema, &table.name, &mut object)?;
         if let Some(root) = table.lineage().skip(1).last() {
-            spelling.table(
-                &root.schema,
-                &root.name,
-                &mut Object::new(object.member("root")),
-            )?;
+            writer.nested_table(&root.schema, &root.name, object.member("root"))?;
         }
         if with_types {
             let mut types = Object::new(object.member("types"));
-            for (column, label) in table
-                .columns
-                .iter()
-                .zip(&columns)
-                .filter(|(column, _)| is_stored(column))
-            {
+            let all = table.columns.iter().zip(&columns);
+            for (column, label) in all.filter(|(column, _)| is_stored(column)) {
                 let out = types.next();
                 put!(out, label, ":");
-                spelling.type_name(&column.type_name, column.type_modifier, out)?;
+                writer.type_name(&column.type_name, column.type_modifier, out)?;
             }
         }
         drop(object);
         let members = text[1..text.len() - 1].to_vec();
         Ok(Self {
-            spelling,
+            writer,
             table: members,
             columns,
             key: table.logged_key(),
-            shows_stored: false,
+            shows_stored,
         })
     }
 
@@ -78,17 +75,15 @@ impl Labels {
         }
         if let Some(row) = new {
             self.write_row(table, row, is_stored, lsn, line.member("new"))?;
-            let unchanged = row
-                .values()
-                .zip(&self.columns)
-                .filter(|(value, _)| *value == Value::Unchanged);
+            let all = row.values().zip(&self.columns);
+            let unchanged = all.filter(|(value, _)| *value == Value::Unchanged);
             if unchanged.clone().next().is_some() {
                 json::array(
                     unchanged,
                     ",",
                     line.member("unchanged"),
-                    |(_, label), out| -> Result {
-                        put!(out, label);
+                    |(_, name), out| {
+                        put!(out, name);
                         Ok(())
                     },
                 )?;
@@ -126,19 +121,19 @@ impl Labels {
             // Only what a double holds exactly is a JSON number: most parsers round the rest.
             match (text, column.base_type.oid) {
                 (None, _) => put!(out, "null"),
-                (Some(text), types::BOOL) => put!(out, if text == b"t" { "true" } else { "false" }),
+                (Some(text), types::BOOL) => text::boolean(text == b"t", out),
                 (
                     Some(text),
                     types::INT2 | types::INT4 | types::OID | types::FLOAT4 | types::FLOAT8,
                 ) if !json::is_special(text) => put!(out, text),
-                (Some(text), _) => self.spelling.text(text, out),
+                (Some(text), _) => self.writer.text(text, out),
             }
         }
         Ok(())
     }
 }
 
-/// A virtual column reads as NULL in a row, which is not its value.
+/// Whether a row holds the column's value. That of a virtual column reads as NULL.
 fn is_stored(column: &Column) -> bool {
     column.generated != Some(Generated::Virtual)
 }

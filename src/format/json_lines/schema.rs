@@ -1,6 +1,6 @@
 //! The lines of schema events.
 
-use super::spelling::Spelling;
+use super::values::ValueWriter;
 use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent};
 use crate::datum::Name;
 use crate::format::errors::Result;
@@ -22,23 +22,20 @@ pub fn op(change: &SchemaChange) -> &'static str {
     }
 }
 
-pub fn write(event: &SchemaEvent, spelling: Spelling, line: &mut Object) -> Result {
+pub fn write(event: &SchemaEvent, writer: ValueWriter, line: &mut Object) -> Result {
     let names = |names: &[Name], out: &mut _| {
-        json::array(names, ",", out, |name, out| spelling.name(name, out))
+        json::array(names, ",", out, |name, out| writer.name(name, out))
     };
-    let named = |name: &Name, out: &mut _| spelling.name(name, Object::new(out).member("name"));
+    let named = |name: &Name, out: &mut _| writer.name(name, Object::new(out).member("name"));
     let describe = |column: &SchemaColumn, out: &mut _| -> Result {
         let mut object = Object::new(out);
-        spelling.name(&column.name, object.member("name"))?;
-        spelling.type_name(
-            &column.type_name,
-            column.type_modifier,
-            object.member("type"),
-        )?;
+        writer.name(&column.name, object.member("name"))?;
+        let (ty, modifier) = (&column.type_name, column.type_modifier);
+        writer.type_name(ty, modifier, object.member("type"))?;
         object.boolean("not_null", column.not_null);
         Ok(())
     };
-    spelling.table(&event.schema, &event.name, line)?;
+    writer.table(&event.schema, &event.name, line)?;
     line.number("oid", event.table.0);
     match &event.change {
         SchemaChange::TableCreated {
@@ -55,16 +52,14 @@ pub fn write(event: &SchemaEvent, spelling: Spelling, line: &mut Object) -> Resu
         SchemaChange::TableRenamed {
             old_schema,
             old_name,
-        } => {
-            spelling.table(old_schema, old_name, &mut Object::new(line.member("was")))?;
-        }
+        } => writer.nested_table(old_schema, old_name, line.member("was"))?,
         SchemaChange::ColumnAdded {
             column,
             existing_value,
         } => {
             describe(column, line.member("column"))?;
             if let Some(text) = existing_value {
-                spelling.text(text, line.member("existing_value"));
+                writer.text(text, line.member("existing_value"));
             }
         }
         SchemaChange::ColumnDropped { column } => named(column, line.member("column"))?,
@@ -98,13 +93,7 @@ pub fn write(event: &SchemaEvent, spelling: Spelling, line: &mut Object) -> Resu
         | SchemaChange::PartitionDetached {
             parent_schema,
             parent,
-        } => {
-            spelling.table(
-                parent_schema,
-                parent,
-                &mut Object::new(line.member("parent")),
-            )?;
-        }
+        } => writer.nested_table(parent_schema, parent, line.member("parent"))?,
     }
     Ok(())
 }

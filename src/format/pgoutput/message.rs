@@ -2,28 +2,49 @@
 
 use bytes::BufMut;
 
-use super::plan::Operation;
-use crate::change::{Column, Prepared, ReplicaIdentity, RowWriter, Table, Transaction, Value};
+use crate::change::{Actions, Column, ReplicaIdentity, RowWriter, Table, Transaction, Value};
 use crate::datum::Conversion;
-use crate::format::errors;
-use crate::format::errors::Result;
-use crate::format::plugin::Phase;
+use crate::format::errors::{self, Result};
+use crate::format::plugin::TxnEnd;
 use crate::wal::{Lsn, Oid};
+
+/// The rows of an Insert, Update or Delete message.
+#[derive(Clone, Copy)]
+pub enum Tuples<R> {
+    Insert(R),
+    Update(Option<R>, R),
+    Delete(R),
+}
+
+impl<R> Tuples<R> {
+    pub fn is_among(&self, actions: Actions) -> bool {
+        match self {
+            Self::Insert(_) => actions.insert,
+            Self::Update(..) => actions.update,
+            Self::Delete(_) => actions.delete,
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_map<S>(self, f: impl Fn(R) -> Option<S>) -> Option<Tuples<S>> {
+        Some(match self {
+            Self::Insert(new) => Tuples::Insert(f(new)?),
+            Self::Update(None, new) => Tuples::Update(None, f(new)?),
+            Self::Update(Some(old), new) => Tuples::Update(Some(f(old)?), f(new)?),
+            Self::Delete(old) => Tuples::Delete(f(old)?),
+        })
+    }
+}
 
 /// Writes the messages that hold text, in the client's encoding.
 #[derive(Clone, Copy)]
-pub struct Writer(pub Conversion);
+pub struct MessageWriter(pub Conversion);
 
-impl Writer {
-    pub fn begin(
-        self,
-        txn: &Transaction,
-        prepared: Option<&Prepared>,
-        out: &mut Vec<u8>,
-    ) -> Result {
-        if let Some(prepared) = prepared {
+impl MessageWriter {
+    pub fn begin(self, txn: &Transaction, end: TxnEnd, out: &mut Vec<u8>) -> Result {
+        if end.prepared().is_some() {
             out.push(b'b');
-            return self.preparation(txn, prepared, out);
+            return self.end_fields(txn, end, out);
         }
         out.push(b'B');
         out.put_u64(txn.lsn.0);
@@ -38,33 +59,15 @@ impl Writer {
         self.string(name, out)
     }
 
-    pub fn phase(
-        self,
-        txn: &Transaction,
-        phase: Phase,
-        prepared: &Prepared,
-        out: &mut Vec<u8>,
-    ) -> Result {
-        match phase {
-            Phase::Prepare => {
-                out.put_slice(b"P\0");
-                return self.preparation(txn, prepared, out);
-            }
-            Phase::Commit => {
-                out.put_slice(b"K\0");
-                out.put_u64(txn.lsn.0);
-                out.put_u64(txn.end_lsn.0);
-            }
-            Phase::Rollback => {
-                out.put_slice(b"r\0");
-                out.put_u64(prepared.end_lsn.0);
-                out.put_u64(txn.end_lsn.0);
-                out.put_i64(prepared.time.0);
-            }
-        }
-        out.put_i64(txn.time.0);
-        out.put_u32(txn.xid.0);
-        self.string(&prepared.gid, out)
+    #[inline]
+    pub fn end(self, txn: &Transaction, end: TxnEnd, out: &mut Vec<u8>) -> Result {
+        out.put_slice(match end {
+            TxnEnd::Commit => b"C\0",
+            TxnEnd::Prepare(_) => b"P\0",
+            TxnEnd::CommitPrepared(_) => b"K\0",
+            TxnEnd::RollbackPrepared(_) => b"r\0",
+        });
+        self.end_fields(txn, end, out)
     }
 
     pub fn message(
@@ -83,13 +86,10 @@ impl Writer {
         Ok(())
     }
 
-    /// A Type message for each column whose type has no fixed OID, then the Relation message.
+    /// Returns a Type message for each column whose type has no fixed OID, then the Relation message.
     pub fn describe(self, table: &Table, columns: &[&Column]) -> Result<Vec<Vec<u8>>> {
         let mut messages = Vec::new();
-        for column in columns
-            .iter()
-            .filter(|column| column.type_oid >= Oid::FIRST_GENERATED)
-        {
+        for column in (columns.iter()).filter(|it| it.type_oid >= Oid::FIRST_GENERATED) {
             let mut out = vec![b'Y'];
             out.put_u32(column.type_oid.0);
             self.qualified(&column.base_type.schema, &column.base_type.name, &mut out)?;
@@ -105,12 +105,9 @@ impl Writer {
             ReplicaIdentity::Index => b'i',
         });
         out.put_u16(columns.len() as u16);
+        let whole = table.effective_identity() == ReplicaIdentity::Full;
         for column in columns {
-            out.push(
-                (table.in_effective_identity_index(column)
-                    || table.effective_identity() == ReplicaIdentity::Full)
-                    .into(),
-            );
+            out.push((whole || column.in_identity_index).into());
             self.string(&column.name, &mut out)?;
             out.put_u32(column.type_oid.0);
             out.put_i32(column.type_modifier);
@@ -119,19 +116,19 @@ impl Writer {
         Ok(messages)
     }
 
-    /// TupleData with the values at `places` in a row of `table`.
+    /// Writes TupleData with the values at `indexes` in a row of `table`.
     pub fn tuple(
         self,
         table: &Table,
-        places: &[usize],
+        indexes: &[usize],
         row: &[Value],
         lsn: Lsn,
         out: &mut Vec<u8>,
     ) -> Result {
-        let mut tuple = RowWriter::new(out, places.len());
-        for &place in places {
-            let column = &table.columns[place];
-            match row[place] {
+        let mut tuple = RowWriter::new(out, indexes.len());
+        for &index in indexes {
+            let column = &table.columns[index];
+            match row[index] {
                 Value::Opaque(_) => return Err(errors::unknown_type(table, column, lsn)),
                 Value::Text(text) => match self.0.convert(text) {
                     Ok(text) => tuple.push(Value::Text(&text)),
@@ -143,12 +140,22 @@ impl Writer {
         Ok(())
     }
 
-    fn preparation(self, txn: &Transaction, prepared: &Prepared, out: &mut Vec<u8>) -> Result {
-        out.put_u64(prepared.lsn.0);
-        out.put_u64(prepared.end_lsn.0);
-        out.put_i64(prepared.time.0);
-        out.put_u32(txn.xid.0);
-        self.string(&prepared.gid, out)
+    #[inline]
+    fn end_fields(self, txn: &Transaction, end: TxnEnd, out: &mut Vec<u8>) -> Result {
+        let (lsn, end_lsn, time) = end.record(txn);
+        if let TxnEnd::RollbackPrepared(prepared) = end {
+            out.put_u64(prepared.end_lsn.0);
+            out.put_u64(end_lsn.0);
+            out.put_i64(prepared.time.0);
+        } else {
+            out.put_u64(lsn.0);
+            out.put_u64(end_lsn.0);
+        }
+        out.put_i64(time.0);
+        end.prepared().map_or(Ok(()), |prepared| {
+            out.put_u32(txn.xid.0);
+            self.string(&prepared.gid, out)
+        })
     }
 
     fn qualified(self, schema: &[u8], name: &[u8], out: &mut Vec<u8>) -> Result {
@@ -163,34 +170,24 @@ impl Writer {
     }
 }
 
-pub fn commit(txn: &Transaction, out: &mut Vec<u8>) {
-    out.put_slice(b"C\0");
-    out.put_u64(txn.lsn.0);
-    out.put_u64(txn.end_lsn.0);
-    out.put_i64(txn.time.0);
-}
-
-/// Insert, Update or Delete, with each row written by `tuple`.
+/// Writes Insert, Update or Delete, with each row written by `tuple`.
 #[inline(always)]
 pub fn change<R>(
     target: &Table,
-    operation: Operation<R>,
+    rows: Tuples<R>,
     out: &mut Vec<u8>,
     tuple: impl Fn(R, &mut Vec<u8>) -> Result,
 ) -> Result {
-    let (tag, old, new) = match operation {
-        Operation::Insert(new) => (b'I', None, Some(new)),
-        Operation::Update(old, new) => (b'U', old, Some(new)),
-        Operation::Delete(old) => (b'D', Some(old), None),
+    let (tag, old, new) = match rows {
+        Tuples::Insert(new) => (b'I', None, Some(new)),
+        Tuples::Update(old, new) => (b'U', old, Some(new)),
+        Tuples::Delete(old) => (b'D', Some(old), None),
     };
     out.push(tag);
     out.extend_from_slice(&target.oid.0.to_be_bytes());
     if let Some(old) = old {
-        out.push(if target.effective_identity() == ReplicaIdentity::Full {
-            b'O'
-        } else {
-            b'K'
-        });
+        let whole = target.effective_identity() == ReplicaIdentity::Full;
+        out.push(if whole { b'O' } else { b'K' });
         tuple(old, out)?;
     }
     if let Some(new) = new {

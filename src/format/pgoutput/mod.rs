@@ -11,21 +11,21 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::message::Writer;
-use self::plan::{Operation, Plan};
+use self::message::{MessageWriter, Tuples};
+use self::plan::PublishPlan;
 use self::settings::Settings;
 use super::cache::TableCache;
 use super::errors::Result;
-use super::options::Options;
-use super::plugin::{Phase, Plugin};
-use super::{Session, Sink};
+use super::options::{Consumer, PluginOptions};
+use super::plugin::{Plugin, TxnEnd};
+use super::sink::Sink;
 use crate::change::{Change, Event, OldRow, Outcome, Prepared, Row, Table, TableKind, Transaction};
 use crate::datum::{Conversion, Encoding};
 use crate::wal::{Lsn, Oid, feature};
 
 pub struct PgOutput {
     settings: Settings,
-    plans: TableCache<Option<Plan>>,
+    plans: TableCache<Option<PublishPlan>>,
     client: Client,
 }
 
@@ -40,33 +40,27 @@ struct Client {
 }
 
 impl PgOutput {
-    pub fn new(options: &Options, session: &Session) -> Result<Self> {
+    pub fn new(options: &PluginOptions, consumer: &Consumer) -> Result<Self> {
         Ok(Self {
-            settings: Settings::new(options, session.major)?,
+            settings: Settings::new(options, consumer.major)?,
             plans: TableCache::default(),
             client: Client {
-                encoding: session.client_encoding,
+                encoding: consumer.client_encoding,
                 begin_pending: false,
                 roots: FxHashMap::default(),
             },
         })
     }
 
-    /// The plan of a table that is published, and the client to carry it out on.
+    /// Returns the plan of a table that is published, and the client with it.
     #[inline(always)]
     fn plan(
         &mut self,
         txn: &Transaction,
         table: &Arc<Table>,
-    ) -> Result<Option<(&mut Plan, &mut Client)>> {
-        let make = || {
-            Plan::new(
-                table,
-                &txn.database,
-                &self.settings,
-                self.client.writer(txn)?,
-            )
-        };
+    ) -> Result<Option<(&mut PublishPlan, &mut Client)>> {
+        let (settings, client) = (&self.settings, &self.client);
+        let make = || PublishPlan::new(table, &txn.database, settings, client.writer(txn)?);
         let plan = self.plans.get(txn, table, make)?;
         Ok(plan.as_mut().map(|plan| (plan, &mut self.client)))
     }
@@ -77,17 +71,17 @@ impl PgOutput {
         txn: &Transaction,
         lsn: Lsn,
         table: &Arc<Table>,
-        operation: Operation<&Row>,
+        rows: Tuples<&Row>,
         sink: &mut dyn Sink,
     ) -> Result {
         let Some((plan, client)) = self.plan(txn, table)? else {
             return Ok(());
         };
-        if !operation.is_among(plan.actions) {
+        if !rows.is_among(plan.actions) {
             return Ok(());
         }
         if plan.is_verbatim
-            && let Some(tuples) = operation.try_map(Row::as_tuple_data)
+            && let Some(tuples) = rows.try_map(Row::as_tuple_data)
         {
             client.introduce(txn, plan, lsn, sink)?;
             return sink.message(lsn, |out| {
@@ -98,7 +92,7 @@ impl PgOutput {
             });
         }
         let writer = client.writer(txn)?;
-        let Some(values) = plan.filter(operation, table, lsn)? else {
+        let Some(values) = plan.filter(rows, table, lsn)? else {
             return Ok(());
         };
         client.introduce(txn, plan, lsn, sink)?;
@@ -151,112 +145,73 @@ impl Plugin for PgOutput {
         self.settings.major.has(feature::PGOUTPUT_TWO_PHASE) || self.settings.two_phase
     }
 
-    fn begin(
-        &mut self,
-        txn: &Transaction,
-        prepared: Option<&Prepared>,
-        sink: &mut dyn Sink,
-    ) -> Result {
+    fn begin(&mut self, txn: &Transaction, end: TxnEnd, sink: &mut dyn Sink) -> Result {
         self.client.begin_pending = true;
         // From 15 on, a transaction with nothing to publish is not sent, unless it is prepared.
-        if prepared.is_some() || !self.settings.major.has(feature::PGOUTPUT_SKIPS_EMPTY_XACTS) {
-            self.client.begin(txn, prepared, txn.first_lsn, sink)?;
+        if end.prepared().is_some() || !self.settings.major.has(feature::PGOUTPUT_SKIPS_EMPTY_XACTS)
+        {
+            self.client.begin(txn, end, txn.first_lsn, sink)?;
         }
         Ok(())
     }
 
     fn event(&mut self, txn: &Transaction, event: &Event, _: u64, sink: &mut dyn Sink) -> Result {
-        let (table, operation) = match event.change {
-            Change::Insert { table, ref new } => (table, Operation::Insert(new)),
-            Change::Update {
-                table,
-                ref old,
-                ref new,
-            } => (
-                table,
-                Operation::Update(old.as_ref().map(OldRow::as_row), new),
+        let (table, rows) = match &event.change {
+            Change::Insert { table, new } => (*table, Tuples::Insert(new)),
+            Change::Update { table, old, new } => (
+                *table,
+                Tuples::Update(old.as_ref().map(OldRow::as_row), new),
             ),
-            Change::Delete {
-                table,
-                old: Some(ref old),
-            } => (table, Operation::Delete(old.as_row())),
+            Change::Delete { table, old } => match old {
+                Some(old) => (*table, Tuples::Delete(old.as_row())),
+                None => return Ok(()),
+            },
             Change::Truncate {
                 tables,
                 cascade,
                 restart_identity,
             } => {
-                let flags = u8::from(cascade) | u8::from(restart_identity) << 1;
+                let flags = u8::from(*cascade) | u8::from(*restart_identity) << 1;
                 return self.truncate(txn, event.lsn, tables, flags, sink);
             }
             Change::Message { prefix, content } if self.settings.messages => {
                 let transactional = txn.outcome != Outcome::Message;
                 if transactional && self.client.begin_pending {
-                    self.client.begin(txn, None, event.lsn, sink)?;
+                    self.client.begin(txn, TxnEnd::Commit, event.lsn, sink)?;
                 }
                 let writer = self.client.writer(txn)?;
                 return sink.message(event.lsn, |out| {
                     writer.message(transactional, event.lsn, prefix, content, out)
                 });
             }
-            Change::Delete { old: None, .. }
-            | Change::Message { .. }
-            | Change::Schema(_)
-            | Change::Fault { .. } => {
-                return Ok(());
-            }
+            Change::Message { .. } | Change::Schema(_) | Change::Fault { .. } => return Ok(()),
         };
-        self.change(txn, event.lsn, table, operation, sink)
+        self.change(txn, event.lsn, table, rows, sink)
     }
 
-    fn commit(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result {
-        if self.client.begin_pending {
+    fn end(&mut self, txn: &Transaction, end: TxnEnd, sink: &mut dyn Sink) -> Result {
+        if self.client.begin_pending && end.prepared().is_none() {
             return Ok(());
         }
-        sink.message(txn.end_lsn, |out| {
-            message::commit(txn, out);
-            Ok(())
-        })
-    }
-
-    fn phase(
-        &mut self,
-        txn: &Transaction,
-        phase: Phase,
-        prepared: &Prepared,
-        sink: &mut dyn Sink,
-    ) -> Result {
-        let lsn = if phase == Phase::Prepare {
-            prepared.end_lsn
-        } else {
-            txn.end_lsn
-        };
-        let writer = self.client.writer(txn)?;
-        sink.message(lsn, |out| writer.phase(txn, phase, prepared, out))
+        let (writer, (_, end_lsn, _)) = (self.client.writer(txn)?, end.record(txn));
+        sink.message(end_lsn, |out| writer.end(txn, end, out))
     }
 }
 
 impl Client {
     #[inline]
-    fn writer(&self, txn: &Transaction) -> Result<Writer> {
+    fn writer(&self, txn: &Transaction) -> Result<MessageWriter> {
         let stored = txn.database.encoding;
-        Ok(Writer(Conversion::new(
-            stored,
-            self.encoding.unwrap_or(stored),
-        )?))
+        let sent = self.encoding.unwrap_or(stored);
+        Ok(MessageWriter(Conversion::new(stored, sent)?))
     }
 
-    /// Of messages that PostgreSQL writes in one go, only the last carries a position.
-    fn begin(
-        &mut self,
-        txn: &Transaction,
-        prepared: Option<&Prepared>,
-        lsn: Lsn,
-        sink: &mut dyn Sink,
-    ) -> Result {
+    /// Sends Begin, then Origin if there is one. As in PostgreSQL, only the last has a position.
+    fn begin(&mut self, txn: &Transaction, end: TxnEnd, lsn: Lsn, sink: &mut dyn Sink) -> Result {
         self.begin_pending = false;
         let writer = self.writer(txn)?;
         let own_lsn = if txn.origin.is_some() { Lsn::ZERO } else { lsn };
-        sink.message(own_lsn, |out| writer.begin(txn, prepared, out))?;
+        sink.message(own_lsn, |out| writer.begin(txn, end, out))?;
         if let Some(origin) = &txn.origin
             && let Some(name) = &origin.name
         {
@@ -270,12 +225,12 @@ impl Client {
     fn introduce(
         &mut self,
         txn: &Transaction,
-        plan: &mut Plan,
+        plan: &mut PublishPlan,
         lsn: Lsn,
         sink: &mut dyn Sink,
     ) -> Result {
         if self.begin_pending {
-            self.begin(txn, None, lsn, sink)?;
+            self.begin(txn, TxnEnd::Commit, lsn, sink)?;
         }
         match plan.is_introduced && plan.target.kind != TableKind::Partitioned {
             true => Ok(()),
@@ -284,7 +239,7 @@ impl Client {
     }
 
     /// Sends the Relation message of a table that the client does not know as `plan` does.
-    fn describe(&mut self, plan: &mut Plan, sink: &mut dyn Sink) -> Result {
+    fn describe(&mut self, plan: &mut PublishPlan, sink: &mut dyn Sink) -> Result {
         let shared = plan.target.kind == TableKind::Partitioned;
         if shared && self.roots.get(&plan.target.oid) != Some(plan.relation()) {
             self.roots.insert(plan.target.oid, plan.relation().clone());

@@ -2,22 +2,23 @@
 
 use std::sync::Arc;
 
-use super::message::Writer;
+use super::message::{MessageWriter, Tuples};
 use super::settings::Settings;
 use crate::change::{
     Actions, Column, Database, Generated, Listing, Publication, Row, Table, TableKind, Value,
 };
-use crate::format::errors::Result;
-use crate::format::filter::{Filter, Refusal};
-use crate::format::{errors, text};
+use crate::format::errors::{self, Result};
+use crate::format::row_filter::{Compiler, Expr, Refusal};
+use crate::names::utf8;
 use crate::wal::{Lsn, Major, Oid, feature};
 use crate::wire::{SqlError, SqlState};
 
-pub struct Plan {
+/// The plan by which a table's changes are sent.
+pub struct PublishPlan {
     pub actions: Actions,
     /// The table that changes are sent as: the table itself, or one above it.
     pub target: Arc<Table>,
-    /// For each column that is sent, its place in a row.
+    /// For each column that is sent, its index in a row.
     pub columns: Vec<usize>,
     /// Whether every row is sent, just as it is stored.
     pub is_verbatim: bool,
@@ -25,24 +26,16 @@ pub struct Plan {
     /// The Type and Relation messages of `target`, and then of the table if that is another.
     descriptions: [Vec<Vec<u8>>; 2],
     /// For inserts, updates and deletes: the filters of which a row must pass one, if any.
-    filters: [Vec<Filter>; 3],
+    filters: [Vec<Expr>; 3],
 }
 
-/// A change with its rows.
-#[derive(Clone, Copy)]
-pub enum Operation<R> {
-    Insert(R),
-    Update(Option<R>, R),
-    Delete(R),
-}
-
-impl Plan {
-    /// `None` if nothing of the table is published.
+impl PublishPlan {
+    /// Returns `None` if nothing of the table is published.
     pub fn new(
         table: &Arc<Table>,
         database: &Database,
         settings: &Settings,
-        writer: Writer,
+        writer: MessageWriter,
     ) -> Result<Option<Self>> {
         if table.kind == TableKind::MaterializedView || table.oid < Oid::FIRST_USER {
             return Ok(None);
@@ -63,11 +56,7 @@ impl Plan {
         }
 
         // The highest table wins, and only the publications that chose it shape its rows.
-        let top = reaching
-            .iter()
-            .map(|(height, _)| *height)
-            .max()
-            .unwrap_or(0);
+        let top = reaching.iter().map(|it| it.0).max().unwrap_or(0);
         let target = (0..top).fold(table, |table, _| table.parent.as_ref().unwrap_or(table));
         let has_rows = actions.insert || actions.update || actions.delete;
         let shaping: Vec<_> = (reaching.iter())
@@ -77,14 +66,20 @@ impl Plan {
         let selection = Selection::agreed(target, &shaping, settings.major)?;
         let place = |column: &Column| table.columns.iter().position(|own| own.name == column.name);
         let columns: Vec<_> = selection.of(target).filter_map(place).collect();
-        let filters =
-            |wanted| row_filters(table, target, &shaping, wanted, database, settings.major);
+        let compiler = Compiler {
+            owner: target,
+            table,
+            database,
+            major: settings.major,
+        };
+        let filters = |wanted| row_filters(&compiler, &shaping, wanted);
         let filters = [
             filters(|on| on.insert)?,
             filters(|on| on.update)?,
             filters(|on| on.delete)?,
         ];
         let describe = |table| writer.describe(table, &selection.of(table).collect::<Vec<_>>());
+        let own = (top > 0).then(|| describe(table));
         Ok(Some(Self {
             actions,
             target: Arc::clone(target),
@@ -92,41 +87,32 @@ impl Plan {
                 && columns.iter().copied().eq(0..table.columns.len())
                 && filters.iter().all(Vec::is_empty),
             is_introduced: false,
-            descriptions: [
-                describe(target)?,
-                if top > 0 {
-                    describe(table)?
-                } else {
-                    Vec::new()
-                },
-            ],
+            descriptions: [describe(target)?, own.transpose()?.unwrap_or_default()],
             columns,
             filters,
         }))
     }
 
-    /// The messages that describe the table to a client.
+    /// Returns the messages that describe the table to a client.
     pub fn introduction(&self) -> impl Iterator<Item = &Vec<u8>> {
         self.descriptions.iter().flatten()
     }
 
-    /// The Relation message of `target`.
+    /// Returns the Relation message of `target`.
     pub fn relation(&self) -> &Vec<u8> {
-        self.descriptions[0]
-            .last()
-            .expect("a description ends with its Relation message")
+        (self.descriptions[0].last()).expect("a description ends with its Relation message")
     }
 
-    /// What the row filters leave of a change. To the client, a row that is updated into the
-    /// filter is new, and one that is updated out of it is gone.
+    /// Returns what the row filters leave of a change. To the client, a row that is updated into
+    /// the filter is new, and one that is updated out of it is gone.
     pub fn filter<'a>(
         &self,
-        operation: Operation<&Row<'a>>,
+        rows: Tuples<&Row<'a>>,
         table: &Table,
         lsn: Lsn,
-    ) -> Result<Option<Operation<Vec<Value<'a>>>>> {
+    ) -> Result<Option<Tuples<Vec<Value<'a>>>>> {
         let [inserts, updates, deletes] = &self.filters;
-        let passes = |filters: &[Filter], row: &[Value]| -> Result<bool> {
+        let passes = |filters: &[Expr], row: &[Value]| -> Result<bool> {
             for filter in filters {
                 let passed = filter.passes(row).map_err(|Refusal(cause)| {
                     errors::unsupported(format!(
@@ -141,45 +127,25 @@ impl Plan {
         };
         let values = |row: &Row<'a>| row.values().collect::<Vec<_>>();
         let passing = |filters, row: Vec<_>| passes(filters, &row).map(|it| it.then_some(row));
-        Ok(match operation {
-            Operation::Insert(new) => passing(inserts, values(new))?.map(Operation::Insert),
-            Operation::Delete(old) => passing(deletes, values(old))?.map(Operation::Delete),
-            Operation::Update(None, new) => {
-                passing(updates, values(new))?.map(|new| Operation::Update(None, new))
+        Ok(match rows {
+            Tuples::Insert(new) => passing(inserts, values(new))?.map(Tuples::Insert),
+            Tuples::Delete(old) => passing(deletes, values(old))?.map(Tuples::Delete),
+            Tuples::Update(None, new) => {
+                passing(updates, values(new))?.map(|new| Tuples::Update(None, new))
             }
-            Operation::Update(Some(old), new) => {
+            Tuples::Update(Some(old), new) => {
                 let filled = new.filled_from(*old).collect();
                 match (passing(updates, values(old))?, passing(updates, filled)?) {
-                    (Some(old), Some(_)) => Some(Operation::Update(Some(old), values(new))),
-                    (Some(old), None) => Some(Operation::Delete(old)),
-                    (None, filled) => filled.map(Operation::Insert),
+                    (Some(old), Some(_)) => Some(Tuples::Update(Some(old), values(new))),
+                    (Some(old), None) => Some(Tuples::Delete(old)),
+                    (None, filled) => filled.map(Tuples::Insert),
                 }
             }
         })
     }
 }
 
-impl<R> Operation<R> {
-    pub fn is_among(&self, actions: Actions) -> bool {
-        match self {
-            Self::Insert(_) => actions.insert,
-            Self::Update(..) => actions.update,
-            Self::Delete(_) => actions.delete,
-        }
-    }
-
-    #[inline(always)]
-    pub fn try_map<S>(self, f: impl Fn(R) -> Option<S>) -> Option<Operation<S>> {
-        Some(match self {
-            Self::Insert(new) => Operation::Insert(f(new)?),
-            Self::Update(None, new) => Operation::Update(None, f(new)?),
-            Self::Update(Some(old), new) => Operation::Update(Some(f(old)?), f(new)?),
-            Self::Delete(old) => Operation::Delete(f(old)?),
-        })
-    }
-}
-
-/// The publications that the client named, as they stood at the change.
+/// Returns the publications that the client named, as they stood at the change.
 fn subscribed<'a>(
     table: &'a Table,
     database: &Database,
@@ -187,9 +153,7 @@ fn subscribed<'a>(
 ) -> Result<Vec<&'a Publication>> {
     let mut found = Vec::new();
     for name in &settings.publications {
-        let named = |publication: &&Publication| {
-            *text::utf8_name(&publication.name, database.encoding) == *name.as_bytes()
-        };
+        let named = |it: &&Publication| utf8(&it.name, database.encoding) == *name;
         match table.publications.iter().find(named) {
             Some(publication) => found.push(publication),
             None if settings.major.has(feature::SKIPS_MISSING_PUBLICATIONS) => {
@@ -209,15 +173,12 @@ fn subscribed<'a>(
     Ok(found)
 }
 
-/// How far above `table` the table is that `publication` sends its changes as, if it sends them.
+/// Returns how many levels above `table` `publication` sends its changes as, if it sends them.
 fn height(table: &Table, publication: &Publication) -> Option<usize> {
     let covers =
         |table: &Table| covers_wholly(table, publication) || listing(table, publication).is_some();
-    let (highest, _) = table
-        .lineage()
-        .enumerate()
-        .filter(|(_, table)| covers(table))
-        .last()?;
+    let covered = table.lineage().enumerate().filter(|(_, it)| covers(it));
+    let (highest, _) = covered.last()?;
     match publication.via_partition_root {
         true => Some(highest),
         false => (table.kind != TableKind::Partitioned).then_some(0),
@@ -229,22 +190,16 @@ fn covers_wholly(table: &Table, publication: &Publication) -> bool {
 }
 
 fn listing<'a>(table: &'a Table, publication: &Publication) -> Option<&'a Listing> {
-    table
-        .listings
-        .iter()
-        .find(|listing| listing.publication == publication.oid)
+    (table.listings.iter()).find(|listing| listing.publication == publication.oid)
 }
 
-/// The filters on `target` for one operation, reading rows of `table`. There are none if any
-/// publication of that operation has none.
+/// Returns the row filters for one operation. There are none if any of its publications has none.
 fn row_filters(
-    table: &Table,
-    target: &Table,
+    compiler: &Compiler,
     publications: &[&Publication],
     wanted: fn(Actions) -> bool,
-    database: &Database,
-    major: Major,
-) -> Result<Vec<Filter>> {
+) -> Result<Vec<Expr>> {
+    let target = compiler.owner;
     let trees: Option<Vec<_>> = (publications.iter())
         .filter(|publication| wanted(publication.actions))
         .map(|publication| {
@@ -253,7 +208,7 @@ fn row_filters(
         })
         .collect();
     let compile = |(publication, tree): (&&Publication, &Vec<u8>)| {
-        Filter::compile(tree, target, table, database, major).map_err(|Refusal(what)| {
+        compiler.compile(tree).map_err(|Refusal(what)| {
             errors::unsupported(format!(
                 "waltee cannot evaluate the row filter of publication \"{}\" on table {target}: it \
                  uses {what}; subscribe to a publication whose filter has only comparisons, AND, \
@@ -269,32 +224,29 @@ fn row_filters(
 #[derive(Clone, Copy)]
 enum Selection<'a> {
     Listed(&'a [i16]),
-    Unlisted { stored_generated: bool },
+    /// All but the generated ones, and the stored generated ones too if this is true.
+    Unlisted(bool),
 }
 
 impl<'a> Selection<'a> {
-    /// A client has one description of a table, so its publications must agree.
+    /// Returns the selection of `publications`. They must agree, since a client has one
+    /// description of a table.
     fn agreed(target: &'a Table, publications: &[&Publication], major: Major) -> Result<Self> {
         let mut agreed: Option<Self> = None;
         for publication in publications {
             let list = listing(target, publication).and_then(|listing| listing.columns.as_deref());
             // Before 18, a list of every column that the table ever had counts as no list.
+            let ever = target.columns.last().map(|last| last.number as usize);
             let complete = |list: &[i16]| {
-                !major.has(feature::LITERAL_COLUMN_LISTS)
-                    && target
-                        .columns
-                        .last()
-                        .is_some_and(|last| last.number as usize == list.len())
+                !major.has(feature::LITERAL_COLUMN_LISTS) && ever == Some(list.len())
             };
             let own = match list {
                 Some(list) if !complete(list) => Self::Listed(list),
-                _ => Self::Unlisted {
-                    stored_generated: publication.generated_columns,
-                },
+                _ => Self::Unlisted(publication.generated_columns),
             };
             if agreed.is_some_and(|other| !other.of(target).eq(own.of(target))) {
                 let what = match (agreed, own) {
-                    (Some(Self::Unlisted { .. }), Self::Unlisted { .. }) => {
+                    (Some(Self::Unlisted(_)), Self::Unlisted(_)) => {
                         "values of publish_generated_columns"
                     }
                     _ => "column lists",
@@ -307,22 +259,17 @@ impl<'a> Selection<'a> {
                 agreed = Some(own);
             }
         }
-        Ok(agreed.unwrap_or(Self::Unlisted {
-            stored_generated: false,
-        }))
+        Ok(agreed.unwrap_or(Self::Unlisted(false)))
     }
 
-    /// PostgreSQL applies a list by number, even to a partition whose columns are numbered
-    /// otherwise than those of the table that has the list.
+    /// Returns the selected columns. PostgreSQL applies a list by number, even to a partition whose
+    /// columns are numbered otherwise than those of the table that has the list.
     fn of(self, table: &Table) -> impl Iterator<Item = &Column> {
-        table
-            .columns
-            .iter()
-            .filter(move |column| match (self, column.generated) {
-                (Self::Listed(numbers), _) => numbers.contains(&column.number),
-                (_, None) => true,
-                (Self::Unlisted { stored_generated }, Some(Generated::Stored)) => stored_generated,
-                (_, Some(Generated::Virtual)) => false,
-            })
+        (table.columns.iter()).filter(move |column| match (self, column.generated) {
+            (Self::Listed(numbers), _) => numbers.contains(&column.number),
+            (_, None) => true,
+            (Self::Unlisted(stored_generated), Some(Generated::Stored)) => stored_generated,
+            (_, Some(Generated::Virtual)) => false,
+        })
     }
 }

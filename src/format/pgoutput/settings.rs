@@ -1,8 +1,7 @@
 //! The options of `pgoutput`.
 
-use crate::format::errors;
-use crate::format::errors::Result;
-use crate::format::options::{self, Options, invalid};
+use crate::format::errors::{self, Result};
+use crate::format::options::{self, PluginOptions, invalid};
 use crate::wal::Major;
 use crate::wire::{SqlError, SqlState};
 
@@ -19,7 +18,7 @@ pub struct Settings {
 
 impl Settings {
     /// Every option of the newest major is taken, whatever the primary's is.
-    pub fn new(options: &Options, major: Major) -> Result<Self> {
+    pub fn new(options: &PluginOptions, major: Major) -> Result<Self> {
         let mut this = Self {
             major,
             publications: Vec::new(),
@@ -28,30 +27,25 @@ impl Settings {
             only_local: false,
         };
         let mut version = None;
-        // What is asked for, and the first protocol version that has it.
+        // Each feature that is asked for goes here with the first protocol version that has it.
         let mut features = Vec::new();
         for (index, option) in options::each(options).enumerate() {
             if options[..index].iter().any(|(name, _)| name == option.name) {
-                let message = format!(
-                    "conflicting or redundant options: \"{}\" is given twice",
-                    option.name
-                );
+                let name = option.name;
+                let message =
+                    format!("conflicting or redundant options: \"{name}\" is given twice");
                 return Err(SqlError::new(SqlState::SYNTAX_ERROR, message));
             }
             let value = option.value.unwrap_or_default();
             match option.name {
                 "proto_version" => {
-                    version = Some(
-                        value
-                            .parse::<u32>()
-                            .map_err(|_| invalid("invalid proto_version"))?,
-                    );
+                    let number = value.parse::<u32>();
+                    version = Some(number.map_err(|_| invalid("invalid proto_version"))?);
                 }
                 "publication_names" => {
-                    let error = || {
-                        SqlError::new(SqlState::INVALID_NAME, "invalid publication_names syntax")
-                    };
-                    this.publications = identifiers(value).ok_or_else(error)?;
+                    let error =
+                        SqlError::new(SqlState::INVALID_NAME, "invalid publication_names syntax");
+                    this.publications = identifiers(value).ok_or(error)?;
                 }
                 "binary" => _ = option.switch()?,
                 "messages" => this.messages = option.switch()?,

@@ -1,17 +1,29 @@
 //! Columns and their values, as both formats write them.
 
-use super::RowChange;
 use super::settings::Settings;
-use crate::change::{Column, Row, Table, Value};
+use crate::change::{Column, Operation, Row, Table, Value};
 use crate::datum::{TypeName, write_json_string};
 use crate::format::errors::Result;
-use crate::format::text::put;
+use crate::format::text::{self, put};
 use crate::format::{errors, json, types};
-use crate::wal::Oid;
+use crate::wal::{Lsn, Oid};
+
+/// An insert, update or delete, with all that it takes to write it.
+pub struct LabelledChange<'a> {
+    pub settings: &'a Settings,
+    pub operation: Operation,
+    pub lsn: Lsn,
+    pub table: &'a Table,
+    /// Whether the table's effective replica identity is an index.
+    pub is_indexed: bool,
+    pub labels: &'a [Label],
+    pub old: Option<Row<'a>>,
+    pub new: Option<Row<'a>>,
+}
 
 /// What is written of a column beside its value.
 pub struct Label {
-    /// As JSON.
+    /// The name as a JSON string.
     pub name: Vec<u8>,
     type_name: Vec<u8>,
     /// The type that the column is said to have, which decides how its values are written.
@@ -28,11 +40,8 @@ pub struct Cell<'a> {
 
 impl Label {
     pub fn all(table: &Table, settings: &Settings) -> Result<Vec<Self>> {
-        table
-            .columns
-            .iter()
-            .map(|column| Self::new(table, column, settings))
-            .collect()
+        let label = |column| Self::new(table, column, settings);
+        table.columns.iter().map(label).collect()
     }
 
     fn new(table: &Table, column: &Column, settings: &Settings) -> Result<Self> {
@@ -68,13 +77,8 @@ impl Label {
                 ty.name, column.name
             )));
         }
-        this.type_name.clear();
-        ty.write(
-            Some(modifier),
-            !ty.is_visible(&settings.search_path),
-            settings.major,
-            &mut this.type_name,
-        );
+        let (path, major) = (&settings.search_path, settings.major);
+        this.type_name = text::format_type(ty, Some(modifier), path, major);
         Ok(this)
     }
 
@@ -88,8 +92,8 @@ impl Label {
     }
 }
 
-impl<'a> RowChange<'a> {
-    /// The values of `row`, but for unchanged TOAST, which wal2json leaves out.
+impl<'a> LabelledChange<'a> {
+    /// Returns the values of `row`, but for unchanged TOAST, which wal2json leaves out.
     pub fn cells(&self, row: Row<'a>) -> impl Iterator<Item = Cell<'a>> + Clone + use<'a> {
         let columns = self.table.columns.iter().zip(self.labels);
         (columns.zip(row.values()))
@@ -101,25 +105,19 @@ impl<'a> RowChange<'a> {
             })
     }
 
-    pub fn write_value(&self, cell: Cell, settings: &Settings, out: &mut Vec<u8>) -> Result {
+    pub fn write_value(&self, cell: Cell, out: &mut Vec<u8>) -> Result {
         match (cell.value, cell.label.type_oid) {
             (Value::Opaque(_), _) => {
                 return Err(errors::unknown_type(self.table, cell.column, self.lsn));
             }
             (Value::Null | Value::Unchanged, _) => put!(out, "null"),
-            (Value::Text(text), ty) if types::is_number(ty) && !settings.numbers_as_strings => {
-                put!(
-                    out,
-                    if json::is_special(text) {
-                        b"null"
-                    } else {
-                        text
-                    }
-                );
+            (Value::Text(text), ty)
+                if types::is_number(ty) && !self.settings.numbers_as_strings =>
+            {
+                let special = json::is_special(text);
+                put!(out, if special { b"null" } else { text });
             }
-            (Value::Text(text), types::BOOL) => {
-                put!(out, if text == b"t" { "true" } else { "false" })
-            }
+            (Value::Text(text), types::BOOL) => text::boolean(text == b"t", out),
             (Value::Text([b'\\', b'x', hex @ ..]), types::BYTEA) => put!(out, "\"", hex, "\""),
             (Value::Text(text), _) => write_json_string(text, out),
         }

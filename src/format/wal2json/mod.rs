@@ -5,20 +5,22 @@
 
 mod column;
 mod settings;
+mod stream;
 mod v1;
 mod v2;
 
 use std::sync::Arc;
 
-use self::column::Label;
+use self::column::{Label, LabelledChange};
 use self::settings::Settings;
 use super::cache::TableCache;
 use super::errors::Result;
-use super::options::Options;
-use super::plugin::{Phase, Plugin};
-use super::{Session, Sink, errors};
-use crate::change::{Change, Event, OldRow, Prepared, ReplicaIdentity, Row, Table, Transaction};
-use crate::wal::Lsn;
+use super::options::{Consumer, PluginOptions};
+use super::plugin::{Plugin, TxnEnd};
+use super::sink::Sink;
+use crate::change::{
+    Change, Event, OldRow, Operation, Prepared, ReplicaIdentity, Table, Transaction,
+};
 
 pub struct Wal2Json {
     settings: Settings,
@@ -27,27 +29,10 @@ pub struct Wal2Json {
     document: v1::Document,
 }
 
-/// An insert has only `new`, and a delete has no `new`.
-struct RowChange<'a> {
-    kind: Kind,
-    lsn: Lsn,
-    table: &'a Table,
-    labels: &'a [Label],
-    old: Option<Row<'a>>,
-    new: Option<Row<'a>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Insert,
-    Update,
-    Delete,
-}
-
 impl Wal2Json {
-    pub fn new(options: &Options, session: &Session) -> Result<Self> {
+    pub fn new(options: &PluginOptions, consumer: &Consumer) -> Result<Self> {
         Ok(Self {
-            settings: Settings::new(options, session)?,
+            settings: Settings::new(options, consumer)?,
             tables: TableCache::default(),
             document: v1::Document::default(),
         })
@@ -55,55 +40,43 @@ impl Wal2Json {
 
     fn row_change(&mut self, txn: &Transaction, event: &Event, sink: &mut dyn Sink) -> Result {
         let settings = &self.settings;
-        let (kind, wanted, table, old, new) = match event.change {
-            Change::Insert { table, new } => (
-                Kind::Insert,
-                settings.actions.insert,
-                table,
-                None,
-                Some(new),
-            ),
-            Change::Update { table, old, new } => {
-                (Kind::Update, settings.actions.update, table, old, Some(new))
-            }
-            Change::Delete {
-                table,
-                old: Some(old),
-            } => (
-                Kind::Delete,
-                settings.actions.delete,
-                table,
-                Some(old),
-                None,
-            ),
-            _ => return Ok(()),
+        let Some(change) = event.change.row_change() else {
+            return Ok(());
         };
+        let (table, actions) = (change.table, settings.actions);
+        let is_indexed = (table.columns.iter()).any(|it| table.in_effective_identity_index(it));
         // wal2json skips, with a warning, what it has no way to identify the row of.
-        let identified =
-            || table.effective_identity() == ReplicaIdentity::Full || has_identity_index(table);
-        if !wanted || kind != Kind::Insert && !identified() {
+        let identified = is_indexed || table.effective_identity() == ReplicaIdentity::Full;
+        let wanted = match change.operation {
+            Operation::Insert => actions.insert,
+            Operation::Update => actions.update && identified,
+            _ => actions.delete && identified && change.old.is_some(),
+        };
+        if !wanted {
             return Ok(());
         }
         let labels = || {
-            settings
+            (settings
                 .selects(table, txn)
-                .then(|| Label::all(table, settings))
-                .transpose()
+                .then(|| Label::all(table, settings)))
+            .transpose()
         };
         let Some(labels) = self.tables.get(txn, table, labels)? else {
             return Ok(());
         };
-        let change = RowChange {
-            kind,
+        let rows = LabelledChange {
+            settings,
+            operation: change.operation,
             lsn: event.lsn,
             table,
+            is_indexed,
             labels,
-            old: old.map(OldRow::row),
-            new,
+            old: change.old.map(OldRow::row),
+            new: change.new,
         };
         match settings.version {
-            1 => self.document.change(settings, txn, &change, sink),
-            _ => v2::change(settings, txn, &change, sink),
+            1 => self.document.change(settings.stream(txn, sink), &rows),
+            _ => v2::change(settings.stream(txn, sink), &rows),
         }
     }
 }
@@ -121,56 +94,39 @@ impl Plugin for Wal2Json {
         false
     }
 
-    fn begin(&mut self, txn: &Transaction, _: Option<&Prepared>, sink: &mut dyn Sink) -> Result {
+    fn begin(&mut self, txn: &Transaction, _: TxnEnd, sink: &mut dyn Sink) -> Result {
         match self.settings.version {
-            1 => self.document.begin(&self.settings, txn, sink),
-            _ => v2::boundary(&self.settings, "B", txn, txn.first_lsn, sink),
+            1 => self.document.begin(self.settings.stream(txn, sink)),
+            _ => v2::boundary(self.settings.stream(txn, sink), "B", txn.first_lsn),
         }
     }
 
     fn event(&mut self, txn: &Transaction, event: &Event, _: u64, sink: &mut dyn Sink) -> Result {
-        let settings = &self.settings;
+        let (settings, lsn) = (&self.settings, event.lsn);
         match event.change {
             Change::Truncate { tables, .. }
                 if settings.version == 2 && settings.actions.truncate =>
             {
-                (tables.iter())
-                    .filter(|table| settings.selects(table, txn))
-                    .try_for_each(|table| v2::truncate(settings, txn, table, event.lsn, sink))
+                (tables.iter().filter(|table| settings.selects(table, txn)))
+                    .try_for_each(|table| v2::truncate(settings.stream(txn, sink), table, lsn))
             }
             Change::Message { prefix, content } if settings.selects_prefix(prefix, txn) => {
                 // wal2json takes the content as a C string.
                 let content = content.split(|&byte| byte == 0).next().unwrap_or_default();
+                let to = settings.stream(txn, sink);
                 match settings.version {
-                    1 => self
-                        .document
-                        .message(settings, txn, event.lsn, prefix, content, sink),
-                    _ => v2::message(settings, txn, event.lsn, prefix, content, sink),
+                    1 => self.document.message(to, lsn, prefix, content),
+                    _ => v2::message(to, lsn, prefix, content),
                 }
             }
             _ => self.row_change(txn, event, sink),
         }
     }
 
-    fn commit(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result {
+    fn end(&mut self, txn: &Transaction, _: TxnEnd, sink: &mut dyn Sink) -> Result {
         match self.settings.version {
-            1 => self.document.commit(&self.settings, txn, sink),
-            _ => v2::boundary(&self.settings, "C", txn, txn.end_lsn, sink),
+            1 => self.document.commit(self.settings.stream(txn, sink)),
+            _ => v2::boundary(self.settings.stream(txn, sink), "C", txn.end_lsn),
         }
     }
-
-    fn phase(&mut self, _: &Transaction, _: Phase, _: &Prepared, _: &mut dyn Sink) -> Result {
-        Err(errors::unsupported("wal2json has no two-phase output"))
-    }
-}
-
-fn has_identity_index(table: &Table) -> bool {
-    table
-        .columns
-        .iter()
-        .any(|column| table.in_effective_identity_index(column))
-}
-
-fn origin_id(txn: &Transaction) -> u16 {
-    txn.origin.as_ref().map_or(0, |origin| origin.id)
 }

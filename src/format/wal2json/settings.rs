@@ -2,9 +2,9 @@
 
 use crate::change::{Actions, Table, Transaction};
 use crate::datum::Name;
-use crate::format::errors::Result;
-use crate::format::options::{self, Options, PluginOption, invalid};
-use crate::format::{Session, errors, text};
+use crate::format::errors::{self, Result};
+use crate::format::options::{self, Consumer, PluginOption, PluginOptions, invalid};
+use crate::names::utf8;
 use crate::wal::Major;
 use crate::wire::{SqlError, SqlState};
 
@@ -46,10 +46,10 @@ pub struct Include {
 type TablePattern = [Option<String>; 2];
 
 impl Settings {
-    pub fn new(options: &Options, session: &Session) -> Result<Self> {
+    pub fn new(options: &PluginOptions, consumer: &Consumer) -> Result<Self> {
         let mut this = Self {
-            major: session.major,
-            search_path: session.search_path.clone(),
+            major: consumer.major,
+            search_path: consumer.search_path.clone(),
             version: 1,
             include: Include {
                 transaction: true,
@@ -83,23 +83,17 @@ impl Settings {
     }
 
     pub fn selects(&self, table: &Table, txn: &Transaction) -> bool {
-        let names =
-            [&table.schema, &table.name].map(|name| text::utf8_name(name, txn.database.encoding));
-        let matches = |pattern: &TablePattern| {
-            let mut parts = pattern.iter().zip(&names);
-            parts.all(|(wanted, name)| {
-                wanted
-                    .as_ref()
-                    .is_none_or(|wanted| *wanted.as_bytes() == **name)
-            })
-        };
+        let names = [&table.schema, &table.name].map(|name| utf8(name, txn.database.encoding));
+        let fits =
+            |(wanted, name): (&Option<String>, _)| wanted.as_ref().is_none_or(|it| it == name);
+        let matches = |pattern: &TablePattern| pattern.iter().zip(&names).all(fits);
         self.add_tables.iter().any(matches) && !self.filter_tables.iter().any(matches)
     }
 
     pub fn selects_prefix(&self, prefix: &[u8], txn: &Transaction) -> bool {
-        let prefix = text::utf8_name(prefix, txn.database.encoding);
-        let among = |list: &[String]| list.iter().any(|entry| *entry.as_bytes() == *prefix);
-        !among(&self.filter_prefixes) && (self.add_prefixes.is_empty() || among(&self.add_prefixes))
+        let prefix = utf8(prefix, txn.database.encoding);
+        !self.filter_prefixes.contains(&prefix)
+            && (self.add_prefixes.is_empty() || self.add_prefixes.contains(&prefix))
     }
 
     fn flag(&mut self, name: &str) -> Option<&mut bool> {
@@ -127,11 +121,8 @@ impl Settings {
     fn set(&mut self, option: PluginOption) -> Result {
         let bad = || SqlError::new(SqlState::INVALID_NAME, option.unparsable().message);
         let list = || split(option.value.unwrap_or_default()).ok_or_else(bad);
-        let patterns = || {
-            list()?
-                .iter()
-                .map(|entry| table_pattern(entry).ok_or_else(bad))
-                .collect::<Result<Vec<_>>>()
+        let patterns = || -> Result<Vec<_>> {
+            (list()?.iter().map(|it| table_pattern(it).ok_or_else(bad))).collect()
         };
         match option.name {
             "format-version" => {
@@ -156,11 +147,8 @@ impl Settings {
                         "delete" => &mut self.actions.delete,
                         "truncate" => &mut self.actions.truncate,
                         _ => {
-                            return Err(PluginOption {
-                                value: Some(&action),
-                                ..option
-                            }
-                            .unparsable());
+                            let value = Some(action.as_str());
+                            return Err(PluginOption { value, ..option }.unparsable());
                         }
                     } = true;
                 }
@@ -191,7 +179,7 @@ impl Settings {
     }
 }
 
-/// The entries of a list with commas. A backslash protects a comma or a space, and is kept.
+/// Returns the entries of a list with commas. A backslash protects a comma or a space, and is kept.
 fn split(list: &str) -> Option<Vec<String>> {
     let mut entries = Vec::new();
     let mut rest = list.trim_ascii_start();
@@ -199,9 +187,8 @@ fn split(list: &str) -> Option<Vec<String>> {
         if !entries.is_empty() {
             rest = rest.strip_prefix(',')?.trim_ascii_start();
         }
-        let (entry, after) = rest.split_at(
-            unescaped(rest, |c| c == ',' || c.is_ascii_whitespace()).unwrap_or(rest.len()),
-        );
+        let end = unescaped(rest, |c| c == ',' || c.is_ascii_whitespace());
+        let (entry, after) = rest.split_at(end.unwrap_or(rest.len()));
         entries.push((!entry.is_empty()).then(|| entry.to_owned())?);
         rest = after.trim_ascii_start();
     }
@@ -212,20 +199,15 @@ fn table_pattern(entry: &str) -> Option<TablePattern> {
     let dot = unescaped(entry, |c| c == '.')?;
     Some([&entry[..dot], &entry[dot + 1..]].map(|part| {
         let mut characters = part.chars();
-        let next = || {
-            characters.next().and_then(|c| {
-                if c == '\\' {
-                    characters.next()
-                } else {
-                    Some(c)
-                }
-            })
+        let next = || match characters.next()? {
+            '\\' => characters.next(),
+            plain => Some(plain),
         };
         (part != "*").then(|| std::iter::from_fn(next).collect())
     }))
 }
 
-/// The place of the first `wanted` character that no backslash protects.
+/// Returns the index of the first `wanted` character that no backslash protects.
 fn unescaped(text: &str, wanted: impl Fn(char) -> bool) -> Option<usize> {
     let mut protected = false;
     text.find(|c| {

@@ -9,7 +9,7 @@ use crate::change::{
 };
 use crate::datum::Encoding;
 use crate::format::{Redactor, TableCache};
-use crate::names::{Redaction, encode, utf8};
+use crate::names::{Redaction, encode, utf8, warn_of_other_spellings};
 use crate::targets::Halt;
 
 /// What the events are for.
@@ -115,6 +115,13 @@ impl TableFilter {
     fn new(filter: &Filter, table: &Table, encoding: Encoding) -> Option<Self> {
         let names = table.names(encoding);
         let name = |column: &Column| utf8(&column.name, encoding);
+        let (schema, own) = &names[0];
+        warn_of_other_spellings("tables", filter.tables.iter().flatten(), &[schema, own]);
+        for column in table.columns.iter().map(name) {
+            let conditions = filter.conditions.iter().map(|it| &it.column);
+            warn_of_other_spellings("columns", &filter.columns, &[schema, own, &column]);
+            warn_of_other_spellings("where", conditions, &[schema, own, &column]);
+        }
         // The primary key stays even where another index is the table's key.
         let in_key =
             |it: &Column| it.in_primary_key || table.key().is_some_and(|key| key.contains(it));

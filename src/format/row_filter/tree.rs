@@ -32,10 +32,8 @@ impl<'a> Tree<'a> {
                 {
                     length += if *byte == b'\\' { 2 } else { 1 };
                 }
-                return text
-                    .split_off(..length)
-                    .filter(|word| !word.is_empty())
-                    .map(Self::Word);
+                let word = text.split_off(..length)?;
+                return (!word.is_empty()).then_some(Self::Word(word));
             }
         };
         if depth == MAX_DEPTH {
@@ -52,7 +50,7 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// The name of a node.
+    /// Returns the name of a node.
     pub fn kind(&self) -> Option<&'a str> {
         match self {
             Self::Node(items) => items.first()?.word(),
@@ -64,12 +62,12 @@ impl<'a> Tree<'a> {
         self.after(name)?.first()
     }
 
-    /// A field that is a number or a boolean.
+    /// Returns a field that is a number or a boolean.
     pub fn scalar<T: FromStr>(&self, name: &str) -> Option<T> {
         self.field(name)?.word()?.parse().ok()
     }
 
-    /// A field that is a list. An empty one is written `<>`.
+    /// Returns a field that is a list. An empty one is written `<>`.
     pub fn list(&self, name: &str) -> Option<&[Self]> {
         match self.field(name)? {
             Self::List(items) => Some(items),
@@ -77,14 +75,11 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// A field that is a datum: its length, then its bytes in brackets, signed on some platforms.
+    /// Returns a datum, which is written as its length and its bytes in brackets, perhaps signed.
     pub fn bytes(&self, name: &str) -> Option<Vec<u8>> {
         let words = self.after(name)?.iter().skip(2).map(Self::word);
         let byte = |word: Option<&str>| Some(word?.parse::<i16>().ok()? as u8);
-        words
-            .take_while(|word| *word != Some("]"))
-            .map(byte)
-            .collect()
+        words.take_while(|it| *it != Some("]")).map(byte).collect()
     }
 
     pub fn word(&self) -> Option<&'a str> {

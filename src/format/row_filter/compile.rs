@@ -5,10 +5,10 @@
 
 use std::cmp::Ordering;
 
-use super::like::Pattern;
-use super::order::Order;
+use super::expr::{Expr, Refusal, Result, Test};
+use super::like::LikePattern;
+use super::order::SortOrder;
 use super::tree::Tree;
-use super::{Expr, Refusal, Test};
 use crate::change::{Database, Generated, Table};
 use crate::datum::{
     Context, Layout, Malformed, ObjectKind, ObjectNames, Scalar, Shape, Type, array_elements,
@@ -16,7 +16,12 @@ use crate::datum::{
 use crate::format::types::*;
 use crate::wal::{Major, Oid};
 
-type Result<T> = std::result::Result<T, Refusal>;
+/// Returns from the function with a [`Refusal`] of this text.
+macro_rules! refuse {
+    ($text:literal) => {
+        return Err(Refusal(format!($text)))
+    };
+}
 
 /// An expression and its type.
 type Typed = (Expr, Oid);
@@ -32,35 +37,35 @@ const COMPARISONS: [fn(Ordering) -> bool; 6] = [
 
 /// The operators `=`, `<>`, `<`, `<=`, `>` and `>=` between two types.
 #[rustfmt::skip]
-const OPERATORS: &[([u32; 6], Order)] = &[
-    ([91, 85, 58, 1694, 59, 1695], Order::Bytes),           // bool
-    ([1955, 1956, 1957, 1958, 1959, 1960], Order::Bytes),   // bytea
-    ([2972, 2973, 2974, 2976, 2975, 2977], Order::Bytes),   // uuid
-    ([1108, 1109, 1110, 1111, 1112, 1113], Order::Bytes),   // time
-    ([98, 531, 664, 665, 666, 667], Order::Bytes),          // text
-    ([93, 643, 660, 661, 662, 663], Order::Bytes),          // name
-    ([254, 259, 255, 256, 258, 257], Order::Bytes),         // name, text
-    ([260, 265, 261, 262, 264, 263], Order::Bytes),         // text, name
-    ([1054, 1057, 1058, 1059, 1060, 1061], Order::Padded),  // bpchar
-    ([94, 519, 95, 522, 520, 524], Order::Decimal),         // int2
-    ([532, 538, 534, 540, 536, 542], Order::Decimal),       // int2, int4
-    ([1862, 1863, 1864, 1866, 1865, 1867], Order::Decimal), // int2, int8
-    ([533, 539, 535, 541, 537, 543], Order::Decimal),       // int4, int2
-    ([96, 518, 97, 523, 521, 525], Order::Decimal),         // int4
-    ([15, 36, 37, 80, 76, 82], Order::Decimal),             // int4, int8
-    ([1868, 1869, 1870, 1872, 1871, 1873], Order::Decimal), // int8, int2
-    ([416, 417, 418, 420, 419, 430], Order::Decimal),       // int8, int4
-    ([410, 411, 412, 414, 413, 415], Order::Decimal),       // int8
-    ([1752, 1753, 1754, 1755, 1756, 1757], Order::Decimal), // numeric
-    ([620, 621, 622, 624, 623, 625], Order::Float),         // float4
-    ([1120, 1121, 1122, 1124, 1123, 1125], Order::Float),   // float4, float8
-    ([1130, 1131, 1132, 1134, 1133, 1135], Order::Float),   // float8, float4
-    ([670, 671, 672, 673, 674, 675], Order::Float),         // float8
-    ([1093, 1094, 1095, 1096, 1097, 1098], Order::Moment),  // date
-    ([2347, 2350, 2345, 2346, 2349, 2348], Order::Moment),  // date, timestamp
-    ([2373, 2376, 2371, 2372, 2375, 2374], Order::Moment),  // timestamp, date
-    ([2060, 2061, 2062, 2063, 2064, 2065], Order::Moment),  // timestamp
-    ([1320, 1321, 1322, 1323, 1324, 1325], Order::Moment),  // timestamptz
+const OPERATORS: &[([u32; 6], SortOrder)] = &[
+    ([91, 85, 58, 1694, 59, 1695], SortOrder::Bytes),           // bool
+    ([1955, 1956, 1957, 1958, 1959, 1960], SortOrder::Bytes),   // bytea
+    ([2972, 2973, 2974, 2976, 2975, 2977], SortOrder::Bytes),   // uuid
+    ([1108, 1109, 1110, 1111, 1112, 1113], SortOrder::Bytes),   // time
+    ([98, 531, 664, 665, 666, 667], SortOrder::Bytes),          // text
+    ([93, 643, 660, 661, 662, 663], SortOrder::Bytes),          // name
+    ([254, 259, 255, 256, 258, 257], SortOrder::Bytes),         // name, text
+    ([260, 265, 261, 262, 264, 263], SortOrder::Bytes),         // text, name
+    ([1054, 1057, 1058, 1059, 1060, 1061], SortOrder::Padded),  // bpchar
+    ([94, 519, 95, 522, 520, 524], SortOrder::Decimal),         // int2
+    ([532, 538, 534, 540, 536, 542], SortOrder::Decimal),       // int2, int4
+    ([1862, 1863, 1864, 1866, 1865, 1867], SortOrder::Decimal), // int2, int8
+    ([533, 539, 535, 541, 537, 543], SortOrder::Decimal),       // int4, int2
+    ([96, 518, 97, 523, 521, 525], SortOrder::Decimal),         // int4
+    ([15, 36, 37, 80, 76, 82], SortOrder::Decimal),             // int4, int8
+    ([1868, 1869, 1870, 1872, 1871, 1873], SortOrder::Decimal), // int8, int2
+    ([416, 417, 418, 420, 419, 430], SortOrder::Decimal),       // int8, int4
+    ([410, 411, 412, 414, 413, 415], SortOrder::Decimal),       // int8
+    ([1752, 1753, 1754, 1755, 1756, 1757], SortOrder::Decimal), // numeric
+    ([620, 621, 622, 624, 623, 625], SortOrder::Float),         // float4
+    ([1120, 1121, 1122, 1124, 1123, 1125], SortOrder::Float),   // float4, float8
+    ([1130, 1131, 1132, 1134, 1133, 1135], SortOrder::Float),   // float8, float4
+    ([670, 671, 672, 673, 674, 675], SortOrder::Float),         // float8
+    ([1093, 1094, 1095, 1096, 1097, 1098], SortOrder::Moment),  // date
+    ([2347, 2350, 2345, 2346, 2349, 2348], SortOrder::Moment),  // date, timestamp
+    ([2373, 2376, 2371, 2372, 2375, 2374], SortOrder::Moment),  // timestamp, date
+    ([2060, 2061, 2062, 2063, 2064, 2065], SortOrder::Moment),  // timestamp
+    ([1320, 1321, 1322, 1323, 1324, 1325], SortOrder::Moment),  // timestamptz
 ];
 
 /// `LIKE` and `NOT LIKE` on name, text and bpchar.
@@ -105,24 +110,23 @@ pub struct Compiler<'a> {
 }
 
 impl Compiler<'_> {
-    pub fn expr(&self, node: &Tree) -> Result<Typed> {
+    /// Compiles the text of a `pg_node_tree`.
+    pub fn compile(&self, tree: &[u8]) -> Result<Expr> {
+        Ok(self.expr(&need(Tree::parse(tree))?)?.0)
+    }
+
+    fn expr(&self, node: &Tree) -> Result<Typed> {
         let argument = || self.expr(need(node.field("arg"))?);
         let boxed = || argument().map(|(expr, _)| Box::new(expr));
-        let not_if = |negate, expr| {
-            if negate {
-                Expr::Not(Box::new(expr))
-            } else {
-                expr
-            }
+        let not_if = |negate, expr| match negate {
+            true => Expr::Not(Box::new(expr)),
+            false => expr,
         };
         let condition = match need(node.kind())? {
             "VAR" => return self.column(need(node.scalar("varattno"))?),
             "CONST" => {
                 let ty = Oid(need(node.scalar("consttype"))?);
-                return Ok((
-                    Expr::Constant(self.print(ty, stored(node)?.as_deref())?),
-                    ty,
-                ));
+                return self.constant(ty, stored(node)?.as_deref());
             }
             "FUNCEXPR" => return self.cast(node),
             "COLLATEEXPR" => return argument(),
@@ -130,17 +134,13 @@ impl Compiler<'_> {
                 ((expr, TEXT | VARCHAR | BPCHAR), to @ (TEXT | VARCHAR | BPCHAR)) => {
                     return Ok((expr, to));
                 }
-                ((_, from), to) => {
-                    return Err(Refusal(format!(
-                        "a cast between the types with OIDs {from} and {to}"
-                    )));
-                }
+                ((_, from), to) => refuse!("a cast between the types with OIDs {from} and {to}"),
             },
             "BOOLEXPR" => {
-                let terms = need(node.list("args"))?
-                    .iter()
-                    .map(|term| Ok(self.expr(term)?.0));
-                let terms = terms.collect::<Result<_>>()?;
+                let terms = need(node.list("args"))?.iter();
+                let terms = terms
+                    .map(|it| Ok(self.expr(it)?.0))
+                    .collect::<Result<_>>()?;
                 match need(node.field("boolop").and_then(Tree::word))? {
                     "and" => Expr::All(terms),
                     "or" => Expr::Any(terms),
@@ -148,9 +148,7 @@ impl Compiler<'_> {
                     _ => return Err(Refusal::unreadable()),
                 }
             }
-            "NULLTEST" if need(node.scalar("argisrow"))? => {
-                return Err(Refusal("IS NULL on a row".into()));
-            }
+            "NULLTEST" if need(node.scalar("argisrow"))? => refuse!("IS NULL on a row"),
             "NULLTEST" => not_if(
                 need(node.scalar::<u8>("nulltesttype"))? == 1,
                 Expr::IsNull(boxed()?),
@@ -169,25 +167,20 @@ impl Compiler<'_> {
     }
 
     fn column(&self, number: i16) -> Result<Typed> {
-        let column = self
-            .owner
-            .columns
-            .iter()
-            .find(|column| column.number == number);
-        let place = column.and_then(|column| {
-            self.table
+        let found = (self.owner.columns.iter().find(|it| it.number == number)).and_then(|column| {
+            let index = self
+                .table
                 .columns
                 .iter()
-                .position(|own| own.name == column.name)
+                .position(|it| it.name == column.name);
+            Some((column, &column.name, index?))
         });
-        match column.zip(place) {
-            None => Err(Refusal(
-                "the whole row, or a column that the source's `exclude` lists".into(),
-            )),
-            Some((column, _)) if column.generated == Some(Generated::Virtual) => Err(Refusal(
-                format!("the virtual generated column \"{}\"", column.name),
-            )),
-            Some((column, place)) => Ok((Expr::Column(place), column.type_oid)),
+        match found {
+            None => refuse!("the whole row, or a column that the source's `exclude` lists"),
+            Some((column, name, _)) if column.generated == Some(Generated::Virtual) => {
+                refuse!("the virtual generated column \"{name}\"")
+            }
+            Some((column, _, index)) => Ok((Expr::Column(index), column.type_oid)),
         }
     }
 
@@ -199,11 +192,7 @@ impl Compiler<'_> {
             [argument] if function == BPCHAR_TO_TEXT => {
                 Expr::Unpad(Box::new(self.expr(argument)?.0))
             }
-            _ => {
-                return Err(Refusal(format!(
-                    "a function or cast (SELECT {function}::regprocedure)"
-                )));
-            }
+            _ => refuse!("a function or cast (SELECT {function}::regprocedure)"),
         };
         Ok((expr, Oid(need(node.scalar("funcresulttype"))?)))
     }
@@ -211,22 +200,16 @@ impl Compiler<'_> {
     fn operator(&self, kind: &str, node: &Tree) -> Result<Expr> {
         let operator = need(node.scalar("opno"))?;
         let comparison = OPERATORS.iter().find_map(|(operators, order)| {
-            Some((
-                operators.iter().position(|&known| known == operator)?,
-                *order,
-            ))
+            let index = operators.iter().position(|&known| known == operator)?;
+            Some((index, *order))
         });
         let is_like = LIKE.contains(&operator);
         let (left, right) = match need(node.list("args"))? {
             [left, right] if comparison.is_some() || is_like || NOT_LIKE.contains(&operator) => {
                 (left, right)
             }
-            _ if ILIKE.contains(&operator) => return Err(Refusal("ILIKE".into())),
-            _ => {
-                return Err(Refusal(format!(
-                    "an operator (SELECT {operator}::regoperator)"
-                )));
-            }
+            _ if ILIKE.contains(&operator) => refuse!("ILIKE"),
+            _ => refuse!("an operator (SELECT {operator}::regoperator)"),
         };
         // Every built-in collation takes texts as equal only if their bytes are.
         if comparison.is_some_and(|(index, _)| index >= 2) {
@@ -236,10 +219,8 @@ impl Compiler<'_> {
         let value = widened(self.expr(left)?);
         let (others, escape) = match (kind, comparison) {
             ("DISTINCTEXPR", Some((_, order))) => {
-                return Ok(Expr::Distinct(
-                    Box::new([value, widened(self.expr(right)?)]),
-                    order,
-                ));
+                let pair = [value, widened(self.expr(right)?)];
+                return Ok(Expr::Distinct(Box::new(pair), order));
             }
             ("SCALARARRAYOPEXPR", _) => (self.elements(right)?, None),
             (_, None) if right.scalar("funcid") == Some(LIKE_ESCAPE) => {
@@ -252,10 +233,7 @@ impl Compiler<'_> {
         };
         let test = |other: Typed| match comparison {
             Some((index, order)) => Ok(Test::Compare(order, COMPARISONS[index], widened(other))),
-            None => Ok(Test::Like(
-                self.pattern(&other.0, escape.as_ref())?,
-                is_like,
-            )),
+            None => (self.pattern(&other.0, escape.as_ref())).map(|it| Test::Like(it, is_like)),
         };
         Ok(Expr::Test {
             value: Box::new(value),
@@ -272,30 +250,28 @@ impl Compiler<'_> {
         }
     }
 
-    fn pattern(&self, pattern: &Expr, escape: Option<&Expr>) -> Result<Option<Pattern>> {
+    fn pattern(&self, pattern: &Expr, escape: Option<&Expr>) -> Result<Option<LikePattern>> {
         let backslash = Expr::Constant(Some(b"\\".to_vec()));
         let encoding = self.database.encoding;
         match (pattern, escape.unwrap_or(&backslash)) {
             (Expr::Constant(Some(pattern)), Expr::Constant(Some(escape))) => {
-                let single = escape
-                    .first()
-                    .is_none_or(|&first| encoding.char_length(first) == escape.len());
-                let pattern = Pattern::new(pattern, escape, encoding).filter(|_| single);
-                pattern
-                    .map(Some)
-                    .ok_or_else(|| Refusal("a LIKE pattern with an invalid escape".into()))
+                let single =
+                    (escape.first()).is_none_or(|&it| encoding.char_length(it) == escape.len());
+                match LikePattern::new(pattern, escape, encoding).filter(|_| single) {
+                    None => refuse!("a LIKE pattern with an invalid escape"),
+                    pattern => Ok(pattern),
+                }
             }
             (Expr::Constant(_), Expr::Constant(_)) => Ok(None),
-            _ => Err(Refusal("a LIKE pattern that is not a constant".into())),
+            _ => refuse!("a LIKE pattern that is not a constant"),
         }
     }
 
-    /// The right side of `IN`, `ANY` or `ALL`.
+    /// Compiles the right side of `IN`, `ANY` or `ALL`.
     fn elements(&self, node: &Tree) -> Result<Vec<Typed>> {
         match node.kind() {
-            Some("ARRAYEXPR") => need(node.list("elements"))?
-                .iter()
-                .map(|element| self.expr(element))
+            Some("ARRAYEXPR") => (need(node.list("elements"))?.iter())
+                .map(|it| self.expr(it))
                 .collect(),
             Some("CONST") => {
                 let array = need(node.scalar::<u32>("consttype"))?;
@@ -309,20 +285,20 @@ impl Compiler<'_> {
                 };
                 elements
                     .into_iter()
-                    .map(|element| Ok((Expr::Constant(self.print(ty, element)?), ty)))
+                    .map(|it| self.constant(ty, it))
                     .collect()
             }
-            _ => Err(Refusal(
-                "ANY or ALL over an array that is not written out".into(),
-            )),
+            _ => refuse!("ANY or ALL over an array that is not written out"),
         }
     }
 
-    fn print(&self, ty: Oid, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
-        let Some(value) = value else { return Ok(None) };
+    fn constant(&self, ty: Oid, value: Option<&[u8]>) -> Result<Typed> {
+        let Some(value) = value else {
+            return Ok((Expr::Constant(None), ty));
+        };
         let &(_, _, output, length, align) = (CONSTANTS.iter().find(|known| known.0 == ty))
             .ok_or_else(|| Refusal(format!("a constant of another type (SELECT {ty}::regtype)")))?;
-        let ty = Type {
+        let printer = Type {
             layout: Layout::new(length, align),
             shape: Shape::Scalar(need(Scalar::with_output_function(output.as_bytes()))?),
         };
@@ -331,12 +307,12 @@ impl Compiler<'_> {
             names: &NoNames,
         };
         let mut text = Vec::new();
-        ty.print(value, &context, &mut text)?;
-        Ok(Some(text))
+        printer.print(value, &context, &mut text)?;
+        Ok((Expr::Constant(Some(text)), ty))
     }
 }
 
-/// The bytes of a constant, without a length header.
+/// Returns the bytes of a constant, without a length header.
 fn stored(node: &Tree) -> Result<Option<Vec<u8>>> {
     if need(node.scalar("constisnull"))? {
         return Ok(None);
@@ -346,16 +322,15 @@ fn stored(node: &Tree) -> Result<Option<Vec<u8>>> {
     Ok(Some(layout.read(&bytes, &mut 0)?.unpack()?.into_owned()))
 }
 
-/// Floats are compared as `double precision`.
+/// Widens a `real`, since floats are compared as `double precision`.
 fn widened((expr, ty): Typed) -> Expr {
-    if ty == FLOAT4 {
-        Expr::Widen(Box::new(expr))
-    } else {
-        expr
+    match ty {
+        FLOAT4 => Expr::Widen(Box::new(expr)),
+        _ => expr,
     }
 }
 
-/// What SQL calls a kind of node.
+/// Returns what SQL calls a kind of node.
 fn construct(kind: &str) -> String {
     match kind {
         "MINMAXEXPR" => "GREATEST or LEAST".into(),

@@ -5,18 +5,18 @@ use std::borrow::Cow;
 use crate::datum::{Conversion, Encoding, EncodingError, TypeName, write_hex, write_json_string};
 use crate::format::errors::Result;
 use crate::format::json::Object;
-use crate::format::text::put;
+use crate::format::text::{format_type, put};
 use crate::wal::Major;
 use crate::wire::SqlError;
 
 #[derive(Clone, Copy)]
-pub struct Spelling {
+pub struct ValueWriter {
     pub encoding: Encoding,
     pub major: Major,
 }
 
-impl Spelling {
-    /// A string, or the bytes in hex if they are not text in the database's encoding.
+impl ValueWriter {
+    /// Writes a string, or the bytes in hex if they are not text in the database's encoding.
     pub fn text(self, text: &[u8], out: &mut Vec<u8>) {
         match self.utf8(text) {
             Ok(text) => write_json_string(&text, out),
@@ -24,7 +24,7 @@ impl Spelling {
         }
     }
 
-    /// For what may be text or binary. It is a string only if that has the very same bytes.
+    /// Writes what may be text or binary. It is a string only if that has the very same bytes.
     pub fn bytes(self, bytes: &[u8], out: &mut Vec<u8>) {
         match self.utf8(bytes) {
             Ok(text) if *text == *bytes && !bytes.contains(&0) => write_json_string(bytes, out),
@@ -32,14 +32,13 @@ impl Spelling {
         }
     }
 
-    /// Always a string, since a name may be an object's key.
+    /// Writes a string and never hex, since a name may be an object's key.
     pub fn name(self, name: &[u8], out: &mut Vec<u8>) -> Result {
         let name = self.utf8(name).map_err(|error| {
             let (error, name) = (SqlError::from(error), name.escape_ascii());
-            SqlError::new(
-                error.state,
-                format!("cannot write the name \"{name}\" in JSON: {error}; use pgoutput"),
-            )
+            let message =
+                format!("cannot write the name \"{name}\" in JSON: {error}; use pgoutput");
+            SqlError::new(error.state, message)
         })?;
         write_json_string(&name, out);
         Ok(())
@@ -50,11 +49,13 @@ impl Spelling {
         self.name(table, object.member("table"))
     }
 
-    /// As `format_type` prints it with an empty search path.
+    /// Writes an object with only the members of [`Self::table`].
+    pub fn nested_table(self, schema: &[u8], table: &[u8], out: &mut Vec<u8>) -> Result {
+        self.table(schema, table, &mut Object::new(out))
+    }
+
     pub fn type_name(self, ty: &TypeName, modifier: i32, out: &mut Vec<u8>) -> Result {
-        let mut name = Vec::new();
-        ty.write(Some(modifier), !ty.is_visible(&[]), self.major, &mut name);
-        self.name(&name, out)
+        self.name(&format_type(ty, Some(modifier), &[], self.major), out)
     }
 
     fn utf8(self, text: &[u8]) -> std::result::Result<Cow<'_, [u8]>, EncodingError> {

@@ -2,7 +2,7 @@
 
 use crate::datum::Encoding;
 
-pub struct Pattern {
+pub struct LikePattern {
     parts: Vec<Part>,
     encoding: Encoding,
 }
@@ -13,8 +13,8 @@ enum Part {
     AnyText,
 }
 
-impl Pattern {
-    /// `None` if the pattern ends with its escape character. That is none if `escape` is empty.
+impl LikePattern {
+    /// Returns `None` if the pattern ends with its escape character. `escape` may be empty.
     pub fn new(mut pattern: &[u8], escape: &[u8], encoding: Encoding) -> Option<Self> {
         let mut parts = Vec::new();
         while let Some(character) = take_character(&mut pattern, encoding) {
@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     fn like(text: &str, pattern: &str) -> bool {
-        Pattern::new(pattern.as_bytes(), b"\\", Encoding::UTF8)
+        LikePattern::new(pattern.as_bytes(), b"\\", Encoding::UTF8)
             .unwrap()
             .matches(text.as_bytes())
     }
@@ -82,6 +82,6 @@ mod tests {
         assert!(like("abcabd", "%ab_%d"));
         assert!(like("aab", "%ab") && like("", "%%") && like("5%", "_\\%"));
         assert!(!like("aba", "%ab") && !like("", "_") && !like("55", "_\\%"));
-        assert!(Pattern::new(b"a\\", b"\\", Encoding::UTF8).is_none());
+        assert!(LikePattern::new(b"a\\", b"\\", Encoding::UTF8).is_none());
     }
 }

@@ -1,29 +1,20 @@
-//! The row filters of publications.
-//!
-//! A filter is compiled from the tree that PostgreSQL stores, and evaluated on the text of the
-//! values, constants included. Whatever could give another answer than PostgreSQL's is refused.
-
-mod compile;
-mod like;
-mod order;
-mod tree;
+//! A compiled filter, evaluated on a row.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use self::like::Pattern;
-use self::order::Order;
-use crate::change::{Database, Table, Value};
-use crate::wal::Major;
+use super::like::LikePattern;
+use super::order::{self, SortOrder};
+use crate::change::Value;
 
-pub struct Filter(Expr);
+pub type Result<T> = std::result::Result<T, Refusal>;
 
 /// What a filter holds or reads that waltee cannot evaluate, as a noun phrase.
 #[derive(Debug)]
 pub struct Refusal(pub String);
 
-enum Expr {
-    /// By its place in the row.
+pub enum Expr {
+    /// The value at this index of the row.
     Column(usize),
     Constant(Option<Vec<u8>>),
     /// A `real` as the `double precision` of the same value, whose shortest text is longer.
@@ -37,7 +28,7 @@ enum Expr {
     /// `IS TRUE` or `IS FALSE`.
     Is(Box<Expr>, bool),
     /// `IS DISTINCT FROM`.
-    Distinct(Box<[Expr; 2]>, Order),
+    Distinct(Box<[Expr; 2]>, SortOrder),
     /// Whether the value passes one test, or all.
     Test {
         value: Box<Expr>,
@@ -46,42 +37,17 @@ enum Expr {
     },
 }
 
-enum Test {
-    Compare(Order, fn(Ordering) -> bool, Expr),
-    /// Passed if matching gives the flag. The pattern may be NULL.
-    Like(Option<Pattern>, bool),
+pub enum Test {
+    Compare(SortOrder, fn(Ordering) -> bool, Expr),
+    /// `LIKE` if the flag is true, and otherwise `NOT LIKE`. The pattern may be NULL.
+    Like(Option<LikePattern>, bool),
 }
 
 /// The text of a value, or NULL.
 type Datum<'a> = Option<Cow<'a, [u8]>>;
 
-impl Filter {
-    /// Compiles the filter `tree` of the table `owner`, to read rows of `table`, which is that
-    /// table or one of its partitions.
-    pub fn compile(
-        tree: &[u8],
-        owner: &Table,
-        table: &Table,
-        database: &Database,
-        major: Major,
-    ) -> Result<Self, Refusal> {
-        let compiler = compile::Compiler {
-            owner,
-            table,
-            database,
-            major,
-        };
-        let tree = tree::Tree::parse(tree).ok_or_else(Refusal::unreadable)?;
-        Ok(Self(compiler.expr(&tree)?.0))
-    }
-
-    pub fn passes(&self, row: &[Value]) -> Result<bool, Refusal> {
-        Ok(self.0.truth(row)? == Some(true))
-    }
-}
-
 impl Refusal {
-    fn unreadable() -> Self {
+    pub fn unreadable() -> Self {
         Self("an expression that is nested too deeply or stored in an unknown form".into())
     }
 
@@ -91,14 +57,18 @@ impl Refusal {
 }
 
 impl Expr {
-    fn truth(&self, row: &[Value]) -> Result<Option<bool>, Refusal> {
+    pub fn passes(&self, row: &[Value]) -> Result<bool> {
+        Ok(self.truth(row)? == Some(true))
+    }
+
+    fn truth(&self, row: &[Value]) -> Result<Option<bool>> {
         Ok(self.value(row)?.map(|text| *text == *b"t"))
     }
 
-    fn value<'a>(&'a self, row: &[Value<'a>]) -> Result<Datum<'a>, Refusal> {
+    fn value<'a>(&'a self, row: &[Value<'a>]) -> Result<Datum<'a>> {
         let truth = match self {
-            Self::Column(place) => {
-                return match row.get(*place) {
+            Self::Column(index) => {
+                return match row.get(*index) {
                     Some(Value::Null) => Ok(None),
                     Some(Value::Text(text)) => Ok(Some(Cow::Borrowed(text))),
                     Some(Value::Unchanged) => Err(Refusal(
@@ -126,23 +96,18 @@ impl Expr {
             Self::Not(term) => term.truth(row)?.map(|truth| !truth),
             Self::IsNull(value) => Some(match **value {
                 // Even a value that is not at hand is known to be there.
-                Self::Column(place) => row.get(place) == Some(&Value::Null),
+                Self::Column(index) => row.get(index) == Some(&Value::Null),
                 _ => value.value(row)?.is_none(),
             }),
             Self::Is(term, truth) => Some(term.truth(row)? == Some(*truth)),
             Self::Distinct(pair, order) => Some(match (pair[0].value(row)?, pair[1].value(row)?) {
-                (Some(left), Some(right)) => order
-                    .compare(&left, &right)
-                    .ok_or_else(Refusal::malformed)?
-                    .is_ne(),
+                (Some(left), Some(right)) => compare(*order, &left, &right)?.is_ne(),
                 (left, right) => left.is_some() || right.is_some(),
             }),
             Self::Test { value, tests, all } => {
                 let value = value.value(row)?;
-                combine(
-                    *all,
-                    tests.iter().map(|test| test.apply(value.as_deref(), row)),
-                )?
+                let truths = tests.iter().map(|test| test.apply(value.as_deref(), row));
+                combine(*all, truths)?
             }
         };
         Ok(truth.map(|truth| Cow::Borrowed(&if truth { b"t" } else { b"f" }[..])))
@@ -150,29 +115,23 @@ impl Expr {
 }
 
 impl Test {
-    fn apply(&self, value: Option<&[u8]>, row: &[Value]) -> Result<Option<bool>, Refusal> {
+    fn apply(&self, value: Option<&[u8]>, row: &[Value]) -> Result<Option<bool>> {
         let Some(value) = value else { return Ok(None) };
         match self {
-            Self::Like(pattern, wanted) => Ok(pattern
-                .as_ref()
-                .map(|pattern| pattern.matches(value) == *wanted)),
+            Self::Like(like, wanted) => Ok(like.as_ref().map(|it| it.matches(value) == *wanted)),
             Self::Compare(order, accepts, other) => (other.value(row)?)
-                .map(|other| {
-                    order
-                        .compare(value, &other)
-                        .map(accepts)
-                        .ok_or_else(Refusal::malformed)
-                })
+                .map(|other| compare(*order, value, &other).map(accepts))
                 .transpose(),
         }
     }
 }
 
-/// SQL's AND (`all`) or OR, in which NULL is unknown.
-fn combine(
-    all: bool,
-    terms: impl Iterator<Item = Result<Option<bool>, Refusal>>,
-) -> Result<Option<bool>, Refusal> {
+fn compare(order: SortOrder, left: &[u8], right: &[u8]) -> Result<Ordering> {
+    order.compare(left, right).ok_or_else(Refusal::malformed)
+}
+
+/// Evaluates SQL's AND (`all`) or OR, in which NULL is unknown.
+fn combine(all: bool, terms: impl Iterator<Item = Result<Option<bool>>>) -> Result<Option<bool>> {
     let mut answer = Some(all);
     for term in terms {
         match term? {

@@ -1,4 +1,4 @@
-//! TOML tables, read key by key so that each error has its line.
+//! The sections of the TOML file, read key by key so that each error has its line.
 //!
 //! An error never quotes a value or a line of the file, which may hold a password.
 
@@ -14,12 +14,12 @@ const LOOKALIKES: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
 
 /// The text of a config file.
 #[derive(Clone, Copy)]
-pub struct File<'a> {
+pub struct ConfigFile<'a> {
     pub path: &'a Path,
     pub text: &'a str,
 }
 
-impl<'a> File<'a> {
+impl<'a> ConfigFile<'a> {
     pub fn parse(self) -> Result<Spanned<DeTable<'a>>> {
         DeTable::parse(self.text).map_err(|error| {
             let span = error.span().unwrap_or_default();
@@ -45,16 +45,16 @@ impl<'a> File<'a> {
     }
 }
 
-pub struct Table<'a> {
-    file: File<'a>,
+pub struct Section<'a> {
+    file: ConfigFile<'a>,
     entries: &'a DeTable<'a>,
     span: Range<usize>,
     /// What messages call it, such as `source "dane"`.
     title: String,
 }
 
-impl<'a> Table<'a> {
-    pub fn root(file: File<'a>, root: &'a Spanned<DeTable<'a>>) -> Self {
+impl<'a> Section<'a> {
+    pub fn root(file: ConfigFile<'a>, root: &'a Spanned<DeTable<'a>>) -> Self {
         Self {
             file,
             entries: root.get_ref(),
@@ -80,7 +80,7 @@ impl<'a> Table<'a> {
         Err(self.file.error(&key.span(), problem))
     }
 
-    /// Returns an error about the table as a whole.
+    /// Returns an error about the section as a whole.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         self.file.error(&self.span, problem)
     }
@@ -157,22 +157,22 @@ impl<'a> Table<'a> {
         let tables = self.get(key, |value| {
             let entries = value.as_table().ok_or_else(shape)?.iter();
             let tables = entries.map(|(name, value)| {
-                let table = Self {
+                let section = Self {
                     file: self.file,
                     entries: value.get_ref().as_table().ok_or_else(shape)?,
                     span: name.span(),
                     title: format!("{} \"{}\"", key.trim_end_matches('s'), name.get_ref()),
                 };
-                Ok((name.get_ref().as_ref(), table))
+                Ok((name.get_ref().as_ref(), section))
             });
             tables.collect::<Result<Vec<_>>>()
         })?;
         let mut tables = tables.unwrap_or_default();
-        tables.sort_by_key(|(_, table)| table.span.start);
+        tables.sort_by_key(|(_, section)| section.span.start);
         Ok(tables)
     }
 
-    /// Returns the table without the key `except` in one spelling, which may hold a password.
+    /// Returns the section without the key `except` in one spelling, which may hold a password.
     pub fn canonical(&self, except: &str) -> String {
         spell_table(self.entries, Some(except))
     }
@@ -186,8 +186,8 @@ impl<'a> Table<'a> {
     }
 }
 
-fn spell_table(table: &DeTable, except: Option<&str>) -> String {
-    let entries = (table.iter()).filter(|(key, _)| Some(key.get_ref().as_ref()) != except);
+fn spell_table(section: &DeTable, except: Option<&str>) -> String {
+    let entries = (section.iter()).filter(|(key, _)| Some(key.get_ref().as_ref()) != except);
     let spelt = entries.map(|(key, it)| format!("{:?}={}", key.get_ref(), spell(it.get_ref())));
     let mut spelt: Vec<_> = spelt.collect();
     spelt.sort();
@@ -197,7 +197,7 @@ fn spell_table(table: &DeTable, except: Option<&str>) -> String {
 /// The parser bounds how deep values nest.
 fn spell(value: &DeValue) -> String {
     match value {
-        DeValue::Table(table) => spell_table(table, None),
+        DeValue::Table(section) => spell_table(section, None),
         DeValue::Array(items) => {
             let items: Vec<_> = items.iter().map(|it| spell(it.get_ref())).collect();
             format!("[{}]", items.join(","))
