@@ -40,6 +40,7 @@ mod subscriptions;
 mod targets;
 mod test_decoding;
 mod topoff;
+mod tutorial;
 mod types;
 mod unknown_types;
 mod upstream;

@@ -36,7 +36,7 @@ pub fn majors() -> Vec<u32> {
 
 /// The programs of one major.
 #[track_caller]
-fn installation(major: u32) -> Installation {
+pub fn installation(major: u32) -> Installation {
     (Installation::all(major).next()).unwrap_or_else(|| {
         panic!("PostgreSQL {major} is not installed: run scripts/install-postgres {major}")
     })
