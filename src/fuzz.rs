@@ -22,7 +22,9 @@ use crate::wal::{
 use crate::wire::{Command, Frame, FromReceiver, FromSender, Opening, Statement, scram};
 
 fn major(byte: u8) -> Major {
-    Major(14 + u16::from(byte % 5))
+    Major::decoded()
+        .nth(usize::from(byte) % Major::decoded().count())
+        .unwrap_or(Major::NEWEST)
 }
 
 /// The input as pages of WAL, and as records with the right CRC that are replayed over a seed.
@@ -66,13 +68,13 @@ pub fn wal(input: &[u8]) {
         let Ok(Some(record)) = reader.next(&mut &bytes[..]) else {
             continue;
         };
-        if let Ok(Action::End(end)) = redo.apply(&record) {
+        if let Ok(Action::Xact(end)) = redo.apply(&record) {
             black_box((end.includes(Xid(7)), end.dropped_files().count()));
         }
         let major = cluster.major;
         let rows = (record.body(major)).and_then(|body| HeapRecord::parse(&record, &body, major));
         if let Ok(Some(rows)) = rows {
-            black_box((rows.new_tuples().count(), rows.difference()));
+            black_box((rows.new_tuples().count(), rows.delta().is_some()));
         }
     }
 }
@@ -91,7 +93,6 @@ pub fn datum(mut input: &[u8]) {
     let ty = choose_type(&mut input, 0);
     let context = Context {
         major: major(choice),
-
         names: &Names,
     };
     black_box(ty.print(input, &context, &mut Vec::new()).ok());

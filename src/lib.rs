@@ -6,6 +6,7 @@
 
 mod backoff;
 mod datum;
+mod stored;
 mod wal;
 mod wire;
 

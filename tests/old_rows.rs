@@ -117,6 +117,44 @@ fn a_recording_at_replica_replays_with_whole_rows() {
     assert_same(&native(NEWEST, "FULL"), &ours);
 }
 
+/// With `WALTEE_REMAKE_FIXTURES`, these take the place of the recordings on which the decoder's
+/// determinism is tested.
+#[test]
+fn recordings_of_interleaved_sessions_replay_at_either_level() {
+    for wal_level in ["logical", "replica"] {
+        let (primary, files) = (primary(NEWEST, wal_level, "DEFAULT"), scratch());
+        let recording = files.path().join("recording");
+        record(&primary, &recording, || {
+            steps().for_each(|step| drop(primary.script(step)));
+            Interleaving::new(&primary, fastrand::Rng::with_seed(1)).run(600);
+            primary.sql(
+                "CREATE TABLE parts (n int PRIMARY KEY) PARTITION BY HASH (n);
+                 DO $$ BEGIN FOR n IN 0..19 LOOP EXECUTE format(
+                     'CREATE TABLE p%s PARTITION OF parts FOR VALUES WITH (MODULUS 20, REMAINDER %s)', n, n);
+                 END LOOP; END $$",
+            );
+            primary.sql("TRUNCATE parts");
+            primary.sql("CREATE TABLE last AS SELECT 'the end' AS line");
+        });
+        let mut replay = waltee_command();
+        replay
+            .args(["replay", "--old-rows=full"])
+            .args(format().flags());
+        assert!(run(replay.arg(&recording)).contains("line[text]:'the end'"));
+
+        if std::env::var_os("WALTEE_REMAKE_FIXTURES").is_some() {
+            let fixture = format!(
+                "{}/fixtures/interleaved/{wal_level}",
+                env!("CARGO_MANIFEST_DIR")
+            );
+            std::fs::create_dir_all(&fixture).unwrap();
+            for name in ["seed", "wal.zst"] {
+                std::fs::copy(recording.join(name), format!("{fixture}/{name}")).unwrap();
+            }
+        }
+    }
+}
+
 #[test]
 fn listed_tables_get_whole_rows_from_the_restart_that_lists_them() {
     let primary = Cluster::start();

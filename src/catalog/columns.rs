@@ -1,97 +1,166 @@
-//! Reading a catalog tuple's columns in order.
+//! Reading a catalog tuple by a table of its columns, their types and the majors that have them.
 
+use std::ops::{Bound, RangeBounds};
+
+use super::id::CatalogId;
 use super::tuple::Tuple;
 use crate::datum::{Fields, Layout, Stored};
-use crate::wal::{Major, Oid};
-
-pub const BYTE: Layout = Layout::new(1, b'c');
-pub const INT2: Layout = Layout::new(2, b's');
-pub const INT4: Layout = Layout::new(4, b'i');
-pub const INT8: Layout = Layout::new(8, b'd');
-pub const NAME: Layout = Layout::new(64, b'c');
-pub const VARLENA: Layout = Layout::new(-1, b'i');
-pub const WIDE_VARLENA: Layout = Layout::new(-1, b'd');
+use crate::wal::{Major, Oid, Timestamp, feature};
 
 /// A row of some catalog, borrowed from its tuple.
 pub trait CatalogRow<'a>: Sized {
-    fn read(columns: &mut Columns<'a>) -> Option<Self>;
+    const CATALOG: CatalogId;
 
-    fn parse(tuple: &'a Tuple, major: Major) -> Option<Self> {
-        let fields = tuple.heap_tuple()?.fields();
-        Self::read(&mut Columns { fields, major })
-    }
+    /// Returns `None` if the tuple is no row of this catalog.
+    fn parse(tuple: &'a Tuple, major: Major) -> Option<Self>;
 }
 
-/// Each method takes the next column, and gives `None` if the tuple does not have such a one.
+/// Declares a struct for each catalog from its columns in order, up to the last one that is used.
+/// A column is `pub` or else `skip`, has its `typname` for a type, and may list its majors. In
+/// another major it reads as zero or NULL.
+macro_rules! catalogs {
+    ($($(#[$attribute:meta])* $name:ident in $catalog:ident {
+        $($(pub $kept:ident)? $(skip $skipped:ident)?: $type:ident $(= $majors:expr)?,)*
+    })*) => {
+        $(
+            $(#[$attribute])*
+            pub struct $name<'a> {
+                $($(pub $kept: sql::$type<'a>,)?)*
+                _tuple: std::marker::PhantomData<&'a Tuple>,
+            }
+
+            impl<'a> CatalogRow<'a> for $name<'a> {
+                const CATALOG: CatalogId = CatalogId::$catalog;
+
+                #[allow(unused_parens)]
+                fn parse(tuple: &'a Tuple, major: Major) -> Option<Self> {
+                    let mut columns = Columns::new(tuple, major)?;
+                    $(
+                        let _value = match true $(&& is_in(major, $majors))? {
+                            true => columns.$type(),
+                            false => Some(Default::default()),
+                        };
+                        $(let $kept = _value?;)?
+                    )*
+                    let _tuple = std::marker::PhantomData;
+                    columns.is_sound().then_some(Self { $($($kept,)?)* _tuple })
+                }
+            }
+        )*
+
+        /// Returns each catalog with the name and type of its columns in `major`.
+        #[cfg(test)]
+        pub fn layouts(major: Major) -> Vec<(CatalogId, Vec<(&'static str, &'static str)>)> {
+            vec![$((CatalogId::$catalog, [$(
+                (true $(&& is_in(major, $majors))?)
+                    .then_some((stringify!($($kept)? $($skipped)?), stringify!($type)))
+            ),*].into_iter().flatten().collect())),*]
+        }
+    };
+}
+pub(super) use catalogs;
+
+#[inline]
+pub fn is_in(major: Major, majors: impl RangeBounds<u16>) -> bool {
+    <(Bound<&u16>, Bound<&u16>)>::contains(&(majors.start_bound(), majors.end_bound()), &major.0)
+}
+
+/// Declares each type of a catalog's column: its Rust type, and how [`Columns`] reads it.
+macro_rules! types {
+    ($columns:ident; $($($name:ident)|+: $type:ty = $read:expr;)*) => {
+        #[expect(non_camel_case_types)]
+        #[allow(dead_code, reason = "some types are only ever skipped")]
+        pub mod sql {
+            use std::primitive as rust;
+            use super::{Oid, Stored, Timestamp};
+            $($(pub type $name<'a> = $type;)+)*
+        }
+
+        /// Each method takes the next column, and returns `None` for a NULL that its type lacks.
+        impl<'a> Columns<'a> {
+            $($(#[inline] pub fn $name(&mut self) -> Option<sql::$name<'a>> {
+                let $columns = self;
+                $read
+            })+)*
+        }
+    };
+}
+
+types! { it;
+    bool: rust::bool = it.char().map(|byte| byte != 0);
+    char: u8 = it.fixed(b'c').map(u8::from_le_bytes);
+    int2: i16 = it.fixed(b's').map(i16::from_le_bytes);
+    int4: i32 = it.fixed(b'i').map(i32::from_le_bytes);
+    float4: f32 = it.fixed(b'i').map(f32::from_le_bytes);
+    oid | regproc | xid: Oid = it.fixed(b'i').map(u32::from_le_bytes).map(Oid);
+    name: &'a [u8] = it.plain(Layout::new(NAMEDATALEN, b'c'))?.split(|&byte| byte == 0).next();
+    timestamptz: Option<Timestamp> = Some(it.fixed(b'd').map(i64::from_le_bytes).map(Timestamp));
+    text | bytea | pg_node_tree | int2vector | oidvector | _char | _oid | _text: Option<Stored<'a>> =
+        Some(it.next(Layout::new(VARLENA, b'i')));
+    anyarray: Option<Stored<'a>> = Some(it.next(Layout::new(VARLENA, b'd')));
+    _aclitem: Option<Stored<'a>> = match it.major.has(feature::WIDE_ACL_MODE) {
+        true => it.anyarray(),
+        false => it._text(),
+    };
+}
+
+const NAMEDATALEN: i16 = 64;
+/// The `typlen` of a type of variable length.
+const VARLENA: i16 = -1;
+
 pub struct Columns<'a> {
     fields: Fields<'a>,
-    pub major: Major,
+    major: Major,
+    sound: bool,
 }
 
 impl<'a> Columns<'a> {
     #[inline]
-    pub fn skip(&mut self, layout: Layout, count: usize) -> Option<()> {
-        (0..count).try_for_each(|_| self.nullable(layout).map(drop))
+    pub fn new(tuple: &'a Tuple, major: Major) -> Option<Self> {
+        let (fields, sound) = (tuple.heap_tuple()?.fields(), true);
+        Some(Self {
+            fields,
+            major,
+            sound,
+        })
+    }
+
+    /// Whether every column so far lay within the tuple.
+    pub fn is_sound(&self) -> bool {
+        self.sound
     }
 
     #[inline]
-    pub fn nullable(&mut self, layout: Layout) -> Option<Option<Stored<'a>>> {
-        self.fields.read(layout).ok()
-    }
-
-    pub fn oid(&mut self) -> Option<Oid> {
-        self.fixed(INT4).map(u32::from_le_bytes).map(Oid)
-    }
-
-    pub fn int4(&mut self) -> Option<i32> {
-        self.fixed(INT4).map(i32::from_le_bytes)
-    }
-
-    pub fn int2(&mut self) -> Option<i16> {
-        self.fixed(INT2).map(i16::from_le_bytes)
-    }
-
-    pub fn char(&mut self) -> Option<u8> {
-        self.fixed(BYTE).map(u8::from_le_bytes)
-    }
-
-    pub fn bool(&mut self) -> Option<bool> {
-        self.char().map(|byte| byte != 0)
-    }
-
-    pub fn name(&mut self) -> Option<&'a [u8]> {
-        self.plain(NAME)?.split(|&byte| byte == 0).next()
-    }
-
-    /// The layout of an `aclitem[]`, whose items 16 widened.
-    pub fn acl_layout(&self) -> Layout {
-        if self.major >= Major::V16 {
-            WIDE_VARLENA
-        } else {
-            VARLENA
-        }
-    }
-
-    /// The items of an `oidvector` or `int2vector`, which is never compressed.
-    pub fn vector<const N: usize>(&mut self) -> Option<&'a [[u8; N]]> {
-        self.plain(VARLENA).map(vector_items)
+    fn next(&mut self, layout: Layout) -> Option<Stored<'a>> {
+        let read = self.fields.read(layout);
+        self.sound &= read.is_ok();
+        read.ok()?
     }
 
     #[inline]
-    pub fn plain(&mut self, layout: Layout) -> Option<&'a [u8]> {
-        match self.nullable(layout)?? {
-            Stored::Plain(bytes) => Some(bytes),
-            _ => None,
-        }
+    fn plain(&mut self, layout: Layout) -> Option<&'a [u8]> {
+        plain(self.next(layout))
     }
 
-    fn fixed<const N: usize>(&mut self, layout: Layout) -> Option<[u8; N]> {
-        self.plain(layout)?.try_into().ok()
+    #[inline]
+    fn fixed<const N: usize>(&mut self, typalign: u8) -> Option<[u8; N]> {
+        self.plain(Layout::new(N as i16, typalign))?.try_into().ok()
     }
 }
 
-/// A vector is an array of one dimension and no NULLs.
-pub fn vector_items<const N: usize>(vector: &[u8]) -> &[[u8; N]] {
-    const ARRAY_HEADER: usize = 20;
-    vector.get(ARRAY_HEADER..).unwrap_or_default().as_chunks().0
+/// Returns the bytes of a value that is in line and not compressed.
+#[inline]
+pub fn plain(stored: Option<Stored<'_>>) -> Option<&[u8]> {
+    match stored? {
+        Stored::Plain(bytes) => Some(bytes),
+        _ => None,
+    }
+}
+
+/// Returns the `values` of an `int2vector` or `oidvector` (`c.h`).
+pub fn vector_values<const N: usize>(vector: &[u8]) -> impl Iterator<Item = [u8; N]> {
+    // They follow `ndim`, `dataoffset`, `elemtype`, `dim1` and `lbound1`.
+    const HEADER: usize = size_of::<[i32; 5]>();
+    let values = vector.get(HEADER..).unwrap_or_default();
+    values.as_chunks().0.iter().copied()
 }

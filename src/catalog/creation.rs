@@ -4,80 +4,33 @@
 //! is a catalog's in some database are kept until the commit sorts them out. The pages hold dead
 //! tuples too, with nothing in their headers to say so.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
+use rustc_hash::FxHashSet;
 
-use super::adopt::{Fate, Judge, Place, standing};
+use super::load::catalog_files;
+use super::status::XactStatusSource;
 use super::{Catalog, CatalogError};
-use crate::wal::{Oid, RelFile, RelationMap, Xid};
+use crate::wal::{DatabaseDir, Oid, RelFile, RelationMap, Xid};
 
-#[derive(Serialize, Deserialize)]
+/// A database that is being created.
 pub struct Creation {
-    xid: Xid,
-    database: Oid,
-    tablespace: Oid,
-    map: RelationMap,
-}
-
-/// What it takes to judge a catalog tuple whose transactions have all ended.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Past {
-    /// The transactions that wrote to a catalog and aborted.
-    pub aborted: FxHashSet<Xid>,
-    /// The multixacts on catalog tuples whose updater was open or had aborted.
-    pub updaters: FxHashMap<u32, Xid>,
-}
-
-impl Past {
-    /// No tuple holds an xid before `oldest` any more, and it may be reused.
-    pub fn forget_before(&mut self, oldest: Xid) {
-        self.aborted.retain(|xid| !xid.precedes(oldest));
-        self.updaters.retain(|_, xid| !xid.precedes(oldest));
-    }
-}
-
-/// A template has no open transactions.
-impl Judge for &Past {
-    fn fate(&mut self, xid: Xid) -> Fate {
-        if self.aborted.contains(&xid) {
-            Fate::Aborted
-        } else {
-            Fate::Committed
-        }
-    }
-
-    fn updater(&mut self, multixact: u32) -> Option<Xid> {
-        self.updaters.get(&multixact).copied()
-    }
+    pub xid: Xid,
+    pub dir: DatabaseDir,
+    pub map: RelationMap,
 }
 
 impl Catalog {
-    pub(super) fn begin_creation(&mut self, xid: Xid, database: Oid, tablespace: Oid) {
+    pub(super) fn begin_creation(&mut self, xid: Xid, dir: DatabaseDir) {
         let map = RelationMap::default();
-        self.creations.push(Creation {
-            xid,
-            database,
-            tablespace,
-            map,
-        });
-        let numbers: Vec<_> = self.mirror.names().map(|file| file.number).collect();
+        self.creations.push(Creation { xid, dir, map });
+        let numbers: Vec<_> = self.pages.files().map(|file| file.rel_number).collect();
         for number in numbers {
-            self.mirror.track(RelFile {
-                tablespace,
-                database,
-                number,
-            });
+            self.pages.track(RelFile::new(dir, number));
         }
     }
 
     pub(super) fn map_creation(&mut self, database: Oid, map: &RelationMap) {
-        for creation in self
-            .creations
-            .iter_mut()
-            .filter(|it| it.database == database)
-        {
-            creation.map = map.clone();
-        }
+        let creations = self.creations.iter_mut().filter(|it| it.dir.0 == database);
+        creations.for_each(|creation| creation.map = map.clone());
     }
 
     /// Ends the creations by any of `xids`.
@@ -86,32 +39,16 @@ impl Catalog {
         xids: &FxHashSet<Xid>,
         committed: bool,
     ) -> Result<(), CatalogError> {
-        let ended: Vec<_> = self
-            .creations
-            .extract_if(.., |it| xids.contains(&it.xid))
-            .collect();
-        for Creation {
-            database,
-            tablespace,
-            map,
-            ..
-        } in ended
-        {
+        let ended = self.creations.extract_if(.., |it| xids.contains(&it.xid));
+        for Creation { dir, map, .. } in ended.collect::<Vec<_>>() {
             if committed {
-                let past = self.past.clone();
-                let place = Place {
-                    database,
-                    tablespace,
-                    map: &map,
-                };
-
-                let files = place.catalog_files(&self.mirror, self.major, |tuple, _| {
-                    standing(tuple, &mut &past).is_some()
+                let mut aborted = self.aborted.clone();
+                let files = catalog_files(dir, &map, &self.pages, self.major, |tuple, _| {
+                    aborted.open_writers(tuple).is_some()
                 });
-                self.adopt(&files, &mut &past)?;
+                self.load_rows(&files, &mut aborted)?;
             }
-            self.mirror
-                .retain(|name, file| name.database != database || file.kind.is_some());
+            (self.pages).retain(|name, file| name.db_oid != dir.0 || file.catalog.is_some());
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The cluster's roles and databases, for logins.
 
-use super::kind::Kind;
-use super::view::describe_database;
-use super::{Catalog, View, shared_rows};
+use super::Catalog;
+use super::rows::{PgAuthMembers, PgAuthid, PgDatabase};
+use super::view::View;
 use crate::change::Database;
 use crate::datum::{Layout, Name, array_elements};
-use crate::wal::{Major, Oid, Timestamp, Xid};
+use crate::wal::{Oid, Timestamp, Xid, feature};
 
 /// The committed roles and databases as of the last decoded record.
 #[derive(Clone, Default)]
@@ -43,67 +43,61 @@ impl Catalog {
     pub fn directory(&self) -> Directory {
         let view = self.view(Oid::INVALID, Xid::INVALID);
         Directory {
-            roles: view.all(Kind::Role).map(|row| view.role(row)).collect(),
-            databases: view
-                .all(Kind::Database)
-                .map(|row| view.access(row))
-                .collect(),
+            roles: view.all().map(|row| view.role(row)).collect(),
+            databases: view.all().map(|row| view.access(row)).collect(),
         }
     }
 }
 
-/// What cannot be read grants nothing.
+/// A value that cannot be read grants nothing.
 impl<'a> View<'a> {
-    fn role(self, row: shared_rows::Role<'a>) -> Role {
-        let memberships = self.under::<shared_rows::Membership>(Kind::Membership, row.oid);
-        let inherited = memberships.filter(|it| it.inherits.unwrap_or(row.inherits));
+    fn role(self, row: PgAuthid<'a>) -> Role {
+        let inherits = |grant: &PgAuthMembers| match self.major().has(feature::INHERIT_OPTION) {
+            true => grant.inherit_option,
+            false => row.rolinherit,
+        };
+        let password = row.rolpassword.and_then(|stored| self.detoast(stored));
         Role {
             oid: row.oid,
-            name: row.name.into(),
-            superuser: row.superuser,
-            login: row.login,
-            replication: row.replication,
-            password: row
-                .password
-                .and_then(|stored| self.unpack(stored))
-                .map(Into::into),
-            valid_until: row.valid_until,
-            inherits: inherited.map(|it| it.role).collect(),
+            name: row.rolname.into(),
+            superuser: row.rolsuper,
+            login: row.rolcanlogin,
+            replication: row.rolreplication,
+            password: password.map(Into::into),
+            valid_until: row.rolvaliduntil,
+            inherits: self
+                .under(row.oid)
+                .filter(inherits)
+                .map(|it| it.roleid)
+                .collect(),
         }
     }
 
-    fn access(self, row: shared_rows::Database<'a>) -> DatabaseAccess {
-        const PUBLIC: Oid = Oid::INVALID;
-        const PG_DATABASE_OWNER: Oid = Oid(6171);
-        const CONNECT: u32 = 1 << 11;
+    fn access(self, row: PgDatabase<'a>) -> DatabaseAccess {
+        const ACL_ID_PUBLIC: Oid = Oid::INVALID;
+        const ROLE_PG_DATABASE_OWNER: Oid = Oid(6171);
+        const ACL_CONNECT: u32 = 1 << 11;
+        // An `AclItem` is `ai_grantee`, `ai_grantor` and `ai_privs`, whose low half has the rights.
         let grantee = |item: &[u8]| match item.as_chunks().0.first_chunk()?.map(u32::from_le_bytes)
         {
-            [_, _, privileges] if privileges & CONNECT == 0 => None,
-            [grantee, ..] if Oid(grantee) == PG_DATABASE_OWNER => Some(row.owner),
-            [grantee, ..] => Some(Oid(grantee)),
+            [_, _, ai_privs] if ai_privs & ACL_CONNECT == 0 => None,
+            [ai_grantee, ..] if Oid(ai_grantee) == ROLE_PG_DATABASE_OWNER => Some(row.datdba),
+            [ai_grantee, ..] => Some(Oid(ai_grantee)),
         };
-        let item = match self.major() {
-            Major::V14 | Major::V15 => Layout::new(12, b'i'),
-            _ => Layout::new(16, b'd'),
+        let aclitem = match self.major().has(feature::WIDE_ACL_MODE) {
+            true => Layout::new(size_of::<(Oid, Oid, u64)>() as i16, b'd'),
+            false => Layout::new(size_of::<(Oid, Oid, u32)>() as i16, b'i'),
         };
         let granted = |acl| {
-            let acl = self.unpack(acl)?;
-            Some(
-                array_elements(&acl, item)
-                    .ok()?
-                    .into_iter()
-                    .flatten()
-                    .filter_map(grantee)
-                    .collect(),
-            )
+            let acl = self.detoast(acl)?;
+            let items = array_elements(&acl, aclitem).ok()?;
+            Some(items.into_iter().flatten().filter_map(grantee).collect())
         };
+        let connect = row.datacl.map_or(Some(vec![ACL_ID_PUBLIC]), granted);
         DatabaseAccess {
-            database: describe_database(&row),
-            open: row.allows_connections && !row.invalid,
-            connect: row
-                .acl
-                .map_or(Some(vec![PUBLIC]), granted)
-                .unwrap_or_default(),
+            database: row.describe(),
+            open: row.datallowconn && !row.is_invalid(),
+            connect: connect.unwrap_or_default(),
         }
     }
 }

@@ -1,30 +1,27 @@
-//! The keys under which catalog rows are found. A row's place on a page is never one: a rewrite
-//! moves every row and changes none.
-
-use serde::{Deserialize, Serialize};
+//! The keys under which catalog rows are found. A row's TID is never one: a rewrite moves every
+//! row and changes none.
 
 use super::columns::CatalogRow;
-use super::kind::Kind;
+use super::id::CatalogId;
+use super::rows::*;
 use super::tuple::Tuple;
-use super::{rows, shared_rows};
-use crate::change::Publication;
 use crate::wal::{Major, Oid};
 
-/// No viewer sees two rows with the same key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Key {
-    /// None for the shared catalogs.
+/// An entry of an index on two numbers. No transaction sees two rows with the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RowKey {
+    /// This is invalid for the shared catalogs.
     pub database: Oid,
-    pub order: Order,
+    pub index: IndexId,
     pub first: u32,
     pub second: u32,
 }
 
-/// A catalog's own order, or a second one. There a key's `second` is the row's OID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Order {
-    Own(Kind),
-    ClassByFile,
+/// A catalog's primary index, or a secondary one, whose keys have the row's OID as their `second`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum IndexId {
+    Primary(CatalogId),
+    ClassByRelfilenode,
     RangeByMultirange,
     ProcByName,
     OperatorByName,
@@ -34,68 +31,66 @@ pub fn name_hash(name: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(name)
 }
 
-/// The row's own key and its second, or `None` if the tuple is no row of that catalog.
-pub fn keys(database: Oid, kind: Kind, tuple: &Tuple, major: Major) -> Option<(Key, Option<Key>)> {
-    fn row<'a, R: CatalogRow<'a>>(tuple: &'a Tuple, major: Major) -> Option<R> {
-        R::parse(tuple, major)
-    }
-    let alone = |oid: Oid| (oid, Oid::INVALID, None);
-    let (first, second, other) = match kind {
-        Kind::Class => row(tuple, major).map(|it: rows::Class| {
-            let by_file = it.file.valid().map(|file| (Order::ClassByFile, file.0));
-            (it.id.oid, Oid::INVALID, by_file)
+/// Returns a row's primary and secondary key, or `None` if the tuple is no row of that catalog.
+pub fn keys(
+    database: Oid,
+    catalog: CatalogId,
+    tuple: &Tuple,
+    major: Major,
+) -> Option<(RowKey, Option<RowKey>)> {
+    use CatalogId::*;
+    use IndexId::*;
+    let mut secondary = None;
+    let mut indexed = |oid, index, value| {
+        secondary = Some((index, value));
+        (oid, 0)
+    };
+    let (first, second) = match catalog {
+        Class => PgClass::parse(tuple, major).map(|it| match it.relfilenode.valid() {
+            Some(relfilenode) => indexed(it.oid, ClassByRelfilenode, relfilenode.0),
+            None => (it.oid, 0),
         }),
-        Kind::Attribute => row(tuple, major)
-            .map(|it: rows::Attribute| (it.table, Oid(it.number as u16 as u32), None)),
-        Kind::Type => row(tuple, major).map(|it: rows::Type| alone(it.id.oid)),
-        Kind::Proc => row(tuple, major).map(|it: rows::Proc| {
-            (
-                it.id.oid,
-                Oid::INVALID,
-                Some((Order::ProcByName, name_hash(it.id.name))),
-            )
-        }),
-        Kind::Operator => row(tuple, major).map(|it: rows::Operator| {
-            (
-                it.id.oid,
-                Oid::INVALID,
-                Some((Order::OperatorByName, name_hash(it.id.name))),
-            )
-        }),
-        Kind::Range => row(tuple, major).map(|it: rows::Range| {
-            (
-                it.oid,
-                Oid::INVALID,
-                Some((Order::RangeByMultirange, it.multirange.0)),
-            )
-        }),
-        Kind::Namespace => row(tuple, major).map(|it: rows::Namespace| alone(it.oid)),
-        Kind::Index => row(tuple, major).map(|it: rows::Index| (it.table, it.oid, None)),
-        Kind::Enum => row(tuple, major).map(|it: rows::EnumLabel| (it.of_type, it.oid, None)),
-        Kind::Inherits => row(tuple, major).map(|it: rows::Inherits| (it.child, it.parent, None)),
-        Kind::Publication => row(tuple, major).map(|it: Publication| alone(it.oid)),
-        Kind::PublicationRel | Kind::PublicationSchema => {
-            row(tuple, major).map(|it: rows::Published| (it.object, it.publication, None))
+        // The system columns have negative numbers, and so come last.
+        Attribute => PgAttribute::parse(tuple, major)
+            .map(|it| (it.attrelid, it.attnum.cast_unsigned().into())),
+        Type => PgType::parse(tuple, major).map(|it| (it.oid, 0)),
+        Proc => {
+            PgProc::parse(tuple, major).map(|it| indexed(it.oid, ProcByName, name_hash(it.proname)))
         }
-        Kind::Collation | Kind::SearchConfig | Kind::SearchDictionary => {
-            row(tuple, major).map(|it: rows::Named| alone(it.oid))
+        Operator => PgOperator::parse(tuple, major)
+            .map(|it| indexed(it.oid, OperatorByName, name_hash(it.oprname))),
+        Range => PgRange::parse(tuple, major)
+            .map(|it| indexed(it.rngtypid, RangeByMultirange, it.rngmultitypid.0)),
+        Namespace => PgNamespace::parse(tuple, major).map(|it| (it.oid, 0)),
+        Index => PgIndex::parse(tuple, major).map(|it| (it.indrelid, it.indexrelid.0)),
+        Enum => PgEnum::parse(tuple, major).map(|it| (it.enumtypid, it.oid.0)),
+        Inherits => PgInherits::parse(tuple, major).map(|it| (it.inhrelid, it.inhparent.0)),
+        Publication => PgPublication::parse(tuple, major).map(|it| (it.oid, 0)),
+        PublicationRel => {
+            PgPublicationRel::parse(tuple, major).map(|it| (it.prrelid, it.prpubid.0))
         }
-        Kind::Database => row(tuple, major).map(|it: shared_rows::Database| alone(it.oid)),
-        Kind::Role => row(tuple, major).map(|it: shared_rows::Role| alone(it.oid)),
-        Kind::Membership => {
-            row(tuple, major).map(|it: shared_rows::Membership| (it.member, it.grant, None))
+        PublicationNamespace => {
+            PgPublicationNamespace::parse(tuple, major).map(|it| (it.pnnspid, it.pnpubid.0))
         }
-        Kind::Origin => row(tuple, major).map(|it: shared_rows::Origin| alone(it.id)),
-        Kind::PublicationRelToast | Kind::DatabaseToast | Kind::RoleToast | Kind::OriginToast => {
-            row(tuple, major).map(|it: shared_rows::Chunk| (it.value, it.number, None))
+        Collation => PgCollation::parse(tuple, major).map(|it| (it.oid, 0)),
+        TsConfig => PgTsConfig::parse(tuple, major).map(|it| (it.oid, 0)),
+        TsDict => PgTsDict::parse(tuple, major).map(|it| (it.oid, 0)),
+        Database => PgDatabase::parse(tuple, major).map(|it| (it.oid, 0)),
+        Authid => PgAuthid::parse(tuple, major).map(|it| (it.oid, 0)),
+        // Where a role can be granted to a member more than once, each grant has an OID.
+        AuthMembers => PgAuthMembers::parse(tuple, major)
+            .map(|it| (it.member, it.oid.valid().unwrap_or(it.roleid).0)),
+        ReplicationOrigin => PgReplicationOrigin::parse(tuple, major).map(|it| (it.roident, 0)),
+        PublicationRelToast | DatabaseToast | AuthidToast | ReplicationOriginToast => {
+            ToastChunk::parse(tuple, major).map(|it| (it.chunk_id, it.chunk_seq.cast_unsigned()))
         }
     }?;
-    let key = |order, first, second: Oid| Key {
+    let key = |index, first, second| RowKey {
         database,
-        order,
+        index,
         first,
-        second: second.0,
+        second,
     };
-    let other = other.map(|(order, by)| key(order, by, first));
-    Some((key(Order::Own(kind), first.0, second), other))
+    let secondary = secondary.map(|(index, value)| key(index, value, first.0));
+    Some((key(Primary(catalog), first.0, second), secondary))
 }

@@ -1,42 +1,45 @@
 //! The catalog as of an LSN, seeded once from raw files and then kept from the WAL.
 //!
-//! A record that writes to a catalog's file goes through the page mirror, which makes whole tuples
-//! of it. Those become versions of rows, under their keys. A [`View`] reads the rows as one
+//! A record that writes to a catalog's file is applied to a copy of its pages, which gives whole
+//! tuples. Those become versions of rows, under their keys. A [`View`] reads the rows as one
 //! transaction sees them at that point, and describes tables and types from them. No server is
 //! ever asked.
 
-mod adopt;
 mod columns;
 mod creation;
 mod directory;
+mod files;
+mod id;
 mod keys;
-mod kind;
-mod mirror;
+mod load;
 mod names;
 mod outline;
+mod pages;
 mod pool;
 mod relation;
 mod rows;
 mod seed;
-mod shared_rows;
 mod status;
+pub mod stored;
 mod tuple;
 mod types;
 mod versions;
 mod view;
 
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 
-use self::creation::{Creation, Past};
-use self::kind::Kind;
-use self::mirror::Mirror;
-use self::versions::{Version, Versions};
-use crate::wal::{Action, Body, Ending, HeapOp, HeapRecord, Major, Oid, RelFile, Verdict, Xid};
+use self::creation::Creation;
+use self::id::CatalogId;
+use self::pages::CatalogPages;
+use self::status::AbortedXids;
+use self::versions::Versions;
+use crate::wal::{
+    Action, Body, HeapOp, HeapRecord, Major, Oid, RelFile, WalLevel, XactOp, XactRecord, Xid,
+};
 
 pub use directory::{Directory, Role};
-pub use mirror::Edit;
-pub use outline::{Aspect, Outline, Touch};
+pub use outline::{Aspect, Effect, Outline};
+pub use pages::CatalogEdit;
 pub use relation::{Contents, Relation};
 pub use seed::{Seed, Seeded, Shortfall};
 pub use types::Attribute;
@@ -55,29 +58,28 @@ pub enum CatalogError {
     },
 }
 
-#[derive(Serialize, Deserialize)]
 pub struct Catalog {
     major: Major,
     /// Whether the primary runs at `wal_level=logical`.
     logical: bool,
-    mirror: Mirror,
+    pages: CatalogPages,
     versions: Versions,
     creations: Vec<Creation>,
-    past: Past,
-    /// Count the changes to the committed rows of all catalogs, and of the shared ones.
+    aborted: AbortedXids,
+    /// These count the changes to the committed rows of all catalogs, and of the shared ones.
     generation: u64,
     shared_generation: u64,
 }
 
 impl Catalog {
-    fn empty(major: Major, logical: bool, mirror: Mirror) -> Self {
+    fn empty(major: Major, logical: bool, pages: CatalogPages) -> Self {
         Self {
             major,
             logical,
-            mirror,
+            pages,
             versions: Versions::default(),
             creations: Vec::new(),
-            past: Past::default(),
+            aborted: AbortedXids::default(),
             generation: 0,
             shared_generation: 0,
         }
@@ -92,18 +94,18 @@ impl Catalog {
         self.logical
     }
 
-    /// The catalog as the top-level transaction `viewer` sees it, connected to `database`.
+    /// Returns the catalog as the top-level transaction `viewer` sees it, connected to `database`.
     pub fn view(&self, database: Oid, viewer: Xid) -> View<'_> {
         View::new(self, database, viewer)
     }
 
-    /// While this stands, so does all that a transaction sees unless it writes to the catalog.
+    /// Returns a number that changes whenever another transaction changes what one sees.
     #[inline]
     pub fn generation(&self) -> u64 {
         self.generation
     }
 
-    /// While this stands, so do the databases, roles and replication origins.
+    /// Returns a number that changes with the databases, roles and replication origins.
     #[inline]
     pub fn shared_generation(&self) -> u64 {
         self.shared_generation
@@ -112,13 +114,13 @@ impl Catalog {
     /// Whether `file` is one of the catalogs that are kept.
     #[inline]
     pub fn follows(&self, file: RelFile) -> bool {
-        self.mirror.get(file).is_some()
+        self.pages.get(file).is_some()
     }
 
-    /// The first step for every record.
+    /// Takes a record's images of catalog pages. This must come before [`Self::redo`].
     #[inline]
     pub fn take_images(&mut self, body: &Body) -> Result<(), CatalogError> {
-        self.mirror.take_images(body).map_err(CatalogError::Record)
+        self.pages.take_images(body).map_err(CatalogError::Record)
     }
 
     /// Tells what a record does to a catalog's rows. Each edit must then go to [`Self::edit`].
@@ -127,7 +129,7 @@ impl Catalog {
         record: &HeapRecord,
         body: &Body,
         xid: Xid,
-    ) -> Result<Vec<Edit>, CatalogError> {
+    ) -> Result<Vec<CatalogEdit>, CatalogError> {
         if let HeapOp::Update {
             multixact: Some(id),
             ..
@@ -137,24 +139,24 @@ impl Catalog {
             ..
         } = record.op
         {
-            self.past.updaters.insert(id, xid);
+            self.aborted.updaters.insert(id, xid);
         }
-        self.mirror
+        self.pages
             .redo(record, body, xid, self.major)
             .map_err(CatalogError::Record)
     }
 
-    pub fn edit(&mut self, edit: Edit, writer: Writer) -> Result<(), CatalogError> {
+    pub fn edit(&mut self, edit: CatalogEdit, writer: Writer) -> Result<(), CatalogError> {
         // Below `wal_level=logical` others may see the edit at once.
         self.generation += u64::from(!self.logical);
         let keys = |tuple| {
-            keys::keys(edit.database, edit.kind, tuple, self.major).ok_or(CatalogError::Record(
+            keys::keys(edit.database, edit.catalog, tuple, self.major).ok_or(CatalogError::Record(
                 "the record writes a malformed catalog row",
             ))
         };
         if let Some(old) = &edit.old {
-            let (own, other) = keys(old)?;
-            for key in [Some(own), other].into_iter().flatten() {
+            let (primary, secondary) = keys(old)?;
+            for key in [Some(primary), secondary].into_iter().flatten() {
                 if !self.versions.delete(key, old.xmin(), writer) {
                     return Err(CatalogError::Record(
                         "the record deletes a catalog row that is not known",
@@ -164,19 +166,12 @@ impl Catalog {
         }
         match &edit.new {
             // The other in-place updates write statistics, which nothing here reads.
-            Some(new) if edit.in_place && edit.kind == Kind::Database => {
+            Some(new) if edit.inplace && edit.catalog == CatalogId::Database => {
                 self.versions.overwrite(keys(new)?.0, new);
                 self.shared_generation += 1;
             }
-            Some(new) if !edit.in_place => {
-                let (own, other) = keys(new)?;
-                let version = |tuple| Version {
-                    tuple,
-                    inserter: Some(writer),
-                    deleter: None,
-                };
-                self.versions.add(own, version(Some(new.clone())));
-                other.inspect(|&key| self.versions.add(key, version(None)));
+            Some(new) if !edit.inplace => {
+                self.versions.insert(keys(new)?, new, Some(writer), None);
             }
             _ => {}
         }
@@ -185,14 +180,14 @@ impl Catalog {
 
     /// Follows a commit or an abort.
     #[inline]
-    pub fn end(&mut self, ending: &Ending) -> Result<(), CatalogError> {
-        if ending.xids().any(|xid| self.versions.has_written(xid)) {
-            let writers = ending.xids().filter(|&xid| self.versions.has_written(xid));
-            self.end_writers(&writers.collect(), ending.verdict == Verdict::Commit)?;
+    pub fn end(&mut self, record: &XactRecord) -> Result<(), CatalogError> {
+        if record.xids().any(|xid| self.versions.has_written(xid)) {
+            let writers = record.xids().filter(|&xid| self.versions.has_written(xid));
+            self.end_writers(&writers.collect(), record.op == XactOp::Commit)?;
         }
-        ending
+        record
             .dropped_files()
-            .for_each(|file| self.mirror.forget(file));
+            .for_each(|file| self.pages.forget(file));
         Ok(())
     }
 
@@ -209,43 +204,38 @@ impl Catalog {
     /// Follows a record that concerns files or databases.
     pub fn apply(&mut self, action: &Action, xid: Xid) {
         match *action {
-            Action::ShortenFile(file, pages) => self.mirror.shorten(file, pages),
-            Action::CopyDatabase { from, to } => {
+            Action::SmgrTruncate(file, blkno) => self.pages.truncate(file, blkno),
+            Action::DbaseCreateFileCopy { from, to } => {
                 let moved = from.0 == to.0;
-                let has_catalogs = self
-                    .mirror
-                    .names()
-                    .any(|it| (it.database, it.tablespace) == from);
-                self.mirror.copy_directory(from, to);
+                let has_catalogs = self.pages.files().any(|file| file.dir() == from);
+                self.pages.copy_directory(from, to);
                 if has_catalogs && !moved {
                     self.versions.drop_database(to.0);
                     self.versions.copy_database(from.0, to.0);
                 }
             }
-            Action::CreateDatabase {
-                database,
-                tablespace,
-            } => {
-                self.drop_files(database, |_| true);
-                self.begin_creation(xid, database, tablespace);
+            Action::DbaseCreateWalLog(dir) => {
+                self.drop_files(dir.0, |_| true);
+                self.begin_creation(xid, dir);
             }
-            Action::MapRelations { database, ref map } => self.map_creation(database, map),
-            Action::DropDatabase {
-                database,
-                ref tablespaces,
+            Action::RelmapUpdate { db_id, ref map } => self.map_creation(db_id, map),
+            Action::DbaseDrop {
+                db_id,
+                ref tablespace_ids,
             } => {
-                self.drop_files(database, |tablespace| tablespaces.contains(&tablespace));
+                self.drop_files(db_id, |tablespace| tablespace_ids.contains(&tablespace));
             }
-            Action::CreateMultixact {
-                id,
+            Action::MultixactCreateId {
+                mid,
                 updater: Some(xid),
             } if self.versions.has_written(xid) => {
-                self.past.updaters.insert(id, xid);
+                self.aborted.updaters.insert(mid, xid);
             }
-            Action::WalLevel { logical } => {
-                (self.logical, self.generation) = (logical, self.generation + 1)
+            Action::ParameterChange(wal_level) => {
+                self.logical = wal_level == WalLevel::Logical;
+                self.generation += 1;
             }
-            Action::Checkpoint(checkpoint) => self.past.forget_before(checkpoint.oldest_unfrozen),
+            Action::Checkpoint(checkpoint) => self.aborted.forget_before(checkpoint.oldest_xid),
             _ => {}
         }
     }
@@ -258,16 +248,16 @@ impl Catalog {
                 u64::from(keys.iter().any(|key| key.database == Oid::INVALID));
         } else {
             self.generation += u64::from(!self.logical && !xids.is_empty());
-            self.past.aborted.extend(xids);
+            self.aborted.xids.extend(xids);
         }
         self.end_creations(xids, committed)
     }
 
     /// Moving a database drops its old directory, and leaves its rows.
     fn drop_files(&mut self, database: Oid, in_tablespace: impl Fn(Oid) -> bool) {
-        self.mirror
-            .retain(|file, _| file.database != database || !in_tablespace(file.tablespace));
-        if !self.mirror.names().any(|file| file.database == database) {
+        self.pages
+            .retain(|file, _| file.db_oid != database || !in_tablespace(file.spc_oid));
+        if !self.pages.files().any(|file| file.db_oid == database) {
             self.versions.drop_database(database);
         }
     }

@@ -1,12 +1,15 @@
-//! The names that the `reg*` types print, for a session whose `search_path` is empty.
+//! The names that the `reg*` types print (`regproc.c`), for a session whose `search_path` is empty.
 
-use super::keys::{Order, name_hash};
-use super::kind::Kind;
-use super::{View, rows};
+use super::keys::{IndexId, name_hash};
+use super::rows::*;
+use super::view::View;
 use crate::datum::{ObjectKind, ObjectNames, quote_identifier};
 use crate::wal::Oid;
 
-const PG_CATALOG: Oid = Oid(11);
+const PG_CATALOG_NAMESPACE: Oid = Oid(11);
+
+/// An object's schema and name.
+type Qualified<'a> = (Oid, &'a [u8]);
 
 impl ObjectNames for View<'_> {
     fn name(&self, kind: ObjectKind, oid: Oid) -> Option<Vec<u8>> {
@@ -18,75 +21,66 @@ impl ObjectNames for View<'_> {
 
 impl View<'_> {
     fn write_name(self, kind: ObjectKind, oid: Oid, out: &mut Vec<u8>) -> Option<()> {
-        match kind {
-            ObjectKind::Class => self.write_named(&self.get(Kind::Class, oid)?, true, out),
-            ObjectKind::Config => self.write_named(&self.get(Kind::SearchConfig, oid)?, true, out),
-            ObjectKind::Dictionary => {
-                self.write_named(&self.get(Kind::SearchDictionary, oid)?, true, out)
-            }
-            ObjectKind::Collation => {
-                let row: rows::Collation = self.get(Kind::Collation, oid)?;
-                let usable = [-1, self.database()?.encoding.0.into()].contains(&row.encoding);
-                self.write_named(&row.id, usable, out)
-            }
-            ObjectKind::Namespace => {
-                quote_identifier(self.schema_name(oid)?, self.major(), out);
-                Some(())
-            }
+        let proc = |oid| {
+            self.get(oid)
+                .map(|it: PgProc| (it.pronamespace, it.proname))
+        };
+        let operator = |oid| {
+            self.get(oid)
+                .map(|it: PgOperator| (it.oprnamespace, it.oprname))
+        };
+        // `visible` says whether the name alone finds the object, if it is in `pg_catalog`.
+        let ((schema, name), visible) = match kind {
+            ObjectKind::Type => return self.write_type(oid, out),
             ObjectKind::Role => {
-                out.extend(self.get::<rows::Namespace>(Kind::Role, oid)?.name);
-                Some(())
+                out.extend(self.get::<PgAuthid>(oid)?.rolname);
+                return Some(());
             }
-            ObjectKind::Type => self.write_type(oid, out),
-            ObjectKind::Proc => {
-                let row = self.get(Kind::Proc, oid)?;
-                self.write_named(
-                    &row,
-                    !self.is_overloaded(Kind::Proc, Order::ProcByName, &row),
-                    out,
+            ObjectKind::Namespace => ((PG_CATALOG_NAMESPACE, self.schema_name(oid)?), true),
+            ObjectKind::Class => self
+                .get(oid)
+                .map(|it: PgClass| ((it.relnamespace, it.relname), true))?,
+            ObjectKind::Config => self
+                .get(oid)
+                .map(|it: PgTsConfig| ((it.cfgnamespace, it.cfgname), true))?,
+            ObjectKind::Dictionary => self
+                .get(oid)
+                .map(|it: PgTsDict| ((it.dictnamespace, it.dictname), true))?,
+            ObjectKind::Collation => {
+                const ANY_ENCODING: i32 = -1;
+                let row: PgCollation = self.get(oid)?;
+                let usable = [ANY_ENCODING, self.database()?.encoding.0.into()];
+                (
+                    (row.collnamespace, row.collname),
+                    usable.contains(&row.collencoding),
                 )
             }
-            ObjectKind::Procedure => {
-                let row: rows::Proc = self.get(Kind::Proc, oid)?;
-                self.write_named(&row.id, true, out)?;
-                let types = row
-                    .argument_types
-                    .iter()
-                    .map(|oid| Oid(u32::from_le_bytes(*oid)));
-                self.write_signature(types, out)
-            }
-            ObjectKind::Oper => {
-                let row = self.get(Kind::Operator, oid)?;
-                self.write_schema(
-                    &row,
-                    !self.is_overloaded(Kind::Operator, Order::OperatorByName, &row),
-                    out,
-                )?;
-                out.extend(row.name);
-                Some(())
-            }
-            ObjectKind::Operator => {
-                let row: rows::Operator = self.get(Kind::Operator, oid)?;
-                self.write_schema(&row.id, true, out)?;
-                out.extend(row.id.name);
-                self.write_signature(row.operands.into_iter(), out)
-            }
-        }
-    }
-
-    fn write_named(self, row: &rows::Named, findable: bool, out: &mut Vec<u8>) -> Option<()> {
-        self.write_schema(row, findable, out)?;
-        quote_identifier(row.name, self.major(), out);
-        Some(())
-    }
-
-    /// The schema is left out where the name alone would find the object.
-    fn write_schema(self, row: &rows::Named, findable: bool, out: &mut Vec<u8>) -> Option<()> {
-        if row.schema != PG_CATALOG || !findable {
-            quote_identifier(self.schema_name(row.schema)?, self.major(), out);
+            ObjectKind::Procedure => (proc(oid)?, true),
+            ObjectKind::Operator => (operator(oid)?, true),
+            ObjectKind::Proc => (proc(oid)?, self.is_unique(IndexId::ProcByName, oid, proc)?),
+            ObjectKind::Oper => (
+                operator(oid)?,
+                self.is_unique(IndexId::OperatorByName, oid, operator)?,
+            ),
+        };
+        if schema != PG_CATALOG_NAMESPACE || !visible {
+            quote_identifier(self.schema_name(schema)?, self.major(), out);
             out.push(b'.');
         }
-        Some(())
+        match kind {
+            ObjectKind::Oper | ObjectKind::Operator => out.extend(name),
+            _ => quote_identifier(name, self.major(), out),
+        }
+        match kind {
+            ObjectKind::Procedure => {
+                self.write_signature(self.get::<PgProc>(oid)?.argument_types(), out)
+            }
+            ObjectKind::Operator => {
+                let row: PgOperator = self.get(oid)?;
+                self.write_signature([row.oprleft, row.oprright].into_iter(), out)
+            }
+            _ => Some(()),
+        }
     }
 
     fn write_signature(self, types: impl Iterator<Item = Oid>, out: &mut Vec<u8>) -> Option<()> {
@@ -110,9 +104,15 @@ impl View<'_> {
         Some(())
     }
 
-    fn is_overloaded(self, kind: Kind, by_name: Order, row: &rows::Named) -> bool {
-        (self.find(by_name, name_hash(row.name)))
-            .filter_map(|oid| self.get::<rows::Named>(kind, oid))
-            .any(|it| it.oid != row.oid && (it.name, it.schema) == (row.name, row.schema))
+    /// Whether no other object in the schema has the name.
+    fn is_unique<'a>(
+        self,
+        by_name: IndexId,
+        oid: Oid,
+        name_of: impl Fn(Oid) -> Option<Qualified<'a>>,
+    ) -> Option<bool> {
+        let own = name_of(oid)?;
+        let mut candidates = self.find(by_name, name_hash(own.1));
+        Some(!candidates.any(|other| other != oid && name_of(other) == Some(own)))
     }
 }

@@ -1,4 +1,4 @@
-//! One copy of each tuple for the whole process. A row is in both the mirror and the versions, and
+//! One copy of each tuple for the whole process. A row is in both the pages and the versions, and
 //! most are the same in every database of every source.
 
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};

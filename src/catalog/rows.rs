@@ -1,351 +1,285 @@
-//! The columns that waltee uses of each database's catalogs, in every major's layout.
+//! The layouts of the catalogs that waltee keeps, from `catalog/pg_*.h`.
 
-use super::columns::{BYTE, CatalogRow, Columns, INT2, INT4, VARLENA, WIDE_VARLENA};
-use crate::change::Actions;
-use crate::datum::{Layout, Stored};
+use super::columns::{CatalogRow, Columns, catalogs, is_in, plain, sql, vector_values};
+use super::id::CatalogId;
+use super::tuple::Tuple;
+use crate::change::{Actions, Database, Publication, ReplicaIdentity, TableKind};
+use crate::datum::{Encoding, Layout};
 use crate::wal::{Major, Oid};
 
-/// The start of `pg_ts_config`, `pg_ts_dict`, and each other catalog of objects in schemas.
-pub struct Named<'a> {
-    pub oid: Oid,
-    pub name: &'a [u8],
-    pub schema: Oid,
+catalogs! {
+    PgClass in Class {
+        pub oid: oid, pub relname: name, pub relnamespace: oid,
+        skip reltype: oid, skip reloftype: oid, skip relowner: oid, skip relam: oid,
+        pub relfilenode: oid, pub reltablespace: oid,
+        skip relpages: int4, skip reltuples: float4, skip relallvisible: int4,
+        skip relallfrozen: int4 = 18..,
+        skip reltoastrelid: oid, skip relhasindex: bool, skip relisshared: bool,
+        pub relpersistence: char, pub relkind: char,
+        skip relnatts: int2, skip relchecks: int2, skip relhasrules: bool,
+        skip relhastriggers: bool, skip relhassubclass: bool, skip relrowsecurity: bool,
+        skip relforcerowsecurity: bool, skip relispopulated: bool,
+        pub relreplident: char, pub relispartition: bool, pub relrewrite: oid,
+    }
+    PgAttribute in Attribute {
+        pub attrelid: oid, pub attname: name, pub atttypid: oid,
+        skip attstattarget: int4 = ..=15,
+        pub attlen: int2, pub attnum: int2,
+        skip attndims: int4 = ..=15,
+        skip attcacheoff: int4 = ..=17,
+        pub atttypmod: int4,
+        skip attndims: int2 = 16..,
+        skip attbyval: bool, pub attalign: char, skip attstorage: char, skip attcompression: char,
+        pub attnotnull: bool, skip atthasdef: bool, pub atthasmissing: bool,
+        skip attidentity: char, pub attgenerated: char, pub attisdropped: bool,
+        skip attislocal: bool,
+        skip attinhcount: int4 = ..=15,
+        skip attinhcount: int2 = 16..,
+        skip attstattarget: int2 = 16..=16,
+        skip attcollation: oid,
+        skip attstattarget: int2 = 17..,
+        skip attacl: _aclitem, skip attoptions: _text, skip attfdwoptions: _text,
+        pub attmissingval: anyarray,
+    }
+    PgType in Type {
+        pub oid: oid, pub typname: name, pub typnamespace: oid, skip typowner: oid,
+        pub typlen: int2, skip typbyval: bool, skip typtype: char, skip typcategory: char,
+        skip typispreferred: bool, skip typisdefined: bool, pub typdelim: char, pub typrelid: oid,
+        pub typsubscript: regproc, pub typelem: oid, skip typarray: oid,
+        skip typinput: regproc, pub typoutput: regproc, skip typreceive: regproc,
+        skip typsend: regproc, skip typmodin: regproc, pub typmodout: regproc,
+        skip typanalyze: regproc, pub typalign: char, pub typstorage: char, skip typnotnull: bool,
+        pub typbasetype: oid, pub typtypmod: int4,
+    }
+    PgProc in Proc {
+        pub oid: oid, pub proname: name, pub pronamespace: oid, skip proowner: oid,
+        pub prolang: oid, skip procost: float4, skip prorows: float4, skip provariadic: oid,
+        skip prosupport: regproc, skip prokind: char, skip prosecdef: bool,
+        skip proleakproof: bool, skip proisstrict: bool, skip proretset: bool,
+        skip provolatile: char, skip proparallel: char, skip pronargs: int2,
+        skip pronargdefaults: int2, skip prorettype: oid, pub proargtypes: oidvector,
+        skip proallargtypes: _oid, skip proargmodes: _char, skip proargnames: _text,
+        skip proargdefaults: pg_node_tree, skip protrftypes: _oid, pub prosrc: text,
+    }
+    PgNamespace in Namespace { pub oid: oid, pub nspname: name, }
+    PgIndex in Index {
+        pub indexrelid: oid, pub indrelid: oid, skip indnatts: int2, pub indnkeyatts: int2,
+        skip indisunique: bool,
+        skip indnullsnotdistinct: bool = 15..,
+        pub indisprimary: bool, skip indisexclusion: bool, pub indimmediate: bool,
+        skip indisclustered: bool, pub indisvalid: bool, skip indcheckxmin: bool,
+        skip indisready: bool, pub indislive: bool, pub indisreplident: bool,
+        pub indkey: int2vector,
+    }
+    PgEnum in Enum {
+        pub oid: oid, pub enumtypid: oid, skip enumsortorder: float4, pub enumlabel: name,
+    }
+    PgRange in Range { pub rngtypid: oid, pub rngsubtype: oid, pub rngmultitypid: oid, }
+    PgInherits in Inherits {
+        pub inhrelid: oid, pub inhparent: oid, skip inhseqno: int4, pub inhdetachpending: bool,
+    }
+    PgPublication in Publication {
+        pub oid: oid, pub pubname: name, skip pubowner: oid, pub puballtables: bool,
+        pub pubinsert: bool, pub pubupdate: bool, pub pubdelete: bool, pub pubtruncate: bool,
+        pub pubviaroot: bool,
+        pub pubgencols: char = 18..,
+    }
+    PgPublicationRel in PublicationRel {
+        skip oid: oid, pub prpubid: oid, pub prrelid: oid,
+        pub prqual: pg_node_tree = 15..,
+        pub prattrs: int2vector = 15..,
+    }
+    PgPublicationNamespace in PublicationNamespace {
+        skip oid: oid = 15.., pub pnpubid: oid = 15.., pub pnnspid: oid = 15..,
+    }
+    PgCollation in Collation {
+        pub oid: oid, pub collname: name, pub collnamespace: oid, skip collowner: oid,
+        skip collprovider: char, skip collisdeterministic: bool, pub collencoding: int4,
+    }
+    PgOperator in Operator {
+        pub oid: oid, pub oprname: name, pub oprnamespace: oid, skip oprowner: oid,
+        skip oprkind: char, skip oprcanmerge: bool, skip oprcanhash: bool,
+        pub oprleft: oid, pub oprright: oid,
+    }
+    PgTsConfig in TsConfig { pub oid: oid, pub cfgname: name, pub cfgnamespace: oid, }
+    PgTsDict in TsDict { pub oid: oid, pub dictname: name, pub dictnamespace: oid, }
+
+    /// `datcollate` moved and changed its type, so an underscore tells the older one apart.
+    PgDatabase in Database {
+        pub oid: oid, pub datname: name, pub datdba: oid, pub encoding: int4,
+        pub datcollate_: name = ..=14,
+        skip datctype: name = ..=14,
+        pub datlocprovider: char = 15..,
+        skip datistemplate: bool, pub datallowconn: bool,
+        skip dathasloginevt: bool = 17..,
+        pub datconnlimit: int4,
+        skip datlastsysoid: oid = ..=14,
+        skip datfrozenxid: xid, skip datminmxid: xid, pub dattablespace: oid,
+        pub datcollate: text = 15..,
+        skip datctype: text = 15..,
+        skip daticulocale: text = 15..=16,
+        skip datlocale: text = 17..,
+        skip daticurules: text = 16..,
+        skip datcollversion: text = 15..,
+        pub datacl: _aclitem,
+    }
+    PgAuthid in Authid {
+        pub oid: oid, pub rolname: name, pub rolsuper: bool, pub rolinherit: bool,
+        skip rolcreaterole: bool, skip rolcreatedb: bool, pub rolcanlogin: bool,
+        pub rolreplication: bool, skip rolbypassrls: bool, skip rolconnlimit: int4,
+        pub rolpassword: text, pub rolvaliduntil: timestamptz,
+    }
+    PgAuthMembers in AuthMembers {
+        pub oid: oid = 16..,
+        pub roleid: oid, pub member: oid, skip grantor: oid, skip admin_option: bool,
+        pub inherit_option: bool = 16..,
+    }
+    PgReplicationOrigin in ReplicationOrigin { pub roident: oid, pub roname: text, }
+    /// A row of any TOAST table.
+    ToastChunk in DatabaseToast { pub chunk_id: oid, pub chunk_seq: int4, pub chunk_data: bytea, }
 }
 
-impl<'a> CatalogRow<'a> for Named<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (oid, name, schema) = (c.oid()?, c.name()?, c.oid()?);
-        Some(Self { oid, name, schema })
+pub const RELKIND_RELATION: u8 = b'r';
+pub const RELKIND_TOASTVALUE: u8 = b't';
+pub const RELKIND_MATVIEW: u8 = b'm';
+pub const RELKIND_PARTITIONED_TABLE: u8 = b'p';
+pub const RELPERSISTENCE_PERMANENT: u8 = b'p';
+pub const RELPERSISTENCE_TEMP: u8 = b't';
+
+impl PgClass<'_> {
+    /// Returns the kind of a relation whose changes are in the logical stream.
+    pub fn table_kind(&self) -> Option<TableKind> {
+        let is_decoded = self.relpersistence == RELPERSISTENCE_PERMANENT
+            && self.oid >= Oid::FIRST_UNPINNED
+            && self.relrewrite == Oid::INVALID;
+        match self.relkind {
+            RELKIND_RELATION if is_decoded => Some(TableKind::Ordinary),
+            RELKIND_PARTITIONED_TABLE if is_decoded => Some(TableKind::Partitioned),
+            RELKIND_MATVIEW if is_decoded => Some(TableKind::MaterializedView),
+            _ => None,
+        }
+    }
+
+    pub fn replica_identity(&self) -> ReplicaIdentity {
+        const REPLICA_IDENTITY_DEFAULT: u8 = b'd';
+        const REPLICA_IDENTITY_FULL: u8 = b'f';
+        const REPLICA_IDENTITY_INDEX: u8 = b'i';
+        match self.relreplident {
+            REPLICA_IDENTITY_DEFAULT => ReplicaIdentity::Default,
+            REPLICA_IDENTITY_FULL => ReplicaIdentity::Full,
+            REPLICA_IDENTITY_INDEX => ReplicaIdentity::Index,
+            _ => ReplicaIdentity::Nothing,
+        }
     }
 }
 
-pub struct Namespace<'a> {
-    pub oid: Oid,
-    pub name: &'a [u8],
-}
-
-impl<'a> CatalogRow<'a> for Namespace<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (oid, name) = (c.oid()?, c.name()?);
-        Some(Self { oid, name })
+impl PgAttribute<'_> {
+    pub fn layout(&self) -> Layout {
+        Layout::new(self.attlen, self.attalign)
     }
 }
 
-pub struct Class<'a> {
-    pub id: Named<'a>,
-    /// Zero for a catalog that a relation map locates.
-    pub file: Oid,
-    /// Zero for the database's default.
-    pub tablespace: Oid,
-    pub persistence: u8,
-    pub kind: u8,
-    pub replica_identity: u8,
-    pub is_partition: bool,
-    /// The table whose rows this transient one is taking over.
-    pub rewrites: Option<Oid>,
-}
-
-impl<'a> CatalogRow<'a> for Class<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let id = Named::read(c)?;
-        c.skip(INT4, 4)?;
-        let (file, tablespace) = (c.oid()?, c.oid()?);
-        c.skip(INT4, if c.major >= Major::V18 { 5 } else { 4 })?;
-        c.skip(BYTE, 2)?;
-        let (persistence, kind) = (c.char()?, c.char()?);
-        c.skip(INT2, 2)?;
-        c.skip(BYTE, 6)?;
-        Some(Self {
-            id,
-            file,
-            tablespace,
-            persistence,
-            kind,
-            replica_identity: c.char()?,
-            is_partition: c.bool()?,
-            rewrites: c.oid()?.valid(),
-        })
+impl PgType<'_> {
+    /// Whether SQL spells it `element[]`, as `format_type` decides. `name` has elements too.
+    pub fn is_array(&self) -> bool {
+        const F_ARRAY_SUBSCRIPT_HANDLER: Oid = Oid(6179);
+        const TYPSTORAGE_PLAIN: u8 = b'p';
+        self.typelem != Oid::INVALID
+            && self.typsubscript == F_ARRAY_SUBSCRIPT_HANDLER
+            && self.typstorage != TYPSTORAGE_PLAIN
     }
 }
 
-pub struct Attribute<'a> {
-    pub table: Oid,
-    pub name: &'a [u8],
-    pub type_oid: Oid,
-    pub number: i16,
-    pub modifier: i32,
-    pub layout: Layout,
-    pub not_null: bool,
-    pub generated: u8,
-    pub dropped: bool,
-    /// An array whose one element is what older tuples read as.
-    pub missing: Option<Stored<'a>>,
-}
+impl<'a> PgProc<'a> {
+    /// Returns the symbol of a function that is written in C.
+    pub fn symbol(&self) -> Option<&'a [u8]> {
+        const INTERNAL_LANGUAGE_ID: Oid = Oid(12);
+        const C_LANGUAGE_ID: Oid = Oid(13);
+        plain(self.prosrc).filter(|_| matches!(self.prolang, INTERNAL_LANGUAGE_ID | C_LANGUAGE_ID))
+    }
 
-impl<'a> CatalogRow<'a> for Attribute<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let major = c.major;
-        let (table, name, type_oid) = (c.oid()?, c.name()?, c.oid()?);
-        c.skip(INT4, usize::from(major <= Major::V15))?;
-        let (length, number) = (c.int2()?, c.int2()?);
-        c.skip(
-            INT4,
-            usize::from(major <= Major::V15) + usize::from(major <= Major::V17),
-        )?;
-        let modifier = c.int4()?;
-        c.skip(INT2, usize::from(major >= Major::V16))?;
-        let (_by_value, align, _storage, _compression) =
-            (c.bool()?, c.char()?, c.char()?, c.char()?);
-        let (not_null, _has_default, has_missing) = (c.bool()?, c.bool()?, c.bool()?);
-        let (_identity, generated, dropped, _local) = (c.char()?, c.char()?, c.bool()?, c.bool()?);
-        let counts_and_collation: &[Layout] = match major {
-            Major::V14 | Major::V15 => &[INT4, INT4],
-            Major::V16 => &[INT2, INT2, INT4],
-            _ => &[INT2, INT4, INT2],
-        };
-        counts_and_collation
-            .iter()
-            .try_for_each(|&layout| c.skip(layout, 1))?;
-        c.skip(c.acl_layout(), 1)?;
-        c.skip(VARLENA, 2)?;
-        Some(Self {
-            table,
-            name,
-            type_oid,
-            number,
-            modifier,
-            layout: Layout::new(length, align),
-            not_null,
-            generated,
-            dropped,
-            missing: c.nullable(WIDE_VARLENA)?.filter(|_| has_missing),
-        })
+    pub fn argument_types(&self) -> impl Iterator<Item = Oid> {
+        let types = vector_values(plain(self.proargtypes).unwrap_or_default());
+        types.map(u32::from_le_bytes).map(Oid)
     }
 }
 
-pub struct Type<'a> {
-    pub id: Named<'a>,
-    pub layout: Layout,
-    pub delimiter: u8,
-    /// The relation that holds a composite's attributes.
-    pub class: Oid,
-    pub element: Oid,
-    /// Whether SQL spells it `element[]`. `name` and `oidvector` have elements too.
-    pub is_array: bool,
-    pub output: Oid,
-    pub modifier_output: Oid,
-    /// The type that a domain is over, and its modifier.
-    pub domain_over: Option<(Oid, i32)>,
-}
-
-impl<'a> CatalogRow<'a> for Type<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        const ARRAY_SUBSCRIPT_HANDLER: Oid = Oid(6179);
-        let (id, _owner, length) = (Named::read(c)?, c.oid()?, c.int2()?);
-        c.skip(BYTE, 5)?;
-        let (delimiter, class, subscript, element) = (c.char()?, c.oid()?, c.oid()?, c.oid()?);
-        let (_array, _input, output) = (c.oid()?, c.oid()?, c.oid()?);
-        c.skip(INT4, 3)?;
-        let (modifier_output, _analyze) = (c.oid()?, c.oid()?);
-        let (align, storage, _not_null) = (c.char()?, c.char()?, c.bool()?);
-        let (base, base_modifier) = (c.oid()?, c.int4()?);
-        Some(Self {
-            id,
-            layout: Layout::new(length, align),
-            delimiter,
-            class,
-            element,
-            is_array: element != Oid::INVALID
-                && subscript == ARRAY_SUBSCRIPT_HANDLER
-                && storage != b'p',
-            output,
-            modifier_output,
-            domain_over: base.valid().map(|base| (base, base_modifier)),
-        })
-    }
-}
-
-pub struct Proc<'a> {
-    pub id: Named<'a>,
-    pub argument_types: &'a [[u8; 4]],
-    /// The symbol of a function written in C.
-    pub symbol: Option<&'a [u8]>,
-}
-
-impl<'a> CatalogRow<'a> for Proc<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        const INTERNAL_OR_C: [Oid; 2] = [Oid(12), Oid(13)];
-        let (id, _owner, language) = (Named::read(c)?, c.oid()?, c.oid()?);
-        c.skip(INT4, 4)?;
-        c.skip(BYTE, 7)?;
-        c.skip(INT2, 2)?;
-        c.skip(INT4, 1)?;
-        let argument_types = c.vector()?;
-        c.skip(VARLENA, 5)?;
-        Some(Self {
-            id,
-            argument_types,
-            symbol: c
-                .plain(VARLENA)
-                .filter(|_| INTERNAL_OR_C.contains(&language)),
-        })
-    }
-}
-
-pub struct Index<'a> {
-    pub oid: Oid,
-    pub table: Oid,
-    pub primary: bool,
-    /// Not deferrable.
-    pub immediate: bool,
-    pub valid: bool,
-    pub live: bool,
-    pub replica_identity: bool,
-    key: &'a [[u8; 2]],
-}
-
-impl Index<'_> {
-    /// The numbers of the key's columns, without those that are only included.
+impl PgIndex<'_> {
+    /// Returns the `attnum` of each key column, without those that are only included.
     pub fn key(&self) -> Vec<i16> {
-        self.key.iter().copied().map(i16::from_le_bytes).collect()
+        let columns = vector_values(plain(self.indkey).unwrap_or_default());
+        let count = usize::try_from(self.indnkeyatts).unwrap_or(0);
+        columns.map(i16::from_le_bytes).take(count).collect()
     }
 }
 
-impl<'a> CatalogRow<'a> for Index<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (oid, table, _columns, key_columns) = (c.oid()?, c.oid()?, c.int2()?, c.int2()?);
-        c.skip(BYTE, if c.major >= Major::V15 { 2 } else { 1 })?;
-        let (primary, _exclusion, immediate, _clustered) =
-            (c.bool()?, c.bool()?, c.bool()?, c.bool()?);
-        let (valid, _check_xmin, _ready, live) = (c.bool()?, c.bool()?, c.bool()?, c.bool()?);
-        Some(Self {
-            oid,
-            table,
-            primary,
-            immediate,
-            valid,
-            live,
-            replica_identity: c.bool()?,
-            key: c.vector()?.get(..usize::try_from(key_columns).ok()?)?,
-        })
-    }
-}
-
-pub struct EnumLabel<'a> {
-    pub oid: Oid,
-    pub of_type: Oid,
-    pub label: &'a [u8],
-}
-
-impl<'a> CatalogRow<'a> for EnumLabel<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (oid, of_type, _order, label) = (c.oid()?, c.oid()?, c.int4()?, c.name()?);
-        Some(Self {
-            oid,
-            of_type,
-            label,
-        })
-    }
-}
-
-pub struct Range {
-    pub oid: Oid,
-    pub subtype: Oid,
-    pub multirange: Oid,
-}
-
-impl CatalogRow<'_> for Range {
-    fn read(c: &mut Columns) -> Option<Self> {
-        let (oid, subtype, multirange) = (c.oid()?, c.oid()?, c.oid()?);
-        Some(Self {
-            oid,
-            subtype,
-            multirange,
-        })
-    }
-}
-
-pub struct Inherits {
-    pub child: Oid,
-    pub parent: Oid,
-    pub detaching: bool,
-}
-
-impl CatalogRow<'_> for Inherits {
-    fn read(c: &mut Columns) -> Option<Self> {
-        let (child, parent, _order, detaching) = (c.oid()?, c.oid()?, c.int4()?, c.bool()?);
-        Some(Self {
-            child,
-            parent,
-            detaching,
-        })
-    }
-}
-
-impl CatalogRow<'_> for crate::change::Publication {
-    fn read(c: &mut Columns) -> Option<Self> {
-        let (oid, name, _owner, all_tables) = (c.oid()?, c.name()?.into(), c.oid()?, c.bool()?);
-        Some(Self {
-            oid,
-            name,
-            all_tables,
+impl PgPublication<'_> {
+    pub fn describe(self) -> Publication {
+        const PUBLISH_GENCOLS_STORED: u8 = b's';
+        Publication {
+            oid: self.oid,
+            name: self.pubname.into(),
+            all_tables: self.puballtables,
             actions: Actions {
-                insert: c.bool()?,
-                update: c.bool()?,
-                delete: c.bool()?,
-                truncate: c.bool()?,
+                insert: self.pubinsert,
+                update: self.pubupdate,
+                delete: self.pubdelete,
+                truncate: self.pubtruncate,
             },
-            via_partition_root: c.bool()?,
-            generated_columns: c.major >= Major::V18 && c.char()? == b's',
-        })
+            via_partition_root: self.pubviaroot,
+            generated_columns: self.pubgencols == PUBLISH_GENCOLS_STORED,
+        }
     }
 }
 
-/// A row of `pg_publication_rel`, or of `pg_publication_namespace`, which ends sooner.
-pub struct Published<'a> {
-    pub publication: Oid,
-    pub object: Oid,
-    pub filter: Option<Stored<'a>>,
-    pub columns: Option<Stored<'a>>,
-}
+impl PgDatabase<'_> {
+    /// Whether a `DROP DATABASE` has begun, so that its files may be gone.
+    pub fn is_invalid(&self) -> bool {
+        const DATCONNLIMIT_INVALID_DB: i32 = -2;
+        self.datconnlimit == DATCONNLIMIT_INVALID_DB
+    }
 
-impl<'a> CatalogRow<'a> for Published<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        c.skip(INT4, 1)?;
-        Some(Self {
-            publication: c.oid()?,
-            object: c.oid()?,
-            filter: c.nullable(VARLENA)?,
-            columns: c.nullable(VARLENA)?,
-        })
+    pub fn describe(&self) -> Database {
+        const COLLPROVIDER_BUILTIN: u8 = b'b';
+        const COLLPROVIDER_ICU: u8 = b'i';
+        let locale = plain(self.datcollate).unwrap_or(self.datcollate_);
+        Database {
+            oid: self.oid,
+            name: self.datname.into(),
+            encoding: Encoding(self.encoding.try_into().unwrap_or(u8::MAX)),
+            bytewise_collation: match self.datlocprovider {
+                COLLPROVIDER_BUILTIN => true,
+                COLLPROVIDER_ICU => false,
+                _ => matches!(locale, b"C" | b"POSIX"),
+            },
+        }
     }
 }
 
-pub struct Collation<'a> {
-    pub id: Named<'a>,
-    /// -1 for any.
-    pub encoding: i32,
-}
-
-impl<'a> CatalogRow<'a> for Collation<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (id, _owner) = (Named::read(c)?, c.oid()?);
-        c.skip(BYTE, 2)?;
-        let encoding = c.int4()?;
-        Some(Self { id, encoding })
-    }
-}
-
-pub struct Operator<'a> {
-    pub id: Named<'a>,
-    pub operands: [Oid; 2],
-}
-
-impl<'a> CatalogRow<'a> for Operator<'a> {
-    fn read(c: &mut Columns<'a>) -> Option<Self> {
-        let (id, _owner) = (Named::read(c)?, c.oid()?);
-        c.skip(BYTE, 3)?;
-        let operands = [c.oid()?, c.oid()?];
-        Some(Self { id, operands })
+#[cfg(test)]
+impl super::Catalog {
+    /// Checks the layouts against this catalog's own `pg_attribute` and `pg_type`.
+    pub fn assert_layouts(&self) {
+        const TEMPLATE1: Oid = Oid(1);
+        let (view, text) = (self.view(TEMPLATE1, Default::default()), |it| {
+            str::from_utf8(it).unwrap()
+        });
+        for (catalog, ours) in layouts(self.major) {
+            let (_, oid) = CatalogId::all().find(|it| it.0 == catalog).unwrap();
+            let typname = |it: &PgAttribute| view.get::<PgType>(it.atttypid).unwrap().typname;
+            let theirs = view
+                .attributes(oid)
+                .map(|it| (text(it.attname), text(typname(&it))));
+            let ours: Vec<_> = ours
+                .iter()
+                .map(|it| (it.0.trim_end_matches('_'), it.1))
+                .collect();
+            assert_eq!(
+                ours,
+                theirs.take(ours.len()).collect::<Vec<_>>(),
+                "in {}",
+                self.major
+            );
+        }
     }
 }

@@ -2,49 +2,40 @@
 //!
 //! The files are read at any time after a checkpoint, torn pages and all. Replaying the WAL from
 //! that checkpoint's redo point to any point after the last read makes them consistent, as it
-//! does a backup: the first change to each page brings an image of it. Rows are judged once, at
+//! does a backup: the first change to each page brings an image of it. Visibility is decided once, at
 //! that end. Which files to read shows only from others, so the caller goes in rounds:
 //!
 //! 1. read each file of [`Seed::wanted`], until it wants none;
 //! 2. give [`Seed::redo`] the WAL up to the server's present position;
 //! 3. [`Redo::finish`], and on a [`Shortfall`] make up for it and go back to 1.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
-use super::adopt::{Fate, Place, standing};
+use super::Catalog;
 use super::columns::CatalogRow;
-use super::kind::Kind;
-use super::mirror::{GLOBAL, Mirror};
-use super::status::{Recent, SeedJudge};
+use super::files::{GLOBAL, RELSEG_SIZE, ServerFiles, parse_path};
+use super::id::CatalogId;
+use super::load::catalog_files;
+use super::pages::CatalogPages;
+use super::rows::PgDatabase;
+use super::status::{CommitLog, RecentXacts, XactStatus, XactStatusSource};
 use super::tuple::Tuple;
-use super::{Catalog, shared_rows};
 use crate::wal::{
-    Action, Checkpoint, ControlFile, HeapRecord, InvalidWal, Lsn, Major, Oid, PAGE_SIZE, Record,
-    RelFile, RelationMap, Verdict, Xid,
+    Action, CheckpointRecord, ControlFile, HeapRecord, InvalidWal, Lsn, Major, Oid, Record,
+    RelFile, RelationMap, WalLevel, XactOp, Xid,
 };
 
-const DEFAULT_TABLESPACE: Oid = Oid(1663);
-const CONTROL_FILE: &str = "global/pg_control";
-const RELATION_MAP: &str = "pg_filenode.map";
-/// A relation goes on in another file after this many pages.
-const PAGES_PER_FILE: u32 = 1 << 17;
+const XLOG_CONTROL_FILE: &str = "global/pg_control";
+const RELMAPPER_FILENAME: &str = "pg_filenode.map";
 
 /// The files that have been read, and what is known of the checkpoint before them.
-#[derive(Serialize, Deserialize)]
 pub struct Seed {
-    major: Major,
-    catalog_version: u32,
     /// The redo point of a checkpoint that was complete before the first file was read.
     pub start: Lsn,
     /// Every transaction before this had ended by then. A shutdown checkpoint does not say so of
     /// the prepared ones.
-    oldest_running: Option<Xid>,
-    /// By their paths in the data directory. `None` for one that did not exist.
-    files: BTreeMap<String, Option<ByteBuf>>,
+    pub(super) oldest_running: Option<Xid>,
+    pub(super) files: ServerFiles,
 }
 
 /// A catalog that stands at the end of the WAL that was replayed.
@@ -70,10 +61,10 @@ pub enum Shortfall {
         ),
         None => "the checkpoint's record has not come".into(),
     })]
-    Unsettled(Option<Xid>),
+    Undecided(Option<Xid>),
     /// Only a later checkpoint can help.
     #[error("{0}")]
-    Spoiled(String),
+    Unusable(String),
 }
 
 impl Seed {
@@ -83,28 +74,30 @@ impl Seed {
         start: Lsn,
         oldest_running: Option<Xid>,
     ) -> Self {
-        let files = BTreeMap::new();
-        Self {
+        let files = ServerFiles {
             major,
             catalog_version,
+            by_path: Default::default(),
+        };
+        Self {
             start,
             oldest_running,
             files,
         }
     }
 
-    /// The files that those read so far point to.
+    /// Returns the files that those read so far point to.
     pub fn wanted(&self) -> Vec<String> {
-        let (_, mut paths) = self.load(Depth::Signposts).survey(|_, _, _| true);
-        paths.push(CONTROL_FILE.into());
-        paths.retain(|path| self.file(path).is_none());
+        let (_, mut paths) = self.load(Depth::Locations).find_files(|_, _, _| true);
+        paths.push(XLOG_CONTROL_FILE.into());
+        paths.retain(|path| self.files.get(path).is_none());
         paths.sort();
         paths.dedup();
         paths
     }
 
     pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
-        self.files.insert(path, content.map(ByteBuf::from));
+        self.files.by_path.insert(path, content);
     }
 
     pub fn redo(&self) -> Redo<'_> {
@@ -114,60 +107,25 @@ impl Seed {
     fn load(&self, depth: Depth) -> Redo<'_> {
         let mut redo = Redo {
             seed: self,
-            mirror: Mirror::default(),
+            pages: CatalogPages::default(),
             absent: FxHashSet::default(),
             maps: FxHashMap::default(),
-            recent: Recent::default(),
+            recent: RecentXacts::default(),
             checkpoint: None,
             horizon: None,
             newest_xid: None,
-            spoiled: None,
+            unusable: None,
             images_are_forced: false,
             // Recordings that lack the file were all made at `logical`.
-            logical: self
-                .file(CONTROL_FILE)
-                .flatten()
+            logical: (self.files.get(XLOG_CONTROL_FILE).flatten())
                 .and_then(ControlFile::parse)
-                .is_none_or(|it| it.logical),
+                .is_none_or(|it| it.wal_level == WalLevel::Logical),
         };
         // A directory's relation map sorts after the files that it names.
-        for (path, content) in self.files.iter().rev() {
-            redo.load(path, content.as_ref().map(|bytes| &bytes[..]), depth);
+        for (path, content) in self.files.by_path.iter().rev() {
+            redo.load(path, content.as_deref(), depth);
         }
         redo
-    }
-
-    /// `None` if the file has not been read, and `Some(None)` if it did not exist.
-    pub(super) fn file(&self, path: &str) -> Option<Option<&[u8]>> {
-        Some(self.files.get(path)?.as_ref().map(|bytes| &bytes[..]))
-    }
-
-    fn directory(&self, database: Oid, tablespace: Oid) -> String {
-        let (major, version) = (self.major, self.catalog_version);
-        match tablespace {
-            GLOBAL => "global".into(),
-            DEFAULT_TABLESPACE => format!("base/{database}"),
-            _ => format!("pg_tblspc/{tablespace}/PG_{major}_{version}/{database}"),
-        }
-    }
-
-    /// The first of a relation's files that is still to be read.
-    fn unread(&self, file: RelFile) -> Option<String> {
-        let first = format!(
-            "{}/{}",
-            self.directory(file.database, file.tablespace),
-            file.number
-        );
-        let is_full = |path: &String| {
-            self.file(path)
-                .flatten()
-                .is_some_and(|it| it.len() == PAGES_PER_FILE as usize * PAGE_SIZE)
-        };
-        let later = (1..).map(|part| format!("{first}.{part}"));
-        let last = std::iter::once(first.clone())
-            .chain(later)
-            .find(|path| !is_full(path))?;
-        self.file(&last).is_none().then_some(last)
     }
 }
 
@@ -175,36 +133,23 @@ impl Seed {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Depth {
     /// Those that lead to others: the relation maps, `pg_class` and `pg_database`.
-    Signposts,
+    Locations,
     Everything,
-}
-
-/// The database, tablespace and name in a path that [`Seed::directory`] began.
-fn parse_path(path: &str) -> Option<(Oid, Oid, &str)> {
-    let oid = |digits: &str| digits.parse().ok().map(Oid);
-    match path.split('/').collect::<Vec<_>>()[..] {
-        ["global", name] => Some((Oid::INVALID, GLOBAL, name)),
-        ["base", database, name] => Some((oid(database)?, DEFAULT_TABLESPACE, name)),
-        ["pg_tblspc", tablespace, _, database, name] => {
-            Some((oid(database)?, oid(tablespace)?, name))
-        }
-        _ => None,
-    }
 }
 
 /// The replay of the WAL over a seed's files.
 pub struct Redo<'a> {
     seed: &'a Seed,
-    mirror: Mirror,
+    pages: CatalogPages,
     /// Files that did not exist when they were read, and that the WAL has not created.
     absent: FxHashSet<RelFile>,
     maps: FxHashMap<Oid, RelationMap>,
-    recent: Recent,
-    checkpoint: Option<Checkpoint>,
+    recent: RecentXacts,
+    checkpoint: Option<CheckpointRecord>,
     /// Every transaction before this has ended.
     horizon: Option<Xid>,
     newest_xid: Option<Xid>,
-    spoiled: Option<String>,
+    unusable: Option<String>,
     /// A primary logs page images during a backup, whatever `full_page_writes` says.
     pub images_are_forced: bool,
     /// Whether `wal_level` is `logical`.
@@ -220,33 +165,30 @@ impl Redo<'_> {
         if !record.is_relevant() {
             return Ok(Action::Other);
         }
-        let major = self.seed.major;
+        let major = self.seed.files.major;
         let body = record.body(major)?;
         let action = Action::parse(record, &body, major)?;
-        let mut problem = self.mirror.take_images(&body).err();
+        let mut problem = self.pages.take_images(&body).err();
         if let Some(rows) = HeapRecord::parse(record, &body, major)? {
-            problem = problem.or(self.mirror.redo(&rows, &body, record.xid, major).err());
+            problem = problem.or(self.pages.redo(&rows, &body, record.xid, major).err());
         }
         match &action {
-            Action::End(ending) if ending.verdict != Verdict::Prepare => {
-                let committed = ending.verdict == Verdict::Commit;
-                ending
-                    .xids()
-                    .for_each(|xid| self.recent.end(xid, committed));
+            Action::Xact(xact) if xact.op != XactOp::Prepare => {
+                let committed = xact.op == XactOp::Commit;
+                xact.xids().for_each(|xid| self.recent.end(xid, committed));
             }
-            Action::CreateFile(file) => {
+            Action::SmgrCreate(file) => {
                 self.absent.remove(file);
-                self.mirror.shorten(*file, 0);
+                self.pages.truncate(*file, 0);
             }
-            Action::ShortenFile(file, pages) => self.mirror.shorten(*file, *pages),
-            Action::MapRelations { database, map } => {
-                drop(self.maps.insert(*database, map.clone()))
+            Action::SmgrTruncate(file, blkno) => self.pages.truncate(*file, *blkno),
+            Action::RelmapUpdate { db_id, map } => _ = self.maps.insert(*db_id, map.clone()),
+            Action::MultixactCreateId { mid, updater } => {
+                self.recent.updaters.extend(updater.map(|xid| (*mid, xid)))
             }
-            Action::CreateMultixact {
-                id,
-                updater: Some(xid),
-            } => drop(self.recent.updaters.insert(*id, *xid)),
-            Action::OldestRunning(xid) => advance(&mut self.horizon, *xid),
+            Action::RunningXacts { oldest_running_xid } => {
+                advance(&mut self.horizon, *oldest_running_xid)
+            }
             Action::Checkpoint(checkpoint) => {
                 self.checkpoint = Some(*checkpoint);
                 let prepared = self
@@ -257,41 +199,41 @@ impl Redo<'_> {
                 let at_start = (checkpoint.redo == self.seed.start)
                     .then(|| prepared.unwrap_or(checkpoint.next_xid));
                 checkpoint
-                    .oldest_running
+                    .oldest_active_xid
                     .or(at_start)
                     .inspect(|&xid| advance(&mut self.horizon, xid));
                 let has_images = checkpoint.full_page_writes || self.images_are_forced;
                 problem = problem.or((!has_images).then_some(NO_IMAGES));
             }
-            Action::WalLevel { logical } => self.logical = *logical,
-            Action::FullPageWrites(false) if !self.images_are_forced => problem = Some(NO_IMAGES),
+            Action::ParameterChange(wal_level) => self.logical = *wal_level == WalLevel::Logical,
+            Action::FpwChange(false) if !self.images_are_forced => problem = Some(NO_IMAGES),
             // The WAL holds none of the copy's pages, and the files may show any moment of it.
-            Action::CopyDatabase { .. } => problem = Some("a database was copied or moved"),
+            Action::DbaseCreateFileCopy { .. } => problem = Some("a database was copied or moved"),
             _ => {}
         }
-        if let (Some(problem), None) = (problem, &self.spoiled) {
-            self.spoiled = Some(format!("at {}, {problem}", record.lsn));
+        if let (Some(problem), None) = (problem, &self.unusable) {
+            self.unusable = Some(format!("at {}, {problem}", record.lsn));
         }
         Ok(action)
     }
 
-    /// Judges the rows. The replay may go on after a [`Shortfall::Unsettled`].
+    /// Decides which rows are live. The replay may go on after a [`Shortfall::Undecided`].
     pub fn finish(&self) -> Result<Seeded, Shortfall> {
-        if let Some(problem) = &self.spoiled {
-            return Err(Shortfall::Spoiled(problem.clone()));
+        if let Some(problem) = &self.unusable {
+            return Err(Shortfall::Unusable(problem.clone()));
         }
         let (Some(checkpoint), Some(horizon)) = (self.checkpoint, self.horizon) else {
-            return Err(Shortfall::Unsettled(None));
+            return Err(Shortfall::Undecided(None));
         };
-        let mut judge = SeedJudge::new(self.seed, &self.recent, horizon);
-        let mut unsettled = None;
-        let (files, mut unread) = self.survey(|tuple, kind, transient| {
-            let standing = standing(tuple, &mut judge);
-            if transient || kind == Kind::Database {
-                let open = standing.and_then(|(inserter, deleter)| inserter.or(deleter));
-                unsettled = unsettled.or(open);
+        let mut commit_log = CommitLog::new(&self.seed.files, &self.recent, horizon);
+        let mut undecided = None;
+        let (files, mut unread) = self.find_files(|tuple, catalog, transient| {
+            let writers = commit_log.open_writers(tuple);
+            if transient || catalog == CatalogId::Database {
+                let open = writers.and_then(|(inserter, deleter)| inserter.or(deleter));
+                undecided = undecided.or(open);
             }
-            standing.is_some_and(|(inserter, _)| inserter.is_none())
+            writers.is_some_and(|(inserter, _)| inserter.is_none())
         });
 
         let mut next_xid = Some(checkpoint.next_xid);
@@ -300,30 +242,33 @@ impl Redo<'_> {
         let assigned = std::iter::successors(Some(horizon), |xid| Some(Xid(xid.0.wrapping_add(1))));
         let open = assigned
             .take_while(|xid| next_xid.is_some_and(|next| xid.precedes(next)))
-            .filter(|&xid| xid.is_normal() && judge.look_up(xid) == Fate::Open)
+            .filter(|&xid| xid.is_normal() && commit_log.look_up(xid) == XactStatus::InProgress)
             .collect();
 
-        let mut catalog = Catalog::empty(self.seed.major, self.logical, self.mirror.clone());
+        let mut catalog = Catalog::empty(self.seed.files.major, self.logical, self.pages.clone());
         catalog
-            .mirror
+            .pages
             .retain(|name, _| !self.absent.contains(&name) && files.iter().any(|it| it.0 == name));
-        let adopted = catalog.adopt(&files, &mut judge);
-        catalog.mirror.tuples().for_each(|it| judge.note_hints(it));
-        unread.extend(judge.unread);
+        let loaded = catalog.load_rows(&files, &mut commit_log);
+        catalog
+            .pages
+            .tuples()
+            .for_each(|it| commit_log.note_hints(it));
+        unread.extend(commit_log.unread);
         let (unread, in_vain): (Vec<_>, Vec<_>) = unread
             .into_iter()
-            .partition(|path| self.seed.file(path).is_none());
+            .partition(|path| self.seed.files.get(path).is_none());
         if !unread.is_empty() {
             return Err(Shortfall::Files(unread));
-        } else if unsettled.is_some() {
-            return Err(Shortfall::Unsettled(unsettled));
-        } else if let Some(path) = judge.deficient.as_ref().or(in_vain.first()) {
-            return Err(Shortfall::Spoiled(format!(
+        } else if undecided.is_some() {
+            return Err(Shortfall::Undecided(undecided));
+        } else if let Some(path) = commit_log.deficient.as_ref().or(in_vain.first()) {
+            return Err(Shortfall::Unusable(format!(
                 "{path} is missing or cut short"
             )));
         }
-        adopted.map_err(|error| Shortfall::Spoiled(error.to_string()))?;
-        catalog.past = judge.past;
+        loaded.map_err(|error| Shortfall::Unusable(error.to_string()))?;
+        catalog.aborted = commit_log.aborted;
         Ok(Seeded {
             catalog,
             open,
@@ -332,77 +277,60 @@ impl Redo<'_> {
     }
 
     fn load(&mut self, path: &str, content: Option<&[u8]>, depth: Depth) -> Option<()> {
-        let (database, tablespace, name) = parse_path(path)?;
-        if name == RELATION_MAP {
-            self.maps.insert(database, RelationMap::parse(content?)?);
+        let (dir, name) = parse_path(path)?;
+        if name == RELMAPPER_FILENAME {
+            self.maps.insert(dir.0, RelationMap::parse(content?)?);
             return Some(());
         }
-        let (number, part) = name.split_once('.').unwrap_or((name, "0"));
-        let file = RelFile {
-            tablespace,
-            database,
-            number: Oid(number.parse().ok()?),
+        let (number, segment) = name.split_once('.').unwrap_or((name, "0"));
+        let file = RelFile::new(dir, Oid(number.parse().ok()?));
+        let locates_others = |map: &RelationMap| {
+            let mut catalogs = CatalogId::all()
+                .filter(|it| matches!(it.0, CatalogId::Class | CatalogId::Database));
+            catalogs.any(|(_, oid)| map.filenumber(oid) == Some(file.rel_number))
         };
-        let is_signpost = |map: &RelationMap| {
-            let mut signposts =
-                Kind::all().filter(|it| matches!(it.0, Kind::Class | Kind::Database));
-            signposts.any(|(_, oid)| map.file_of(oid) == Some(file.number))
-        };
-        if depth == Depth::Signposts && !self.maps.get(&database).is_some_and(is_signpost) {
+        if depth == Depth::Locations && !self.maps.get(&dir.0).is_some_and(locates_others) {
             return None;
         }
-        let first_page = part.parse::<u32>().ok()?.checked_mul(PAGES_PER_FILE)?;
+        let first_page = segment.parse::<u32>().ok()?.checked_mul(RELSEG_SIZE)?;
         if content.is_none() && first_page == 0 {
             self.absent.insert(file);
         }
-        self.mirror
-            .track(file)
-            .load(first_page, content.unwrap_or_default());
+        (self.pages.track(file)).load(first_page, content.unwrap_or_default());
         Some(())
     }
 
     /// Finds the catalogs' files through the rows of `pg_database` and `pg_class` that `counts`
-    /// accepts, which is told whether a row is a rewrite's. Also gives the paths still unread.
-    fn survey(
+    /// accepts, which is told whether a row is a rewrite's. It also returns the paths still unread.
+    fn find_files(
         &self,
-        mut counts: impl FnMut(&Tuple, Kind, bool) -> bool,
-    ) -> (Vec<(RelFile, Kind)>, Vec<String>) {
-        let major = self.seed.major;
-        let (mut files, mut unread) = (Vec::new(), Vec::new());
-        let mut places = vec![(Oid::INVALID, GLOBAL)];
-        while let Some((database, tablespace)) = places.pop() {
-            let Some(map) = self.maps.get(&database) else {
+        mut counts: impl FnMut(&Tuple, CatalogId, bool) -> bool,
+    ) -> (Vec<(RelFile, CatalogId)>, Vec<String>) {
+        let server = &self.seed.files;
+        let (mut files, mut unread, mut dirs) = (Vec::new(), Vec::new(), vec![GLOBAL]);
+        while let Some(dir) = dirs.pop() {
+            let Some(map) = self.maps.get(&dir.0) else {
                 unread.push(format!(
-                    "{}/{RELATION_MAP}",
-                    self.seed.directory(database, tablespace)
+                    "{}/{RELMAPPER_FILENAME}",
+                    server.database_path(dir)
                 ));
                 continue;
             };
-            let place = Place {
-                database,
-                tablespace,
-                map,
-            };
-            let found = place.catalog_files(&self.mirror, major, |tuple, row| {
-                counts(tuple, Kind::Class, row.rewrites.is_some())
+            let found = catalog_files(dir, map, &self.pages, server.major, |tuple, row| {
+                counts(tuple, CatalogId::Class, row.relrewrite != Oid::INVALID)
             });
-            let databases = found
-                .iter()
-                .filter(|it| it.1 == Kind::Database && database == Oid::INVALID);
-            for tuple in databases
-                .filter_map(|it| self.mirror.get(it.0))
-                .flat_map(|it| it.tuples())
-            {
-                let row = shared_rows::Database::parse(tuple, major)
-                    .filter(|_| counts(tuple, Kind::Database, false));
-                let place = row
-                    .filter(|row| !row.invalid)
-                    .map(|row| (row.oid, row.tablespace));
-                places.extend(place.filter(|place| !places.contains(place)));
+            let pg_database = (found.iter())
+                .filter(|it| it.1 == CatalogId::Database && dir == GLOBAL)
+                .filter_map(|it| self.pages.get(it.0));
+            for tuple in pg_database.flat_map(|it| it.tuples()) {
+                let row = PgDatabase::parse(tuple, server.major)
+                    .filter(|row| counts(tuple, CatalogId::Database, false) && !row.is_invalid());
+                let dir = row.map(|row| (row.oid, row.dattablespace));
+                dirs.extend(dir.filter(|dir| !dirs.contains(dir)));
             }
             files.extend(found);
         }
-        unread.extend(files.iter().filter_map(|it| self.seed.unread(it.0)));
+        unread.extend(files.iter().filter_map(|it| server.unread_segment(it.0)));
         (files, unread)
     }
 }

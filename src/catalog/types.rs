@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::keys::Order;
-use super::kind::Kind;
-use super::{View, rows};
+use super::keys::IndexId;
+use super::rows::{PgAttribute, PgEnum, PgProc, PgRange, PgType};
+use super::view::View;
 use crate::change::BaseType;
 use crate::datum::{Field, Layout, Scalar, Shape, Type, TypeName, array_elements};
 use crate::wal::Oid;
@@ -19,48 +19,44 @@ pub enum Attribute {
     Dropped(Layout),
     Live {
         layout: Layout,
-        /// `None` if waltee cannot print the type, or one inside it.
+        /// This is `None` if waltee cannot print the type, or one inside it.
         ty: Option<Type>,
-        /// The stored bytes that a tuple from before the column reads as: its fast default.
+        /// The stored bytes that a tuple from before the column reads as: its `attmissingval`.
         missing: Option<Vec<u8>>,
     },
 }
 
 impl<'a> View<'a> {
-    pub(super) fn attribute(self, row: &rows::Attribute<'a>) -> Option<Attribute> {
-        Some(match row.dropped {
-            true => Attribute::Dropped(row.layout),
+    pub(super) fn attribute(self, row: &PgAttribute<'a>) -> Option<Attribute> {
+        Some(match row.attisdropped {
+            true => Attribute::Dropped(row.layout()),
             false => Attribute::Live {
-                layout: row.layout,
-                ty: self.printable(row.type_oid, 0),
+                layout: row.layout(),
+                ty: self.printable(row.atttypid, 0),
                 missing: self.missing_value(row)?,
             },
         })
     }
 
     pub(super) fn type_name(self, oid: Oid) -> Option<TypeName> {
-        let own: rows::Type = self.get(Kind::Type, oid)?;
-        let array = own.is_array;
-        let named = if array {
-            self.get(Kind::Type, own.element)?
-        } else {
-            own
-        };
+        let own: PgType = self.get(oid)?;
+        let array = own.is_array();
+        let named = if array { self.get(own.typelem)? } else { own };
         Some(TypeName {
-            oid: named.id.oid,
-            schema: self.schema_name(named.id.schema)?.into(),
-            name: named.id.name.into(),
+            oid: named.oid,
+            schema: self.schema_name(named.typnamespace)?.into(),
+            name: named.typname.into(),
             array,
-            modifier_output: self.symbol(named.modifier_output).map(Into::into),
+            modifier_output: self.symbol(named.typmodout).map(Into::into),
         })
     }
 
     pub(super) fn base_type(self, oid: Oid) -> Option<BaseType> {
         let row = self.under_domains(oid)?;
         Some(BaseType {
-            oid: row.id.oid,
-            schema: self.schema_name(row.id.schema)?.into(),
-            name: row.id.name.into(),
+            oid: row.oid,
+            schema: self.schema_name(row.typnamespace)?.into(),
+            name: row.typname.into(),
         })
     }
 
@@ -69,62 +65,64 @@ impl<'a> View<'a> {
     fn printable(self, oid: Oid, depth: usize) -> Option<Type> {
         let row = self.under_domains(oid).filter(|_| depth < MAX_DEPTH)?;
         let inner = |oid| self.printable(oid, depth + 1).map(Arc::new);
-        let bounds = |range| inner(self.get::<rows::Range>(Kind::Range, range)?.subtype);
-        let shape = match self.symbol(row.output)? {
+        let bounds = |range| inner(self.get::<PgRange>(range)?.rngsubtype);
+        let shape = match self.symbol(row.typoutput)? {
             b"array_out" => Shape::Array {
-                element: inner(row.element)?,
-                delimiter: self.get::<rows::Type>(Kind::Type, row.element)?.delimiter,
+                element: inner(row.typelem)?,
+                delimiter: self.get::<PgType>(row.typelem)?.typdelim,
             },
             b"enum_out" => {
-                let labels = self.under(Kind::Enum, row.id.oid);
+                let labels = self.under(row.oid);
                 Shape::Enum(
                     labels
-                        .map(|it: rows::EnumLabel| (it.oid, it.label.into()))
+                        .map(|it: PgEnum| (it.oid, it.enumlabel.into()))
                         .collect(),
                 )
             }
             b"record_out" => {
-                let field = |it: rows::Attribute<'a>| match it.dropped {
-                    true => Some(Field::Dropped(it.layout)),
+                let field = |it: PgAttribute<'a>| match it.attisdropped {
+                    true => Some(Field::Dropped(it.layout())),
                     false => Some(Field::Live {
-                        ty: inner(it.type_oid)?,
+                        ty: inner(it.atttypid)?,
                         missing: self.missing_value(&it)?,
                     }),
                 };
                 Shape::Composite(
-                    self.attributes(row.class.valid()?)
+                    self.attributes(row.typrelid.valid()?)
                         .map(field)
                         .collect::<Option<_>>()?,
                 )
             }
-            b"range_out" => Shape::Range(bounds(row.id.oid)?),
+            b"range_out" => Shape::Range(bounds(row.oid)?),
             b"multirange_out" => Shape::Multirange(bounds(
-                self.find(Order::RangeByMultirange, row.id.oid.0).next()?,
+                self.find(IndexId::RangeByMultirange, row.oid.0).next()?,
             )?),
             symbol => Shape::Scalar(Scalar::with_output_function(symbol)?),
         };
-        let layout = row.layout;
+        let layout = Layout::new(row.typlen, row.typalign);
         Some(Type { layout, shape })
     }
 
-    fn under_domains(self, oid: Oid) -> Option<rows::Type<'a>> {
-        let over = |row: &rows::Type| self.get(Kind::Type, row.domain_over?.0);
-        let chain = std::iter::successors(self.get(Kind::Type, oid), over);
-        chain.take(MAX_DEPTH).find(|row| row.domain_over.is_none())
+    fn under_domains(self, oid: Oid) -> Option<PgType<'a>> {
+        let over = |row: &PgType| self.get(row.typbasetype.valid()?);
+        let chain = std::iter::successors(self.get(oid), over);
+        chain
+            .take(MAX_DEPTH)
+            .find(|row| row.typbasetype == Oid::INVALID)
     }
 
     fn symbol(self, function: Oid) -> Option<&'a [u8]> {
-        self.get::<rows::Proc>(Kind::Proc, function)?.symbol
+        self.get::<PgProc>(function)?.symbol()
     }
 
-    /// The outer `None` is for a fast default that is malformed.
-    fn missing_value(self, row: &rows::Attribute<'a>) -> Option<Option<Vec<u8>>> {
-        let Some(stored) = row.missing else {
+    /// Returns `None` if `attmissingval` is malformed, and `Some(None)` if there is none.
+    fn missing_value(self, row: &PgAttribute<'a>) -> Option<Option<Vec<u8>>> {
+        let Some(stored) = row.attmissingval.filter(|_| row.atthasmissing) else {
             return Some(None);
         };
-        let array = self.unpack(stored)?;
+        let array = self.detoast(stored)?;
         Some(
-            array_elements(&array, row.layout)
+            array_elements(&array, row.layout())
                 .ok()?
                 .first()?
                 .map(<[u8]>::to_vec),

@@ -8,14 +8,13 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
 
-use super::keys::{Key, Order};
+use super::keys::{IndexId, RowKey};
 use super::tuple::Tuple;
 use crate::wal::{Oid, Xid};
 
 /// The transaction or subtransaction that writes a record, and the top-level one around it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Writer {
     pub xid: Xid,
     pub top: Xid,
@@ -28,77 +27,93 @@ impl Writer {
     };
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub struct Version {
-    /// Under a second key, the key says it all.
+    /// An entry of a secondary index has no tuple.
     pub tuple: Option<Tuple>,
-    /// `None` once the insert has committed.
+    /// This is `None` once the insert has committed.
     pub inserter: Option<Writer>,
     pub deleter: Option<Writer>,
 }
 
 /// Which uncommitted changes a viewer sees.
 #[derive(Clone, Copy)]
-pub enum Sight {
+pub enum Visibility {
     Own,
     /// Also those to rows that no commit has made yet.
     NewObjects,
     All,
 }
 
-/// Rows by [`place`], each with its oldest version first.
-type Shelf = BTreeMap<u64, Vec<Version>>;
+/// Rows by their [`packed`] keys, each with its oldest version first.
+pub type RowIndex = BTreeMap<u64, Vec<Version>>;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct Versions {
-    /// By database and order.
-    shelves: FxHashMap<(Oid, Order), Shelf>,
+    pub indexes: FxHashMap<(Oid, IndexId), RowIndex>,
     /// The keys that each open transaction or subtransaction has written.
-    written: FxHashMap<Xid, Vec<Key>>,
+    pub written: FxHashMap<Xid, Vec<RowKey>>,
 }
 
 impl Versions {
-    /// The rows whose keys have their `first` in a range, as the top-level transaction `viewer`
+    /// Returns the rows whose keys have their `first` in a range, as the top-level transaction `viewer`
     /// sees them. Each comes with its key's `second`.
     pub fn visible(
         &self,
-        shelf: (Oid, Order),
+        index: (Oid, IndexId),
         first: RangeInclusive<u32>,
         viewer: Xid,
-        sight: Sight,
+        visibility: Visibility,
     ) -> impl Iterator<Item = (u32, Option<&Tuple>)> {
-        let places = place(*first.start(), 0)..=place(*first.end(), u32::MAX);
-        let rows = self.shelves.get(&shelf).map(|shelf| shelf.range(places));
+        let range = packed(*first.start(), 0)..=packed(*first.end(), u32::MAX);
+        let rows = self.indexes.get(&index).map(|index| index.range(range));
         rows.unwrap_or_default()
-            .filter_map(move |(&place, versions)| {
-                let sees_all = match sight {
-                    Sight::Own => false,
-                    Sight::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
-                    Sight::All => true,
+            .filter_map(move |(&key, versions)| {
+                let sees_all = match visibility {
+                    Visibility::Own => false,
+                    Visibility::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
+                    Visibility::All => true,
                 };
                 let sees = |writer: Writer| sees_all || writer.top == viewer;
                 let is_visible =
                     |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
                 Some((
-                    place as u32,
+                    key as u32,
                     versions.iter().rev().find(is_visible)?.tuple.as_ref(),
                 ))
             })
     }
 
-    pub fn add(&mut self, key: Key, version: Version) {
+    /// Adds a version of a row under its primary and secondary key.
+    pub fn insert(
+        &mut self,
+        (primary, secondary): (RowKey, Option<RowKey>),
+        tuple: &Tuple,
+        inserter: Option<Writer>,
+        deleter: Option<Writer>,
+    ) {
+        let version = |tuple| Version {
+            tuple,
+            inserter,
+            deleter,
+        };
+        self.add(primary, version(Some(tuple.clone())));
+        secondary.inspect(|&key| self.add(key, version(None)));
+    }
+
+    fn add(&mut self, key: RowKey, version: Version) {
         for writer in [version.inserter, version.deleter].into_iter().flatten() {
             self.written.entry(writer.xid).or_default().push(key);
         }
         // Nearly every key has one version for all its life.
-        let versions = (self.shelves.entry((key.database, key.order)).or_default())
-            .entry(place(key.first, key.second))
+        let versions = (self.indexes.entry((key.database, key.index)).or_default())
+            .entry(packed(key.first, key.second))
             .or_insert_with(|| Vec::with_capacity(1));
         versions.push(version);
     }
 
     /// Deletes the version that `xmin` inserted, and tells whether there was one.
-    pub fn delete(&mut self, key: Key, xmin: Xid, writer: Writer) -> bool {
+    pub fn delete(&mut self, key: RowKey, xmin: Xid, writer: Writer) -> bool {
         let Some(versions) = self.get_mut(key) else {
             return false;
         };
@@ -119,7 +134,7 @@ impl Versions {
     }
 
     /// Changes the values of the committed version, as an in-place update does.
-    pub fn overwrite(&mut self, key: Key, tuple: &Tuple) {
+    pub fn overwrite(&mut self, key: RowKey, tuple: &Tuple) {
         let versions = self.get_mut(key).into_iter().flatten();
         for version in versions.filter(|it| it.inserter.is_none()) {
             version.tuple = Some(tuple.clone());
@@ -131,13 +146,13 @@ impl Versions {
         self.written.contains_key(&xid)
     }
 
-    /// The open transactions and subtransactions that have written.
+    /// Returns the open transactions and subtransactions that have written.
     pub fn writers(&self) -> impl Iterator<Item = Xid> {
         self.written.keys().copied()
     }
 
-    /// Commits or undoes what `xids` wrote, and gives the keys concerned, in order.
-    pub fn end(&mut self, xids: &FxHashSet<Xid>, committed: bool) -> Vec<Key> {
+    /// Commits or undoes what `xids` wrote, and returns the keys concerned, in order.
+    pub fn end(&mut self, xids: &FxHashSet<Xid>, committed: bool) -> Vec<RowKey> {
         let written = xids.iter().filter_map(|xid| self.written.remove(xid));
         let mut keys: Vec<_> = written.flatten().collect();
         keys.sort_unstable();
@@ -158,9 +173,9 @@ impl Versions {
                 versions.retain(|it| index.next() == Some(newest) || it.inserter.is_some());
             }
             if versions.is_empty()
-                && let Some(shelf) = self.shelves.get_mut(&(key.database, key.order))
+                && let Some(index) = self.indexes.get_mut(&(key.database, key.index))
             {
-                shelf.remove(&place(key.first, key.second));
+                index.remove(&packed(key.first, key.second));
             }
         }
         keys
@@ -168,29 +183,29 @@ impl Versions {
 
     /// Gives `to` the rows of `from`, in which no transaction is open.
     pub fn copy_database(&mut self, from: Oid, to: Oid) {
-        let committed = |(&place, versions): (&u64, &Vec<Version>)| {
+        let committed = |(&key, versions): (&u64, &Vec<Version>)| {
             let version = versions.iter().find(|it| it.inserter.is_none())?.clone();
             let deleter = None;
-            Some((place, vec![Version { deleter, ..version }]))
+            Some((key, vec![Version { deleter, ..version }]))
         };
-        let shelves = self.shelves.iter().filter(|(name, _)| name.0 == from);
-        let copies: Vec<_> = shelves
-            .map(|(name, shelf)| ((to, name.1), shelf.iter().filter_map(committed).collect()))
+        let indexes = self.indexes.iter().filter(|(name, _)| name.0 == from);
+        let copies: Vec<_> = indexes
+            .map(|(name, index)| ((to, name.1), index.iter().filter_map(committed).collect()))
             .collect();
-        self.shelves.extend(copies);
+        self.indexes.extend(copies);
     }
 
     pub fn drop_database(&mut self, database: Oid) {
-        self.shelves.retain(|name, _| name.0 != database);
+        self.indexes.retain(|name, _| name.0 != database);
     }
 
-    fn get_mut(&mut self, key: Key) -> Option<&mut Vec<Version>> {
-        let shelf = self.shelves.get_mut(&(key.database, key.order))?;
-        shelf.get_mut(&place(key.first, key.second))
+    fn get_mut(&mut self, key: RowKey) -> Option<&mut Vec<Version>> {
+        let index = self.indexes.get_mut(&(key.database, key.index))?;
+        index.get_mut(&packed(key.first, key.second))
     }
 }
 
-/// A key's `first` and `second` as one number, in the same order.
-fn place(first: u32, second: u32) -> u64 {
+/// Returns a key's `first` and `second` as one number, in the same order.
+fn packed(first: u32, second: u32) -> u64 {
     u64::from(first) << 32 | u64::from(second)
 }

@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
-use super::columns::CatalogRow;
-use super::keys::Order;
-use super::kind::Kind;
-use super::versions::Sight;
-use super::{Catalog, rows, shared_rows};
+use super::Catalog;
+use super::columns::{CatalogRow, plain};
+use super::id::CatalogId;
+use super::keys::IndexId;
+use super::rows::{PgAttribute, PgDatabase, PgNamespace, PgReplicationOrigin, ToastChunk};
+use super::versions::Visibility;
 use crate::change::Database;
 use crate::datum::{Name, Stored};
 use crate::wal::{Major, Oid, Xid};
@@ -38,21 +39,21 @@ impl<'a> View<'a> {
 
     /// Below `wal_level=logical` a subtransaction's parent is not known, but must be seen. Nobody
     /// else can have altered a relation that the viewer has locked, and the viewer refers to no
-    /// object that a stranger is still creating.
-    fn sight(self, order: Order, first: u32) -> Sight {
-        use Kind::{
-            Attribute, Class, Index, Inherits, Publication, PublicationRel, PublicationSchema,
-        };
-        match order {
-            _ if self.catalog.logical || self.viewer == Xid::INVALID => Sight::Own,
-            Order::ClassByFile => Sight::All,
-            Order::Own(Class | Attribute | Index | Inherits)
+    /// object that another transaction is still creating.
+    fn visibility(self, index: IndexId, first: u32) -> Visibility {
+        use CatalogId::*;
+        match index {
+            _ if self.catalog.logical || self.viewer == Xid::INVALID => Visibility::Own,
+            IndexId::ClassByRelfilenode => Visibility::All,
+            IndexId::Primary(Class | Attribute | Index | Inherits)
                 if self.locked.valid() == Some(Oid(first)) =>
             {
-                Sight::All
+                Visibility::All
             }
-            Order::Own(Publication | PublicationRel | PublicationSchema) => Sight::Own,
-            _ => Sight::NewObjects,
+            IndexId::Primary(Publication | PublicationRel | PublicationNamespace) => {
+                Visibility::Own
+            }
+            _ => Visibility::NewObjects,
         }
     }
 
@@ -61,63 +62,62 @@ impl<'a> View<'a> {
     }
 
     pub fn database(self) -> Option<Database> {
-        self.get(Kind::Database, self.database)
-            .map(|row| describe_database(&row))
+        self.get::<PgDatabase>(self.database)
+            .map(|row| row.describe())
     }
 
     pub fn origin_name(self, id: u16) -> Option<Name> {
-        let row: shared_rows::Origin = self.get(Kind::Origin, Oid(id.into()))?;
-        Some((*self.unpack(row.name)?).into())
+        let row: PgReplicationOrigin = self.get(Oid(id.into()))?;
+        Some((*self.detoast(row.roname?)?).into())
     }
 
-    /// The row with this OID.
-    pub(super) fn get<R: CatalogRow<'a>>(self, kind: Kind, oid: Oid) -> Option<R> {
-        self.under(kind, oid).next()
+    /// Returns the row with this OID.
+    pub(super) fn get<R: CatalogRow<'a>>(self, oid: Oid) -> Option<R> {
+        self.under(oid).next()
     }
 
-    /// The rows that belong to the object with this OID.
-    pub(super) fn under<R: CatalogRow<'a>>(self, kind: Kind, oid: Oid) -> impl Iterator<Item = R> {
-        self.rows(kind, oid.0..=oid.0)
+    /// Returns the rows that belong to the object with this OID.
+    pub(super) fn under<R: CatalogRow<'a>>(self, oid: Oid) -> impl Iterator<Item = R> {
+        self.rows(R::CATALOG, oid.0..=oid.0)
     }
 
-    pub(super) fn all<R: CatalogRow<'a>>(self, kind: Kind) -> impl Iterator<Item = R> {
-        self.rows(kind, 0..=u32::MAX)
+    pub(super) fn all<R: CatalogRow<'a>>(self) -> impl Iterator<Item = R> {
+        self.rows(R::CATALOG, 0..=u32::MAX)
     }
 
-    /// The OIDs of the rows that have `value` in a second order.
-    pub(super) fn find(self, order: Order, value: u32) -> impl Iterator<Item = Oid> {
-        self.catalog
-            .versions
-            .visible(
-                (self.database, order),
-                value..=value,
-                self.viewer,
-                self.sight(order, value),
-            )
-            .map(|(second, _)| Oid(second))
+    /// Returns the OIDs of the rows that have `value` in a secondary index.
+    pub(super) fn find(self, index: IndexId, value: u32) -> impl Iterator<Item = Oid> {
+        let (versions, visibility) = (&self.catalog.versions, self.visibility(index, value));
+        let rows = versions.visible(
+            (self.database, index),
+            value..=value,
+            self.viewer,
+            visibility,
+        );
+        rows.map(|(second, _)| Oid(second))
     }
 
-    /// A relation's own columns in order, dropped ones too.
-    pub(super) fn attributes(self, class: Oid) -> impl Iterator<Item = rows::Attribute<'a>> {
-        self.under(Kind::Attribute, class)
-            .take_while(|it: &rows::Attribute| it.number > 0)
+    /// Returns a relation's user columns in order, dropped ones too.
+    pub(super) fn attributes(self, class: Oid) -> impl Iterator<Item = PgAttribute<'a>> {
+        self.under(class)
+            .take_while(|it: &PgAttribute| it.attnum > 0)
     }
 
     pub(super) fn schema_name(self, schema: Oid) -> Option<&'a [u8]> {
-        self.get(Kind::Namespace, schema)
-            .map(|it: rows::Namespace| it.name)
+        self.get(schema).map(|it: PgNamespace| it.nspname)
     }
 
-    /// The bytes of a catalog's value, wherever it is stored.
-    pub(super) fn unpack(self, stored: Stored<'a>) -> Option<Cow<'a, [u8]>> {
+    /// Returns the bytes of a catalog's value, wherever it is stored.
+    pub(super) fn detoast(self, stored: Stored<'a>) -> Option<Cow<'a, [u8]>> {
         let Stored::External(pointer) = stored else {
             return stored.unpack().ok();
         };
-        let chunks = self.under(Kind::with_oid(pointer.table)?, pointer.value);
-        let joined: Vec<u8> = chunks
-            .flat_map(|it: shared_rows::Chunk| it.bytes)
-            .copied()
+        let (toast, value) = (CatalogId::with_oid(pointer.table)?, pointer.value.0);
+        let chunks = self.rows(toast, value..=value);
+        let chunks: Vec<_> = chunks
+            .filter_map(|it: ToastChunk| plain(it.chunk_data))
             .collect();
+        let joined = chunks.concat();
         Some(
             pointer
                 .join(&joined)
@@ -132,29 +132,20 @@ impl<'a> View<'a> {
     /// Each row was parsed once before it was stored, so none fails to here.
     fn rows<R: CatalogRow<'a>>(
         self,
-        kind: Kind,
+        catalog: CatalogId,
         first: RangeInclusive<u32>,
     ) -> impl Iterator<Item = R> {
-        let database = if kind.is_shared() {
+        let database = if catalog.is_shared() {
             Oid::INVALID
         } else {
             self.database
         };
-        let sight = self.sight(Order::Own(kind), *first.start());
-        let shelf = (database, Order::Own(kind));
-        let rows = self
-            .catalog
-            .versions
-            .visible(shelf, first, self.viewer, sight);
+        let index = IndexId::Primary(catalog);
+        let (versions, visibility) = (
+            &self.catalog.versions,
+            self.visibility(index, *first.start()),
+        );
+        let rows = versions.visible((database, index), first, self.viewer, visibility);
         rows.filter_map(move |(_, tuple)| R::parse(tuple?, self.major()))
-    }
-}
-
-pub(super) fn describe_database(row: &shared_rows::Database) -> Database {
-    Database {
-        oid: row.oid,
-        name: row.name.into(),
-        encoding: row.encoding,
-        bytewise_collation: row.bytewise_collation,
     }
 }

@@ -1,12 +1,10 @@
 //! The vocabulary of decoded transactions, shared by the decoder, the change log and the formats.
-//!
-//! The types that derive `Serialize` are stored in the change log, field by field in order.
-//! Changing one changes the log's format.
 
 mod event;
 mod row;
 mod row_change;
 mod schema;
+pub mod stored;
 mod table;
 mod transaction;
 

@@ -1,12 +1,10 @@
 //! Schema events: what DDL did to a table, which native decoding does not tell.
 
-use serde::{Deserialize, Serialize};
-
 use crate::datum::{Name, TypeName};
 use crate::wal::Oid;
 
 /// A change to one table, which `schema` and `name` give as it is called afterwards.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SchemaEvent {
     pub table: Oid,
     pub schema: Name,
@@ -14,7 +12,7 @@ pub struct SchemaEvent {
     pub change: SchemaChange,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SchemaChange {
     TableCreated {
         columns: Vec<SchemaColumn>,
@@ -64,7 +62,7 @@ pub enum SchemaChange {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SchemaColumn {
     pub name: Name,
     pub type_name: TypeName,

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::datum::{Name, TypeName};
 use crate::wal::Oid;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
     pub oid: Oid,
     pub schema: Name,
@@ -17,7 +15,6 @@ pub struct Table {
     /// `relreplident`. The stream may behave as another: see [`Self::effective_identity`].
     pub replica_identity: ReplicaIdentity,
     /// Whether `old_rows = "full"` covers the table.
-    #[serde(skip)]
     pub full_old_rows: bool,
     /// The columns that are not dropped, in order. A row has one value for each.
     pub columns: Vec<Column>,
@@ -31,14 +28,14 @@ pub struct Table {
     pub publications: Vec<Publication>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TableKind {
     Ordinary,
     Partitioned,
     MaterializedView,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplicaIdentity {
     Default,
     Nothing,
@@ -46,7 +43,7 @@ pub enum ReplicaIdentity {
     Index,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     /// `attnum`, by which column lists and row filters refer to it.
     pub number: i16,
@@ -67,14 +64,14 @@ pub struct Column {
 }
 
 /// A type by its own row in `pg_type`, where an array of `mood` is `_mood`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BaseType {
     pub oid: Oid,
     pub schema: Name,
     pub name: Name,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Generated {
     Stored,
     /// Computed when read, so its value in a row is always NULL.
@@ -82,7 +79,7 @@ pub enum Generated {
 }
 
 /// A row of `pg_publication`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Publication {
     pub oid: Oid,
     pub name: Name,
@@ -93,7 +90,7 @@ pub struct Publication {
     pub generated_columns: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Actions {
     pub insert: bool,
     pub update: bool,
@@ -102,7 +99,7 @@ pub struct Actions {
 }
 
 /// A row of `pg_publication_rel`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub publication: Oid,
     /// The numbers of the listed columns.

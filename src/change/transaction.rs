@@ -1,16 +1,14 @@
 //! What is known of a transaction as a whole.
 
-use serde::{Deserialize, Serialize};
-
 use crate::datum::{Encoding, Name};
 use crate::wal::{Lsn, Oid, Timestamp, Xid};
 
-/// One unit of the logical stream. Units are ordered by `lsn`, and delivered whole.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A transaction, or whatever else [`Outcome`] lists. They are ordered by `lsn`, and delivered whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transaction {
     /// The start of the record that `outcome` tells of.
     pub lsn: Lsn,
-    /// The end of that record. A consumer that confirms this never sees the unit again.
+    /// The end of that record. A consumer that confirms this never sees the transaction again.
     pub end_lsn: Lsn,
     /// The start of the transaction's first record.
     pub first_lsn: Lsn,
@@ -22,7 +20,7 @@ pub struct Transaction {
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Commit,
     /// `PREPARE TRANSACTION`, with the changes. Only two-phase consumers read it.
@@ -38,7 +36,7 @@ pub enum Outcome {
 }
 
 /// The `PREPARE TRANSACTION` of a two-phase transaction.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prepared {
     pub gid: Name,
     /// Zero, like the two fields after it, if the prepare came before waltee's first record.
@@ -48,7 +46,7 @@ pub struct Prepared {
 }
 
 /// A database, as of the transaction.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Database {
     pub oid: Oid,
     pub name: Name,
@@ -58,7 +56,7 @@ pub struct Database {
 }
 
 /// The replication origin of the session that ended the transaction.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub id: u16,
     pub name: Option<Name>,

@@ -8,37 +8,35 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Aspect, Catalog, Outline, Touch, View};
+use crate::catalog::{Aspect, Catalog, Effect, Outline, View};
 use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent, TableKind};
 use crate::datum::Name;
 use crate::store::entry::{self, Stamp};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// The tables that one subtransaction has touched since the last report.
-#[derive(Default, Serialize, Deserialize)]
+/// The tables that one subtransaction has touched since the last flush.
+#[derive(Default)]
 pub struct Alterations {
-    database: Oid,
-    xid: Xid,
-    origin: u16,
-    tables: BTreeMap<Oid, Altered>,
+    pub(super) database: Oid,
+    pub(super) xid: Xid,
+    pub(super) origin: u16,
+    pub(super) tables: BTreeMap<Oid, Altered>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Altered {
-    before: Option<Outline>,
-    first: Lsn,
-    last: Lsn,
+pub struct Altered {
+    pub before: Option<Outline>,
+    pub first: Lsn,
+    pub last: Lsn,
     /// The last edit to each aspect.
-    edits: FxHashMap<Aspect, Lsn>,
+    pub edits: FxHashMap<Aspect, Lsn>,
     /// A rewrite inserted rows one by one, as it does when it computes them, and not by pages.
-    recomputed: bool,
+    pub recomputed: bool,
 }
 
 impl Alterations {
-    /// Readies for an edit with this stamp, and reports those of another subtransaction first.
-    pub fn follow(
+    /// Readies for an edit with this stamp, and flushes those of another subtransaction first.
+    pub fn prepare(
         &mut self,
         catalog: &Catalog,
         top: Xid,
@@ -47,15 +45,15 @@ impl Alterations {
         out: &mut Vec<u8>,
     ) {
         if self.xid != stamp.xid {
-            self.report(catalog, top, out);
+            self.flush(catalog, top, out);
         }
         (self.database, self.xid, self.origin) = (database, stamp.xid, stamp.origin);
     }
 
     /// Notes an edit that is about to be made.
-    pub fn note(&mut self, view: View, touch: &Touch, lsn: Lsn) {
-        for &table in &touch.tables {
-            self.touch(view, table, touch.aspect, lsn);
+    pub fn note(&mut self, view: View, effect: &Effect, lsn: Lsn) {
+        for &table in &effect.tables {
+            self.touch(view, table, effect.aspect, lsn);
         }
     }
 
@@ -80,8 +78,8 @@ impl Alterations {
 
     /// Appends the events for all that was noted.
     #[inline]
-    pub fn report(&mut self, catalog: &Catalog, top: Xid, out: &mut Vec<u8>) {
-        if !self.tables.is_empty() {
+    pub fn flush(&mut self, catalog: &Catalog, top: Xid, out: &mut Vec<u8>) {
+        if !self.is_empty() {
             self.write_events(catalog.view(self.database, top), out);
         }
     }
@@ -170,12 +168,12 @@ impl Altered {
             }
         }
         // What follows may name any column, so it must not come before one's event.
-        let settled = changes
+        let last_column = changes
             .iter()
             .map(|(lsn, _)| *lsn)
             .max()
             .unwrap_or(self.first);
-        let at = |aspect| self.at(aspect).max(settled);
+        let at = |aspect| self.at(aspect).max(last_column);
         if self.key_changed(after) {
             let key = SchemaChange::KeyChanged {
                 primary_key: names(after, &after.primary_key),
@@ -191,12 +189,12 @@ impl Altered {
         if old_parent.as_ref().map(|it| it.0) != after.parent.as_ref().map(|it| it.0) {
             let detached =
                 old_parent.map(
-                    |(_, parent_schema, parent)| SchemaChange::PartitionDetached {
+                    |(_, (parent_schema, parent))| SchemaChange::PartitionDetached {
                         parent_schema,
                         parent,
                     },
                 );
-            let attached = (after.parent.clone()).map(|(_, parent_schema, parent)| {
+            let attached = (after.parent.clone()).map(|(_, (parent_schema, parent))| {
                 SchemaChange::PartitionAttached {
                     parent_schema,
                     parent,

@@ -1,13 +1,12 @@
 //! Writing a row's event, or the fault that takes its place.
 
-use serde::{Deserialize, Serialize};
-
 use super::plans::TablePlan;
-use super::render::{Chunks, Columns, PACKED_SIZES, Unreadable, keys_differ, render};
+use super::render::{Columns, PACKED_SIZES, ToastChunks, Unreadable, keys_differ, render};
 use crate::catalog::View;
 use crate::change::expand_from;
 use crate::datum::{Context, Malformed};
 use crate::store::entry::{self, Draft, Old, RowChange, Stamp};
+use crate::wal::headers::SizeOfHeapHeader;
 use crate::wal::{LoggedTuple, OldTuple, RelFile};
 
 const NO_PAGE: Unreadable = Unreadable {
@@ -21,25 +20,23 @@ const NO_PAGE: Unreadable = Unreadable {
 pub enum OldRow<'a> {
     Absent,
     Logged(OldTuple<'a>),
-    /// `tuple` is whole, and `None` if the mirror lacks its page.
-    Mirrored {
+    /// The tuple as it lay on its page, or `None` if that page is not kept.
+    OnPage {
         tuple: Option<LoggedTuple<'a>>,
         key_only: bool,
     },
 }
 
-/// A delete whose row is known from the mirror, and has values out of line.
-#[derive(Serialize, Deserialize)]
-pub struct Deletion {
+/// A delete whose row was read from its page, and that waits for the TOAST chunks of its values.
+pub struct PendingDelete {
     pub file: RelFile,
     pub stamp: Stamp,
-    header: [u8; 5],
-    #[serde(with = "serde_bytes")]
-    body: Vec<u8>,
-    key_only: bool,
+    pub(super) header: [u8; SizeOfHeapHeader],
+    pub(super) body: Vec<u8>,
+    pub(super) key_only: bool,
 }
 
-impl Deletion {
+impl PendingDelete {
     pub fn new(file: RelFile, stamp: Stamp, tuple: LoggedTuple, key_only: bool) -> Self {
         Self {
             file,
@@ -53,17 +50,16 @@ impl Deletion {
 
 pub struct EventWriter<'a> {
     plan: &'a TablePlan,
-    chunks: &'a Chunks,
+    chunks: &'a ToastChunks,
     context: Context<'a>,
     stamp: Stamp,
 }
 
 impl<'a> EventWriter<'a> {
     #[inline]
-    pub fn new(plan: &'a TablePlan, chunks: &'a Chunks, view: &'a View, stamp: Stamp) -> Self {
+    pub fn new(plan: &'a TablePlan, chunks: &'a ToastChunks, view: &'a View, stamp: Stamp) -> Self {
         let context = Context {
             major: view.major(),
-
             names: view,
         };
         Self {
@@ -83,10 +79,10 @@ impl<'a> EventWriter<'a> {
 
     #[inline]
     pub fn update(&self, old: OldRow, new: Option<LoggedTuple>, out: &mut Vec<u8>) {
-        // PostgreSQL logs an old key only if it changes, or is out of line.
+        // `ExtractReplicaIdentity` gives an old key only if it changes, or is out of line.
         let old = match (old, new) {
             (
-                OldRow::Mirrored {
+                OldRow::OnPage {
                     tuple: Some(old),
                     key_only: true,
                 },
@@ -108,17 +104,17 @@ impl<'a> EventWriter<'a> {
     }
 
     /// Writes the delete unless chunks of its values are still to come, and tells which.
-    pub fn try_delete(&self, deletion: &Deletion, out: &mut Vec<u8>) -> bool {
+    pub fn try_delete(&self, delete: &PendingDelete, out: &mut Vec<u8>) -> bool {
         let tuple = LoggedTuple {
-            header: &deletion.header,
-            body: &deletion.body,
+            header: &delete.header,
+            body: &delete.body,
         };
-        let is_ready = !self.chunks.awaits_more_of(tuple, self.plan);
+        let is_ready = !self.chunks.is_incomplete(tuple, self.plan);
         if is_ready {
             self.delete(
-                OldRow::Mirrored {
+                OldRow::OnPage {
                     tuple: Some(tuple),
-                    key_only: deletion.key_only,
+                    key_only: delete.key_only,
                 },
                 out,
             );
@@ -160,14 +156,14 @@ impl<'a> EventWriter<'a> {
         match old {
             OldRow::Absent => Ok(()),
             OldRow::Logged(old) => self.render(Some(old.tuple), Columns::All, out),
-            OldRow::Mirrored {
+            OldRow::OnPage {
                 tuple: Some(tuple), ..
             } if tuple.has_external() && self.chunks.has_lost_one() => Err(NO_PAGE),
-            OldRow::Mirrored {
+            OldRow::OnPage {
                 tuple,
                 key_only: true,
             } => self.render(tuple, Columns::Identity, out),
-            OldRow::Mirrored { tuple, .. } => self.render(tuple, Columns::All, out),
+            OldRow::OnPage { tuple, .. } => self.render(tuple, Columns::All, out),
         }
     }
 
@@ -203,9 +199,10 @@ impl OldRow<'_> {
     fn kind(self) -> Old {
         match self {
             Self::Absent => Old::Absent,
-            Self::Logged(OldTuple { key_only: true, .. })
-            | Self::Mirrored { key_only: true, .. } => Old::Key,
-            Self::Logged(_) | Self::Mirrored { .. } => Old::Whole,
+            Self::Logged(OldTuple { key_only: true, .. }) | Self::OnPage { key_only: true, .. } => {
+                Old::Key
+            }
+            Self::Logged(_) | Self::OnPage { .. } => Old::Whole,
         }
     }
 }

@@ -3,18 +3,20 @@
 //! Below `wal_level=logical` a subtransaction does not say whose it is. Its events are collected
 //! as if it were a transaction, until a record ties it to its parent.
 
-use super::transactions::Open;
 use crate::store::entry::{self, LoggedEvent};
-use crate::store::{Spill, SpillReader, disk};
+use crate::store::{Spill, SpillReader, Spilled, disk};
 
-/// Gives `visit` the events that the transactions have, spilled or not.
+/// A transaction's events: those that it has spilled, and then those in memory.
+pub type Buffer<'a> = (Option<Spilled>, &'a [u8]);
+
+/// Gives `visit` the events in all the buffers.
 pub fn in_order<'a>(
-    transactions: impl Iterator<Item = &'a Open>,
+    buffers: impl Iterator<Item = Buffer<'a>>,
     spill: &Spill,
     mut visit: impl FnMut(LoggedEvent) -> disk::Result<()>,
 ) -> disk::Result<()> {
-    let mut streams: Vec<_> = transactions
-        .map(|open| Stream::open(open, spill))
+    let mut streams: Vec<_> = buffers
+        .map(|buffer| Stream::open(buffer, spill))
         .collect::<Result<_, _>>()?;
     loop {
         let heads = streams
@@ -39,11 +41,11 @@ struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    fn open(open: &'a Open, spill: &Spill) -> disk::Result<Self> {
-        let spilled = open.spilled.map(|it| spill.reader(it)).transpose()?;
+    fn open((spilled, buffered): Buffer<'a>, spill: &Spill) -> disk::Result<Self> {
+        let spilled = spilled.map(|it| spill.reader(it)).transpose()?;
         let mut stream = Self {
             spilled,
-            buffered: &open.events,
+            buffered,
             offset: 0,
         };
         stream.skip(0)?;

@@ -7,27 +7,27 @@
 
 mod alterations;
 mod ddl;
+mod deferred;
 mod definitions;
-mod ending;
 mod events;
 mod merge;
-mod mirror;
 mod old_rows;
+mod pages;
 mod plans;
 mod render;
 mod rows;
+mod stored;
 mod subtransactions;
 mod transactions;
+mod xact;
 
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 
-use self::ddl::Truncations;
-use self::mirror::{Disk, Mirror};
+use self::pages::{HeapPages, PageFiles};
 use self::plans::Plans;
 use self::transactions::Transactions;
 use crate::catalog::{Catalog, CatalogError, Seeded, Writer};
-use crate::store::entry::Stamp;
+use crate::store::entry::{self, Stamp};
 use crate::store::{Output, Spill, disk};
 use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Record, Xid};
 
@@ -46,32 +46,32 @@ pub enum DecodeError {
 
 /// All that the decoder knows between two records. A checkpoint is this, and the spill files that
 /// it names.
-#[derive(Serialize, Deserialize)]
 pub struct State {
     cluster: Cluster,
     /// The end of the last record.
     position: Lsn,
     catalog: Catalog,
     transactions: Transactions,
-    /// Open transactions of whose changes some were never seen.
-    unseen: FxHashSet<Xid>,
-    truncations: Truncations,
-    mirror: Mirror,
+    /// The transactions that were open at the seed, some of whose changes were never seen.
+    preexisting: FxHashSet<Xid>,
+    /// The transactions and subtransactions that have deferred events.
+    deferring: FxHashSet<Xid>,
+    pages: HeapPages,
     /// The source of definitions' ids, and of marks for catalog edits.
     counter: u64,
 }
 
 impl State {
-    /// The state after a seed that ended at `position`.
+    /// Returns the state after a seed that ended at `position`.
     pub fn seeded(cluster: Cluster, position: Lsn, seeded: Seeded) -> Self {
         Self {
             cluster,
             position,
             catalog: seeded.catalog,
             transactions: Transactions::default(),
-            unseen: seeded.open,
-            truncations: Truncations::default(),
-            mirror: Mirror::new(seeded.redo),
+            preexisting: seeded.open,
+            deferring: FxHashSet::default(),
+            pages: HeapPages::new(seeded.redo),
             // A log may be continued after a second seed, so ids must not start over.
             counter: position.0,
         }
@@ -86,13 +86,13 @@ impl State {
     }
 
     /// Whether a checkpoint would have to hold a large value that is half read.
-    pub fn is_bulky(&self) -> bool {
-        self.transactions.is_bulky()
+    pub fn holds_large_values(&self) -> bool {
+        self.transactions.holds_large_values()
     }
 
-    /// The oldest transaction that keeps the stream from starting.
+    /// Returns the oldest transaction that keeps the stream from starting.
     pub fn awaited(&self) -> Option<Xid> {
-        self.unseen
+        self.preexisting
             .iter()
             .copied()
             .reduce(|a, b| if b.precedes(a) { b } else { a })
@@ -124,7 +124,7 @@ struct Core {
 
 impl Decoder {
     /// `earlier` reads the WAL from a given position on. It is asked, for WAL from before the
-    /// state, if pages are to be mirrored that were not so far.
+    /// state, if heap pages are to be kept that were not so far.
     pub fn new<E: From<DecodeError>, R: FnMut(&mut [u8]) -> Result<usize, E>>(
         mut state: State,
         files: Files,
@@ -141,10 +141,10 @@ impl Decoder {
             writer: Writer::NONE,
         };
         if let Some(redo) = core
-            .set_mirror_scope()
+            .set_page_scope()
             .filter(|&redo| redo < core.state.position)
         {
-            core.fill_mirror(redo, earlier(redo)?)?;
+            core.load_pages(redo, earlier(redo)?)?;
         }
         Ok(Self { reader, core })
     }
@@ -158,17 +158,24 @@ impl Decoder {
         self.reader = Reader::at_record(self.core.state.cluster, self.core.state.position);
     }
 
-    /// Makes the files durable that the state names, for a checkpoint, and gives their keys.
+    #[cfg(test)]
+    pub fn spill_all(&mut self) -> disk::Result<()> {
+        let transactions = &mut self.core.state.transactions;
+        transactions.count_memory();
+        transactions.spill_down_to(0, &self.core.files.spill)
+    }
+
+    /// Makes the files durable that the state names, for a checkpoint, and returns their keys.
     pub fn sync(&mut self) -> disk::Result<Vec<Lsn>> {
         let Core { state, files, .. } = &mut self.core;
-        state.mirror.flush(Disk {
-            files: &files.pages,
+        state.pages.flush(PageFiles {
+            dir: &files.pages,
             at: state.position,
         })?;
-        files.pages.sync(state.mirror.files())?;
+        files.pages.sync(state.pages.files())?;
         files.spill.sync(state.transactions.spill_files())?;
         Ok(state
-            .mirror
+            .pages
             .files()
             .chain(state.transactions.spill_files())
             .collect())
@@ -191,23 +198,23 @@ impl Decoder {
         )?;
         files
             .pages
-            .keep_only(pinned.iter().copied().chain(state.mirror.files()))
+            .keep_only(pinned.iter().copied().chain(state.pages.files()))
     }
 
-    pub fn mirrors_pages(&self) -> bool {
-        self.core.state.mirror.is_on()
+    pub fn keeps_pages(&self) -> bool {
+        self.core.state.pages.is_on()
     }
 
-    /// Lets the mirror forget pages, given that every server that may write WAL has passed
+    /// Forgets heap pages, given that every server that may write WAL has passed
     /// `position` and has a checkpoint or restartpoint from `redo` on.
-    pub fn trim_mirror(&mut self, position: Lsn, redo: Lsn) {
-        self.core.state.mirror.trim(position, redo);
+    pub fn trim_pages(&mut self, position: Lsn, redo: Lsn) {
+        self.core.state.pages.trim(position, redo);
     }
 
     /// Decodes without emitting until no transaction is [`State::awaited`], and tells whether that
     /// came. The stream starts there, with what is left of `input`.
-    pub fn approach(&mut self, input: &mut &[u8]) -> Result<bool, DecodeError> {
-        while !self.core.state.unseen.is_empty() {
+    pub fn skip_until_consistent(&mut self, input: &mut &[u8]) -> Result<bool, DecodeError> {
+        while !self.core.state.preexisting.is_empty() {
             let Some(record) = self.reader.next(input)? else {
                 return Ok(false);
             };
@@ -239,35 +246,37 @@ impl Core {
     fn follow(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let major = self.state.cluster.major;
         let body = record.body(major)?;
-        if record.xid != Xid::INVALID && (record.xid != self.writer.xid || body.top_xid.is_some()) {
-            self.writer = self
-                .state
-                .transactions
-                .meet(record.xid, body.top_xid, record.lsn);
+        if record.xid != Xid::INVALID
+            && (record.xid != self.writer.xid || body.toplevel_xid.is_some())
+        {
+            self.writer =
+                self.state
+                    .transactions
+                    .note_record(record.xid, body.toplevel_xid, record.lsn);
         }
         if !record.is_relevant() {
             return Ok(());
         }
-        let misfit = |cause| DecodeError::Catalog {
+        let mismatch = |cause| DecodeError::Catalog {
             lsn: record.lsn,
             cause,
         };
         if body.has_images() {
-            self.state.catalog.take_images(&body).map_err(misfit)?;
-            if self.state.mirror.is_on() {
+            self.state.catalog.take_images(&body).map_err(mismatch)?;
+            if self.state.pages.is_on() {
                 let writer = record.xid.is_normal().then_some(self.writer.top);
-                self.mirror_images(&body, record.lsn, writer.unwrap_or_default())?;
+                self.take_page_images(&body, record.lsn, writer.unwrap_or_default())?;
             }
         }
         let stamp = Stamp {
             lsn: record.lsn,
             xid: record.xid,
-            origin: body.origin,
+            origin: body.record_origin,
         };
         // It is borrowed where it lies: moving it costs as much as parsing it.
         match &HeapRecord::parse(record, &body, major) {
             Ok(Some(rows)) if self.state.catalog.follows(rows.file) => {
-                self.edit_catalog(rows, &body, stamp).map_err(misfit)?;
+                self.edit_catalog(rows, &body, stamp).map_err(mismatch)?;
                 Ok(self.bound_memory()?)
             }
             Ok(Some(rows)) => Ok(self.change_rows(rows, &body, stamp)?),
@@ -287,31 +296,28 @@ impl Core {
     ) -> Result<(), DecodeError> {
         let parsed = Action::parse(record, body, self.state.cluster.major);
         match *parsed.as_ref().map_err(InvalidWal::clone)? {
-            Action::ShortenFile(file, 0)
+            Action::SmgrTruncate(file, 0)
                 if record.xid.is_normal() && !self.state.catalog.follows(file) =>
             {
-                self.follow_emptying(file, stamp)
+                self.follow_smgr_truncate(file, stamp)
             }
-            Action::End(ref ending) => return self.end(ending, record, body.origin, log),
-            Action::Truncate {
-                database,
-                ref tables,
+            Action::Xact(ref xact) => return self.end(xact, record, stamp.origin, log),
+            Action::HeapTruncate {
+                db_id,
+                ref relids,
                 cascade,
-                restart_identity,
+                restart_seqs,
             } => {
-                self.truncate(database, tables, cascade, restart_identity, stamp);
+                self.truncate(db_id, relids, stamp, |out, tables| {
+                    entry::write_truncate(out, stamp, tables, cascade, restart_seqs);
+                });
             }
-            Action::Message(message) if message.transactional => {
-                self.add_message(
-                    &message,
-                    Stamp {
-                        lsn: record.end,
-                        ..stamp
-                    },
-                );
+            Action::LogicalMessage(message) if message.transactional => {
+                let lsn = record.end;
+                self.add_message(&message, Stamp { lsn, ..stamp });
             }
-            Action::Message(message) => {
-                return self.emit_message(&message, record, body.origin, log);
+            Action::LogicalMessage(message) => {
+                return self.emit_message(&message, record, stamp.origin, log);
             }
             Action::Other => return Ok(()),
             ref action => return self.follow_server(action, record),
@@ -319,7 +325,7 @@ impl Core {
         Ok(self.bound_memory()?)
     }
 
-    /// It must follow whatever adds events.
+    /// Spills what must be. It is called after whatever adds events.
     fn bound_memory(&mut self) -> disk::Result<()> {
         let transactions = &mut self.state.transactions;
         transactions.bound_memory(self.writer.top, &self.files.spill)
@@ -331,45 +337,42 @@ impl Core {
         self.state.catalog.apply(action, record.xid);
         let unprepared = |_, may_be_prepared: bool| !may_be_prepared;
         match *action {
-            Action::Assign {
-                top,
-                ref subtransactions,
-            } if !self.state.catalog.is_logical() => self.adopt(top, subtransactions, lsn)?,
+            Action::XactAssignment { xtop, ref xsub } if !self.state.catalog.is_logical() => {
+                self.adopt(xtop, xsub, lsn)?;
+            }
             Action::Checkpoint(checkpoint) => {
-                self.state.mirror.note_checkpoint(lsn, checkpoint.redo);
+                self.state.pages.note_checkpoint(lsn, checkpoint.redo);
                 if checkpoint.shutdown {
-                    self.bury(lsn, unprepared)?;
+                    self.abort_crashed(lsn, unprepared)?;
                 }
             }
-            Action::EndOfRecovery => self.bury(lsn, unprepared)?,
-            Action::OldestRunning(oldest) => self.bury(lsn, |xid, _| xid.precedes(oldest))?,
+            Action::EndOfRecovery => self.abort_crashed(lsn, unprepared)?,
+            Action::RunningXacts { oldest_running_xid } => {
+                self.abort_crashed(lsn, |xid, _| xid.precedes(oldest_running_xid))?;
+            }
             // A restart has just made a checkpoint. A promotion has not, and pages may be missed.
-            Action::WalLevel { .. } => _ = self.set_mirror_scope(),
-            Action::CopyDatabase { from, to } => self.state.mirror.copy_directory(
-                from,
-                to,
-                Disk {
-                    files: &self.files.pages,
-                    at: lsn,
-                },
-            )?,
+            Action::ParameterChange(_) => _ = self.set_page_scope(),
+            Action::DbaseCreateFileCopy { from, to } => {
+                let (dir, at) = (&self.files.pages, lsn);
+                (self.state.pages).copy_directory(from, to, PageFiles { dir, at })?;
+            }
             _ => {}
         }
         Ok(())
     }
 
-    fn set_mirror_scope(&mut self) -> Option<Lsn> {
+    fn set_page_scope(&mut self) -> Option<Lsn> {
         self.state
-            .mirror
+            .pages
             .set_scope(match self.state.catalog.is_logical() {
                 true => self.plans.old_rows().clone(),
                 false => OldRows::All,
             })
     }
 
-    /// Gives the mirror alone the WAL from `redo` to the state's position. The catalog is ahead of
+    /// Gives the heap pages alone the WAL from `redo` to the state's position. The catalog is ahead of
     /// that WAL, so it cannot say which files matter, and all are followed.
-    fn fill_mirror<E: From<DecodeError>>(
+    fn load_pages<E: From<DecodeError>>(
         &mut self,
         redo: Lsn,
         mut read: impl FnMut(&mut [u8]) -> Result<usize, E>,
@@ -377,16 +380,16 @@ impl Core {
         let State {
             cluster,
             position,
-            mirror,
+            pages,
             ..
         } = &mut self.state;
         // New files must not take the names of any that an earlier checkpoint has.
-        let mut disk = Disk {
-            files: &self.files.pages,
+        let mut files = PageFiles {
+            dir: &self.files.pages,
             at: *position,
         };
         let mut follow = |reader: &mut Reader, mut input: &[u8]| {
-            disk.at += 1;
+            files.at += 1;
             while let Some(record) = reader
                 .next(&mut input)?
                 .filter(|record| record.lsn < *position)
@@ -394,9 +397,9 @@ impl Core {
                 let body = record.body(cluster.major)?;
                 body.images()
                     .filter(|_| record.is_relevant())
-                    .try_for_each(|block| mirror.take_image(&block, disk))?;
+                    .try_for_each(|block| pages.take_image(&block, files))?;
                 if let Some(rows) = HeapRecord::parse(&record, &body, cluster.major)? {
-                    mirror.redo(&rows, &body, disk)?;
+                    pages.redo(&rows, &body, files)?;
                 }
             }
             Ok::<_, DecodeError>(())

@@ -1,13 +1,11 @@
 //! The `old_rows` setting.
 
-use serde::{Deserialize, Serialize};
-
 use crate::change::Table;
 use crate::datum::Encoding;
 use crate::names::Pattern;
 
 /// The tables whose updates and deletes carry the whole old row, whatever their replica identity.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum OldRows {
     /// No table: an old row is what the WAL gives.
     #[default]

@@ -10,8 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
-use crate::change::{ReplicaIdentity, Table};
-
+use crate::change::Table;
 use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
 
@@ -31,12 +30,12 @@ pub enum Plan {
 }
 
 impl Plan {
-    /// Whether the file's pages belong in a mirror of this scope. A TOAST table does not say whose
+    /// Whether the file's pages must be kept under this scope. A TOAST table does not say whose
     /// it is, and a file of a database that is being created is not known yet.
     #[inline]
-    pub fn is_mirrored(&self, scope: &OldRows) -> bool {
+    pub fn needs_pages(&self, scope: &OldRows) -> bool {
         match self {
-            Self::Table(plan) => plan.whole_rows || matches!(scope, OldRows::All),
+            Self::Table(plan) => plan.relation.table.full_old_rows || matches!(scope, OldRows::All),
             Self::Toast | Self::Rewrite(_) | Self::RewrittenToast | Self::Unknown => true,
             Self::Ignore => false,
         }
@@ -44,19 +43,16 @@ impl Plan {
 }
 
 pub struct TablePlan {
-    /// Its old rows are given whole, and `relation` says `REPLICA IDENTITY FULL`.
-    whole_rows: bool,
     pub relation: Relation,
-
     pub definition: Rc<Definition>,
 }
 
-/// The catalog's generation and the viewer's own mark. A plan holds while both stand.
+/// The catalog's generation and the viewer's `catalog_mark`. A plan holds until either changes.
 pub type Validity = (u64, u64);
 
 pub struct Plans {
     old_rows: OldRows,
-    /// In front of `files`, whose upkeep costs as much as a short row. A file has one place here.
+    /// A direct-mapped cache in front of `files`, whose upkeep costs as much as a short row.
     recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
@@ -90,13 +86,12 @@ impl Plans {
         validity: Validity,
         counter: &mut u64,
     ) -> &Plan {
-        let place = file.number.0 as usize % RECENT;
-        if !matches!(self.recent[place], Some((known, valid, _)) if (known, valid) == (file, validity))
+        let slot = file.rel_number.0 as usize % RECENT;
+        if !matches!(self.recent[slot], Some((known, valid, _)) if (known, valid) == (file, validity))
         {
-            self.recent[place] =
-                Some((file, validity, self.look_up(file, view, validity, counter)));
+            self.recent[slot] = Some((file, validity, self.look_up(file, view, validity, counter)));
         }
-        self.recent[place]
+        self.recent[slot]
             .as_ref()
             .map_or(&Plan::Unknown, |it| &it.2)
     }
@@ -117,7 +112,7 @@ impl Plans {
         } = self;
         let mut make = || match view.contents(file) {
             Some(Contents::Table(oid)) => {
-                table_plan(tables, old_rows, file.database, oid, view, counter)
+                table_plan(tables, old_rows, file.db_oid, oid, view, counter)
                     .map_or(Plan::Unknown, Plan::Table)
             }
             Some(Contents::Toast) => Plan::Toast,
@@ -164,9 +159,9 @@ impl Plans {
         }
         Some(match self.databases.entry(oid) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
+            Entry::Vacant(entry) => {
                 let database = catalog.view(oid, Xid::INVALID).database()?;
-                place.insert(Definition::of_database(next_id(counter), &database))
+                entry.insert(Definition::of_database(next_id(counter), &database))
             }
         })
     }
@@ -182,15 +177,13 @@ fn table_plan(
     counter: &mut u64,
 ) -> Option<Rc<TablePlan>> {
     let mut relation = view.relation(oid)?;
-    let whole_rows = old_rows.covers(&relation.table);
-    present(&mut relation.table, old_rows);
+    mark_full_old_rows(&mut relation.table, old_rows);
     let definition = match known.get(&(database, oid)) {
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
         _ => Rc::new(Definition::of_table(next_id(counter), &relation.table)),
     };
 
     let plan = Rc::new(TablePlan {
-        whole_rows,
         relation,
         definition,
     });
@@ -198,17 +191,10 @@ fn table_plan(
     Some(plan)
 }
 
-/// Makes the tables whose old rows are whole say so, as every format then follows.
-fn present(table: &mut Table, old_rows: &OldRows) {
-    if old_rows.covers(table) {
-        table.replica_identity = ReplicaIdentity::Full;
-        table
-            .columns
-            .iter_mut()
-            .for_each(|column| column.in_identity_index = false);
-    }
+fn mark_full_old_rows(table: &mut Table, old_rows: &OldRows) {
+    table.full_old_rows = old_rows.covers(table);
     if let Some(parent) = &mut table.parent {
-        present(Arc::make_mut(parent), old_rows);
+        mark_full_old_rows(Arc::make_mut(parent), old_rows);
     }
 }
 

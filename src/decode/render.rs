@@ -3,8 +3,6 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
 use super::plans::TablePlan;
 use crate::catalog::Attribute;
@@ -18,14 +16,14 @@ use crate::wal::{LoggedTuple, Oid};
 pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Chunks {
-    values: FxHashMap<Oid, ByteBuf>,
+#[derive(Default)]
+pub struct ToastChunks {
+    pub(super) values: FxHashMap<Oid, Vec<u8>>,
     /// A chunk could not be read, and so it is not known of which value.
-    lost: bool,
+    pub(super) lost: bool,
 }
 
-impl Chunks {
+impl ToastChunks {
     /// Takes a row of a TOAST table, or `None` for one that is not known.
     pub fn add(&mut self, chunk: Option<LoggedTuple>) {
         self.lost |= chunk.and_then(|chunk| self.append(chunk)).is_none();
@@ -37,7 +35,7 @@ impl Chunks {
     }
 
     /// Whether a value that `tuple` has out of line is not whole yet, and may become so.
-    pub fn awaits_more_of(&self, tuple: LoggedTuple, plan: &TablePlan) -> bool {
+    pub fn is_incomplete(&self, tuple: LoggedTuple, plan: &TablePlan) -> bool {
         let is_short = |stored| match stored {
             Some(Stored::External(pointer)) => self
                 .values
@@ -60,19 +58,22 @@ impl Chunks {
     }
 
     fn append(&mut self, chunk: LoggedTuple) -> Option<()> {
+        const INT4: Layout = Layout::new(4, b'i');
+        const BYTEA: Layout = Layout::new(-1, b'i');
         let mut fields = HeapTuple::from_parts(*chunk.header, chunk.body)
             .ok()?
             .fields();
-        let mut plain = |length| match fields.read(Layout::new(length, b'i')) {
+        let mut plain = |layout| match fields.read(layout) {
             Ok(Some(Stored::Plain(bytes))) => Some(bytes),
             _ => None,
         };
-        let value = Oid(u32::from_le_bytes(plain(4)?.try_into().ok()?));
-        let joined = self.values.entry(value).or_default();
-        if plain(4)? == [0; 4] {
+        let chunk_id = Oid(u32::from_le_bytes(plain(INT4)?.try_into().ok()?));
+        let chunk_seq = i32::from_le_bytes(plain(INT4)?.try_into().ok()?);
+        let joined = self.values.entry(chunk_id).or_default();
+        if chunk_seq == 0 {
             joined.clear();
         }
-        joined.extend_from_slice(plain(-1)?);
+        joined.extend_from_slice(plain(BYTEA)?);
         Some(())
     }
 }
@@ -93,7 +94,7 @@ pub fn keys_differ(old: LoggedTuple, new: LoggedTuple, plan: &TablePlan) -> bool
     keys.any(|((old, new), _)| old != new || matches!(old, Some(Stored::External(_))))
 }
 
-/// The stored value of each column. It ends early at a malformed one, which [`render`] reports.
+/// Returns the stored value of each column. It ends early at a malformed one, which [`render`] reports.
 fn live_values<'a>(
     tuple: LoggedTuple<'a>,
     plan: &'a TablePlan,
@@ -124,7 +125,7 @@ pub fn render(
     logged: LoggedTuple,
     plan: &TablePlan,
     columns: Columns,
-    chunks: &Chunks,
+    chunks: &ToastChunks,
     context: &Context,
     out: &mut Vec<u8>,
 ) -> Result<(), Unreadable> {
@@ -187,7 +188,7 @@ fn next_value<'a>(
 fn write(
     stored: Option<Stored>,
     ty: Option<&Type>,
-    chunks: &Chunks,
+    chunks: &ToastChunks,
     context: &Context,
     row: &mut RowWriter,
 ) -> Result<(), Malformed> {

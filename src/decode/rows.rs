@@ -1,13 +1,16 @@
 //! Records that write to tables.
+//!
+//! An `UPDATE` goes this way: [`Core::change_rows`] finds its table's plan by its relfilenode and
+//! applies the record to the heap pages, if those are kept. [`old_row`] takes the old tuple from
+//! the record or from its page. `EventWriter` prints both tuples into the transaction's buffer.
 
-use super::OldRows;
-use super::events::{Deletion, EventWriter, OldRow};
-use super::mirror::{Disk, Known};
+use super::events::{EventWriter, OldRow, PendingDelete};
+use super::pages::{PageFiles, PageRows};
 use super::plans::{Plan, TablePlan};
-use super::transactions::Open;
-use super::{Core, State};
-use crate::catalog::{Catalog, View};
-use crate::change::ReplicaIdentity;
+use super::transactions::OpenXact;
+use super::{Core, OldRows, State};
+use crate::catalog::View;
+use crate::change::{Key, ReplicaIdentity};
 use crate::store::disk;
 use crate::store::entry::{self, Stamp};
 use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, OldTuple, Xid};
@@ -24,94 +27,81 @@ impl Core {
         let State {
             catalog,
             transactions,
-            truncations,
-            mirror,
+            pages,
             counter,
             ..
         } = &mut self.state;
-        let (top, logical) = (self.writer.top, catalog.is_logical());
-        let open = transactions
-            .get(top)
-            .filter(|_| !matches!(record.op, HeapOp::InPlace { .. }));
-        let Some(open) = open else {
+        let (top, logical, database) = (self.writer.top, catalog.is_logical(), record.file.db_oid);
+        let open = transactions.get(top);
+        let Some(mut open) = open.filter(|_| !matches!(record.op, HeapOp::Inplace { .. })) else {
             return Ok(());
         };
-        open.note_write(record.file.database);
-        if let HeapOp::Confirm
-        | HeapOp::Delete {
-            speculative: true, ..
-        } = record.op
-        {
+        open.note_write(database);
+        if let HeapOp::Confirm | HeapOp::Delete { is_super: true, .. } = record.op {
             if matches!(record.op, HeapOp::Confirm) {
                 open.events.append(&mut open.speculative);
             }
             open.speculative.clear();
             return self.bound_memory();
         }
-        let view = catalog.view(record.file.database, top);
+        let view = catalog.view(database, top);
         let validity = (catalog.generation(), open.catalog_mark);
         let plan = self.plans.of_file(record.file, view, validity, counter);
-        let mut known = Known::default();
-        if mirror.is_on() {
-            match plan.is_mirrored(mirror.scope()) {
-                true => {
-                    known = mirror.redo(
-                        record,
-                        body,
-                        Disk {
-                            files: &self.files.pages,
-                            at: stamp.lsn,
-                        },
-                    )?
-                }
-                false => body.blocks().take(1).for_each(|block| mirror.skip(&block)),
+        let mut on_page = PageRows::default();
+        if pages.is_on() {
+            let files = PageFiles {
+                dir: &self.files.pages,
+                at: stamp.lsn,
+            };
+            match plan.needs_pages(pages.scope()) {
+                true => on_page = pages.redo(record, body, files)?,
+                false => pages.forget(record.file, record.blkno),
             }
         }
+        // As in `DecodeInsert` and `DecodeUpdate`, a record with no new tuple is not a table's.
         let is_delete = matches!(record.op, HeapOp::Delete { .. });
-        if logical && !record.logical && !is_delete {
+        if logical && !record.contains_new_tuple && !is_delete {
             return Ok(());
         }
-        let open = match plan {
-            Plan::Table(plan) if !logical && !open.definitions.contains(plan.definition.id) => {
-                transactions.report_kin(top, &[plan.relation.table.oid], catalog);
-                transactions.get(top)
-            }
-            _ => Some(open),
-        };
-        let Some(open) = open else {
-            return Ok(());
-        };
         match plan {
             Plan::Table(plan) => {
-                truncations.note_row(plan.relation.table.oid);
-                open.alterations.report(catalog, top, &mut open.events);
-                add_rows(open, record, known, plan, view, stamp, logical);
+                if !logical && !open.definitions.contains(plan.definition.id) {
+                    transactions.flush_sibling_ddl(top, &[plan.relation.table.oid], catalog);
+                    open = transactions.get(top).expect("it was open just above");
+                }
+                open.flush_ddl(catalog, top);
+                add_rows(open, record, on_page, plan, view, stamp, logical);
             }
             Plan::Toast if is_delete => {
                 if logical && *self.plans.old_rows() == OldRows::Identity {
                     return Ok(());
                 }
-                open.chunks.add(known.old);
-                self.finish_deletion();
+                open.chunks.add(on_page.old);
+                self.finish_pending_delete();
                 return self.bound_memory();
             }
             Plan::Toast => {
-                known
-                    .new_tuples(record)
-                    .for_each(|chunk| open.chunks.add(chunk));
+                (on_page.new_tuples(record)).for_each(|chunk| open.chunks.add(chunk));
                 return Ok(());
             }
             &Plan::Rewrite(table) => {
-                note_rewrite(open, catalog, top, record.file.database, table, stamp)
+                (open.alterations).prepare(catalog, top, database, stamp, &mut open.events);
+                open.alterations.note_recomputed(view, table, stamp.lsn);
             }
             Plan::RewrittenToast | Plan::Ignore => {}
-            Plan::Unknown if is_unlocated_catalog(record, known, logical) => {}
+            Plan::Unknown if is_mapped_catalog(record, on_page, logical) => {}
             Plan::Unknown => {
                 let cause = format!("the catalog knows no table in file {}", record.file);
                 entry::write_fault(&mut open.events, stamp, None, &cause);
             }
         }
-        if !matches!(record.op, HeapOp::MultiInsert { last: false, .. }) {
+        if !matches!(
+            record.op,
+            HeapOp::MultiInsert {
+                last_in_multi: false,
+                ..
+            }
+        ) {
             open.chunks.clear();
         }
         match open.has_grown() {
@@ -120,12 +110,17 @@ impl Core {
         }
     }
 
-    /// Gives the mirror the page images in any record.
-    pub(super) fn mirror_images(&mut self, body: &Body, lsn: Lsn, writer: Xid) -> disk::Result<()> {
+    /// Takes the images of heap pages in any record, which the top-level transaction `writer` wrote.
+    pub(super) fn take_page_images(
+        &mut self,
+        body: &Body,
+        lsn: Lsn,
+        writer: Xid,
+    ) -> disk::Result<()> {
         let State {
             catalog,
             transactions,
-            mirror,
+            pages,
             counter,
             ..
         } = &mut self.state;
@@ -134,160 +129,127 @@ impl Core {
         let mark = transactions
             .get(writer)
             .map_or(no_writer, |open| open.catalog_mark);
+        let (validity, dir) = ((catalog.generation(), mark), &self.files.pages);
         for block in body.images().filter(|block| !catalog.follows(block.file)) {
-            let view = catalog.view(block.file.database, writer);
-            let plan = self
-                .plans
-                .of_file(block.file, view, (catalog.generation(), mark), counter);
-            match plan.is_mirrored(mirror.scope()) {
-                true => mirror.take_image(
-                    &block,
-                    Disk {
-                        files: &self.files.pages,
-                        at: lsn,
-                    },
-                )?,
-                false => mirror.skip(&block),
+            let view = catalog.view(block.file.db_oid, writer);
+            let plan = self.plans.of_file(block.file, view, validity, counter);
+            match plan.needs_pages(pages.scope()) {
+                true => pages.take_image(&block, PageFiles { dir, at: lsn })?,
+                false => pages.forget(block.file, block.blkno),
             }
         }
         Ok(())
     }
 
-    /// Writes the delete that waits for its row's out-of-line values, if they have all come.
-    fn finish_deletion(&mut self) {
+    /// Writes the delete that waits for its row's TOAST chunks, if they have all come.
+    fn finish_pending_delete(&mut self) -> Option<()> {
         let State {
             catalog,
             transactions,
             counter,
             ..
         } = &mut self.state;
-        let top = self.writer.top;
-        let Some(open) = transactions.get(top) else {
-            return;
-        };
-        let Some(deletion) = &open.deletion else {
-            return;
-        };
-        let view = catalog.view(deletion.file.database, top);
+        let open = transactions.get(self.writer.top)?;
+        let delete = open.pending_delete.as_ref()?;
+        let view = catalog.view(delete.file.db_oid, self.writer.top);
         let validity = (catalog.generation(), open.catalog_mark);
-        if let Plan::Table(plan) = self.plans.of_file(deletion.file, view, validity, counter)
-            && EventWriter::new(plan, &open.chunks, &view, deletion.stamp)
-                .try_delete(deletion, &mut open.events)
+        if let Plan::Table(plan) = self.plans.of_file(delete.file, view, validity, counter)
+            && EventWriter::new(plan, &open.chunks, &view, delete.stamp)
+                .try_delete(delete, &mut open.events)
         {
-            open.deletion = None;
+            open.pending_delete = None;
             open.chunks.clear();
         }
+        Some(())
     }
 }
 
-fn note_rewrite(
-    open: &mut Open,
-    catalog: &Catalog,
-    top: Xid,
-    database: Oid,
-    table: Oid,
-    stamp: Stamp,
-) {
-    open.alterations
-        .follow(catalog, top, database, stamp, &mut open.events);
-    open.alterations
-        .note_recomputed(catalog.view(database, top), table, stamp.lsn);
-}
-
-/// Whether a record on a file that `pg_class` does not name is for one of the catalogs that only a
-/// relation map does. Of those that are not kept, all in a database are TOAST tables.
-fn is_unlocated_catalog(record: &HeapRecord, known: Known, logical: bool) -> bool {
-    const CHUNK_COLUMNS: usize = 3;
-    let is_chunk =
-        |tuple: Option<LoggedTuple>| tuple.is_some_and(|it| it.columns() == CHUNK_COLUMNS);
+/// Whether a record on a file that `pg_class` does not name is for a catalog that only a relation
+/// map locates. Of those that are not kept, all in a database are TOAST tables.
+fn is_mapped_catalog(record: &HeapRecord, on_page: PageRows, logical: bool) -> bool {
+    // `chunk_id`, `chunk_seq` and `chunk_data`.
+    const TOAST_COLUMNS: usize = 3;
+    let is_chunk = |tuple: Option<LoggedTuple>| tuple.is_some_and(|it| it.natts() == TOAST_COLUMNS);
     match record.op {
         HeapOp::Delete { old, .. } => old.is_none(),
         _ if logical => false,
-        _ => record.file.database == Oid::INVALID || known.new_tuples(record).all(is_chunk),
+        _ => record.file.db_oid == Oid::INVALID || on_page.new_tuples(record).all(is_chunk),
     }
 }
 
 #[inline]
 fn add_rows(
-    open: &mut Open,
+    open: &mut OpenXact,
     record: &HeapRecord,
-    known: Known,
+    on_page: PageRows,
     plan: &TablePlan,
     view: View,
     stamp: Stamp,
     logical: bool,
 ) {
     open.definitions.add(&plan.definition);
-    let writer = EventWriter::new(plan, &open.chunks, &view, stamp);
-    let old_row =
-        |logged: Option<OldTuple>| OldSource::choose(logged.map(|it| it.key_only), plan, logical);
+    let (writer, out) = (
+        EventWriter::new(plan, &open.chunks, &view, stamp),
+        &mut open.events,
+    );
     match record.op {
         HeapOp::Insert {
-            speculative: true, ..
+            is_speculative: true,
+            ..
         } => {
             open.speculative.clear();
-            writer.insert(known.new_tuple(record), &mut open.speculative);
+            writer.insert(on_page.new_tuple(record), &mut open.speculative);
         }
-        HeapOp::Insert { .. } => writer.insert(known.new_tuple(record), &mut open.events),
-        HeapOp::MultiInsert { .. } => known
+        HeapOp::Insert { .. } => writer.insert(on_page.new_tuple(record), out),
+        HeapOp::MultiInsert { .. } => on_page
             .new_tuples(record)
-            .for_each(|tuple| writer.insert(tuple, &mut open.events)),
+            .for_each(|tuple| writer.insert(tuple, out)),
         HeapOp::Update { old, .. } => {
-            let old = match old_row(old) {
-                OldSource::Record => old.map_or(OldRow::Absent, OldRow::Logged),
-                OldSource::Mirror { key_only } => OldRow::Mirrored {
-                    tuple: known.old,
-                    key_only,
-                },
-            };
-            writer.update(old, known.new_tuple(record), &mut open.events);
+            writer.update(
+                old_row(old, on_page, plan, logical),
+                on_page.new_tuple(record),
+                out,
+            );
         }
-        HeapOp::Delete { old, .. } => match old_row(old) {
-            OldSource::Record => {
-                writer.delete(old.map_or(OldRow::Absent, OldRow::Logged), &mut open.events)
+        HeapOp::Delete { old, .. } => match old_row(old, on_page, plan, logical) {
+            // `heap_delete` deletes the row's TOAST chunks after the row.
+            OldRow::OnPage {
+                tuple: Some(tuple),
+                key_only,
+            } if tuple.has_external() => {
+                let delete = PendingDelete::new(record.file, stamp, tuple, key_only);
+                open.pending_delete = (!writer.try_delete(&delete, out)).then_some(delete);
             }
-            // The chunks of its out-of-line values are deleted after the row.
-            OldSource::Mirror { key_only } => {
-                match known.old.filter(|tuple| tuple.has_external()) {
-                    Some(tuple) => {
-                        let deletion = Deletion::new(record.file, stamp, tuple, key_only);
-                        open.deletion =
-                            (!writer.try_delete(&deletion, &mut open.events)).then_some(deletion);
-                    }
-                    None => writer.delete(
-                        OldRow::Mirrored {
-                            tuple: known.old,
-                            key_only,
-                        },
-                        &mut open.events,
-                    ),
-                }
-            }
+            old => writer.delete(old, out),
         },
-        HeapOp::Confirm | HeapOp::InPlace { .. } => {}
+        HeapOp::Confirm | HeapOp::Inplace { .. } => {}
     }
 }
 
-/// Where the old row of an update or a delete comes from.
-enum OldSource {
-    Record,
-    Mirror { key_only: bool },
-}
-
-impl OldSource {
-    /// `logged` tells whether the record has an old row, and then whether that is only its key.
-    #[inline]
-    fn choose(logged: Option<bool>, plan: &TablePlan, logical: bool) -> Self {
-        let table = &plan.relation.table;
-        match logged {
-            Some(false) => Self::Record,
-            _ if table.replica_identity == ReplicaIdentity::Full => {
-                Self::Mirror { key_only: false }
-            }
-            _ if !logical && table.columns.iter().any(|it| it.in_identity_index) => {
-                Self::Mirror { key_only: true }
-            }
-            _ => Self::Record,
-        }
+/// Returns the old row of an update or a delete. It comes from its page where the record has less
+/// than the table's effective identity calls for: under `old_rows`, and below `wal_level=logical`.
+#[inline]
+fn old_row<'a>(
+    logged: Option<OldTuple<'a>>,
+    on_page: PageRows<'a>,
+    plan: &TablePlan,
+    logical: bool,
+) -> OldRow<'a> {
+    let (table, tuple) = (&plan.relation.table, on_page.old);
+    match logged {
+        Some(
+            whole @ OldTuple {
+                key_only: false, ..
+            },
+        ) => OldRow::Logged(whole),
+        _ if table.effective_identity() == ReplicaIdentity::Full => OldRow::OnPage {
+            tuple,
+            key_only: false,
+        },
+        _ if !logical && table.key() == Some(Key::IdentityIndex) => OldRow::OnPage {
+            tuple,
+            key_only: true,
+        },
+        _ => logged.map_or(OldRow::Absent, OldRow::Logged),
     }
 }

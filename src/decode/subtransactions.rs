@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use crate::wal::Xid;
 
 /// The WAL does not say when a savepoint is released, so each is kept until its transaction ends.
 /// A loop of savepoints takes consecutive xids, and they are kept as one run.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct Subtransactions {
-    /// From the first xid of each run to its last, and their top-level transaction.
-    runs: BTreeMap<u32, (u32, Xid)>,
+    /// The last xid and the top-level transaction of each run, by its first xid.
+    pub(super) runs: BTreeMap<u32, (u32, Xid)>,
 }
 
 impl Subtransactions {

@@ -1,13 +1,12 @@
 //! The transactions that are open, with their events so far, in bounded memory.
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::alterations::Alterations;
 use super::definitions::Definitions;
-use super::events::Deletion;
-use super::merge;
-use super::render::Chunks;
+use super::events::PendingDelete;
+use super::merge::{self, Buffer};
+use super::render::ToastChunks;
 use super::subtransactions::Subtransactions;
 use crate::catalog::{Catalog, Writer};
 use crate::change::Prepared;
@@ -24,52 +23,59 @@ const SPARES: usize = 64;
 const SPARE_LIMIT: usize = 16 << 10;
 
 /// A top-level transaction. Its subtransactions' events are among its own, in WAL order.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Open {
+#[derive(Default)]
+pub struct OpenXact {
     pub first_lsn: Lsn,
     /// The name of its spill file.
-    key: Lsn,
+    pub(super) spill_key: Lsn,
     /// The database that it wrote in, which a commit record may not say.
     pub database: Oid,
     /// It wrote a row somewhere, so native decoding reports it even if it has no events.
     pub wrote: bool,
     pub spilled: Option<Spilled>,
     /// The entries that follow the spilled ones.
-    #[serde(with = "serde_bytes")]
     pub events: Vec<u8>,
     pub definitions: Definitions,
     /// The values that were moved out of line for the row that comes next.
-    pub chunks: Chunks,
-    pub deletion: Option<Deletion>,
+    pub chunks: ToastChunks,
+    pub pending_delete: Option<PendingDelete>,
     /// The events that subtransactions wrote before they were known to be this one's.
-    pub adopted: Option<Box<Open>>,
+    pub adopted: Option<Box<OpenXact>>,
     /// The entry of an `ON CONFLICT` insert that is not confirmed yet.
-    #[serde(with = "serde_bytes")]
     pub speculative: Vec<u8>,
-    /// Changes whenever its own view of the catalog does, and is zero while it has none.
+    /// This changes whenever its own view of the catalog does, and is zero while it has none.
     pub catalog_mark: u64,
     pub alterations: Alterations,
     pub prepared: Option<Prepared>,
-    runs: Vec<Xid>,
+    /// The first xid of each run of its subtransactions.
+    pub(super) runs: Vec<Xid>,
     /// How much of the total is this one's.
-    #[serde(skip)]
-    memory: usize,
+    pub(super) memory: usize,
 }
 
-impl Open {
+impl OpenXact {
     #[inline]
     pub fn note_write(&mut self, database: Oid) {
         self.wrote = true;
         self.database = database.valid().unwrap_or(self.database);
     }
 
-    /// Its own buffer, and that of the events that it has adopted.
-    pub fn buffers(&self) -> impl Iterator<Item = &Self> {
-        std::iter::once(self).chain(self.adopted.as_deref())
+    #[inline]
+    pub fn flush_ddl(&mut self, catalog: &Catalog, top: Xid) {
+        self.alterations.flush(catalog, top, &mut self.events);
+    }
+
+    fn buffer(&self) -> Buffer<'_> {
+        (self.spilled, &self.events)
+    }
+
+    /// Returns its own buffer, and that of the events that it has adopted.
+    pub fn buffers(&self) -> impl Iterator<Item = Buffer<'_>> {
+        (std::iter::once(self).chain(self.adopted.as_deref())).map(Self::buffer)
     }
 
     pub fn spill_files(&self) -> impl Iterator<Item = Lsn> {
-        self.buffers().filter_map(|open| Some(open.spilled?.key))
+        self.buffers().filter_map(|(spilled, _)| Some(spilled?.key))
     }
 
     /// Whether [`Transactions::bound_memory`] has anything to do.
@@ -87,14 +93,14 @@ impl Open {
     fn recycle(&mut self) -> bool {
         let Self {
             first_lsn: _,
-            key: _,
+            spill_key: _,
             database,
             wrote,
             spilled: None,
             events,
             definitions,
             chunks,
-            deletion: None,
+            pending_delete: None,
             adopted: None,
             speculative,
             catalog_mark: 0,
@@ -106,19 +112,20 @@ impl Open {
         else {
             return false;
         };
+        let is_plain = speculative.is_empty() && alterations.is_empty() && runs.is_empty();
+        if !is_plain || events.capacity() + speculative.capacity() > SPARE_LIMIT {
+            return false;
+        }
         (*database, *wrote, *memory) = (Oid::INVALID, false, 0);
         events.clear();
         definitions.clear();
         chunks.clear();
-        events.capacity() + speculative.capacity() <= SPARE_LIMIT
-            && speculative.is_empty()
-            && alterations.is_empty()
-            && runs.is_empty()
+        true
     }
 
     fn spill(&mut self, spill: &Spill) -> disk::Result<()> {
         if !self.events.is_empty() {
-            let mut writer = spill.writer(self.key, self.spilled)?;
+            let mut writer = spill.writer(self.spill_key, self.spilled)?;
             writer.append(&self.events)?;
             self.spilled = Some(writer.spilled());
             self.events.clear();
@@ -127,28 +134,26 @@ impl Open {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct Transactions {
-    open: FxHashMap<Xid, Box<Open>>,
-    subtransactions: Subtransactions,
-    #[serde(skip)]
+    pub(super) open: FxHashMap<Xid, Box<OpenXact>>,
+    pub(super) subtransactions: Subtransactions,
     #[expect(clippy::vec_box, reason = "the boxes move between here and `open`")]
-    spares: Vec<Box<Open>>,
-    #[serde(skip)]
-    memory: usize,
+    pub(super) spares: Vec<Box<OpenXact>>,
+    pub(super) memory: usize,
 }
 
 impl Transactions {
     /// Notes that `xid` wrote the record at `lsn`. A subtransaction's first names its `top`.
     #[inline]
-    pub fn meet(&mut self, xid: Xid, top: Option<Xid>, lsn: Lsn) -> Writer {
+    pub fn note_record(&mut self, xid: Xid, top: Option<Xid>, lsn: Lsn) -> Writer {
         let run = top.and_then(|top| self.subtransactions.add(xid, top));
         let top = top
             .or_else(|| self.subtransactions.top_of(xid))
             .unwrap_or(xid);
         let open = self.open.entry(top).or_insert_with(|| {
             let mut open = self.spares.pop().unwrap_or_default();
-            (open.first_lsn, open.key) = (lsn, lsn);
+            (open.first_lsn, open.spill_key) = (lsn, lsn);
             open
         });
         open.runs.extend(run);
@@ -156,7 +161,7 @@ impl Transactions {
     }
 
     #[inline]
-    pub fn get(&mut self, top: Xid) -> Option<&mut Open> {
+    pub fn get(&mut self, top: Xid) -> Option<&mut OpenXact> {
         self.open.get_mut(&top).map(Box::as_mut)
     }
 
@@ -176,7 +181,7 @@ impl Transactions {
     ) -> disk::Result<()> {
         subtransactions
             .iter()
-            .for_each(|&xid| _ = self.meet(xid, Some(top), lsn));
+            .for_each(|&xid| _ = self.note_record(xid, Some(top), lsn));
         let Some(mut parent) = self.open.remove(&top) else {
             return Ok(());
         };
@@ -196,12 +201,12 @@ impl Transactions {
             }
         }
         // These began after all that were adopted before, whose later events are the parent's own.
-        let copied = merge::in_order(children(), spill, |event| {
+        let copied = merge::in_order(children().map(OpenXact::buffer), spill, |event| {
             // No record starts at an odd position, so no transaction's file has this name.
             let adopted = parent.adopted.get_or_insert_with(|| {
-                Box::new(Open {
-                    key: lsn + 1,
-                    ..Open::default()
+                Box::new(OpenXact {
+                    spill_key: lsn + 1,
+                    ..OpenXact::default()
                 })
             });
             adopted.events.extend_from_slice(event.entry);
@@ -215,7 +220,7 @@ impl Transactions {
         copied
     }
 
-    /// Forgets a transaction, and gives the names of its spill files.
+    /// Forgets a transaction, and returns the names of its spill files.
     #[inline]
     pub fn remove(&mut self, top: Xid) -> Vec<Lsn> {
         let Some(mut open) = self.open.remove(&top) else {
@@ -234,18 +239,18 @@ impl Transactions {
         Vec::new()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Xid, &Open)> {
+    pub fn iter(&self) -> impl Iterator<Item = (Xid, &OpenXact)> {
         self.open.iter().map(|(&xid, open)| (xid, &**open))
     }
 
-    /// Reports the schema events of the others that have altered any of `tables`. They hold its
+    /// Flushes the schema events of the others that have altered any of `tables`. They hold its
     /// lock, so `top` is a subtransaction of the same transaction.
-    pub fn report_kin(&mut self, top: Xid, tables: &[Oid], catalog: &Catalog) {
-        let kin = self
+    pub fn flush_sibling_ddl(&mut self, top: Xid, tables: &[Oid], catalog: &Catalog) {
+        let siblings = self
             .open
             .iter_mut()
             .filter(|(xid, open)| **xid != top && open.alterations.concern(tables));
-        kin.for_each(|(&xid, open)| open.alterations.report(catalog, xid, &mut open.events));
+        siblings.for_each(|(&xid, open)| open.flush_ddl(catalog, xid));
     }
 
     /// Spills what must be, after `top` has added events.
@@ -260,16 +265,17 @@ impl Transactions {
         self.memory = self.memory - open.memory + open.events.capacity();
         open.memory = open.events.capacity();
         if self.memory > TOTAL_LIMIT {
-            self.spill_largest(spill)?;
+            self.spill_down_to(TOTAL_LIMIT / 2, spill)?;
         }
         Ok(())
     }
 
+    /// Spills the largest buffers until all together take at most `limit`.
     #[cold]
-    fn spill_largest(&mut self, spill: &Spill) -> disk::Result<()> {
+    pub fn spill_down_to(&mut self, limit: usize, spill: &Spill) -> disk::Result<()> {
         let mut by_size: Vec<_> = self.open.values_mut().collect();
         by_size.sort_by_key(|open| open.memory);
-        while self.memory > TOTAL_LIMIT / 2
+        while self.memory > limit
             && let Some(open) = by_size.pop()
         {
             open.spill(spill)?;
@@ -291,8 +297,8 @@ impl Transactions {
         self.open.values().flat_map(|open| open.spill_files())
     }
 
-    pub fn is_bulky(&self) -> bool {
-        let held = |open: &Open| open.chunks.size() + open.speculative.len();
+    pub fn holds_large_values(&self) -> bool {
+        let held = |open: &OpenXact| open.chunks.size() + open.speculative.len();
         self.open.values().map(|open| held(open)).sum::<usize>() > TOTAL_LIMIT
     }
 }

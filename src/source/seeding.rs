@@ -136,14 +136,14 @@ async fn seed_from(
                 });
             }
             Err(Shortfall::Files(paths)) => wanted = paths,
-            Err(Shortfall::Unsettled(_)) if pauses < UNSETTLED_ROUNDS => {
+            Err(Shortfall::Undecided(_)) if pauses < UNSETTLED_ROUNDS => {
                 pauses += 1;
                 sleep(UNSETTLED_PAUSE).await;
             }
-            Err(reason @ Shortfall::Unsettled(_)) => {
+            Err(reason @ Shortfall::Undecided(_)) => {
                 bail!(RetrySeed(format!("{reason}; waiting for that to end")))
             }
-            Err(Shortfall::Spoiled(reason)) => bail!(RetrySeed::after_checkpoint(reason)),
+            Err(Shortfall::Unusable(reason)) => bail!(RetrySeed::after_checkpoint(reason)),
         }
     }
 }

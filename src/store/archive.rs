@@ -38,7 +38,7 @@ impl Archive {
         self.position
     }
 
-    /// The name of the segment that holds `lsn`. A new timeline's first segment repeats what came
+    /// Returns the name of the segment that holds `lsn`. A new timeline's first segment repeats what came
     /// before the switch.
     pub fn segment_name(&self, lsn: Lsn) -> String {
         let size = self.cluster.segment_size;
@@ -49,7 +49,7 @@ impl Archive {
         )
     }
 
-    /// The end of the last segment that is there, whatever may be missing before it. One with a
+    /// Returns the end of the last segment that is there, whatever may be missing before it. One with a
     /// suffix counts too, so that a compressed archive does not pass for an empty one.
     pub fn end(&self) -> disk::Result<Lsn> {
         let size = self.cluster.segment_size;

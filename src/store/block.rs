@@ -12,11 +12,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::disk::{self, At, Error};
 use super::entry;
+use super::stored::ENTRIES;
 
-const SIGNATURE: &str = "waltee entries ";
-const VERSION: u32 = 1;
-/// Where the first block starts.
-pub(super) const START: u64 = 17;
+/// The offset of the first block, which is the size of the file's header.
+pub(super) const START: u64 = "waltee entries N\n".len() as u64;
+const _: () = assert!(ENTRIES.version <= 9);
 
 const BLOCK_HEADER: usize = 8;
 /// A block is larger than this only if a single entry is. It bounds each reader's memory.
@@ -38,10 +38,9 @@ pub(super) struct BlockWriter {
 
 impl BlockWriter {
     pub fn create(path: PathBuf, stop: &CancellationToken) -> disk::Result<Self> {
-        let header = format!("{SIGNATURE}{VERSION}\n");
         let file = disk::retry_while_full(stop, || disk::create(&path))?;
         let mut writer = Self::new(file, path, 0, stop);
-        writer.put(header.as_bytes())?;
+        writer.put(&ENTRIES.header())?;
         Ok(writer)
     }
 
@@ -52,6 +51,12 @@ impl BlockWriter {
         if found < length {
             let problem = format!("it ends there, though {length} bytes were synced");
             return Err(Error::damaged(&path, found, problem));
+        }
+        // Each version reads the entries of the earlier ones, so a new header migrates the file.
+        // That write lies within a sector, and a crash leaves either header.
+        if read_version(&file, &path)? < ENTRIES.version {
+            file.write_all_at(&ENTRIES.header(), 0).at("write", &path)?;
+            disk::sync(&file, &path)?;
         }
         if found > length {
             file.set_len(length).at("shorten", &path)?;
@@ -70,7 +75,7 @@ impl BlockWriter {
         }
     }
 
-    /// The file's length once it is flushed.
+    /// Returns the file's length once it is flushed.
     pub fn length(&self) -> u64 {
         self.written + self.pending.len() as u64
     }
@@ -149,7 +154,7 @@ fn header(block: &[u8]) -> [u8; BLOCK_HEADER] {
     (block.len() as u64 | u64::from(crc_fast::crc32_iscsi(block)) << 32).to_le_bytes()
 }
 
-/// How many bytes of `entries` go into their first block.
+/// Returns how many bytes of `entries` go into their first block.
 fn first_block(entries: &[u8]) -> usize {
     if entries.len() <= BLOCK_SIZE {
         return entries.len();
@@ -177,17 +182,7 @@ pub(super) struct BlockReader {
 impl BlockReader {
     pub fn open(path: PathBuf) -> disk::Result<Self> {
         let file = File::open(&path).at("open", &path)?;
-        let mut header = [0; START as usize + 8];
-        let read = file.read_at(&mut header, 0).at("read", &path)?;
-        let found = header[..read]
-            .strip_prefix(SIGNATURE.as_bytes())
-            .and_then(|rest| str::from_utf8(rest.split(|&byte| byte == b'\n').next()?).ok())
-            .and_then(|version| version.parse().ok())
-            .ok_or_else(|| Error::damaged(&path, 0, "it does not start as waltee's files do"))?;
-        if found != VERSION {
-            let known = VERSION;
-            return Err(Error::Version { path, found, known });
-        }
+        read_version(&file, &path)?;
         Ok(Self {
             file,
             path,
@@ -198,13 +193,13 @@ impl BlockReader {
         })
     }
 
-    /// The entries of the block last read.
+    /// Returns the entries of the block last read.
     #[inline]
     pub fn entries(&self) -> &[u8] {
         &self.buffer[..self.size]
     }
 
-    /// The offset after the block last read.
+    /// Returns the offset after the block last read.
     pub fn offset(&self) -> u64 {
         self.next
     }
@@ -248,10 +243,16 @@ impl BlockReader {
         }
     }
 
-    /// An error about the current block.
+    /// Makes an error about the current block.
     pub fn damaged(&self, problem: &str) -> Error {
         Error::damaged(&self.path, self.current, problem)
     }
+}
+
+fn read_version(file: &File, path: &Path) -> disk::Result<u32> {
+    let mut start = [0; 2 * START as usize];
+    let read = file.read_at(&mut start, 0).at("read", path)?;
+    Ok(ENTRIES.split_header(path, &start[..read])?.0)
 }
 
 fn read(file: &File, path: &Path, buffer: &mut [u8], offset: u64) -> disk::Result<()> {

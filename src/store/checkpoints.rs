@@ -7,22 +7,18 @@ use std::io;
 use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use serde::Serialize;
+use serde_bytes::Bytes;
 
 use super::LogMark;
-use super::disk::{self, At, Format};
+use super::disk::{self, At};
+use super::stored::{self, CHECKPOINT};
+use crate::stored::Stores;
 use crate::wal::{Lsn, Timeline};
 
-/// Its version is also that of the state inside.
-const CHECKPOINT: Format = Format {
-    name: "checkpoint",
-    version: 1,
-};
 const MOST_KEPT: usize = 8;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub struct Checkpoint {
     pub position: Lsn,
     /// The timeline in whose history the WAL up to `position` lies.
@@ -48,8 +44,8 @@ impl Checkpoints {
                 disk::remove(&path)?;
                 continue;
             }
-            match CHECKPOINT.load::<(Checkpoint, ByteBuf)>(&path) {
-                Ok(loaded) => kept.extend(loaded.map(|(checkpoint, _)| checkpoint)),
+            match CHECKPOINT.load_with(&path, |_, body| Some(split(body)?.0)) {
+                Ok(loaded) => kept.extend(loaded),
                 Err(error @ disk::Error::Damaged { .. }) => damaged.push((path, error)),
                 Err(error) => return Err(error),
             }
@@ -72,7 +68,7 @@ impl Checkpoints {
         self.kept.last()
     }
 
-    /// The position of the newest checkpoint that is not beyond `fork`, or failing that the oldest.
+    /// Returns the position of the newest checkpoint that is not beyond `fork`, or failing that the oldest.
     /// Only those from `spool_start` on count.
     pub fn anchor(&self, fork: Lsn, spool_start: Lsn) -> Lsn {
         let usable = self
@@ -85,7 +81,7 @@ impl Checkpoints {
             .unwrap_or_default()
     }
 
-    /// The spill files that some checkpoint names.
+    /// Returns the spill files that some checkpoint names.
     pub fn spilled(&self) -> FxHashSet<Lsn> {
         self.kept
             .iter()
@@ -93,21 +89,28 @@ impl Checkpoints {
             .collect()
     }
 
-    pub fn load<State: DeserializeOwned>(&self, position: Lsn) -> disk::Result<State> {
+    /// Returns the state at `position`. `parse` is given the file's version and the state's bytes.
+    pub fn load<State>(
+        &self,
+        position: Lsn,
+        parse: impl FnOnce(u32, &[u8]) -> Option<State>,
+    ) -> disk::Result<State> {
         let path = self.path(position);
-        let loaded = CHECKPOINT.load::<(Checkpoint, ByteBuf)>(&path)?;
-        let (_, packed) = loaded
+        let state = CHECKPOINT.load_with(&path, |version, body| {
+            parse(version, &zstd::decode_all(split(body)?.1).ok()?)
+        })?;
+        state
             .ok_or(io::ErrorKind::NotFound.into())
-            .at("read", &path)?;
-        let bytes = zstd::decode_all(&packed[..]).at("unpack", &path)?;
-        postcard::from_bytes(&bytes)
-            .map_err(|error| disk::Error::damaged(&path, 0, error.to_string()))
+            .at("read", &path)
     }
 
     pub fn save(&mut self, checkpoint: &Checkpoint, state: &impl Serialize) -> disk::Result<()> {
         let path = self.path(checkpoint.position);
         let packed = pack(state).at("encode", &path)?;
-        CHECKPOINT.save(&path, &(checkpoint, ByteBuf::from(packed)))?;
+        CHECKPOINT.save(
+            &path,
+            &(stored::Checkpoint::of(checkpoint), Bytes::new(&packed)),
+        )?;
         self.kept.retain(|it| it.position != checkpoint.position);
         self.kept.push(checkpoint.clone());
         Ok(())
@@ -158,6 +161,12 @@ impl Checkpoints {
     fn path(&self, position: Lsn) -> PathBuf {
         self.dir.join(format!("{:016X}", position.0))
     }
+}
+
+/// Splits a file's body into the checkpoint and the compressed state.
+fn split(body: &[u8]) -> Option<(Checkpoint, &[u8])> {
+    let (checkpoint, state): (stored::Checkpoint, _) = postcard::from_bytes(body).ok()?;
+    Some((checkpoint.load()?, state))
 }
 
 fn pack(state: &impl Serialize) -> io::Result<Vec<u8>> {

@@ -6,23 +6,15 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 
-use super::disk::{self, At, Format};
+use super::disk::{self, At};
+use super::stored::{self, DATA_DIRECTORY, PROFILE};
+use crate::stored::Stores;
 use crate::wal::Cluster;
 
 // A source's name has no dot, so it cannot collide with these.
 const LOCK_FILE: &str = "waltee.lock";
 const FORMAT_FILE: &str = "waltee.format";
-
-const LAYOUT: Format = Format {
-    name: "data-directory",
-    version: 1,
-};
-const PROFILE: Format = Format {
-    name: "profile",
-    version: 1,
-};
 
 /// The data directory. It is locked from the time that it exists until this is dropped.
 pub struct DataDir {
@@ -42,7 +34,10 @@ impl DataDir {
             Err(error) => bail!("{error}; the data directory must be one that this user owns"),
             Ok(names) => names,
         };
-        if LAYOUT.load::<()>(&path.join(FORMAT_FILE))?.is_some() {
+        if DATA_DIRECTORY
+            .load::<()>(&path.join(FORMAT_FILE))?
+            .is_some()
+        {
             dir.lock()?;
         } else if let Some(name) = names.iter().find(|name| is_foreign(name)) {
             bail!(
@@ -53,14 +48,20 @@ impl DataDir {
         Ok(dir)
     }
 
-    /// Creates and locks the directory, unless [`Self::inspect`] found it.
+    /// Creates and locks the directory, unless [`Self::inspect`] found it, and marks it as this
+    /// version's. Its files are migrated one by one, as they are opened.
     pub fn create(&mut self) -> Result<()> {
         if self.lock.is_none() {
             if let Err(error) = disk::create_dir(&self.path) {
                 bail!("{error}; choose a data directory where this user may write");
             }
             self.lock()?;
-            LAYOUT.save(&self.path.join(FORMAT_FILE), &())?;
+        }
+        let path = self.path.join(FORMAT_FILE);
+        if DATA_DIRECTORY.load_with(&path, |version, _| Some(version))?
+            != Some(DATA_DIRECTORY.version)
+        {
+            DATA_DIRECTORY.save(&path, &())?;
         }
         Ok(())
     }
@@ -132,19 +133,19 @@ impl SourceDir {
         self.0.join("checkpoints")
     }
 
-    /// The cluster that this directory belongs to, once it belongs to one.
+    /// Returns the cluster that this directory belongs to, once it belongs to one.
     pub fn profile(&self) -> disk::Result<Option<Profile>> {
-        PROFILE.load(&self.0.join("profile"))
+        PROFILE.load_as::<stored::Profile, _>(&self.0.join("profile"))
     }
 
     pub fn save_profile(&self, profile: &Profile) -> disk::Result<()> {
         disk::create_dir(&self.0)?;
-        PROFILE.save(&self.0.join("profile"), profile)
+        PROFILE.save(&self.0.join("profile"), &stored::Profile::of(profile))
     }
 }
 
 /// What the primary last said of itself, kept so that the port can answer while it is away.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Profile {
     pub cluster: Cluster,
     /// As `SHOW` prints them: `server_version`, `server_version_num`, `server_encoding`,

@@ -6,6 +6,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
+use std::num::NonZeroU32;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -15,6 +16,8 @@ use nix::errno::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
+
+use crate::stored::Stores;
 
 /// What [`replace`] appends to a name while it writes. Such a file is left over from a crash.
 pub const TEMPORARY: &str = ".tmp";
@@ -38,7 +41,7 @@ pub enum Error {
         problem: String,
     },
     #[error(
-        "{} has format version {found}, and this waltee reads version {known}; run the waltee that wrote it, or a later one",
+        "{} has format version {found}, and this waltee reads up to version {known}; run the waltee that wrote it, or a later one",
         path.display()
     )]
     Version {
@@ -69,7 +72,7 @@ impl Error {
         self.kind() == Some(ErrorKind::NotFound)
     }
 
-    /// What lets the same call succeed, if it failed for want of something.
+    /// Returns the remedy, if the call failed for want of something.
     fn shortage(&self) -> Option<&'static str> {
         let files = [Errno::EMFILE, Errno::ENFILE].map(|errno| Some(errno as i32));
         match self {
@@ -104,8 +107,7 @@ impl<T> At<T> for io::Result<T> {
     }
 }
 
-/// A kind of small file that is written whole: the line `waltee NAME VERSION`, a value in
-/// postcard's encoding, and the CRC-32C of both.
+/// A kind of file, at its current version. Every file starts with the line `waltee NAME VERSION`.
 #[derive(Clone, Copy)]
 pub struct Format {
     pub name: &'static str,
@@ -113,42 +115,78 @@ pub struct Format {
 }
 
 impl Format {
-    /// Replaces the file at `path`, atomically and durably.
+    pub const fn new(name: &'static str, version: u32) -> Self {
+        Self { name, version }
+    }
+
+    pub fn header(self) -> Vec<u8> {
+        format!("waltee {} {}\n", self.name, self.version).into_bytes()
+    }
+
+    /// Returns the version of the file that starts with `bytes`, and what follows its header.
+    pub fn split_header<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<(u32, &'a [u8])> {
+        let split = || {
+            let rest = bytes.strip_prefix(format!("waltee {} ", self.name).as_bytes())?;
+            let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
+            let version: NonZeroU32 = str::from_utf8(version).ok()?.parse().ok()?;
+            Some((version.get(), rest.get(1..)?))
+        };
+        let foreign = || Error::damaged(path, 0, format!("it is not a waltee {} file", self.name));
+        match split().ok_or_else(foreign)? {
+            (found, _) if found > self.version => {
+                let (path, known) = (path.to_owned(), self.version);
+                Err(Error::Version { path, found, known })
+            }
+            split => Ok(split),
+        }
+    }
+
+    /// Replaces the file at `path`, atomically and durably, by the header, `value` in postcard's
+    /// encoding, and the CRC-32C of both.
     pub fn save(self, path: &Path, value: &impl Serialize) -> Result<()> {
-        let header = format!("waltee {} {}\n", self.name, self.version).into_bytes();
-        let encoded = postcard::to_extend(value, header).map_err(io::Error::other);
+        let encoded = postcard::to_extend(value, self.header()).map_err(io::Error::other);
         let mut bytes = encoded.at("encode", path)?;
         bytes.extend(crc_fast::crc32_iscsi(&bytes).to_le_bytes());
         replace(path, &bytes)
     }
 
-    /// The value in the file at `path`, or `None` if there is no such file.
+    /// Returns the value that was saved at `path`, if there is such a file. Every version of the
+    /// format must have stored a `T`.
     pub fn load<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>> {
+        self.load_with(path, |_, body| postcard::from_bytes(body).ok())
+    }
+
+    /// As [`Self::load`], for a value that is stored as an `S`.
+    pub fn load_as<S: DeserializeOwned + Stores<T>, T>(self, path: &Path) -> Result<Option<T>> {
+        self.load_with(path, |_, body| postcard::from_bytes::<S>(body).ok()?.load())
+    }
+
+    /// As [`Self::load`], but `parse` is given the file's version and body, and can migrate them.
+    pub fn load_with<T>(
+        self,
+        path: &Path,
+        parse: impl FnOnce(u32, &[u8]) -> Option<T>,
+    ) -> Result<Option<T>> {
         let bytes = match fs::read(path).at("read", path) {
             Err(error) if error.is_missing() => return Ok(None),
             other => other?,
         };
-        let foreign = || Error::damaged(path, 0, format!("it is not a waltee {} file", self.name));
-        let (checked, checksum) = bytes.split_last_chunk::<4>().ok_or_else(foreign)?;
-        let (found, body) = self.split_header(checked).ok_or_else(foreign)?;
-        if found != self.version {
-            let (path, known) = (path.to_owned(), self.version);
-            return Err(Error::Version { path, found, known });
-        }
+        let (checked, checksum) = bytes.split_last_chunk().unwrap_or((&[], &[0; 4]));
+        let (version, body) = self.split_header(path, checked)?;
         let offset = (checked.len() - body.len()) as u64;
+        let damaged = |problem| {
+            Error::damaged(
+                path,
+                offset,
+                format!("the next {} bytes {problem}", body.len()),
+            )
+        };
         if crc_fast::crc32_iscsi(checked) != u32::from_le_bytes(*checksum) {
-            let problem = format!("the next {} bytes fail their checksum", body.len());
-            return Err(Error::damaged(path, offset, problem));
+            return Err(damaged("fail their checksum"));
         }
-        postcard::from_bytes(body)
+        parse(version, body)
             .map(Some)
-            .map_err(|error| Error::damaged(path, offset, error.to_string()))
-    }
-
-    fn split_header(self, bytes: &[u8]) -> Option<(u32, &[u8])> {
-        let rest = bytes.strip_prefix(format!("waltee {} ", self.name).as_bytes())?;
-        let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
-        Some((str::from_utf8(version).ok()?.parse().ok()?, rest.get(1..)?))
+            .ok_or_else(|| damaged("are malformed"))
     }
 }
 
@@ -216,7 +254,7 @@ pub fn sync_dir(path: &Path) -> Result<()> {
     synced.map_err(|cause| sync_failed(path, cause))
 }
 
-/// The names in a directory, sorted. waltee writes none that is not UTF-8, so those are left out.
+/// Returns the names in a directory, sorted. waltee writes none that is not UTF-8, so those are left out.
 pub fn list(path: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(path).at("list", path)? {
@@ -236,7 +274,7 @@ pub struct Shortage {
 /// Each is listed for as long as its write keeps it alive.
 static SHORTAGES: Mutex<Vec<Weak<Shortage>>> = Mutex::new(Vec::new());
 
-/// The writes of this process that are waiting now.
+/// Returns the writes of this process that are waiting now.
 pub fn shortages() -> Vec<Arc<Shortage>> {
     let listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
     listed.iter().filter_map(Weak::upgrade).collect()
@@ -298,10 +336,7 @@ mod tests {
 
     use super::*;
 
-    const DOCKET: Format = Format {
-        name: "docket",
-        version: 1,
-    };
+    const DOCKET: Format = Format::new("docket", 1);
 
     #[test]
     fn a_saved_value_is_private_and_reads_back() {

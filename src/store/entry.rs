@@ -1,17 +1,21 @@
 //! The entries of the change log. An open transaction collects its events in the same form, so
 //! that a commit only copies them.
 //!
-//! An entry is a tag, a 32-bit size and that many bytes; integers are little-endian. A unit of the
-//! stream is a `BEGIN`, its events and an `END`. Tables and databases are named by the id of a
+//! An entry is a tag, a 32-bit size and that many bytes; integers are little-endian. A transaction
+//! is a `BEGIN`, its events and an `END`. Tables and databases are named by the id of a
 //! definition that comes earlier in the same file.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::change::{Database, Origin, Outcome, SchemaEvent, Table};
+use crate::change::stored::BeginTail;
+use crate::change::{Database, Origin, Outcome, SchemaEvent, Table, stored};
+use crate::stored::Stores;
 use crate::wal::{Lsn, Timestamp, Xid};
 
 pub(super) mod tag {
-    pub const TABLE: u8 = b'R';
+    pub const TABLE: u8 = b'r';
+    pub const TABLE_V1: u8 = b'R';
     pub const DATABASE: u8 = b'A';
     pub const BEGIN: u8 = b'B';
     pub const END: u8 = b'E';
@@ -22,7 +26,8 @@ pub(super) mod tag {
     pub const MESSAGE: u8 = b'M';
     pub const SCHEMA: u8 = b'S';
     pub const FAULT: u8 = b'F';
-    /// Not in the change log.
+    /// These two are never in the change log.
+    pub const DEFERRED: u8 = b'L';
     pub const VALUE: u8 = b'V';
 }
 
@@ -33,31 +38,28 @@ pub(super) const END: [u8; HEADER] = [tag::END, 0, 0, 0, 0];
 const MAX_ENTRY: usize = i32::MAX as usize;
 
 /// The number by which entries refer to a definition. It is never used for another.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DefinitionId(pub u64);
 
 /// The entry that defines a table or a database.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Definition {
     pub id: DefinitionId,
-    #[serde(with = "serde_bytes")]
     pub(super) entry: Vec<u8>,
 }
 
 impl Definition {
     pub fn of_table(id: DefinitionId, table: &Table) -> Self {
-        Self::new(tag::TABLE, id, table)
+        Self::new(tag::TABLE, id, &stored::Table::of(table))
     }
 
     pub fn of_database(id: DefinitionId, database: &Database) -> Self {
-        Self::new(tag::DATABASE, id, database)
+        Self::new(tag::DATABASE, id, &stored::Database::of(database))
     }
 
     fn new(tag: u8, id: DefinitionId, value: &impl Serialize) -> Self {
         let mut entry = Vec::new();
-        Draft::start(&mut entry, tag).value(&(id, value)).finish();
+        Draft::start(&mut entry, tag).value(&(id.0, value)).finish();
         Self { id, entry }
     }
 }
@@ -76,7 +78,7 @@ pub struct Begin {
 }
 
 impl Begin {
-    /// The numbers come first. Nothing follows them for a plain commit, which most units are.
+    /// Returns the numbers come first. Nothing follows them for a plain commit, which most transactions are.
     #[inline]
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         let numbers = [
@@ -91,7 +93,9 @@ impl Begin {
             Draft::start(out, tag::BEGIN).bytes(numbers.map(u64::to_le_bytes).as_flattened());
         match (&self.origin, &self.outcome) {
             (None, Outcome::Commit) => draft.finish(),
-            rest => draft.value(&rest).finish(),
+            (origin, outcome) => draft
+                .value::<BeginTail>(&(Stores::of(origin), Stores::of(outcome)))
+                .finish(),
         }
     }
 
@@ -101,7 +105,7 @@ impl Begin {
         let number = |index: usize| u64::from_le_bytes(numbers.as_chunks().0[index]);
         let (origin, outcome) = match rest {
             [] => (None, Outcome::Commit),
-            _ => postcard::from_bytes(rest).ok()?,
+            _ => postcard::from_bytes::<BeginTail>(rest).ok()?.load()?,
         };
         Some(Self {
             lsn: Lsn(number(0)),
@@ -117,7 +121,7 @@ impl Begin {
 }
 
 /// What every event starts with.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Stamp {
     pub lsn: Lsn,
     pub xid: Xid,
@@ -217,7 +221,7 @@ impl<'a> Draft<'a> {
     }
 
     #[inline]
-    pub(super) fn value(self, value: &impl Serialize) -> Self {
+    pub(super) fn value<T: Serialize>(self, value: &T) -> Self {
         postcard::to_io(value, &mut *self.out).expect("a derived encoding into memory");
         self
     }
@@ -230,9 +234,26 @@ pub fn write_truncate(
     cascade: bool,
     restart_identity: bool,
 ) {
-    let value = (tables, cascade, restart_identity);
+    let value = (
+        tables.iter().map(|id| id.0).collect::<Vec<_>>(),
+        cascade,
+        restart_identity,
+    );
     Draft::event(out, tag::TRUNCATE, stamp)
         .value(&value)
+        .finish();
+}
+
+/// Returns the tables, `cascade` and `restart_identity` in the body of a `TRUNCATE`.
+pub(super) fn parse_truncate(body: &[u8]) -> Option<(Vec<DefinitionId>, bool, bool)> {
+    let (ids, cascade, restart_identity): (Vec<u64>, _, _) = postcard::from_bytes(body).ok()?;
+    Some((ids.load()?, cascade, restart_identity))
+}
+
+/// Writes what the decoder needs to make an event when the transaction ends.
+pub fn write_deferred(out: &mut Vec<u8>, stamp: Stamp, value: &impl Serialize) {
+    Draft::event(out, tag::DEFERRED, stamp)
+        .value(value)
         .finish();
 }
 
@@ -245,23 +266,25 @@ pub fn write_message(out: &mut Vec<u8>, stamp: Stamp, prefix: &[u8], content: &[
 }
 
 pub fn write_schema_event(out: &mut Vec<u8>, stamp: Stamp, event: &SchemaEvent) {
-    Draft::event(out, tag::SCHEMA, stamp).value(event).finish();
+    Draft::event(out, tag::SCHEMA, stamp)
+        .value(&stored::SchemaEvent::of(event))
+        .finish();
 }
 
 pub fn write_fault(out: &mut Vec<u8>, stamp: Stamp, table: Option<DefinitionId>, cause: &str) {
     Draft::event(out, tag::FAULT, stamp)
-        .value(&(table, cause))
+        .value(&(table.map(|id| id.0), cause))
         .finish();
 }
 
-/// The first entry of `bytes` and what follows it, if a whole one is there.
+/// Returns the first entry of `bytes` and what follows it, if a whole one is there.
 #[inline]
 pub(super) fn split(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let [_tag, size @ ..] = *bytes.first_chunk::<HEADER>()?;
     bytes.split_at_checked(HEADER + u32::from_le_bytes(size) as usize)
 }
 
-/// An entry that holds any value.
+/// Makes an entry that holds any value.
 pub fn of_value(value: &impl Serialize) -> Vec<u8> {
     let mut entry = Vec::with_capacity(crate::wal::PAGE_SIZE);
     Draft::start(&mut entry, tag::VALUE).value(value).finish();
@@ -280,6 +303,20 @@ impl LoggedEvent<'_> {
     pub fn order(&self) -> (Lsn, bool) {
         (self.stamp.lsn, self.entry[0] != tag::MESSAGE)
     }
+
+    #[inline]
+    pub fn deferred<T: DeserializeOwned>(&self) -> Option<T> {
+        postcard::from_bytes(self.body_if(tag::DEFERRED)?).ok()
+    }
+
+    pub fn truncated_tables(&self) -> Option<Vec<DefinitionId>> {
+        Some(parse_truncate(self.body_if(tag::TRUNCATE)?)?.0)
+    }
+
+    #[inline]
+    fn body_if(&self, tag: u8) -> Option<&[u8]> {
+        (self.entry[0] == tag).then(|| Some(Stamp::parse(&self.entry[HEADER..])?.1))?
+    }
 }
 
 pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEvent<'_>> {
@@ -289,4 +326,51 @@ pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = LoggedEvent<'_>> {
         let (stamp, _) = Stamp::parse(&entry[HEADER..])?;
         Some(LoggedEvent { stamp, entry })
     })
+}
+
+/// The types in `stored.rs` are pinned apart from this.
+#[test]
+fn the_bytes_around_the_stored_types_change_only_with_the_version() {
+    let (lsn, xid, id, mut out) = (Lsn(1), Xid(2), DefinitionId(3), Vec::new());
+    let stamp = Stamp {
+        lsn,
+        xid,
+        origin: 4,
+    };
+    for outcome in [Outcome::Commit, Outcome::Message] {
+        let (end_lsn, first_lsn, time, origin) = (Lsn(5), Lsn(6), Timestamp(7), None);
+        Begin {
+            lsn,
+            end_lsn,
+            first_lsn,
+            xid,
+            time,
+            database: id,
+            origin,
+            outcome,
+        }
+        .write(&mut out);
+    }
+    for change in [
+        RowChange::Insert,
+        RowChange::Update(Old::Key),
+        RowChange::Delete(Old::Whole),
+    ] {
+        use crate::change::{RowWriter, Value::*};
+        let mut draft = Draft::row(&mut out, stamp, id, change);
+        let mut row = RowWriter::new(draft.buffer(), 5);
+        [Null, Unchanged, Text(b"a"), Opaque(b"b")]
+            .into_iter()
+            .for_each(|it| row.push(it));
+        row.push_packed(b"c");
+        draft.finish();
+    }
+    write_truncate(&mut out, stamp, &[id], true, false);
+    write_message(&mut out, stamp, b"d", b"e");
+    write_fault(&mut out, stamp, Some(id), "f");
+    write_deferred(&mut out, stamp, &8_u8);
+    let tags = [tag::TABLE, tag::TABLE_V1, tag::DATABASE, tag::SCHEMA];
+    let bytes = [&out[..], &END, &of_value(&9_u8), &tags].concat();
+    let name = format!("entries-{}-framing", super::stored::ENTRIES.version);
+    crate::stored::assert_pinned(&name, &format!("{}\n", bytes.escape_ascii()));
 }

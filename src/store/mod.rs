@@ -10,6 +10,7 @@ mod log;
 mod slot;
 mod spill;
 mod spool;
+pub mod stored;
 
 pub use archive::Archive;
 pub use checkpoints::{Checkpoint, Checkpoints};

@@ -1,5 +1,5 @@
 //! Files for what the decoder cannot keep in memory: the events of large open transactions, and
-//! the mirror's pages.
+//! heap pages.
 //!
 //! Such a file only grows, so a checkpoint names a prefix of it by its length. It must stay for as
 //! long as a kept checkpoint names it, even when the decoder is done with it.
@@ -7,25 +7,19 @@
 use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::block::{BlockReader, BlockWriter};
-use super::{disk, entry};
+use super::disk::{self, At};
+use super::entry;
 use crate::wal::Lsn;
 
 /// What one file holds so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spilled {
     /// A position that names the file, and no other in its directory.
     pub key: Lsn,
-    length: u64,
-}
-
-impl Spilled {
-    pub fn size(self) -> u64 {
-        self.length
-    }
+    pub length: u64,
 }
 
 /// A directory of such files.
@@ -39,6 +33,14 @@ impl Spill {
     pub fn open(dir: PathBuf, stop: &CancellationToken) -> disk::Result<Self> {
         disk::retry_while_full(stop, || disk::create_dir(&dir))?;
         let stop = stop.clone();
+        Ok(Self { dir, stop })
+    }
+
+    /// Makes a directory that need not survive a crash, and whose writes fail on a full disk.
+    pub fn temporary(dir: PathBuf) -> disk::Result<Self> {
+        std::fs::create_dir(&dir).at("create directory", &dir)?;
+        let stop = CancellationToken::new();
+        stop.cancel();
         Ok(Self { dir, stop })
     }
 

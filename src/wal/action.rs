@@ -1,262 +1,238 @@
-//! What a record does besides writing rows, as far as decoding cares.
+//! The records that matter to decoding and write no rows.
 
-use nom::Parser;
-use nom::multi::length_count;
-use nom::number::complete::{le_u8, le_u32, le_u64};
+use zerocopy::Unalign;
 
-use super::field::{self, lsn, oid, rel_file, xid};
-use super::record::manager;
+use super::headers::*;
 use super::{
-    Body, Ending, InvalidWal, Lsn, Major, Oid, Parsed, Record, RelFile, Verdict, Xid, heap, xact,
+    Body, DatabaseDir, InvalidWal, Lsn, Major, Oid, Record, RelFile, XactOp, XactRecord, Xid,
+    feature,
 };
 
-#[derive(Clone, Debug)]
+/// A record by its type. Each variant is named after PostgreSQL's `XLOG_` constant.
+#[derive(Clone)]
 pub enum Action<'a> {
-    End(Ending<'a>),
-    Truncate {
-        database: Oid,
-        tables: Vec<Oid>,
+    /// A commit, an abort or a prepare.
+    Xact(XactRecord<'a>),
+    /// It names the top-level transaction of up to 64 subtransactions, for standbys.
+    XactAssignment {
+        xtop: Xid,
+        xsub: Vec<Xid>,
+    },
+    HeapTruncate {
+        db_id: Oid,
+        relids: Vec<Oid>,
         cascade: bool,
-        restart_identity: bool,
+        restart_seqs: bool,
     },
-    Message(Message<'a>),
-    /// Names the top-level transaction of up to 64 subtransactions, for standbys.
-    Assign {
-        top: Xid,
-        subtransactions: Vec<Xid>,
-    },
+    LogicalMessage(LogicalMessage<'a>),
 
-    CreateFile(RelFile),
-    /// The file keeps this many pages.
-    ShortenFile(RelFile, u32),
-    /// The directory of one database and tablespace is copied to another, with no page logged.
-    CopyDatabase {
-        from: (Oid, Oid),
-        to: (Oid, Oid),
+    /// A relation's main fork is created.
+    SmgrCreate(RelFile),
+    /// A relation's main fork is cut to this many pages.
+    SmgrTruncate(RelFile, BlockNumber),
+    /// A database's directory is copied, with no page logged.
+    DbaseCreateFileCopy {
+        from: DatabaseDir,
+        to: DatabaseDir,
     },
     /// A database's directory is made, and an image of each page will follow.
-    CreateDatabase {
-        database: Oid,
-        tablespace: Oid,
+    DbaseCreateWalLog(DatabaseDir),
+    DbaseDrop {
+        db_id: Oid,
+        tablespace_ids: Vec<Oid>,
     },
-    DropDatabase {
-        database: Oid,
-        tablespaces: Vec<Oid>,
-    },
-    MapRelations {
-        database: Oid,
+    RelmapUpdate {
+        db_id: Oid,
         map: RelationMap,
     },
-    CreateMultixact {
-        id: u32,
+    MultixactCreateId {
+        mid: MultiXactId,
         updater: Option<Xid>,
     },
 
-    Checkpoint(Checkpoint),
-    /// A standby was promoted, which ended all transactions but the prepared.
+    Checkpoint(CheckpointRecord),
+    /// A standby was promoted, which ended all transactions but the prepared ones.
     EndOfRecovery,
     /// Every transaction before this one has ended.
-    OldestRunning(Xid),
-    /// The server started, at `wal_level=logical` or below.
-    WalLevel {
-        logical: bool,
+    RunningXacts {
+        oldest_running_xid: Xid,
     },
-    FullPageWrites(bool),
-    /// A base backup that started at this position is complete.
+    /// The server started with other settings.
+    ParameterChange(WalLevel),
+    FpwChange(bool),
+    /// The base backup that started at this position is complete.
     BackupEnd(Lsn),
 
-    /// Anything else, which may still write rows or carry page images.
+    /// Any other record, which may still write rows or carry page images.
     Other,
 }
 
-/// From `pg_logical_emit_message`.
-#[derive(Clone, Copy, Debug)]
-pub struct Message<'a> {
-    pub database: Oid,
-    pub transactional: bool,
-    pub prefix: &'a [u8],
-    pub content: &'a [u8],
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WalLevel {
+    Minimal,
+    Replica,
+    Logical,
 }
 
+/// An `xl_logical_message`, from `pg_logical_emit_message`.
 #[derive(Clone, Copy, Debug)]
-pub struct Checkpoint {
-    /// Taken at shutdown or after crash recovery: only prepared transactions are open.
+pub struct LogicalMessage<'a> {
+    pub db_id: Oid,
+    pub transactional: bool,
+    pub prefix: &'a [u8],
+    pub message: &'a [u8],
+}
+
+/// What decoding uses of a `CheckPoint`.
+#[derive(Clone, Copy, Debug)]
+pub struct CheckpointRecord {
+    /// It was taken at shutdown or after crash recovery, so only prepared transactions are open.
     pub shutdown: bool,
     pub redo: Lsn,
     pub full_page_writes: bool,
     pub next_xid: Xid,
-    /// No tuple holds an older xid.
-    pub oldest_unfrozen: Xid,
-    /// Not given at shutdown.
-    pub oldest_running: Option<Xid>,
+    /// No tuple holds an older xid that is not frozen.
+    pub oldest_xid: Xid,
+    /// A shutdown checkpoint has none.
+    pub oldest_active_xid: Option<Xid>,
 }
 
-/// The files of the catalogs that `pg_class` cannot locate, such as itself.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct RelationMap(Vec<(Oid, Oid)>);
+/// A `pg_filenode.map`: the file numbers of the catalogs that `pg_class` cannot locate, by OID.
+#[derive(Clone, Debug, Default)]
+pub struct RelationMap {
+    pub mappings: Vec<(Oid, Oid)>,
+}
+
+impl WalLevel {
+    pub(super) fn new(number: i32) -> Self {
+        match number {
+            WAL_LEVEL_LOGICAL.. => Self::Logical,
+            WAL_LEVEL_REPLICA => Self::Replica,
+            _ => Self::Minimal,
+        }
+    }
+}
 
 impl RelationMap {
-    /// Reads a `pg_filenode.map`.
-    pub fn parse(file: &[u8]) -> Option<Self> {
-        Some(relation_map(file).ok()?.1)
+    pub fn parse(mut file: &[u8]) -> Option<Self> {
+        let header = take::<RelMapFile>(&mut file).filter(|it| it.magic == RELMAPPER_FILEMAGIC)?;
+        let mappings = take_array::<RelMapping>(&mut file, header.num_mappings as usize)?;
+        let mappings = mappings.iter().map(Unalign::get);
+        let mappings = mappings.map(|it| (it.mapoid, it.mapfilenumber)).collect();
+        Some(Self { mappings })
     }
 
-    /// The number of the catalog's file.
-    pub fn file_of(&self, catalog: Oid) -> Option<Oid> {
-        let entry = self.0.iter().find(|(oid, _)| *oid == catalog);
-        entry.map(|&(_, file)| file)
+    /// `RelationMapOidToFilenumber`.
+    pub fn filenumber(&self, catalog: Oid) -> Option<Oid> {
+        let mapping = self.mappings.iter().find(|(oid, _)| *oid == catalog);
+        mapping.map(|&(_, filenumber)| filenumber)
     }
-}
-
-/// Whether a multixact's member with this status changed the tuple, and did not just lock it.
-pub fn multixact_updates(status: u32) -> bool {
-    status > 3
 }
 
 impl<'a> Action<'a> {
     #[inline(always)]
     pub fn parse(record: &Record, body: &Body<'a>, major: Major) -> Result<Self, InvalidWal> {
-        let (info, main) = (record.info, body.main);
-        let end = |parsed: Parsed<'a, Ending<'a>>| parsed.map(|(_, ending)| Self::End(ending));
-        let complete = |verdict| end(xact::completion(main, verdict, record.xid, info, major));
-        let action = match record.manager {
-            manager::HEAP if heap::is_truncate(info) => truncate(main).map(|(_, action)| action),
-            manager::HEAP | manager::HEAP2 => Ok(Self::Other),
-            manager::XACT => match info & xact::OPERATION {
-                xact::COMMIT | xact::COMMIT_PREPARED => complete(Verdict::Commit),
-                xact::ABORT | xact::ABORT_PREPARED => complete(Verdict::Abort),
-                xact::PREPARE => end(xact::prepare(main, major)),
-                xact::ASSIGNMENT => assignment(main).map(|(_, action)| action),
-                _ => Ok(Self::Other),
-            },
-            manager => rare(manager, info, main, major).map(|(_, action)| action),
+        let (info, main) = (record.info, body.main_data);
+        let end = |op| XactRecord::parse_end(main, op, record.xid, info, major).map(Self::Xact);
+        let action = match (record.rmid, info & XLOG_XACT_OPMASK) {
+            (RM_XACT_ID, XLOG_XACT_COMMIT | XLOG_XACT_COMMIT_PREPARED) => end(XactOp::Commit),
+            (RM_XACT_ID, XLOG_XACT_ABORT | XLOG_XACT_ABORT_PREPARED) => end(XactOp::Abort),
+            _ => parse_rare(record.rmid, info, main, major),
         };
-        action.map_err(|_| record.misshapen(major))
+        action.ok_or_else(|| record.unexpected_layout(major))
     }
 }
 
-fn rare(manager: u8, info: u8, input: &[u8], major: Major) -> Parsed<'_, Action<'_>> {
-    // 15 gave the number of 14's DROP DATABASE to the new way of creating one.
-    let drop_database = if major == Major::V14 { 0x10 } else { 0x20 };
-    match (manager, info) {
-        (manager::XLOG, 0x00) => checkpoint(input, true),
-        (manager::XLOG, 0x10) => checkpoint(input, false),
-        (manager::XLOG, 0x50) => lsn.map(Action::BackupEnd).parse(input),
-        (manager::XLOG, 0x60) => {
-            let (rest, level) = le_u32(field::bytes(input, 20)?.0)?;
-            let logical = level >= super::LOGICAL_LEVEL;
-            Ok((rest, Action::WalLevel { logical }))
-        }
-        (manager::XLOG, 0x80) => le_u8.map(|on| Action::FullPageWrites(on != 0)).parse(input),
-        (manager::XLOG, 0x90) => Ok((input, Action::EndOfRecovery)),
-        (manager::STORAGE, 0x10) => match (rel_file, le_u32).parse(input)? {
-            (rest, (file, 0)) => Ok((rest, Action::CreateFile(file))),
-            (rest, _other_fork) => Ok((rest, Action::Other)),
+fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Action<'_>> {
+    fn to_vec<T: Copy>(items: &[Unalign<T>]) -> Vec<T> {
+        items.iter().map(Unalign::get).collect()
+    }
+    let input = &mut input;
+    Some(match (rmid, info) {
+        (RM_XACT_ID, XLOG_XACT_PREPARE) => Action::Xact(match major.has(feature::DROPPED_STATS) {
+            true => XactRecord::parse_prepare::<[u32; 2]>(input)?,
+            false => XactRecord::parse_prepare::<()>(input)?,
+        }),
+        (RM_XACT_ID, XLOG_XACT_ASSIGNMENT) => Action::XactAssignment {
+            xtop: take(input)?,
+            xsub: to_vec(take_counted(input)?),
         },
-        (manager::STORAGE, 0x20) => match (le_u32, rel_file, le_u32).parse(input)? {
-            (rest, (pages, file, forks)) if forks & 1 != 0 => {
-                Ok((rest, Action::ShortenFile(file, pages)))
+        (RM_HEAP_ID, XLOG_HEAP_TRUNCATE) => {
+            let xlrec: xl_heap_truncate = take(input)?;
+            Action::HeapTruncate {
+                db_id: xlrec.dbId,
+                relids: to_vec(take_array(input, xlrec.nrelids as usize)?),
+                cascade: xlrec.flags & XLH_TRUNCATE_CASCADE != 0,
+                restart_seqs: xlrec.flags & XLH_TRUNCATE_RESTART_SEQS != 0,
             }
-            (rest, _other_forks) => Ok((rest, Action::Other)),
-        },
-        (manager::DATABASE, 0x00) => ((oid, oid), (oid, oid))
-            .map(|(to, from)| Action::CopyDatabase { from, to })
-            .parse(input),
-        (manager::DATABASE, _) if info == drop_database => (oid, length_count(le_u32, oid))
-            .map(|(database, tablespaces)| Action::DropDatabase {
-                database,
-                tablespaces,
-            })
-            .parse(input),
-        (manager::DATABASE, 0x10) => (oid, oid)
-            .map(|(database, tablespace)| Action::CreateDatabase {
-                database,
-                tablespace,
-            })
-            .parse(input),
-        (manager::MULTIXACT, 0x20) => {
-            let members = length_count(le_u32, (xid, le_u32));
-            let (rest, (id, _offset, members)) = (le_u32, le_u32, members).parse(input)?;
-            let updater = members.iter().find(|member| multixact_updates(member.1));
-            let updater = updater.map(|member| member.0);
-            Ok((rest, Action::CreateMultixact { id, updater }))
         }
-        (manager::RELMAP, 0x00) => (oid, oid, le_u32, relation_map)
-            .map(|(database, _tablespace, _size, map)| Action::MapRelations { database, map })
-            .parse(input),
-        (manager::STANDBY, 0x10) => xid
-            .map(Action::OldestRunning)
-            .parse(field::bytes(input, 16)?.0),
-        (manager::MESSAGE, 0x00) => message(input),
-        _ => Ok((input, Action::Other)),
-    }
-}
-
-fn truncate(input: &[u8]) -> Parsed<'_, Action<'_>> {
-    let (input, (database, count, flags)) = (oid, le_u32, le_u32).parse(input)?;
-    let (input, tables) = field::items(input, count)?;
-    let action = Action::Truncate {
-        database,
-        tables: tables
-            .iter()
-            .map(|oid| Oid(u32::from_le_bytes(*oid)))
-            .collect(),
-        cascade: flags & 0x01 != 0,
-        restart_identity: flags & 0x02 != 0,
-    };
-    Ok((input, action))
-}
-
-fn assignment(input: &[u8]) -> Parsed<'_, Action<'_>> {
-    (xid, length_count(le_u32, xid))
-        .map(|(top, subtransactions)| Action::Assign {
-            top,
-            subtransactions,
-        })
-        .parse(input)
-}
-
-fn message(input: &[u8]) -> Parsed<'_, Action<'_>> {
-    let (input, (database, flags, prefix_size, size)) =
-        (oid, le_u32, le_u64, le_u64).parse(input)?;
-    let (input, prefix) = field::bytes(input, prefix_size as usize)?;
-    let (input, content) = field::bytes(input, size as usize)?;
-    let message = Message {
-        database,
-        transactional: flags & 0xFF != 0,
-        prefix: prefix.strip_suffix(&[0]).unwrap_or(prefix),
-        content,
-    };
-    Ok((input, Action::Message(message)))
-}
-
-fn checkpoint(input: &[u8], shutdown: bool) -> Parsed<'_, Action<'_>> {
-    let skip = |size| move |input| field::bytes(input, size);
-    let (rest, (redo, _, full_page_writes, _, next_xid, _, oldest_unfrozen, _, oldest_running)) = (
-        lsn,
-        skip(8),
-        le_u8,
-        skip(7),
-        xid,
-        skip(16),
-        xid,
-        skip(32),
-        xid,
-    )
-        .parse(input)?;
-    let checkpoint = Checkpoint {
-        shutdown,
-        redo,
-        full_page_writes: full_page_writes != 0,
-        next_xid,
-        oldest_unfrozen,
-        oldest_running: Some(oldest_running).filter(|xid| xid.is_normal()),
-    };
-    Ok((rest, Action::Checkpoint(checkpoint)))
-}
-
-fn relation_map(input: &[u8]) -> Parsed<'_, RelationMap> {
-    let magic = nom::combinator::verify(le_u32, |&magic| magic == 0x0059_2717);
-    let entries = length_count(le_u32, (oid, oid)).map(RelationMap);
-    nom::sequence::preceded(magic, entries).parse(input)
+        (RM_LOGICALMSG_ID, XLOG_LOGICAL_MESSAGE) => {
+            let xlrec: xl_logical_message = take(input)?;
+            let prefix = input.split_off(..xlrec.prefix_size)?;
+            Action::LogicalMessage(LogicalMessage {
+                db_id: xlrec.dbId,
+                transactional: xlrec.transactional != 0,
+                prefix: prefix.strip_suffix(&[0]).unwrap_or(prefix),
+                message: input.split_off(..xlrec.message_size)?,
+            })
+        }
+        (RM_XLOG_ID, XLOG_CHECKPOINT_SHUTDOWN | XLOG_CHECKPOINT_ONLINE) => {
+            let checkpoint: CheckPoint = take(input)?;
+            Action::Checkpoint(CheckpointRecord {
+                shutdown: info == XLOG_CHECKPOINT_SHUTDOWN,
+                redo: checkpoint.redo,
+                full_page_writes: checkpoint.fullPageWrites != 0,
+                // `XidFromFullTransactionId`.
+                next_xid: Xid(checkpoint.nextXid as u32),
+                oldest_xid: checkpoint.oldestXid,
+                oldest_active_xid: Some(checkpoint.oldestActiveXid).filter(|xid| xid.is_normal()),
+            })
+        }
+        (RM_XLOG_ID, XLOG_BACKUP_END) => Action::BackupEnd(take(input)?),
+        (RM_XLOG_ID, XLOG_PARAMETER_CHANGE) => {
+            Action::ParameterChange(WalLevel::new(take::<xl_parameter_change>(input)?.wal_level))
+        }
+        (RM_XLOG_ID, XLOG_FPW_CHANGE) => Action::FpwChange(take::<u8>(input)? != 0),
+        (RM_XLOG_ID, XLOG_END_OF_RECOVERY) => Action::EndOfRecovery,
+        (RM_SMGR_ID, XLOG_SMGR_CREATE) => match take::<xl_smgr_create>(input)? {
+            xlrec if xlrec.forkNum == MAIN_FORKNUM => Action::SmgrCreate(xlrec.rlocator),
+            _ => Action::Other,
+        },
+        (RM_SMGR_ID, XLOG_SMGR_TRUNCATE) => match take::<xl_smgr_truncate>(input)? {
+            xlrec if xlrec.flags & SMGR_TRUNCATE_HEAP == 0 => Action::Other,
+            xlrec => Action::SmgrTruncate(xlrec.rlocator, xlrec.blkno),
+        },
+        (RM_DBASE_ID, XLOG_DBASE_CREATE_FILE_COPY) => {
+            let xlrec: xl_dbase_create_file_copy_rec = take(input)?;
+            Action::DbaseCreateFileCopy {
+                from: (xlrec.src_db_id, xlrec.src_tablespace_id),
+                to: (xlrec.db_id, xlrec.tablespace_id),
+            }
+        }
+        (RM_DBASE_ID, XLOG_DBASE_CREATE_WAL_LOG) if major.has(feature::DBASE_CREATE_WAL_LOG) => {
+            let xlrec: xl_dbase_create_wal_log_rec = take(input)?;
+            Action::DbaseCreateWalLog((xlrec.db_id, xlrec.tablespace_id))
+        }
+        (RM_DBASE_ID, XLOG_DBASE_CREATE_WAL_LOG | XLOG_DBASE_DROP) => Action::DbaseDrop {
+            db_id: take(input)?,
+            tablespace_ids: to_vec(take_counted(input)?),
+        },
+        (RM_MULTIXACT_ID, XLOG_MULTIXACT_CREATE_ID) => {
+            let xl_multixact_create { mid, nmembers, .. } = take(input)?;
+            let members = to_vec::<MultiXactMember>(take_array(input, nmembers as usize)?);
+            let updater = members
+                .iter()
+                .find(|it| it.status > MultiXactStatusForUpdate);
+            let updater = updater.map(|member| member.xid);
+            Action::MultixactCreateId { mid, updater }
+        }
+        (RM_RELMAP_ID, XLOG_RELMAP_UPDATE) => Action::RelmapUpdate {
+            db_id: take::<xl_relmap_update>(input)?.dbid,
+            map: RelationMap::parse(input)?,
+        },
+        (RM_STANDBY_ID, XLOG_RUNNING_XACTS) => Action::RunningXacts {
+            oldest_running_xid: take::<xl_running_xacts>(input)?.oldestRunningXid,
+        },
+        _ => Action::Other,
+    })
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Major, SegmentSize};
 
 /// The cluster whose WAL this is. A primary and all its standbys are one cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub system_id: SystemId,
     pub major: Major,

@@ -1,184 +1,208 @@
-//! Records that write rows.
+//! The records of `access/heapam_xlog.h` that write rows.
 
-use nom::Parser;
-use nom::number::complete::{le_u8, le_u16, le_u32};
+use zerocopy::{Unalign, transmute};
 
-use super::record::manager;
-use super::{Body, InvalidWal, Major, Parsed, Record, RelFile};
+use super::headers::*;
+use super::{Body, InvalidWal, Major, Record, RelFile};
 
-/// A change to the rows of one file.
-#[derive(Clone, Copy, Debug)]
+/// A change to the tuples of one relation file.
+#[derive(Clone, Copy)]
 pub struct HeapRecord<'a> {
     pub file: RelFile,
-    /// The page that gets the new tuples, or else the one changed.
-    pub page: u32,
-    /// The page starts empty.
-    pub initializes: bool,
-    /// The new tuples are here for logical decoding, whole and even if a page image is too. It is
-    /// never so for a catalog, where an image or the old tuple may stand in for them.
-    pub logical: bool,
+    /// Block 0: the page that gets the new tuples, or else the one that is changed.
+    pub blkno: BlockNumber,
+    /// `XLOG_HEAP_INIT_PAGE`: the page starts empty.
+    pub init_page: bool,
+    /// `XLH_INSERT_` or `XLH_UPDATE_CONTAINS_NEW_TUPLE`: the new tuples are whole, and are here
+    /// even if a page image is too. It is never set for a catalog, or below `wal_level=logical`.
+    pub contains_new_tuple: bool,
     pub op: HeapOp<'a>,
+    /// The data of block 0.
     data: &'a [u8],
 }
 
-/// An offset is a tuple's place on its page, from one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum HeapOp<'a> {
+    /// `xl_heap_insert`.
     Insert {
-        offset: u16,
-        /// Made by `ON CONFLICT`, and void unless a `Confirm` follows.
-        speculative: bool,
+        offnum: OffsetNumber,
+        /// `ON CONFLICT` made it, and it is void unless a `Confirm` follows.
+        is_speculative: bool,
     },
+    /// `xl_heap_multi_insert`.
     MultiInsert {
-        count: u16,
-        /// Empty if the page starts empty, and so is filled in order.
-        offsets: &'a [[u8; 2]],
-        /// It ends the batch whose TOAST chunks were written before the first.
-        last: bool,
+        ntuples: u16,
+        /// This is empty under `init_page`, where the page is filled in order.
+        offsets: &'a [Unalign<OffsetNumber>],
+        /// It ends the batch, whose TOAST chunks were all written before its first record.
+        last_in_multi: bool,
     },
+    /// `xl_heap_update`, HOT or not.
     Update {
-        old_offset: u16,
-        new_offset: u16,
-        /// The new tuple takes its first or last bytes from the old one.
-        prefix: bool,
-        suffix: bool,
-        /// The multixact that the old tuple's `xmax` became, if others held locks on it.
-        multixact: Option<u32>,
+        old_offnum: OffsetNumber,
+        new_offnum: OffsetNumber,
+        prefix_from_old: bool,
+        suffix_from_old: bool,
+        /// The old tuple's `xmax`, if locks that others hold on it made that a multixact.
+        multixact: Option<MultiXactId>,
         old: Option<OldTuple<'a>>,
     },
+    /// `xl_heap_delete`.
     Delete {
-        offset: u16,
-        /// It withdraws a speculative insert.
-        speculative: bool,
-        multixact: Option<u32>,
+        offnum: OffsetNumber,
+        /// `XLH_DELETE_IS_SUPER`: it withdraws a speculative insert.
+        is_super: bool,
+        multixact: Option<MultiXactId>,
         old: Option<OldTuple<'a>>,
     },
+    /// `xl_heap_confirm`: the speculative insert before it stands.
     Confirm,
-    /// Overwrites a catalog tuple's values, outside any transaction.
-    InPlace {
-        offset: u16,
-    },
+    /// `xl_heap_inplace`: a catalog tuple's values are overwritten, outside any transaction.
+    Inplace { offnum: OffsetNumber },
 }
 
-/// A tuple without the fields of its header that say where it is and who wrote it.
+/// A tuple as the WAL has it, without the fields that say where it is and who wrote it.
 #[derive(Clone, Copy, Debug)]
 pub struct LoggedTuple<'a> {
-    /// `t_infomask2`, `t_infomask` and `t_hoff`.
-    pub header: &'a [u8; 5],
+    /// An `xl_heap_header`.
+    pub header: &'a [u8; SizeOfHeapHeader],
     /// The NULL bitmap, padding and values.
     pub body: &'a [u8],
 }
 
+/// The old tuple that the replica identity puts in an update or a delete.
 #[derive(Clone, Copy, Debug)]
 pub struct OldTuple<'a> {
     pub tuple: LoggedTuple<'a>,
-    /// The columns outside the replica identity are NULL.
+    /// `CONTAINS_OLD_KEY` and not `CONTAINS_OLD_TUPLE`: the other columns are NULL.
     pub key_only: bool,
 }
 
+/// An update's new tuple without the bytes of its values that it shares with the old one.
+pub struct TupleDelta<'a> {
+    pub prefixlen: usize,
+    pub middle: LoggedTuple<'a>,
+    pub suffixlen: usize,
+}
+
 impl<'a> HeapRecord<'a> {
-    /// `None` for a record that writes no rows.
+    /// Returns `None` for a record that writes no rows.
     #[inline(always)]
     pub fn parse(
         record: &Record,
         body: &Body<'a>,
         major: Major,
     ) -> Result<Option<Self>, InvalidWal> {
-        let operation = match (record.manager, record.info & OPERATION) {
-            (manager::HEAP, INSERT) => insert(body.main),
-            (manager::HEAP, UPDATE | HOT_UPDATE) => update(body.main),
-            (manager::HEAP, DELETE) => delete(body.main),
-            (manager::HEAP, CONFIRM) => confirm(body.main),
-            (manager::HEAP, IN_PLACE) => in_place(body.main),
-            (manager::HEAP2, MULTI_INSERT) => multi_insert(body.main),
+        let mut main = body.main_data;
+        let parsed = match (record.rmid, record.info & XLOG_HEAP_OPMASK) {
+            (RM_HEAP_ID, XLOG_HEAP_INSERT) => insert(main),
+            (RM_HEAP_ID, XLOG_HEAP_UPDATE | XLOG_HEAP_HOT_UPDATE) => update(main),
+            (RM_HEAP_ID, XLOG_HEAP_DELETE) => delete(main),
+            (RM_HEAP_ID, XLOG_HEAP_CONFIRM) => Some((HeapOp::Confirm, false)),
+            (RM_HEAP_ID, XLOG_HEAP_INPLACE) => take(&mut main)
+                .map(|xl_heap_inplace { offnum }| (HeapOp::Inplace { offnum }, false)),
+            (RM_HEAP2_ID, XLOG_HEAP2_MULTI_INSERT) => multi_insert(main),
             _ => return Ok(None),
         };
-        let (Ok((_, (op, logical))), Some((file, page, data))) = (operation, body.first) else {
-            return Err(record.misshapen(major));
+        let (Some((op, contains_new_tuple)), Some((file, blkno, data))) =
+            (parsed, body.first_block)
+        else {
+            return Err(record.unexpected_layout(major));
         };
         Ok(Some(Self {
-            file: RelFile::from_bytes(file),
-            page,
-            initializes: record.info & INITIALIZES != 0,
-            logical,
+            file: transmute!(*file),
+            blkno,
+            init_page: record.info & XLOG_HEAP_INIT_PAGE != 0,
+            contains_new_tuple,
             op,
             data,
         }))
     }
 
-    /// The new tuple of an update, less the bytes that it shares with the old one, and how many
-    /// those are at its start and at its end.
-    pub fn difference(&self) -> Option<(usize, LoggedTuple<'a>, usize)> {
-        let HeapOp::Update { prefix, suffix, .. } = self.op else {
+    /// Returns the new tuple of an update as a difference from the old one.
+    pub fn delta(&self) -> Option<TupleDelta<'a>> {
+        let HeapOp::Update {
+            prefix_from_old,
+            suffix_from_old,
+            ..
+        } = self.op
+        else {
             return None;
         };
-        let size = |present| nom::combinator::cond(present, le_u16::<_, ()>);
-        let (rest, (prefix, suffix)) = (size(prefix), size(suffix)).parse(self.data).ok()?;
-        let bytes = |size: Option<u16>| size.map_or(0, usize::from);
-        Some((bytes(prefix), LoggedTuple::parse(rest)?, bytes(suffix)))
+        let mut data = self.data;
+        let mut length = |is_logged| match is_logged {
+            true => take::<u16>(&mut data).map(usize::from),
+            false => Some(0),
+        };
+        Some(TupleDelta {
+            prefixlen: length(prefix_from_old)?,
+            suffixlen: length(suffix_from_old)?,
+            middle: LoggedTuple::parse(data)?,
+        })
     }
 
-    /// The new tuple of a single insert or an update, if the record holds it whole.
+    /// Returns the new tuple of a single insert or an update, if the record holds it whole.
     #[inline]
     pub fn new_tuple(&self) -> Option<LoggedTuple<'a>> {
         match self.op {
             HeapOp::Insert { .. }
             | HeapOp::Update {
-                prefix: false,
-                suffix: false,
+                prefix_from_old: false,
+                suffix_from_old: false,
                 ..
             } => LoggedTuple::parse(self.data),
             _ => None,
         }
     }
 
-    /// The new tuples that the record holds whole. It ends early if the data does.
+    /// Returns the new tuples that the record holds whole. It ends early if the data does.
     #[inline]
     pub fn new_tuples(&self) -> impl Iterator<Item = LoggedTuple<'a>> + use<'a> {
         let (mut single, mut data, op) = (self.new_tuple(), self.data, self.op);
         std::iter::from_fn(move || match op {
+            // Each `xl_multi_insert_tuple` is `datalen` and an `xl_heap_header`, SHORTALIGNed.
             HeapOp::MultiInsert { .. } => {
-                let (size, rest) = data.split_first_chunk()?;
-                let size = 5 + usize::from(u16::from_le_bytes(*size));
-                data = rest.get(size.next_multiple_of(2)..).unwrap_or_default();
-                LoggedTuple::parse(rest.get(..size)?)
+                let size = SizeOfHeapHeader + usize::from(take::<u16>(&mut data)?);
+                let tuple = data.get(..size)?;
+                let aligned = size.next_multiple_of(align_of::<u16>());
+                data = data.get(aligned..).unwrap_or_default();
+                LoggedTuple::parse(tuple)
             }
             _ => single.take(),
         })
     }
 
-    /// Where on the page the new tuples go.
+    /// Returns where on the page the new tuples go.
     #[inline]
-    pub fn new_offsets(&self) -> impl Iterator<Item = u16> + use<'a> {
+    pub fn new_offnums(&self) -> impl Iterator<Item = OffsetNumber> + use<'a> {
         let (consecutive, listed) = match self.op {
-            HeapOp::Insert { offset, .. }
+            HeapOp::Insert { offnum, .. }
             | HeapOp::Update {
-                new_offset: offset, ..
-            } => (Some(offset..=offset), &[][..]),
-            HeapOp::MultiInsert { count, .. } if self.initializes => (Some(1..=count), &[][..]),
+                new_offnum: offnum, ..
+            } => (Some(offnum..=offnum), &[][..]),
+            HeapOp::MultiInsert { ntuples, .. } if self.init_page => (Some(1..=ntuples), &[][..]),
             HeapOp::MultiInsert { offsets, .. } => (None, offsets),
             _ => (None, &[][..]),
         };
-        consecutive
-            .into_iter()
-            .flatten()
-            .chain(listed.iter().copied().map(u16::from_le_bytes))
+        (consecutive.into_iter().flatten()).chain(listed.iter().map(Unalign::get))
     }
 
-    /// The page and offset of the tuple that an update or a delete supersedes.
-    pub fn old_place(&self, body: &Body) -> Option<(u32, u16)> {
+    /// Returns the TID of the tuple that an update or a delete supersedes.
+    pub fn old_tid(&self, body: &Body) -> Option<(BlockNumber, OffsetNumber)> {
+        // An update refers to the old tuple's page as block 1, unless that is the new one's too.
+        const OLD_PAGE: u8 = 1;
         match self.op {
-            HeapOp::Update { old_offset, .. } => {
-                let other = body.blocks().find(|block| block.id == 1 && block.main_fork);
-                Some((other.map_or(self.page, |block| block.number), old_offset))
+            HeapOp::Update { old_offnum, .. } => {
+                let other = body.blocks().find(|it| it.id == OLD_PAGE && it.main_fork);
+                Some((other.map_or(self.blkno, |block| block.blkno), old_offnum))
             }
-            HeapOp::Delete { offset, .. } => Some((self.page, offset)),
+            HeapOp::Delete { offnum, .. } => Some((self.blkno, offnum)),
             _ => None,
         }
     }
 
-    /// The values that an in-place update writes.
-    pub fn new_values(&self) -> &'a [u8] {
+    /// Returns the values that an in-place update writes.
+    pub fn inplace_values(&self) -> &'a [u8] {
         self.data
     }
 }
@@ -190,131 +214,107 @@ impl<'a> LoggedTuple<'a> {
         Some(Self { header, body })
     }
 
-    pub fn columns(self) -> usize {
-        usize::from(u16::from_le_bytes([self.header[0], self.header[1]]) & 0x07FF)
+    /// `HeapTupleHeaderGetNatts`.
+    pub fn natts(self) -> usize {
+        usize::from(self.fields().t_infomask2 & HEAP_NATTS_MASK)
     }
 
-    /// Whether some value is out of line.
+    /// `HeapTupleHasExternal`.
     #[inline]
     pub fn has_external(self) -> bool {
-        self.header[2] & 0x04 != 0
+        self.fields().t_infomask & HEAP_HASEXTERNAL != 0
     }
 
-    /// The NULL bitmap with its padding, and the values.
+    /// Splits the body at `t_hoff`, into the NULL bitmap with its padding, and the values.
     #[inline]
     pub fn split(self) -> Option<(&'a [u8], &'a [u8])> {
-        const FIXED_HEADER: usize = 23;
-        self.body
-            .split_at_checked(usize::from(self.header[4]).checked_sub(FIXED_HEADER)?)
+        let bitmap = usize::from(self.fields().t_hoff).checked_sub(SizeofHeapTupleHeader)?;
+        self.body.split_at_checked(bitmap)
+    }
+
+    #[inline]
+    fn fields(self) -> xl_heap_header {
+        transmute!(*self.header)
     }
 }
 
-const OPERATION: u8 = 0x70;
-const INITIALIZES: u8 = 0x80;
-
-const INSERT: u8 = 0x00;
-const DELETE: u8 = 0x10;
-const UPDATE: u8 = 0x20;
-const TRUNCATE: u8 = 0x30;
-const HOT_UPDATE: u8 = 0x40;
-const CONFIRM: u8 = 0x50;
-const IN_PLACE: u8 = 0x70;
-/// Of the second heap resource manager.
-const MULTI_INSERT: u8 = 0x50;
-
-/// An operation, and whether its new tuples are there for logical decoding.
-type Operation<'a> = Parsed<'a, (HeapOp<'a>, bool)>;
-
-pub(super) fn is_truncate(info: u8) -> bool {
-    info & OPERATION == TRUNCATE
+impl<'a> TupleDelta<'a> {
+    /// Returns the pieces of the whole new tuple from its `xl_heap_header` on, in order.
+    #[inline]
+    pub fn apply(&self, old_values: &'a [u8]) -> Option<[&'a [u8]; 5]> {
+        let (bitmap, middle) = self.middle.split()?;
+        let prefix = old_values.get(..self.prefixlen)?;
+        let suffix = old_values.get(old_values.len().checked_sub(self.suffixlen)?..)?;
+        Some([self.middle.header, bitmap, prefix, middle, suffix])
+    }
 }
 
-const INSERT_LAST: u8 = 0x02;
-const INSERT_SPECULATIVE: u8 = 0x04;
-const INSERT_LOGICAL: u8 = 0x08;
+/// An operation, and [`HeapRecord::contains_new_tuple`].
+type Parsed<'a> = Option<(HeapOp<'a>, bool)>;
 
 #[inline]
-fn insert(input: &[u8]) -> Operation<'_> {
-    let (rest, (offset, flags)) = (le_u16, le_u8).parse(input)?;
+fn insert(mut input: &[u8]) -> Parsed<'_> {
+    let xl_heap_insert { offnum, flags } = take(&mut input)?;
     let op = HeapOp::Insert {
-        offset,
-        speculative: flags & INSERT_SPECULATIVE != 0,
+        offnum,
+        is_speculative: flags & XLH_INSERT_IS_SPECULATIVE != 0,
     };
-    Ok((rest, (op, flags & INSERT_LOGICAL != 0)))
+    Some((op, flags & XLH_INSERT_CONTAINS_NEW_TUPLE != 0))
 }
 
 #[inline]
-fn multi_insert(input: &[u8]) -> Operation<'_> {
-    let (rest, (flags, _padding, count)) = (le_u8, le_u8, le_u16).parse(input)?;
+fn multi_insert(mut input: &[u8]) -> Parsed<'_> {
+    let xl_heap_multi_insert { flags, ntuples } = take(&mut input)?;
+    let listed = input.len() / size_of::<OffsetNumber>();
     let op = HeapOp::MultiInsert {
-        count,
-        offsets: rest.as_chunks().0,
-        last: flags & INSERT_LAST != 0,
+        ntuples,
+        offsets: take_array(&mut input, listed)?,
+        last_in_multi: flags & XLH_INSERT_LAST_IN_MULTI != 0,
     };
-    Ok((&[], (op, flags & INSERT_LOGICAL != 0)))
+    Some((op, flags & XLH_INSERT_CONTAINS_NEW_TUPLE != 0))
 }
 
 #[inline(always)]
-fn update(input: &[u8]) -> Operation<'_> {
-    const WHOLE_OLD: u8 = 0x04;
-    const OLD_KEY: u8 = 0x08;
-    const LOGICAL: u8 = 0x10;
-    const PREFIX: u8 = 0x20;
-    const SUFFIX: u8 = 0x40;
-    let (rest, ((old_offset, multixact, flags), _new_xmax, new_offset)) =
-        (superseded, le_u32, le_u16).parse(input)?;
-    let (rest, old) = old_tuple(rest, flags & WHOLE_OLD != 0, flags & OLD_KEY != 0)?;
+fn update(mut input: &[u8]) -> Parsed<'_> {
+    let xlrec: xl_heap_update = take(&mut input)?;
+    let has = |flag| xlrec.flags & flag != 0;
+    let (whole, key_only) = (
+        has(XLH_UPDATE_CONTAINS_OLD_TUPLE),
+        has(XLH_UPDATE_CONTAINS_OLD_KEY),
+    );
     let op = HeapOp::Update {
-        old_offset,
-        new_offset,
-        prefix: flags & PREFIX != 0,
-        suffix: flags & SUFFIX != 0,
-        multixact,
-        old,
+        old_offnum: xlrec.old_offnum,
+        new_offnum: xlrec.new_offnum,
+        prefix_from_old: has(XLH_UPDATE_PREFIX_FROM_OLD),
+        suffix_from_old: has(XLH_UPDATE_SUFFIX_FROM_OLD),
+        multixact: (xlrec.old_infobits_set & XLHL_XMAX_IS_MULTI != 0).then_some(xlrec.old_xmax),
+        old: old_tuple(input, whole, key_only)?,
     };
-    Ok((rest, (op, flags & LOGICAL != 0)))
+    Some((op, has(XLH_UPDATE_CONTAINS_NEW_TUPLE)))
 }
 
 #[inline]
-fn delete(input: &[u8]) -> Operation<'_> {
-    const WHOLE_OLD: u8 = 0x02;
-    const OLD_KEY: u8 = 0x04;
-    const SPECULATIVE: u8 = 0x08;
-    let (rest, (offset, multixact, flags)) = superseded(input)?;
-    let (rest, old) = old_tuple(rest, flags & WHOLE_OLD != 0, flags & OLD_KEY != 0)?;
+fn delete(mut input: &[u8]) -> Parsed<'_> {
+    let xlrec: xl_heap_delete = take(&mut input)?;
+    let has = |flag| xlrec.flags & flag != 0;
+    let (whole, key_only) = (
+        has(XLH_DELETE_CONTAINS_OLD_TUPLE),
+        has(XLH_DELETE_CONTAINS_OLD_KEY),
+    );
     let op = HeapOp::Delete {
-        offset,
-        speculative: flags & SPECULATIVE != 0,
-        multixact,
-        old,
+        offnum: xlrec.offnum,
+        is_super: has(XLH_DELETE_IS_SUPER),
+        multixact: (xlrec.infobits_set & XLHL_XMAX_IS_MULTI != 0).then_some(xlrec.xmax),
+        old: old_tuple(input, whole, key_only)?,
     };
-    Ok((rest, (op, false)))
+    Some((op, false))
 }
 
-fn confirm(input: &[u8]) -> Operation<'_> {
-    Ok((input, (HeapOp::Confirm, false)))
-}
-
-fn in_place(input: &[u8]) -> Operation<'_> {
-    le_u16
-        .map(|offset| (HeapOp::InPlace { offset }, false))
-        .parse(input)
-}
-
-/// How updates and deletes start: the old tuple's offset and multixact, and the record's flags.
-#[inline(always)]
-fn superseded(input: &[u8]) -> Parsed<'_, (u16, Option<u32>, u8)> {
-    const XMAX_IS_MULTIXACT: u8 = 0x01;
-    let (rest, (xmax, offset, bits, flags)) = (le_u32, le_u16, le_u8, le_u8).parse(input)?;
-    let multixact = (bits & XMAX_IS_MULTIXACT != 0).then_some(xmax);
-    Ok((rest, (offset, multixact, flags)))
-}
-
+/// Returns `None` if the flags announce a tuple that is not there.
 #[inline]
-fn old_tuple(input: &[u8], whole: bool, key_only: bool) -> Parsed<'_, Option<OldTuple<'_>>> {
+fn old_tuple(input: &[u8], whole: bool, key_only: bool) -> Option<Option<OldTuple<'_>>> {
     if !whole && !key_only {
-        return Ok((input, None));
+        return Some(None);
     }
-    let tuple = LoggedTuple::parse(input).ok_or(nom::Err::Error(()))?;
-    Ok((&[], Some(OldTuple { tuple, key_only })))
+    LoggedTuple::parse(input).map(|tuple| Some(OldTuple { tuple, key_only }))
 }

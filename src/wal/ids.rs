@@ -4,18 +4,33 @@ use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable};
 
 /// The identifier of a catalog object.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    Immutable,
 )]
 pub struct Oid(pub u32);
 
 impl Oid {
     pub const INVALID: Self = Self(0);
-    /// Objects below this have the same OID in every cluster of a major.
+    /// `FirstGenbkiObjectId`: objects below this have the same OID in every cluster of a major.
     pub const FIRST_GENERATED: Self = Self(10_000);
-    /// Objects from here on were made after `initdb`.
+    /// `FirstUnpinnedObjectId`: relations below this are catalogs.
+    pub const FIRST_UNPINNED: Self = Self(12_000);
+    /// `FirstNormalObjectId`: objects from here on were made after `initdb`.
     pub const FIRST_USER: Self = Self(16_384);
 
     pub fn valid(self) -> Option<Self> {
@@ -24,15 +39,18 @@ impl Oid {
 }
 
 /// A transaction identifier. It wraps around, so it has [`Xid::precedes`] in place of `Ord`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, FromBytes, Immutable,
+)]
 pub struct Xid(pub u32);
 
 impl Xid {
     pub const INVALID: Self = Self(0);
+    const FIRST_NORMAL: Self = Self(3);
 
     /// Whether this is a real transaction, and not the invalid, bootstrap or frozen one.
     pub fn is_normal(self) -> bool {
-        self.0 >= 3
+        self.0 >= Self::FIRST_NORMAL.0
     }
 
     /// Whether this was assigned before `other`. Both must be within 2^31 of each other, which
@@ -46,16 +64,34 @@ impl Xid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Timeline(pub u32);
 
-/// The storage of one relation. Shared catalogs have no database.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// The directory of a database in a tablespace, as the OIDs of those two.
+pub type DatabaseDir = (Oid, Oid);
+
+/// A `RelFileLocator` (`storage/relfilelocator.h`). Shared catalogs have no database.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, Immutable)]
+#[repr(C)]
 pub struct RelFile {
-    pub tablespace: Oid,
-    pub database: Oid,
-    pub number: Oid,
+    pub spc_oid: Oid,
+    pub db_oid: Oid,
+    /// The `relfilenode`.
+    pub rel_number: Oid,
 }
 
-/// Microseconds since 2000-01-01 00:00 UTC.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A `TimestampTz`: microseconds since 2000-01-01 00:00 UTC.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    Immutable,
+)]
 pub struct Timestamp(pub i64);
 
 impl Timestamp {
@@ -68,15 +104,16 @@ impl Timestamp {
 }
 
 impl RelFile {
-    /// As a record names it.
-    #[inline]
-    pub(super) fn from_bytes(bytes: &[u8; 12]) -> Self {
-        let oid = |index: usize| Oid(u32::from_le_bytes(bytes.as_chunks().0[index]));
+    pub fn new((db_oid, spc_oid): DatabaseDir, rel_number: Oid) -> Self {
         Self {
-            tablespace: oid(0),
-            database: oid(1),
-            number: oid(2),
+            spc_oid,
+            db_oid,
+            rel_number,
         }
+    }
+
+    pub fn dir(self) -> DatabaseDir {
+        (self.db_oid, self.spc_oid)
     }
 }
 
@@ -101,6 +138,6 @@ impl fmt::Display for Timeline {
 impl fmt::Display for RelFile {
     /// As `pg_waldump` prints it.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}/{}", self.tablespace, self.database, self.number)
+        write!(f, "{}/{}/{}", self.spc_oid, self.db_oid, self.rel_number)
     }
 }

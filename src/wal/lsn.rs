@@ -5,11 +5,25 @@ use std::ops::{Add, AddAssign};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable};
 
 use super::Timeline;
 
-/// A byte position in the WAL.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// An `XLogRecPtr`: a byte position in the WAL.
+#[derive(
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    Immutable,
+)]
 pub struct Lsn(pub u64);
 
 impl Lsn {
@@ -70,8 +84,7 @@ fn hex(digits: &str) -> Option<u32> {
 }
 
 /// A cluster's `wal_segment_size`: a power of two from 1 MiB to 1 GiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "u64", into = "u64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SegmentSize(u64);
 
 impl SegmentSize {
@@ -117,12 +130,6 @@ impl TryFrom<u64> for SegmentSize {
         } else {
             Err(InvalidSegmentSize(bytes))
         }
-    }
-}
-
-impl From<SegmentSize> for u64 {
-    fn from(size: SegmentSize) -> u64 {
-        size.0
     }
 }
 

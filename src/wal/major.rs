@@ -1,14 +1,14 @@
 //! PostgreSQL's major versions, and all that differs between them.
 //!
 //! [`Major`] has no order, so no other file can compare versions: it asks [`Major::has`] for one
-//! of the [`feature`]s below. The catalogs' columns, in `catalog/layout.rs`, name their majors too.
+//! of the [`feature`]s below. The catalogs' columns, in `catalog/rows.rs`, name their majors too.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 /// A major version. Any can be relayed; those in [`DECODED`] can be decoded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Major(pub u16);
 
 /// The majors that waltee decodes, oldest first, each with its `XLOG_PAGE_MAGIC`
@@ -81,11 +81,6 @@ pub mod feature {
 }
 
 impl Major {
-    pub const V14: Self = Self(14);
-    pub const V15: Self = Self(15);
-    pub const V16: Self = Self(16);
-    pub const V17: Self = Self(17);
-    pub const V18: Self = Self(18);
     pub const OLDEST: Self = Self(DECODED[0].0);
     pub const NEWEST: Self = Self(DECODED[DECODED.len() - 1].0);
 

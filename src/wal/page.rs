@@ -1,35 +1,30 @@
-//! Heap pages.
+//! Heap pages, as `storage/bufpage.h` lays them out.
 
 use super::PAGE_SIZE;
+use super::headers::*;
 
-const PAGE_HEADER: usize = 24;
-
-/// A line pointer takes four bytes, which bounds a tuple's offset on its page.
-pub const MAX_OFFSET: usize = PAGE_SIZE / 4;
-
-/// Whether a page is a table's. Those of indexes and sequences end in a special area.
+/// Whether a page is a table's. Those of indexes and sequences end in a special space.
 pub fn is_heap_page(page: &[u8; PAGE_SIZE]) -> bool {
-    usize::from(u16::from_le_bytes([page[16], page[17]])) == PAGE_SIZE
+    take::<PageHeaderData>(&mut &page[..]).is_some_and(|it| usize::from(it.pd_special) == PAGE_SIZE)
 }
 
-/// A page's tuples by offset, with `None` for a place that holds none. The outer `None` is for a
-/// page that is malformed.
+/// Returns the tuple at each line pointer that has one, or `None` if the page is malformed.
 pub fn page_tuples(page: &[u8; PAGE_SIZE]) -> Option<Vec<Option<&[u8]>>> {
-    const IN_USE: u32 = 1;
-    // A page that was added and never written is all zeros.
-    let pointers_end = usize::from(u16::from_le_bytes([page[12], page[13]])).max(PAGE_HEADER);
-    let tuple = |pointer: &[u8; 4]| {
-        let pointer = u32::from_le_bytes(*pointer);
-        let (start, state, size) = (pointer & 0x7FFF, pointer >> 15 & 3, pointer >> 17);
-        match state {
-            IN_USE => page.get(start as usize..(start + size) as usize).map(Some),
-            _ => Some(None),
-        }
+    let mut rest = &page[..];
+    let header: PageHeaderData = take(&mut rest)?;
+    // `PageGetMaxOffsetNumber`. A page that was added and never written is all zeros.
+    let count = usize::from(header.pd_lower).saturating_sub(size_of::<PageHeaderData>())
+        / size_of::<ItemIdData>();
+    let tuple = |item: ItemIdData| match item.lp_flags() {
+        LP_NORMAL => page.get(item.lp_off()..)?.get(..item.lp_len()).map(Some),
+        _ => Some(None),
     };
-    page.get(PAGE_HEADER..pointers_end)?
-        .as_chunks()
-        .0
-        .iter()
-        .map(tuple)
-        .collect()
+    let pd_linp = take_array::<ItemIdData>(&mut rest, count)?;
+    pd_linp.iter().map(|item| tuple(item.get())).collect()
+}
+
+/// Returns the index in [`page_tuples`] of an offset number, if a page can have that one.
+#[inline]
+pub fn line_pointer_index(offnum: OffsetNumber) -> Option<usize> {
+    (usize::from(offnum).checked_sub(1)).filter(|&index| index < MaxOffsetNumber)
 }

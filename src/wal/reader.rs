@@ -1,21 +1,11 @@
 //! A stream of WAL bytes to whole, checked records.
 
-use nom::Parser;
-use nom::number::complete::{le_u16, le_u32, le_u64};
+use super::headers::*;
+use super::{Cluster, InvalidWal, Lsn, PAGE_SIZE, Record};
 
-use super::record::RECORD_HEADER;
-use super::{Cluster, InvalidWal, Lsn, PAGE_SIZE, Parsed, Record, field};
-
-const SHORT_PAGE_HEADER: usize = 24;
-const LONG_PAGE_HEADER: usize = 40;
-
-/// The page starts with the rest of a record.
-const CONTINUES: u16 = 0x0001;
-/// The page should have, but the server crashed before writing it, and began anew here.
-const OVERWRITES: u16 = 0x0008;
-
-/// No record is larger than PostgreSQL can allocate.
-const MAX_RECORD: usize = 1 << 30;
+const RECORD_HEADER: usize = size_of::<XLogRecord>();
+/// The size of `xl_tot_len`, which never spans pages but may span inputs.
+const XL_TOT_LEN: usize = size_of::<u32>();
 /// The buffer for records that span pages is given back when it has grown beyond this.
 const KEPT_CAPACITY: usize = 1 << 20;
 
@@ -61,12 +51,12 @@ impl Reader {
         reader
     }
 
-    /// The position from which input is expected.
+    /// Returns the position from which input is expected.
     pub fn position(&self) -> Lsn {
         self.position
     }
 
-    /// The end of the last record returned, or else the start. It includes the record's padding,
+    /// Returns the end of the last record read, or else the start. It includes the record's padding,
     /// so it may lie beyond [`Reader::position`].
     pub fn end(&self) -> Lsn {
         self.end
@@ -108,7 +98,7 @@ impl Reader {
         Some((start, bytes))
     }
 
-    /// Copies a record to `pieces`, and gives its start once it is whole.
+    /// Copies a record to `pieces`, and returns its start once it is whole.
     fn collect(&mut self, input: &mut &[u8]) -> Result<Option<Lsn>, InvalidWal> {
         loop {
             let padding = self.skip_to.since(self.position).min(input.len() as u64);
@@ -130,11 +120,10 @@ impl Reader {
                     *self.start.insert(self.position)
                 }
             };
-            // The size is in the first four bytes, which never span pages but may span inputs.
-            let wanted = record_size(start, &self.pieces)?.unwrap_or(4);
+            let wanted = record_size(start, &self.pieces)?.unwrap_or(XL_TOT_LEN);
             let piece = self.take(input, room.min(wanted - self.pieces.len()));
             self.pieces.extend_from_slice(piece);
-            if self.pieces.len() == wanted && wanted > 4 {
+            if self.pieces.len() == wanted && wanted > XL_TOT_LEN {
                 return Ok(self.start.take());
             }
         }
@@ -151,8 +140,8 @@ impl Reader {
     fn read_page_header(&mut self, input: &mut &[u8]) -> Result<(), InvalidWal> {
         let page = Lsn(self.position.0 - self.page_header.len() as u64);
         let size = match self.cluster.segment_size.offset(page) {
-            0 => LONG_PAGE_HEADER,
-            _ => SHORT_PAGE_HEADER,
+            0 => size_of::<XLogLongPageHeaderData>(),
+            _ => size_of::<XLogPageHeaderData>(),
         };
         let piece = self.take(input, input.len().min(size - self.page_header.len()));
         self.page_header.extend_from_slice(piece);
@@ -162,23 +151,21 @@ impl Reader {
         if self.page_header.iter().all(|&byte| byte == 0) {
             return Err(InvalidWal::blank(page));
         }
-        let (_, header) = page_header(&self.page_header)
-            .map_err(|_| InvalidWal::new(page, "a page header is cut short"))?;
-        self.page_header.clear();
-        header
-            .check(page, self.cluster)
+        let header = validate_page_header(&self.page_header, page, self.cluster)
             .map_err(|problem| InvalidWal::new(page, problem))?;
+        self.page_header.clear();
 
-        if header.flags & OVERWRITES != 0 {
+        // The server crashed before it wrote the rest of the record, and began anew here.
+        if header.xlp_info & XLP_FIRST_IS_OVERWRITE_CONTRECORD != 0 {
             self.start = None;
         }
-        let found = match header.flags & CONTINUES {
+        let found = match header.xlp_info & XLP_FIRST_IS_CONTRECORD {
             0 => 0,
-            _ => header.remaining as usize,
+            _ => header.xlp_rem_len as usize,
         };
         if self.seeking {
             let room = PAGE_SIZE - size;
-            self.skip_to = self.position + found.next_multiple_of(8).min(room) as u64;
+            self.skip_to = self.position + found.next_multiple_of(MAXIMUM_ALIGNOF).min(room) as u64;
             self.seeking = found > room;
             return Ok(());
         }
@@ -194,12 +181,12 @@ impl Reader {
     }
 }
 
-/// The size of the record that starts with `bytes`, if they are enough to tell.
+/// Returns the size of the record that starts with `bytes`, if they are enough to tell.
 #[inline]
 fn record_size(lsn: Lsn, bytes: &[u8]) -> Result<Option<usize>, InvalidWal> {
     match bytes.first_chunk().map(|b| u32::from_le_bytes(*b) as usize) {
         Some(0) => Err(InvalidWal::blank(lsn)),
-        Some(size) if !(RECORD_HEADER..=MAX_RECORD).contains(&size) => Err(InvalidWal::new(
+        Some(size) if !(RECORD_HEADER..=MaxAllocSize).contains(&size) => Err(InvalidWal::new(
             lsn,
             format_args!("{size} is not the size of a record"),
         )),
@@ -207,57 +194,41 @@ fn record_size(lsn: Lsn, bytes: &[u8]) -> Result<Option<usize>, InvalidWal> {
     }
 }
 
-struct PageHeader {
-    magic: u16,
-    flags: u16,
-    address: Lsn,
-    remaining: u32,
-    /// The system identifier, segment size and page size, on a segment's first page.
-    long: Option<(u64, u32, u32)>,
-}
-
-fn page_header(input: &[u8]) -> Parsed<'_, PageHeader> {
-    let long = nom::combinator::opt((le_u64, le_u32, le_u32));
-    let (rest, (magic, flags, _timeline, address, remaining, _padding, long)) =
-        (le_u16, le_u16, le_u32, field::lsn, le_u32, le_u32, long).parse(input)?;
-    let header = PageHeader {
-        magic,
-        flags,
-        address,
-        remaining,
-        long,
-    };
-    Ok((rest, header))
-}
-
-impl PageHeader {
-    fn check(&self, page: Lsn, cluster: Cluster) -> Result<(), String> {
-        if self.address != page {
-            return Err(format!("the page says that it is at {}", self.address));
-        }
-        if let Some(magic) = cluster.major.page_magic()
-            && magic != self.magic
-        {
-            return Err(format!(
-                "the page starts with {:04X}, but those of PostgreSQL {} with {magic:04X}",
-                self.magic, cluster.major
-            ));
-        }
-        match self.long {
-            Some((system, ..)) if system != cluster.system_id.0 => Err(format!(
-                "the segment is of cluster {system}, not {}",
-                cluster.system_id
-            )),
-            Some((_, size, _)) if u64::from(size) != cluster.segment_size.bytes() => Err(format!(
-                "the segment has {size} bytes, not {}",
-                cluster.segment_size.bytes()
-            )),
-            Some((.., size)) if size as usize != PAGE_SIZE => {
-                Err(format!("the pages have {size} bytes, not {PAGE_SIZE}"))
-            }
-            _ => Ok(()),
-        }
+/// Checks a short or long header, as `XLogReaderValidatePageHeader` does.
+fn validate_page_header(
+    bytes: &[u8],
+    page: Lsn,
+    cluster: Cluster,
+) -> Result<XLogPageHeaderData, String> {
+    let header: XLogPageHeaderData = take(&mut &*bytes).ok_or("a page header is cut short")?;
+    if header.xlp_pageaddr != page {
+        return Err(format!(
+            "the page says that it is at {}",
+            header.xlp_pageaddr
+        ));
     }
+    if let Some(magic) = cluster.major.page_magic()
+        && magic != header.xlp_magic
+    {
+        return Err(format!(
+            "the page starts with {:04X}, but those of PostgreSQL {} with {magic:04X}",
+            header.xlp_magic, cluster.major
+        ));
+    }
+    let Some(long) = take::<XLogLongPageHeaderData>(&mut &*bytes) else {
+        return Ok(header);
+    };
+    let expect = |what, found: u64, expected: u64| match found == expected {
+        true => Ok(header),
+        false => Err(format!("the segment's {what} is {found}, not {expected}")),
+    };
+    expect("system identifier", long.xlp_sysid, cluster.system_id.0)?;
+    expect(
+        "size",
+        long.xlp_seg_size.into(),
+        cluster.segment_size.bytes(),
+    )?;
+    expect("page size", long.xlp_xlog_blcksz.into(), PAGE_SIZE as u64)
 }
 
 #[cfg(test)]
@@ -270,7 +241,7 @@ mod tests {
     fn cluster() -> Cluster {
         Cluster {
             system_id: SystemId(7),
-            major: Major::V18,
+            major: Major(18),
             segment_size: SegmentSize::try_from(SEGMENT).unwrap(),
         }
     }
@@ -374,7 +345,7 @@ mod tests {
         let whole = wal.record(0x20, 10);
         wal.record(0x20, 20_000);
         wal.bytes.truncate(2 * PAGE_SIZE);
-        (wal.previous, wal.next_flags) = (whole.0, OVERWRITES);
+        (wal.previous, wal.next_flags) = (whole.0, XLP_FIRST_IS_OVERWRITE_CONTRECORD);
         let next = wal.record(0xD0, 18);
         assert_eq!(read(from_start(), &wal.bytes, 999).unwrap(), [whole, next]);
     }

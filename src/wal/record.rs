@@ -1,26 +1,15 @@
-//! The parts that every record has: a header, block references and main data.
+//! The parts that every record has, from `access/xlogrecord.h`: a header, block references and
+//! main data.
 
-use nom::Parser;
-use nom::number::complete::{le_u8, le_u16, le_u32};
+use std::mem::offset_of;
 
-use super::{InvalidWal, Lsn, Major, PAGE_SIZE, Parsed, RelFile, SegmentSize, Xid, field};
+use zerocopy::transmute;
 
-pub(super) const RECORD_HEADER: usize = 24;
-const CRC_OFFSET: usize = 20;
+use super::headers::*;
+use super::{InvalidWal, Lsn, Major, PAGE_SIZE, RelFile, SegmentSize, Xid, feature};
 
-/// The resource managers whose records waltee reads.
-pub(super) mod manager {
-    pub const XLOG: u8 = 0;
-    pub const XACT: u8 = 1;
-    pub const STORAGE: u8 = 2;
-    pub const DATABASE: u8 = 4;
-    pub const MULTIXACT: u8 = 6;
-    pub const RELMAP: u8 = 7;
-    pub const STANDBY: u8 = 8;
-    pub const HEAP2: u8 = 9;
-    pub const HEAP: u8 = 10;
-    pub const MESSAGE: u8 = 21;
-}
+/// The CRC covers the header up to itself.
+const XL_CRC: usize = offset_of!(XLogRecord, xl_crc);
 
 /// A whole record whose CRC is right.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +19,7 @@ pub struct Record<'a> {
     pub end: Lsn,
     /// The transaction or subtransaction that wrote it, if any.
     pub xid: Xid,
-    pub(super) manager: u8,
+    pub(super) rmid: u8,
     /// The resource manager's half of `xl_info`.
     pub(super) info: u8,
     payload: &'a [u8],
@@ -43,34 +32,32 @@ impl<'a> Record<'a> {
         bytes: &'a [u8],
         previous: Option<Lsn>,
     ) -> Result<Self, InvalidWal> {
-        let header: Parsed<_> =
-            (le_u32, field::xid, field::lsn, le_u8, le_u8, le_u16, le_u32).parse(bytes);
-        let (payload, (_size, xid, back, info, manager, _padding, stored)) =
-            header.map_err(|_| InvalidWal::new(lsn, "the record's header is cut short"))?;
-        let crc = checksum(payload, &bytes[..CRC_OFFSET]);
-        if crc != stored {
-            return Err(wrong_crc(lsn, crc, stored));
+        let mut payload = bytes;
+        let header: XLogRecord = take(&mut payload)
+            .ok_or_else(|| InvalidWal::new(lsn, "the record's header is cut short"))?;
+        let crc = checksum(payload, &bytes[..XL_CRC]);
+        if crc != header.xl_crc {
+            return Err(wrong_crc(lsn, crc, header.xl_crc));
         }
-        if let Some(previous) = previous.filter(|&previous| previous != back) {
-            return Err(wrong_link(lsn, back, previous));
+        if let Some(previous) = previous.filter(|&previous| previous != header.xl_prev) {
+            return Err(wrong_link(lsn, header.xl_prev, previous));
         }
         Ok(Self {
             lsn,
             end: lsn,
-            xid,
-            manager,
-            info: info & 0xF0,
+            xid: header.xl_xid,
+            rmid: header.xl_rmid,
+            info: header.xl_info & XLR_RMGR_INFO_MASK,
             payload,
         })
     }
 
-    /// The record's end, given the position after its last byte.
+    /// Returns the record's end with its padding, given the position after its last byte.
     #[inline]
     pub(super) fn end_given(&self, last: Lsn, segment_size: SegmentSize) -> Lsn {
-        const SWITCH: u8 = 0x40;
-        let mask = match (self.manager, self.info) {
-            (manager::XLOG, SWITCH) => segment_size.bytes() - 1,
-            _ => 7,
+        let mask = match (self.rmid, self.info) {
+            (RM_XLOG_ID, XLOG_SWITCH) => segment_size.bytes() - 1,
+            _ => MAXIMUM_ALIGNOF as u64 - 1,
         };
         Lsn((last + mask).0 & !mask)
     }
@@ -83,14 +70,14 @@ impl<'a> Record<'a> {
     /// Whether it can matter to decoding for more than its xid. Index records cannot.
     #[inline]
     pub fn is_relevant(&self) -> bool {
-        self.manager <= manager::HEAP || self.manager == manager::MESSAGE
+        self.rmid <= RM_HEAP_ID || self.rmid == RM_LOGICALMSG_ID
     }
 
     #[cold]
-    pub(super) fn misshapen(self, major: Major) -> InvalidWal {
-        let Self { manager, info, .. } = self;
+    pub(super) fn unexpected_layout(self, major: Major) -> InvalidWal {
+        let Self { rmid, info, .. } = self;
         let problem = format_args!(
-            "the record (manager {manager}, type {info:#04X}) is not laid out as in \
+            "the record (resource manager {rmid}, type {info:#04X}) is not laid out as in \
              PostgreSQL {major}"
         );
         InvalidWal::new(self.lsn, problem)
@@ -98,8 +85,9 @@ impl<'a> Record<'a> {
 
     #[inline(always)]
     pub fn body(&self, major: Major) -> Result<Body<'a>, InvalidWal> {
-        body(self.payload, major)
-            .map_err(|_| InvalidWal::new(self.lsn, "the record's parts do not add up to its size"))
+        decode_body(self.payload, major).ok_or_else(|| {
+            InvalidWal::new(self.lsn, "the record's parts do not add up to its size")
+        })
     }
 }
 
@@ -119,12 +107,12 @@ fn wrong_link(lsn: Lsn, back: Lsn, previous: Lsn) -> InvalidWal {
     )
 }
 
-/// The CRC-32C of `payload` and then `header`, without the cost of setting up a digest. Four bytes
+/// Returns the CRC-32C of `payload` and then `header`, without the cost of setting up a digest. Four bytes
 /// of ones cancel the initial state, and to go on from a state is to mix it into the next four.
 #[inline]
 fn checksum(payload: &[u8], header: &[u8]) -> u32 {
     let state = !crc_fast::crc32_iscsi(payload);
-    let mut rest = [0xFF; 4 + CRC_OFFSET];
+    let mut rest = [0xFF; 4 + XL_CRC];
     rest[4..].copy_from_slice(header);
     let first = u32::from_le_bytes([header[0], header[1], header[2], header[3]]) ^ state;
     rest[..8].copy_from_slice(&(u64::from(first) << 32 | 0xFFFF_FFFF).to_le_bytes());
@@ -132,31 +120,31 @@ fn checksum(payload: &[u8], header: &[u8]) -> u32 {
 }
 
 /// A [`RelFile`] where it lies in a record, which is cheaper to pass on.
-type FileName<'a> = &'a [u8; 12];
+type FileName<'a> = &'a [u8; size_of::<RelFile>()];
 
-/// What follows a record's header.
+/// What follows a record's header, as `DecodedXLogRecord` has it.
 #[derive(Clone, Copy, Debug)]
 pub struct Body<'a> {
     /// The replication origin of the session that wrote it, or zero.
-    pub origin: u16,
+    pub record_origin: u16,
     /// The top-level transaction, on the first record of each subtransaction.
-    pub top_xid: Option<Xid>,
-    pub(super) main: &'a [u8],
+    pub toplevel_xid: Option<Xid>,
+    pub(super) main_data: &'a [u8],
     /// The file, number and data of the block with the lowest id. All of a heap record's blocks are
     /// in that file.
-    pub(super) first: Option<(FileName<'a>, u32, &'a [u8])>,
+    pub(super) first_block: Option<(FileName<'a>, BlockNumber, &'a [u8])>,
     blocks: Blocks<'a>,
     has_images: bool,
 }
 
 impl<'a> Body<'a> {
-    pub fn blocks(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+    pub fn blocks(&self) -> impl Iterator<Item = BlockRef<'a>> + use<'a> {
         self.blocks
     }
 
-    /// The blocks of the main fork that come with an image.
+    /// Returns the blocks of the main fork that come with an image.
     #[inline]
-    pub fn images(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+    pub fn images(&self) -> impl Iterator<Item = BlockRef<'a>> + use<'a> {
         let remaining = if self.has_images {
             self.blocks.remaining
         } else {
@@ -175,12 +163,12 @@ impl<'a> Body<'a> {
     }
 }
 
-/// A page that a record changes.
+/// A page that a record changes, as `DecodedBkpBlock` has it.
 #[derive(Clone, Copy, Debug)]
-pub struct Block<'a> {
+pub struct BlockRef<'a> {
     pub id: u8,
     pub file: RelFile,
-    pub number: u32,
+    pub blkno: BlockNumber,
     /// False for the free space map, the visibility map and the init fork.
     pub main_fork: bool,
     /// The whole page as it is after the change.
@@ -195,11 +183,11 @@ pub struct Image<'a> {
 
 #[derive(Clone, Copy, Debug)]
 struct ImageHeader {
-    size: u16,
+    length: u16,
     compression: Compression,
     /// The unused middle of a page is left out.
     hole_offset: u16,
-    hole_size: u16,
+    hole_length: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -211,12 +199,12 @@ enum Compression {
 }
 
 impl Image<'_> {
-    /// The page, or `None` if the image does not unpack to one.
+    /// Returns the page, as `RestoreBlockImage` does, or `None` if the image is malformed.
     pub fn restore(&self) -> Option<[u8; PAGE_SIZE]> {
         let mut page = [0; PAGE_SIZE];
         let hole_offset = usize::from(self.header.hole_offset);
-        let hole_size = usize::from(self.header.hole_size);
-        let size = PAGE_SIZE.checked_sub(hole_size)?;
+        let hole_length = usize::from(self.header.hole_length);
+        let size = PAGE_SIZE.checked_sub(hole_length)?;
         let packed = &mut page[..size];
         let written = match self.header.compression {
             Compression::None => {
@@ -232,59 +220,47 @@ impl Image<'_> {
         if written != size || hole_offset > size {
             return None;
         }
-        page.copy_within(hole_offset..size, hole_offset + hole_size);
-        page[hole_offset..][..hole_size].fill(0);
+        page.copy_within(hole_offset..size, hole_offset + hole_length);
+        page[hole_offset..][..hole_length].fill(0);
         Some(page)
     }
 }
 
-const MAX_BLOCK_ID: u8 = 32;
-const TOP_XID: u8 = 252;
-const ORIGIN: u8 = 253;
-const LONG_MAIN: u8 = 254;
-const SHORT_MAIN: u8 = 255;
-
-/// All the headers come first, then each block's image and data, then the main data.
+/// Follows `DecodeXLogRecord`: all the headers come first, then each block's image and data, and
+/// then the main data.
 #[inline(always)]
-fn body(payload: &[u8], major: Major) -> Result<Body<'_>, nom::Err<()>> {
-    let (mut origin, mut top_xid, mut first, mut file) = (0, None, None, None);
-    let (mut input, mut block_bytes, mut main_size) = (payload, 0, 0);
+fn decode_body(payload: &[u8], major: Major) -> Option<Body<'_>> {
+    let (mut record_origin, mut toplevel_xid, mut first, mut file) = (0, None, None, None);
+    let (mut input, mut block_bytes, mut main_data_len) = (payload, 0, 0);
     let (mut block_count, mut has_images) = (0, false);
-    while input.len() > block_bytes + main_size {
-        let (rest, id) = le_u8(input)?;
-        match id {
-            ..=MAX_BLOCK_ID => {
-                let header;
-                (input, header) = block_header(input, file, major)?;
-                file = Some(header.file);
-                block_bytes += header.content_size();
-                block_count += 1;
-                has_images |= header.image.is_some();
-                if block_count == 1 {
-                    first = Some((
-                        header.file,
-                        header.number,
-                        block_bytes - usize::from(header.data_size)..block_bytes,
-                    ));
-                }
+    while input.len() > block_bytes + main_data_len {
+        if *input.first()? <= XLR_MAX_BLOCK_ID {
+            let header = BlockHeader::take(&mut input, file, major)?;
+            file = Some(header.file);
+            block_bytes += header.content_size();
+            block_count += 1;
+            has_images |= header.image.is_some();
+            if block_count == 1 {
+                let data = block_bytes - usize::from(header.data_length)..block_bytes;
+                first = Some((header.file, header.blkno, data));
             }
-            SHORT_MAIN => (input, main_size) = le_u8.map(usize::from).parse(rest)?,
-            LONG_MAIN => (input, main_size) = le_u32.map(|size| size as usize).parse(rest)?,
-            ORIGIN => (input, origin) = le_u16(rest)?,
-            TOP_XID => (input, top_xid) = field::xid.map(Some).parse(rest)?,
-            _ => return Err(nom::Err::Error(())),
+            continue;
+        }
+        match take(&mut input)? {
+            XLR_BLOCK_ID_DATA_SHORT => main_data_len = take::<u8>(&mut input)?.into(),
+            XLR_BLOCK_ID_DATA_LONG => main_data_len = take::<u32>(&mut input)? as usize,
+            XLR_BLOCK_ID_ORIGIN => record_origin = take(&mut input)?,
+            XLR_BLOCK_ID_TOPLEVEL_XID => toplevel_xid = Some(take(&mut input)?),
+            _ => return None,
         }
     }
-    let (main, contents) = field::bytes(input, block_bytes)?;
-    if main.len() != main_size {
-        return Err(nom::Err::Error(()));
-    }
-    Ok(Body {
-        origin,
-        top_xid,
-        main,
+    let (contents, main_data) = input.split_at_checked(block_bytes)?;
+    (main_data.len() == main_data_len).then_some(Body {
+        record_origin,
+        toplevel_xid,
+        main_data,
         has_images,
-        first: first.and_then(|(file, number, data)| Some((file, number, contents.get(data)?))),
+        first_block: first.and_then(|(file, blkno, data)| Some((file, blkno, contents.get(data)?))),
         blocks: Blocks {
             remaining: block_count,
             headers: payload,
@@ -305,100 +281,83 @@ struct Blocks<'a> {
 }
 
 impl<'a> Iterator for Blocks<'a> {
-    type Item = Block<'a>;
+    type Item = BlockRef<'a>;
 
-    fn next(&mut self) -> Option<Block<'a>> {
+    fn next(&mut self) -> Option<BlockRef<'a>> {
         self.remaining = self.remaining.checked_sub(1)?;
-        let (header, block);
-        (self.headers, header) = block_header(self.headers, self.file, self.major).ok()?;
-        (self.contents, block) = header.with_content(self.contents)?;
+        let header = BlockHeader::take(&mut self.headers, self.file, self.major)?;
         self.file = Some(header.file);
-        Some(block)
+        let content = self.contents.split_off(..header.content_size())?;
+        let bytes = &content[..content.len() - usize::from(header.data_length)];
+        Some(BlockRef {
+            id: header.id,
+            file: transmute!(*header.file),
+            blkno: header.blkno,
+            main_fork: header.main_fork,
+            image: header.image.map(|header| Image { header, bytes }),
+        })
     }
 }
 
+/// An `XLogRecordBlockHeader`, with the optional parts that follow it.
 #[derive(Clone, Copy)]
 struct BlockHeader<'a> {
     id: u8,
     file: FileName<'a>,
-    number: u32,
+    blkno: BlockNumber,
     main_fork: bool,
     image: Option<ImageHeader>,
-    data_size: u16,
+    data_length: u16,
 }
 
-impl BlockHeader<'_> {
+impl<'a> BlockHeader<'a> {
+    /// `previous` is the file of the block before, which `BKPBLOCK_SAME_REL` refers to.
+    #[inline(always)]
+    fn take(input: &mut &'a [u8], previous: Option<FileName<'a>>, major: Major) -> Option<Self> {
+        let header: XLogRecordBlockHeader = take(input)?;
+        Some(Self {
+            id: header.id,
+            data_length: header.data_length,
+            main_fork: i32::from(header.fork_flags & BKPBLOCK_FORK_MASK) == MAIN_FORKNUM,
+            image: match header.fork_flags & BKPBLOCK_HAS_IMAGE {
+                0 => None,
+                _ => Some(ImageHeader::take(input, major)?),
+            },
+            file: match header.fork_flags & BKPBLOCK_SAME_REL {
+                0 => input.split_off(..size_of::<RelFile>())?.try_into().ok()?,
+                _ => previous?,
+            },
+            blkno: take(input)?,
+        })
+    }
+
     #[inline]
     fn content_size(&self) -> usize {
-        usize::from(self.data_size) + self.image.map_or(0, |image| usize::from(image.size))
+        usize::from(self.data_length) + self.image.map_or(0, |image| usize::from(image.length))
     }
+}
 
-    #[inline]
-    fn with_content(self, contents: &[u8]) -> Option<(&[u8], Block<'_>)> {
-        let (content, rest) = contents.split_at_checked(self.content_size())?;
-        let bytes = &content[..content.len() - usize::from(self.data_size)];
-        let block = Block {
-            id: self.id,
-            file: RelFile::from_bytes(self.file),
-            number: self.number,
-            main_fork: self.main_fork,
-            image: self.image.map(|header| Image { header, bytes }),
+impl ImageHeader {
+    fn take(input: &mut &[u8], major: Major) -> Option<Self> {
+        let header: XLogRecordBlockImageHeader = take(input)?;
+        let has = |flag| header.bimg_info & flag != 0;
+        let compression = match major.has(feature::BKPIMAGE_COMPRESSION_METHODS) {
+            false if has(BKPIMAGE_IS_COMPRESSED) => Compression::Pglz,
+            true if has(BKPIMAGE_COMPRESS_PGLZ) => Compression::Pglz,
+            true if has(BKPIMAGE_COMPRESS_LZ4) => Compression::Lz4,
+            true if has(BKPIMAGE_COMPRESS_ZSTD) => Compression::Zstd,
+            _ => Compression::None,
         };
-        Some((rest, block))
+        Some(Self {
+            length: header.length,
+            compression,
+            hole_offset: header.hole_offset,
+            hole_length: match (has(BKPIMAGE_HAS_HOLE), compression) {
+                (false, _) => 0,
+                (true, Compression::None) => (PAGE_SIZE as u16).saturating_sub(header.length),
+                // An `XLogRecordBlockCompressHeader`.
+                (true, _) => take(input)?,
+            },
+        })
     }
-}
-
-#[inline(always)]
-fn block_header<'a>(
-    input: &'a [u8],
-    last: Option<FileName<'a>>,
-    major: Major,
-) -> Parsed<'a, BlockHeader<'a>> {
-    const FORK: u8 = 0x0F;
-    const HAS_IMAGE: u8 = 0x10;
-    const SAME_FILE: u8 = 0x80;
-    let (input, (id, flags, data_size)) = (le_u8, le_u8, le_u16).parse(input)?;
-    let (input, image) = match flags & HAS_IMAGE {
-        0 => (input, None),
-        _ => image_header(input, major).map(|(rest, header)| (rest, Some(header)))?,
-    };
-    let (input, file) = match flags & SAME_FILE {
-        0 => field::array(input)?,
-        _ => (input, last.ok_or(nom::Err::Error(()))?),
-    };
-    let (input, number) = le_u32(input)?;
-    let header = BlockHeader {
-        id,
-        file,
-        number,
-        main_fork: flags & FORK == 0,
-        image,
-        data_size,
-    };
-    Ok((input, header))
-}
-
-fn image_header(input: &[u8], major: Major) -> Parsed<'_, ImageHeader> {
-    const HAS_HOLE: u8 = 0x01;
-    let (input, (size, hole_offset, flags)) = (le_u16, le_u16, le_u8).parse(input)?;
-    let compression = match major {
-        Major::V14 if flags & 0x02 != 0 => Compression::Pglz,
-        Major::V14 => Compression::None,
-        _ if flags & 0x04 != 0 => Compression::Pglz,
-        _ if flags & 0x08 != 0 => Compression::Lz4,
-        _ if flags & 0x10 != 0 => Compression::Zstd,
-        _ => Compression::None,
-    };
-    let (input, hole_size) = match (flags & HAS_HOLE, compression) {
-        (0, _) => (input, 0),
-        (_, Compression::None) => (input, (PAGE_SIZE as u16).saturating_sub(size)),
-        _ => le_u16(input)?,
-    };
-    let header = ImageHeader {
-        size,
-        compression,
-        hole_offset,
-        hole_size,
-    };
-    Ok((input, header))
 }

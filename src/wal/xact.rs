@@ -1,141 +1,130 @@
-//! Records that end a transaction.
+//! The records of `access/xact.h` that end a transaction.
 
-use nom::Parser;
-use nom::bytes::complete::take_till;
-use nom::combinator::cond;
-use nom::number::complete::{le_u8, le_u16, le_u32};
+use zerocopy::{FromBytes, Unalign};
 
-use super::{Lsn, Major, Oid, Parsed, RelFile, Timestamp, Xid, field};
+use super::headers::*;
+use super::{Lsn, Major, Oid, RelFile, Timestamp, Xid, feature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum XactOp {
     Commit,
-    /// Of a whole transaction, or of a subtransaction and those inside it.
+    /// It may be the abort of a subtransaction, with those inside it.
     Abort,
     Prepare,
 }
 
-/// A commit, abort or prepare record.
-#[derive(Clone, Copy, Debug)]
-pub struct Ending<'a> {
-    pub verdict: Verdict,
+/// A commit, abort or prepare record, as `xl_xact_parsed_commit` has it.
+#[derive(Clone, Copy)]
+pub struct XactRecord<'a> {
+    pub op: XactOp,
     /// The transaction that ends. `COMMIT PREPARED` and `ROLLBACK PREPARED` run in another.
     pub xid: Xid,
-    /// The name of a two-phase transaction. Below `wal_level=logical` only its prepare has it.
-    pub gid: Option<&'a [u8]>,
-    pub database: Oid,
-    /// The time at the origin, if the session had set one.
+    /// Below `wal_level=logical`, only the prepare of a two-phase transaction has its name.
+    pub twophase_gid: Option<&'a [u8]>,
+    pub db_id: Oid,
+    /// `origin_timestamp` if the session had set one, and otherwise `xact_time`.
     pub time: Timestamp,
     pub origin_lsn: Lsn,
-    subtransactions: &'a [[u8; 4]],
-    dropped: &'a [[u8; 12]],
+    subxacts: &'a [Unalign<Xid>],
+    xlocators: &'a [Unalign<RelFile>],
 }
 
-impl<'a> Ending<'a> {
-    /// The transaction, and the subtransactions that share its fate.
+impl<'a> XactRecord<'a> {
+    /// Returns the transaction, and then the subtransactions that end with it.
     #[inline]
     pub fn xids(&self) -> impl Iterator<Item = Xid> + Clone + use<'a> {
-        let subtransactions = self.subtransactions.iter();
-        std::iter::once(self.xid).chain(subtransactions.map(|xid| Xid(u32::from_le_bytes(*xid))))
+        std::iter::once(self.xid).chain(self.subxacts.iter().map(Unalign::get))
     }
 
     /// Whether `xid` is one of [`Self::xids`], which are in the order of their assignment.
     #[inline]
     pub fn includes(&self, xid: Xid) -> bool {
-        let age = |xid: u32| xid.wrapping_sub(self.xid.0);
-        let search = |all: &[[u8; 4]]| {
-            all.binary_search_by_key(&age(xid.0), |it| age(u32::from_le_bytes(*it)))
-        };
-        xid == self.xid || search(self.subtransactions).is_ok()
+        let age = |xid: Xid| xid.0.wrapping_sub(self.xid.0);
+        xid == self.xid
+            || (self
+                .subxacts
+                .binary_search_by_key(&age(xid), |it| age(it.get())))
+            .is_ok()
     }
 
-    /// The files that go with the transaction's end.
+    /// Returns the files that are unlinked when the transaction ends.
     #[inline]
     pub fn dropped_files(&self) -> impl Iterator<Item = RelFile> + use<'a> {
-        self.dropped.iter().map(RelFile::from_bytes)
+        self.xlocators.iter().map(Unalign::get)
     }
-}
 
-pub(super) const OPERATION: u8 = 0x70;
-pub(super) const COMMIT: u8 = 0x00;
-pub(super) const PREPARE: u8 = 0x10;
-pub(super) const ABORT: u8 = 0x20;
-pub(super) const COMMIT_PREPARED: u8 = 0x30;
-pub(super) const ABORT_PREPARED: u8 = 0x40;
-pub(super) const ASSIGNMENT: u8 = 0x50;
+    /// Reads an `xl_xact_commit` or `xl_xact_abort`, as `ParseCommitRecord` does.
+    #[inline(always)]
+    pub(super) fn parse_end(
+        mut input: &'a [u8],
+        op: XactOp,
+        xid: Xid,
+        info: u8,
+        major: Major,
+    ) -> Option<Self> {
+        let input = &mut input;
+        let mut parsed = Self {
+            op,
+            xid,
+            twophase_gid: None,
+            db_id: Oid::INVALID,
+            time: take(input)?,
+            origin_lsn: Lsn::ZERO,
+            subxacts: &[],
+            xlocators: &[],
+        };
+        if info & XLOG_XACT_HAS_INFO == 0 {
+            return Some(parsed);
+        }
+        let xinfo: u32 = take(input)?;
+        if xinfo & XACT_XINFO_HAS_DBINFO != 0 {
+            parsed.db_id = take::<xl_xact_dbinfo>(input)?.dbId;
+        }
+        if xinfo & XACT_XINFO_HAS_SUBXACTS != 0 {
+            parsed.subxacts = take_counted(input)?;
+        }
+        if xinfo & XACT_XINFO_HAS_RELFILELOCATORS != 0 {
+            parsed.xlocators = take_counted(input)?;
+        }
+        if xinfo & XACT_XINFO_HAS_DROPPED_STATS != 0 {
+            match major.has(feature::WIDE_STATS_ITEMS) {
+                true => _ = take_counted::<xl_xact_stats_item<[u32; 2]>>(input)?,
+                false => _ = take_counted::<xl_xact_stats_item<Oid>>(input)?,
+            }
+        }
+        if xinfo & XACT_XINFO_HAS_INVALS != 0 {
+            take_counted::<SharedInvalidationMessage>(input)?;
+        }
+        if xinfo & XACT_XINFO_HAS_TWOPHASE != 0 {
+            parsed.xid = take(input)?;
+        }
+        if xinfo & XACT_XINFO_HAS_GID != 0 {
+            let terminated = input.split_off(..=memchr::memchr(0, input)?)?;
+            parsed.twophase_gid = terminated.strip_suffix(&[0]);
+        }
+        if xinfo & XACT_XINFO_HAS_ORIGIN != 0 {
+            let origin: xl_xact_origin = take(input)?;
+            (parsed.origin_lsn, parsed.time) = (origin.origin_lsn, origin.origin_timestamp);
+        }
+        Some(parsed)
+    }
 
-/// A commit or abort: a time, then the sections that a word of flags announces.
-#[inline(always)]
-pub(super) fn completion(
-    input: &[u8],
-    verdict: Verdict,
-    xid: Xid,
-    info: u8,
-    major: Major,
-) -> Parsed<'_, Ending<'_>> {
-    const HAS_FLAGS: u8 = 0x80;
-    const DATABASE: u32 = 1 << 0;
-    const SUBTRANSACTIONS: u32 = 1 << 1;
-    const FILES: u32 = 1 << 2;
-    const INVALIDATIONS: u32 = 1 << 3;
-    const TWO_PHASE: u32 = 1 << 4;
-    const ORIGIN: u32 = 1 << 5;
-    const GID: u32 = 1 << 7;
-    const STATISTICS: u32 = 1 << 8;
-
-    let (input, (time, flags)) =
-        (field::timestamp, cond(info & HAS_FLAGS != 0, le_u32)).parse(input)?;
-    let has = |section| flags.unwrap_or(0) & section != 0;
-    let (input, (database, subtransactions, dropped, _, _, _, prepared, gid, origin)) = (
-        cond(has(DATABASE), (field::oid, field::oid)),
-        cond(has(SUBTRANSACTIONS), field::counted),
-        cond(has(FILES), field::counted),
-        cond(has(STATISTICS) && major < Major::V18, field::counted::<12>),
-        cond(has(STATISTICS) && major >= Major::V18, field::counted::<16>),
-        cond(has(INVALIDATIONS), field::counted::<16>),
-        cond(has(TWO_PHASE), field::xid),
-        cond(has(GID), (take_till(|byte| byte == 0), le_u8)),
-        cond(has(ORIGIN), (field::lsn, field::timestamp)),
-    )
-        .parse(input)?;
-    let (origin_lsn, time) = origin.unwrap_or((Lsn::ZERO, time));
-    let ending = Ending {
-        verdict,
-        xid: prepared.unwrap_or(xid),
-        gid: gid.map(|(gid, _)| gid),
-        database: database.map_or(Oid::INVALID, |(database, _)| database),
-        time,
-        origin_lsn,
-        subtransactions: subtransactions.unwrap_or_default(),
-        dropped: dropped.unwrap_or_default(),
-    };
-    Ok((input, ending))
-}
-
-/// A prepare: the header of the two-phase state file, then its sections, each padded to eight.
-pub(super) fn prepare(input: &[u8], major: Major) -> Parsed<'_, Ending<'_>> {
-    let (input, _magic_and_size) = field::bytes(input, 8)?;
-    let (input, (xid, database, time, _owner, subtransactions)) =
-        (field::xid, field::oid, field::timestamp, field::oid, le_u32).parse(input)?;
-    // The counts of files, of statistics (from 15 on) and of invalidations, and a padded flag.
-    let (input, _) = field::bytes(input, if major == Major::V14 { 14 } else { 22 })?;
-    let (input, (gid_size, origin_lsn, origin_time)) =
-        (le_u16, field::lsn, field::timestamp).parse(input)?;
-    let (input, gid) = field::bytes(input, usize::from(gid_size).next_multiple_of(8))?;
-    let (input, subtransactions) = field::items(input, subtransactions)?;
-    let ending = Ending {
-        verdict: Verdict::Prepare,
-        xid,
-        gid: gid.split(|&byte| byte == 0).next(),
-        database,
-        time: if origin_time.0 == 0 {
-            time
-        } else {
-            origin_time
-        },
-        origin_lsn,
-        subtransactions,
-        dropped: &[],
-    };
-    Ok((input, ending))
+    /// Reads an `xl_xact_prepare`, as `ParsePrepareRecord` does.
+    pub(super) fn parse_prepare<Stats: FromBytes>(mut input: &'a [u8]) -> Option<Self> {
+        let xlrec: xl_xact_prepare<Stats> = take(&mut input)?;
+        let gid = input.split_off(..usize::from(xlrec.gidlen).next_multiple_of(MAXIMUM_ALIGNOF))?;
+        Some(Self {
+            op: XactOp::Prepare,
+            xid: xlrec.xid,
+            twophase_gid: gid.split(|&byte| byte == 0).next(),
+            db_id: xlrec.database,
+            time: match xlrec.origin_timestamp {
+                Timestamp(0) => xlrec.prepared_at,
+                at_origin => at_origin,
+            },
+            origin_lsn: xlrec.origin_lsn,
+            subxacts: take_array(&mut input, xlrec.nsubxacts as usize)?,
+            xlocators: &[],
+        })
+    }
 }

@@ -119,7 +119,7 @@ impl Decoding {
         checkpoints: &'a mut Checkpoints,
     ) -> Result<Run<'a>> {
         let state = self.block_on(seeding::with_core_permit(|| {
-            checkpoints.load(checkpoint.position)
+            checkpoints.load(checkpoint.position, State::load)
         }));
         let decoder = self.decoder(state.context("stopped")??, checkpoint.timeline)?;
         let log = LogWriter::recover(&self.log, checkpoint.log, checkpoint.position, &self.stop)?;
@@ -190,7 +190,7 @@ impl Decoding {
                 wal.timeline() == timeline,
                 "the primary changed its timeline"
             );
-            decoder.approach(&mut &buffer[..read])?;
+            decoder.skip_until_consistent(&mut &buffer[..read])?;
         }
         self.publish_directory(decoder.state(), &mut published);
         // With `wait_for_standby`, the start too must be one that no failover can take back.

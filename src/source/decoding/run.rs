@@ -94,7 +94,7 @@ impl<'a> Run<'a> {
                 self.release()?;
             }
         }
-        if self.last_checkpoint() < self.position() && !self.decoder.state().is_bulky() {
+        if self.last_checkpoint() < self.position() && !self.decoder.state().holds_large_values() {
             self.checkpoint()?;
         }
         Ok(None)
@@ -157,15 +157,15 @@ impl<'a> Run<'a> {
                 || self.checkpointed.elapsed() >= CHECKPOINT_DELAY
         };
         let is_due = self.position().since(last) >= distance || frees_a_segment && is_time();
-        is_due && !self.decoder.state().is_bulky()
+        is_due && !self.decoder.state().holds_large_values()
     }
 
     pub fn checkpoint(&mut self) -> Result<()> {
-        if self.decoder.mirrors_pages() {
+        if self.decoder.keeps_pages() {
             match self.source.restartpoint() {
                 Ok(redo) => self
                     .decoder
-                    .trim_mirror(self.earliest_fork().min(self.source.spool.start()), redo),
+                    .trim_pages(self.earliest_fork().min(self.source.spool.start()), redo),
                 Err(cause) => {
                     warn!("the mirror of pages is not trimmed while the standby is away: {cause:#}")
                 }
@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
         };
         let state = self.decoder.state();
         disk::retry_while_full(&self.source.stop, || {
-            self.checkpoints.save(&checkpoint, state)
+            self.checkpoints.save(&checkpoint, &state.stored())
         })?;
         self.checkpointed = Instant::now();
         self.decoder.pin(self.checkpoints.spilled())?;

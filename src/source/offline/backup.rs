@@ -26,7 +26,7 @@ impl Replay {
             archive.display(),
             archived.segment_name(backup.start)
         );
-        let (version, oldest) = (backup.control.catalog_version, backup.oldest_prepared());
+        let (version, oldest) = (backup.control.catalog_version_no, backup.oldest_prepared());
         let mut seed = Seed::new(cluster.major, version, backup.start, oldest);
         // Nearly every seed needs this, and would find that out only by a replay.
         let newest_statuses = disk::list(&dir.join("pg_xact")).unwrap_or_default().pop();
@@ -109,9 +109,9 @@ impl Backup {
         Ok(Self {
             dir: dir.to_owned(),
             cluster: Cluster {
-                system_id: control.system_id,
+                system_id: control.system_identifier,
                 major,
-                segment_size: SegmentSize::try_from(u64::from(control.segment_size))
+                segment_size: SegmentSize::try_from(u64::from(control.xlog_seg_size))
                     .context("global/pg_control is damaged")?,
             },
             control,
@@ -157,18 +157,24 @@ impl Backup {
                 let action = redo.apply(&record)?;
                 let completes = match action {
                     Action::BackupEnd(start) => start == self.start,
-                    _ => self.of_standby && !complete && record.end >= self.control.consistent_from,
+                    _ => {
+                        self.of_standby
+                            && !complete
+                            && record.end >= self.control.min_recovery_point
+                    }
                 };
                 complete |= completes;
                 // Deciding which rows are visible is far too slow to try at every commit.
                 let may_finish = match (&action, awaited) {
-                    (Action::End(ending), Some(xid)) => ending.includes(xid),
-                    (Action::OldestRunning(oldest), Some(xid)) => xid.precedes(*oldest),
+                    (Action::Xact(xact), Some(xid)) => xact.includes(xid),
+                    (Action::RunningXacts { oldest_running_xid }, Some(xid)) => {
+                        xid.precedes(*oldest_running_xid)
+                    }
                     (action, _) => matches!(action, Action::Checkpoint(_)),
                 };
                 if completes || complete && may_finish {
                     match redo.finish() {
-                        Err(Shortfall::Unsettled(xid)) => awaited = xid,
+                        Err(Shortfall::Undecided(xid)) => awaited = xid,
                         outcome => {
                             return Ok(outcome
                                 .map(|seeded| State::seeded(self.cluster, record.end, seeded)));

@@ -5,6 +5,8 @@ mod recorder;
 mod recording;
 mod replay;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 pub use recorder::record;
 pub use replay::Replay;

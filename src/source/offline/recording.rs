@@ -10,11 +10,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::replay::{Replay, WalFiles};
 use super::stored::{MANIFEST, Manifest};
-use crate::catalog::Seed;
+use crate::catalog::{Seed, stored};
 use crate::decode::State;
 use crate::source::seeding::{self, BATCH};
 use crate::store::disk::{self, At};
 use crate::store::{Follow, Spool};
+use crate::stored::Stores;
 use crate::wal::{Cluster, InvalidWal, Lsn, Major, SystemId};
 
 const MANIFEST_FILE: &str = "seed";
@@ -36,7 +37,7 @@ pub fn save(dir: &Path, seed: &Seed, seed_end: Lsn, spool: &Spool, end: Lsn) -> 
     disk::sync(&encoder.finish().at("write", &path)?, &path)?;
 
     let mut compressed = compressor(Vec::new(), 9)?;
-    compressed.write_all(&postcard::to_stdvec(seed)?)?;
+    compressed.write_all(&postcard::to_stdvec(&stored::Seed::of(seed))?)?;
     let cluster = spool.cluster();
     let manifest = Manifest {
         system_id: cluster.system_id.0,
@@ -72,7 +73,8 @@ impl Replay {
             segment_size: manifest.segment_size.try_into()?,
         };
         let (seed_end, end) = (Lsn(manifest.seed_end), Lsn(manifest.end));
-        let seed: Seed = postcard::from_bytes(&zstd::decode_all(&manifest.seed[..])?)?;
+        let seed: stored::Seed = postcard::from_bytes(&zstd::decode_all(&manifest.seed[..])?)?;
+        let seed = seed.load().context("the recording's seed is malformed")?;
         let open_wal = || {
             let path = dir.join(WAL_FILE);
             let decoder = zstd::Decoder::new(File::open(&path).at("open", &path)?)?;

@@ -1,19 +1,15 @@
 //! Decoding WAL that lies in files, from a seeded catalog on.
 
-use std::fs;
-
 use anyhow::{Result, bail, ensure};
-use tokio_util::sync::CancellationToken;
 
 use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::source::seeding::BATCH;
-use crate::store::disk::At;
 use crate::store::{Bypass, Recipient, Spill};
 use crate::wal::{InvalidWal, Lsn, Major};
 
-/// An archive may go on along a promoted standby's timeline, so the mirror keeps the pages of this
-/// much WAL before a checkpoint. It is trimmed each time that so much more has been read.
-const MIRROR_REACH: u64 = 16 << 30;
+/// An archive may go on along a promoted standby's timeline, so the heap pages of this much WAL
+/// before a checkpoint are kept. They are trimmed each time that so much more has been read.
+const PAGES_REACH: u64 = 16 << 30;
 const TRIM_DISTANCE: u64 = 1 << 30;
 
 /// WAL that lies in files.
@@ -72,15 +68,8 @@ impl Replay {
         recipient: &mut R,
         mut progress: impl FnMut(&mut R, Lsn) -> Result<()>,
     ) -> Result<Decoder> {
-        let (scratch, stop) = (tempfile::tempdir()?, CancellationToken::new());
-        // A full disk is an error here, and not something to wait out.
-        stop.cancel();
-        // A directory that is there already is not synced.
-        let open = |name| {
-            let dir = scratch.path().join(name);
-            fs::create_dir(&dir).at("create directory", &dir)?;
-            Spill::open(dir, &stop)
-        };
+        let scratch = tempfile::tempdir()?;
+        let open = |name| Spill::temporary(scratch.path().join(name));
         let files = Files {
             spill: open("spill")?,
             pages: open("pages")?,
@@ -93,7 +82,7 @@ impl Replay {
         loop {
             let length = self.wal.read(&mut buffer)?;
             let mut input = &buffer[..length];
-            let outcome = match decoder.approach(&mut input) {
+            let outcome = match decoder.skip_until_consistent(&mut input) {
                 Ok(true) => decoder.decode(input, &mut output),
                 other => other.map(drop),
             };
@@ -101,7 +90,7 @@ impl Replay {
             progress(output.check()?, position)?;
             if outcome.is_ok() && position.since(trimmed) > TRIM_DISTANCE {
                 trimmed = position;
-                decoder.trim_mirror(Lsn(trimmed.0.saturating_sub(MIRROR_REACH)), Lsn::MAX);
+                decoder.trim_pages(Lsn(trimmed.0.saturating_sub(PAGES_REACH)), Lsn::MAX);
                 decoder.pin(Default::default())?;
             }
             match outcome {

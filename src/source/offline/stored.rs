@@ -4,12 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::store::disk::Format;
+use crate::stored::pin;
 
 /// The format of a [`Manifest`]. Its version is also that of the recording's WAL file.
-pub const MANIFEST: Format = Format {
-    name: "recording",
-    version: 1,
-};
+pub const MANIFEST: Format = Format::new("recording", 1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
@@ -23,3 +21,5 @@ pub struct Manifest {
     /// The catalog's seed in postcard's encoding, compressed with zstd.
     pub seed: ByteBuf,
 }
+
+pin!(manifest: MANIFEST, Manifest, crate::catalog::stored::Seed);

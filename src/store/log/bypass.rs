@@ -8,7 +8,7 @@ use crate::store::disk;
 use crate::store::entry::{self, Begin, Definition};
 use crate::wal::Lsn;
 
-/// Beyond this many definitions, all are forgotten between two units, as at the end of a log file.
+/// Beyond this many definitions, all are forgotten between two transactions, as at the end of a log file.
 const MAX_DEFINITIONS: usize = 4096;
 
 const MALFORMED: &str = "the decoder wrote a malformed entry; this is a bug in waltee";
@@ -34,7 +34,7 @@ impl<'a, R: Recipient> Bypass<'a, R> {
         }
     }
 
-    /// The recipient, or else the error that stopped it, after which it must not be used.
+    /// Returns the recipient, or else the error that stopped it, after which it must not be used.
     pub fn check(&mut self) -> Result<&mut R> {
         self.error.take().map_or(Ok(self.recipient), Err)
     }
@@ -69,8 +69,8 @@ impl<R: Recipient> Output for Bypass<'_, R> {
             while !events.is_empty() {
                 let entry;
                 (entry, events) = entry::split(events).context(MALFORMED)?;
-                let (unit, event) = parser.event(entry).context(MALFORMED)?;
-                recipient.receive(&Entry::Event(unit, event))?;
+                let (transaction, event) = parser.event(entry).context(MALFORMED)?;
+                recipient.receive(&Entry::Event(transaction, event))?;
             }
             Ok(())
         });

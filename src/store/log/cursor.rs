@@ -104,7 +104,7 @@ impl Cursor {
             let (tag, range) = (entry[0], file.offset..file.offset + entry.len());
             file.offset = range.end;
             let understood = match tag {
-                tag::TABLE | tag::DATABASE => file.parser.define(entry),
+                tag::TABLE | tag::TABLE_V1 | tag::DATABASE => file.parser.define(entry),
                 tag::BEGIN => Begin::parse(entry)
                     .and_then(|begin| file.parser.begin(begin))
                     .map(|txn| {
@@ -117,7 +117,7 @@ impl Cursor {
             if let (tag::END, Some(txn)) = (tag, file.parser.transaction()) {
                 self.position = self.position.max(txn.end_lsn);
             }
-            if file.skipping || matches!(tag, tag::TABLE | tag::DATABASE) {
+            if file.skipping || matches!(tag, tag::TABLE | tag::TABLE_V1 | tag::DATABASE) {
                 continue;
             }
             if self.to_repeat > 0 {

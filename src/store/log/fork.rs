@@ -6,22 +6,19 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{ChangeLog, Cursor, CursorError, Entry, list_files};
 use crate::change::Outcome;
-use crate::store::disk::{self, At, Format};
+use crate::store::disk::{self, At};
+use crate::store::stored::{self, FORK};
+use crate::stored::Stores;
 use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
 
-const FORK: Format = Format {
-    name: "fork",
-    version: 1,
-};
 const EXTENSION: &str = "fork";
 
 /// A new timeline that began before the end of what was decoded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fork {
     /// The new timeline.
     pub timeline: Timeline,
@@ -30,12 +27,11 @@ pub struct Fork {
     /// Empty if nothing committed in the WAL that was taken back.
     pub orphans: Vec<Orphans>,
     /// The directory that `waltee replay` reads them from.
-    #[serde(skip)]
     pub dir: PathBuf,
 }
 
 /// The orphans of one database.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Orphans {
     pub database: Oid,
     pub count: u64,
@@ -44,9 +40,9 @@ pub struct Orphans {
 }
 
 impl Fork {
-    /// The fork whose orphans are in `dir`, if it is such a directory.
+    /// Returns the fork whose orphans are in `dir`, if it is such a directory.
     pub fn load(dir: &Path) -> disk::Result<Option<Self>> {
-        let fork = FORK.load::<Self>(&dir.with_extension(EXTENSION))?;
+        let fork = FORK.load_as::<stored::Fork, Self>(&dir.with_extension(EXTENSION))?;
         let dir = dir.to_owned();
         Ok(fork.map(|fork| Self { dir, ..fork }))
     }
@@ -89,14 +85,18 @@ pub(super) fn set_aside(
     };
     let mut cursor = fork.read_orphans()?;
     loop {
-        let unit = match cursor.next() {
-            Ok(Some(Entry::Begin(unit))) if !matches!(unit.outcome, Outcome::Gap(_)) => unit,
+        let transaction = match cursor.next() {
+            Ok(Some(Entry::Begin(transaction)))
+                if !matches!(transaction.outcome, Outcome::Gap(_)) =>
+            {
+                transaction
+            }
             Ok(Some(_)) => continue,
             Ok(None) => break,
             Err(CursorError::Disk(error)) => return Err(error),
             Err(other) => return Err(disk::Error::damaged(&fork.dir, 0, other.to_string())),
         };
-        let database = unit.database.oid;
+        let database = transaction.database.oid;
         let known = fork.orphans.iter().position(|it| it.database == database);
         let index = known.unwrap_or_else(|| {
             let (count, first) = (0, Vec::new());
@@ -110,16 +110,19 @@ pub(super) fn set_aside(
         let orphans = &mut fork.orphans[index];
         orphans.count += 1;
         if orphans.first.len() < NAMED {
-            orphans.first.push((unit.lsn, unit.xid));
+            orphans.first.push((transaction.lsn, transaction.xid));
         }
     }
     disk::retry_while_full(stop, || {
-        FORK.save(&fork.dir.with_extension(EXTENSION), &fork)
+        FORK.save(
+            &fork.dir.with_extension(EXTENSION),
+            &stored::Fork::of(&fork),
+        )
     })?;
     Ok(fork)
 }
 
-/// The forks that `log` has been through, oldest first.
+/// Returns the forks that `log` has been through, oldest first.
 pub(super) fn list(log: &ChangeLog) -> disk::Result<Vec<Fork>> {
     let root = root(log);
     let names = match disk::list(&root) {

@@ -15,7 +15,7 @@ const LOOKS: usize = 5;
 const PAUSE: Duration = Duration::from_millis(50);
 
 impl ChangeLog {
-    /// The whole units that are in `dir` now, and what is wrong with the log's end, if anything
+    /// Returns the whole transactions that are in `dir` now, and what is wrong with the log's end, if anything
     /// is. It writes nothing and takes no lock, so retention may remove a file before it is read.
     pub fn inspect(dir: PathBuf) -> disk::Result<(Self, Option<disk::Error>)> {
         let log = Self::new(dir);
@@ -32,7 +32,7 @@ impl ChangeLog {
         Ok((log, defect))
     }
 
-    /// A file is complete before the next exists, so only the last can end within a unit.
+    /// A file is complete before the next exists, so only the last can end within a transaction.
     fn look(&self) -> disk::Result<(BTreeMap<Lsn, u64>, Option<disk::Error>)> {
         let mut files = list_files(&self.0.dir)?;
         let Some((last, length)) = files.pop_last() else {

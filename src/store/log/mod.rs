@@ -1,6 +1,6 @@
 //! The change log: decoded transactions in commit order, read by any number of cursors.
 //!
-//! A file is named after a position, holds the units from there up to the next file's, and
+//! A file is named after a position, holds the transactions from there up to the next file's, and
 //! defines every table that it mentions. The log is synced only for a checkpoint. What follows
 //! the last one is cut off by a restart and decoded again from the spool, with the same result,
 //! so it may be read at once.
@@ -29,8 +29,8 @@ use crate::wal::{Lsn, Timeline};
 
 pub use bypass::{Bypass, Recipient};
 pub use cursor::{Cursor, CursorError, Entry};
-pub use fork::Fork;
 pub use orphans::Failover;
+pub use fork::{Fork, Orphans};
 pub use output::Output;
 pub use timeline_cursor::{LogRead, TimelineCursor};
 pub use writer::{LogMark, LogWriter};
@@ -41,7 +41,7 @@ const EXTENSION: &str = ".log";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LogHead {
     pub timeline: Timeline,
-    /// Every unit before this position is in the log. It is zero until decoding runs.
+    /// Every transaction before this position is in the log. It is zero until decoding runs.
     pub decoded: Lsn,
     pub status: LogStatus,
 }
@@ -68,7 +68,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// The readable length of each file. It always ends with a whole unit.
+    /// The readable length of each file. It always ends with a whole transaction.
     files: BTreeMap<Lsn, u64>,
     decoded: Lsn,
     /// The position of each fork for which the log was cut back while this process ran.
@@ -77,7 +77,7 @@ struct State {
 }
 
 impl ChangeLog {
-    /// The log in `dir`. It reads as empty until a [`LogWriter`] has recovered it.
+    /// Returns the log in `dir`. It reads as empty until a [`LogWriter`] has recovered it.
     pub fn new(dir: PathBuf) -> Self {
         let head = LogHead {
             timeline: Timeline(0),
@@ -99,24 +99,24 @@ impl ChangeLog {
         self.0.head.send_modify(|head| head.status = status);
     }
 
-    /// The oldest position from which a cursor can read, once there is one.
+    /// Returns the oldest position from which a cursor can read, once there is one.
     pub fn start(&self) -> Option<Lsn> {
         self.state().files.keys().next().copied()
     }
 
-    /// A cursor on the units whose `lsn` is `from` or later.
+    /// A cursor on the transactions whose `lsn` is `from` or later.
     pub fn cursor(&self, from: Lsn) -> Cursor {
         Cursor::new(self.clone(), from)
     }
 
-    /// The bytes that a reader at `from` keeps from being trimmed.
+    /// Returns the bytes that a reader at `from` keeps from being trimmed.
     pub fn size_from(&self, from: Lsn) -> u64 {
         let state = self.state();
         let first = state.file_at(from).unwrap_or_default();
         state.files.range(first..).map(|(_, length)| length).sum()
     }
 
-    /// The file in which a unit at `lsn` belongs.
+    /// Returns the file in which a transaction at `lsn` belongs.
     pub fn locate(&self, lsn: Lsn) -> Option<PathBuf> {
         self.state().file_at(lsn).map(|file| self.path(file))
     }
@@ -136,7 +136,7 @@ impl ChangeLog {
         Ok(files.last().copied().unwrap_or_default())
     }
 
-    /// Removes the files that hold only units before `before`. The newest always stays.
+    /// Removes the files that hold only transactions before `before`. The newest always stays.
     pub fn trim(&self, before: Lsn) -> disk::Result<()> {
         let mut state = self.state();
         let Some(first) = state.file_at(before) else {
@@ -170,7 +170,7 @@ impl ChangeLog {
 }
 
 impl State {
-    /// The file in which a unit at `lsn` belongs.
+    /// Returns the file in which a transaction at `lsn` belongs.
     fn file_at(&self, lsn: Lsn) -> Option<Lsn> {
         self.files.range(..=lsn).next_back().map(|(&file, _)| file)
     }
@@ -180,7 +180,7 @@ fn file_path(dir: &Path, file: Lsn) -> PathBuf {
     dir.join(format!("{:016X}{EXTENSION}", file.0))
 }
 
-/// The log files in `dir`, with their lengths.
+/// Returns the log files in `dir`, with their lengths.
 fn list_files(dir: &Path) -> disk::Result<BTreeMap<Lsn, u64>> {
     let position = |name: String| u64::from_str_radix(name.strip_suffix(EXTENSION)?, 16).ok();
     let with_length = |file| {

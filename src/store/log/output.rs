@@ -1,4 +1,4 @@
-//! What the decoder writes its units to.
+//! What the decoder writes its transactions to.
 
 use crate::change::{Database, Outcome};
 use crate::datum::{Encoding, Name};
@@ -6,9 +6,9 @@ use crate::store::disk;
 use crate::store::entry::{Begin, Definition, DefinitionId};
 use crate::wal::{Lsn, Oid, Timestamp, Xid};
 
-/// Takes each unit as the definitions that it needs, `begin`, its events, and `end`.
+/// Takes each transaction as the definitions that it needs, `begin`, its events, and `end`.
 pub trait Output {
-    /// The same definition may come with every unit.
+    /// Returns the same definition may come with every transaction.
     fn define(&mut self, definition: &Definition) -> disk::Result<()>;
 
     fn begin(&mut self, begin: Begin) -> disk::Result<()>;
@@ -18,7 +18,7 @@ pub trait Output {
 
     fn end(&mut self, end_lsn: Lsn) -> disk::Result<()>;
 
-    /// Adds a unit that says why the changes around it cannot be known.
+    /// Adds a transaction that says why the changes around it cannot be known.
     fn gap(&mut self, lsn: Lsn, end_lsn: Lsn, reason: String) -> disk::Result<()> {
         let id = DefinitionId::default();
         let none = Database {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::change::{
-    Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction, expand,
+    Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction, expand, stored,
 };
-use crate::store::entry::{Begin, DefinitionId, HEADER, Old, Stamp, tag};
+use crate::store::entry::{Begin, DefinitionId, HEADER, Old, Stamp, parse_truncate, tag};
+use crate::stored::Stores;
 
 /// A row event has its table's id and the kind of its old row before the rows.
 const ROW_HEADER: usize = 9;
@@ -17,7 +18,7 @@ const ROW_HEADER: usize = 9;
 pub struct Parser {
     tables: FxHashMap<DefinitionId, Arc<Table>>,
     databases: FxHashMap<DefinitionId, Database>,
-    /// The last unit, and the id of its database.
+    /// The last transaction, and the id of its database.
     transaction: Option<(Transaction, DefinitionId)>,
     /// What the last event borrows, beyond its entry.
     expanded: Vec<u8>,
@@ -28,14 +29,20 @@ pub struct Parser {
 impl Parser {
     /// Takes the entry that defines a table or a database.
     pub fn define(&mut self, entry: &[u8]) -> Option<()> {
-        let payload = entry.get(HEADER..)?;
-        if entry[0] == tag::TABLE {
-            let (id, table) = postcard::from_bytes(payload).ok()?;
-            self.tables.insert(id, Arc::new(table));
-        } else {
-            let (id, database) = postcard::from_bytes(payload).ok()?;
-            self.databases.insert(id, database);
-        }
+        let (id, value) = postcard::take_from_bytes(entry.get(HEADER..)?).ok()?;
+        let table = match entry[0] {
+            tag::TABLE => postcard::from_bytes(value).ok()?,
+            tag::TABLE_V1 => postcard::from_bytes::<stored::TableV1>(value)
+                .ok()?
+                .migrate(),
+            _ => {
+                let database: stored::Database = postcard::from_bytes(value).ok()?;
+                self.databases.insert(DefinitionId(id), database.load()?);
+                return Some(());
+            }
+        };
+        self.tables
+            .insert(DefinitionId(id), Arc::new(table.load()?));
         Some(())
     }
 
@@ -89,8 +96,7 @@ impl Parser {
                 None => expanded_change(&self.tables, tag, body, &mut self.expanded)?,
             },
             tag::TRUNCATE => {
-                let (ids, cascade, restart_identity): (Vec<_>, _, _) =
-                    postcard::from_bytes(body).ok()?;
+                let (ids, cascade, restart_identity) = parse_truncate(body)?;
                 let tables = ids.iter().map(|id| self.tables.get(id).cloned());
                 self.truncated = tables.collect::<Option<_>>()?;
                 Change::Truncate {
@@ -104,12 +110,13 @@ impl Parser {
                 Change::Message { prefix, content }
             }
             tag::SCHEMA => {
-                Change::Schema(self.schema_event.insert(postcard::from_bytes(body).ok()?))
+                let event: stored::SchemaEvent = postcard::from_bytes(body).ok()?;
+                Change::Schema(self.schema_event.insert(event.load()?))
             }
             tag::FAULT => {
-                let (id, cause): (Option<DefinitionId>, _) = postcard::from_bytes(body).ok()?;
+                let (id, cause): (Option<u64>, _) = postcard::from_bytes(body).ok()?;
                 let table = match id {
-                    Some(id) => Some(self.tables.get(&id)?),
+                    Some(id) => Some(self.tables.get(&DefinitionId(id))?),
                     None => None,
                 };
                 Change::Fault { table, cause }

@@ -34,7 +34,7 @@ impl Scene {
     }
 }
 
-/// Appends and publishes a unit from `lsn` to `lsn + 10`, with messages of 50 kB.
+/// Appends and publishes a transaction from `lsn` to `lsn + 10`, with messages of 50 kB.
 fn commit(writer: &mut LogWriter, lsn: u64, messages: usize) {
     let database = Database {
         oid: Oid(5),
@@ -82,7 +82,7 @@ fn read(cursor: &mut Cursor, limit: usize) -> Result<String, CursorError> {
     let mut seen = Vec::new();
     while seen.len() < limit {
         seen.push(match cursor.next()? {
-            Some(Entry::Begin(unit)) => format!("({}", unit.lsn.0),
+            Some(Entry::Begin(transaction)) => format!("({}", transaction.lsn.0),
             Some(Entry::Event(_, event)) => match event.change {
                 Change::Message { prefix, .. } => String::from_utf8_lossy(prefix).into(),
                 other => panic!("{other:?}"),

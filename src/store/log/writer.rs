@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{ChangeLog, LogHead, LogStatus, Output, fork, list_files};
@@ -13,16 +12,16 @@ use crate::store::entry::{self, Begin, Definition, DefinitionId, tag};
 use crate::wal::{Lsn, Major, Timeline};
 
 /// An end of the log, up to which it is synced.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct LogMark {
-    file: Lsn,
-    length: u64,
+    pub file: Lsn,
+    pub length: u64,
 }
 
 pub struct LogWriter {
     log: ChangeLog,
     stop: CancellationToken,
-    /// A file is closed by the first unit that takes it past this size.
+    /// A file is closed by the first transaction that takes it past this size.
     file_size: u64,
     name: Lsn,
     file: BlockWriter,
@@ -68,7 +67,7 @@ impl LogWriter {
         Self::with(log, mark.file, file, stop)
     }
 
-    /// Without a mark: keeps as many whole units from before `limit` as it can find, if any.
+    /// Without a mark: keeps as many whole transactions from before `limit` as it can find, if any.
     pub fn salvage(
         log: &ChangeLog,
         limit: Lsn,
@@ -80,14 +79,14 @@ impl LogWriter {
         };
         for (&file, &length) in files.range(..limit).rev() {
             if let Ok(reader) = BlockReader::open(log.path(file)) {
-                let length = whole_units(reader, length, limit);
+                let length = whole_transactions(reader, length, limit);
                 return Self::recover(log, LogMark { file, length }, limit, stop).map(Some);
             }
         }
         Ok(None)
     }
 
-    /// Removes the units from `limit` on, durably.
+    /// Removes the transactions from `limit` on, durably.
     pub fn cut_back(log: &ChangeLog, limit: Lsn, stop: &CancellationToken) -> disk::Result<()> {
         let mut writer = match Self::salvage(log, limit, stop)? {
             Some(writer) => writer,
@@ -123,7 +122,7 @@ impl LogWriter {
         self.file_size = self.file_size.min(max_size / 16).max(BLOCK_SIZE as u64);
     }
 
-    /// Lets cursors read all that was appended. It is called between units.
+    /// Lets cursors read all that was appended. It is called between transactions.
     pub fn publish(&mut self, timeline: Timeline, decoded: Lsn) -> disk::Result<()> {
         self.file.flush()?;
         let mut state = self.log.state();
@@ -144,7 +143,7 @@ impl LogWriter {
         Ok(())
     }
 
-    /// Makes all that was appended durable. It is called between units.
+    /// Makes all that was appended durable. It is called between transactions.
     pub fn sync(&mut self) -> disk::Result<LogMark> {
         for path in self.unsynced.drain(..) {
             match disk::open(&path) {
@@ -160,7 +159,7 @@ impl LogWriter {
         })
     }
 
-    /// Gives up the log because `timeline` forked at `at`, and sets the units from there on
+    /// Gives up the log because `timeline` forked at `at`, and sets the transactions from there on
     /// aside. Cursors wait until another writer has cut the log back and taken over.
     pub fn abandon(
         mut self,
@@ -213,8 +212,8 @@ impl Output for LogWriter {
     }
 }
 
-/// The end of the last sound block that ends with a unit and has none from `limit` on.
-fn whole_units(mut reader: BlockReader, length: u64, limit: Lsn) -> u64 {
+/// Returns the end of the last sound block that ends with a transaction and has none from `limit` on.
+fn whole_transactions(mut reader: BlockReader, length: u64, limit: Lsn) -> u64 {
     let mut end = block::START;
     while let Ok(true) = reader.advance(length) {
         let (mut entries, mut last) = (reader.entries(), tag::BEGIN);

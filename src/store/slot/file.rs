@@ -8,10 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use super::Slot;
-use crate::store::disk::{self, At};
+use crate::store::disk::{self, At, Format};
 
-const MAGIC: &[u8] = b"waltee slot ";
-const VERSION: u32 = 1;
+pub(super) const SLOT: Format = Format::new("slot", 1);
 /// A copy is the line `waltee slot VERSION`, its sequence number and the slot in postcard's
 /// encoding, zeros, and a CRC-32C. It has a disk block to itself.
 const COPY_SIZE: usize = 4096;
@@ -39,11 +38,8 @@ impl SlotFile {
         let mut file = disk::open(&path)?.take(2 * COPY_SIZE as u64);
         file.read_to_end(&mut bytes).at("read", &path)?;
         let mut copies = Vec::new();
-        for (version, body) in bytes.chunks_exact(COPY_SIZE).filter_map(verify) {
-            if version != VERSION {
-                let (found, known) = (version, VERSION);
-                return Err(disk::Error::Version { path, found, known });
-            }
+        for copy in bytes.chunks_exact(COPY_SIZE).filter_map(verify) {
+            let (_, body) = SLOT.split_header(&path, copy)?;
             copies.extend(postcard::from_bytes::<(u64, Slot)>(body));
         }
         let Some((sequence, saved)) = copies.into_iter().max_by_key(|copy| copy.0) else {
@@ -57,7 +53,7 @@ impl SlotFile {
         })
     }
 
-    /// What a restart would find.
+    /// Returns what a restart would find.
     pub fn saved(&self) -> &Slot {
         &self.saved
     }
@@ -78,7 +74,7 @@ impl SlotFile {
 
 fn encode(sequence: u64, slot: &Slot) -> std::io::Result<Vec<u8>> {
     let mut copy = vec![0; COPY_SIZE - 4];
-    let header = [MAGIC, format!("{VERSION}\n").as_bytes()].concat();
+    let header = SLOT.header();
     let (start, body) = copy.split_at_mut(header.len());
     start.copy_from_slice(&header);
     postcard::to_slice(&(sequence, slot), body).map_err(std::io::Error::other)?;
@@ -86,13 +82,10 @@ fn encode(sequence: u64, slot: &Slot) -> std::io::Result<Vec<u8>> {
     Ok(copy)
 }
 
-/// The version and the body of an intact copy.
-fn verify(copy: &[u8]) -> Option<(u32, &[u8])> {
+/// Returns a copy without its checksum, if it is intact.
+fn verify(copy: &[u8]) -> Option<&[u8]> {
     let (checked, checksum) = copy.split_last_chunk()?;
-    let intact = crc_fast::crc32_iscsi(checked) == u32::from_le_bytes(*checksum);
-    let rest = checked.strip_prefix(MAGIC).filter(|_| intact)?;
-    let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
-    Some((str::from_utf8(version).ok()?.parse().ok()?, rest.get(1..)?))
+    (crc_fast::crc32_iscsi(checked) == u32::from_le_bytes(*checksum)).then_some(checked)
 }
 
 #[cfg(test)]

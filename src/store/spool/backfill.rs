@@ -37,7 +37,7 @@ impl Backfill {
         }
     }
 
-    /// The position of the next byte that it needs, if it needs any.
+    /// Returns the position of the next byte that it needs, if it needs any.
     pub fn wanted(&self) -> Option<Lsn> {
         (self.position < self.until).then_some(self.position)
     }

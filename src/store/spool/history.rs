@@ -68,7 +68,7 @@ impl TimelineHistory {
         self.timeline
     }
 
-    /// The history file, byte for byte. It is empty for a root.
+    /// Returns the history file, byte for byte. It is empty for a root.
     pub fn file(&self) -> &[u8] {
         &self.file
     }
@@ -86,7 +86,7 @@ impl TimelineHistory {
         Some(Switch { at, next })
     }
 
-    /// The timeline that wrote the byte at `lsn`: the newest that began at or before it.
+    /// Returns the timeline that wrote the byte at `lsn`: the newest that began at or before it.
     pub fn timeline_at(&self, lsn: Lsn) -> Timeline {
         let later = self
             .ancestors
@@ -96,7 +96,7 @@ impl TimelineHistory {
         later.last().map_or(self.timeline, |&(it, _)| it)
     }
 
-    /// The first position at which the two histories hold different WAL, if there is one.
+    /// Returns the first position at which the two histories hold different WAL, if there is one.
     pub fn fork_from(&self, other: &Self) -> Option<Lsn> {
         let switches = self.ancestors.iter().chain(other.ancestors.iter());
         let candidates = switches.map(|&(_, end)| end).chain([Lsn::ZERO]);

@@ -19,10 +19,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::disk::{self, At, Format};
+use super::disk::{self, At};
+use super::stored::{SPOOL, SpoolManifest};
+use crate::stored::Stores;
 use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
 
 pub use backfill::Backfill;
@@ -33,17 +34,6 @@ pub use writer::SpoolWriter;
 
 const PARTIAL: &str = ".partial";
 const MANIFEST_FILE: &str = "manifest";
-/// Its version is also that of the segment and history files beside it.
-const MANIFEST: Format = Format {
-    name: "spool",
-    version: 1,
-};
-
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    cluster: Cluster,
-    timeline: Timeline,
-}
 
 /// How far the spool reaches. Positions go back only when `timeline` changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,12 +88,12 @@ impl Spool {
         self.0.head.subscribe()
     }
 
-    /// The oldest position kept. It is the start of a segment.
+    /// Returns the oldest position kept. It is the start of a segment.
     pub fn start(&self) -> Lsn {
         self.state().start
     }
 
-    /// The bytes that stay if the spool is trimmed for a reader at `from`.
+    /// Returns the bytes that stay if the spool is trimmed for a reader at `from`.
     pub fn size_from(&self, from: Lsn) -> u64 {
         let state = self.state();
         state.head.written.since(self.start_for(&state, from))
@@ -125,12 +115,12 @@ impl Spool {
         }
     }
 
-    /// The history of the current timeline.
+    /// Returns the history of the current timeline.
     pub fn history(&self) -> TimelineHistory {
         self.state().history.clone()
     }
 
-    /// The history of any timeline that the spool has heard of.
+    /// Returns the history of any timeline that the spool has heard of.
     pub fn history_of(&self, timeline: Timeline) -> Option<TimelineHistory> {
         self.state().known.get(&timeline).cloned()
     }
@@ -145,7 +135,7 @@ impl Spool {
         SpoolReader::new(self.clone(), timeline, from, follow)
     }
 
-    /// The file and offset that hold `lsn`, for a report of damage.
+    /// Returns the file and offset that hold `lsn`, for a report of damage.
     pub fn locate(&self, lsn: Lsn) -> (PathBuf, u64) {
         let path = self.segment_path(&self.history(), lsn);
         let partial = disk::with_suffix(&path, PARTIAL);
@@ -213,7 +203,7 @@ impl Spool {
         self.0.cluster.segment_size
     }
 
-    /// The complete segment that holds `lsn`. A new timeline's first segment repeats what came
+    /// Returns the complete segment that holds `lsn`. A new timeline's first segment repeats what came
     /// before the switch, so the timeline of a segment's last byte has all of it.
     fn segment_path(&self, history: &TimelineHistory, lsn: Lsn) -> PathBuf {
         let size = self.segment_size();
@@ -229,7 +219,8 @@ impl Spool {
     fn save_manifest(&self, timeline: Timeline) -> disk::Result<()> {
         let cluster = self.0.cluster;
         let path = self.0.dir.join(MANIFEST_FILE);
-        MANIFEST.save(&path, &Manifest { cluster, timeline })
+        let cluster = Stores::of(&cluster);
+        SPOOL.save(&path, &SpoolManifest { cluster, timeline })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -266,7 +257,7 @@ struct SegmentFile {
     partial: bool,
 }
 
-/// The segment files of all timelines, oldest position first.
+/// Returns the segment files of all timelines, oldest position first.
 fn segments(dir: &Path, size: SegmentSize) -> disk::Result<Vec<SegmentFile>> {
     let parse = |name: String| {
         let stem = name.strip_suffix(PARTIAL);

@@ -66,12 +66,12 @@ impl SpoolReader {
         }
     }
 
-    /// The position of the next byte.
+    /// Returns the position of the next byte.
     pub fn position(&self) -> Lsn {
         self.position
     }
 
-    /// The timeline in whose history all that was read lies.
+    /// Returns the timeline in whose history all that was read lies.
     pub fn timeline(&self) -> Timeline {
         self.timeline
     }

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use super::{
-    Follow, Head, MANIFEST, MANIFEST_FILE, Manifest, PARTIAL, ReadError, SegmentFile, Shared,
-    Spool, State, TimelineHistory, segments,
+    Follow, Head, MANIFEST_FILE, PARTIAL, ReadError, SegmentFile, Shared, Spool, State,
+    TimelineHistory, segments,
 };
 use crate::store::disk::{self, At};
+use crate::store::stored::{SPOOL, SpoolManifest};
+use crate::stored::Stores;
 use crate::wal::{self, Cluster, Lsn, PAGE_SIZE, Timeline};
 
 /// The bytes before the first record of a segment that continues none.
@@ -23,9 +25,9 @@ impl Spool {
         dir.join(MANIFEST_FILE).exists()
     }
 
-    /// The cluster of the spool in `dir`. Nothing is written.
+    /// Returns the cluster of the spool in `dir`. Nothing is written.
     pub fn cluster_of(dir: &Path) -> disk::Result<Cluster> {
-        Ok(read_manifest(dir)?.cluster)
+        Ok(read_manifest(dir)?.0)
     }
 
     /// Creates an empty spool that begins with the segment of `start`.
@@ -58,7 +60,7 @@ impl Spool {
 
     /// Whose WAL is in `dir`, and through which timelines. It only reads.
     pub fn lineage(dir: &Path) -> disk::Result<(Cluster, TimelineHistory)> {
-        let Manifest { cluster, timeline } = read_manifest(dir)?;
+        let (cluster, timeline) = read_manifest(dir)?;
         let known = read_histories(dir)?;
         let history = match known.get(&timeline) {
             Some(history) => history.clone(),
@@ -125,7 +127,7 @@ impl Spool {
         Ok(end)
     }
 
-    /// The end of the last record that is whole. The record that spans `trusted` must be checked
+    /// Returns the end of the last record that is whole. The record that spans `trusted` must be checked
     /// too, so this looks back ever further for its start.
     fn valid_end(&self, trusted: Lsn) -> disk::Result<Lsn> {
         let mut back = 0;
@@ -213,10 +215,15 @@ fn settle(path: &Path) -> disk::Result<u64> {
     Ok(file.metadata().at("read", path)?.len())
 }
 
-fn read_manifest(dir: &Path) -> disk::Result<Manifest> {
+fn read_manifest(dir: &Path) -> disk::Result<(Cluster, Timeline)> {
     let path = dir.join(MANIFEST_FILE);
     let missing = || disk::Error::damaged(&path, 0, "it is missing");
-    MANIFEST.load(&path)?.ok_or_else(missing)
+    let manifest: SpoolManifest = SPOOL.load(&path)?.ok_or_else(missing)?;
+    let malformed = || disk::Error::damaged(&path, 0, "its segment size is impossible");
+    Ok((
+        manifest.cluster.load().ok_or_else(malformed)?,
+        manifest.timeline,
+    ))
 }
 
 fn read_histories(dir: &Path) -> disk::Result<BTreeMap<Timeline, TimelineHistory>> {

@@ -118,7 +118,7 @@ impl Spool {
         Ok(None)
     }
 
-    /// The end of the last record that is whole in the WAL before `limit`: where a standby that
+    /// Returns the end of the last record that is whole in the WAL before `limit`: where a standby that
     /// has just that WAL comes to rest.
     pub async fn last_record_end(&self, timeline: Timeline, limit: Lsn) -> Result<Lsn> {
         let spool = self.clone();

@@ -70,7 +70,7 @@ impl SpoolWriter {
         Ok(writer)
     }
 
-    /// The position of the next byte to append.
+    /// Returns the position of the next byte to append.
     pub fn end(&self) -> Lsn {
         self.end
     }

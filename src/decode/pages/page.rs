@@ -1,16 +1,14 @@
-//! The tuples of one page, by offset.
+//! The tuples of one page, each from its `xl_heap_header` on.
 
-use crate::wal::{LoggedTuple, MAX_OFFSET, PAGE_SIZE, page_tuples};
-
-/// Where in a tuple the part starts that the WAL logs.
-const LOGGED_FROM: usize = 18;
+use crate::wal::headers::{OffsetNumber, T_INFOMASK2};
+use crate::wal::{PAGE_SIZE, line_pointer_index, page_tuples};
 
 /// Pruning is not followed, so a page may hold more than a real one: a dead tuple stays until its
-/// place is reused.
+/// line pointer is reused.
 #[derive(Default)]
 pub struct Page {
     /// The start and size of each tuple in `bytes`. No tuple is empty.
-    places: Vec<(u32, u16)>,
+    items: Vec<(u32, u16)>,
     bytes: Vec<u8>,
 }
 
@@ -19,7 +17,7 @@ impl Page {
         let tuples = page_tuples(image)?.into_iter();
         Some(Self::of(tuples.map(|tuple| {
             tuple
-                .and_then(|it| it.get(LOGGED_FROM..))
+                .and_then(|it| it.get(T_INFOMASK2..))
                 .unwrap_or_default()
         })))
     }
@@ -38,44 +36,35 @@ impl Page {
     }
 
     #[inline]
-    pub fn get(&self, offset: u16) -> Option<&[u8]> {
-        let &(start, size) = self.places.get(usize::from(offset).checked_sub(1)?)?;
+    pub fn get(&self, offnum: OffsetNumber) -> Option<&[u8]> {
+        let &(start, size) = self.items.get(usize::from(offnum).checked_sub(1)?)?;
         Some(&self.bytes[start as usize..][..usize::from(size)]).filter(|it| !it.is_empty())
     }
 
-    /// Stores a tuple whose values start with `prefix` and end with `suffix`.
+    /// Stores the tuple that is made of `pieces`.
     #[inline]
-    pub fn put(
-        &mut self,
-        offset: u16,
-        prefix: &[u8],
-        logged: LoggedTuple,
-        suffix: &[u8],
-    ) -> Option<()> {
-        let index = usize::from(offset)
-            .checked_sub(1)
-            .filter(|&index| index < MAX_OFFSET)?;
-        let (bitmap, middle) = logged.split()?;
+    pub fn put(&mut self, offnum: OffsetNumber, pieces: &[&[u8]]) -> Option<()> {
+        let index = line_pointer_index(offnum)?;
         if self.has_waste() {
             *self = Self::of(self.tuples());
         }
         let start = self.bytes.len();
-        for part in [logged.header, bitmap, prefix, middle, suffix] {
-            self.bytes.extend_from_slice(part);
+        for piece in pieces {
+            self.bytes.extend_from_slice(piece);
         }
-        if self.places.len() <= index {
-            self.places.resize(index + 1, (0, 0));
+        if self.items.len() <= index {
+            self.items.resize(index + 1, (0, 0));
         }
-        self.places[index] = (start as u32, u16::try_from(self.bytes.len() - start).ok()?);
+        self.items[index] = (start as u32, u16::try_from(self.bytes.len() - start).ok()?);
         Some(())
     }
 
-    /// Whether most of `bytes` is tuples whose places have been reused.
+    /// Whether most of `bytes` is tuples whose line pointers have been reused.
     fn has_waste(&self) -> bool {
         let used = || {
-            self.places
+            self.items
                 .iter()
-                .map(|place| usize::from(place.1))
+                .map(|item| usize::from(item.1))
                 .sum::<usize>()
         };
         self.bytes.len() > 2 * PAGE_SIZE && self.bytes.len() > 2 * used()
@@ -83,17 +72,17 @@ impl Page {
 
     fn of<'a>(tuples: impl Iterator<Item = &'a [u8]>) -> Self {
         let mut bytes = Vec::with_capacity(PAGE_SIZE);
-        let place = |tuple: &[u8]| {
+        let item = |tuple: &[u8]| {
             bytes.extend_from_slice(tuple);
             ((bytes.len() - tuple.len()) as u32, tuple.len() as u16)
         };
         Self {
-            places: tuples.map(place).collect(),
+            items: tuples.map(item).collect(),
             bytes,
         }
     }
 
     fn tuples(&self) -> impl Iterator<Item = &[u8]> {
-        (1..=self.places.len() as u16).map(|offset| self.get(offset).unwrap_or_default())
+        (1..=self.items.len() as u16).map(|offnum| self.get(offnum).unwrap_or_default())
     }
 }

@@ -1,40 +1,41 @@
-//! Records that end transactions, and so add units to the change log.
+//! Records that end transactions, and so add to the change log.
 
+use super::deferred::Completer;
 use super::plans::next_id;
-use super::transactions::Open;
-use super::{Core, DecodeError, State, merge};
+use super::transactions::OpenXact;
+use super::{Core, DecodeError, State, merge, stored};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
 use crate::store::{Output, Spill, disk};
-use crate::wal::{Ending, Lsn, Message, Record, Timestamp, Verdict, Xid};
+use crate::stored::Stores;
+use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, XactOp, XactRecord, Xid};
 
 impl Core {
+    /// Follows a commit, an abort or a prepare.
     #[inline]
     pub(super) fn end(
         &mut self,
-        ending: &Ending,
+        xact: &XactRecord,
         record: &Record,
         origin: u16,
         log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
         // A subtransaction that wrote only through those inside it is not known itself.
-        let mut tops = ending.xids().map(|xid| self.state.transactions.top_of(xid));
-        let top = tops
-            .find(|top| top.precedes(ending.xid))
-            .unwrap_or(ending.xid);
-        if top != ending.xid {
-            self.abort_subtransaction(top, ending);
+        let mut tops = xact.xids().map(|xid| self.state.transactions.top_of(xid));
+        let top = tops.find(|top| top.precedes(xact.xid)).unwrap_or(xact.xid);
+        if top != xact.xid {
+            self.abort_subtransaction(top, xact);
         } else {
-            if ending.verdict != Verdict::Abort {
-                let strays = ending
+            if xact.op != XactOp::Abort {
+                let untied = xact
                     .xids()
                     .skip(1)
                     .filter(|&xid| self.state.transactions.get(xid).is_some());
-                let strays: Vec<_> = strays.collect();
-                self.adopt(top, &strays, record.lsn)?;
+                let untied: Vec<_> = untied.collect();
+                self.adopt(top, &untied, record.lsn)?;
             }
-            log.map_or(Ok(()), |log| self.emit(ending, record, origin, log))?;
+            log.map_or(Ok(()), |log| self.emit(xact, record, origin, log))?;
         }
         let State {
             catalog,
@@ -42,21 +43,18 @@ impl Core {
             ..
         } = &mut self.state;
         self.writer = Writer::NONE;
-        if ending.verdict == Verdict::Prepare {
+        if xact.op == XactOp::Prepare {
             if let Some(open) = transactions.get(top) {
-                open.prepared = Some(prepared(ending, record));
-                open.alterations.report(catalog, top, &mut open.events);
+                open.prepared = Some(prepared(xact, record));
+                open.flush_ddl(catalog, top);
             }
             return Ok(());
         }
-        catalog.end(ending).map_err(|cause| DecodeError::Catalog {
+        catalog.end(xact).map_err(|cause| DecodeError::Catalog {
             lsn: record.lsn,
             cause,
         })?;
-        ending.xids().try_for_each(|xid| {
-            self.state.unseen.remove(&xid);
-            Ok(self.forget(xid)?)
-        })
+        xact.xids().try_for_each(|xid| Ok(self.forget_ended(xid)?))
     }
 
     /// Follows a record that names the top-level transaction of subtransactions.
@@ -77,7 +75,7 @@ impl Core {
         } = &mut self.state;
         for &xid in subtransactions {
             if let Some(open) = transactions.get(xid) {
-                open.alterations.report(catalog, xid, &mut open.events);
+                open.flush_ddl(catalog, xid);
             }
         }
         transactions.adopt(top, subtransactions, lsn, &self.files.spill)?;
@@ -85,7 +83,7 @@ impl Core {
         subtransactions.iter().try_for_each(|&xid| self.forget(xid))
     }
 
-    fn abort_subtransaction(&mut self, top: Xid, ending: &Ending) {
+    fn abort_subtransaction(&mut self, top: Xid, xact: &XactRecord) {
         let State {
             transactions,
             counter,
@@ -93,9 +91,9 @@ impl Core {
         } = &mut self.state;
         if let Some(open) = transactions.get(top) {
             open.chunks.clear();
-            open.deletion = None;
+            open.pending_delete = None;
             open.speculative.clear();
-            open.alterations.discard_if(|xid| ending.includes(xid));
+            open.alterations.discard_if(|xid| xact.includes(xid));
             if open.catalog_mark != 0 {
                 open.catalog_mark = next_id(counter).0;
             }
@@ -105,7 +103,7 @@ impl Core {
     #[inline]
     fn emit(
         &mut self,
-        ending: &Ending,
+        xact: &XactRecord,
         record: &Record,
         origin: u16,
         log: &mut dyn Output,
@@ -113,21 +111,22 @@ impl Core {
         let State {
             catalog,
             transactions,
+            deferring,
             counter,
             ..
         } = &mut self.state;
-        let Some(open) = transactions.get(ending.xid).filter(|open| open.wrote) else {
+        let Some(open) = transactions.get(xact.xid).filter(|open| open.wrote) else {
             return Ok(());
         };
-        let outcome = match (ending.verdict, &open.prepared) {
-            (Verdict::Prepare, _) => Outcome::Prepare(prepared(ending, record)),
-            (Verdict::Commit, Some(prepared)) => Outcome::CommitPrepared(prepared.clone()),
-            (Verdict::Abort, Some(prepared)) => Outcome::RollbackPrepared(prepared.clone()),
-            (Verdict::Commit, None) => Outcome::Commit,
-            (Verdict::Abort, None) => return Ok(()),
+        let outcome = match (xact.op, &open.prepared) {
+            (XactOp::Prepare, _) => Outcome::Prepare(prepared(xact, record)),
+            (XactOp::Commit, Some(prepared)) => Outcome::CommitPrepared(prepared.clone()),
+            (XactOp::Abort, Some(prepared)) => Outcome::RollbackPrepared(prepared.clone()),
+            (XactOp::Commit, None) => Outcome::Commit,
+            (XactOp::Abort, None) => return Ok(()),
         };
         // A process that is connected to no database writes no rows.
-        let oid = ending.database.valid().unwrap_or(open.database);
+        let oid = xact.db_id.valid().unwrap_or(open.database);
         let Some(database) = self.plans.database(oid, catalog, counter) else {
             let reason = format!("the catalog knows no database with OID {oid}");
             return match open.definitions.is_empty() {
@@ -135,8 +134,7 @@ impl Core {
                 false => log.gap(record.lsn, record.end, reason),
             };
         };
-        open.alterations
-            .report(catalog, ending.xid, &mut open.events);
+        open.flush_ddl(catalog, xact.xid);
         log.define(database)?;
         open.definitions
             .iter()
@@ -145,39 +143,40 @@ impl Core {
             lsn: record.lsn,
             end_lsn: record.end,
             first_lsn: open.first_lsn,
-            xid: ending.xid,
-            time: ending.time,
+            xid: xact.xid,
+            time: xact.time,
             database: database.id,
             origin: (origin != 0).then(|| Origin {
                 id: origin,
-                name: catalog.view(oid, ending.xid).origin_name(origin),
-                lsn: ending.origin_lsn,
+                name: catalog.view(oid, xact.xid).origin_name(origin),
+                lsn: xact.origin_lsn,
             }),
             outcome,
         })?;
-        if ending.verdict != Verdict::Abort {
-            copy_events(open, ending, &self.files.spill, log)?;
+        if xact.op != XactOp::Abort {
+            let has_deferred =
+                !deferring.is_empty() && xact.xids().any(|xid| deferring.contains(&xid));
+            copy_events(open, xact, has_deferred, &self.files.spill, log)?;
         }
         log.end(record.end)
     }
 
-    pub(super) fn add_message(&mut self, message: &Message, stamp: Stamp) {
+    pub(super) fn add_message(&mut self, message: &LogicalMessage, stamp: Stamp) {
         let State {
             catalog,
             transactions,
             ..
         } = &mut self.state;
         if let Some(open) = transactions.get(self.writer.top) {
-            open.note_write(message.database);
-            open.alterations
-                .report(catalog, self.writer.top, &mut open.events);
-            entry::write_message(&mut open.events, stamp, message.prefix, message.content);
+            open.note_write(message.db_id);
+            open.flush_ddl(catalog, self.writer.top);
+            entry::write_message(&mut open.events, stamp, message.prefix, message.message);
         }
     }
 
     pub(super) fn emit_message(
         &mut self,
-        message: &Message,
+        message: &LogicalMessage,
         record: &Record,
         origin: u16,
         log: Option<&mut dyn Output>,
@@ -185,7 +184,7 @@ impl Core {
         let State {
             catalog, counter, ..
         } = &mut self.state;
-        let database = self.plans.database(message.database, catalog, counter);
+        let database = self.plans.database(message.db_id, catalog, counter);
         let (Some(log), Some(database)) = (log, database) else {
             return Ok(());
         };
@@ -200,7 +199,7 @@ impl Core {
             origin: (origin != 0).then(|| Origin {
                 id: origin,
                 name: catalog
-                    .view(message.database, Xid::INVALID)
+                    .view(message.db_id, Xid::INVALID)
                     .origin_name(origin),
                 lsn: Lsn::ZERO,
             }),
@@ -212,14 +211,14 @@ impl Core {
             xid: record.xid,
             origin,
         };
-        entry::write_message(&mut event, stamp, message.prefix, message.content);
+        entry::write_message(&mut event, stamp, message.prefix, message.message);
         log.append(&event)?;
         Ok(log.end(record.end)?)
     }
 
     /// Forgets the transactions that a crash ended without a record. `is_dead` is also told
     /// whether a transaction may have been prepared.
-    pub(super) fn bury(
+    pub(super) fn abort_crashed(
         &mut self,
         lsn: Lsn,
         is_dead: impl Fn(Xid, bool) -> bool,
@@ -227,7 +226,7 @@ impl Core {
         let State {
             catalog,
             transactions,
-            unseen,
+            preexisting,
             ..
         } = &mut self.state;
         let prepared: Vec<_> = transactions
@@ -237,7 +236,7 @@ impl Core {
             .collect();
         let is_dead = |xid| {
             let top = transactions.top_of(xid);
-            is_dead(top, prepared.contains(&top) || unseen.contains(&top))
+            is_dead(top, prepared.contains(&top) || preexisting.contains(&top))
         };
         catalog
             .abort_where(is_dead)
@@ -245,18 +244,24 @@ impl Core {
         let known = transactions
             .iter()
             .map(|it| it.0)
-            .chain(unseen.iter().copied());
+            .chain(preexisting.iter().copied());
         let dead: Vec<_> = known.filter(|&xid| is_dead(xid)).collect();
         self.writer = Writer::NONE;
-        dead.into_iter().try_for_each(|xid| {
-            self.state.unseen.remove(&xid);
-            Ok(self.forget(xid)?)
-        })
+        dead.into_iter()
+            .try_for_each(|xid| Ok(self.forget_ended(xid)?))
+    }
+
+    #[inline]
+    fn forget_ended(&mut self, xid: Xid) -> disk::Result<()> {
+        self.state.preexisting.remove(&xid);
+        if !self.state.deferring.is_empty() {
+            self.state.deferring.remove(&xid);
+        }
+        self.forget(xid)
     }
 
     #[inline]
     fn forget(&mut self, xid: Xid) -> disk::Result<()> {
-        self.state.truncations.forget(xid);
         let mut unpinned = self
             .state
             .transactions
@@ -267,30 +272,34 @@ impl Core {
     }
 }
 
-fn prepared(ending: &Ending, record: &Record) -> Prepared {
+fn prepared(xact: &XactRecord, record: &Record) -> Prepared {
     Prepared {
-        gid: ending.gid.unwrap_or_default().into(),
+        gid: xact.twophase_gid.unwrap_or_default().into(),
         lsn: record.lsn,
         end_lsn: record.end,
-        time: ending.time,
+        time: xact.time,
     }
 }
 
-/// Copies the events of the subtransactions that `ending` lists, which are those not aborted.
+/// Copies the events of the subtransactions that `xact` lists, which are those not aborted.
 #[inline]
 fn copy_events(
-    open: &Open,
-    ending: &Ending,
+    open: &OpenXact,
+    xact: &XactRecord,
+    has_deferred: bool,
     spill: &Spill,
     log: &mut dyn Output,
 ) -> disk::Result<()> {
-    if open.has_subtransactions() {
-        return merge::in_order(open.buffers(), spill, |event| {
-            match ending.includes(event.stamp.xid) {
-                true => log.append(event.entry),
-                false => Ok(()),
+    if open.has_subtransactions() || has_deferred {
+        let mut completer = Completer::new(log);
+        merge::in_order(open.buffers(), spill, |event| {
+            match event.deferred().and_then(stored::Deferred::load) {
+                _ if !xact.includes(event.stamp.xid) => Ok(()),
+                Some(deferred) => completer.complete(event.stamp, deferred),
+                None => completer.append(event.entry),
             }
-        });
+        })?;
+        return completer.flush();
     }
     if let Some(spilled) = open.spilled {
         let mut reader = spill.reader(spilled)?;

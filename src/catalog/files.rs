@@ -1,0 +1,59 @@
+//! The files of a server's data directory that a seed has read, and their paths.
+
+use std::collections::BTreeMap;
+
+use crate::wal::{DatabaseDir, Major, Oid, PAGE_SIZE, RelFile};
+
+pub const GLOBALTABLESPACE_OID: Oid = Oid(1664);
+const DEFAULTTABLESPACE_OID: Oid = Oid(1663);
+/// The directory of the shared catalogs.
+pub const GLOBAL: DatabaseDir = (Oid::INVALID, GLOBALTABLESPACE_OID);
+/// A relation goes on in another file after this many pages.
+pub const RELSEG_SIZE: u32 = 1 << 17;
+
+pub struct ServerFiles {
+    pub major: Major,
+    pub catalog_version: u32,
+    /// The content by path, or `None` for a file that did not exist.
+    pub by_path: BTreeMap<String, Option<Vec<u8>>>,
+}
+
+impl ServerFiles {
+    /// Returns `None` if the file has not been read, and `Some(None)` if it did not exist.
+    pub fn get(&self, path: &str) -> Option<Option<&[u8]>> {
+        Some(self.by_path.get(path)?.as_deref())
+    }
+
+    /// `GetDatabasePath`.
+    pub fn database_path(&self, (database, tablespace): DatabaseDir) -> String {
+        let (major, version) = (self.major, self.catalog_version);
+        match tablespace {
+            GLOBALTABLESPACE_OID => "global".into(),
+            DEFAULTTABLESPACE_OID => format!("base/{database}"),
+            _ => format!("pg_tblspc/{tablespace}/PG_{major}_{version}/{database}"),
+        }
+    }
+
+    /// Returns the first of a relation's segments that is still to be read.
+    pub fn unread_segment(&self, file: RelFile) -> Option<String> {
+        let first = format!("{}/{}", self.database_path(file.dir()), file.rel_number);
+        let size = |path: &String| self.get(path).flatten().map(<[u8]>::len);
+        let later = (1..).map(|segment| format!("{first}.{segment}"));
+        let last = (std::iter::once(first.clone()).chain(later))
+            .find(|path| size(path) != Some(RELSEG_SIZE as usize * PAGE_SIZE))?;
+        self.get(&last).is_none().then_some(last)
+    }
+}
+
+/// Splits a path into the directory of [`ServerFiles::database_path`] and a name.
+pub fn parse_path(path: &str) -> Option<(DatabaseDir, &str)> {
+    let oid = |digits: &str| digits.parse().ok().map(Oid);
+    match path.split('/').collect::<Vec<_>>()[..] {
+        ["global", name] => Some((GLOBAL, name)),
+        ["base", database, name] => Some(((oid(database)?, DEFAULTTABLESPACE_OID), name)),
+        ["pg_tblspc", tablespace, _, database, name] => {
+            Some(((oid(database)?, oid(tablespace)?), name))
+        }
+        _ => None,
+    }
+}

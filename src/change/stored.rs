@@ -1,0 +1,106 @@
+//! How the change log stores definitions, outcomes and schema events.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::change;
+use crate::datum::{Encoding, Name};
+use crate::stored::{TypeName, stored};
+use crate::wal::{Lsn, Oid, Timestamp};
+
+stored! {
+    struct Table for change::Table {
+        oid: Oid, schema: Name, name: Name, kind: TableKind, replica_identity: ReplicaIdentity,
+        full_old_rows: bool, columns: Vec<Column>, parent: Option<Box<Table>>,
+        listings: Vec<Listing>, schema_listings: Vec<Oid>, publications: Vec<Publication>,
+    };
+    enum TableKind for change::TableKind { Ordinary, Partitioned, MaterializedView };
+    enum ReplicaIdentity for change::ReplicaIdentity { Default, Nothing, Full, Index };
+    struct Column for change::Column {
+        number: i16, name: Name, type_oid: Oid, type_modifier: i32, type_name: TypeName,
+        base_type: BaseType, domain_over: Option<(TypeName, i32)>, not_null: bool,
+        generated: Option<Generated>, in_identity_index: bool, in_primary_key: bool,
+    };
+    struct BaseType for change::BaseType { oid: Oid, schema: Name, name: Name };
+    enum Generated for change::Generated { Stored, Virtual };
+    struct Publication for change::Publication {
+        oid: Oid, name: Name, all_tables: bool, actions: Actions, via_partition_root: bool,
+        generated_columns: bool,
+    };
+    struct Actions for change::Actions { insert: bool, update: bool, delete: bool, truncate: bool };
+    struct Listing for change::Listing {
+        publication: Oid, columns: Option<Vec<i16>>, filter: Option<ByteBuf>,
+    };
+
+    struct Database for change::Database {
+        oid: Oid, name: Name, encoding: Encoding, bytewise_collation: bool,
+    };
+    struct Origin for change::Origin { id: u16, name: Option<Name>, lsn: Lsn };
+    struct Prepared for change::Prepared { gid: Name, lsn: Lsn, end_lsn: Lsn, time: Timestamp };
+    enum Outcome for change::Outcome {
+        Commit,
+        Prepare(prepared: Prepared),
+        CommitPrepared(prepared: Prepared),
+        RollbackPrepared(prepared: Prepared),
+        Message,
+        Gap(reason: String),
+    };
+
+    struct SchemaEvent for change::SchemaEvent {
+        table: Oid, schema: Name, name: Name, change: SchemaChange,
+    };
+    enum SchemaChange for change::SchemaChange {
+        TableCreated { columns: Vec<SchemaColumn>, primary_key: Vec<Name>, partitioned: bool },
+        TableDropped,
+        TableRenamed { old_schema: Name, old_name: Name },
+        TableRewritten { recomputed: bool },
+        ColumnAdded { column: SchemaColumn, existing_value: Option<ByteBuf> },
+        ColumnDropped { column: Name },
+        ColumnRenamed { old_name: Name, column: Name },
+        ColumnRetyped { old: SchemaColumn, column: SchemaColumn },
+        KeyChanged {
+            primary_key: Vec<Name>, replica_identity: ReplicaIdentity, identity_columns: Vec<Name>
+        },
+        PartitionAttached { parent_schema: Name, parent: Name },
+        PartitionDetached { parent_schema: Name, parent: Name },
+    };
+    struct SchemaColumn for change::SchemaColumn {
+        name: Name, type_name: TypeName, type_modifier: i32, not_null: bool,
+    };
+}
+
+/// What a `BEGIN` entry ends with, unless it is that of a plain commit.
+pub type BeginTail = (Option<Origin>, Outcome);
+
+/// A table in version 1 of the log, which stored one under `old_rows` as `REPLICA IDENTITY FULL`.
+#[derive(Serialize, Deserialize)]
+pub struct TableV1 {
+    oid: Oid,
+    schema: Name,
+    name: Name,
+    kind: TableKind,
+    replica_identity: ReplicaIdentity,
+    columns: Vec<Column>,
+    parent: Option<Box<TableV1>>,
+    listings: Vec<Listing>,
+    schema_listings: Vec<Oid>,
+    publications: Vec<Publication>,
+}
+
+impl TableV1 {
+    pub fn migrate(self) -> Table {
+        Table {
+            oid: self.oid,
+            schema: self.schema,
+            name: self.name,
+            kind: self.kind,
+            replica_identity: self.replica_identity,
+            full_old_rows: false,
+            columns: self.columns,
+            parent: self.parent.map(|parent| Box::new(parent.migrate())),
+            listings: self.listings,
+            schema_listings: self.schema_listings,
+            publications: self.publications,
+        }
+    }
+}

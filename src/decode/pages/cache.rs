@@ -1,0 +1,163 @@
+//! PageCache on files, behind a cache.
+//!
+//! A page that leaves the cache dirty is appended to the newest file, and nothing is ever
+//! overwritten. So a checkpoint is the index of where each page lies, and each older checkpoint
+//! stays good for as long as its files are kept.
+
+use std::collections::VecDeque;
+
+use lru::LruCache;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::page::Page;
+use crate::store::{Spill, SpillWriter, Spilled, disk, entry};
+use crate::wal::{DatabaseDir, Lsn, RelFile};
+
+/// So many pages stay in memory, which is about 16 MiB.
+const CACHED: usize = 2048;
+const FILE_SIZE: u64 = 16 << 20;
+
+/// A relation's file, and the number of a page in it.
+pub type PageId = (RelFile, u32);
+
+#[derive(Default)]
+pub struct PageCache {
+    /// The number of each page's file, and its offset there.
+    pub index: FxHashMap<PageId, (u32, u32)>,
+    /// The files, oldest first. Each is known by the position at which it was started.
+    pub files: VecDeque<Spilled>,
+    /// The number of the first of them.
+    pub first: u32,
+    pub recent: RecentPages,
+    pub writer: Option<SpillWriter>,
+}
+
+/// The pages in memory, each with whether it is dirty.
+pub struct RecentPages(LruCache<PageId, (Page, bool), FxBuildHasher>);
+
+impl Default for RecentPages {
+    fn default() -> Self {
+        Self(LruCache::unbounded_with_hasher(FxBuildHasher))
+    }
+}
+
+/// The directory of the files, and the position that decoding has reached.
+#[derive(Clone, Copy)]
+pub struct PageFiles<'a> {
+    pub dir: &'a Spill,
+    pub at: Lsn,
+}
+
+impl PageCache {
+    /// Returns `None` for a page that was never imaged, or has been trimmed.
+    #[inline]
+    pub fn get(
+        &mut self,
+        id: PageId,
+        make_dirty: bool,
+        files: PageFiles,
+    ) -> disk::Result<Option<&mut Page>> {
+        if !self.recent.0.contains(&id) {
+            let Some(&(number, offset)) = self.index.get(&id) else {
+                return Ok(None);
+            };
+            let file = self.files[number.wrapping_sub(self.first) as usize];
+            let page = files.dir.read_at(file, offset.into(), Page::read)?;
+            self.admit(id, page, false, files)?;
+        }
+        Ok(self.recent.0.get_mut(&id).map(|(page, dirty)| {
+            *dirty |= make_dirty;
+            page
+        }))
+    }
+
+    pub fn put(&mut self, id: PageId, page: Page, files: PageFiles) -> disk::Result<()> {
+        self.admit(id, page, true, files)
+    }
+
+    pub fn remove(&mut self, id: PageId) {
+        self.recent.0.pop(&id);
+        self.index.remove(&id);
+    }
+
+    /// Writes every dirty page.
+    pub fn flush(&mut self, files: PageFiles) -> disk::Result<()> {
+        let mut cache = std::mem::take(&mut self.recent);
+        let mut dirty = cache.0.iter_mut().filter(|(_, (_, dirty))| *dirty);
+        let written = dirty.try_for_each(|(&id, (page, dirty))| {
+            self.write(id, page, files).map(|()| *dirty = false)
+        });
+        self.recent = cache;
+        written
+    }
+
+    pub fn copy_directory(
+        &mut self,
+        from: DatabaseDir,
+        to: DatabaseDir,
+        files: PageFiles,
+    ) -> disk::Result<()> {
+        self.flush(files)?;
+        self.recent.0.clear();
+        let pages = self
+            .index
+            .iter()
+            .filter(|((file, _), _)| file.dir() == from);
+        let copies =
+            pages.map(|(&(file, blkno), &at)| ((RelFile::new(to, file.rel_number), blkno), at));
+        self.index.extend(copies.collect::<Vec<_>>());
+        Ok(())
+    }
+
+    /// Forgets pages that have not been imaged or changed since `horizon`, a file at a time.
+    pub fn trim(&mut self, horizon: Lsn) {
+        let closed = self
+            .files
+            .iter()
+            .skip(1)
+            .take_while(|next| next.key < horizon)
+            .count();
+        if closed > 0 {
+            self.files.drain(..closed);
+            let first = self.first;
+            self.index
+                .retain(|_, location| location.0.wrapping_sub(first) as usize >= closed);
+            self.first = first.wrapping_add(closed as u32);
+        }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = Lsn> {
+        self.files.iter().map(|file| file.key)
+    }
+
+    fn admit(&mut self, id: PageId, page: Page, dirty: bool, files: PageFiles) -> disk::Result<()> {
+        self.recent.0.put(id, (page, dirty));
+        if self.recent.0.len() > CACHED
+            && let Some((id, (page, true))) = self.recent.0.pop_lru()
+        {
+            self.write(id, &page, files)?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, id: PageId, page: &Page, files: PageFiles) -> disk::Result<()> {
+        let newest = self
+            .files
+            .back()
+            .copied()
+            .filter(|file| file.length < FILE_SIZE || file.key >= files.at);
+        let mut writer = match (self.writer.take(), newest) {
+            (Some(writer), Some(_)) => writer,
+            (_, newest) => files.dir.writer(files.at, newest)?,
+        };
+        let offset = writer.spilled().length;
+        writer.append(&entry::of_value(&page.write()))?;
+        self.files
+            .truncate(self.files.len() - usize::from(newest.is_some()));
+        let number = self.first.wrapping_add(self.files.len() as u32);
+        self.files.push_back(writer.spilled());
+        self.index.insert(id, (number, offset as u32));
+        self.writer = Some(writer);
+        Ok(())
+    }
+}

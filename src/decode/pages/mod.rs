@@ -1,0 +1,203 @@
+//! A copy of tables' heap pages, for the rows that the WAL does not spell out: old rows, and below
+//! `wal_level=logical` many new ones.
+//!
+//! The first change to a page after a checkpoint's redo point brings its image. So a copy that
+//! starts at a redo point has each page by the time that it needs it, and may forget what has not
+//! changed since a later one.
+
+mod cache;
+mod page;
+
+use std::collections::VecDeque;
+
+use self::page::Page;
+use super::OldRows;
+use crate::store::disk;
+use crate::wal::headers::BlockNumber;
+use crate::wal::{
+    BlockRef, Body, DatabaseDir, HeapOp, HeapRecord, LoggedTuple, Lsn, RelFile, is_heap_page,
+};
+
+pub use cache::{PageCache, PageFiles};
+
+pub struct HeapPages {
+    /// The tables whose pages it has been following.
+    pub(super) scope: OldRows,
+    pub(super) cache: PageCache,
+    /// The position of each recent checkpoint's record, and its redo point. It is never empty.
+    pub(super) checkpoints: VecDeque<(Lsn, Lsn)>,
+    /// The tuple that the last record superseded, if it is known.
+    pub(super) old: Vec<u8>,
+}
+
+/// What the pages have of one record's tuples.
+#[derive(Clone, Copy, Default)]
+pub struct PageRows<'a> {
+    pub old: Option<LoggedTuple<'a>>,
+    page: Option<&'a Page>,
+}
+
+impl<'a> PageRows<'a> {
+    /// Returns the new tuple of a single insert or an update, unless neither the record nor the page has that.
+    #[inline]
+    pub fn new_tuple(self, record: &HeapRecord<'a>) -> Option<LoggedTuple<'a>> {
+        record
+            .new_tuple()
+            .or_else(|| self.new_tuples(record).next()?)
+    }
+
+    /// Returns the record's new tuples, each `None` if neither the record nor the page has that one.
+    #[inline]
+    pub fn new_tuples(
+        self,
+        record: &HeapRecord<'a>,
+    ) -> impl Iterator<Item = Option<LoggedTuple<'a>>> {
+        let mut logged = record.new_tuples();
+        let on_page = move |offnum| LoggedTuple::parse(self.page?.get(offnum)?);
+        record
+            .new_offnums()
+            .map(move |offnum| logged.next().or_else(|| on_page(offnum)))
+    }
+}
+
+impl HeapPages {
+    /// Starts with no table in scope, after a checkpoint with this redo point.
+    pub fn new(redo: Lsn) -> Self {
+        Self {
+            scope: OldRows::Identity,
+            cache: PageCache::default(),
+            checkpoints: [(Lsn::ZERO, redo)].into(),
+            old: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn scope(&self) -> &OldRows {
+        &self.scope
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        !matches!(self.scope, OldRows::Identity)
+    }
+
+    /// If the new scope may hold more, the pages are dropped, and must be given the WAL again
+    /// from the redo point that is returned.
+    pub fn set_scope(&mut self, scope: OldRows) -> Option<Lsn> {
+        let old = std::mem::replace(&mut self.scope, scope);
+        if self.is_on() && (old == self.scope || old == OldRows::All) {
+            return None;
+        }
+        self.cache = PageCache::default();
+        self.checkpoints
+            .back()
+            .map(|it| it.1)
+            .filter(|_| self.is_on())
+    }
+
+    pub fn note_checkpoint(&mut self, lsn: Lsn, redo: Lsn) {
+        if !self.is_on() {
+            self.checkpoints.clear();
+        }
+        self.checkpoints.push_back((lsn, redo));
+    }
+
+    /// Forgets the pages that a server would image before it changed them, if it had passed
+    /// `position` and begun a checkpoint or restartpoint at `redo`.
+    pub fn trim(&mut self, position: Lsn, redo: Lsn) {
+        while self
+            .checkpoints
+            .get(1)
+            .is_some_and(|next| next.0 < position)
+        {
+            self.checkpoints.pop_front();
+        }
+        self.cache.trim(
+            self.checkpoints
+                .front()
+                .map_or(Lsn::ZERO, |it| it.1.min(redo).min(position)),
+        );
+    }
+
+    pub fn take_image(&mut self, block: &BlockRef, files: PageFiles) -> disk::Result<()> {
+        let id = (block.file, block.blkno);
+        let image = block.image.and_then(|image| image.restore());
+        match image
+            .as_ref()
+            .filter(|it| is_heap_page(it))
+            .and_then(Page::from_image)
+        {
+            Some(page) => self.cache.put(id, page, files)?,
+            None => self.cache.remove(id),
+        }
+        Ok(())
+    }
+
+    /// Forgets a page whose change is not followed, so that it can never be read stale.
+    pub fn forget(&mut self, file: RelFile, blkno: BlockNumber) {
+        self.cache.remove((file, blkno));
+    }
+
+    /// Applies a record whose images have been taken.
+    pub fn redo(
+        &mut self,
+        record: &HeapRecord,
+        body: &Body,
+        files: PageFiles,
+    ) -> disk::Result<PageRows<'_>> {
+        self.old.clear();
+        if let Some((blkno, offnum)) = record.old_tid(body) {
+            let page = self.cache.get((record.file, blkno), false, files)?;
+            self.old
+                .extend_from_slice(page.and_then(|page| page.get(offnum)).unwrap_or_default());
+        }
+        let old = LoggedTuple::parse(&self.old);
+        if matches!(
+            record.op,
+            HeapOp::Delete { .. } | HeapOp::Confirm | HeapOp::Inplace { .. }
+        ) {
+            return Ok(PageRows { old, page: None });
+        }
+        let id = (record.file, record.blkno);
+        if !body.images().any(|block| block.blkno == record.blkno) {
+            if record.init_page {
+                self.cache.put(id, Page::default(), files)?;
+            }
+            let page = self.cache.get(id, true, files)?;
+            if page.is_some_and(|page| add_tuples(record, old, page).is_none()) {
+                self.cache.remove(id);
+            }
+        }
+        let page = self.cache.get(id, false, files)?.map(|page| &*page);
+        Ok(PageRows { old, page })
+    }
+
+    pub fn copy_directory(
+        &mut self,
+        from: DatabaseDir,
+        to: DatabaseDir,
+        files: PageFiles,
+    ) -> disk::Result<()> {
+        self.cache.copy_directory(from, to, files)
+    }
+
+    pub fn flush(&mut self, files: PageFiles) -> disk::Result<()> {
+        self.cache.flush(files)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = Lsn> {
+        self.cache.files()
+    }
+}
+
+fn add_tuples(record: &HeapRecord, old: Option<LoggedTuple>, page: &mut Page) -> Option<()> {
+    if let HeapOp::Update { new_offnum, .. } = record.op {
+        let old_values = old.and_then(LoggedTuple::split).map_or(&[][..], |it| it.1);
+        return page.put(new_offnum, &record.delta()?.apply(old_values)?);
+    }
+    let mut tuples = record.new_tuples();
+    record.new_offnums().try_for_each(|offnum| {
+        let tuple = tuples.next()?;
+        page.put(offnum, &[tuple.header, tuple.body])
+    })
+}

@@ -1,0 +1,59 @@
+//! The formats of the data directory's files, and the types that they store.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::disk::Format;
+use super::entry::{self, DefinitionId};
+use super::{checkpoints, data_dir, log, spill};
+#[cfg(test)]
+use crate::change::stored::*;
+use crate::stored::{Cluster, Stores, pin, stored};
+use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
+
+/// Its version goes up with that of any file in the directory, so that an older waltee refuses the
+/// directory before it changes anything.
+pub const DATA_DIRECTORY: Format = Format::new("data-directory", 2);
+pub const PROFILE: Format = Format::new("profile", 1);
+/// Its version is also that of the segment and history files beside it.
+pub const SPOOL: Format = Format::new("spool", 1);
+pub const FORK: Format = Format::new("fork", 1);
+/// A [`Checkpoint`], and then the decoder's state, compressed. `decode/stored.rs` has the latter.
+pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
+/// The change log and the spill files. Version 2 only adds kinds of entry.
+pub const ENTRIES: Format = Format::new("entries", 2);
+
+stored! {
+    struct Profile for data_dir::Profile { cluster: Cluster, settings: Vec<(String, String)> };
+    struct Fork for log::Fork { timeline: Timeline, at: Lsn, major: Major, orphans: Vec<Orphans> }
+    transient { dir };
+    struct Orphans for log::Orphans { database: Oid, count: u64, first: Vec<(Lsn, Xid)> };
+    struct Checkpoint for checkpoints::Checkpoint {
+        position: Lsn, timeline: Timeline, log: LogMark, spilled: Vec<Lsn>,
+    };
+    struct LogMark for log::LogMark { file: Lsn, length: u64 };
+    struct Spilled for spill::Spilled { key: Lsn, length: u64 };
+    struct Definition for entry::Definition { id: u64, entry: ByteBuf };
+    struct Stamp for entry::Stamp { lsn: Lsn, xid: Xid, origin: u16 };
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SpoolManifest {
+    pub cluster: Cluster,
+    pub timeline: Timeline,
+}
+
+impl Stores<DefinitionId> for u64 {
+    fn of(id: &DefinitionId) -> Self {
+        id.0
+    }
+
+    fn load(self) -> Option<DefinitionId> {
+        Some(DefinitionId(self))
+    }
+}
+
+pin!(profile: PROFILE, Profile);
+pin!(spool: SPOOL, SpoolManifest);
+pin!(fork: FORK, Fork);
+pin!(entries: ENTRIES, TableKind, ReplicaIdentity, Generated, Outcome, SchemaChange, Table, TableV1, Database, BeginTail, SchemaEvent);
