@@ -69,11 +69,6 @@ impl<'a> Row<'a> {
         (!self.opaque).then_some(self.bytes)
     }
 
-    // SHIM: use `as_tuple_data`.
-    pub fn tuple_data(&self) -> &'a [u8] {
-        self.as_tuple_data().expect("opaque values were refused")
-    }
-
     /// Replaces the content of `out` by a row of `values`.
     pub fn write<'v>(values: impl Iterator<Item = Value<'v>>, out: &'a mut Vec<u8>) -> Self {
         Self::write_treated(values.map(|value| (value, Treatment::Keep)), out)

@@ -15,8 +15,6 @@ pub type Lineage = [(String, String)];
 pub struct Pattern {
     text: String,
     parts: Vec<String>,
-    // SHIM: use `last`.
-    pub column: String,
 }
 
 /// How close a pattern is to a real name. The closest sorts first.
@@ -121,11 +119,6 @@ impl Pattern {
         table.iter().any(|(schema, name)| fit(schema, name))
     }
 
-    // SHIM: use `is_about`.
-    pub fn names(&self, table: &Lineage) -> bool {
-        self.is_about(table)
-    }
-
     pub fn likeness(&self, name: &[impl AsRef<str>]) -> Likeness {
         let loose = |part: &str| part.trim_matches([' ', '"', '\'', '`']).to_lowercase();
         let pairs = self.parts.iter().rev().zip(name.iter().rev());
@@ -154,12 +147,8 @@ impl Pattern {
     }
 
     fn new(text: &str, parts: Vec<String>) -> Self {
-        let (text, column) = (text.to_owned(), parts.get(2).cloned().unwrap_or_default());
-        Self {
-            text,
-            parts,
-            column,
-        }
+        let text = text.to_owned();
+        Self { text, parts }
     }
 
     /// An error does not quote `text`, since that of a configuration file may hold a password.

@@ -50,11 +50,6 @@ impl EventFilter {
         }
     }
 
-    // SHIM: use `of`.
-    pub fn new(filter: Arc<Filter>, exclude: Vec<String>, hex: Vec<String>, to: Audience) -> Self {
-        Self::of(filter, Redaction::of_strings(&exclude, &hex), to)
-    }
-
     /// Calls `deliver` with what is left of `event`, if anything is.
     #[inline]
     pub fn sift(
