@@ -335,6 +335,7 @@ fn what_could_go_wrong_unnoticed_is_refused() {
     site.refusal(&[], "ROLLBACK PREPARED");
     site.restored.sql("ROLLBACK PREPARED 'p'");
     site.refusal(&["--from", "0/1"], "the history starts at");
+    site.refusal(&["--database", "Postgres"], "as --database postgres");
     site.refusal(&["--skip-xid", &held], "restore to an earlier point");
     site.refusal(
         &["--skip-xid", &part],

@@ -31,13 +31,6 @@ pub struct Batch {
     pub end: Result<LogRead, Failure>,
 }
 
-// SHIM: use `LogRead`, and `More` for `Full`.
-pub type End = LogRead;
-#[allow(non_upper_case_globals)]
-impl End {
-    pub const Full: Self = Self::More;
-}
-
 struct Messages {
     buffer: Vec<u8>,
     time: Timestamp,

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::filter::{Audience, EventFilter};
 use super::halt::{Halt, Obstacle, Result};
-use super::slot::Position;
+use super::slot::FeedPosition;
 use super::worker::{FeedProgress, Worker};
 use crate::change::{Change, Event, OldRow, Outcome, Row, Transaction, Value};
 use crate::store::{Cursor, Entry, LogHead, LogRead, LogStatus, TimelineCursor};
@@ -53,7 +53,7 @@ struct Lookahead {
 impl<'a> Feed<'a> {
     /// Opens a feed for a target that has everything before `from`. After a failover or a skip it
     /// starts elsewhere: see [`Self::position`].
-    pub async fn open(worker: &'a Worker, from: Position, audience: Audience) -> Result<Self> {
+    pub async fn open(worker: &'a Worker, from: FeedPosition, audience: Audience) -> Result<Self> {
         let (source, filter) = (&worker.source, &worker.config.filter);
         let start = worker.slot.resume(source, from, worker.skip.get()).await?;
         // Unlike the other obstacles, a later loss could not be told from this one.
@@ -79,9 +79,9 @@ impl<'a> Feed<'a> {
 
     /// Every transaction before this has been delivered whole. It moves even when nothing is
     /// delivered, and should be confirmed from time to time all the same.
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> FeedPosition {
         let (timeline, lsn) = (self.cursor.timeline(), self.cursor.position());
-        Position { timeline, lsn }
+        FeedPosition { timeline, lsn }
     }
 
     pub fn progress(&self) -> FeedProgress {

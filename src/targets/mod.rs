@@ -22,10 +22,16 @@ mod source;
 mod status;
 mod worker;
 
-pub use config::{FileConfig, Kind, Mode, NatsConfig, PostgresConfig, TargetConfig};
+pub use config::{FileConfig, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind};
 pub use filter::Filter;
 pub use halt::Halt;
 pub use running::Targets;
 pub use slot::PLUGIN;
-pub use source::Source;
-pub use status::{State, Status};
+pub use source::TargetSource;
+pub use status::{TargetState, TargetStatus};
+
+// SHIM: use the full names.
+pub use {
+    PostgresMode as Mode, TargetKind as Kind, TargetSource as Source, TargetState as State,
+    TargetStatus as Status,
+};

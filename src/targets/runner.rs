@@ -10,10 +10,10 @@ use tracing::{error, info, warn};
 
 use super::control::Order;
 use super::halt::{Halt, Result, Retries};
-use super::slot::{Position, TargetSlot};
-use super::status::State;
+use super::slot::{FeedPosition, TargetSlot};
+use super::status::TargetState;
 use super::worker::Worker;
-use super::{Kind, Source, Status, TargetConfig, file, nats, postgres};
+use super::{TargetConfig, TargetKind, TargetSource, TargetStatus, file, nats, postgres};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -26,9 +26,9 @@ pub type PendingOrder = (Order, oneshot::Sender<Result<(), String>>);
 /// Runs the target until the future is dropped. A new target starts at `first`.
 pub async fn run(
     config: Arc<TargetConfig>,
-    source: Arc<Source>,
-    first: Position,
-    status: watch::Sender<Status>,
+    source: Arc<TargetSource>,
+    first: FeedPosition,
+    status: watch::Sender<TargetStatus>,
     mut orders: mpsc::Receiver<PendingOrder>,
 ) {
     let mut attempts = Attempts {
@@ -61,7 +61,7 @@ pub async fn run(
         };
         let outcome = carry_out(&worker, order).await;
         if outcome.is_ok() {
-            attempts.report(State::Starting);
+            attempts.report(TargetState::Starting);
             attempts.retries.reset();
         }
         drop(reply.send(outcome));
@@ -70,9 +70,9 @@ pub async fn run(
 
 async fn run_once(worker: &Worker) -> Result<Infallible> {
     match &worker.config.kind {
-        Kind::Postgres(config) => postgres::run(worker, config).await,
-        Kind::File(config) => file::run(worker, config).await,
-        Kind::Nats(config) => nats::run(worker, config).await,
+        TargetKind::Postgres(config) => postgres::run(worker, config).await,
+        TargetKind::File(config) => file::run(worker, config).await,
+        TargetKind::Nats(config) => nats::run(worker, config).await,
     }
 }
 
@@ -80,7 +80,7 @@ async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
     match order {
         Order::Retry => {}
         Order::Skip => {
-            let State::Stopped(stop) = worker.status.borrow().state.clone() else {
+            let TargetState::Stopped(stop) = worker.status.borrow().state.clone() else {
                 return Err("it is not stopped, so there is nothing to skip".into());
             };
             let obstacle = (stop.obstacle).ok_or(format!("this cannot be skipped: {stop}"))?;
@@ -100,7 +100,7 @@ async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
 
 struct Attempts<'a> {
     config: &'a TargetConfig,
-    status: &'a watch::Sender<Status>,
+    status: &'a watch::Sender<TargetStatus>,
     retries: Retries,
 }
 
@@ -116,7 +116,7 @@ impl Attempts<'_> {
                 if started.elapsed() > LONG_ATTEMPT {
                     self.retries.reset();
                 }
-                self.report(State::Waiting(reason.clone()));
+                self.report(TargetState::Waiting(reason.clone()));
                 self.retries.failed(reason)
             }
             Err(Halt::Stopped(mut stop)) => {
@@ -124,7 +124,7 @@ impl Attempts<'_> {
                     stop.remedy += ", or copy again with waltee target recopy";
                 }
                 error!("stopped: {stop}");
-                self.report(State::Stopped(*stop));
+                self.report(TargetState::Stopped(*stop));
                 std::future::pending().await
             }
         };
@@ -132,7 +132,7 @@ impl Attempts<'_> {
         None
     }
 
-    fn report(&self, state: State) {
+    fn report(&self, state: TargetState) {
         self.status.send_modify(|status| status.state = state);
     }
 }

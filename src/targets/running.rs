@@ -11,19 +11,19 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::control::Order;
 use super::halt::Stop;
 use super::runner::{self, PendingOrder};
-use super::slot::Position;
-use super::status::State;
-use super::{Source, Status, TargetConfig};
+use super::slot::FeedPosition;
+use super::status::TargetState;
+use super::{TargetConfig, TargetSource, TargetStatus};
 
 /// Clones share the workers, which stop when the last clone is dropped.
 #[derive(Clone)]
 pub struct Targets {
-    source: Arc<Source>,
+    source: Arc<TargetSource>,
     running: Arc<Mutex<BTreeMap<String, WorkerHandle>>>,
 }
 
 struct WorkerHandle {
-    status: watch::Receiver<Status>,
+    status: watch::Receiver<TargetStatus>,
     orders: mpsc::Sender<PendingOrder>,
     stop: DropGuard,
     /// Closes once the worker has released its slot and connections.
@@ -31,28 +31,28 @@ struct WorkerHandle {
 }
 
 impl Targets {
-    pub fn new(source: Source) -> Self {
+    pub fn new(source: TargetSource) -> Self {
         Self {
             source: Arc::new(source),
             running: Arc::default(),
         }
     }
 
-    /// Starts a worker. It must be received inside a runtime.
+    /// Starts a worker. It must be called inside a runtime.
     pub fn start(&self, config: Arc<TargetConfig>) -> Result<()> {
         let (name, source) = (config.name.clone(), self.source.clone());
         let mut running = self.running();
         ensure!(!running.contains_key(&name), "target {name} runs already");
-        let (report, status) = watch::channel(Status {
+        let (report, status) = watch::channel(TargetStatus {
             target: name.clone(),
             source: source.name.clone(),
             position: source.slots.get(&config.slot).map(|it| it.slot.position),
             time: None,
-            state: State::Starting,
+            state: TargetState::Starting,
             copying: None,
         });
         let head = source.spool.head();
-        let first = Position {
+        let first = FeedPosition {
             timeline: head.timeline,
             lsn: head.flushed,
         };
@@ -93,7 +93,7 @@ impl Targets {
     }
 
     /// Returns the status of every target, ordered by name.
-    pub fn list(&self) -> Vec<Status> {
+    pub fn list(&self) -> Vec<TargetStatus> {
         let status = |worker: &WorkerHandle| worker.status.borrow().clone();
         self.running().values().map(status).collect()
     }
@@ -113,14 +113,14 @@ impl Targets {
 }
 
 /// Shows a worker that has panicked as stopped.
-struct PanicGuard(watch::Sender<Status>);
+struct PanicGuard(watch::Sender<TargetStatus>);
 
 impl Drop for PanicGuard {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let remedy = "report this with waltee's log, and restart waltee";
             let stop = Stop::new("an internal error ended the target", remedy);
-            (self.0).send_modify(|status| status.state = State::Stopped(stop));
+            (self.0).send_modify(|status| status.state = TargetState::Stopped(stop));
         }
     }
 }

@@ -4,7 +4,7 @@
 //! target durably has, and may lag behind that.
 
 use super::halt::{Halt, Obstacle, Result};
-use super::{Source, TargetConfig};
+use super::{TargetConfig, TargetSource};
 use crate::store::{Condition, Lease, Slot};
 use crate::wal::{Lsn, Oid, Timeline};
 use crate::wire::SqlState;
@@ -14,7 +14,7 @@ pub const PLUGIN: &str = "target";
 
 /// A point between two transactions of the change log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Position {
+pub struct FeedPosition {
     pub timeline: Timeline,
     pub lsn: Lsn,
 }
@@ -23,7 +23,11 @@ pub struct TargetSlot(Lease);
 
 impl TargetSlot {
     /// Acquires the target's slot. If there is none, creates it as near to `first` as it can.
-    pub async fn acquire(source: &Source, config: &TargetConfig, first: Position) -> Result<Self> {
+    pub async fn acquire(
+        source: &TargetSource,
+        config: &TargetConfig,
+        first: FeedPosition,
+    ) -> Result<Self> {
         let timeline = source.readable_log().await?.timeline;
         let (slots, name, pid) = (&source.slots, &config.slot, std::process::id());
         let lease = match slots.acquire(name, pid) {
@@ -31,7 +35,7 @@ impl TargetSlot {
                 let fork = source.spool.fork_from(first.timeline).unwrap_or(Lsn::MAX);
                 let lsn = (first.lsn.min(fork)).max(source.log.start().unwrap_or_default());
                 let database = source.database_oid(&config.database)?;
-                let slot = new_slot(database, Position { timeline, lsn });
+                let slot = new_slot(database, FeedPosition { timeline, lsn });
                 let lease = slots.create(name, slot, pid).map_err(Halt::waiting)?;
                 lease.persist().map_err(Halt::waiting)?;
                 lease
@@ -47,9 +51,9 @@ impl TargetSlot {
 
     /// Returns what was last confirmed, or after a crash a little less. For a new target, that is
     /// where the source stood when the target first ran.
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> FeedPosition {
         let slot = self.0.slot();
-        Position {
+        FeedPosition {
             timeline: slot.timeline,
             lsn: slot.position,
         }
@@ -59,7 +63,7 @@ impl TargetSlot {
         (self.0.slot().logical).map_or(Oid::INVALID, |it| it.database)
     }
 
-    pub fn confirm(&self, position: Position) {
+    pub fn confirm(&self, position: FeedPosition) {
         self.0.update_at_leisure(|slot| {
             (slot.timeline, slot.position) = (position.timeline, position.lsn);
             slot.send(position.lsn, position.lsn);
@@ -67,7 +71,7 @@ impl TargetSlot {
     }
 
     /// Starts the slot anew, even if it was lost. It blocks on the disk.
-    pub fn reset(&self, database: Oid, start: Position) -> Result<()> {
+    pub fn reset(&self, database: Oid, start: FeedPosition) -> Result<()> {
         self.0.update(|slot| *slot = new_slot(database, start));
         self.0.save().map_err(Halt::waiting)
     }
@@ -76,10 +80,10 @@ impl TargetSlot {
     /// only if an operator said to `skip` it.
     pub async fn resume(
         &self,
-        source: &Source,
-        from: Position,
+        source: &TargetSource,
+        from: FeedPosition,
         skip: Option<Obstacle>,
-    ) -> Result<Position> {
+    ) -> Result<FeedPosition> {
         let timeline = source.readable_log().await?.timeline;
         let (condition, database) = (self.0.slot().condition, self.database());
         let failover = source.failover_since(from.timeline, database);
@@ -103,7 +107,7 @@ impl TargetSlot {
             return Err(halt.at(Obstacle::Fork(timeline)));
         }
         let lsn = lsn.max(start);
-        let resumed = Position { timeline, lsn };
+        let resumed = FeedPosition { timeline, lsn };
         if condition != Condition::Sound || from.timeline != timeline {
             self.reset(database, resumed)?;
         }
@@ -116,6 +120,6 @@ impl TargetSlot {
     }
 }
 
-fn new_slot(database: Oid, start: Position) -> Slot {
+fn new_slot(database: Oid, start: FeedPosition) -> Slot {
     Slot::logical(start.timeline, start.lsn, database, PLUGIN.into())
 }

@@ -11,7 +11,7 @@ use crate::store::{ChangeLog, Failover, LogHead, LogStatus, Slots, SourceDir, Sp
 use crate::upstream::Conninfo;
 use crate::wal::{Oid, Timeline};
 
-pub struct Source {
+pub struct TargetSource {
     pub name: String,
     pub dir: SourceDir,
     pub spool: Spool,
@@ -23,7 +23,7 @@ pub struct Source {
     pub hex_types: Vec<String>,
 }
 
-impl Source {
+impl TargetSource {
     // SHIM: take `SourceConfig::redaction` as a field, in place of the two lists of strings.
     pub(super) fn redaction(&self) -> Redaction {
         Redaction::of_strings(&self.exclude, &self.hex_types)

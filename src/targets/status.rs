@@ -9,20 +9,20 @@ use super::halt::Stop;
 use crate::wal::{Lsn, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct TargetStatus {
     pub target: String,
     pub source: String,
     /// The target durably has every transaction before this.
     pub position: Option<Lsn>,
     /// The commit time, at the source, of the last transaction that it is known to have.
     pub time: Option<Timestamp>,
-    pub state: State,
+    pub state: TargetState,
     /// The copy that is under way, if any. The other tables stream meanwhile.
     pub copying: Option<Copying>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
+pub enum TargetState {
     Starting,
     Streaming,
     /// It waits for the given reason, and goes on by itself.
@@ -40,27 +40,27 @@ pub struct Copying {
     pub waiting: Option<String>,
 }
 
-impl Status {
+impl TargetStatus {
     /// Returns the state as one word.
     pub fn word(&self) -> &'static str {
         match (&self.state, &self.copying) {
-            (State::Stopped(_), _) => "stopped",
-            (State::Waiting(_), _) => "waiting",
+            (TargetState::Stopped(_), _) => "stopped",
+            (TargetState::Waiting(_), _) => "waiting",
             (_, Some(copying)) if copying.waiting.is_some() => "waiting",
             (_, Some(_)) => "copying",
-            (State::Starting, None) => "starting",
-            (State::Streaming, None) => "streaming",
+            (TargetState::Starting, None) => "starting",
+            (TargetState::Streaming, None) => "streaming",
         }
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for TargetStatus {
     /// Writes the state as one line, which may hold the key of a row.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.word())?;
         match (&self.state, &self.copying) {
-            (State::Stopped(stop), _) => write!(f, ": {stop}"),
-            (State::Waiting(reason), _) => write!(f, ": {reason}"),
+            (TargetState::Stopped(stop), _) => write!(f, ": {stop}"),
+            (TargetState::Waiting(reason), _) => write!(f, ": {reason}"),
             (_, Some(copying)) => match &copying.waiting {
                 Some(reason) => write!(f, ": {reason}"),
                 None => {

@@ -6,26 +6,26 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::halt::Obstacle;
-use super::slot::{Position, TargetSlot};
-use super::status::State;
-use super::{Source, Status, TargetConfig};
+use super::slot::{FeedPosition, TargetSlot};
+use super::status::TargetState;
+use super::{TargetConfig, TargetSource, TargetStatus};
 use crate::wal::Timestamp;
 
 /// What every kind of target works with. A target has its thread to itself, so it may block on the
 /// disk. It is dropped at any `await` when the source stops or an operator gives an order.
 pub struct Worker {
     pub config: Arc<TargetConfig>,
-    pub source: Arc<Source>,
+    pub source: Arc<TargetSource>,
     pub slot: TargetSlot,
     /// What an operator said to skip.
     pub skip: Cell<Option<Obstacle>>,
-    pub status: watch::Sender<Status>,
+    pub status: watch::Sender<TargetStatus>,
 }
 
 /// A position, and the commit time of the last transaction that was delivered before it.
 #[derive(Clone, Copy)]
 pub struct FeedProgress {
-    pub position: Position,
+    pub position: FeedPosition,
     pub time: Option<Timestamp>,
 }
 
@@ -36,7 +36,7 @@ impl Worker {
         self.status.send_modify(|status| {
             status.position = Some(position.lsn);
             status.time = time.or(status.time);
-            status.state = State::Streaming;
+            status.state = TargetState::Streaming;
         });
     }
 }

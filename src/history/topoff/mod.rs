@@ -1,8 +1,8 @@
 //! Topping off: applying the history to a restored database, less some transactions.
 //!
 //! A survey reads the history first, so a mistaken option is refused before anything is written,
-//! and the first position at which an operator must act is known. The same walk is then repeated up to that
-//! position, with a writer. TopoffProgress commits with the rows, so any run may follow any other.
+//! and the first position at which an operator must act is known. The same walk is then repeated
+//! up to there, with a writer. Progress commits with the rows, so any run may follow any other.
 
 mod divergence;
 mod foreign_keys;

@@ -117,18 +117,14 @@ impl Survey {
             );
         }
         let database = &plan.options.database;
-        if self.transactions + self.rowless == 0 && self.skipped.is_empty() && !progress.has_moved()
-        {
-            let typed = Pattern::of_name(database);
-            if let Some(meant) = self
-                .elsewhere
-                .keys()
-                .find(|it| typed.likeness(&[it]) <= Likeness::OtherSpelling)
-            {
-                bail!(
-                    "the history has no transaction of database {database}; write it as --database {meant}"
-                );
-            }
+        let is_unseen = self.transactions + self.rowless == 0 && self.skipped.is_empty();
+        let typed = Pattern::of_name(database);
+        let is_meant = |it: &&String| typed.likeness(&[it]) <= Likeness::OtherSpelling;
+        if let Some(meant) = self.elsewhere.keys().find(is_meant) {
+            ensure!(
+                !is_unseen || progress.has_moved(),
+                "the history has no transaction of database {database}; write it as --database {meant}"
+            );
         }
         for xid in (plan.options.skip.iter()).filter(|it| !progress.skip.contains(it)) {
             let mut found = self.skipped.iter().filter(|it| it.0 == *xid);

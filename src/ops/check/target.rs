@@ -7,7 +7,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::tables::TableName;
 use super::{Server, Verdict, quote, setting};
-use crate::targets::{Kind, Mode, PostgresConfig, TargetConfig};
+use crate::targets::{PostgresConfig, PostgresMode, TargetConfig, TargetKind};
 
 /// Where a PostgreSQL target keeps its positions.
 const OWN_SCHEMA: &str = "waltee";
@@ -33,12 +33,12 @@ const PRIVILEGES: &str = "SELECT wanted.schema, wanted.name, n.oid IS NOT NULL, 
 pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) -> Verdict {
     let mut verdict = Verdict::new(format!("target {}", target.name));
     let outcome = match &target.kind {
-        Kind::Postgres(config) => postgres(config, sources, tables, &mut verdict).await,
-        Kind::File(config) => {
+        TargetKind::Postgres(config) => postgres(config, sources, tables, &mut verdict).await,
+        TargetKind::File(config) => {
             directory(&config.directory, &mut verdict);
             Ok(())
         }
-        Kind::Nats(config) => {
+        TargetKind::Nats(config) => {
             if let Err(error) = config.probe().await {
                 let fix = "see to the server, or correct the target's url";
                 verdict.error(format!("{error:#}"), fix);
@@ -88,7 +88,7 @@ async fn postgres(
     }
     let mut tables = tables.to_vec();
     tables.push((OWN_SCHEMA.into(), "positions".into()));
-    if let Mode::History(table) = &config.mode {
+    if let PostgresMode::History(table) = &config.mode {
         tables.push(table.clone());
     }
     privileges(&server, config, tables, verdict).await?;
@@ -129,8 +129,8 @@ async fn privileges(
         .await?;
     let (schemas, names): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
     let needed: &[&str] = match config.mode {
-        Mode::Mirror => &["SELECT", "INSERT", "UPDATE", "DELETE"],
-        Mode::History(_) => &["INSERT"],
+        PostgresMode::Mirror => &["SELECT", "INSERT", "UPDATE", "DELETE"],
+        PostgresMode::History(_) => &["INSERT"],
     };
     for row in server
         .rows(PRIVILEGES, &[&schemas, &names, &needed])

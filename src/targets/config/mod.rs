@@ -21,11 +21,11 @@ pub struct TargetConfig {
     /// `None` stands for all.
     pub sources: Option<Vec<String>>,
     pub filter: Filter,
-    pub kind: Kind,
+    pub kind: TargetKind,
 }
 
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub enum TargetKind {
     Postgres(PostgresConfig),
     File(FileConfig),
     Nats(NatsConfig),
@@ -34,7 +34,7 @@ pub enum Kind {
 #[derive(Clone, Debug)]
 pub struct PostgresConfig {
     pub conninfo: Conninfo,
-    pub mode: Mode,
+    pub mode: PostgresMode,
     /// The column that holds the source's name, and leads each key.
     pub source_column: Option<String>,
     /// The most connections on which one source applies changes, or copies.
@@ -45,7 +45,7 @@ pub struct PostgresConfig {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum PostgresMode {
     /// Keep a copy of each table.
     Mirror,
     /// Append each change to the table of this schema and name.
@@ -69,7 +69,7 @@ pub struct NatsConfig {
     pub subject: String,
 }
 
-impl Mode {
+impl PostgresMode {
     pub fn is_mirror(&self) -> bool {
         *self == Self::Mirror
     }
@@ -79,7 +79,7 @@ impl TargetConfig {
     /// Returns the settings of a target that keeps a copy of tables.
     pub fn mirror(&self) -> Option<&PostgresConfig> {
         match &self.kind {
-            Kind::Postgres(config) if config.mode.is_mirror() => Some(config),
+            TargetKind::Postgres(config) if config.mode.is_mirror() => Some(config),
             _ => None,
         }
     }

@@ -19,7 +19,7 @@ use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::output::{BatchEnd, FeedOutput, Line, drive};
-use crate::targets::slot::Position;
+use crate::targets::slot::FeedPosition;
 use crate::targets::worker::{FeedProgress, Worker};
 use crate::wal::Timestamp;
 
@@ -51,7 +51,7 @@ struct FileSeries<'a> {
 pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
     let mut series = FileSeries::open(worker, config)?;
     let StoredPosition { timeline, lsn, .. } = series.saved;
-    let feed = Feed::open(worker, Position { timeline, lsn }, Audience::Reader).await?;
+    let feed = Feed::open(worker, FeedPosition { timeline, lsn }, Audience::Reader).await?;
     series.save(feed.position()).map_err(disk_failure)?;
     drive(worker, feed, series).await
 }
@@ -112,7 +112,7 @@ impl<'a> FileSeries<'a> {
             Err(TryLockError::WouldBlock) => return Err(taken("another target that is running")),
             Err(TryLockError::Error(cause)) => Err(cause).at("lock", &dir).map_err(disk_failure)?,
         }
-        let Position { timeline, lsn } = worker.slot.position();
+        let FeedPosition { timeline, lsn } = worker.slot.position();
         let first = StoredPosition {
             target: worker.config.name.clone(),
             cluster: worker.source.spool.cluster().system_id,
@@ -167,7 +167,7 @@ impl<'a> FileSeries<'a> {
 
     /// Makes the complete transactions durable as all that comes before the position, cuts off a
     /// partial one, and finishes the file if it is large or old enough. No line may be pending.
-    fn save(&mut self, Position { timeline, lsn }: Position) -> disk::Result<()> {
+    fn save(&mut self, FeedPosition { timeline, lsn }: FeedPosition) -> disk::Result<()> {
         let (path, now) = (self.path(self.saved.number, OPEN), Timestamp::now());
         if let Some(file) = &self.file
             && self.length > self.saved.length

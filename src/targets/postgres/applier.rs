@@ -13,13 +13,13 @@ use tracing::info;
 use super::audit::AuditTable;
 use super::mirror::Mirror;
 use super::pipeline::Pipeline;
-use super::sink::Sink;
+use super::sink::ApplySink;
 use super::state::{self, StateOwner};
 use crate::targets::feed::{Feed, FeedItem};
 use crate::targets::filter::Audience;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::Worker;
-use crate::targets::{Mode, PostgresConfig};
+use crate::targets::{PostgresConfig, PostgresMode};
 use crate::wal::Lsn;
 
 /// A batch ends with the first source transaction that brings it to this many bytes.
@@ -72,8 +72,8 @@ async fn attempt(
     let (session, owner) = (state::connect(config).await?, StateOwner::of(worker));
     let start = owner.on(&session).load(worker, config).await?;
     let audience = match config.mode {
-        Mode::Mirror => Audience::Mirror,
-        Mode::History(_) => Audience::Reader,
+        PostgresMode::Mirror => Audience::Mirror,
+        PostgresMode::History(_) => Audience::Reader,
     };
     let mut applier = Applier {
         feed: Feed::open(worker, start.position, audience).await?,
@@ -83,11 +83,11 @@ async fn attempt(
     };
     let outcome = async {
         match &config.mode {
-            Mode::Mirror => {
+            PostgresMode::Mirror => {
                 let sink = Mirror::open(worker, config, start, &mut applier.pipeline).await?;
                 applier.run(sink).await
             }
-            Mode::History(table) => {
+            PostgresMode::History(table) => {
                 let sink = AuditTable::open(worker, table, &mut applier.pipeline).await?;
                 applier.run(sink).await
             }
@@ -107,7 +107,7 @@ struct Applier<'a> {
 }
 
 impl Applier<'_> {
-    async fn run(&mut self, mut sink: impl Sink) -> Result<Infallible> {
+    async fn run(&mut self, mut sink: impl ApplySink) -> Result<Infallible> {
         // This commits what opening the sink has written, and the position of the opened feed.
         self.commit(&mut sink).await?;
         loop {
@@ -144,12 +144,12 @@ impl Applier<'_> {
     }
 
     /// Whether all that the feed has delivered is committed or in flight.
-    fn is_all_sent(&self, sink: &impl Sink) -> bool {
+    fn is_all_sent(&self, sink: &impl ApplySink) -> bool {
         !self.feed.is_in_transaction() && !self.pipeline.is_open() && sink.buffered_bytes() == 0
     }
 
     /// Reads on for a while, and returns whether the feed has caught up.
-    async fn read(&mut self, sink: &mut impl Sink) -> Result<bool> {
+    async fn read(&mut self, sink: &mut impl ApplySink) -> Result<bool> {
         for _ in 0..ENTRIES_PER_TURN {
             let (mut deferred, mut ended) = (None, None);
             let more = self.feed.step(|item| {
@@ -187,7 +187,7 @@ impl Applier<'_> {
         Ok(false)
     }
 
-    async fn commit(&mut self, sink: &mut impl Sink) -> Result<()> {
+    async fn commit(&mut self, sink: &mut impl ApplySink) -> Result<()> {
         let statements = sink.take_statements(&self.pipeline)?;
         self.committed_at = Instant::now();
         self.pipeline.commit(statements, self.feed.progress()).await

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::pipeline::{BatchStatements, Pipeline};
-use super::sink::Sink;
+use super::sink::ApplySink;
 use super::state::{CREATION_LOCK, QualifiedName};
 use crate::apply::{BoundStatement, TargetTable, TextArray, list, qualified, quote};
 use crate::change::{
@@ -127,7 +127,7 @@ impl AuditTable {
     }
 }
 
-impl Sink for AuditTable {
+impl ApplySink for AuditTable {
     fn push(&mut self, txn: &Transaction, event: &Event, n: u64, one_by_one: bool) -> Result<bool> {
         if let Some(change) = event.change.row_change() {
             self.append(txn, n, change)?;

@@ -10,7 +10,7 @@ use super::batch::{MirroredTable, NetBatch, load};
 use super::copy::Copier;
 use super::layout::{Arrival, MirrorLayout, require_table};
 use super::pipeline::{BatchStatements, Pipeline};
-use super::sink::Sink;
+use super::sink::ApplySink;
 use super::state::PositionRow;
 use super::stored::TableState;
 use crate::apply::{ApplyError, Binding, BoundStatement, identified, pick};
@@ -37,7 +37,7 @@ pub struct Mirror<'a> {
     encoding: Encoding,
 }
 
-/// An event that needs a round trip to the target, kept for [`Sink::apply_deferred`].
+/// An event that needs a round trip to the target, kept for [`ApplySink::apply_deferred`].
 enum Deferred {
     Row(DeferredRow),
     Truncate(Vec<Arc<Table>>),
@@ -227,7 +227,7 @@ impl<'a> Mirror<'a> {
     }
 }
 
-impl Sink for Mirror<'_> {
+impl ApplySink for Mirror<'_> {
     #[inline]
     fn push(&mut self, txn: &Transaction, event: &Event, _: u64, one_by_one: bool) -> Result<bool> {
         self.encoding = txn.database.encoding;

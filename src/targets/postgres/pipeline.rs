@@ -18,7 +18,7 @@ use super::state::{PositionRow, StateOwner};
 use crate::apply::{ApplyError, ApplySession, BoundStatement};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::slot::Position;
+use crate::targets::slot::FeedPosition;
 use crate::targets::worker::{FeedProgress, Worker};
 use crate::wal::Lsn;
 
@@ -49,7 +49,7 @@ pub struct Pipeline<'a> {
     last_busy: Instant,
     next_lock: i64,
     /// The position once every transaction in flight has committed.
-    pub position: Position,
+    pub position: FeedPosition,
     /// The value of `waltee.format.generation` that the statements were built for.
     pub generation: i64,
     /// Whether to commit at the end of the current source transaction, however small the batch.

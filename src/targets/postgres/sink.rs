@@ -6,7 +6,7 @@ use crate::targets::feed::Feed;
 use crate::targets::halt::Result;
 
 /// Buffers events, and turns them into statements.
-pub trait Sink {
+pub trait ApplySink {
     /// Buffers an event. If the event needs a round trip to the target, as every row does under
     /// `one_by_one`, returns `true`: [`Self::apply_deferred`] must then be called next.
     fn push(

@@ -12,7 +12,7 @@ use crate::apply::{ApplySession, BoundStatement, Params};
 use crate::names::Pattern;
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::slot::Position;
+use crate::targets::slot::FeedPosition;
 use crate::targets::worker::Worker;
 use crate::wal::{Oid, Timeline};
 
@@ -40,7 +40,7 @@ pub struct StateTables<'a> {
 
 /// A row of `waltee.positions`, as a run finds it.
 pub struct PositionRow {
-    pub position: Position,
+    pub position: FeedPosition,
     /// It goes up when a table or column at the target is renamed or retyped.
     pub generation: i64,
     /// The settings under which all of the source's tables in scope have been found.
@@ -121,7 +121,7 @@ impl StateOwner {
     /// Returns the statement that moves the position. It affects no row if another run has moved
     /// it, or the names that a transaction used have changed. It must come last: by then the
     /// transaction's locks keep them from changing.
-    pub fn advance(&self, from: Position, to: Position, generation: i64) -> BoundStatement {
+    pub fn advance(&self, from: FeedPosition, to: FeedPosition, generation: i64) -> BoundStatement {
         let sql = "UPDATE waltee.positions SET timeline = $1[5]::bigint, lsn = $1[6]::pg_lsn \
             WHERE target = ($1::text[])[1] AND source = $1[2] AND timeline = $1[3]::bigint \
             AND lsn = $1[4]::pg_lsn AND (SELECT generation FROM waltee.format) = $1[7]::bigint";
@@ -166,7 +166,7 @@ impl StateTables<'_> {
             return Err(Halt::stop(cause, remedy).or_recopy());
         }
         Ok(PositionRow {
-            position: Position {
+            position: FeedPosition {
                 timeline: Timeline(get::<i64>(row, 1)?.try_into().map_err(damaged)?),
                 lsn: get::<&str>(row, 2)?.parse().map_err(damaged)?,
             },
@@ -281,7 +281,7 @@ impl StateTables<'_> {
         self.query(lock, &[]).await?;
         self.query(sql, params).await?;
         self.session.script("COMMIT").await?;
-        worker.slot.reset(database, Position { timeline, lsn })
+        worker.slot.reset(database, FeedPosition { timeline, lsn })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::targets::{Mode, PostgresConfig};
+use crate::targets::{PostgresConfig, PostgresMode};
 use crate::wal::{Oid, SystemId};
 
 /// The value of `waltee.format.version`.
@@ -55,9 +55,9 @@ pub struct Basis(pub String);
 impl Basis {
     pub fn new(system: SystemId, database: Oid, config: &PostgresConfig) -> Self {
         let mode = match (&config.mode, &config.source_column) {
-            (Mode::History(_), _) => "history".to_owned(),
-            (Mode::Mirror, None) => "mirror".to_owned(),
-            (Mode::Mirror, Some(column)) => format!("mirror by {column}"),
+            (PostgresMode::History(_), _) => "history".to_owned(),
+            (PostgresMode::Mirror, None) => "mirror".to_owned(),
+            (PostgresMode::Mirror, Some(column)) => format!("mirror by {column}"),
         };
         Self(format!("system {}, database {database}, {mode}", system.0))
     }

@@ -1,7 +1,6 @@
 //! The narrowest type that holds the values of two others, all as `format_type` prints them.
 
 /// A type in parts: `numeric(10,2)[]` is `numeric`, 10 and 2, and an array.
-#[derive(Clone, PartialEq, Eq)]
 struct TypeParts {
     base: String,
     limits: Vec<i64>,
@@ -34,18 +33,19 @@ pub fn join(have: &str, want: &str) -> Option<String> {
     }
     let bases = [a.base.as_str(), b.base.as_str()];
     let among = |names: &[&str]| bases.iter().all(|base| names.contains(base));
+    let of = |base: &str, limits: Vec<i64>| print(base, &limits, a.array);
     let wider = |base: &str| match (&a.limits[..], &b.limits[..]) {
-        ([one], [other]) => a.with(base, vec![*one.max(other)]),
-        _ => a.with(base, Vec::new()),
+        ([one], [other]) => of(base, vec![*one.max(other)]),
+        _ => of(base, Vec::new()),
     };
-    let joined = if bases.contains(&"text") {
-        a.with("text", Vec::new())
+    Some(if bases.contains(&"text") {
+        of("text", Vec::new())
     } else if bases.contains(&"numeric") && among(WIDENINGS[0]) {
         let limits = a.digits().zip(b.digits()).map(|(a, b)| {
             let scale = a.1.max(b.1);
             vec![a.0.max(b.0) + scale, scale]
         });
-        a.with("numeric", limits.unwrap_or_default())
+        of("numeric", limits.unwrap_or_default())
     } else if bases == ["character"; 2] {
         wider("character")
     } else if among(&["character", "character varying", "bpchar"]) {
@@ -57,9 +57,8 @@ pub fn join(have: &str, want: &str) -> Option<String> {
     } else {
         let widening = WIDENINGS.iter().find(|widening| among(widening))?;
         let base = widening.iter().rfind(|base| bases.contains(base))?;
-        a.with(base, Vec::new())
-    };
-    Some(joined.print())
+        of(base, Vec::new())
+    })
 }
 
 /// Whether a column can go from one to the other by PostgreSQL's own cast, with the text of each
@@ -91,15 +90,6 @@ impl TypeParts {
         })
     }
 
-    fn with(&self, base: &str, limits: Vec<i64>) -> Self {
-        let (base, array) = (base.to_owned(), self.array);
-        Self {
-            base,
-            limits,
-            array,
-        }
-    }
-
     /// Returns how many digits it has before the point and after, if that is limited.
     fn digits(&self) -> Option<(i64, i64)> {
         match (self.base.as_str(), &self.limits[..]) {
@@ -110,16 +100,16 @@ impl TypeParts {
             _ => None,
         }
     }
+}
 
-    fn print(&self) -> String {
-        let (head, zone) = (self.base).split_at(self.base.find(" with").unwrap_or(self.base.len()));
-        let limits: Vec<_> = self.limits.iter().map(i64::to_string).collect();
-        let limits = match limits.join(",") {
-            none if none.is_empty() => none,
-            limits => format!("({limits})"),
-        };
-        format!("{head}{limits}{zone}{}", if self.array { "[]" } else { "" })
-    }
+fn print(base: &str, limits: &[i64], array: bool) -> String {
+    let (head, zone) = base.split_at(base.find(" with").unwrap_or(base.len()));
+    let limits: Vec<_> = limits.iter().map(i64::to_string).collect();
+    let limits = match limits.join(",") {
+        none if none.is_empty() => none,
+        limits => format!("({limits})"),
+    };
+    format!("{head}{limits}{zone}{}", if array { "[]" } else { "" })
 }
 
 #[cfg(test)]

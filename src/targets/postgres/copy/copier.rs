@@ -127,21 +127,12 @@ impl<'a> Copier<'a> {
     ) -> CopyPhase {
         let from = feed.position().lsn;
         feed.set_limit(if pause_feed { from } else { Lsn::MAX });
-        let in_state = |state| {
-            let tables = layout.tables.values().filter(move |it| it.state == state);
-            tables.map(|it| it.oid).collect()
-        };
         let round = CopyRound {
             source: self.worker.source.clone(),
             database: self.worker.config.database.clone(),
-            config: layout.config.clone(),
-            owner: layout.owner.clone(),
-            scope: layout.scope.clone(),
+            layout: layout.clone(),
             status: self.worker.status.clone(),
             from,
-            consistent: in_state(TableState::Consistent),
-            waiting: in_state(TableState::Copying),
-            wants_unknown: layout.copies_all(),
             only,
         };
         (self.worker.status).send_modify(|status| _ = status.copying.get_or_insert_default());

@@ -85,6 +85,7 @@ impl ListedTable {
             }
         }
         key.sort();
+        // A key of which `exclude` takes a column is no key.
         if !(key.iter()).all(|(_, name)| columns.iter().any(|it| it.name == *name)) {
             key.clear();
         }
@@ -97,10 +98,8 @@ impl ListedTable {
             let there =
                 (rows.iter()).find(|row| row.get::<_, &str>(1) == name && !row.get::<_, bool>(3));
             named.extend(there.map(|row| (row.get::<_, i16>(0), name.to_owned())));
-            let (column, values) = (
-                quote(name),
-                list(condition.values.iter().map(|it| literal(it))),
-            );
+            let column = quote(name);
+            let values = list(condition.values.iter().map(|it| literal(it)));
             conditions.push(match there.is_some() && scope.keeps(&self.lineage, name, true) {
                 true => format!(
                     "num_nulls({column}) = 0 AND format('%s', {column}) COLLATE \"C\" IN ({values})"

@@ -13,33 +13,28 @@ use super::listing::{self, CopyPlan};
 use super::standby::{CopyReader, CopyReaders};
 use crate::apply::ApplySession;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::postgres::scope::{Scope, ScopedTable};
-use crate::targets::postgres::state::StateOwner;
-use crate::targets::slot::Position;
+use crate::targets::postgres::layout::MirrorLayout;
+use crate::targets::postgres::scope::ScopedTable;
+use crate::targets::postgres::stored::TableState;
+use crate::targets::slot::FeedPosition;
 use crate::targets::status::Copying;
-use crate::targets::{PostgresConfig, Source, Status};
+use crate::targets::{TargetSource, TargetStatus};
 use crate::wal::{Lsn, Oid, PAGE_SIZE, Timeline};
 
 pub struct CopyRound {
-    pub source: Arc<Source>,
+    pub source: Arc<TargetSource>,
     pub database: String,
-    pub config: PostgresConfig,
-    pub owner: StateOwner,
-    pub scope: Scope,
-    pub status: watch::Sender<Status>,
+    /// The mappings as they were when the round began.
+    pub layout: MirrorLayout,
+    pub status: watch::Sender<TargetStatus>,
     /// Where the feed stands.
     pub from: Lsn,
-    /// The tables that stream, and those that wait for a copy.
-    pub consistent: FxHashSet<Oid>,
-    pub waiting: FxHashSet<Oid>,
-    /// Whether tables that are neither of those are wanted.
-    pub wants_unknown: bool,
     /// In a second round, the tables that the first has staged.
     pub only: Option<FxHashSet<Oid>>,
 }
 
 pub struct RoundResult {
-    pub position: Position,
+    pub position: FeedPosition,
     pub tables: Vec<StagedTable>,
     /// Whether those are all that were wanted.
     pub complete: bool,
@@ -56,27 +51,30 @@ pub struct StagedTable {
 impl CopyRound {
     pub async fn run(self) -> Result<RoundResult> {
         let mut readers = self.connect().await?;
-        let target = ApplySession::open(&self.config.conninfo).await?;
+        let target = ApplySession::open(&self.layout.config.conninfo).await?;
         let spool = &self.source.spool;
         let taken = spool.exact_snapshot(self.from, &mut readers).await;
         let (timeline, lsn) =
             taken.map_err(|error| Halt::waiting(format!("cannot copy: {error:#}")))?;
         let (standbys, standby) = (&readers.0, &readers.0[0]);
 
-        let mut listed = listing::tables(standby, &self.scope).await?;
+        let mut listed = listing::tables(standby, &self.layout.scope).await?;
         let present: FxHashSet<_> = listed.iter().map(|it| it.oid).collect();
-        listed.retain(|it| self.wants(it.oid));
+        listed.retain(|it| match self.layout.followed(it.oid) {
+            Some(mapping) => mapping.state == TableState::Copying,
+            None => self.layout.copies_all(),
+        });
         let wanted = listed.len();
         let sql = "SELECT id FROM waltee.copies WHERE target = $1 AND source = $2 AND source_oid <> ALL ($3)";
         let keep: Vec<_> = listed.iter().map(|it| it.oid.0).collect();
-        for unwanted in self.owner.on(&target).query(sql, &[&keep]).await? {
+        for unwanted in self.layout.owner.on(&target).query(sql, &[&keep]).await? {
             chunk::discard(&target, unwanted.get(0)).await?;
         }
         listed.retain(|it| self.only.as_ref().is_none_or(|only| only.contains(&it.oid)));
 
         let mut plans = Vec::new();
         for table in &listed {
-            plans.push(table.plan(standby, &self.scope).await?);
+            plans.push(table.plan(standby, &self.layout.scope).await?);
         }
         let (mut ids, mut chunks) = (Vec::new(), Vec::new());
         for plan in &plans {
@@ -94,20 +92,22 @@ impl CopyRound {
             }
         }
         Ok(RoundResult {
-            position: Position { timeline, lsn },
+            position: FeedPosition { timeline, lsn },
             complete: tables.len() == wanted,
             tables,
-            vanished: self.waiting.difference(&present).copied().collect(),
+            vanished: self.waiting().filter(|it| !present.contains(it)).collect(),
         })
     }
 
-    fn wants(&self, oid: Oid) -> bool {
-        self.waiting.contains(&oid) || self.wants_unknown && !self.consistent.contains(&oid)
+    /// Returns the tables that wait for a copy.
+    fn waiting(&self) -> impl Iterator<Item = Oid> {
+        let tables = self.layout.tables.values();
+        (tables.filter(|it| it.state == TableState::Copying)).map(|it| it.oid)
     }
 
     async fn connect(&self) -> Result<CopyReaders> {
         let Some(standby) = &self.source.standby else {
-            let otherwise = match self.waiting.is_empty() {
+            let otherwise = match self.waiting().next().is_none() {
                 true => ", or copy = false for a target that has the rows already",
                 false => "",
             };
@@ -115,7 +115,7 @@ impl CopyRound {
                 "tables must be copied, which takes a standby; set standby for the source{otherwise}"
             )));
         };
-        CopyReaders::open(standby, &self.database, self.config.workers).await
+        CopyReaders::open(standby, &self.database, self.layout.config.workers).await
     }
 
     /// Finds or makes the staging table, returns its id, and adds its chunks to `chunks`.
@@ -128,7 +128,7 @@ impl CopyRound {
     ) -> Result<i64> {
         let system = self.source.spool.cluster().system_id.0;
         let signature = format!("{system} {timeline} {} {}", self.database, plan.signature);
-        let (state, oid) = (self.owner.on(target), plan.definition.oid.0);
+        let (state, oid) = (self.layout.owner.on(target), plan.definition.oid.0);
         target.script("BEGIN").await?;
         // The lock waits for the chunks that an earlier round has under way.
         let sql = "SELECT id, signature = $4 FROM waltee.copies \
@@ -198,7 +198,7 @@ impl CopyRound {
         self.status
             .send_modify(|status| status.copying = Some(progress));
         let more = (1..standbys.len().min(chunks.len()))
-            .map(|_| ApplySession::open(&self.config.conninfo));
+            .map(|_| ApplySession::open(&self.layout.config.conninfo));
         let mut targets = vec![target];
         targets.extend(join_all(more).await.into_iter().flatten());
 

@@ -37,10 +37,9 @@ impl LayoutEditor<'_> {
                 ..
             } => {
                 let (lineage, key) = (vec![name], texts(primary_key));
-                let kept = (columns
-                    .iter()
-                    .map(|it| self.scope.event_column(it, encoding)))
-                .filter(|it| self.scope.keeps(&lineage, &it.name, key.contains(&it.name)));
+                let kept = (columns.iter())
+                    .map(|it| self.scope.event_column(it, encoding))
+                    .filter(|it| self.scope.keeps(&lineage, &it.name, key.contains(&it.name)));
                 let definition = ScopedTable {
                     oid: event.table,
                     columns: kept.collect(),
@@ -181,12 +180,12 @@ impl LayoutEditor<'_> {
     /// that of a dropped table, or of one that other sources have by now.
     async fn move_rows(&mut self, table: &mut TableMapping, new: &QualifiedName) -> Result<()> {
         let from = require_table(self.session, &table.target).await?;
-        let old_name_at_target = std::mem::replace(&mut table.target, new.clone());
+        let old_name = std::mem::replace(&mut table.target, new.clone());
         let mut columns = Vec::new();
         for (name, target) in std::mem::take(&mut table.columns) {
             columns.push((name, from.require(&target)?));
         }
-        columns.sort_by_key(|(_, attribute)| attribute.number);
+        columns.sort_by_key(|(_, column)| column.number);
         let kept = (columns.iter())
             .map(|(name, it)| self.scope.column(name.clone(), it.declared_type.clone()));
         let definition = ScopedTable {
@@ -209,8 +208,7 @@ impl LayoutEditor<'_> {
         let own_rows = format!("{} WHERE {}", from.only(), self.own_rows());
         let sql = to.insert_select(values, &own_rows);
         self.session.script(&sql).await?;
-        self.delete_own_rows(self.session, &old_name_at_target)
-            .await
+        self.delete_own_rows(self.session, &old_name).await
     }
 }
 

@@ -105,15 +105,11 @@ impl LayoutEditor<'_> {
         let (oid, columns) = (target.oid, list(key.iter().map(|it| quote(it))));
         let action = format!("ADD CONSTRAINT {PREFIX}{oid}_pkey PRIMARY KEY ({columns})");
         self.session.script("SAVEPOINT key").await?;
-        let added = match target.alter(self.session, &action).await {
-            Err(ApplyError::Rejected(_)) => self
-                .session
-                .script("ROLLBACK TO key")
-                .await
-                .map(|()| false)?,
-            outcome => outcome.map(|()| true)?,
+        let (added, end) = match target.alter(self.session, &action).await {
+            Err(ApplyError::Rejected(_)) => (false, "ROLLBACK TO key; RELEASE key"),
+            outcome => outcome.map(|()| (true, "RELEASE key"))?,
         };
-        self.session.script("RELEASE key").await?;
+        self.session.script(end).await?;
         Ok(added)
     }
 }

@@ -17,6 +17,7 @@ use crate::targets::worker::Worker;
 use crate::wal::Oid;
 
 /// One source's mappings. If a transaction that changed them fails, they must be loaded again.
+#[derive(Clone)]
 pub struct MirrorLayout {
     pub config: PostgresConfig,
     pub owner: StateOwner,
