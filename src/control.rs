@@ -83,8 +83,7 @@ impl ControlRequest {
             let Phase::Running(handles) = source.phase() else {
                 return None;
             };
-            let shared = handles.standbys.shared.get()?.upgrade()?;
-            Some((shared, handles.targets.clone()))
+            Some((handles.shared.clone(), handles.targets.clone()))
         };
         let answer = match self {
             Self::Status => Some(to_value(status.await?)),
@@ -101,8 +100,17 @@ impl ControlRequest {
                 let Some((shared, targets)) = running(&source) else {
                     return Ok(None);
                 };
-                let statuses = shared.stop.run_until_cancelled(targets.control(order));
-                statuses.await.transpose()?.map(to_value)
+                if let Some((target, order)) = order {
+                    match shared
+                        .stop
+                        .run_until_cancelled(targets.order(&target, order))
+                        .await
+                    {
+                        Some(outcome) => outcome.map_err(anyhow::Error::msg)?,
+                        None => return Ok(None),
+                    }
+                }
+                Some(to_value(targets.list()))
             }
         };
         Ok(answer.transpose()?)

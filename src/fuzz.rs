@@ -9,17 +9,19 @@ use tokio_util::sync::CancellationToken;
 use crate::catalog::Seed;
 use crate::change::{BaseType, Column, Database, Outcome, ReplicaIdentity, Table, TableKind};
 use crate::datum::{
-    Context, Encoding, Field, HeapTuple, Layout, ObjectKind, ObjectNames, Scalar, Shape, Type,
+    Context, Encoding, Field, HeapTuple, ObjectKind, ObjectNames, Scalar, Shape, Type, TypeLayout,
     TypeName,
 };
-use crate::format::{self, Lines, Session};
+use crate::format::{self, Consumer, Lines};
 use crate::store::entry::{Begin, Definition, DefinitionId};
 use crate::store::{ChangeLog, Entry, LogWriter, Output};
 use crate::wal::{
     Action, Cluster, ControlFile, HeapRecord, Lsn, Major, Oid, PAGE_SIZE, Reader, SystemId,
     Timeline, Timestamp, Xid,
 };
-use crate::wire::{Command, Frame, FromReceiver, FromSender, Opening, Statement, scram};
+use crate::wire::{
+    Frame, FromReceiver, FromSender, ReplicationCommand, SettingStatement, StartupPacket, scram,
+};
 
 fn major(byte: u8) -> Major {
     Major::decoded()
@@ -114,7 +116,7 @@ fn choose_type(input: &mut &[u8], depth: usize) -> Type {
     });
     let mut byte = || input.split_off_first().map_or(0, |&byte| usize::from(byte));
     let (kind, layout) = (byte(), byte());
-    let layout = Layout::new(
+    let layout = TypeLayout::new(
         [-1, 1, 2, 4, 8, 16, 64, -2][layout % 8],
         b"csid"[layout / 8 % 4],
     );
@@ -145,9 +147,9 @@ fn choose_type(input: &mut &[u8], depth: usize) -> Type {
 
 /// The input as each thing that a client or a server can send.
 pub fn wire(input: &[u8]) {
-    black_box(Opening::parse(input).ok());
-    black_box(Command::parse(input).ok());
-    black_box(Statement::parse(input));
+    black_box(StartupPacket::parse(input).ok());
+    black_box(ReplicationCommand::parse(input).ok());
+    black_box(SettingStatement::parse(input));
     black_box(FromReceiver::parse(input).ok());
     black_box(FromSender::parse(Bytes::copy_from_slice(input)).ok());
     black_box(scram::Verifier::parse(input));
@@ -194,13 +196,13 @@ pub fn change_log(input: &[u8]) {
         let owned = |(name, value): (&str, &str)| (name.to_owned(), Some(value.to_owned()));
         let options: Vec<_> = options(plugin).into_iter().map(owned).collect();
         let mut encoder =
-            format::open(plugin, &options, Session::new(Major::NEWEST)).expect("valid options");
+            format::open(plugin, &options, Consumer::new(Major::NEWEST)).expect("valid options");
         let (mut cursor, mut lines) = (log.cursor(Lsn(1)), Lines::default());
         while let Ok(Some(entry)) = cursor.next() {
             let encoded = match entry {
-                Entry::Begin(unit) => encoder.begin(unit, &mut lines).map(drop),
-                Entry::Event(unit, event) => encoder.event(unit, &event, &mut lines),
-                Entry::End(unit) => encoder.end(unit, &mut lines),
+                Entry::Begin(txn) => encoder.begin(txn, &mut lines).map(drop),
+                Entry::Event(txn, event) => encoder.event(txn, &event, &mut lines),
+                Entry::End(txn) => encoder.end(txn, &mut lines),
             };
             if encoded.is_err() {
                 break;

@@ -235,9 +235,10 @@ macro_rules! pin {
         #[test]
         fn $test() {
             let mut tracer = serde_reflection::Tracer::new(Default::default());
-            $(tracer.trace_simple_type::<$type>().unwrap();)+
+            let roots = [$(tracer.trace_simple_type::<$type>().unwrap().0),+];
             let types = tracer.registry().unwrap().into_iter();
             let lines = types.map(|(name, it)| format!("{name} {}\n", serde_json::json!(it)));
+            let lines = lines.chain([format!("{}\n", serde_json::json!(roots))]);
             let name = format!("{}-{}-{}", $format.name, $format.version, stringify!($test));
             $crate::stored::assert_pinned(&name, &lines.collect::<String>());
         }

@@ -19,6 +19,7 @@ mod file_target;
 mod harness;
 mod history;
 mod json_lines;
+mod layers;
 mod limits;
 mod logins;
 mod monitoring;

@@ -306,6 +306,18 @@ fn a_killed_run_and_its_successors_make_an_exact_copy() {
 }
 
 #[test]
+fn progress_that_a_later_waltee_stored_is_refused() {
+    let mut site = Site::new(
+        NEWEST,
+        "CREATE SCHEMA waltee; CREATE TABLE waltee.topoff (n int);
+         COMMENT ON TABLE waltee.topoff IS 'waltee topoff 2'; CREATE TABLE cases (id int)",
+    );
+    let mistake = site.commit("INSERT INTO cases VALUES (1)");
+    site.restore_before(&mistake);
+    site.refusal(&[], "waltee.topoff has format version 2");
+}
+
+#[test]
 fn what_could_go_wrong_unnoticed_is_refused() {
     let mut site = Site::new(
         NEWEST,

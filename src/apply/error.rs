@@ -1,6 +1,6 @@
 //! Why a change could not be applied. The remedy is for the caller to add.
 
-use crate::upstream::ServerError;
+use crate::wire::SqlError;
 
 /// The classes and states of SQLSTATE that pass by themselves: connections, resources, shutdowns,
 /// I/O, a server in recovery, and objects that others hold.
@@ -42,7 +42,7 @@ pub enum ApplyError {
 impl From<tokio_postgres::Error> for ApplyError {
     fn from(error: tokio_postgres::Error) -> Self {
         let state = error.code().map(|state| state.code().to_owned());
-        let text = format!("{:#}", ServerError::from_sql(error));
+        let text = format!("{:#}", SqlError::from_sql(error));
         match state {
             None => Self::Unavailable(format!("lost the target: {text}")),
             Some(state) if state.starts_with(TRANSACTION_ROLLBACK) => Self::Conflict(text),

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use super::id::CatalogId;
 use super::tuple::Tuple;
-use crate::datum::{Fields, Layout, Stored};
+use crate::datum::{Datum, Fields, TypeLayout};
 use crate::wal::{Major, Oid, Timestamp, feature};
 
 /// A row of some catalog, borrowed from its tuple.
@@ -72,7 +72,7 @@ macro_rules! types {
         #[allow(dead_code, reason = "some types are only ever skipped")]
         pub mod sql {
             use std::primitive as rust;
-            use super::{Oid, Stored, Timestamp};
+            use super::{Oid, Datum, Timestamp};
             $($(pub type $name<'a> = $type;)+)*
         }
 
@@ -93,12 +93,12 @@ types! { it;
     int4: i32 = it.fixed(b'i').map(i32::from_le_bytes);
     float4: f32 = it.fixed(b'i').map(f32::from_le_bytes);
     oid | regproc | xid: Oid = it.fixed(b'i').map(u32::from_le_bytes).map(Oid);
-    name: &'a [u8] = it.plain(Layout::new(NAMEDATALEN, b'c'))?.split(|&byte| byte == 0).next();
+    name: &'a [u8] = it.plain(TypeLayout::new(NAMEDATALEN, b'c'))?.split(|&byte| byte == 0).next();
     timestamptz: Option<Timestamp> = Some(it.fixed(b'd').map(i64::from_le_bytes).map(Timestamp));
-    text | bytea | pg_node_tree | int2vector | oidvector | _char | _oid | _text: Option<Stored<'a>> =
-        Some(it.next(Layout::new(VARLENA, b'i')));
-    anyarray: Option<Stored<'a>> = Some(it.next(Layout::new(VARLENA, b'd')));
-    _aclitem: Option<Stored<'a>> = match it.major.has(feature::WIDE_ACL_MODE) {
+    text | bytea | pg_node_tree | int2vector | oidvector | _char | _oid | _text: Option<Datum<'a>> =
+        Some(it.next(TypeLayout::new(VARLENA, b'i')));
+    anyarray: Option<Datum<'a>> = Some(it.next(TypeLayout::new(VARLENA, b'd')));
+    _aclitem: Option<Datum<'a>> = match it.major.has(feature::WIDE_ACL_MODE) {
         true => it.anyarray(),
         false => it._text(),
     };
@@ -131,28 +131,30 @@ impl<'a> Columns<'a> {
     }
 
     #[inline]
-    fn next(&mut self, layout: Layout) -> Option<Stored<'a>> {
+    fn next(&mut self, layout: TypeLayout) -> Option<Datum<'a>> {
         let read = self.fields.read(layout);
         self.sound &= read.is_ok();
         read.ok()?
     }
 
     #[inline]
-    fn plain(&mut self, layout: Layout) -> Option<&'a [u8]> {
+    fn plain(&mut self, layout: TypeLayout) -> Option<&'a [u8]> {
         plain(self.next(layout))
     }
 
     #[inline]
     fn fixed<const N: usize>(&mut self, typalign: u8) -> Option<[u8; N]> {
-        self.plain(Layout::new(N as i16, typalign))?.try_into().ok()
+        self.plain(TypeLayout::new(N as i16, typalign))?
+            .try_into()
+            .ok()
     }
 }
 
 /// Returns the bytes of a value that is in line and not compressed.
 #[inline]
-pub fn plain(stored: Option<Stored<'_>>) -> Option<&[u8]> {
+pub fn plain(stored: Option<Datum<'_>>) -> Option<&[u8]> {
     match stored? {
-        Stored::Plain(bytes) => Some(bytes),
+        Datum::Plain(bytes) => Some(bytes),
         _ => None,
     }
 }

@@ -4,7 +4,7 @@ use super::Catalog;
 use super::rows::{PgAuthMembers, PgAuthid, PgDatabase};
 use super::view::View;
 use crate::change::Database;
-use crate::datum::{Layout, Name, array_elements};
+use crate::datum::{Name, TypeLayout, array_elements};
 use crate::wal::{Oid, Timestamp, Xid, feature};
 
 /// The committed roles and databases as of the last decoded record.
@@ -85,8 +85,8 @@ impl<'a> View<'a> {
             [ai_grantee, ..] => Some(Oid(ai_grantee)),
         };
         let aclitem = match self.major().has(feature::WIDE_ACL_MODE) {
-            true => Layout::new(size_of::<(Oid, Oid, u64)>() as i16, b'd'),
-            false => Layout::new(size_of::<(Oid, Oid, u32)>() as i16, b'i'),
+            true => TypeLayout::new(size_of::<(Oid, Oid, u64)>() as i16, b'd'),
+            false => TypeLayout::new(size_of::<(Oid, Oid, u32)>() as i16, b'i'),
         };
         let granted = |acl| {
             let acl = self.detoast(acl)?;

@@ -9,7 +9,7 @@ use super::rows::*;
 use super::types::Attribute;
 use super::view::View;
 use crate::change::{Column, Generated, Listing, ReplicaIdentity, Table, TableKind};
-use crate::datum::Stored;
+use crate::datum::Datum;
 use crate::wal::{Oid, RelFile, feature};
 
 const MAX_PARTITION_DEPTH: usize = 64;
@@ -155,7 +155,7 @@ impl<'a> View<'a> {
 
     fn listing(self, row: PgPublicationRel<'a>) -> Option<Listing> {
         let detoast =
-            |stored: Option<Stored<'a>>| stored.map_or(Some(None), |it| self.detoast(it).map(Some));
+            |stored: Option<Datum<'a>>| stored.map_or(Some(None), |it| self.detoast(it).map(Some));
         let attnums = |vector: &[u8]| vector_values(vector).map(i16::from_le_bytes).collect();
         Some(Listing {
             publication: row.prpubid,

@@ -4,7 +4,7 @@ use super::columns::{CatalogRow, Columns, catalogs, is_in, plain, sql, vector_va
 use super::id::CatalogId;
 use super::tuple::Tuple;
 use crate::change::{Actions, Database, Publication, ReplicaIdentity, TableKind};
-use crate::datum::{Encoding, Layout};
+use crate::datum::{Encoding, TypeLayout};
 use crate::wal::{Major, Oid};
 
 catalogs! {
@@ -174,8 +174,8 @@ impl PgClass<'_> {
 }
 
 impl PgAttribute<'_> {
-    pub fn layout(&self) -> Layout {
-        Layout::new(self.attlen, self.attalign)
+    pub fn layout(&self) -> TypeLayout {
+        TypeLayout::new(self.attlen, self.attalign)
     }
 }
 

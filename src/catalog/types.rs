@@ -6,7 +6,7 @@ use super::keys::IndexId;
 use super::rows::{PgAttribute, PgEnum, PgProc, PgRange, PgType};
 use super::view::View;
 use crate::change::BaseType;
-use crate::datum::{Field, Layout, Scalar, Shape, Type, TypeName, array_elements};
+use crate::datum::{Field, Scalar, Shape, Type, TypeLayout, TypeName, array_elements};
 use crate::wal::Oid;
 
 /// Types nest no deeper than this in any real schema, and printing recurses as deep.
@@ -16,9 +16,9 @@ const MAX_DEPTH: usize = 64;
 #[derive(Debug)]
 pub enum Attribute {
     /// Older tuples still hold it, so it must be stepped over.
-    Dropped(Layout),
+    Dropped(TypeLayout),
     Live {
-        layout: Layout,
+        layout: TypeLayout,
         /// This is `None` if waltee cannot print the type, or one inside it.
         ty: Option<Type>,
         /// The stored bytes that a tuple from before the column reads as: its `attmissingval`.
@@ -99,7 +99,7 @@ impl<'a> View<'a> {
             )?),
             symbol => Shape::Scalar(Scalar::with_output_function(symbol)?),
         };
-        let layout = Layout::new(row.typlen, row.typalign);
+        let layout = TypeLayout::new(row.typlen, row.typalign);
         Some(Type { layout, shape })
     }
 

@@ -10,7 +10,7 @@ use super::keys::IndexId;
 use super::rows::{PgAttribute, PgDatabase, PgNamespace, PgReplicationOrigin, ToastChunk};
 use super::versions::Visibility;
 use crate::change::Database;
-use crate::datum::{Name, Stored};
+use crate::datum::{Datum, Name};
 use crate::wal::{Major, Oid, Xid};
 
 /// One database's catalog and the shared one, at the record that is being decoded.
@@ -108,11 +108,14 @@ impl<'a> View<'a> {
     }
 
     /// Returns the bytes of a catalog's value, wherever it is stored.
-    pub(super) fn detoast(self, stored: Stored<'a>) -> Option<Cow<'a, [u8]>> {
-        let Stored::External(pointer) = stored else {
+    pub(super) fn detoast(self, stored: Datum<'a>) -> Option<Cow<'a, [u8]>> {
+        let Datum::External(pointer) = stored else {
             return stored.unpack().ok();
         };
-        let (toast, value) = (CatalogId::with_oid(pointer.table)?, pointer.value.0);
+        let (toast, value) = (
+            CatalogId::with_oid(pointer.va_toastrelid)?,
+            pointer.va_valueid.0,
+        );
         let chunks = self.rows(toast, value..=value);
         let chunks: Vec<_> = chunks
             .filter_map(|it: ToastChunk| plain(it.chunk_data))

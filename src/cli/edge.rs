@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 
 use super::process::{STOP_SIGNALS, block_on, cancel_on};
-use crate::edge::{Address, Key, Rate, Server};
+use crate::edge::{Address, EdgeKey, EdgeServer, Rate};
 
 /// Run beside a primary, and compress and encrypt all that waltee gets from it
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let primary: Address = arguments.primary.parse().context("--primary")?;
     let max_rate = arguments.max_rate.as_deref().map(str::parse::<Rate>);
     let max_rate = max_rate.transpose().context("--max-rate")?;
-    let key = Key::load(&arguments.key_file)?;
+    let key = EdgeKey::load(&arguments.key_file)?;
     block_on(async {
         let stop = cancel_on(STOP_SIGNALS)?;
         let bound = TcpListener::bind((&listen.host[..], listen.port)).await;
@@ -39,7 +39,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             anyhow!("cannot listen on {listen}: {cause}; free that port, or choose another address")
         })?;
         tracing::info!("listening on {listen}, for the primary at {primary}");
-        let server = Server::new(key, primary, max_rate);
+        let server = EdgeServer::new(key, primary, max_rate);
         stop.run_until_cancelled(server.serve(listener)).await;
         Ok(())
     })

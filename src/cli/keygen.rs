@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::edge::Key;
+use crate::edge::EdgeKey;
 
 /// Write a new key, for `waltee edge --key-file` and a source's `edge_key_file`
 #[derive(clap::Args)]
@@ -14,5 +14,5 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    Key::generate(&arguments.file)
+    EdgeKey::generate(&arguments.file)
 }

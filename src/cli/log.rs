@@ -7,8 +7,6 @@ use anyhow::{Result, bail, ensure};
 
 use super::operator::{DataDirFlags, sources};
 use crate::history::{LogHistory, Query};
-// SHIM: use `history::parse_xid`.
-pub(super) use crate::history::parse_xid as xid;
 
 /// Search the retained history of changes
 #[derive(clap::Args)]
@@ -21,9 +19,6 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
 }
-
-// SHIM: use `SourceFlags`.
-pub(super) type Place = SourceFlags;
 
 // Where the history is.
 #[derive(clap::Args)]

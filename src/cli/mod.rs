@@ -23,9 +23,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
-// SHIM: use `process::print`
-use self::process::print;
-
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {

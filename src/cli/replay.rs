@@ -12,6 +12,7 @@ use crate::change::{Database, Outcome, Transaction};
 use crate::datum::Name;
 use crate::decode::OldRows;
 use crate::format::{self, Consumer, Encoder, Lines};
+use crate::names::Redaction;
 use crate::names::{Pattern, Unmatched, utf8};
 use crate::source::Replay;
 use crate::store::{Cursor, Entry, Fork, Recipient};
@@ -83,11 +84,10 @@ impl Arguments {
         };
         let options: Vec<_> = self.options.iter().map(option).collect();
         let two_phase = self.two_phase || format::asks_for_two_phase(&self.plugin, &options);
-        let strings = |all: &[Pattern]| all.iter().flat_map(Pattern::joined_forms).collect();
+        let (exclude, hex_types) = (self.exclude.clone(), self.hex_type.clone());
         let consumer = Consumer {
             two_phase_from: two_phase.then_some(Lsn::ZERO),
-            exclude: strings(&self.exclude),
-            hex_types: strings(&self.hex_type),
+            redaction: Redaction { exclude, hex_types },
             ..Consumer::new(major)
         };
         Ok(Printer {

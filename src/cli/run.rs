@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::process::{STOP_SIGNALS, allow_many_files, block_on, cancel_on};
 use crate::config::Config;
 use crate::ops::{HttpPort, Monitor};
-use crate::source::Fleet;
+use crate::source::Supervisor;
 
 /// How long stopping may take, so that a disk that hangs does not keep the process alive.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -70,7 +70,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> Result<()> {
     let mut hangups = signal(SignalKind::hangup())?;
     let http = config.http.map(HttpPort::bind).transpose()?;
-    let Some(mut fleet) = Fleet::start(config, stop.clone()).await? else {
+    let Some(mut fleet) = Supervisor::start(config, stop.clone()).await? else {
         return Ok(());
     };
     let mut monitor = Monitor::start(fleet.overview());
@@ -91,7 +91,7 @@ async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> 
 }
 
 /// Applies the file anew. Whatever can fail comes before the first change.
-async fn reload(file: &Path, fleet: &mut Fleet, monitor: &mut Monitor) -> Result<()> {
+async fn reload(file: &Path, fleet: &mut Supervisor, monitor: &mut Monitor) -> Result<()> {
     let config = block_in_place(|| Config::load(file))?;
     if config.http == monitor.http_address() {
         return fleet.reload(config).await;

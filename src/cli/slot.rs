@@ -4,9 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::operator::sources;
 use super::operator::{DataDirFlags, table};
-// SHIM: use `super::operator::sources`.
-pub(super) use super::operator::sources;
 use super::process::{block_on, print};
 use crate::control::ControlRequest;
 use crate::serve::{LogicalOptions, SlotPosition, SlotRequest};

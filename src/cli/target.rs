@@ -6,7 +6,7 @@ use super::operator::{DataDirFlags, sources, table};
 use super::process::print;
 use crate::control::ControlRequest;
 use crate::targets::control::Order;
-use crate::targets::{State, Status};
+use crate::targets::{TargetState, TargetStatus};
 
 /// Show the targets, or get a stopped one going again
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ enum Action {
 pub fn run(arguments: Arguments) -> Result<()> {
     let root = arguments.data_dir.path()?;
     let ask = |source: &str, order| {
-        ControlRequest::Targets(source.into(), order).send::<Vec<Status>>(&root)
+        ControlRequest::Targets(source.into(), order).send::<Vec<TargetStatus>>(&root)
     };
     let mut answers = Vec::new();
     for source in sources(&root, arguments.source.as_deref())? {
@@ -70,7 +70,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if order == Order::Retry {
         found.retain(|status| {
             let copy_waits = (status.copying.as_ref()).is_some_and(|it| it.waiting.is_some());
-            copy_waits || matches!(status.state, State::Stopped(_) | State::Waiting(_))
+            copy_waits
+                || matches!(
+                    status.state,
+                    TargetState::Stopped(_) | TargetState::Waiting(_)
+                )
         });
         ensure!(!found.is_empty(), "nothing is stopped or waiting there");
     } else if found.len() > 1 {
@@ -91,7 +95,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn show(found: &[Status]) -> String {
+fn show(found: &[TargetStatus]) -> String {
     let mut rows = vec![["TARGET", "SOURCE", "POSITION", "STATE"].map(String::from)];
     rows.extend(found.iter().map(|status| {
         let position = status.position.map_or("-".into(), |lsn| lsn.to_string());

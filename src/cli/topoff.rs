@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::log::{Place, xid};
+use super::log::SourceFlags;
+use crate::history::parse_xid;
 use crate::history::{LogHistory, topoff};
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Xid};
@@ -14,7 +15,7 @@ use crate::wal::{Lsn, Xid};
 #[command(arg_required_else_help = true)]
 pub struct Arguments {
     #[command(flatten)]
-    place: Place,
+    source: SourceFlags,
     /// The restored database, as a superuser
     #[arg(long, value_name = "CONNINFO")]
     into: String,
@@ -22,7 +23,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     database: Option<String>,
     /// Leave out these transactions
-    #[arg(long, value_name = "XID", value_parser = xid, value_delimiter = ',')]
+    #[arg(long, value_name = "XID", value_parser = parse_xid, value_delimiter = ',')]
     skip_xid: Vec<Xid>,
     /// Where the restored database ends, if it cannot tell that itself
     #[arg(long, value_name = "LSN")]
@@ -40,7 +41,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let into = Conninfo::parse(&arguments.into, Path::new("")).context("--into")?;
-    let (root, sources) = arguments.place.find()?;
+    let (root, sources) = arguments.source.find()?;
     let [source] = &sources[..] else {
         bail!("choose a source with --source: {}", sources.join(", "));
     };

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::section::Section;
 use super::values;
-use crate::edge::{Edge, Key};
+use crate::edge::{Edge, EdgeKey};
 use crate::upstream::Conninfo;
 
 /// Leads `primary` through the source's edges, if it has any.
@@ -16,7 +16,7 @@ pub fn route(primary: Conninfo, section: &Section, base: &Path) -> Result<Connin
     })?;
     let key_file = section.text("edge_key_file", |text| {
         let path = values::path(text, base)?;
-        Key::load(&path).map(|_| path)
+        EdgeKey::load(&path).map(|_| path)
     })?;
     match (addresses, key_file) {
         (Some(addresses), Some(key_file)) => {

@@ -66,9 +66,6 @@ pub struct SourceConfig {
     pub keep_history: Duration,
     pub max_size: Option<u64>,
     pub redaction: Redaction,
-    // SHIM: use `redaction` for these two.
-    pub exclude: Vec<String>,
-    pub hex_types: Vec<String>,
     pub old_rows: OldRows,
     /// The targets that read it. Sources share them.
     pub targets: Vec<Arc<TargetConfig>>,
@@ -177,8 +174,6 @@ impl SourceConfig {
             keep_history: Duration::from_secs(3600),
             max_size: None,
             redaction: Redaction::default(),
-            exclude: Vec::new(),
-            hex_types: Vec::new(),
             old_rows: OldRows::Identity,
             targets: Vec::new(),
         })
@@ -235,8 +230,6 @@ impl SourceConfig {
                 trust_loopback: section.flag("trust_loopback")?.unwrap_or_default(),
                 max_connections: max_connections.unwrap_or(default.access.max_connections),
             },
-            exclude: strings(&redaction.exclude),
-            hex_types: strings(&redaction.hex_types),
             redaction,
             ..default
         })

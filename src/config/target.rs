@@ -10,7 +10,9 @@ use super::values;
 use crate::change::Operation;
 use crate::names::Pattern;
 use crate::targets::filter::ColumnCondition;
-use crate::targets::{FileConfig, Filter, Kind, Mode, NatsConfig, PostgresConfig, TargetConfig};
+use crate::targets::{
+    FileConfig, Filter, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind,
+};
 use crate::upstream::Conninfo;
 
 /// The keys above the first heading, which are easily misplaced under one.
@@ -108,7 +110,7 @@ fn filter(section: &Section) -> Result<Filter> {
     })
 }
 
-fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Kind> {
+fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<TargetKind> {
     let conninfo = section.required("conninfo", |text| Conninfo::parse(text, base))?;
     let history_table = section.text("history_table", values::table)?;
     let source_column = section.text("source_column", values::name)?;
@@ -118,7 +120,7 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Kin
             let problem = "source_column, copy and follow_drops do not go with mode = \"history\"";
             return Err(section.error(problem));
         }
-        true => Mode::History(history_table.unwrap_or(("waltee".into(), "history".into()))),
+        true => PostgresMode::History(history_table.unwrap_or(("waltee".into(), "history".into()))),
         false if history_table.is_some() => {
             return Err(section.error("history_table needs mode = \"history\""));
         }
@@ -126,13 +128,13 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Kin
             let problem = "several sources need a source_column, such as \"county\", that tells their rows apart";
             return Err(section.error(problem));
         }
-        false => Mode::Mirror,
+        false => PostgresMode::Mirror,
     };
     let workers = section.text("workers", |text| {
         let count = values::count(text).ok().filter(|&count| count <= 64);
         count.context("write a whole number from 1 to 64")
     })?;
-    Ok(Kind::Postgres(PostgresConfig {
+    Ok(TargetKind::Postgres(PostgresConfig {
         conninfo: conninfo.of_primary(),
         mode,
         source_column,
@@ -142,16 +144,16 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Kin
     }))
 }
 
-fn file(section: &Section, base: &Path) -> Result<Kind> {
+fn file(section: &Section, base: &Path) -> Result<TargetKind> {
     let rotate_after = section.text("rotate_after", values::duration)?;
-    Ok(Kind::File(FileConfig {
+    Ok(TargetKind::File(FileConfig {
         directory: section.required("directory", |text| values::path(text, base))?,
         rotate_size: (section.text("rotate_size", values::size)?).unwrap_or(128 << 20),
         rotate_after: rotate_after.unwrap_or(Duration::from_secs(3600)),
     }))
 }
 
-fn nats(section: &Section, base: &Path, name: &str) -> Result<Kind> {
+fn nats(section: &Section, base: &Path, name: &str) -> Result<TargetKind> {
     let is_word = |text: &str| {
         let plain = |it: char| it.is_ascii_alphanumeric() || "_-".contains(it);
         (1..=64).contains(&text.len()) && text.chars().all(plain)
@@ -181,5 +183,5 @@ fn nats(section: &Section, base: &Path, name: &str) -> Result<Kind> {
     if config.tls_root_cert.is_some() && !config.servers.iter().all(|it| it.tls) {
         return Err(section.error("tls_root_cert needs a url that starts with tls://"));
     }
-    Ok(Kind::Nats(config))
+    Ok(TargetKind::Nats(config))
 }

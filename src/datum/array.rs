@@ -2,7 +2,7 @@
 
 use super::input::VARHDRSZ;
 use super::tuple::att_isnull;
-use super::{Input, Layout, Malformed, Result, Stored};
+use super::{Datum, Input, Malformed, Result, TypeLayout};
 
 pub const MAXDIM: usize = 6;
 
@@ -10,7 +10,7 @@ const CORRUPT: Malformed = Malformed("an array is corrupt");
 
 /// Returns the elements of a stored array, `int2vector` or `oidvector`, the last subscript varying
 /// fastest. `layout` is that of an element. NULL is `None`.
-pub fn array_elements(value: &[u8], layout: Layout) -> Result<Vec<Option<&[u8]>>> {
+pub fn array_elements(value: &[u8], layout: TypeLayout) -> Result<Vec<Option<&[u8]>>> {
     ArrayType::read(value, layout)?.collect()
 }
 
@@ -20,14 +20,14 @@ pub struct ArrayType<'a> {
     lbound: &'a [[u8; 4]],
     nullbitmap: &'a [u8],
     data: &'a [u8],
-    layout: Layout,
+    layout: TypeLayout,
     /// The elements that are yet to be read, and the offset of the first in `data`.
     pub unread: std::ops::Range<usize>,
     offset: usize,
 }
 
 impl<'a> ArrayType<'a> {
-    pub fn read(value: &'a [u8], layout: Layout) -> Result<Self> {
+    pub fn read(value: &'a [u8], layout: TypeLayout) -> Result<Self> {
         let mut input = Input(value);
         let (ndim, dataoffset, _elemtype) = (input.count()?, input.count()?, input.u32()?);
         if ndim > MAXDIM {
@@ -78,7 +78,7 @@ impl<'a> Iterator for ArrayType<'a> {
         // Unlike a tuple, an array aligns every element and compresses none.
         self.offset = self.layout.align(self.offset);
         Some(match self.layout.read(self.data, &mut self.offset) {
-            Ok(Stored::Plain(bytes)) => Ok(Some(bytes)),
+            Ok(Datum::Plain(bytes)) => Ok(Some(bytes)),
             _ => Err(CORRUPT),
         })
     }

@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::numeric::numeric;
-use super::{Input, Malformed, Result, Stored, varlena, write};
+use super::{Datum, Input, Malformed, Result, varlena, write};
 
 const CORRUPT: Malformed = Malformed("a jsonb value is corrupt");
 
@@ -65,7 +65,7 @@ pub fn jsonb(Input(value): Input, out: &mut Vec<u8>) -> Result {
 /// Prints the `numeric` with a length header that `bytes` start with.
 pub fn embedded_numeric(bytes: &[u8], out: &mut Vec<u8>) -> Result {
     match varlena::read(bytes)?.0 {
-        Stored::Plain(number) => numeric(Input(number), out),
+        Datum::Plain(number) => numeric(Input(number), out),
         _ => Err(Malformed("a number inside a JSON value is corrupt")),
     }
 }

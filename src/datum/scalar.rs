@@ -5,8 +5,8 @@ use super::extension::{hstore, ltree, pgvector, postgis};
 use super::geometric::{self, fill};
 use super::system::{self, object};
 use super::{
-    Context, Input, Layout, Malformed, ObjectKind as Kind, Result, float, jsonb, jsonpath, network,
-    numeric, text_search, time, write, xml,
+    Context, Input, Malformed, ObjectKind as Kind, Result, TypeLayout, float, jsonb, jsonpath,
+    network, numeric, text_search, time, write, xml,
 };
 use crate::wal::{Major, Timestamp, feature};
 
@@ -55,8 +55,8 @@ impl Scalar {
             b"timestamptz_out" => Plain(|v, out| timestamp(v).map(|it| time::timestamptz(it, out))),
             b"interval_out" => InContext(|v, cx, out| time::interval(v, cx.major, out)),
             b"jsonb_out" => Plain(jsonb::jsonb),
-            b"int2vectorout" => Plain(|v, out| vector(v, Layout::INT2, int2, out)),
-            b"oidvectorout" => Plain(|v, out| vector(v, Layout::INT4, oid, out)),
+            b"int2vectorout" => Plain(|v, out| vector(v, TypeLayout::INT2, int2, out)),
+            b"oidvectorout" => Plain(|v, out| vector(v, TypeLayout::INT4, oid, out)),
             b"regclassout" => InContext(|v, cx, out| object(Kind::Class, v, cx, out)),
             b"regcollationout" => InContext(|v, cx, out| object(Kind::Collation, v, cx, out)),
             b"regconfigout" => InContext(|v, cx, out| object(Kind::Config, v, cx, out)),
@@ -136,7 +136,7 @@ fn timestamp(mut input: Input) -> Result<Timestamp> {
 /// Prints an `int2vector` or an `oidvector`: an array without NULLs, with spaces in between.
 fn vector(
     input: Input,
-    layout: Layout,
+    layout: TypeLayout,
     print: fn(Input, &mut Vec<u8>) -> Result,
     out: &mut Vec<u8>,
 ) -> Result {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::*;
 use crate::wal::{Major, Oid};
 
-const VARLENA: Layout = Layout::new(-1, b'i');
+const VARLENA: TypeLayout = TypeLayout::new(-1, b'i');
 
 /// A `(int2, text, timestamptz, enum[], numeric)` from a real server.
 const DOCKET: &str = "ffffffff43620000ffffffff00000500020018000100116120226222205c000000000000\
@@ -42,7 +42,7 @@ fn unhex(text: &str) -> Vec<u8> {
     (0..text.len()).step_by(2).map(byte).collect()
 }
 
-fn of(layout: Layout, shape: Shape) -> Arc<Type> {
+fn of(layout: TypeLayout, shape: Shape) -> Arc<Type> {
     Arc::new(Type { layout, shape })
 }
 
@@ -70,13 +70,13 @@ fn samples() -> Vec<(Arc<Type>, Vec<u8>, &'static str)> {
             (scalar(symbol), stored, text)
         });
 
-    let int4 = of(Layout::INT4, Shape::Scalar(Scalar::Int4));
+    let int4 = of(TypeLayout::INT4, Shape::Scalar(Scalar::Int4));
     let labels = [(Oid(0x6238), "in part".into())].into_iter().collect();
     let altered_docket = vec![
-        Field::Dropped(Layout::new(2, b's')),
+        Field::Dropped(TypeLayout::new(2, b's')),
         live(scalar("textout")),
-        Field::Dropped(Layout::new(8, b'd')),
-        live(array(of(Layout::INT4, Shape::Enum(labels)))),
+        Field::Dropped(TypeLayout::new(8, b'd')),
+        live(array(of(TypeLayout::INT4, Shape::Enum(labels)))),
         Field::Live {
             ty: scalar("numeric_out"),
             missing: Some(unhex("0080")),

@@ -1,7 +1,7 @@
 //! How values lie in a tuple: their lengths, alignment and NULLs (`access/htup_details.h`,
 //! `access/tupmacs.h`).
 
-use super::varlena::{self, Stored, TRUNCATED};
+use super::varlena::{self, Datum, TRUNCATED};
 use super::{Input, Malformed, Result};
 
 /// In `t_infomask`.
@@ -15,13 +15,13 @@ const TYPALIGN_INT: u8 = b'i';
 const TYPALIGN_DOUBLE: u8 = b'd';
 
 /// A type's `typlen` and `typalign`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Layout {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TypeLayout {
     length: i16,
     align: u8,
 }
 
-impl Layout {
+impl TypeLayout {
     const VARLENA: i16 = -1;
     pub(super) const INT2: Self = Self::new(2, TYPALIGN_SHORT);
     pub(super) const INT4: Self = Self::new(4, TYPALIGN_INT);
@@ -53,7 +53,7 @@ impl Layout {
     /// Reads the value at or just after `*offset` in `data`, and moves `*offset` past it.
     /// `data` must start on a multiple of eight in the original tuple.
     #[inline(always)]
-    pub fn read<'a>(self, data: &'a [u8], offset: &mut usize) -> Result<Stored<'a>> {
+    pub fn read<'a>(self, data: &'a [u8], offset: &mut usize) -> Result<Datum<'a>> {
         // Padding is zero and a one-byte header never is, so such a value needs no alignment.
         let packed = self.is_varlena() && data.get(*offset).is_some_and(|&byte| byte != 0);
         let start = if packed { *offset } else { self.align(*offset) };
@@ -61,12 +61,12 @@ impl Layout {
         let (value, size) = match self.length {
             length @ 0.. => {
                 let bytes = rest.get(..length as usize).ok_or(TRUNCATED)?;
-                (Stored::Plain(bytes), bytes.len())
+                (Datum::Plain(bytes), bytes.len())
             }
             Self::VARLENA => varlena::read(rest)?,
             _ => {
                 let end = memchr::memchr(0, rest).ok_or(TRUNCATED)?;
-                (Stored::Plain(&rest[..end]), end + 1)
+                (Datum::Plain(&rest[..end]), end + 1)
             }
         };
         *offset = start + size;
@@ -115,7 +115,7 @@ impl<'a> HeapTuple<'a> {
     }
 
     /// Returns the number of fields stored. Columns that were added later are beyond it.
-    pub fn count(&self) -> usize {
+    pub fn natts(&self) -> usize {
         self.natts
     }
 
@@ -145,7 +145,7 @@ impl<'a> Fields<'a> {
 
     /// Reads the next field. Returns `None` if it is NULL or beyond those stored.
     #[inline(always)]
-    pub fn read(&mut self, layout: Layout) -> Result<Option<Stored<'a>>> {
+    pub fn read(&mut self, layout: TypeLayout) -> Result<Option<Datum<'a>>> {
         if self.exhausted() {
             return Ok(None);
         }

@@ -1,7 +1,5 @@
 //! The names of types, as `format_type` prints them.
 
-use serde::{Deserialize, Serialize};
-
 use super::input::VARHDRSZ;
 use super::{Name, quote_identifier, quote_qualified};
 use crate::wal::{Major, Oid};
@@ -27,7 +25,7 @@ const NUMERICOID: u32 = 1700;
 
 /// All that is needed to name a type in SQL. An array is named after its element, which all
 /// fields but `array` then describe.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TypeName {
     pub oid: Oid,
     pub schema: Name,

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Layout, Name, Scalar};
+use super::{Name, Scalar, TypeLayout};
 use crate::wal::Oid;
 
 /// A type as the catalog described it at some LSN. A domain is its base type.
 #[derive(Debug)]
 pub struct Type {
-    pub layout: Layout,
+    pub layout: TypeLayout,
     pub shape: Shape,
 }
 
@@ -33,7 +33,7 @@ pub enum Shape {
 #[derive(Debug)]
 pub enum Field {
     /// A dropped attribute, which older values still hold.
-    Dropped(Layout),
+    Dropped(TypeLayout),
     Live {
         ty: Arc<Type>,
         /// The stored bytes that stand in when a value has too few fields: the fast default of a

@@ -26,14 +26,14 @@ pub const TRUNCATED: Malformed = Malformed("a value runs past the end of its tup
 
 /// A value that is not NULL, without its length header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stored<'a> {
+pub enum Datum<'a> {
     Plain(&'a [u8]),
     /// `va_tcinfo`, with the method and the unpacked size, and then the compressed `va_data`.
     Compressed(&'a [u8]),
     External(ToastPointer),
 }
 
-impl<'a> Stored<'a> {
+impl<'a> Datum<'a> {
     /// Returns the bytes of a value that is stored in line, decompressed.
     #[inline]
     pub fn unpack(self) -> Result<Cow<'a, [u8]>> {
@@ -49,9 +49,9 @@ impl<'a> Stored<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ToastPointer {
     /// `va_toastrelid`
-    pub table: Oid,
+    pub va_toastrelid: Oid,
     /// `va_valueid`
-    pub value: Oid,
+    pub va_valueid: Oid,
     stored_size: u32,
     compressed: bool,
 }
@@ -63,20 +63,20 @@ impl ToastPointer {
     }
 
     /// Returns the value, given its chunks joined in order.
-    pub fn join(self, chunks: &[u8]) -> Result<Stored<'_>> {
+    pub fn join(self, chunks: &[u8]) -> Result<Datum<'_>> {
         if chunks.len() != self.stored_size as usize {
             Err(Malformed("TOAST chunks do not add up to their value"))
         } else if self.compressed {
-            Ok(Stored::Compressed(chunks))
+            Ok(Datum::Compressed(chunks))
         } else {
-            Ok(Stored::Plain(chunks))
+            Ok(Datum::Plain(chunks))
         }
     }
 }
 
 /// Reads the varlena that `bytes` start with. Returns it, and its size with its header.
 #[inline(always)]
-pub fn read(bytes: &[u8]) -> Result<(Stored<'_>, usize)> {
+pub fn read(bytes: &[u8]) -> Result<(Datum<'_>, usize)> {
     match *bytes {
         // `varattrib_1b_e`, which holds a `varatt_external`.
         [VARATT_IS_1B_E, VARTAG_ONDISK, ref va_data @ ..] => {
@@ -84,20 +84,20 @@ pub fn read(bytes: &[u8]) -> Result<(Stored<'_>, usize)> {
             let [va_rawsize, va_extinfo, va_valueid, va_toastrelid] = words.map(u32::from_le_bytes);
             let stored_size = va_extinfo & VARLENA_EXTSIZE_MASK;
             let pointer = ToastPointer {
-                table: Oid(va_toastrelid),
-                value: Oid(va_valueid),
+                va_toastrelid: Oid(va_toastrelid),
+                va_valueid: Oid(va_valueid),
                 stored_size,
                 compressed: stored_size + (VARHDRSZ as u32) < va_rawsize,
             };
             let size = VARHDRSZ_EXTERNAL + size_of_val(words);
-            Ok((Stored::External(pointer), size))
+            Ok((Datum::External(pointer), size))
         }
         [VARATT_IS_1B_E, ..] => Err(Malformed("a TOAST pointer does not point to disk")),
         // `varattrib_1b`, whose size is `VARSIZE_1B`.
         [va_header, ..] if va_header & VARATT_IS_1B != 0 => {
             let size = usize::from(va_header >> 1);
             let va_data = bytes.get(VARHDRSZ_SHORT..size).ok_or(TRUNCATED)?;
-            Ok((Stored::Plain(va_data), size))
+            Ok((Datum::Plain(va_data), size))
         }
         // `varattrib_4b`, whose size is `VARSIZE_4B`.
         _ => {
@@ -105,8 +105,8 @@ pub fn read(bytes: &[u8]) -> Result<(Stored<'_>, usize)> {
             let size = (u32::from_le_bytes(va_header) >> 2) as usize;
             let body = bytes.get(VARHDRSZ..size).ok_or(TRUNCATED)?;
             match va_header[0] & VARATT_IS_4B_C {
-                0 => Ok((Stored::Plain(body), size)),
-                _ => Ok((Stored::Compressed(body), size)),
+                0 => Ok((Datum::Plain(body), size)),
+                _ => Ok((Datum::Compressed(body), size)),
             }
         }
     }

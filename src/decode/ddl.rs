@@ -2,7 +2,7 @@
 
 use super::deferred::Deferred;
 use super::plans::next_id;
-use super::{Core, State, stored};
+use super::{Core, stored};
 use crate::catalog::{CatalogEdit, CatalogError};
 use crate::store::entry::{self, DefinitionId, Stamp};
 use crate::stored::Stores;
@@ -37,22 +37,19 @@ impl Core {
         database: Oid,
         stamp: Stamp,
     ) -> Result<(), CatalogError> {
-        let State {
-            catalog,
-            transactions,
-            counter,
-            ..
-        } = &mut self.state;
+        let catalog = &mut self.state.catalog;
         let top = self.writer.top;
         let effect = catalog.view(database, top).effect(&edit);
         if let Some(effect) = effect.as_ref().filter(|_| !catalog.is_logical()) {
-            transactions.flush_sibling_ddl(top, &effect.tables, catalog);
+            self.state
+                .transactions
+                .flush_sibling_ddl(top, &effect.tables, catalog);
         }
-        let Some(open) = transactions.get(top) else {
+        let Some(open) = self.state.transactions.get(top) else {
             return catalog.edit(edit, self.writer);
         };
         open.note_write(database);
-        open.catalog_mark = next_id(counter).0;
+        open.catalog_mark = next_id(&mut self.state.counter).0;
         // A rename is flushed by itself, so that each event names a table as it was then.
         let renames = effect.as_ref().is_some_and(|effect| effect.renames);
         if renames {
@@ -80,21 +77,19 @@ impl Core {
         stamp: Stamp,
         write: impl FnOnce(&mut Vec<u8>, &[DefinitionId]),
     ) {
-        let State {
-            catalog,
-            transactions,
-            counter,
-            ..
-        } = &mut self.state;
+        let catalog = &self.state.catalog;
         let top = self.writer.top;
-        let Some(open) = transactions.get(top) else {
+        let Some(open) = self.state.transactions.get(top) else {
             return;
         };
         open.note_write(database);
         open.flush_ddl(catalog, top);
         let (view, mut ids) = (catalog.view(database, top), Vec::new());
         for &oid in tables {
-            let Some(plan) = self.plans.of_table(database, oid, view, counter) else {
+            let Some(plan) = self
+                .plans
+                .of_table(database, oid, view, &mut self.state.counter)
+            else {
                 let cause =
                     format!("the catalog knows no table with OID {oid}, which was truncated");
                 return entry::write_fault(&mut open.events, stamp, None, &cause);

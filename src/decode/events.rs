@@ -1,11 +1,11 @@
 //! Writing a row's event, or the fault that takes its place.
 
 use super::plans::TablePlan;
-use super::render::{Columns, PACKED_SIZES, ToastChunks, Unreadable, keys_differ, render};
+use super::render::{PACKED_SIZES, ToastChunks, Unreadable, Wanted, keys_differ, render};
 use crate::catalog::View;
 use crate::change::expand_from;
 use crate::datum::{Context, Malformed};
-use crate::store::entry::{self, Draft, Old, RowChange, Stamp};
+use crate::store::entry::{self, Draft, Old, RowEntry, Stamp};
 use crate::wal::headers::SizeOfHeapHeader;
 use crate::wal::{LoggedTuple, OldTuple, RelFile};
 
@@ -17,7 +17,7 @@ const NO_PAGE: Unreadable = Unreadable {
 };
 
 #[derive(Clone, Copy)]
-pub enum OldRow<'a> {
+pub enum OldSource<'a> {
     Absent,
     Logged(OldTuple<'a>),
     /// The tuple as it lay on its page, or `None` if that page is not kept.
@@ -72,33 +72,33 @@ impl<'a> EventWriter<'a> {
 
     #[inline]
     pub fn insert(&self, new: Option<LoggedTuple>, out: &mut Vec<u8>) {
-        self.write(RowChange::Insert, out, |out| {
-            self.render(new, Columns::All, out)
+        self.write(RowEntry::Insert, out, |out| {
+            self.render(new, Wanted::All, out)
         });
     }
 
     #[inline]
-    pub fn update(&self, old: OldRow, new: Option<LoggedTuple>, out: &mut Vec<u8>) {
+    pub fn update(&self, old: OldSource, new: Option<LoggedTuple>, out: &mut Vec<u8>) {
         // `ExtractReplicaIdentity` gives an old key only if it changes, or is out of line.
         let old = match (old, new) {
             (
-                OldRow::OnPage {
+                OldSource::OnPage {
                     tuple: Some(old),
                     key_only: true,
                 },
                 Some(new),
-            ) if !keys_differ(old, new, self.plan) => OldRow::Absent,
+            ) if !keys_differ(old, new, self.plan) => OldSource::Absent,
             _ => old,
         };
-        self.write(RowChange::Update(old.kind()), out, |out| {
+        self.write(RowEntry::Update(old.kind()), out, |out| {
             self.render_old(old, out)?;
-            self.render(new, Columns::All, out)
+            self.render(new, Wanted::All, out)
         });
     }
 
     #[inline]
-    pub fn delete(&self, old: OldRow, out: &mut Vec<u8>) {
-        self.write(RowChange::Delete(old.kind()), out, |out| {
+    pub fn delete(&self, old: OldSource, out: &mut Vec<u8>) {
+        self.write(RowEntry::Delete(old.kind()), out, |out| {
             self.render_old(old, out)
         });
     }
@@ -112,7 +112,7 @@ impl<'a> EventWriter<'a> {
         let is_ready = !self.chunks.is_incomplete(tuple, self.plan);
         if is_ready {
             self.delete(
-                OldRow::OnPage {
+                OldSource::OnPage {
                     tuple: Some(tuple),
                     key_only: delete.key_only,
                 },
@@ -125,7 +125,7 @@ impl<'a> EventWriter<'a> {
     #[inline]
     fn write(
         &self,
-        change: RowChange,
+        change: RowEntry,
         out: &mut Vec<u8>,
         rows: impl FnOnce(&mut Vec<u8>) -> Result<(), Unreadable>,
     ) {
@@ -152,18 +152,18 @@ impl<'a> EventWriter<'a> {
     }
 
     #[inline]
-    fn render_old(&self, old: OldRow, out: &mut Vec<u8>) -> Result<(), Unreadable> {
+    fn render_old(&self, old: OldSource, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         match old {
-            OldRow::Absent => Ok(()),
-            OldRow::Logged(old) => self.render(Some(old.tuple), Columns::All, out),
-            OldRow::OnPage {
+            OldSource::Absent => Ok(()),
+            OldSource::Logged(old) => self.render(Some(old.tuple), Wanted::All, out),
+            OldSource::OnPage {
                 tuple: Some(tuple), ..
             } if tuple.has_external() && self.chunks.has_lost_one() => Err(NO_PAGE),
-            OldRow::OnPage {
+            OldSource::OnPage {
                 tuple,
                 key_only: true,
-            } => self.render(tuple, Columns::Identity, out),
-            OldRow::OnPage { tuple, .. } => self.render(tuple, Columns::All, out),
+            } => self.render(tuple, Wanted::Identity, out),
+            OldSource::OnPage { tuple, .. } => self.render(tuple, Wanted::All, out),
         }
     }
 
@@ -171,7 +171,7 @@ impl<'a> EventWriter<'a> {
     fn render(
         &self,
         tuple: Option<LoggedTuple>,
-        columns: Columns,
+        columns: Wanted,
         out: &mut Vec<u8>,
     ) -> Result<(), Unreadable> {
         render(
@@ -194,7 +194,7 @@ impl<'a> EventWriter<'a> {
     }
 }
 
-impl OldRow<'_> {
+impl OldSource<'_> {
     #[inline]
     fn kind(self) -> Old {
         match self {

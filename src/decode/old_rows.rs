@@ -16,9 +16,9 @@ pub enum OldRows {
 }
 
 impl OldRows {
-    pub fn covers(&self, table: &Table) -> bool {
+    pub fn covers(&self, table: &Table, encoding: Encoding) -> bool {
         let names =
-            |entry: &String| Pattern::of_stored(entry).matches_table(&table.names(Encoding::UTF8));
+            |entry: &String| Pattern::of_stored(entry).matches_table(&table.names(encoding));
         match self {
             Self::Identity => false,
             Self::All => true,

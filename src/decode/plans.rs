@@ -11,6 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
 use crate::change::Table;
+use crate::datum::Encoding;
 use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
 
@@ -177,7 +178,7 @@ fn table_plan(
     counter: &mut u64,
 ) -> Option<Rc<TablePlan>> {
     let mut relation = view.relation(oid)?;
-    mark_full_old_rows(&mut relation.table, old_rows);
+    mark_full_old_rows(&mut relation.table, old_rows, view.database()?.encoding);
     let definition = match known.get(&(database, oid)) {
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
         _ => Rc::new(Definition::of_table(next_id(counter), &relation.table)),
@@ -191,10 +192,10 @@ fn table_plan(
     Some(plan)
 }
 
-fn mark_full_old_rows(table: &mut Table, old_rows: &OldRows) {
-    table.full_old_rows = old_rows.covers(table);
+fn mark_full_old_rows(table: &mut Table, old_rows: &OldRows, encoding: Encoding) {
+    table.full_old_rows = old_rows.covers(table, encoding);
     if let Some(parent) = &mut table.parent {
-        mark_full_old_rows(Arc::make_mut(parent), old_rows);
+        mark_full_old_rows(Arc::make_mut(parent), old_rows, encoding);
     }
 }
 

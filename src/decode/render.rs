@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::plans::TablePlan;
 use crate::catalog::Attribute;
 use crate::change::{RowWriter, Value};
-use crate::datum::{Context, Fields, HeapTuple, Layout, Malformed, Scalar, Shape, Stored, Type};
+use crate::datum::{Context, Datum, Fields, HeapTuple, Malformed, Scalar, Shape, Type, TypeLayout};
 use crate::wal::{LoggedTuple, Oid};
 
 /// A `bytea` of such a size is packed, and so printed by its readers, which halves what is written
@@ -37,9 +37,9 @@ impl ToastChunks {
     /// Whether a value that `tuple` has out of line is not whole yet, and may become so.
     pub fn is_incomplete(&self, tuple: LoggedTuple, plan: &TablePlan) -> bool {
         let is_short = |stored| match stored {
-            Some(Stored::External(pointer)) => self
+            Some(Datum::External(pointer)) => self
                 .values
-                .get(&pointer.value)
+                .get(&pointer.va_valueid)
                 .is_none_or(|it| it.len() < pointer.stored_size()),
             _ => false,
         };
@@ -58,13 +58,13 @@ impl ToastChunks {
     }
 
     fn append(&mut self, chunk: LoggedTuple) -> Option<()> {
-        const INT4: Layout = Layout::new(4, b'i');
-        const BYTEA: Layout = Layout::new(-1, b'i');
+        const INT4: TypeLayout = TypeLayout::new(4, b'i');
+        const BYTEA: TypeLayout = TypeLayout::new(-1, b'i');
         let mut fields = HeapTuple::from_parts(*chunk.header, chunk.body)
             .ok()?
             .fields();
         let mut plain = |layout| match fields.read(layout) {
-            Ok(Some(Stored::Plain(bytes))) => Some(bytes),
+            Ok(Some(Datum::Plain(bytes))) => Some(bytes),
             _ => None,
         };
         let chunk_id = Oid(u32::from_le_bytes(plain(INT4)?.try_into().ok()?));
@@ -80,7 +80,7 @@ impl ToastChunks {
 
 /// The columns to render. The others read as NULL.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Columns {
+pub enum Wanted {
     All,
     Identity,
 }
@@ -91,14 +91,14 @@ pub fn keys_differ(old: LoggedTuple, new: LoggedTuple, plan: &TablePlan) -> bool
     let mut keys = pairs
         .zip(&plan.relation.table.columns)
         .filter(|(_, column)| column.in_identity_index);
-    keys.any(|((old, new), _)| old != new || matches!(old, Some(Stored::External(_))))
+    keys.any(|((old, new), _)| old != new || matches!(old, Some(Datum::External(_))))
 }
 
 /// Returns the stored value of each column. It ends early at a malformed one, which [`render`] reports.
 fn live_values<'a>(
     tuple: LoggedTuple<'a>,
     plan: &'a TablePlan,
-) -> impl Iterator<Item = Option<Stored<'a>>> {
+) -> impl Iterator<Item = Option<Datum<'a>>> {
     let mut fields = HeapTuple::from_parts(*tuple.header, tuple.body)
         .map(HeapTuple::fields)
         .ok();
@@ -124,7 +124,7 @@ pub struct Unreadable {
 pub fn render(
     logged: LoggedTuple,
     plan: &TablePlan,
-    columns: Columns,
+    columns: Wanted,
     chunks: &ToastChunks,
     context: &Context,
     out: &mut Vec<u8>,
@@ -135,7 +135,7 @@ pub fn render(
     };
     let attributes = &plan.relation.attributes;
     let tuple = HeapTuple::from_parts(*logged.header, logged.body).map_err(whole)?;
-    if tuple.count() > attributes.len() {
+    if tuple.natts() > attributes.len() {
         return Err(whole(Malformed("the row has more columns than its table")));
     }
     let mut fields = tuple.fields();
@@ -149,8 +149,8 @@ pub fn render(
                 ty,
                 missing,
             } => {
-                let is_wanted = columns == Columns::All
-                    || plan.relation.table.columns[column].in_identity_index;
+                let is_wanted =
+                    columns == Wanted::All || plan.relation.table.columns[column].in_identity_index;
                 next_value(&mut fields, *layout, missing.as_deref())
                     .and_then(|stored| {
                         write(
@@ -175,18 +175,18 @@ pub fn render(
 #[inline]
 fn next_value<'a>(
     fields: &mut Fields<'a>,
-    layout: Layout,
+    layout: TypeLayout,
     missing: Option<&'a [u8]>,
-) -> Result<Option<Stored<'a>>, Malformed> {
+) -> Result<Option<Datum<'a>>, Malformed> {
     match fields.exhausted() {
-        true => Ok(missing.map(Stored::Plain)),
+        true => Ok(missing.map(Datum::Plain)),
         false => fields.read(layout),
     }
 }
 
 #[inline]
 fn write(
-    stored: Option<Stored>,
+    stored: Option<Datum>,
     ty: Option<&Type>,
     chunks: &ToastChunks,
     context: &Context,
@@ -194,9 +194,9 @@ fn write(
 ) -> Result<(), Malformed> {
     let unpacked;
     let bytes = match stored {
-        Some(Stored::Plain(bytes)) => bytes,
-        Some(Stored::External(pointer)) => {
-            let Some(joined) = chunks.values.get(&pointer.value) else {
+        Some(Datum::Plain(bytes)) => bytes,
+        Some(Datum::External(pointer)) => {
+            let Some(joined) = chunks.values.get(&pointer.va_valueid) else {
                 row.push(Value::Unchanged);
                 return Ok(());
             };

@@ -4,7 +4,7 @@
 //! applies the record to the heap pages, if those are kept. [`old_row`] takes the old tuple from
 //! the record or from its page. `EventWriter` prints both tuples into the transaction's buffer.
 
-use super::events::{EventWriter, OldRow, PendingDelete};
+use super::events::{EventWriter, OldSource, PendingDelete};
 use super::pages::{PageFiles, PageRows};
 use super::plans::{Plan, TablePlan};
 use super::transactions::OpenXact;
@@ -157,6 +157,8 @@ impl Core {
             && EventWriter::new(plan, &open.chunks, &view, delete.stamp)
                 .try_delete(delete, &mut open.events)
         {
+            // After a restart the plan has another definition than when the row was deleted.
+            open.definitions.add(&plan.definition);
             open.pending_delete = None;
             open.chunks.clear();
         }
@@ -213,7 +215,7 @@ fn add_rows(
         }
         HeapOp::Delete { old, .. } => match old_row(old, on_page, plan, logical) {
             // `heap_delete` deletes the row's TOAST chunks after the row.
-            OldRow::OnPage {
+            OldSource::OnPage {
                 tuple: Some(tuple),
                 key_only,
             } if tuple.has_external() => {
@@ -234,22 +236,22 @@ fn old_row<'a>(
     on_page: PageRows<'a>,
     plan: &TablePlan,
     logical: bool,
-) -> OldRow<'a> {
+) -> OldSource<'a> {
     let (table, tuple) = (&plan.relation.table, on_page.old);
     match logged {
         Some(
             whole @ OldTuple {
                 key_only: false, ..
             },
-        ) => OldRow::Logged(whole),
-        _ if table.effective_identity() == ReplicaIdentity::Full => OldRow::OnPage {
+        ) => OldSource::Logged(whole),
+        _ if table.effective_identity() == ReplicaIdentity::Full => OldSource::OnPage {
             tuple,
             key_only: false,
         },
-        _ if !logical && table.key() == Some(Key::IdentityIndex) => OldRow::OnPage {
+        _ if !logical && table.key() == Some(Key::IdentityIndex) => OldSource::OnPage {
             tuple,
             key_only: true,
         },
-        _ => logged.map_or(OldRow::Absent, OldRow::Logged),
+        _ => logged.map_or(OldSource::Absent, OldSource::Logged),
     }
 }

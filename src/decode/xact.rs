@@ -3,7 +3,7 @@
 use super::deferred::Completer;
 use super::plans::next_id;
 use super::transactions::OpenXact;
-use super::{Core, DecodeError, State, merge, stored};
+use super::{Core, DecodeError, merge, stored};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
@@ -37,14 +37,10 @@ impl Core {
             }
             log.map_or(Ok(()), |log| self.emit(xact, record, origin, log))?;
         }
-        let State {
-            catalog,
-            transactions,
-            ..
-        } = &mut self.state;
+        let catalog = &mut self.state.catalog;
         self.writer = Writer::NONE;
         if xact.op == XactOp::Prepare {
-            if let Some(open) = transactions.get(top) {
+            if let Some(open) = self.state.transactions.get(top) {
                 open.prepared = Some(prepared(xact, record));
                 open.flush_ddl(catalog, top);
             }
@@ -68,34 +64,27 @@ impl Core {
         if subtransactions.is_empty() {
             return Ok(());
         }
-        let State {
-            catalog,
-            transactions,
-            ..
-        } = &mut self.state;
+        let catalog = &self.state.catalog;
         for &xid in subtransactions {
-            if let Some(open) = transactions.get(xid) {
+            if let Some(open) = self.state.transactions.get(xid) {
                 open.flush_ddl(catalog, xid);
             }
         }
-        transactions.adopt(top, subtransactions, lsn, &self.files.spill)?;
+        self.state
+            .transactions
+            .adopt(top, subtransactions, lsn, &self.files.spill)?;
         self.writer = Writer::NONE;
         subtransactions.iter().try_for_each(|&xid| self.forget(xid))
     }
 
     fn abort_subtransaction(&mut self, top: Xid, xact: &XactRecord) {
-        let State {
-            transactions,
-            counter,
-            ..
-        } = &mut self.state;
-        if let Some(open) = transactions.get(top) {
+        if let Some(open) = self.state.transactions.get(top) {
             open.chunks.clear();
             open.pending_delete = None;
             open.speculative.clear();
             open.alterations.discard_if(|xid| xact.includes(xid));
             if open.catalog_mark != 0 {
-                open.catalog_mark = next_id(counter).0;
+                open.catalog_mark = next_id(&mut self.state.counter).0;
             }
         }
     }
@@ -108,14 +97,13 @@ impl Core {
         origin: u16,
         log: &mut dyn Output,
     ) -> disk::Result<()> {
-        let State {
-            catalog,
-            transactions,
-            deferring,
-            counter,
-            ..
-        } = &mut self.state;
-        let Some(open) = transactions.get(xact.xid).filter(|open| open.wrote) else {
+        let catalog = &self.state.catalog;
+        let Some(open) = self
+            .state
+            .transactions
+            .get(xact.xid)
+            .filter(|open| open.wrote)
+        else {
             return Ok(());
         };
         let outcome = match (xact.op, &open.prepared) {
@@ -127,7 +115,7 @@ impl Core {
         };
         // A process that is connected to no database writes no rows.
         let oid = xact.db_id.valid().unwrap_or(open.database);
-        let Some(database) = self.plans.database(oid, catalog, counter) else {
+        let Some(database) = self.plans.database(oid, catalog, &mut self.state.counter) else {
             let reason = format!("the catalog knows no database with OID {oid}");
             return match open.definitions.is_empty() {
                 true => Ok(()),
@@ -154,20 +142,16 @@ impl Core {
             outcome,
         })?;
         if xact.op != XactOp::Abort {
-            let has_deferred =
-                !deferring.is_empty() && xact.xids().any(|xid| deferring.contains(&xid));
+            let has_deferred = !self.state.deferring.is_empty()
+                && xact.xids().any(|xid| self.state.deferring.contains(&xid));
             copy_events(open, xact, has_deferred, &self.files.spill, log)?;
         }
         log.end(record.end)
     }
 
     pub(super) fn add_message(&mut self, message: &LogicalMessage, stamp: Stamp) {
-        let State {
-            catalog,
-            transactions,
-            ..
-        } = &mut self.state;
-        if let Some(open) = transactions.get(self.writer.top) {
+        let catalog = &self.state.catalog;
+        if let Some(open) = self.state.transactions.get(self.writer.top) {
             open.note_write(message.db_id);
             open.flush_ddl(catalog, self.writer.top);
             entry::write_message(&mut open.events, stamp, message.prefix, message.message);
@@ -181,10 +165,10 @@ impl Core {
         origin: u16,
         log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
-        let State {
-            catalog, counter, ..
-        } = &mut self.state;
-        let database = self.plans.database(message.db_id, catalog, counter);
+        let catalog = &self.state.catalog;
+        let database = self
+            .plans
+            .database(message.db_id, catalog, &mut self.state.counter);
         let (Some(log), Some(database)) = (log, database) else {
             return Ok(());
         };
@@ -223,28 +207,30 @@ impl Core {
         lsn: Lsn,
         is_dead: impl Fn(Xid, bool) -> bool,
     ) -> Result<(), DecodeError> {
-        let State {
-            catalog,
-            transactions,
-            preexisting,
-            ..
-        } = &mut self.state;
-        let prepared: Vec<_> = transactions
+        let catalog = &mut self.state.catalog;
+        let prepared: Vec<_> = self
+            .state
+            .transactions
             .iter()
             .filter(|it| it.1.prepared.is_some())
             .map(|it| it.0)
             .collect();
         let is_dead = |xid| {
-            let top = transactions.top_of(xid);
-            is_dead(top, prepared.contains(&top) || preexisting.contains(&top))
+            let top = self.state.transactions.top_of(xid);
+            is_dead(
+                top,
+                prepared.contains(&top) || self.state.preexisting.contains(&top),
+            )
         };
         catalog
             .abort_where(is_dead)
             .map_err(|cause| DecodeError::Catalog { lsn, cause })?;
-        let known = transactions
+        let known = self
+            .state
+            .transactions
             .iter()
             .map(|it| it.0)
-            .chain(preexisting.iter().copied());
+            .chain(self.state.preexisting.iter().copied());
         let dead: Vec<_> = known.filter(|&xid| is_dead(xid)).collect();
         self.writer = Writer::NONE;
         dead.into_iter()

@@ -23,6 +23,3 @@ pub use key::EdgeKey;
 pub use rate::Rate;
 pub use server::EdgeServer;
 pub use tunnel::Edge;
-
-// SHIM: use the names on the left.
-pub use {EdgeKey as Key, EdgeServer as Server};

@@ -6,7 +6,6 @@ use super::plugin::{Plugin, TxnEnd};
 use super::redact::Redactor;
 use super::sink::Sink;
 use crate::change::{Change, Event, Outcome, Prepared, Transaction};
-use crate::names::Redaction;
 use crate::wal::{Lsn, Oid};
 
 /// One consumer's stream. Give it each transaction as `begin`, the events if it wants them, and `end`.
@@ -36,10 +35,7 @@ impl Encoder {
     pub(super) fn new(plugin: Box<dyn Plugin>, consumer: Consumer) -> Self {
         Self {
             plugin,
-            redactor: Redactor::new(Redaction::of_strings(
-                &consumer.exclude,
-                &consumer.hex_types,
-            )),
+            redactor: Redactor::new(consumer.redaction),
             database: consumer.database,
             two_phase_from: consumer.two_phase_from,
             wants_events: false,

@@ -32,10 +32,6 @@ pub use text::format_type;
 
 use crate::wire::{SqlError, SqlState};
 
-// SHIM: use `Consumer` and `LineWriter`.
-pub type Session = Consumer;
-pub type Standalone = LineWriter;
-
 /// The plugins, by the names that a slot is created with.
 pub const PLUGINS: [&str; 4] = ["pgoutput", "test_decoding", "wal2json", "waltee"];
 

@@ -2,6 +2,7 @@
 
 use super::errors::Result;
 use crate::datum::{Encoding, Name};
+use crate::names::Redaction;
 use crate::wal::{Lsn, Major, Oid};
 use crate::wire::{SqlError, SqlState, parse_bool};
 
@@ -18,9 +19,7 @@ pub struct Consumer {
     /// Transactions prepared from here on are delivered when they are prepared. `None` delivers
     /// every transaction when it commits.
     pub two_phase_from: Option<Lsn>,
-    // SHIM: these two become one `names::Redaction`.
-    pub exclude: Vec<String>,
-    pub hex_types: Vec<String>,
+    pub redaction: Redaction,
 }
 
 impl Consumer {
@@ -32,8 +31,7 @@ impl Consumer {
             client_encoding: None,
             search_path: Vec::new(),
             two_phase_from: None,
-            exclude: Vec::new(),
-            hex_types: Vec::new(),
+            redaction: Redaction::default(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::*;
 use crate::change::*;
 use crate::datum::{Encoding, TypeName};
+use crate::names::{Pattern, Redaction};
 use crate::wal::{Lsn, Major, Oid, Timestamp, Xid};
 
 const COURTS: Oid = Oid(16_400);
@@ -83,6 +84,11 @@ pub fn transaction(database: Oid, outcome: Outcome) -> Transaction {
     }
 }
 
+fn excluding(name: &str) -> Redaction {
+    let (exclude, hex_types) = (vec![Pattern::of_stored(name)], Vec::new());
+    Redaction { exclude, hex_types }
+}
+
 fn consumer() -> Consumer {
     Consumer {
         database: Some(COURTS),
@@ -140,7 +146,7 @@ fn a_fault_stops_only_the_consumers_that_need_its_table() {
     let drafts = table(20_001, "drafts", &["id"]);
     let stopped = |database, table, exclude: &str| {
         let consumer = Consumer {
-            exclude: vec![exclude.into()],
+            redaction: excluding(exclude),
             ..consumer()
         };
         let fault = [Change::Fault {
@@ -183,7 +189,7 @@ fn part_of_a_key_cannot_be_excluded() {
         new: Row::write([Value::Text(b"1")].into_iter(), &mut buffer),
     };
     let consumer = Consumer {
-        exclude: vec!["public.docket.id".into()],
+        redaction: excluding("public.docket.id"),
         ..consumer()
     };
     let txn = transaction(COURTS, Outcome::Commit);

@@ -10,13 +10,6 @@ pub struct Redaction {
 }
 
 impl Redaction {
-    // SHIM: pass `SourceConfig::redaction` on, in place of its strings.
-    pub fn of_strings(exclude: &[String], hex_types: &[String]) -> Self {
-        let read = |all: &[String]| all.iter().map(|it| Pattern::of_stored(it)).collect();
-        let (exclude, hex_types) = (read(exclude), read(hex_types));
-        Self { exclude, hex_types }
-    }
-
     pub fn excludes_table(&self, table: &Lineage) -> bool {
         self.exclude.iter().any(|it| it.matches_table(table))
     }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::holders::dir_size;
 use super::report::Health::{Error, Warning};
-use super::report::{ConsumerState, Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds};
-use super::view::{ConsumerView, SourceView, target_state};
+use super::report::{Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds};
+use super::view::{ConsumerView, SourceView};
 use crate::source::{Overview, Phase, SourceState};
-use crate::store::{Condition, LogStatus, SourceDir, Spool, disk};
-use crate::upstream::Contact;
+use crate::store::{LogStatus, SlotState, SourceDir, Spool, disk};
+use crate::targets::ConsumerState;
+use crate::upstream::ReceiverState;
 
 /// How long a sync, or the wait for a standby, may take before it is a fault.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -64,7 +65,7 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
 
 fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
     let handles = view.handles;
-    if let Contact::Broken(reason) = handles.primary.contact() {
+    if let ReceiverState::Broken(reason) = handles.primary.receiver_state() {
         faults.push(unavailable(&reason));
     }
     let head = handles.spool.head();
@@ -84,11 +85,11 @@ fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
     match &handles.log.head().borrow().status {
         LogStatus::Running => {}
         LogStatus::Stopped(reason) => {
-            let message = with_remedy(reason, "when that is mended, a reload starts it again");
+            let message = format!("{reason}; when that is mended, a reload starts it again");
             faults.push(fault(Kind::DecoderStopped, Error, message));
         }
         LogStatus::Starting(reason) => {
-            let reason = with_remedy(reason, "it goes on by itself");
+            let reason = format!("{reason}; it goes on by itself");
             let message = format!("nothing is decoded yet: {reason}");
             faults.push(fault(Kind::DecoderWaiting, Warning, message));
         }
@@ -111,10 +112,10 @@ fn of_consumer(source: &str, consumer: &ConsumerView) -> Option<Fault> {
     let (kind, severity, message) = match (&consumer.target, &consumer.slot) {
         (Some(target), _) => {
             let message = format!("target {name} is {target}");
-            match target_state(target) {
+            match target.summary() {
                 ConsumerState::Stopped => (Kind::ConsumerStopped, Error, message),
                 ConsumerState::Waiting => {
-                    let message = with_remedy(&message, "it goes on by itself when that is mended");
+                    let message = format!("{message}; it goes on by itself when that is mended");
                     (Kind::ConsumerWaiting, Warning, message)
                 }
                 _ => return None,
@@ -132,14 +133,14 @@ fn of_consumer(source: &str, consumer: &ConsumerView) -> Option<Fault> {
                     );
                     (Kind::Leftover, Warning, message)
                 }
-                (Condition::Lost, Some(message), _) => (Kind::SlotLost, Error, message),
+                (SlotState::Lost, Some(message), _) => (Kind::SlotLost, Error, message),
                 (_, Some(message), _) => (
                     Kind::SlotOrphaned,
                     Error,
                     format!("{message} --source {source}"),
                 ),
                 (_, _, Some(error)) => {
-                    let error = with_remedy(error, "mend that, and connect the consumer again");
+                    let error = format!("{error}; mend that, and connect the consumer again");
                     let message =
                         format!("the stream of slot \"{slot}\" ended in an error: {error}");
                     (Kind::ConsumerStopped, Error, message)
@@ -163,15 +164,11 @@ fn of_consumer(source: &str, consumer: &ConsumerView) -> Option<Fault> {
 
 fn unavailable(reason: &str) -> Fault {
     let remedy = "check the server and the way to it, and waltee connects again by itself";
-    fault(Kind::PrimaryUnavailable, Error, with_remedy(reason, remedy))
-}
-
-/// Appends `remedy` to an error that does not give one of its own after a semicolon.
-fn with_remedy(error: &str, remedy: &str) -> String {
-    match error.contains("; ") {
-        true => error.to_owned(),
-        false => format!("{error}; {remedy}"),
-    }
+    fault(
+        Kind::PrimaryUnavailable,
+        Error,
+        format!("{reason}; {remedy}"),
+    )
 }
 
 fn fault(kind: Kind, severity: Health, message: String) -> Fault {

@@ -3,8 +3,6 @@
 use super::report::{Report, SourceReport, WanTraffic};
 use super::trend::WalClock;
 use super::view::SourceView;
-// SHIM: use `view::{SourceView, wal_end}`
-pub use super::view::{SourceView as Look, wal_end};
 use super::{faults, holders};
 use crate::source::{Overview, Phase, SourceState};
 

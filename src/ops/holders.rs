@@ -100,7 +100,7 @@ fn reason(consumer: &ConsumerView, from: Lsn) -> String {
         .as_ref()
         .is_some_and(|slot| slot.user.is_some());
     match (&consumer.target, consumer.kind) {
-        (Some(target), _) => format!("{what}, for a target that is {}", target.word()),
+        (Some(target), _) => format!("{what}, for a target that is {}", target.summary()),
         (None, HolderKind::Target) => format!("{what}, for a target that was removed"),
         _ if in_use => format!("{what}, until its reader confirms more"),
         _ => format!("{what}, for a reader that is not connected"),

@@ -18,8 +18,8 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::monitor::Watcher;
 use super::report::{Health, Report};
+use super::watcher::Watcher;
 use super::{metrics, page};
 
 /// A connection beyond these displaces the oldest, so slow clients cannot keep a prompt one out.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use super::report::{ConsumerState, Report, SourceReport};
+use super::report::{Report, SourceReport};
+use crate::targets::ConsumerState;
 use crate::wal::Lsn;
 
 /// Each metric's name after `waltee_`, and its help. Those that end in `_total` are counters.

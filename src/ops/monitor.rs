@@ -7,8 +7,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 
-// SHIM: use `super::watcher::Watcher`.
-pub(super) use super::watcher::Watcher;
+use super::watcher::Watcher;
 use super::{HttpPort, Report};
 use crate::control::ControlRequest;
 use crate::source::Overview;

@@ -6,6 +6,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::targets::ConsumerState;
+
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub version: String,
@@ -55,25 +57,6 @@ pub struct Consumer {
     /// Its slot ends with its connection.
     pub temporary: bool,
     pub progress: Option<Progress>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ConsumerState {
-    Idle,
-    Starting,
-    Copying,
-    Streaming,
-    Waiting,
-    Stopped,
-    Lost,
-}
-
-impl ConsumerState {
-    // SHIM: use `to_string`
-    pub fn clone(&self) -> String {
-        self.to_string()
-    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -221,7 +204,7 @@ macro_rules! display_as_serialized {
         }
     )*};
 }
-display_as_serialized!(ConsumerState, HolderKind, Health, FaultKind);
+display_as_serialized!(HolderKind, Health, FaultKind);
 
 pub fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::report::{Consumer, ConsumerState, HolderKind, Progress, SourceReport};
+use super::report::{Consumer, HolderKind, Progress, SourceReport};
 use super::trend::WalClock;
 use crate::source::SourceHandles;
-use crate::store::{Condition, Listed};
-use crate::targets::{self, Status};
-use crate::upstream::Contact;
+use crate::store::{SlotInfo, SlotState};
+use crate::targets::ConsumerState;
+use crate::targets::{self, TargetStatus};
+use crate::upstream::ReceiverState;
 use crate::wal::Lsn;
 
 pub struct SourceView<'a> {
@@ -23,8 +24,8 @@ pub struct SourceView<'a> {
 pub struct ConsumerView {
     pub name: String,
     pub kind: HolderKind,
-    pub slot: Option<Listed>,
-    pub target: Option<Status>,
+    pub slot: Option<SlotInfo>,
+    pub target: Option<TargetStatus>,
 }
 
 /// Returns the latest known end of the primary's WAL.
@@ -54,7 +55,10 @@ impl<'a> SourceView<'a> {
             .filter_map(|it| self.replayed(it))
             .min();
         SourceReport {
-            streaming: matches!(self.handles.primary.contact(), Contact::Streaming),
+            streaming: matches!(
+                self.handles.primary.receiver_state(),
+                ReceiverState::Streaming
+            ),
             timeline: Some(head.timeline.0),
             received: self.progress(head.flushed),
             decoded: self.progress(decoded),
@@ -118,9 +122,9 @@ impl ConsumerView {
     pub fn state(&self) -> ConsumerState {
         let slot = self.slot.as_ref().map(|it| (it.slot.condition, it));
         match (&self.target, slot) {
-            (_, Some((Condition::Lost, _))) => ConsumerState::Lost,
-            (Some(target), _) => target_state(target),
-            (_, Some((Condition::SawOrphans { .. }, _))) => ConsumerState::Stopped,
+            (_, Some((SlotState::Lost, _))) => ConsumerState::Lost,
+            (Some(target), _) => target.summary(),
+            (_, Some((SlotState::SawOrphans { .. }, _))) => ConsumerState::Stopped,
             (_, Some((_, listed))) if listed.user.is_some() => ConsumerState::Streaming,
             (_, Some((_, listed))) if listed.error.is_some() => ConsumerState::Stopped,
             _ => ConsumerState::Idle,
@@ -128,21 +132,10 @@ impl ConsumerView {
     }
 }
 
-// SHIM: use a `Status` that gives its state as an enum
-pub fn target_state(target: &Status) -> ConsumerState {
-    match target.word() {
-        "starting" => ConsumerState::Starting,
-        "copying" => ConsumerState::Copying,
-        "streaming" => ConsumerState::Streaming,
-        "waiting" => ConsumerState::Waiting,
-        _ => ConsumerState::Stopped,
-    }
-}
-
 fn consumers(handles: &SourceHandles) -> Vec<ConsumerView> {
     let (mut slots, mut consumers) = (handles.slots.list(), Vec::new());
     for status in handles.targets.list() {
-        let own = |it: &mut Listed| target_of(it) == Some(&status.target);
+        let own = |it: &mut SlotInfo| target_of(it) == Some(&status.target);
         consumers.push(ConsumerView {
             name: status.target.clone(),
             kind: HolderKind::Target,
@@ -167,7 +160,7 @@ fn consumers(handles: &SourceHandles) -> Vec<ConsumerView> {
 }
 
 /// Returns the name of the target that a slot was made for.
-fn target_of(listed: &Listed) -> Option<&str> {
+fn target_of(listed: &SlotInfo) -> Option<&str> {
     let is_for_target = listed.slot.logical.as_ref()?.plugin == targets::PLUGIN;
     (listed.name.as_str().strip_prefix("target_")).filter(|_| is_for_target)
 }

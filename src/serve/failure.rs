@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::store::{Lease, SlotError, SlotName, Slots, disk};
+use crate::store::{Lease, SlotError, disk};
 use crate::wal::Lsn;
 use crate::wire::{ProtocolError, SqlError, SqlState};
 
@@ -73,13 +73,6 @@ impl From<SlotError> for SqlError {
 impl From<SlotError> for Failure {
     fn from(error: SlotError) -> Self {
         Self::Error(error.into())
-    }
-}
-
-impl Slots {
-    // SHIM: use `Slots::try_acquire`, and match `SlotError::Missing`.
-    pub fn acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SqlError> {
-        Ok(self.try_acquire(name, user)?)
     }
 }
 

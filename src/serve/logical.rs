@@ -74,14 +74,13 @@ impl ClientSession {
         let two_phase =
             two_phase.or(format::asks_for_two_phase(&plugin, &options).then_some(start));
         let settings = &self.login.settings;
-        let session = format::Session {
+        let session = format::Consumer {
             major: self.shared.spool.cluster().major,
             database: Some(self.database()?.oid),
             client_encoding: Some(settings.client_encoding()),
             search_path: settings.search_path(&self.login.user),
+            redaction: self.shared.redaction.clone(),
             two_phase_from: two_phase,
-            exclude: self.shared.exclude.clone(),
-            hex_types: self.shared.hex_types.clone(),
         };
         let encoder = format::open(&plugin, &options, session)?;
         lease.update_in_memory(|slot| slot.logical.as_mut().map(|it| it.two_phase = two_phase));

@@ -20,7 +20,7 @@ use super::{Access, Failure, Shared, roles};
 use crate::catalog::Directory;
 use crate::change::Database;
 use crate::datum::Name;
-use crate::store::disk::Format;
+use crate::store::stored::LOGIN_SECRET;
 use crate::store::{LogStatus, SourceDir};
 use crate::wal::Timestamp;
 use crate::wire::scram::{ClientKey, Exchange, Verifier, random};
@@ -40,13 +40,6 @@ const DATABASE_WAIT: Duration = Duration::from_secs(30);
 /// refused.
 const PASSWORD_LAG: Duration = Duration::from_millis(100);
 const DATABASE_LAG: Duration = Duration::from_secs(5);
-
-/// The secret from which decoy verifiers are made. It is kept, since a salt that changed with each
-/// restart would tell that its role does not exist.
-const DECOY_SECRET: Format = Format {
-    name: "login-secret",
-    version: 1,
-};
 
 /// Authenticates the clients of one port.
 pub struct Authenticator {
@@ -310,14 +303,14 @@ type Negotiated<'a> = (
 
 /// Loads or creates the secret. Trouble with its file is no reason to keep standbys out.
 fn decoy_secret(dir: &SourceDir) -> io::Result<[u8; 32]> {
-    let path = dir.path().join(DECOY_SECRET.name);
-    match DECOY_SECRET.load(&path) {
+    let path = dir.path().join(LOGIN_SECRET.name);
+    match LOGIN_SECRET.load(&path) {
         Ok(Some(secret)) => return Ok(secret),
         Ok(None) => {}
         Err(error) => warn!("{error}; it is replaced"),
     }
     let secret = random()?;
-    if let Err(error) = DECOY_SECRET.save(&path, &secret) {
+    if let Err(error) = LOGIN_SECRET.save(&path, &secret) {
         warn!("{error}");
     }
     Ok(secret)

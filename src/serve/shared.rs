@@ -29,9 +29,6 @@ pub struct Shared {
     /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.
     pub backlog_end: (Timeline, Lsn),
     pub redaction: Redaction,
-    // SHIM: use `redaction`, once `format::Session` takes it.
-    pub exclude: Vec<String>,
-    pub hex_types: Vec<String>,
     pub stop: CancellationToken,
 }
 

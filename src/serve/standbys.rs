@@ -19,8 +19,6 @@ const XMIN_RETENTION: Duration = Duration::from_secs(60);
 pub struct Standbys {
     reports: watch::Sender<BTreeMap<u32, StandbyReport>>,
     since: Instant,
-    // SHIM: use a field `shared: Arc<Shared>` of `SourceHandles`.
-    pub shared: std::sync::OnceLock<std::sync::Weak<super::Shared>>,
 }
 
 struct StandbyReport {
@@ -42,7 +40,6 @@ impl Standbys {
         Self {
             reports: watch::Sender::default(),
             since: Instant::now(),
-            shared: Default::default(),
         }
     }
 

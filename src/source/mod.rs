@@ -11,5 +11,4 @@ mod supervisor;
 
 pub use offline::{Replay, record};
 pub use state::{Overview, Phase, SourceHandles, SourceState};
-// SHIM: use `Supervisor`.
-pub use supervisor::Supervisor as Fleet;
+pub use supervisor::Supervisor;

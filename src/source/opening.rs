@@ -9,12 +9,12 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::running::{Source, Wanted};
+use super::running::{Source, TargetConfigs};
 use super::{Phase, SourceState};
 use crate::backoff::Backoff;
 use crate::serve::Port;
 use crate::store::{Profile, Spool};
-use crate::upstream::{Preflight, Session, Tenure, WrongCluster};
+use crate::upstream::{Persistency, Preflight, ReplicationSession, WrongCluster};
 
 /// How long a restart waits for the primary before it serves without.
 const FIRST_CONTACT: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(1);
 const RECHECK: Duration = Duration::from_secs(10);
 
 /// A source's files, and its connection to the primary if one was made.
-type Opened = (Spool, Profile, Option<Session>);
+type Opened = (Spool, Profile, Option<ReplicationSession>);
 
 /// A source that has its port, and has stored nothing in this run.
 pub struct Opening {
@@ -44,11 +44,6 @@ impl Opening {
         &self.state
     }
 
-    // SHIM: use `state`
-    pub fn vitals(&self) -> &Arc<SourceState> {
-        self.state()
-    }
-
     pub fn is_new(&self) -> bool {
         !Spool::exists(&self.state.dir.wal())
     }
@@ -67,7 +62,7 @@ impl Opening {
     /// Runs the source until `stop`.
     pub async fn run(
         mut self,
-        targets: watch::Receiver<Wanted>,
+        targets: watch::Receiver<TargetConfigs>,
         stop: CancellationToken,
     ) -> Result<()> {
         let Some(opened) = stop.run_until_cancelled(self.open()).await else {
@@ -77,8 +72,8 @@ impl Opening {
         let source = Source {
             config: self.state.config.clone(),
             dir: self.state.dir.clone(),
-            vitals: self.state,
-            wanted: targets,
+            state: self.state,
+            targets,
             port: self.port,
             spool,
             profile,
@@ -107,7 +102,7 @@ impl Opening {
     async fn create(&self, mut preflight: Preflight) -> Result<Opened> {
         let (dir, profile) = (&self.state.dir, preflight.session.profile.clone());
         block_in_place(|| dir.save_profile(&profile))?;
-        let start = preflight.reserve(Tenure::Durable).await?;
+        let start = preflight.reserve(Persistency::Persistent).await?;
         let history = &preflight.session.history;
         let spool = block_in_place(|| Spool::create(&dir.wal(), profile.cluster, history, start))?;
         Ok((spool, profile, Some(preflight.session)))
@@ -119,7 +114,10 @@ impl Opening {
         let SourceState { config, dir, .. } = &*self.state;
         let stored = (dir.profile())
             .map_err(|error| anyhow!("{error}; remove it, and waltee writes it anew"))?;
-        let contact = timeout(FIRST_CONTACT, Session::open(&config.primary, |_| Ok(())));
+        let contact = timeout(
+            FIRST_CONTACT,
+            ReplicationSession::open(&config.primary, |_| Ok(())),
+        );
         let session = contact.await.ok().and_then(Result::ok);
         if let Some(session) = &session {
             WrongCluster::check(session, Spool::cluster_of(&dir.wal())?)?;

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tracing::{error, warn};
 
 use crate::config::SourceConfig;
-use crate::store::{ChangeLog, Listed, SlotName, Slots, Spool, disk};
+use crate::store::{ChangeLog, SlotInfo, SlotName, Slots, Spool, disk};
 use crate::wal::Lsn;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -48,9 +48,6 @@ pub struct DecoderNeeds {
     pub needs: Lsn,
     pub failed: bool,
 }
-
-// SHIM: use `DecoderNeeds`
-pub use DecoderNeeds as Decoder;
 
 /// The oldest positions to keep.
 #[derive(Clone, Copy, PartialEq)]
@@ -139,7 +136,7 @@ impl Retention {
     /// from the consumers: their loss would not free it.
     fn enforce_on_consumer(
         &mut self,
-        consumer: &Listed,
+        consumer: &SlotInfo,
         holds: Lsn,
         spool: Lsn,
     ) -> disk::Result<bool> {
@@ -156,7 +153,7 @@ impl Retention {
         let warning = self.warnings.about(Subject::Slot(name.clone()));
         let (over, held, share) = (held > share, ByteSize(held), ByteSize(share));
         if over && warning.is_past_grace_period() {
-            self.slots.lose(name)?;
+            self.slots.invalidate(name)?;
             error!(
                 "slot \"{name}\" lost its place at {holds}: it held {held}, and max_size leaves {share}; drop it, create it again and take a new copy"
             );
@@ -169,7 +166,7 @@ impl Retention {
         Ok(true)
     }
 
-    fn warn_of_standby(&mut self, standby: &Listed, holds: Lsn, needed: Floors) {
+    fn warn_of_standby(&mut self, standby: &SlotInfo, holds: Lsn, needed: Floors) {
         let (name, held) = (&standby.name, self.spool.size_from(holds));
         let segment = self.spool.cluster().segment_size.bytes();
         let to_blame = |cap| held > u64::max(cap / 2, 2 * segment);
@@ -185,7 +182,7 @@ impl Retention {
         }
     }
 
-    fn warn_if_idle(&mut self, listed: &Listed, held: u64) {
+    fn warn_if_idle(&mut self, listed: &SlotInfo, held: u64) {
         let name = &listed.name;
         if listed.user.is_none() && held > LARGE_IDLE_SLOT {
             let held = ByteSize(held);

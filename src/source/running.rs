@@ -22,14 +22,11 @@ use crate::wal::Lsn;
 /// The targets that a source is to run.
 pub type TargetConfigs = Vec<Arc<TargetConfig>>;
 
-// SHIM: use `TargetConfigs`.
-pub type Wanted = TargetConfigs;
-
 pub struct Source {
     pub config: SourceConfig,
     pub dir: SourceDir,
-    pub vitals: Arc<SourceState>,
-    pub wanted: watch::Receiver<TargetConfigs>,
+    pub state: Arc<SourceState>,
+    pub targets: watch::Receiver<TargetConfigs>,
     pub port: Port,
     pub spool: Spool,
     pub profile: Profile,
@@ -83,18 +80,17 @@ impl Source {
             failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
         };
         background(retention.run(decoder), &mut tasks, &stop);
-        let targets = Targets::new(targets::Source {
+        let targets = Targets::new(targets::TargetSource {
             name: config.name.clone(),
             dir: dir.clone(),
             spool: spool.clone(),
             log: log.clone(),
             slots: slots.clone(),
             directory: directory_reader.clone(),
+            redaction: config.redaction.clone(),
             standby: config.standby.clone(),
-            exclude: config.exclude.clone(),
-            hex_types: config.hex_types.clone(),
         });
-        tasks.spawn(run_targets(targets.clone(), self.wanted, stop.clone()).in_current_span());
+        tasks.spawn(run_targets(targets.clone(), self.targets, stop.clone()).in_current_span());
         let system_id = spool.cluster().system_id;
         let shared = Arc::new(Shared {
             dir,
@@ -107,12 +103,9 @@ impl Source {
             directory: directory_reader,
             backlog_end,
             redaction: config.redaction,
-            exclude: config.exclude,
-            hex_types: config.hex_types,
             stop: stop.clone(),
         });
-        standbys.shared.get_or_init(|| Arc::downgrade(&shared));
-        self.vitals.enter(Phase::Running(Arc::new(SourceHandles {
+        self.state.enter(Phase::Running(Arc::new(SourceHandles {
             primary,
             spool: spool.clone(),
             log,
@@ -121,6 +114,7 @@ impl Source {
             targets,
             decoder_needs,
             notices,
+            shared: shared.clone(),
         })));
         tracing::info!("listening on {address}");
         let receiving = essential(receiver.run(stop.clone()), &stop);

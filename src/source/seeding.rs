@@ -17,8 +17,9 @@ use tracing::{info, warn};
 use crate::catalog::{Seed, Seeded, Shortfall};
 use crate::decode::State;
 use crate::store::{Follow, Spool};
-use crate::upstream::{Conninfo, Primary, ServerError};
+use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Cluster, Lsn, Reader, Timeline, Xid};
+use crate::wire::SqlError;
 
 /// How much WAL is read and decoded at a time.
 pub const BATCH: usize = 256 << 10;
@@ -217,6 +218,6 @@ impl FileServer {
         let answer = timeout(QUERY_TIMEOUT, self.0.query_one(query, parameters)).await;
         answer
             .context("the server does not answer")?
-            .map_err(ServerError::from_sql)
+            .map_err(SqlError::from_sql)
     }
 }

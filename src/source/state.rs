@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::retention::RetentionWarning;
 use crate::config::SourceConfig;
-use crate::serve::Standbys;
+use crate::serve::{Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
 use crate::targets::Targets;
 use crate::upstream::Primary;
@@ -47,6 +47,8 @@ pub struct SourceHandles {
     pub slots: Slots,
     pub standbys: Standbys,
     pub targets: Targets,
+    /// What the sessions on its port share.
+    pub shared: Arc<Shared>,
     /// The oldest WAL that the decoder may have to read again.
     pub decoder_needs: watch::Receiver<Lsn>,
     pub notices: watch::Receiver<Vec<RetentionWarning>>,

@@ -145,7 +145,7 @@ impl Stamp {
 
 /// The rows that follow a row event's table: first the old one, if there is one, then the new.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RowChange {
+pub enum RowEntry {
     Insert,
     Update(Old),
     Delete(Old),
@@ -168,11 +168,11 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     /// Starts a row event. The caller appends the rows to [`Draft::buffer`].
     #[inline]
-    pub fn row(out: &'a mut Vec<u8>, stamp: Stamp, table: DefinitionId, change: RowChange) -> Self {
+    pub fn row(out: &'a mut Vec<u8>, stamp: Stamp, table: DefinitionId, change: RowEntry) -> Self {
         let (tag, old) = match change {
-            RowChange::Insert => (tag::INSERT, Old::Absent),
-            RowChange::Update(old) => (tag::UPDATE, old),
-            RowChange::Delete(old) => (tag::DELETE, old),
+            RowEntry::Insert => (tag::INSERT, Old::Absent),
+            RowEntry::Update(old) => (tag::UPDATE, old),
+            RowEntry::Delete(old) => (tag::DELETE, old),
         };
         Self::event(out, tag, stamp)
             .bytes(&table.0.to_le_bytes())
@@ -352,9 +352,9 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
         .write(&mut out);
     }
     for change in [
-        RowChange::Insert,
-        RowChange::Update(Old::Key),
-        RowChange::Delete(Old::Whole),
+        RowEntry::Insert,
+        RowEntry::Update(Old::Key),
+        RowEntry::Delete(Old::Whole),
     ] {
         use crate::change::{RowWriter, Value::*};
         let mut draft = Draft::row(&mut out, stamp, id, change);

@@ -20,8 +20,6 @@ pub use log::{
     LogStatus, LogWriter, Output, Recipient, TimelineCursor,
 };
 pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
-// SHIM: use `SlotInfo` and `SlotState`.
-pub use slot::{SlotInfo as Listed, SlotState as Condition};
 pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
 pub use spool::{
     Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,

@@ -17,6 +17,9 @@ pub const DATA_DIRECTORY: Format = Format::new("data-directory", 2);
 pub const PROFILE: Format = Format::new("profile", 1);
 /// Its version is also that of the segment and history files beside it.
 pub const SPOOL: Format = Format::new("spool", 1);
+/// The secret from which decoy verifiers are made. It is kept, since a salt that changed with each
+/// restart would tell that its role does not exist.
+pub const LOGIN_SECRET: Format = Format::new("login-secret", 1);
 pub const FORK: Format = Format::new("fork", 1);
 /// A [`Checkpoint`], and then the decoder's state, compressed. `decode/stored.rs` has the latter.
 pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
@@ -53,6 +56,8 @@ impl Stores<DefinitionId> for u64 {
     }
 }
 
+pin!(marker: DATA_DIRECTORY, ());
+pin!(secret: LOGIN_SECRET, [u8; 32]);
 pin!(profile: PROFILE, Profile);
 pin!(spool: SPOOL, SpoolManifest);
 pin!(fork: FORK, Fork);

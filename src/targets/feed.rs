@@ -58,7 +58,8 @@ impl<'a> Feed<'a> {
         let start = worker.slot.resume(source, from, worker.skip.get()).await?;
         // Unlike the other obstacles, a later loss could not be told from this one.
         (worker.skip).set(worker.skip.get().filter(|&it| it != Obstacle::Loss));
-        let event_filter = |filter, to| EventFilter::of(Arc::new(filter), source.redaction(), to);
+        let event_filter =
+            |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
         let feed = Self {
             worker,
             cursor: TimelineCursor::new(&source.log, &source.spool, start.timeline, start.lsn),

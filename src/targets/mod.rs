@@ -28,10 +28,4 @@ pub use halt::Halt;
 pub use running::Targets;
 pub use slot::PLUGIN;
 pub use source::TargetSource;
-pub use status::{TargetState, TargetStatus};
-
-// SHIM: use the full names.
-pub use {
-    PostgresMode as Mode, TargetKind as Kind, TargetSource as Source, TargetState as State,
-    TargetStatus as Status,
-};
+pub use status::{ConsumerState, TargetState, TargetStatus};

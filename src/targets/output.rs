@@ -6,7 +6,7 @@ use super::feed::{Feed, FeedItem};
 use super::halt::{Halt, Result};
 use super::worker::{FeedProgress, Worker};
 use crate::change::{Change, Outcome, Transaction};
-use crate::format::Standalone;
+use crate::format::LineWriter;
 
 /// A batch ends after this many entries of the log, even if it is not full.
 const BATCH_ENTRIES: usize = 1 << 14;
@@ -56,8 +56,8 @@ pub async fn drive(
     mut feed: Feed<'_>,
     mut output: impl FeedOutput,
 ) -> Result<Infallible> {
-    let mut lines = LineWriter {
-        json: Standalone::new(&worker.source.name, worker.source.spool.cluster().major),
+    let mut lines = LineFeeder {
+        json: LineWriter::new(&worker.source.name, worker.source.spool.cluster().major),
         begun: false,
         buffer: Vec::new(),
     };
@@ -83,7 +83,7 @@ pub async fn drive(
 }
 
 /// Returns whether the feed may have more.
-fn read_batch(feed: &mut Feed, lines: &mut LineWriter, out: &mut impl FeedOutput) -> Result<bool> {
+fn read_batch(feed: &mut Feed, lines: &mut LineFeeder, out: &mut impl FeedOutput) -> Result<bool> {
     for _ in 0..BATCH_ENTRIES {
         if !feed.step(|item| lines.write(item, out))? {
             return Ok(false);
@@ -94,14 +94,14 @@ fn read_batch(feed: &mut Feed, lines: &mut LineWriter, out: &mut impl FeedOutput
     Ok(true)
 }
 
-struct LineWriter {
-    json: Standalone,
+struct LineFeeder {
+    json: LineWriter,
     /// Whether the current transaction's `begin` line has been written.
     begun: bool,
     buffer: Vec<u8>,
 }
 
-impl LineWriter {
+impl LineFeeder {
     fn write(&mut self, item: FeedItem, output: &mut impl FeedOutput) -> Result<()> {
         let mut write = |txn, line| {
             self.buffer.clear();

@@ -98,7 +98,7 @@ impl Targets {
         self.running().values().map(status).collect()
     }
 
-    pub(super) async fn order(&self, name: &str, order: Order) -> Result<(), String> {
+    pub async fn order(&self, name: &str, order: Order) -> Result<(), String> {
         let orders = self.running().get(name).map(|it| it.orders.clone());
         let orders = orders.ok_or("no such target reads this source")?;
         let (reply, outcome) = oneshot::channel();

@@ -5,9 +5,8 @@
 
 use super::halt::{Halt, Obstacle, Result};
 use super::{TargetConfig, TargetSource};
-use crate::store::{Condition, Lease, Slot};
+use crate::store::{Lease, Slot, SlotError, SlotState};
 use crate::wal::{Lsn, Oid, Timeline};
-use crate::wire::SqlState;
 
 /// No client can ask for this plugin, so none can read a target's slot.
 pub const PLUGIN: &str = "target";
@@ -30,8 +29,8 @@ impl TargetSlot {
     ) -> Result<Self> {
         let timeline = source.readable_log().await?.timeline;
         let (slots, name, pid) = (&source.slots, &config.slot, std::process::id());
-        let lease = match slots.acquire(name, pid) {
-            Err(error) if error.state == SqlState::UNDEFINED_OBJECT => {
+        let lease = match slots.try_acquire(name, pid) {
+            Err(SlotError::Missing(_)) => {
                 let fork = source.spool.fork_from(first.timeline).unwrap_or(Lsn::MAX);
                 let lsn = (first.lsn.min(fork)).max(source.log.start().unwrap_or_default());
                 let database = source.database_oid(&config.database)?;
@@ -64,7 +63,7 @@ impl TargetSlot {
     }
 
     pub fn confirm(&self, position: FeedPosition) {
-        self.0.update_at_leisure(|slot| {
+        self.0.update_lazily(|slot| {
             (slot.timeline, slot.position) = (position.timeline, position.lsn);
             slot.send(position.lsn, position.lsn);
         });
@@ -89,11 +88,11 @@ impl TargetSlot {
         let failover = source.failover_since(from.timeline, database);
         let lsn = failover.map_or(from.lsn, |it| it.fork.min(from.lsn));
         let start = source.log.start().unwrap_or_default();
-        if (condition == Condition::Lost || lsn < start) && skip != Some(Obstacle::Loss) {
+        if (condition == SlotState::Lost || lsn < start) && skip != Some(Obstacle::Loss) {
             return Err(Halt::lost(lsn));
         }
         let orphans_after = match condition {
-            Condition::SawOrphans { fork } => Some(fork),
+            SlotState::SawOrphans { fork } => Some(fork),
             _ => (failover.filter(|it| it.undid_any_before(from.lsn))).map(|it| it.fork),
         };
         if let Some(fork) = orphans_after
@@ -108,7 +107,7 @@ impl TargetSlot {
         }
         let lsn = lsn.max(start);
         let resumed = FeedPosition { timeline, lsn };
-        if condition != Condition::Sound || from.timeline != timeline {
+        if condition != SlotState::Sound || from.timeline != timeline {
             self.reset(database, resumed)?;
         }
         Ok(resumed)

@@ -19,16 +19,10 @@ pub struct TargetSource {
     pub slots: Slots,
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     pub standby: Option<Conninfo>,
-    pub exclude: Vec<String>,
-    pub hex_types: Vec<String>,
+    pub redaction: Redaction,
 }
 
 impl TargetSource {
-    // SHIM: take `SourceConfig::redaction` as a field, in place of the two lists of strings.
-    pub(super) fn redaction(&self) -> Redaction {
-        Redaction::of_strings(&self.exclude, &self.hex_types)
-    }
-
     /// Waits until the log can be read and is on the spool's timeline.
     pub(super) async fn readable_log(&self) -> Result<LogHead> {
         let mut heads = self.log.head();

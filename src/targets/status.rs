@@ -40,16 +40,34 @@ pub struct Copying {
     pub waiting: Option<String>,
 }
 
+/// What a slot's reader or a target is doing, as `status` words it.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerState {
+    Idle,
+    Starting,
+    Copying,
+    Streaming,
+    Waiting,
+    Stopped,
+    Lost,
+}
+
+impl fmt::Display for ConsumerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 impl TargetStatus {
-    /// Returns the state as one word.
-    pub fn word(&self) -> &'static str {
+    pub fn summary(&self) -> ConsumerState {
         match (&self.state, &self.copying) {
-            (TargetState::Stopped(_), _) => "stopped",
-            (TargetState::Waiting(_), _) => "waiting",
-            (_, Some(copying)) if copying.waiting.is_some() => "waiting",
-            (_, Some(_)) => "copying",
-            (TargetState::Starting, None) => "starting",
-            (TargetState::Streaming, None) => "streaming",
+            (TargetState::Stopped(_), _) => ConsumerState::Stopped,
+            (TargetState::Waiting(_), _) => ConsumerState::Waiting,
+            (_, Some(copying)) if copying.waiting.is_some() => ConsumerState::Waiting,
+            (_, Some(_)) => ConsumerState::Copying,
+            (TargetState::Starting, None) => ConsumerState::Starting,
+            (TargetState::Streaming, None) => ConsumerState::Streaming,
         }
     }
 }
@@ -57,7 +75,7 @@ impl TargetStatus {
 impl fmt::Display for TargetStatus {
     /// Writes the state as one line, which may hold the key of a row.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.word())?;
+        self.summary().fmt(f)?;
         match (&self.state, &self.copying) {
             (TargetState::Stopped(stop), _) => write!(f, ": {stop}"),
             (TargetState::Waiting(reason), _) => write!(f, ": {reason}"),

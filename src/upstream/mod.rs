@@ -28,32 +28,3 @@ pub use standby::Standby;
 pub use standby_session::{ClientLogin, StandbySession};
 pub use stream::Feedback;
 pub use traffic::Traffic;
-
-// SHIM: use the names on the left.
-pub use {
-    Persistency as Tenure, ReceiverState as Contact, ReplicationSession as Session,
-    WalReceiver as Receiver,
-};
-
-// SHIM: use `Persistency::Persistent`.
-#[allow(non_upper_case_globals)]
-impl Persistency {
-    pub const Durable: Self = Self::Persistent;
-}
-
-// SHIM: use `with_persistency`.
-impl WalReceiver {
-    pub fn with_tenure(self, persistency: Persistency) -> Self {
-        self.with_persistency(persistency)
-    }
-}
-
-// SHIM: use `receiver_state`.
-impl Primary {
-    pub fn contact(&self) -> ReceiverState {
-        self.receiver_state()
-    }
-}
-
-// SHIM: use `wire::SqlError`.
-pub type ServerError = crate::wire::SqlError;

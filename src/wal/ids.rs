@@ -6,23 +6,40 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable};
 
-/// The identifier of a catalog object.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    FromBytes,
-    Immutable,
-)]
-pub struct Oid(pub u32);
+/// Declares types that are a number, and display as that.
+macro_rules! numbers {
+    ($($(#[$attribute:meta])* $name:ident($number:ty);)*) => {$(
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Serialize, Deserialize, FromBytes, Immutable)]
+        pub struct $name(pub $number);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+numbers! {
+    /// The identifier of a catalog object.
+    #[derive(Default, PartialOrd, Ord)]
+    Oid(u32);
+    /// A `TransactionId`. It wraps around, so it has [`Xid::precedes`] in place of `Ord`.
+    #[derive(Default)]
+    Xid(u32);
+    /// A `TimeLineID`: a branch of a cluster's history. Each promotion starts a new one.
+    #[derive(PartialOrd, Ord)]
+    Timeline(u32);
+    /// A `TimestampTz`: microseconds since 2000-01-01 00:00 UTC.
+    #[derive(Default, PartialOrd, Ord)]
+    Timestamp(i64);
+    /// The `system_identifier` of `pg_control`.
+    SystemId(u64);
+    /// A major version of PostgreSQL. Any can be relayed, and some decoded: see `major.rs`.
+    Major(u16);
+}
 
 impl Oid {
     pub const INVALID: Self = Self(0);
@@ -37,12 +54,6 @@ impl Oid {
         (self != Self::INVALID).then_some(self)
     }
 }
-
-/// A transaction identifier. It wraps around, so it has [`Xid::precedes`] in place of `Ord`.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, FromBytes, Immutable,
-)]
-pub struct Xid(pub u32);
 
 impl Xid {
     pub const INVALID: Self = Self(0);
@@ -60,10 +71,6 @@ impl Xid {
     }
 }
 
-/// A branch of a cluster's history. Each promotion starts a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Timeline(pub u32);
-
 /// The directory of a database in a tablespace, as the OIDs of those two.
 pub type DatabaseDir = (Oid, Oid);
 
@@ -76,23 +83,6 @@ pub struct RelFile {
     /// The `relfilenode`.
     pub rel_number: Oid,
 }
-
-/// A `TimestampTz`: microseconds since 2000-01-01 00:00 UTC.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    FromBytes,
-    Immutable,
-)]
-pub struct Timestamp(pub i64);
 
 impl Timestamp {
     const EPOCH: Duration = Duration::from_secs(946_684_800);
@@ -114,24 +104,6 @@ impl RelFile {
 
     pub fn dir(self) -> DatabaseDir {
         (self.db_oid, self.spc_oid)
-    }
-}
-
-impl fmt::Display for Oid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl fmt::Display for Xid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl fmt::Display for Timeline {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

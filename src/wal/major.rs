@@ -3,13 +3,7 @@
 //! [`Major`] has no order, so no other file can compare versions: it asks [`Major::has`] for one
 //! of the [`feature`]s below. The catalogs' columns, in `catalog/rows.rs`, name their majors too.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
-
-/// A major version. Any can be relayed; those in [`DECODED`] can be decoded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Major(pub u16);
+use super::Major;
 
 /// The majors that waltee decodes, oldest first, each with its `XLOG_PAGE_MAGIC`
 /// (`access/xlog_internal.h`).
@@ -24,6 +18,13 @@ const DECODED: [(u16, u16); 5] = [
 /// A difference between majors: the first that has it.
 #[derive(Clone, Copy)]
 pub struct Feature(u16);
+
+impl Feature {
+    /// Returns the first `server_version_num` that has it, for a server that is asked in SQL.
+    pub fn server_version_num(self) -> i32 {
+        i32::from(self.0) * 10_000
+    }
+}
 
 pub mod feature {
     use super::Feature;
@@ -78,6 +79,8 @@ pub mod feature {
     /// `IDENTIFY_SYSTEM` gives the timeline as `int8`.
     pub const INT8_TIMELINE: Feature = Feature(16);
     pub const TRANSACTION_TIMEOUT: Feature = Feature(17);
+    /// A partition has the identity columns of its root.
+    pub const PARTITIONS_SHARE_IDENTITY: Feature = Feature(17);
 }
 
 impl Major {
@@ -106,11 +109,5 @@ impl Major {
 
     pub fn has(self, feature: Feature) -> bool {
         self.0 >= feature.0
-    }
-}
-
-impl fmt::Display for Major {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }

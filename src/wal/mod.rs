@@ -20,12 +20,12 @@ mod record;
 mod xact;
 
 pub use action::{Action, CheckpointRecord, LogicalMessage, RelationMap, WalLevel};
-pub use cluster::{Cluster, SystemId};
+pub use cluster::Cluster;
 pub use control::ControlFile;
 pub use heap::{HeapOp, HeapRecord, LoggedTuple, OldTuple};
-pub use ids::{DatabaseDir, Oid, RelFile, Timeline, Timestamp, Xid};
+pub use ids::{DatabaseDir, Major, Oid, RelFile, SystemId, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, SegmentSize};
-pub use major::{Major, feature};
+pub use major::feature;
 pub use page::{is_heap_page, line_pointer_index, page_tuples};
 pub use reader::Reader;
 pub use record::{BlockRef, Body, Record};

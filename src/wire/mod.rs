@@ -21,7 +21,3 @@ pub use statement::SettingStatement;
 pub use streaming::{
     EpochXid, FromReceiver, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
 };
-
-// SHIM: use the names on the left.
-#[cfg(any(fuzzing, test))]
-pub use {ReplicationCommand as Command, SettingStatement as Statement, StartupPacket as Opening};

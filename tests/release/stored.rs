@@ -129,11 +129,19 @@ fn first_difference(path: &str, found: &Value, expected: &Value) -> Option<Strin
                 .find_map(|(n, (one, other))| first_difference(&format!("{path}[{n}]"), one, other))
                 .or_else(|| (ours != theirs).then(count))
         }
+        _ if path.ends_with(".key") && is_corrected_key(found, expected) => None,
         _ => (found != expected).then(|| {
             let (found, expected) = (found.to_string(), expected.to_string());
             format!("{path} differs\n  release: {expected:.600}\n      now: {found:.600}")
         }),
     }
+}
+
+/// Release 1 gave the primary key of a table under `old_rows`, though its replica identity was an
+/// index. In the fixture that index is on `code`, which is the `id` after a "P".
+fn is_corrected_key(found: &Value, released: &Value) -> bool {
+    *released == json!({"id": released["id"]})
+        && *found == json!({"code": format!("P{}", released["id"])})
 }
 
 /// The databases of a cluster are nearly alike, which only a long window can make use of.

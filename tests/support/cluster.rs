@@ -10,8 +10,9 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use super::postgres::Server;
-use super::{Client, Endpoint, Installation, Lsn, MAJORS, Rows, run, wait_until};
+use super::{Client, Endpoint, Installation, Lsn, Rows, run, wait_until};
 
+pub const MAJORS: [u32; 5] = [14, 15, 16, 17, 18];
 pub const OLDEST: u32 = MAJORS[0];
 pub const NEWEST: u32 = MAJORS[MAJORS.len() - 1];
 

@@ -38,7 +38,9 @@ use std::{env, thread};
 
 pub use centre::Centre;
 pub use client::{Client, Endpoint, Error, Login, Rows};
-pub use cluster::{Cluster, ClusterBuilder, NEWEST, OLDEST, copy_tree, installation, majors};
+pub use cluster::{
+    Cluster, ClusterBuilder, MAJORS, NEWEST, OLDEST, copy_tree, installation, majors,
+};
 pub use disk::Disk;
 pub use edge::{Edge, keygen};
 pub use files::{files_under, flip_byte};
@@ -48,7 +50,7 @@ pub use hub::{County, Hub};
 pub use interleaving::Interleaving;
 pub use lsn::Lsn;
 pub use nats::{Nats, Published};
-pub use postgres::{Installation, MAJORS, Port, Server};
+pub use postgres::{Installation, Port, Server};
 pub use raw::Raw;
 pub use spool::MIB;
 pub use stream::{Frame, Stream};

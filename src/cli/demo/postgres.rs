@@ -19,10 +19,6 @@ use nix::unistd::{Pid, Uid, User};
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
-// SHIM: use a list in tests/support, the only user of this one
-#[allow(dead_code)]
-pub const MAJORS: [u32; 5] = [14, 15, 16, 17, 18];
-
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The programs of one major version.

@@ -11,7 +11,7 @@ use super::order::SortOrder;
 use super::tree::Tree;
 use crate::change::{Database, Generated, Table};
 use crate::datum::{
-    Context, Layout, Malformed, ObjectKind, ObjectNames, Scalar, Shape, Type, array_elements,
+    Context, Malformed, ObjectKind, ObjectNames, Scalar, Shape, Type, TypeLayout, array_elements,
 };
 use crate::format::types::*;
 use crate::wal::{Major, Oid};
@@ -280,7 +280,7 @@ impl Compiler<'_> {
                 let bytes = stored(node)?;
                 // Against a NULL array, as against one NULL element, the answer is unknown.
                 let elements = match &bytes {
-                    Some(bytes) => array_elements(bytes, Layout::new(length, align))?,
+                    Some(bytes) => array_elements(bytes, TypeLayout::new(length, align))?,
                     None => vec![None],
                 };
                 elements
@@ -299,7 +299,7 @@ impl Compiler<'_> {
         let &(_, _, output, length, align) = (CONSTANTS.iter().find(|known| known.0 == ty))
             .ok_or_else(|| Refusal(format!("a constant of another type (SELECT {ty}::regtype)")))?;
         let printer = Type {
-            layout: Layout::new(length, align),
+            layout: TypeLayout::new(length, align),
             shape: Shape::Scalar(need(Scalar::with_output_function(output.as_bytes()))?),
         };
         let context = Context {
@@ -318,7 +318,7 @@ fn stored(node: &Tree) -> Result<Option<Vec<u8>>> {
         return Ok(None);
     }
     let bytes = need(node.bytes("constvalue"))?;
-    let layout = Layout::new(need(node.scalar("constlen"))?, b'c');
+    let layout = TypeLayout::new(need(node.scalar("constlen"))?, b'c');
     Ok(Some(layout.read(&bytes, &mut 0)?.unpack()?.into_owned()))
 }
 

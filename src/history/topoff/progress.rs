@@ -14,6 +14,10 @@ const CREATE: &str = "CREATE SCHEMA IF NOT EXISTS waltee;
         system_id text, database text, start pg_lsn, timeline bigint NOT NULL,
         lsn pg_lsn NOT NULL, events bigint NOT NULL, skipped bigint[] NOT NULL,
         PRIMARY KEY (system_id, database, start))";
+/// A later version of the table says so in its comment, as `waltee topoff N`.
+const VERSION: i32 = 1;
+const STORED_VERSION: &str = "SELECT coalesce(substring(
+    obj_description(to_regclass('waltee.topoff'), 'pg_class') FROM '^waltee topoff (\\d+)$')::int, 1)";
 const LOAD: &str = "SELECT start::text, timeline, lsn::text, events, skipped FROM waltee.topoff
     WHERE system_id = $1 AND database = $2 ORDER BY lsn DESC";
 const SAVE: &str =
@@ -77,6 +81,11 @@ impl TopoffProgress {
                 "the restored database holds prepared transactions, such as {gid:?}; run ROLLBACK PREPARED on each, since the history has those that committed"
             );
         }
+        let found: i32 = session.query_one(STORED_VERSION, &[]).await?.get(0);
+        ensure!(
+            found <= VERSION,
+            "waltee.topoff has format version {found}, and this waltee reads up to version {VERSION}; run the waltee that wrote it, or a later one"
+        );
         let (system_id, database) = (history.cluster.system_id.to_string(), &options.database);
         let rows = match state.get(2) {
             true => session.query(LOAD, &[&system_id, database]).await?,

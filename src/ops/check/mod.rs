@@ -14,9 +14,8 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 
 pub use self::findings::Findings;
-// SHIM: use `findings::{Findings, quote, setting}` and `server::CheckedServer`
-use self::findings::{Findings as Verdict, quote, setting};
-use self::server::CheckedServer as Server;
+use self::findings::{quote, setting};
+use self::server::CheckedServer;
 use self::tables::TableName;
 use crate::config::{Config, SourceConfig};
 use crate::store::SourceDir;

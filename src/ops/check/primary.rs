@@ -6,7 +6,7 @@ use super::findings::{Findings, quote, setting};
 use super::server::CheckedServer;
 use crate::config::SourceConfig;
 use crate::store::SourceDir;
-use crate::upstream::{READ_FILE, Session, WrongCluster};
+use crate::upstream::{READ_FILE, ReplicationSession, WrongCluster};
 use crate::wal::Major;
 
 const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
@@ -29,7 +29,7 @@ pub async fn check(
 ) -> Option<CheckedServer> {
     let conninfo = &source.primary;
     let (server, session) = tokio::join!(findings.connect(conninfo, conninfo.database()), async {
-        anyhow::Ok(identify(Session::open(conninfo, |_| Ok(())).await?, dir).await)
+        anyhow::Ok(identify(ReplicationSession::open(conninfo, |_| Ok(())).await?, dir).await)
     });
     let facts = match &server {
         Some(server) => settings(source, server, runs, session.is_ok(), findings).await,
@@ -52,7 +52,7 @@ pub async fn check(
 }
 
 /// Closes the session and returns its major. Fails if the cluster is not the stored one.
-async fn identify(session: Session, dir: &SourceDir) -> Result<Major> {
+async fn identify(session: ReplicationSession, dir: &SourceDir) -> Result<Major> {
     let check = || {
         if let Some(stored) = dir.profile()? {
             WrongCluster::check(&session, stored.cluster)?;

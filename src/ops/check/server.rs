@@ -1,13 +1,12 @@
 //! Queries to a server that is being checked.
 
+use crate::wire::SqlError;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tokio::time::timeout;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
-
-use crate::upstream::ServerError;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -19,7 +18,7 @@ impl CheckedServer {
         let silent =
             |_| anyhow!("no answer in {QUERY_TIMEOUT:?}; see what the server is busy with");
         let answer = timeout(QUERY_TIMEOUT, self.0.query(query, values)).await;
-        answer.map_err(silent)?.map_err(ServerError::from_sql)
+        answer.map_err(silent)?.map_err(SqlError::from_sql)
     }
 
     pub async fn row(&self, query: &str, values: &[&(dyn ToSql + Sync)]) -> Result<Row> {

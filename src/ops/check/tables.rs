@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{Server, Verdict, quote};
+use super::{CheckedServer, Findings, quote};
 use crate::config::SourceConfig;
 use crate::names::{Pattern, spell};
-use crate::targets::{Kind, TargetConfig};
+use crate::targets::{TargetConfig, TargetKind};
 
 /// A schema, and a name in it.
 pub type TableName = (String, String);
@@ -28,9 +28,9 @@ const TABLES: &str = "SELECT n.nspname::text, c.relname::text, \
 /// Returns the tables of which the target is to keep a copy.
 pub async fn check(
     source: &SourceConfig,
-    primary: &Server,
+    primary: &CheckedServer,
     target: &TargetConfig,
-    verdict: &mut Verdict,
+    findings: &mut Findings,
 ) -> Result<Vec<TableName>> {
     let (name, database) = (&target.name, target.database.as_str());
     let databases = primary
@@ -47,28 +47,33 @@ pub async fn check(
             "it has no database {}, which target {name} reads{nearest}",
             quote(database)
         );
-        verdict.error(
+        findings.error(
             problem,
             "correct the target's key database, or its key sources",
         );
         return Ok(Vec::new());
     }
     let copies = match &target.kind {
-        Kind::Postgres(postgres) if postgres.mode.is_mirror() => postgres.copy,
+        TargetKind::Postgres(postgres) if postgres.mode.is_mirror() => postgres.copy,
         _ => return Ok(Vec::new()),
     };
     let copier = source.standby.as_ref().filter(|_| copies);
     if copies && copier.is_none() {
         let problem = format!("target {name} copies its tables from a standby, and there is none");
-        verdict.error(
+        findings.error(
             problem,
             "set the source's key standby, or the target's copy = false",
         );
     }
     let server = match copier {
-        Some(standby) => verdict.connect(standby, database).await,
+        Some(standby) => findings.connect(standby, database).await,
         // waltee itself needs no entry to this database, so a refusal is no finding.
-        None => source.primary.sql(Some(database)).await.ok().map(Server),
+        None => source
+            .primary
+            .sql(Some(database))
+            .await
+            .ok()
+            .map(CheckedServer),
     };
     let Some(server) = server else {
         return Ok(Vec::new());
@@ -92,14 +97,14 @@ pub async fn check(
                 .push(qualified.clone());
         }
         if !row.try_get::<_, bool>(5)? {
-            verdict.warning(
+            findings.warning(
                 format!("{qualified} has no key, so an UPDATE or DELETE there stops a target"),
                 format!("ALTER TABLE {qualified} REPLICA IDENTITY FULL; {place}"),
             );
         }
         if copier.is_some() && row.try_get(6)? {
             let problem = format!("row security hides rows of {qualified} from a copy");
-            verdict.error(
+            findings.error(
                 problem,
                 format!("ALTER ROLE {role} BYPASSRLS; -- on the primary"),
             );
@@ -109,7 +114,7 @@ pub async fn check(
     for (schema, mut names) in unreadable {
         names.sort();
         let names = names.join(", ");
-        verdict.error(
+        findings.error(
             format!("role {role} may not copy tables in schema {schema} for target {name}"),
             format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {names} TO {role}; {place}"),
         );

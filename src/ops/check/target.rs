@@ -6,7 +6,7 @@ use anyhow::Result;
 use nix::unistd::{AccessFlags, access};
 
 use super::tables::TableName;
-use super::{Server, Verdict, quote, setting};
+use super::{CheckedServer, Findings, quote, setting};
 use crate::targets::{PostgresConfig, PostgresMode, TargetConfig, TargetKind};
 
 /// Where a PostgreSQL target keeps its positions.
@@ -30,35 +30,35 @@ const PRIVILEGES: &str = "SELECT wanted.schema, wanted.name, n.oid IS NOT NULL, 
     ORDER BY 1, 2";
 
 /// Checks a target that reads this many `sources`, and would keep these `tables` of theirs.
-pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) -> Verdict {
-    let mut verdict = Verdict::new(format!("target {}", target.name));
+pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) -> Findings {
+    let mut findings = Findings::new(format!("target {}", target.name));
     let outcome = match &target.kind {
-        TargetKind::Postgres(config) => postgres(config, sources, tables, &mut verdict).await,
+        TargetKind::Postgres(config) => postgres(config, sources, tables, &mut findings).await,
         TargetKind::File(config) => {
-            directory(&config.directory, &mut verdict);
+            directory(&config.directory, &mut findings);
             Ok(())
         }
         TargetKind::Nats(config) => {
             if let Err(error) = config.probe().await {
                 let fix = "see to the server, or correct the target's url";
-                verdict.error(format!("{error:#}"), fix);
+                findings.error(format!("{error:#}"), fix);
             }
             Ok(())
         }
     };
-    verdict.unless_failed(outcome);
-    verdict
+    findings.unless_failed(outcome);
+    findings
 }
 
 /// Checks the nearest directory that exists, since the rest of the path will be created.
-fn directory(path: &Path, verdict: &mut Verdict) {
+fn directory(path: &Path, findings: &mut Findings) {
     let nearest = path
         .ancestors()
         .find(|it| it.exists())
         .unwrap_or(Path::new("."));
     if !nearest.is_dir() || access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).is_err() {
         let problem = format!("this user cannot create files in {}", nearest.display());
-        verdict.error(problem, "change its owner, or the target's directory");
+        findings.error(problem, "change its owner, or the target's directory");
     }
 }
 
@@ -66,15 +66,15 @@ async fn postgres(
     config: &PostgresConfig,
     sources: usize,
     tables: &[TableName],
-    verdict: &mut Verdict,
+    findings: &mut Findings,
 ) -> Result<()> {
     let conninfo = &config.conninfo;
-    let Some(server) = verdict.connect(conninfo, conninfo.database()).await else {
+    let Some(server) = findings.connect(conninfo, conninfo.database()).await else {
         return Ok(());
     };
     let (role, database) = (quote(conninfo.user()), quote(conninfo.database()));
     if server.holds("pg_is_in_recovery()", &[]).await? {
-        verdict.error("it is a standby", "point conninfo at its primary");
+        findings.error("it is a standby", "point conninfo at its primary");
         return Ok(());
     }
     if server
@@ -84,15 +84,15 @@ async fn postgres(
         let fix = format!(
             "ALTER ROLE {role} IN DATABASE {database} SET default_transaction_read_only = off;"
         );
-        verdict.error("its transactions are read-only", fix);
+        findings.error("its transactions are read-only", fix);
     }
     let mut tables = tables.to_vec();
     tables.push((OWN_SCHEMA.into(), "positions".into()));
     if let PostgresMode::History(table) = &config.mode {
         tables.push(table.clone());
     }
-    privileges(&server, config, tables, verdict).await?;
-    optional_rights(&server, &role, sources * config.workers, verdict).await?;
+    privileges(&server, config, tables, findings).await?;
+    optional_rights(&server, &role, sources * config.workers, findings).await?;
 
     let query = "SELECT current_setting('max_connections')::int8, \
         current_setting('superuser_reserved_connections')::int8";
@@ -107,18 +107,18 @@ async fn postgres(
         setting("max_connections", most + busy, true),
     );
     match most {
-        _ if most < least => verdict.error(problem, fix),
-        _ if most < busy => verdict.warning(problem, fix),
+        _ if most < least => findings.error(problem, fix),
+        _ if most < busy => findings.warning(problem, fix),
         _ => {}
     }
     Ok(())
 }
 
 async fn privileges(
-    server: &Server,
+    server: &CheckedServer,
     config: &PostgresConfig,
     tables: Vec<TableName>,
-    verdict: &mut Verdict,
+    findings: &mut Findings,
 ) -> Result<()> {
     let (role, database) = (
         quote(config.conninfo.user()),
@@ -143,21 +143,21 @@ async fn privileges(
         let lacking: Vec<&str> = row.try_get(7)?;
         if !has_schema && !creates {
             let fix = format!("GRANT CREATE ON DATABASE {database} TO {role};");
-            verdict.error(format!("role {role} may not create schemas"), fix);
+            findings.error(format!("role {role} may not create schemas"), fix);
         } else if has_schema && !(flag(4)? && (has_table || flag(5)?)) {
             let fix = format!("GRANT USAGE, CREATE ON SCHEMA {schema} TO {role};");
-            verdict.error(
+            findings.error(
                 format!("role {role} may not keep tables in schema {schema}"),
                 fix,
             );
         }
         if !lacking.is_empty() {
             let fix = format!("GRANT {} ON {table} TO {role};", lacking.join(", "));
-            verdict.error(format!("role {role} may not write to {table}"), fix);
+            findings.error(format!("role {role} may not write to {table}"), fix);
         } else if has_table && !owns && config.mode.is_mirror() {
             let problem =
                 format!("role {role} does not own {table}, so a schema change stops the target");
-            verdict.warning(problem, format!("ALTER TABLE {table} OWNER TO {role};"));
+            findings.warning(problem, format!("ALTER TABLE {table} OWNER TO {role};"));
         }
     }
     Ok(())
@@ -165,10 +165,10 @@ async fn privileges(
 
 /// Checks the rights and settings that a target uses if it has them.
 async fn optional_rights(
-    server: &Server,
+    server: &CheckedServer,
     role: &str,
     writers: usize,
-    verdict: &mut Verdict,
+    findings: &mut Findings,
 ) -> Result<()> {
     // Before 18, the setting for slots bounds origins too.
     let query = "SELECT name, setting::int8 FROM pg_settings \
@@ -178,7 +178,7 @@ async fn optional_rights(
     if most < writers as i64 {
         let problem =
             format!("{name} is {most}, and {writers} workers want a replication origin each");
-        verdict.warning(problem, setting(name, most + writers as i64, true));
+        findings.warning(problem, setting(name, most + writers as i64, true));
     }
     let all =
         "(SELECT bool_and(has_function_privilege(it, 'EXECUTE')) FROM unnest($1::text[]) AS it)";
@@ -187,13 +187,13 @@ async fn optional_rights(
             "GRANT EXECUTE ON FUNCTION {} TO {role};",
             ORIGIN_FUNCTIONS.join(", ")
         );
-        verdict.warning("its writes will carry no replication origin", fix);
+        findings.warning("its writes will carry no replication origin", fix);
     }
     let is_replica = "current_setting('session_replication_role') = 'replica'";
     let set = "SELECT set_config('session_replication_role', 'replica', true)";
     if !server.holds(is_replica, &[]).await? && server.rows(set, &[]).await.is_err() {
         let fix = format!("ALTER ROLE {role} SET session_replication_role = replica;");
-        verdict.warning(
+        findings.warning(
             "triggers and foreign keys will act on the rows that it applies",
             fix,
         );

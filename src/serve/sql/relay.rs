@@ -448,7 +448,19 @@ fn key(kind: u8, name: &[u8]) -> (u8, Vec<u8>) {
 fn with_remedy(error: &Frame) -> Frame {
     const REMEDY: &[u8] = b"; waltee runs SQL on a standby, so run this on the primary";
     let read_only = error.field(b'C') == Some(SqlState::READ_ONLY_TRANSACTION.code());
-    let in_recovery = error.field(b'M') == Some(b"recovery is in progress");
+    // The functions that refuse to run in recovery have no code of their own.
+    const WAL_FUNCTIONS: [&str; 5] = [
+        "pg_current_wal",
+        "pg_switch_wal",
+        "pg_walfile_name",
+        "pg_create_restore",
+        "pg_log_standby",
+    ];
+    let routine = error.field(b'R').unwrap_or_default();
+    let in_recovery = error.field(b'C') == Some(SqlState::NOT_IN_PREREQUISITE_STATE.code())
+        && WAL_FUNCTIONS
+            .iter()
+            .any(|it| routine.starts_with(it.as_bytes()));
     let mut body = Vec::new();
     for field in error.body.split(|&byte| byte == 0) {
         body.extend_from_slice(field);

@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
                     .decoder
                     .trim_pages(self.earliest_fork().min(self.source.spool.start()), redo),
                 Err(cause) => {
-                    warn!("the mirror of pages is not trimmed while the standby is away: {cause:#}")
+                    warn!("the heap pages are not trimmed while the standby is away: {cause:#}")
                 }
             }
         }

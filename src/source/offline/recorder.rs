@@ -14,7 +14,7 @@ use super::replay::require_decoded;
 use crate::backoff::Backoff;
 use crate::source::seeding::{self, RetrySeed, SeedResult};
 use crate::store::{Spool, SpoolWriter, disk};
-use crate::upstream::{Conninfo, Feedback, Preflight, Primary, Receiver, Tenure};
+use crate::upstream::{Conninfo, Feedback, Persistency, Preflight, Primary, WalReceiver};
 use crate::wal::Lsn;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -36,7 +36,7 @@ pub async fn record(conninfo: Conninfo, dir: &Path, finish: CancellationToken) -
 
     disk::create_dir(dir)?;
     let scratch = tempfile::tempdir_in(dir)?;
-    let start = preflight.reserve(Tenure::Temporary).await?;
+    let start = preflight.reserve(Persistency::Temporary).await?;
     let history = &preflight.session.history;
     let spool = Spool::create(scratch.path(), profile.cluster, history, start)?;
     let primary = Primary::new(conninfo, spool.clone(), profile);
@@ -44,8 +44,8 @@ pub async fn record(conninfo: Conninfo, dir: &Path, finish: CancellationToken) -
     let writer = SpoolWriter::start(&spool, stop.clone())?;
     let (_no_standby, feedback) = watch::channel(Feedback::default());
     let session = Some(preflight.session);
-    let receiver = Receiver::new(primary.clone(), slot, writer, feedback, session)
-        .with_tenure(Tenure::Temporary);
+    let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session)
+        .with_persistency(Persistency::Temporary);
     let receiving = async {
         let _ends_the_recording = stop.drop_guard_ref();
         tokio::spawn(receiver.run(stop.clone())).await?

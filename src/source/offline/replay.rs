@@ -48,17 +48,6 @@ impl Replay {
             .any(|it| *it.database.name == *name.as_bytes())
     }
 
-    // SHIM: use `decode`, and forget the decoder in the command
-    pub fn run<R: Recipient>(
-        self,
-        old_rows: OldRows,
-        recipient: &mut R,
-        progress: impl FnMut(&mut R, Lsn) -> Result<()>,
-    ) -> Result<()> {
-        self.decode(old_rows, recipient, progress)
-            .map(std::mem::forget)
-    }
-
     /// Gives `recipient` each transaction, and `progress` the position after each batch of WAL.
     /// What does not fit in memory goes to a temporary directory. Returns the spent decoder, whose
     /// catalog is slow to free: a caller that is about to exit may forget it.

@@ -29,8 +29,8 @@ use crate::wal::{Lsn, Timeline};
 
 pub use bypass::{Bypass, Recipient};
 pub use cursor::{Cursor, CursorError, Entry};
-pub use orphans::Failover;
 pub use fork::{Fork, Orphans};
+pub use orphans::Failover;
 pub use output::Output;
 pub use timeline_cursor::{LogRead, TimelineCursor};
 pub use writer::{LogMark, LogWriter};

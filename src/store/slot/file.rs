@@ -8,9 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use super::Slot;
-use crate::store::disk::{self, At, Format};
+use super::stored::{self, SLOT};
+use crate::store::disk::{self, At};
+use crate::stored::Stores;
 
-pub(super) const SLOT: Format = Format::new("slot", 1);
 /// A copy is the line `waltee slot VERSION`, its sequence number and the slot in postcard's
 /// encoding, zeros, and a CRC-32C. It has a disk block to itself.
 const COPY_SIZE: usize = 4096;
@@ -40,7 +41,8 @@ impl SlotFile {
         let mut copies = Vec::new();
         for copy in bytes.chunks_exact(COPY_SIZE).filter_map(verify) {
             let (_, body) = SLOT.split_header(&path, copy)?;
-            copies.extend(postcard::from_bytes::<(u64, Slot)>(body));
+            let copy = postcard::from_bytes::<(u64, stored::Slot)>(body).ok();
+            copies.extend(copy.and_then(Stores::<(u64, Slot)>::load));
         }
         let Some((sequence, saved)) = copies.into_iter().max_by_key(|copy| copy.0) else {
             let problem = "neither copy of the slot is intact; remove the file to drop the slot";
@@ -77,7 +79,7 @@ fn encode(sequence: u64, slot: &Slot) -> std::io::Result<Vec<u8>> {
     let header = SLOT.header();
     let (start, body) = copy.split_at_mut(header.len());
     start.copy_from_slice(&header);
-    postcard::to_slice(&(sequence, slot), body).map_err(std::io::Error::other)?;
+    postcard::to_slice(&(sequence, stored::Slot::of(slot)), body).map_err(std::io::Error::other)?;
     copy.extend(crc_fast::crc32_iscsi(&copy).to_le_bytes());
     Ok(copy)
 }

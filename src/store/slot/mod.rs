@@ -155,11 +155,6 @@ impl Slots {
         })
     }
 
-    // SHIM: use `invalidate`.
-    pub fn lose(&self, name: &SlotName) -> disk::Result<()> {
-        self.invalidate(name)
-    }
-
     /// Changes every slot but those that a logical stream is reading.
     pub fn update_idle(&self, change: impl Fn(&SlotName, &mut Slot)) {
         for entry in self.entries() {
@@ -219,11 +214,6 @@ impl Lease {
     pub fn update_lazily(&self, change: impl FnOnce(&mut Slot)) {
         self.update_in_memory(change);
         self.slots.0.unsaved_lazily.notify_one();
-    }
-
-    // SHIM: use `update_lazily`.
-    pub fn update_at_leisure(&self, change: impl FnOnce(&mut Slot)) {
-        self.update_lazily(change);
     }
 
     /// Records, for operators, that an error ended the slot's stream at `position`.

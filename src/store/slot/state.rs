@@ -3,7 +3,7 @@
 use super::{SlotError, SlotName};
 use crate::wal::{Lsn, Oid, Timeline};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Slot {
     /// Physical: the oldest WAL that it needs. Logical: transactions before this are confirmed.
     /// Zero for a physical slot that has reserved nothing yet.
@@ -14,7 +14,7 @@ pub struct Slot {
     pub logical: Option<Logical>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum SlotState {
     Sound,
     /// What it needs was removed to stay under the size cap. It holds nothing back any more.
@@ -25,7 +25,7 @@ pub enum SlotState {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Logical {
     pub database: Oid,
     pub plugin: String,
@@ -45,7 +45,7 @@ pub struct Logical {
 
 /// A stretch of positions that the consumer was told of on a timeline that was then abandoned.
 /// The new timeline uses the same numbers for other transactions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Abandoned {
     pub fork: Lsn,
     pub end: Lsn,

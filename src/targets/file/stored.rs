@@ -3,13 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use crate::store::disk::Format;
+use crate::stored::pin;
 use crate::wal::{Lsn, SystemId, Timeline, Timestamp};
 
 pub const POSITION_FILE: &str = ".position";
-pub const POSITION_FORMAT: Format = Format {
-    name: "file-target",
-    version: 1,
-};
+pub const POSITION_FORMAT: Format = Format::new("file-target", 1);
 
 /// The content of [`POSITION_FILE`].
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,3 +22,5 @@ pub struct StoredPosition {
     /// When that file got its first transaction.
     pub begun: Option<Timestamp>,
 }
+
+pin!(position: POSITION_FORMAT, StoredPosition);

@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::stored::StoredMessageId;
 use crate::change::{Change, Table, Transaction};
-use crate::format::Standalone;
+use crate::format::LineWriter;
 use crate::names::utf8;
 use crate::targets::output::Line;
 use crate::wal::{Lsn, Timeline};
@@ -119,7 +119,7 @@ pub fn subjects(prefix: &str, txn: &Transaction, line: Line) -> Vec<String> {
                 all.dedup();
                 return all;
             }
-            Change::Schema(it) => of_names(&it.schema, &it.name, Standalone::schema_op(&it.change)),
+            Change::Schema(it) => of_names(&it.schema, &it.name, LineWriter::schema_op(&it.change)),
             Change::Message { .. } => format!("{prefix}.message"),
             Change::Fault { .. } => unreachable!("a feed delivers no fault"),
         },

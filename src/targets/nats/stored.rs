@@ -3,12 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::store::disk::Format;
+use crate::stored::pin;
 use crate::wal::{Lsn, Timeline};
 
-pub const NOTE_FORMAT: Format = Format {
-    name: "nats-target",
-    version: 1,
-};
+pub const NOTE_FORMAT: Format = Format::new("nats-target", 1);
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredNote {
@@ -22,3 +20,5 @@ pub struct StoredNote {
 /// A message's timeline, LSN, ordinal, subject index and end.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredMessageId(pub Timeline, pub Lsn, pub u64, pub u64, pub u64);
+
+pin!(note: NOTE_FORMAT, StoredNote);

@@ -40,7 +40,7 @@ impl Scope {
     pub fn of(worker: &Worker) -> Self {
         Self {
             filter: worker.config.filter.clone(),
-            redaction: worker.source.redaction(),
+            redaction: worker.source.redaction.clone(),
         }
     }
 

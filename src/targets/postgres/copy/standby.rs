@@ -7,8 +7,9 @@ use tokio_postgres::{Client, Row};
 use crate::apply::{Params, SETTINGS};
 use crate::store::{Progress, SnapshotTaker};
 use crate::targets::halt::{Halt, Result};
-use crate::upstream::{Conninfo, ServerError};
+use crate::upstream::Conninfo;
 use crate::wal::Lsn;
+use crate::wire::SqlError;
 
 /// A chunk is read by its pages, in their order.
 const READING: &str = "SET enable_seqscan = off; SET max_parallel_workers_per_gather = 0";
@@ -79,6 +80,6 @@ pub fn standby_failure(error: tokio_postgres::Error) -> Halt {
         Some(&SqlState::T_R_SERIALIZATION_FAILURE) => "; set hot_standby_feedback = on there",
         _ => "",
     };
-    let error = ServerError::from_sql(error);
+    let error = SqlError::from_sql(error);
     Halt::waiting(format!("cannot copy from the standby: {error:#}{remedy}"))
 }
