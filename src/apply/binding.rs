@@ -231,14 +231,14 @@ fn equal_rows(
     };
     let given = image(|(n, it)| format!("v.c{n}::{}", it.declared_type));
     let stored = image(|(_, it)| format!("x.{}", quote(&it.name)));
-    let own = source.map_or("true".to_owned(), |(_, it)| {
+    let of_source = source.map_or("true".to_owned(), |(_, it)| {
         let (name, equals, cast) = (quote(&it.name), &it.equals, &it.cast_type);
         format!("x.{name} {equals} ($1::text[])[1]::{cast}")
     });
     format!(
         "(SELECT x.tableoid, x.ctid, w.wanted, row_number() OVER (PARTITION BY w.image) AS n \
         FROM {} x JOIN (SELECT {given} AS image, count(*) AS wanted FROM {values} GROUP BY 1) w \
-        ON w.image = {stored} WHERE {own}) m",
+        ON w.image = {stored} WHERE {of_source}) m",
         table.only()
     )
 }

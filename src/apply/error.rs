@@ -2,7 +2,7 @@
 
 use crate::wire::SqlError;
 
-/// The classes and states of SQLSTATE that pass by themselves: connections, resources, shutdowns,
+/// The classes and states of SQLSTATE that are transient: connections, resources, shutdowns,
 /// I/O, a server in recovery, and objects that others hold.
 const TRANSIENT: [&str; 8] = ["08", "53", "57", "58", "25006", "25P04", "55006", "55P03"];
 const TRANSACTION_ROLLBACK: &str = "40";

@@ -17,14 +17,14 @@ pub const SETTINGS: &str = "SET search_path = ''; SET DateStyle = 'ISO, YMD'; \
     SET quote_all_identifiers = off; SET row_security = off; SET jit = off; \
     SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0";
 
-/// What is confirmed must outlive a crash, and a statement must see what has just committed. A
-/// generic plan looks each row up by its key, however many there are.
+/// Commits must be durable before they are confirmed, and a statement must see what has just
+/// committed. A generic plan looks each row up by its key, however many there are.
 const WRITING: &str = "SET default_transaction_isolation = 'read committed'; \
     SET plan_cache_mode = force_generic_plan; SET tcp_keepalives_idle = 60; \
     SELECT set_config('synchronous_commit', 'local', false) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
-const MOST_PREPARED: usize = 1000;
+const MAX_PREPARED: usize = 1000;
 
 pub type Params<'a> = [&'a (dyn ToSql + Sync)];
 
@@ -75,7 +75,7 @@ impl ApplySession {
 
     /// Runs the statements in order, in one round trip, and returns how many rows each affected.
     pub async fn run_unchecked(&mut self, statements: &[BoundStatement]) -> Result<Vec<u64>> {
-        if self.prepared.len() > MOST_PREPARED {
+        if self.prepared.len() > MAX_PREPARED {
             self.prepared.clear();
         }
         for BoundStatement { sql, .. } in statements {

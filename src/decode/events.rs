@@ -20,7 +20,7 @@ const NO_PAGE: Unreadable = Unreadable {
 pub enum OldSource<'a> {
     Absent,
     Logged(OldTuple<'a>),
-    /// The tuple as it lay on its page, or `None` if that page is not kept.
+    /// The tuple as read from its page, or `None` if that page is not kept.
     OnPage {
         tuple: Option<LoggedTuple<'a>>,
         key_only: bool,
@@ -103,7 +103,7 @@ impl<'a> EventWriter<'a> {
         });
     }
 
-    /// Writes the delete unless chunks of its values are still to come, and tells which.
+    /// Writes the delete and returns `true`, unless TOAST chunks of its values are still to come.
     pub fn try_delete(&self, delete: &PendingDelete, out: &mut Vec<u8>) -> bool {
         let tuple = LoggedTuple {
             header: &delete.header,

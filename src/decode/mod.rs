@@ -33,7 +33,7 @@ use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Rec
 
 pub use old_rows::OldRows;
 
-/// Decoding cannot go on. What was decoded before it stands.
+/// Decoding cannot go on. What was decoded before the error remains valid.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error(transparent)]
@@ -57,7 +57,7 @@ pub struct State {
     /// The transactions and subtransactions that have deferred events.
     deferring: FxHashSet<Xid>,
     pages: HeapPages,
-    /// The source of definitions' ids, and of marks for catalog edits.
+    /// The counter from which definition ids and `catalog_mark` values are taken.
     counter: u64,
 }
 
@@ -123,8 +123,8 @@ struct Core {
 }
 
 impl Decoder {
-    /// `earlier` reads the WAL from a given position on. It is asked, for WAL from before the
-    /// state, if heap pages are to be kept that were not so far.
+    /// `earlier` opens the WAL at a position before the state's. It is called only if `old_rows`
+    /// needs heap pages that were not kept so far, to rebuild them from the last redo point.
     pub fn new<E: From<DecodeError>, R: FnMut(&mut [u8]) -> Result<usize, E>>(
         mut state: State,
         files: Files,
@@ -165,7 +165,7 @@ impl Decoder {
         transactions.spill_down_to(0, &self.core.files.spill)
     }
 
-    /// Makes the files durable that the state names, for a checkpoint, and returns their keys.
+    /// Syncs the files that the state refers to, for a checkpoint, and returns their keys.
     pub fn sync(&mut self) -> disk::Result<Vec<Lsn>> {
         let Core { state, files, .. } = &mut self.core;
         state.pages.flush(PageFiles {
@@ -211,8 +211,8 @@ impl Decoder {
         self.core.state.pages.trim(position, redo);
     }
 
-    /// Decodes without emitting until no transaction is [`State::awaited`], and tells whether that
-    /// came. The stream starts there, with what is left of `input`.
+    /// Decodes without emitting until no transaction is [`State::awaited`], and returns whether
+    /// that point was reached. The stream starts there, with what is left of `input`.
     pub fn skip_until_consistent(&mut self, input: &mut &[u8]) -> Result<bool, DecodeError> {
         while !self.core.state.preexisting.is_empty() {
             let Some(record) = self.reader.next(input)? else {
@@ -237,13 +237,13 @@ impl Core {
     fn record(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let is_new_writer = record.xid != self.writer.xid && record.xid != Xid::INVALID;
         if record.is_relevant() || is_new_writer {
-            self.follow(record, log)?;
+            self.decode(record, log)?;
         }
         self.state.position = record.end;
         Ok(())
     }
 
-    fn follow(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
+    fn decode(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let major = self.state.cluster.major;
         let body = record.body(major)?;
         if record.xid != Xid::INVALID
@@ -273,21 +273,21 @@ impl Core {
             xid: record.xid,
             origin: body.record_origin,
         };
-        // It is borrowed where it lies: moving it costs as much as parsing it.
+        // The result is matched by reference: moving it costs as much as parsing it.
         match &HeapRecord::parse(record, &body, major) {
             Ok(Some(rows)) if self.state.catalog.follows(rows.file) => {
                 self.edit_catalog(rows, &body, stamp).map_err(mismatch)?;
                 Ok(self.bound_memory()?)
             }
             Ok(Some(rows)) => Ok(self.change_rows(rows, &body, stamp)?),
-            Ok(None) => self.follow_action(record, &body, stamp, log),
+            Ok(None) => self.decode_action(record, &body, stamp, log),
             Err(invalid) => Err(invalid.clone().into()),
         }
     }
 
-    /// Follows a record that writes no rows.
+    /// Decodes a record that writes no rows.
     #[inline(never)]
-    fn follow_action(
+    fn decode_action(
         &mut self,
         record: &Record,
         body: &Body,
@@ -320,19 +320,19 @@ impl Core {
                 return self.emit_message(&message, record, stamp.origin, log);
             }
             Action::Other => return Ok(()),
-            ref action => return self.follow_server(action, record),
+            ref action => return self.apply_server_action(action, record),
         }
         Ok(self.bound_memory()?)
     }
 
-    /// Spills what must be. It is called after whatever adds events.
+    /// Spills events to disk if they exceed the memory limit. Call it after adding events.
     fn bound_memory(&mut self) -> disk::Result<()> {
         let transactions = &mut self.state.transactions;
         transactions.bound_memory(self.writer.top, &self.files.spill)
     }
 
-    /// Follows a record that adds no event.
-    fn follow_server(&mut self, action: &Action, record: &Record) -> Result<(), DecodeError> {
+    /// Applies a record that changes the server's state and adds no event.
+    fn apply_server_action(&mut self, action: &Action, record: &Record) -> Result<(), DecodeError> {
         let lsn = record.lsn;
         self.state.catalog.apply(action, record.xid);
         let unprepared = |_, may_be_prepared: bool| !may_be_prepared;
@@ -370,8 +370,8 @@ impl Core {
             })
     }
 
-    /// Gives the heap pages alone the WAL from `redo` to the state's position. The catalog is ahead of
-    /// that WAL, so it cannot say which files matter, and all are followed.
+    /// Replays the WAL from `redo` to the state's position into the heap pages only. The catalog is
+    /// ahead of that WAL, so it cannot say which files matter, and all are replayed.
     fn load_pages<E: From<DecodeError>>(
         &mut self,
         redo: Lsn,
@@ -388,7 +388,7 @@ impl Core {
             dir: &self.files.pages,
             at: *position,
         };
-        let mut follow = |reader: &mut Reader, mut input: &[u8]| {
+        let mut replay = |reader: &mut Reader, mut input: &[u8]| {
             files.at += 1;
             while let Some(record) = reader
                 .next(&mut input)?
@@ -412,7 +412,7 @@ impl Core {
                     reader.position(),
                     "the WAL ends there",
                 )))?,
-                length => follow(&mut reader, &buffer[..length])?,
+                length => replay(&mut reader, &buffer[..length])?,
             }
         }
         Ok(())

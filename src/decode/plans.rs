@@ -1,4 +1,4 @@
-//! What is known of each file that rows are written to, kept so that a row costs no catalog lookup.
+//! A cache of how to decode each relation file, so that a row costs no catalog lookup.
 
 use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
@@ -16,7 +16,7 @@ use crate::store::entry::{Definition, DefinitionId};
 use crate::wal::{Oid, RelFile, Xid};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-const RECENT: usize = 61;
+const RECENT_SLOTS: usize = 61;
 
 /// How to treat the rows that are written to a file.
 #[derive(Clone)]
@@ -48,13 +48,13 @@ pub struct TablePlan {
     pub definition: Rc<Definition>,
 }
 
-/// The catalog's generation and the viewer's `catalog_mark`. A plan holds until either changes.
+/// The catalog's generation and the transaction's `catalog_mark`. A plan holds until one changes.
 pub type Validity = (u64, u64);
 
 pub struct Plans {
     old_rows: OldRows,
-    /// A direct-mapped cache in front of `files`, whose upkeep costs as much as a short row.
-    recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT]>,
+    /// A direct-mapped cache in front of `files`, where a lookup costs as much as a short row.
+    recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT_SLOTS]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
     /// unchanged definition keeps its id.
@@ -67,7 +67,7 @@ impl Plans {
     pub fn new(old_rows: OldRows) -> Self {
         Self {
             old_rows,
-            recent: Box::new([const { None }; RECENT]),
+            recent: Box::new([const { None }; RECENT_SLOTS]),
             files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             databases: FxHashMap::default(),
@@ -87,7 +87,7 @@ impl Plans {
         validity: Validity,
         counter: &mut u64,
     ) -> &Plan {
-        let slot = file.rel_number.0 as usize % RECENT;
+        let slot = file.rel_number.0 as usize % RECENT_SLOTS;
         if !matches!(self.recent[slot], Some((known, valid, _)) if (known, valid) == (file, validity))
         {
             self.recent[slot] = Some((file, validity, self.look_up(file, view, validity, counter)));

@@ -10,8 +10,8 @@ use crate::change::{RowWriter, Value};
 use crate::datum::{Context, Datum, Fields, HeapTuple, Malformed, Scalar, Shape, Type, TypeLayout};
 use crate::wal::{LoggedTuple, Oid};
 
-/// A `bytea` of such a size is packed, and so printed by its readers, which halves what is written
-/// and synced. That costs each reader a second copy of the event: too much work for a smaller
+/// A `bytea` of such a size is stored raw and turned to hex by readers, which halves what is
+/// written. That costs each reader a second copy of the event: too much work for a smaller
 /// value, and too much memory for a larger event.
 pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 
@@ -19,7 +19,7 @@ pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 #[derive(Default)]
 pub struct ToastChunks {
     pub(super) values: FxHashMap<Oid, Vec<u8>>,
-    /// A chunk could not be read, and so it is not known of which value.
+    /// Whether a chunk could not be read. Any of the values may then be incomplete.
     pub(super) lost: bool,
 }
 
@@ -94,7 +94,7 @@ pub fn keys_differ(old: LoggedTuple, new: LoggedTuple, plan: &TablePlan) -> bool
     keys.any(|((old, new), _)| old != new || matches!(old, Some(Datum::External(_))))
 }
 
-/// Returns the stored value of each column. It ends early at a malformed one, which [`render`] reports.
+/// Returns each column's stored value. It ends early at a malformed one, which [`render`] reports.
 fn live_values<'a>(
     tuple: LoggedTuple<'a>,
     plan: &'a TablePlan,
@@ -129,21 +129,21 @@ pub fn render(
     context: &Context,
     out: &mut Vec<u8>,
 ) -> Result<(), Unreadable> {
-    let whole = |cause| Unreadable {
+    let in_row = |cause| Unreadable {
         column: None,
         cause,
     };
     let attributes = &plan.relation.attributes;
-    let tuple = HeapTuple::from_parts(*logged.header, logged.body).map_err(whole)?;
+    let tuple = HeapTuple::from_parts(*logged.header, logged.body).map_err(in_row)?;
     if tuple.natts() > attributes.len() {
-        return Err(whole(Malformed("the row has more columns than its table")));
+        return Err(in_row(Malformed("the row has more columns than its table")));
     }
     let mut fields = tuple.fields();
     let mut row = RowWriter::new(out, plan.relation.table.columns.len());
     let mut column = 0;
     for attribute in attributes {
         match attribute {
-            Attribute::Dropped(layout) => drop(fields.read(*layout).map_err(whole)?),
+            Attribute::Dropped(layout) => drop(fields.read(*layout).map_err(in_row)?),
             Attribute::Live {
                 layout,
                 ty,

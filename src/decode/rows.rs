@@ -16,7 +16,7 @@ use crate::store::entry::{self, Stamp};
 use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, OldTuple, Xid};
 
 impl Core {
-    /// Follows a record that writes to a file which is not one of the catalogs that are kept.
+    /// Decodes a heap record for any relation but the catalogs that waltee keeps.
     #[inline]
     pub(super) fn change_rows(
         &mut self,
@@ -110,7 +110,7 @@ impl Core {
         }
     }
 
-    /// Takes the images of heap pages in any record, which the top-level transaction `writer` wrote.
+    /// Stores the heap page images of a record that the top-level transaction `writer` wrote.
     pub(super) fn take_page_images(
         &mut self,
         body: &Body,
@@ -124,11 +124,11 @@ impl Core {
             counter,
             ..
         } = &mut self.state;
-        // A record with no transaction sees less than a subtransaction whose parent is not known.
-        let no_writer = if catalog.is_logical() { 0 } else { u64::MAX };
+        // Below `logical`, a record with no xid must not share cached plans with a transaction.
+        let mark_without_xid = if catalog.is_logical() { 0 } else { u64::MAX };
         let mark = transactions
             .get(writer)
-            .map_or(no_writer, |open| open.catalog_mark);
+            .map_or(mark_without_xid, |open| open.catalog_mark);
         let (validity, dir) = ((catalog.generation(), mark), &self.files.pages);
         for block in body.images().filter(|block| !catalog.follows(block.file)) {
             let view = catalog.view(block.file.db_oid, writer);
@@ -166,8 +166,8 @@ impl Core {
     }
 }
 
-/// Whether a record on a file that `pg_class` does not name is for a catalog that only a relation
-/// map locates. Of those that are not kept, all in a database are TOAST tables.
+/// Whether a record on a file that `pg_class` does not name is for a mapped catalog. The mapped
+/// catalogs that waltee does not keep are either shared or TOAST tables.
 fn is_mapped_catalog(record: &HeapRecord, on_page: PageRows, logical: bool) -> bool {
     // `chunk_id`, `chunk_seq` and `chunk_data`.
     const TOAST_COLUMNS: usize = 3;

@@ -12,7 +12,7 @@ use crate::stored::Stores;
 use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, XactOp, XactRecord, Xid};
 
 impl Core {
-    /// Follows a commit, an abort or a prepare.
+    /// Decodes a commit, an abort or a prepare.
     #[inline]
     pub(super) fn end(
         &mut self,
@@ -21,19 +21,19 @@ impl Core {
         origin: u16,
         log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
-        // A subtransaction that wrote only through those inside it is not known itself.
+        // A subtransaction is unknown if only its children wrote, so they are looked up too.
         let mut tops = xact.xids().map(|xid| self.state.transactions.top_of(xid));
         let top = tops.find(|top| top.precedes(xact.xid)).unwrap_or(xact.xid);
         if top != xact.xid {
             self.abort_subtransaction(top, xact);
         } else {
             if xact.op != XactOp::Abort {
-                let untied = xact
+                let unmerged = xact
                     .xids()
                     .skip(1)
                     .filter(|&xid| self.state.transactions.get(xid).is_some());
-                let untied: Vec<_> = untied.collect();
-                self.adopt(top, &untied, record.lsn)?;
+                let unmerged: Vec<_> = unmerged.collect();
+                self.adopt(top, &unmerged, record.lsn)?;
             }
             log.map_or(Ok(()), |log| self.emit(xact, record, origin, log))?;
         }
@@ -53,7 +53,7 @@ impl Core {
         xact.xids().try_for_each(|xid| Ok(self.forget_ended(xid)?))
     }
 
-    /// Follows a record that names the top-level transaction of subtransactions.
+    /// Merges subtransactions into their top-level transaction, once a record has named it.
     #[inline]
     pub(super) fn adopt(
         &mut self,

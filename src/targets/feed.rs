@@ -56,7 +56,7 @@ impl<'a> Feed<'a> {
     pub async fn open(worker: &'a Worker, from: FeedPosition, audience: Audience) -> Result<Self> {
         let (source, filter) = (&worker.source, &worker.config.filter);
         let start = worker.slot.resume(source, from, worker.skip.get()).await?;
-        // Unlike the other obstacles, a later loss could not be told from this one.
+        // A skip of lost changes is used once, or it would also skip any later loss.
         (worker.skip).set(worker.skip.get().filter(|&it| it != Obstacle::Loss));
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
@@ -105,14 +105,14 @@ impl<'a> Feed<'a> {
 
     /// Reads one entry of the log, and calls `deliver` once at most. Returns `false` if there is
     /// none: then call [`Self::wait`]. It blocks on the disk, so a target that never has to wait
-    /// must yield now and then, or it cannot be stopped. After an error only the position is of use.
+    /// must yield now and then, or it cannot be stopped. After an error only the position is valid.
     #[inline]
     pub fn step(&mut self, deliver: impl FnOnce(FeedItem) -> Result<()>) -> Result<bool> {
         let current = &mut self.current;
         let read = self.cursor.read(|entry| match entry {
             Entry::Begin(txn) => {
                 *current = CurrentTransaction::default();
-                current.wanted = reads(self.worker, self.database, txn)?
+                current.wanted = should_read(self.worker, self.database, txn)?
                     && (self.lookahead.as_mut()).map_or(Ok(true), |it| it.matches(txn.lsn))?;
                 Ok(())
             }
@@ -121,7 +121,7 @@ impl<'a> Feed<'a> {
                 // A mirror follows the schema even in transactions whose rows it does not want.
                 let follows_schema = self.audience == Audience::Mirror
                     && matches!(event.change, Change::Schema(_))
-                    && reads(self.worker, self.database, txn)?;
+                    && should_read(self.worker, self.database, txn)?;
                 if !current.wanted && !follows_schema {
                     return Ok(());
                 }
@@ -183,8 +183,8 @@ impl Lookahead {
     }
 }
 
-/// Whether the target reads this transaction. It fails at one that the target must not pass.
-fn reads(worker: &Worker, database: Oid, txn: &Transaction) -> Result<bool> {
+/// Whether the target reads this transaction. It fails at a gap or a recreated database.
+fn should_read(worker: &Worker, database: Oid, txn: &Transaction) -> Result<bool> {
     let (name, obstacle) = (&worker.config.database, Obstacle::Transaction(txn.lsn));
     match &txn.outcome {
         _ if worker.skip.get() == Some(obstacle) => Ok(false),

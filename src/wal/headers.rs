@@ -102,7 +102,7 @@ pub const BKPBLOCK_FORK_MASK: u8 = 0x0F;
 pub const BKPBLOCK_HAS_IMAGE: u8 = 0x10;
 pub const BKPBLOCK_SAME_REL: u8 = 0x80;
 pub const BKPIMAGE_HAS_HOLE: u8 = 0x01;
-/// Before `feature::BKPIMAGE_COMPRESSION_METHODS`, in place of the next three.
+/// PostgreSQL 14 has this flag in place of the next three.
 pub const BKPIMAGE_IS_COMPRESSED: u8 = 0x02;
 pub const BKPIMAGE_COMPRESS_PGLZ: u8 = 0x04;
 pub const BKPIMAGE_COMPRESS_LZ4: u8 = 0x08;
@@ -202,7 +202,7 @@ c_structs! {
     }
 }
 pub const SizeofHeapTupleHeader: usize = size_of::<HeapTupleHeaderData>();
-/// Where the part of a tuple starts that an `xl_heap_header` logs.
+/// The offset in a tuple of the first field that `xl_heap_header` logs.
 pub const T_INFOMASK2: usize = std::mem::offset_of!(HeapTupleHeaderData, t_infomask2);
 pub const HEAP_HASEXTERNAL: u16 = 0x0004;
 pub const HEAP_XMAX_KEYSHR_LOCK: u16 = 0x0010;

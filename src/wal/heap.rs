@@ -26,7 +26,7 @@ pub enum HeapOp<'a> {
     /// `xl_heap_insert`.
     Insert {
         offnum: OffsetNumber,
-        /// `ON CONFLICT` made it, and it is void unless a `Confirm` follows.
+        /// `ON CONFLICT` made it, and it counts only if a `Confirm` follows.
         is_speculative: bool,
     },
     /// `xl_heap_multi_insert`.
@@ -55,7 +55,7 @@ pub enum HeapOp<'a> {
         multixact: Option<MultiXactId>,
         old: Option<OldTuple<'a>>,
     },
-    /// `xl_heap_confirm`: the speculative insert before it stands.
+    /// `xl_heap_confirm`: the preceding speculative insert succeeded.
     Confirm,
     /// `xl_heap_inplace`: a catalog tuple's values are overwritten, outside any transaction.
     Inplace { offnum: OffsetNumber },

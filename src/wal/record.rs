@@ -40,7 +40,7 @@ impl<'a> Record<'a> {
             return Err(wrong_crc(lsn, crc, header.xl_crc));
         }
         if let Some(previous) = previous.filter(|&previous| previous != header.xl_prev) {
-            return Err(wrong_link(lsn, header.xl_prev, previous));
+            return Err(wrong_prev_link(lsn, header.xl_prev, previous));
         }
         Ok(Self {
             lsn,
@@ -100,15 +100,15 @@ fn wrong_crc(lsn: Lsn, crc: u32, stored: u32) -> InvalidWal {
 }
 
 #[cold]
-fn wrong_link(lsn: Lsn, back: Lsn, previous: Lsn) -> InvalidWal {
+fn wrong_prev_link(lsn: Lsn, xl_prev: Lsn, previous: Lsn) -> InvalidWal {
     InvalidWal::new(
         lsn,
-        format_args!("the record follows one at {back}, not {previous}"),
+        format_args!("the record follows one at {xl_prev}, not {previous}"),
     )
 }
 
-/// Returns the CRC-32C of `payload` and then `header`, without the cost of setting up a digest. Four bytes
-/// of ones cancel the initial state, and to go on from a state is to mix it into the next four.
+/// Returns the CRC-32C of `payload` and then `header`, without the cost of a streaming digest.
+/// Four 0xFF bytes zero the second CRC's state. XORing the first's into the next four resumes it.
 #[inline]
 fn checksum(payload: &[u8], header: &[u8]) -> u32 {
     let state = !crc_fast::crc32_iscsi(payload);
@@ -119,8 +119,8 @@ fn checksum(payload: &[u8], header: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(&rest)
 }
 
-/// A [`RelFile`] where it lies in a record, which is cheaper to pass on.
-type FileName<'a> = &'a [u8; size_of::<RelFile>()];
+/// A [`RelFile`] borrowed from a record, which is cheaper to pass around than a copy.
+type RawFile<'a> = &'a [u8; size_of::<RelFile>()];
 
 /// What follows a record's header, as `DecodedXLogRecord` has it.
 #[derive(Clone, Copy, Debug)]
@@ -132,7 +132,7 @@ pub struct Body<'a> {
     pub(super) main_data: &'a [u8],
     /// The file, number and data of the block with the lowest id. All of a heap record's blocks are
     /// in that file.
-    pub(super) first_block: Option<(FileName<'a>, BlockNumber, &'a [u8])>,
+    pub(super) first_block: Option<(RawFile<'a>, BlockNumber, &'a [u8])>,
     blocks: Blocks<'a>,
     has_images: bool,
 }
@@ -276,7 +276,7 @@ struct Blocks<'a> {
     remaining: usize,
     headers: &'a [u8],
     contents: &'a [u8],
-    file: Option<FileName<'a>>,
+    file: Option<RawFile<'a>>,
     major: Major,
 }
 
@@ -303,7 +303,7 @@ impl<'a> Iterator for Blocks<'a> {
 #[derive(Clone, Copy)]
 struct BlockHeader<'a> {
     id: u8,
-    file: FileName<'a>,
+    file: RawFile<'a>,
     blkno: BlockNumber,
     main_fork: bool,
     image: Option<ImageHeader>,
@@ -313,7 +313,7 @@ struct BlockHeader<'a> {
 impl<'a> BlockHeader<'a> {
     /// `previous` is the file of the block before, which `BKPBLOCK_SAME_REL` refers to.
     #[inline(always)]
-    fn take(input: &mut &'a [u8], previous: Option<FileName<'a>>, major: Major) -> Option<Self> {
+    fn take(input: &mut &'a [u8], previous: Option<RawFile<'a>>, major: Major) -> Option<Self> {
         let header: XLogRecordBlockHeader = take(input)?;
         Some(Self {
             id: header.id,

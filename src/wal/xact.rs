@@ -39,11 +39,11 @@ impl<'a> XactRecord<'a> {
     /// Whether `xid` is one of [`Self::xids`], which are in the order of their assignment.
     #[inline]
     pub fn includes(&self, xid: Xid) -> bool {
-        let age = |xid: Xid| xid.0.wrapping_sub(self.xid.0);
+        let distance = |xid: Xid| xid.0.wrapping_sub(self.xid.0);
         xid == self.xid
             || (self
                 .subxacts
-                .binary_search_by_key(&age(xid), |it| age(it.get())))
+                .binary_search_by_key(&distance(xid), |it| distance(it.get())))
             .is_ok()
     }
 

@@ -1,4 +1,4 @@
-//! PageCache on files, behind a cache.
+//! Heap pages in files, behind an LRU cache.
 //!
 //! A page that leaves the cache dirty is appended to the newest file, and nothing is ever
 //! overwritten. So a checkpoint is the index of where each page lies, and each older checkpoint
@@ -13,8 +13,8 @@ use super::page::Page;
 use crate::store::{Spill, SpillWriter, Spilled, disk, entry};
 use crate::wal::{DatabaseDir, Lsn, RelFile};
 
-/// So many pages stay in memory, which is about 16 MiB.
-const CACHED: usize = 2048;
+/// This many pages stay in memory, which is about 16 MiB.
+const CACHED_PAGES: usize = 2048;
 const FILE_SIZE: u64 = 16 << 20;
 
 /// A relation's file, and the number of a page in it.
@@ -49,7 +49,7 @@ pub struct PageFiles<'a> {
 }
 
 impl PageCache {
-    /// Returns `None` for a page that was never imaged, or has been trimmed.
+    /// Returns `None` for a page of which no image was seen, or that has been trimmed.
     #[inline]
     pub fn get(
         &mut self,
@@ -109,7 +109,7 @@ impl PageCache {
         Ok(())
     }
 
-    /// Forgets pages that have not been imaged or changed since `horizon`, a file at a time.
+    /// Forgets pages that have had no image and no change since `horizon`, a file at a time.
     pub fn trim(&mut self, horizon: Lsn) {
         let closed = self
             .files
@@ -132,7 +132,7 @@ impl PageCache {
 
     fn admit(&mut self, id: PageId, page: Page, dirty: bool, files: PageFiles) -> disk::Result<()> {
         self.recent.0.put(id, (page, dirty));
-        if self.recent.0.len() > CACHED
+        if self.recent.0.len() > CACHED_PAGES
             && let Some((id, (page, true))) = self.recent.0.pop_lru()
         {
             self.write(id, &page, files)?;

@@ -21,7 +21,7 @@ use crate::wal::{
 pub use cache::{PageCache, PageFiles};
 
 pub struct HeapPages {
-    /// The tables whose pages it has been following.
+    /// The tables whose pages are kept.
     pub(super) scope: OldRows,
     pub(super) cache: PageCache,
     /// The position of each recent checkpoint's record, and its redo point. It is never empty.
@@ -30,7 +30,7 @@ pub struct HeapPages {
     pub(super) old: Vec<u8>,
 }
 
-/// What the pages have of one record's tuples.
+/// One record's old and new tuples, as far as the kept pages hold them.
 #[derive(Clone, Copy, Default)]
 pub struct PageRows<'a> {
     pub old: Option<LoggedTuple<'a>>,
@@ -38,7 +38,7 @@ pub struct PageRows<'a> {
 }
 
 impl<'a> PageRows<'a> {
-    /// Returns the new tuple of a single insert or an update, unless neither the record nor the page has that.
+    /// Returns the new tuple of a single insert or an update, from the record or else the page.
     #[inline]
     pub fn new_tuple(self, record: &HeapRecord<'a>) -> Option<LoggedTuple<'a>> {
         record
@@ -46,7 +46,7 @@ impl<'a> PageRows<'a> {
             .or_else(|| self.new_tuples(record).next()?)
     }
 
-    /// Returns the record's new tuples, each `None` if neither the record nor the page has that one.
+    /// Returns the record's new tuples. One that is in neither the record nor the page is `None`.
     #[inline]
     pub fn new_tuples(
         self,
@@ -81,8 +81,8 @@ impl HeapPages {
         !matches!(self.scope, OldRows::Identity)
     }
 
-    /// If the new scope may hold more, the pages are dropped, and must be given the WAL again
-    /// from the redo point that is returned.
+    /// If the new scope may cover more tables, this drops the pages and returns the redo point from
+    /// which the WAL must be replayed into them.
     pub fn set_scope(&mut self, scope: OldRows) -> Option<Lsn> {
         let old = std::mem::replace(&mut self.scope, scope);
         if self.is_on() && (old == self.scope || old == OldRows::All) {
@@ -102,8 +102,8 @@ impl HeapPages {
         self.checkpoints.push_back((lsn, redo));
     }
 
-    /// Forgets the pages that a server would image before it changed them, if it had passed
-    /// `position` and begun a checkpoint or restartpoint at `redo`.
+    /// Forgets the pages whose next change must come with a full-page image, given that the server
+    /// has passed `position` and begun a checkpoint or restartpoint at `redo`.
     pub fn trim(&mut self, position: Lsn, redo: Lsn) {
         while self
             .checkpoints

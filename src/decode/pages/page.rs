@@ -3,7 +3,7 @@
 use crate::wal::headers::{OffsetNumber, T_INFOMASK2};
 use crate::wal::{PAGE_SIZE, line_pointer_index, page_tuples};
 
-/// Pruning is not followed, so a page may hold more than a real one: a dead tuple stays until its
+/// Pruning is not replayed, so a page may hold more than a real one: a dead tuple stays until its
 /// line pointer is reused.
 #[derive(Default)]
 pub struct Page {

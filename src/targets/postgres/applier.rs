@@ -26,14 +26,14 @@ use crate::wal::Lsn;
 const BATCH_SIZE: usize = 2 << 20;
 /// A larger transaction is sent in pieces of this size, within one transaction at the target.
 const PIECE_SIZE: usize = 2 * BATCH_SIZE;
-/// After this many entries of the log, the loop looks at everything else.
+/// After this many entries of the log, the loop checks commits, timers and connections.
 const ENTRIES_PER_TURN: usize = 1 << 14;
 /// How often the position is written while no change comes with it.
 const POSITION_INTERVAL: Duration = Duration::from_secs(1);
 /// After this many deadlocks in a row, changes are applied one by one.
-const MOST_DEADLOCKS: u32 = 2;
+const MAX_DEADLOCKS: u32 = 2;
 /// After this many failures in a row, each of another kind, the target stops.
-const MOST_FAILURES: u32 = 8;
+const MAX_FAILURES: u32 = 8;
 
 pub async fn run(worker: &Worker, config: &PostgresConfig) -> Result<Infallible> {
     let (mut one_by_one_before, mut last_stop, mut failures) = (Lsn::ZERO, None, 0);
@@ -44,17 +44,15 @@ pub async fn run(worker: &Worker, config: &PostgresConfig) -> Result<Infallible>
             (last_stop, failures) = (None, 0);
         }
         match halt {
-            // A stop is believed when it comes twice, since another source's DDL may cause one.
-            Halt::Stopped(stop)
-                if last_stop.as_ref() != Some(&stop) && failures < MOST_FAILURES =>
-            {
+            // Another source's DDL may cause an error once, so only a repeated one is final.
+            Halt::Stopped(stop) if last_stop.as_ref() != Some(&stop) && failures < MAX_FAILURES => {
                 if last_stop.is_none() && one_by_one_before < reached {
                     let cause = &stop.cause;
                     info!("going change by change up to {reached}, after: {cause}");
                 }
                 (one_by_one_before, last_stop) = (one_by_one_before.max(reached), Some(stop));
             }
-            Halt::Again if failures < MOST_DEADLOCKS => {}
+            Halt::Again if failures < MAX_DEADLOCKS => {}
             Halt::Again if one_by_one_before < reached => one_by_one_before = reached,
             _ => return Err(halt),
         }
@@ -62,7 +60,7 @@ pub async fn run(worker: &Worker, config: &PostgresConfig) -> Result<Infallible>
     }
 }
 
-/// Applies the feed until that fails, and sets `reached` past every transaction that may be why.
+/// Applies the feed until an error, and sets `reached` past all transactions that may be the cause.
 async fn attempt(
     worker: &Worker,
     config: &PostgresConfig,

@@ -47,10 +47,10 @@ struct TableChanges {
 #[derive(Default)]
 struct NetChange {
     hash: u64,
-    /// How often the row `old` is deleted.
+    /// How many times the row `old` is deleted.
     deletes: u32,
     old: Range<usize>,
-    /// How often the row `new` is inserted, or else whether it is written by an update.
+    /// How many times the row `new` is inserted, or else whether it is written by an update.
     inserts: u32,
     updated: bool,
     new: Range<usize>,
@@ -148,7 +148,7 @@ impl NetBatch {
         for TableChanges { table, changes, .. } in &self.tables {
             let binding = &table.binding;
             let keyed = !binding.key.is_empty();
-            // Rows without a key are told apart by the target's idea of equal, so a delete among
+            // Only the target knows which rows without a key are equal, so a delete among
             // them waits for everything before it, and everything after it waits too.
             let table_hash = hash(binding.table.oid);
             let keyless_delete = !keyed && changes.iter().any(|net| net.deletes > 0);

@@ -150,7 +150,7 @@ impl<'a> Mirror<'a> {
         let mut all = self.take_statements(pipeline)?.into_all();
         all.extend(statements(&mirrored, change)?);
         match pipeline.transaction().await?.run(&all).await {
-            // Under a filter, only an update that has too few values to insert its row misses it.
+            // Under a filter, a row is missed only by an update that lacks values to insert it.
             Err(error @ ApplyError::MissingRow) if mirrored.filtered => Err(Halt::stop(
                 format!(
                     "{error}, and the update that the filter lets through lacks an unchanged out-of-line value"

@@ -44,7 +44,7 @@ pub struct Pipeline<'a> {
     pending: VecDeque<PendingCommit>,
     /// The connection of a transaction that is built step by step. None is in flight meanwhile.
     open: Option<ApplyConnection>,
-    most_connections: usize,
+    max_connections: usize,
     /// When more than one connection was last needed or refused.
     last_busy: Instant,
     next_lock: i64,
@@ -98,7 +98,7 @@ impl<'a> Pipeline<'a> {
             owner,
             pending: VecDeque::new(),
             open: None,
-            most_connections: config.workers,
+            max_connections: config.workers,
             last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
             position: start.position,
@@ -208,7 +208,7 @@ impl<'a> Pipeline<'a> {
     pub fn check_connections(&mut self) -> Result<()> {
         if self.last_busy.elapsed() > LINGER {
             self.idle.retain(|it| it.number == 0);
-            (self.most_connections, self.last_busy) = (self.config.workers, Instant::now());
+            (self.max_connections, self.last_busy) = (self.config.workers, Instant::now());
         }
         match self.idle.iter().any(|it| it.session.client.is_closed()) {
             true => Err(Halt::waiting("lost the target: connection closed")),
@@ -230,7 +230,7 @@ impl<'a> Pipeline<'a> {
                 return Ok(connection);
             }
             let unused = |&n: &usize| self.pending.iter().all(|it| it.connection_number != n);
-            if let Some(number) = (0..self.most_connections).find(unused) {
+            if let Some(number) = (0..self.max_connections).find(unused) {
                 let opening = async {
                     let session = ApplySession::open(&self.config.conninfo).await?;
                     ApplyConnection::new(session, &self.owner, number).await
@@ -238,7 +238,7 @@ impl<'a> Pipeline<'a> {
                 match opening.await {
                     Err(halt) if self.has_pending() => {
                         debug!("going on with {number} connections: {halt}");
-                        self.most_connections = number.max(1);
+                        self.max_connections = number.max(1);
                     }
                     opened => return opened,
                 }
