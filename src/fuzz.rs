@@ -7,10 +7,9 @@ use bytes::{Bytes, BytesMut};
 use tokio_util::sync::CancellationToken;
 
 use crate::catalog::Seed;
-use crate::change::{BaseType, Column, Database, Outcome, ReplicaIdentity, Table, TableKind};
+use crate::change::{Database, Outcome, sample};
 use crate::datum::{
     Context, Encoding, Field, HeapTuple, ObjectKind, ObjectNames, Scalar, Shape, Type, TypeLayout,
-    TypeName,
 };
 use crate::format::{self, Consumer, Lines};
 use crate::store::entry::{Begin, Definition, DefinitionId};
@@ -183,7 +182,7 @@ pub fn wire(input: &[u8]) {
 pub fn change_log(input: &[u8]) {
     let scratch = tempfile::tempdir().expect("a temporary directory");
     let log = ChangeLog::new(scratch.path().to_owned());
-    write_unit(&log, input).expect("room for a small file");
+    write_transaction(&log, input).expect("room for a small file");
     let options = |plugin| match plugin {
         "pgoutput" => vec![
             ("proto_version", "4"),
@@ -211,7 +210,7 @@ pub fn change_log(input: &[u8]) {
     }
 }
 
-fn write_unit(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()> {
+fn write_transaction(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()> {
     let (id, lsn) = (DefinitionId(0), Lsn(1));
     let database = Database {
         oid: Oid(5),
@@ -219,43 +218,7 @@ fn write_unit(log: &ChangeLog, entries: &[u8]) -> crate::store::disk::Result<()>
         encoding: Encoding::UTF8,
         bytewise_collation: true,
     };
-    let (oid, schema, name) = (Oid(25), || "pg_catalog".into(), || "text".into());
-    let column = Column {
-        number: 1,
-        name: "number".into(),
-        type_oid: oid,
-        type_modifier: -1,
-        type_name: TypeName {
-            oid,
-            schema: schema(),
-            name: name(),
-            array: false,
-            modifier_output: None,
-        },
-        base_type: BaseType {
-            oid,
-            schema: schema(),
-            name: name(),
-        },
-        domain_over: None,
-        not_null: true,
-        generated: None,
-        in_identity_index: true,
-        in_primary_key: true,
-    };
-    let table = Table {
-        oid: Oid::FIRST_USER,
-        schema: "public".into(),
-        name: "cases".into(),
-        kind: TableKind::Ordinary,
-        full_old_rows: false,
-        replica_identity: ReplicaIdentity::Default,
-        columns: vec![column],
-        parent: None,
-        listings: Vec::new(),
-        schema_listings: Vec::new(),
-        publications: Vec::new(),
-    };
+    let table = sample::table(Oid::FIRST_USER.0, "docket", &["number"]);
     let mut writer = LogWriter::create(log, lsn, &CancellationToken::new())?;
     writer.define(&Definition::of_database(DefinitionId(1), &database))?;
     writer.define(&Definition::of_table(id, &table))?;

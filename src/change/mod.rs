@@ -3,6 +3,8 @@
 mod event;
 mod row;
 mod row_change;
+#[cfg(any(fuzzing, test))]
+pub mod sample;
 mod schema;
 pub mod stored;
 mod table;

@@ -1,70 +1,13 @@
 //! What a live server cannot be made to show at will: gaps, faults and failures in mid-message.
 
-use std::sync::Arc;
-
 use super::*;
+use crate::change::sample::table;
 use crate::change::*;
-use crate::datum::{Encoding, TypeName};
+use crate::datum::Encoding;
 use crate::names::{Pattern, Redaction};
 use crate::wal::{Lsn, Major, Oid, Timestamp, Xid};
 
 const COURTS: Oid = Oid(16_400);
-
-/// A table of text columns, of which the first is the key. Only `docket` is published.
-fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
-    let column = |(index, name): (usize, &&str)| Column {
-        number: index as i16 + 1,
-        name: (*name).into(),
-        type_oid: types::TEXT,
-        type_modifier: -1,
-        type_name: TypeName {
-            oid: types::TEXT,
-            schema: "pg_catalog".into(),
-            name: "text".into(),
-            array: false,
-            modifier_output: None,
-        },
-        base_type: BaseType {
-            oid: types::TEXT,
-            schema: "pg_catalog".into(),
-            name: "text".into(),
-        },
-        domain_over: None,
-        not_null: false,
-        generated: None,
-        in_identity_index: index == 0,
-        in_primary_key: index == 0,
-    };
-    let publication = Publication {
-        oid: Oid(17_000),
-        name: "records".into(),
-        all_tables: false,
-        actions: Actions {
-            insert: true,
-            ..Actions::default()
-        },
-        via_partition_root: false,
-        generated_columns: false,
-    };
-    let listing = Listing {
-        publication: publication.oid,
-        columns: None,
-        filter: None,
-    };
-    Arc::new(Table {
-        oid: Oid(oid),
-        schema: "public".into(),
-        name: name.into(),
-        kind: TableKind::Ordinary,
-        full_old_rows: false,
-        replica_identity: ReplicaIdentity::Default,
-        columns: columns.iter().enumerate().map(column).collect(),
-        parent: None,
-        listings: (name == "docket").then_some(listing).into_iter().collect(),
-        schema_listings: Vec::new(),
-        publications: vec![publication],
-    })
-}
 
 pub fn transaction(database: Oid, outcome: Outcome) -> Transaction {
     Transaction {

@@ -10,22 +10,13 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 use serde_bytes::Bytes;
 
-use super::LogMark;
+use super::Checkpoint;
 use super::disk::{self, At};
 use super::stored::{self, CHECKPOINT};
 use crate::stored::Stores;
-use crate::wal::{Lsn, Timeline};
+use crate::wal::Lsn;
 
 const MOST_KEPT: usize = 8;
-
-#[derive(Clone)]
-pub struct Checkpoint {
-    pub position: Lsn,
-    /// The timeline in whose history the WAL up to `position` lies.
-    pub timeline: Timeline,
-    pub log: LogMark,
-    pub spilled: Vec<Lsn>,
-}
 
 pub struct Checkpoints {
     dir: PathBuf,

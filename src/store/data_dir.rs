@@ -1,16 +1,15 @@
 //! The data directory: one process at a time, and a subdirectory for each source.
 
-use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
+use super::Profile;
 use super::disk::{self, At};
 use super::stored::{self, DATA_DIRECTORY, PROFILE};
 use crate::stored::Stores;
-use crate::wal::Cluster;
 
 // A source's name has no dot, so it cannot collide with these.
 const LOCK_FILE: &str = "waltee.lock";
@@ -142,15 +141,6 @@ impl SourceDir {
         disk::create_dir(&self.0)?;
         PROFILE.save(&self.0.join("profile"), &stored::Profile::of(profile))
     }
-}
-
-/// What the primary last said of itself, kept so that the port can answer while it is away.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Profile {
-    pub cluster: Cluster,
-    /// As `SHOW` prints them: `server_version`, `server_version_num`, `server_encoding`,
-    /// `data_directory_mode`, `wal_segment_size`, `wal_block_size`, `wal_level`, `TimeZone`.
-    pub settings: BTreeMap<String, String>,
 }
 
 #[cfg(test)]

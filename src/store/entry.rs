@@ -371,6 +371,6 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
     write_deferred(&mut out, stamp, &8_u8);
     let tags = [tag::TABLE, tag::TABLE_V1, tag::DATABASE, tag::SCHEMA];
     let bytes = [&out[..], &END, &of_value(&9_u8), &tags].concat();
-    let name = format!("entries-{}-framing", super::stored::ENTRIES.version);
+    let name = format!("entries-{}-framing", crate::store::stored::ENTRIES.version);
     crate::stored::assert_pinned(&name, &format!("{}\n", bytes.escape_ascii()));
 }

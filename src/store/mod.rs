@@ -7,20 +7,22 @@ mod data_dir;
 pub mod disk;
 pub mod entry;
 mod log;
+mod metadata;
 mod slot;
 mod spill;
 mod spool;
 pub mod stored;
 
 pub use archive::Archive;
-pub use checkpoints::{Checkpoint, Checkpoints};
-pub use data_dir::{DataDir, Profile, SourceDir};
+pub use checkpoints::Checkpoints;
+pub use data_dir::{DataDir, SourceDir};
 pub use log::{
-    Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, Fork, LogHead, LogMark, LogRead,
-    LogStatus, LogWriter, Output, Recipient, TimelineCursor,
+    Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, LogHead, LogRead, LogStatus,
+    LogWriter, Output, Recipient, TimelineCursor,
 };
+pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled};
 pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
-pub use spill::{Spill, SpillReader, SpillWriter, Spilled};
+pub use spill::{Spill, SpillReader, SpillWriter};
 pub use spool::{
     Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,
     Switch, TimelineHistory,

@@ -11,16 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::block::{BlockReader, BlockWriter};
 use super::disk::{self, At};
-use super::entry;
+use super::{Spilled, entry};
 use crate::wal::Lsn;
-
-/// What one file holds so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spilled {
-    /// A position that names the file, and no other in its directory.
-    pub key: Lsn,
-    pub length: u64,
-}
 
 /// A directory of such files.
 #[derive(Clone)]

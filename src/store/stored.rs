@@ -5,7 +5,7 @@ use serde_bytes::ByteBuf;
 
 use super::disk::Format;
 use super::entry::{self, DefinitionId};
-use super::{checkpoints, data_dir, log, spill};
+use super::metadata;
 #[cfg(test)]
 use crate::change::stored::*;
 use crate::stored::{Cluster, Stores, pin, stored};
@@ -27,15 +27,15 @@ pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
 pub const ENTRIES: Format = Format::new("entries", 2);
 
 stored! {
-    struct Profile for data_dir::Profile { cluster: Cluster, settings: Vec<(String, String)> };
-    struct Fork for log::Fork { timeline: Timeline, at: Lsn, major: Major, orphans: Vec<Orphans> }
+    struct Profile for metadata::Profile { cluster: Cluster, settings: Vec<(String, String)> };
+    struct Fork for metadata::Fork { timeline: Timeline, at: Lsn, major: Major, orphans: Vec<Orphans> }
     transient { dir };
-    struct Orphans for log::Orphans { database: Oid, count: u64, first: Vec<(Lsn, Xid)> };
-    struct Checkpoint for checkpoints::Checkpoint {
+    struct Orphans for metadata::Orphans { database: Oid, count: u64, first: Vec<(Lsn, Xid)> };
+    struct Checkpoint for metadata::Checkpoint {
         position: Lsn, timeline: Timeline, log: LogMark, spilled: Vec<Lsn>,
     };
-    struct LogMark for log::LogMark { file: Lsn, length: u64 };
-    struct Spilled for spill::Spilled { key: Lsn, length: u64 };
+    struct LogMark for metadata::LogMark { file: Lsn, length: u64 };
+    struct Spilled for metadata::Spilled { key: Lsn, length: u64 };
     struct Definition for entry::Definition { id: u64, entry: ByteBuf };
     struct Stamp for entry::Stamp { lsn: Lsn, xid: Xid, origin: u16 };
 }

@@ -11,33 +11,12 @@ use tokio_util::sync::CancellationToken;
 use super::{ChangeLog, Cursor, CursorError, Entry, list_files};
 use crate::change::Outcome;
 use crate::store::disk::{self, At};
+use crate::store::metadata::{Fork, Orphans};
 use crate::store::stored::{self, FORK};
 use crate::stored::Stores;
-use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
+use crate::wal::{Lsn, Major, Timeline};
 
 const EXTENSION: &str = "fork";
-
-/// A new timeline that began before the end of what was decoded.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fork {
-    /// The new timeline.
-    pub timeline: Timeline,
-    pub at: Lsn,
-    pub major: Major,
-    /// Empty if nothing committed in the WAL that was taken back.
-    pub orphans: Vec<Orphans>,
-    /// The directory that `waltee replay` reads them from.
-    pub dir: PathBuf,
-}
-
-/// The orphans of one database.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Orphans {
-    pub database: Oid,
-    pub count: u64,
-    /// The `lsn` and xid of the first ones.
-    pub first: Vec<(Lsn, Xid)>,
-}
 
 impl Fork {
     /// Returns the fork whose orphans are in `dir`, if it is such a directory.

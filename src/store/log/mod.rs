@@ -24,16 +24,16 @@ use std::time::SystemTime;
 
 use tokio::sync::watch;
 
+use super::Fork;
 use super::disk::{self, At};
 use crate::wal::{Lsn, Timeline};
 
 pub use bypass::{Bypass, Recipient};
 pub use cursor::{Cursor, CursorError, Entry};
-pub use fork::{Fork, Orphans};
 pub use orphans::Failover;
 pub use output::Output;
 pub use timeline_cursor::{LogRead, TimelineCursor};
-pub use writer::{LogMark, LogWriter};
+pub use writer::LogWriter;
 
 const EXTENSION: &str = ".log";
 

@@ -7,16 +7,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{ChangeLog, LogHead, LogStatus, Output, fork, list_files};
 use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
-use crate::store::disk;
 use crate::store::entry::{self, Begin, Definition, DefinitionId, tag};
+use crate::store::{Fork, LogMark, disk};
 use crate::wal::{Lsn, Major, Timeline};
-
-/// An end of the log, up to which it is synced.
-#[derive(Clone, Copy, Debug)]
-pub struct LogMark {
-    pub file: Lsn,
-    pub length: u64,
-}
 
 pub struct LogWriter {
     log: ChangeLog,
@@ -161,12 +154,7 @@ impl LogWriter {
 
     /// Gives up the log because `timeline` forked at `at`, and sets the transactions from there on
     /// aside. Cursors wait until another writer has cut the log back and taken over.
-    pub fn abandon(
-        mut self,
-        timeline: Timeline,
-        at: Lsn,
-        major: Major,
-    ) -> disk::Result<fork::Fork> {
+    pub fn abandon(mut self, timeline: Timeline, at: Lsn, major: Major) -> disk::Result<Fork> {
         self.file.flush()?;
         let fork = fork::set_aside(&self.log, timeline, at, major, &self.stop)?;
         let forks = fork::list(&self.log)?;

@@ -1,0 +1,61 @@
+//! What the data directory records of a source, beside its WAL and its changes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crate::wal::{Cluster, Lsn, Major, Oid, Timeline, Xid};
+
+/// What the primary last said of itself, kept so that the port can answer while it is away.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    pub cluster: Cluster,
+    /// As `SHOW` prints them: `server_version`, `server_version_num`, `server_encoding`,
+    /// `data_directory_mode`, `wal_segment_size`, `wal_block_size`, `wal_level`, `TimeZone`.
+    pub settings: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub position: Lsn,
+    /// The timeline in whose history the WAL up to `position` lies.
+    pub timeline: Timeline,
+    pub log: LogMark,
+    pub spilled: Vec<Lsn>,
+}
+
+/// An end of the log, up to which it is synced.
+#[derive(Clone, Copy, Debug)]
+pub struct LogMark {
+    pub file: Lsn,
+    pub length: u64,
+}
+
+/// What one file holds so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spilled {
+    /// A position that names the file, and no other in its directory.
+    pub key: Lsn,
+    pub length: u64,
+}
+
+/// A new timeline that began before the end of what was decoded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fork {
+    /// The new timeline.
+    pub timeline: Timeline,
+    pub at: Lsn,
+    pub major: Major,
+    /// Empty if nothing committed in the WAL that was taken back.
+    pub orphans: Vec<Orphans>,
+    /// The directory that `waltee replay` reads them from.
+    pub dir: PathBuf,
+}
+
+/// The orphans of one database.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Orphans {
+    pub database: Oid,
+    pub count: u64,
+    /// The `lsn` and xid of the first ones.
+    pub first: Vec<(Lsn, Xid)>,
+}
