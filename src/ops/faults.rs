@@ -8,6 +8,7 @@ use super::holders::dir_size;
 use super::report::Health::{Error, Warning};
 use super::report::{Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds};
 use super::view::{ConsumerView, SourceView};
+use crate::alerts::AlertKind;
 use crate::source::{Overview, Phase, SourceState};
 use crate::store::{LogStatus, SlotState, SourceDir, Spool, disk};
 use crate::targets::ConsumerState;
@@ -52,6 +53,16 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
                 format!("{reason}; when that is mended, a reload starts the source again");
             faults.push(fault(Kind::SourceStopped, Error, message));
         }
+    }
+    for (kind, message) in state.alerts.list() {
+        let (kind, severity) = match kind {
+            AlertKind::DataHeldBack => (Kind::DataHeldBack, Error),
+            AlertKind::DatabaseUnreadable => (Kind::DatabaseUnreadable, Error),
+            AlertKind::SlotDamaged => (Kind::SlotDamaged, Error),
+            AlertKind::NameUnmatched => (Kind::NameUnmatched, Warning),
+            AlertKind::CommitsWait => (Kind::CommitsWait, Warning),
+        };
+        faults.push(fault(kind, severity, message));
     }
     if let Some(view) = view {
         of_running(view, &mut faults);

@@ -121,12 +121,17 @@ pub enum FaultKind {
     SlotLost,
     SlotOrphaned,
     ConsumerStopped,
+    DataHeldBack,
+    DatabaseUnreadable,
+    SlotDamaged,
     Retention,
     ConfigRejected,
     DiskSlow,
     DecoderWaiting,
     ConsumerWaiting,
     StandbyAbsent,
+    CommitsWait,
+    NameUnmatched,
     Leftover,
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::retention::RetentionWarning;
+use crate::alerts::Alerts;
 use crate::config::SourceConfig;
 use crate::serve::{Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
@@ -27,6 +28,7 @@ pub struct SourceState {
     /// The configuration at the start of the run. Its targets may have changed since.
     pub config: SourceConfig,
     pub dir: SourceDir,
+    pub alerts: Alerts,
     phase: watch::Sender<Phase>,
 }
 
@@ -57,7 +59,12 @@ pub struct SourceHandles {
 impl SourceState {
     pub fn new(config: SourceConfig, dir: SourceDir) -> Self {
         let phase = watch::Sender::new(Phase::Opening);
-        Self { config, dir, phase }
+        Self {
+            config,
+            dir,
+            alerts: Alerts::default(),
+            phase,
+        }
     }
 
     pub fn phase(&self) -> Phase {

@@ -1,0 +1,44 @@
+//! Faults that only one part of a source can see. That part raises them, and `status` lists them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AlertKind {
+    /// A setting names nothing, and data is held back until it is corrected.
+    DataHeldBack,
+    /// A setting names nothing, which may be yet to come.
+    NameUnmatched,
+    DatabaseUnreadable,
+    SlotDamaged,
+    /// Commits on the primary may wait for something that waltee never reports.
+    CommitsWait,
+}
+
+/// The alerts that stand for one source. Clones share them.
+#[derive(Clone, Default)]
+pub struct Alerts(Arc<Mutex<BTreeMap<AlertKind, Vec<String>>>>);
+
+impl Alerts {
+    /// Replaces the alerts of one kind, and logs the new ones. Each gives a cause and its remedy.
+    pub fn set(&self, kind: AlertKind, messages: Vec<String>) {
+        let mut all = self.lock();
+        let standing = all.entry(kind).or_default();
+        for message in messages.iter().filter(|it| !standing.contains(it)) {
+            tracing::warn!("{message}");
+        }
+        *standing = messages;
+    }
+
+    pub fn list(&self) -> Vec<(AlertKind, String)> {
+        let of_kind = |(kind, messages): (AlertKind, Vec<String>)| {
+            messages.into_iter().map(move |message| (kind, message))
+        };
+        self.lock().clone().into_iter().flat_map(of_kind).collect()
+    }
+
+    /// No panic can leave the map half changed.
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<AlertKind, Vec<String>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
