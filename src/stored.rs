@@ -27,22 +27,27 @@ pub trait Stores<M>: Sized {
 }
 
 /// Declares stored types, each of which has the same fields or variants as a type in memory.
-/// Fields that are listed as `transient` are not stored, and load as their defaults.
+/// Fields that are listed as `transient` are not stored, and load as their defaults. `retired`
+/// ones still take their room at the end, and are no longer read.
 macro_rules! stored {
     () => {};
     (
         $(#[$attribute:meta])*
         struct $name:ident for $($memory:ident)::+ { $($field:ident: $type:ty),* $(,)? }
         $(transient { $($transient:ident),* })?
+        $(retired { $($retired:ident: $retired_type:ty),* })?
         ; $($rest:tt)*
     ) => {
         $(#[$attribute])*
         #[derive(serde::Serialize, serde::Deserialize)]
-        pub struct $name { $(pub $field: $type),* }
+        pub struct $name { $(pub $field: $type,)* $($($retired: $retired_type,)*)? }
 
         impl $crate::stored::Stores<$($memory)::+> for $name {
             fn of(value: &$($memory)::+) -> Self {
-                Self { $($field: $crate::stored::Stores::of(&value.$field)),* }
+                Self {
+                    $($field: $crate::stored::Stores::of(&value.$field),)*
+                    $($($retired: Default::default(),)*)?
+                }
             }
 
             fn load(self) -> Option<$($memory)::+> {

@@ -33,6 +33,7 @@ mod reload;
 mod replay;
 mod retention;
 mod row_filters;
+mod schedules;
 mod slots;
 mod snapshots;
 mod spilling;

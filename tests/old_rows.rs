@@ -352,3 +352,112 @@ fn part_of_a_key_cannot_be_excluded_whatever_the_old_rows_hold() {
         "{lines:?}"
     );
 }
+
+fn replica_with_slot(schema: &str) -> (Cluster, Waltee) {
+    let primary = primary(NEWEST, "replica", "DEFAULT");
+    primary.sql(schema);
+    let waltee = Waltee::start(&primary);
+    format().create_slot(&waltee, "slot");
+    (primary, waltee)
+}
+
+fn changes(waltee: &Waltee, primary: &Cluster) -> Vec<String> {
+    let mut lines = lines(waltee, primary.flush());
+    lines.retain(|line| line.starts_with("table"));
+    lines
+}
+
+/// Native decoding cannot be the oracle for this, since its caches let the later name through.
+#[test]
+fn a_deferred_row_is_read_as_of_its_own_lsn_across_a_restart() {
+    let (primary, mut waltee) = replica_with_slot(
+        "CREATE TYPE stage AS ENUM ('filed'); CREATE TABLE cases (id int PRIMARY KEY, stage stage)",
+    );
+    let (mut clerk, mut dba) = (primary.connect(), primary.connect());
+    dba.sql("BEGIN; ALTER TYPE stage RENAME VALUE 'filed' TO 'lodged'");
+    clerk.sql("BEGIN; SAVEPOINT s; INSERT INTO cases VALUES (1, 'filed')");
+    dba.sql("COMMIT");
+    clerk.sql("ALTER TYPE stage RENAME VALUE 'lodged' TO 'entered'; SAVEPOINT s");
+    clerk.sql("INSERT INTO cases VALUES (2, 'entered'); ALTER TABLE cases RENAME TO suits");
+    // Enough to make the decoder sweep the catalog's history.
+    for _ in 0..80 {
+        dba.sql("CREATE TEMP TABLE scratch (id int PRIMARY KEY, note text); DROP TABLE scratch");
+    }
+    waltee.wait_until_decoded(&primary);
+    waltee.restart();
+    clerk.sql("COMMIT");
+    let row = |id, stage| {
+        format!("table public.cases: INSERT: id[integer]:{id} stage[public.stage]:'{stage}'")
+    };
+    let found = changes(&waltee, &primary);
+    let qualified: Vec<_> = found
+        .iter()
+        .map(|it| it.replace("[stage]", "[public.stage]"))
+        .collect();
+    assert_eq!(qualified, [row(1, "filed"), row(2, "entered")]);
+}
+
+#[test]
+fn truncates_are_told_apart_by_their_locks() {
+    let (primary, waltee) =
+        replica_with_slot("CREATE TABLE a (); CREATE TABLE b (); CREATE TABLE c ()");
+    primary.sql("BEGIN; TRUNCATE a, b; TRUNCATE c; TRUNCATE c; COMMIT");
+    let event = |tables| format!("table {tables}: TRUNCATE: (no-flags)");
+    let expected = ["public.a, public.b", "public.c", "public.c"].map(event);
+    assert_eq!(changes(&waltee, &primary), expected);
+}
+
+#[test]
+fn a_delete_whose_value_has_lost_chunks_gives_its_key_or_a_fault() {
+    let (primary, mut waltee) = replica_with_slot(
+        "CREATE EXTENSION pg_surgery; CREATE TABLE scans (id int PRIMARY KEY, scan text);
+         ALTER TABLE scans ALTER scan SET STORAGE external;
+         INSERT INTO scans SELECT n, repeat('x', 3000) FROM generate_series(1, 3) n;
+         SELECT heap_force_kill(reltoastrelid, '{\"(0,1)\", \"(0,2)\", \"(0,4)\", \"(1,1)\"}')
+         FROM pg_class WHERE relname = 'scans'",
+    );
+    primary.sql("BEGIN; DELETE FROM scans WHERE id < 3; INSERT INTO scans VALUES (4); COMMIT");
+    let delete = |id| format!("table public.scans: DELETE: id[integer]:{id}");
+    let insert = "table public.scans: INSERT: id[integer]:4 scan[text]:null".to_owned();
+    assert_eq!(changes(&waltee, &primary), [delete(1), delete(2), insert]);
+
+    waltee.stop();
+    waltee.set("old_rows", "full");
+    waltee.start_again();
+    primary.sql("DELETE FROM scans WHERE id = 3");
+    let refusal = format().refusal(&waltee, "slot").to_string();
+    assert!(refusal.contains("lacks TOAST chunks"), "{refusal}");
+}
+
+#[test]
+fn a_time_at_wal_level_minimal_is_one_gap() {
+    let (mut primary, mut waltee) = replica_with_slot("CREATE TABLE statutes (id int)");
+    waltee.stop();
+    wait_until("waltee's slot is free", || {
+        (primary
+            .connect()
+            .try_sql("SELECT pg_drop_replication_slot('waltee')"))
+        .is_ok()
+    });
+    for settings in [
+        ["wal_level = minimal", "max_wal_senders = 0"],
+        ["wal_level = replica", "max_wal_senders = 10"],
+    ] {
+        settings
+            .iter()
+            .for_each(|it| drop(primary.sql(&format!("ALTER SYSTEM SET {it}"))));
+        primary.restart();
+        primary.sql("BEGIN; TRUNCATE statutes; INSERT INTO statutes VALUES (1); COMMIT");
+    }
+    waltee.start_again();
+    let refusal = format().refusal(&waltee, "slot").to_string();
+    assert!(refusal.contains("wal_level = minimal"), "{refusal}");
+    waltee.wait_until_decoded(&primary);
+    let history = run(&mut waltee.tool(&["log", "--json"]));
+    let count = |op| history.matches(&format!("\"op\":\"{op}\"")).count();
+    assert_eq!(
+        ["gap", "truncate", "insert"].map(count),
+        [1, 1, 1],
+        "{history}"
+    );
+}

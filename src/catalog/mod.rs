@@ -9,6 +9,7 @@ mod columns;
 mod creation;
 mod directory;
 mod files;
+mod history;
 mod id;
 mod keys;
 mod load;
@@ -26,6 +27,8 @@ mod types;
 mod versions;
 mod view;
 
+use std::ops::RangeInclusive;
+
 use rustc_hash::FxHashSet;
 
 use self::creation::Creation;
@@ -34,7 +37,7 @@ use self::pages::CatalogPages;
 use self::status::AbortedXids;
 use self::versions::Versions;
 use crate::wal::{
-    Action, Body, HeapOp, HeapRecord, Major, Oid, RelFile, WalLevel, XactOp, XactRecord, Xid,
+    Action, Body, HeapOp, HeapRecord, Lsn, Major, Oid, RelFile, WalLevel, XactOp, XactRecord, Xid,
 };
 
 pub use directory::{Directory, Role};
@@ -43,7 +46,7 @@ pub use pages::CatalogEdit;
 pub use relation::{Contents, Relation};
 pub use seed::{Seed, Seeded, Shortfall};
 pub use types::Attribute;
-pub use versions::Writer;
+pub use versions::{Viewer, Writer};
 pub use view::View;
 
 /// The catalog and the WAL do not fit together. Nothing after that can be decoded.
@@ -94,9 +97,9 @@ impl Catalog {
         self.logical
     }
 
-    /// Returns the catalog as the top-level transaction `viewer` sees it, connected to `database`.
-    pub fn view(&self, database: Oid, viewer: Xid) -> View<'_> {
-        View::new(self, database, viewer)
+    /// Returns the catalog as `viewer` sees it, connected to `database`.
+    pub fn view<'a>(&'a self, database: Oid, viewer: impl Into<Viewer<'a>>) -> View<'a> {
+        View::new(self, database, viewer.into())
     }
 
     /// Returns a number that changes whenever another transaction changes what one sees.
@@ -146,8 +149,15 @@ impl Catalog {
             .map_err(CatalogError::Record)
     }
 
-    pub fn edit(&mut self, edit: CatalogEdit, writer: Writer) -> Result<(), CatalogError> {
-        // Below `wal_level=logical` others may see the edit at once.
+    /// With `history`, the LSN of the record, the rows' earlier state is kept for [`Viewer::Past`].
+    pub fn edit(
+        &mut self,
+        edit: CatalogEdit,
+        writer: Writer,
+        history: Option<Lsn>,
+    ) -> Result<(), CatalogError> {
+        self.versions.history.now = history;
+        // Below `wal_level=logical` the edit leaves others undecided at once.
         self.generation += u64::from(!self.logical);
         let keys = |tuple| {
             keys::keys(edit.database, edit.catalog, tuple, self.major).ok_or(CatalogError::Record(
@@ -178,10 +188,11 @@ impl Catalog {
         Ok(())
     }
 
-    /// Follows a commit or an abort.
+    /// Follows a commit or an abort. `history` is as for [`Self::edit`].
     #[inline]
-    pub fn end(&mut self, record: &XactRecord) -> Result<(), CatalogError> {
+    pub fn end(&mut self, record: &XactRecord, history: Option<Lsn>) -> Result<(), CatalogError> {
         if record.xids().any(|xid| self.versions.has_written(xid)) {
+            self.versions.history.now = history;
             let writers = record.xids().filter(|&xid| self.versions.has_written(xid));
             self.end_writers(&writers.collect(), record.op == XactOp::Commit)?;
         }
@@ -191,6 +202,11 @@ impl Catalog {
         Ok(())
     }
 
+    /// Forgets the earlier states that no LSN in `needed` can see.
+    pub fn trim_history(&mut self, needed: &[RangeInclusive<Lsn>]) {
+        self.versions.trim_history(needed);
+    }
+
     /// Undoes the transactions that a crash ended without a record.
     pub fn abort_where(&mut self, is_dead: impl Fn(Xid) -> bool) -> Result<(), CatalogError> {
         let dead: FxHashSet<_> = self
@@ -198,6 +214,7 @@ impl Catalog {
             .writers()
             .filter(|&xid| is_dead(xid))
             .collect();
+        self.versions.history.now = None;
         self.end_writers(&dead, false)
     }
 
@@ -250,6 +267,8 @@ impl Catalog {
             self.generation += u64::from(!self.logical && !xids.is_empty());
             self.aborted.xids.extend(xids);
         }
+        // Nobody is connected to a database that is being created.
+        self.versions.history.now = None;
         self.end_creations(xids, committed)
     }
 

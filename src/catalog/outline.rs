@@ -7,7 +7,7 @@ use super::types::Attribute;
 use super::view::View;
 use crate::change::{ReplicaIdentity, SchemaColumn, TableKind};
 use crate::datum::{Context, Name};
-use crate::wal::Oid;
+use crate::wal::{Major, Oid};
 
 #[derive(Clone, Debug)]
 pub struct Outline {
@@ -34,21 +34,34 @@ pub enum Aspect {
 }
 
 /// What an edit may change.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Effect {
-    pub tables: Vec<Oid>,
+    pub subject: Subject,
     pub aspect: Aspect,
     /// It gives a table or a column another name, and does nothing else.
     pub renames: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Subject {
+    Table(Oid),
+    /// Every table in the schema.
+    Schema(Oid),
+}
+
 impl<'a> View<'a> {
-    /// Returns `None` for a relation whose changes are not in the logical stream.
-    pub fn outline(self, oid: Oid) -> Option<Outline> {
-        self.locking(oid).outline_of_locked(oid)
+    pub fn tables_of(self, subject: Subject) -> Vec<Oid> {
+        match subject {
+            Subject::Table(oid) => vec![oid],
+            Subject::Schema(oid) => {
+                let classes = self.all::<PgClass>().filter(|it| it.relnamespace == oid);
+                classes.map(|it| it.oid).collect()
+            }
+        }
     }
 
-    fn outline_of_locked(self, oid: Oid) -> Option<Outline> {
+    /// Returns `None` for a relation whose changes are not in the logical stream.
+    pub fn outline(self, oid: Oid) -> Option<Outline> {
         let class: PgClass = self.get(oid)?;
         let kind = class.table_kind()?;
         let column = |row: PgAttribute| {
@@ -83,10 +96,7 @@ impl<'a> View<'a> {
 
     /// Returns the text of a column's `attmissingval`, if it has one that can be printed.
     pub fn existing_value(self, table: Oid, number: i16) -> Option<Vec<u8>> {
-        let row = self
-            .locking(table)
-            .attributes(table)
-            .find(|row| row.attnum == number)?;
+        let row = self.attributes(table).find(|row| row.attnum == number)?;
         let Attribute::Live { ty, missing, .. } = self.attribute(&row)? else {
             return None;
         };
@@ -98,63 +108,65 @@ impl<'a> View<'a> {
         ty?.print(&missing?, &context, &mut text).ok()?;
         Some(text)
     }
+}
 
-    /// Returns what `edit`, which has not been made yet, may change.
-    pub fn effect(self, edit: &CatalogEdit) -> Option<Effect> {
-        let major = self.major();
-        let (tables, aspect, renames) = match edit.catalog {
-            _ if edit.inplace => return None,
-            CatalogId::Class => match edit.rows::<PgClass>(major) {
+impl CatalogEdit {
+    /// Returns what the edit may change of tables' outlines.
+    pub fn effect(&self, major: Major) -> Option<Effect> {
+        let (subject, aspect, renames) = match self.catalog {
+            _ if self.inplace => return None,
+            CatalogId::Class => match self.rows::<PgClass>(major) {
                 [None, Some(new)]
                     if new.relrewrite != Oid::INVALID
                         && new.relpersistence != RELPERSISTENCE_TEMP =>
                 {
-                    (vec![new.relrewrite], Aspect::Rewrite, false)
+                    (Subject::Table(new.relrewrite), Aspect::Rewrite, false)
                 }
                 [Some(old), Some(new)] if old.relreplident != new.relreplident => {
-                    (vec![new.oid], Aspect::Key, false)
+                    (Subject::Table(new.oid), Aspect::Key, false)
                 }
                 [Some(old), Some(new)] => {
                     let renames =
                         (old.relname, old.relnamespace) != (new.relname, new.relnamespace);
                     (
-                        vec![new.oid],
+                        Subject::Table(new.oid),
                         Aspect::Table,
                         renames && new.table_kind().is_some(),
                     )
                 }
-                [old, new] => (vec![old.or(new)?.oid], Aspect::Table, false),
+                [old, new] => (Subject::Table(old.or(new)?.oid), Aspect::Table, false),
             },
             CatalogId::Attribute => {
-                let [old, new] = edit.rows::<PgAttribute>(major);
+                let [old, new] = self.rows::<PgAttribute>(major);
                 let both = old.as_ref().zip(new.as_ref());
                 let renames =
                     both.is_some_and(|(old, new)| old.attname != new.attname && !new.attisdropped);
                 let row = old.or(new).filter(|row| row.attnum > 0)?;
-                (vec![row.attrelid], Aspect::Column(row.attnum), renames)
+                (
+                    Subject::Table(row.attrelid),
+                    Aspect::Column(row.attnum),
+                    renames,
+                )
             }
             CatalogId::Index => {
-                let mut rows = edit.rows::<PgIndex>(major).into_iter().flatten();
+                let mut rows = self.rows::<PgIndex>(major).into_iter().flatten();
                 let key = rows.find(|it| it.indisprimary || it.indisreplident)?;
-                (vec![key.indrelid], Aspect::Key, false)
+                (Subject::Table(key.indrelid), Aspect::Key, false)
             }
             CatalogId::Inherits => {
-                let [old, new] = edit.rows::<PgInherits>(major);
-                (vec![old.or(new)?.inhrelid], Aspect::Parent, false)
+                let [old, new] = self.rows::<PgInherits>(major);
+                (Subject::Table(old.or(new)?.inhrelid), Aspect::Parent, false)
             }
-            CatalogId::Namespace => match edit.rows::<PgNamespace>(major) {
+            CatalogId::Namespace => match self.rows::<PgNamespace>(major) {
                 [Some(old), Some(new)] if old.nspname != new.nspname => {
-                    let classes = self
-                        .all::<PgClass>()
-                        .filter(|it| it.relnamespace == new.oid);
-                    (classes.map(|it| it.oid).collect(), Aspect::Table, true)
+                    (Subject::Schema(new.oid), Aspect::Table, true)
                 }
                 _ => return None,
             },
             _ => return None,
         };
         Some(Effect {
-            tables,
+            subject,
             aspect,
             renames,
         })

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::columns::vector_values;
 use super::keys::IndexId;
 use super::pages::CatalogEdit;
@@ -9,8 +11,8 @@ use super::rows::*;
 use super::types::Attribute;
 use super::view::View;
 use crate::change::{Column, Generated, Listing, ReplicaIdentity, Table, TableKind};
-use crate::datum::Datum;
-use crate::wal::{Oid, RelFile, feature};
+use crate::datum::{Datum, HeapTuple, ToastPointer};
+use crate::wal::{LoggedTuple, Oid, RelFile, feature};
 
 const MAX_PARTITION_DEPTH: usize = 64;
 
@@ -46,9 +48,10 @@ pub(super) struct KeyColumns {
 impl<'a> View<'a> {
     /// Finds the relation as `RelidByRelfilenumber` does. Returns `None` if there is none.
     pub fn contents(self, file: RelFile) -> Option<Contents> {
+        let view = self.of_storage();
         // A relfilenode is unique only within a tablespace, and among permanent relations.
-        let class = (self.find(IndexId::ClassByRelfilenode, file.rel_number.0))
-            .filter_map(|oid| self.locking(oid).get::<PgClass>(oid))
+        let class = (view.find(IndexId::ClassByRelfilenode, file.rel_number.0))
+            .filter_map(|oid| view.get::<PgClass>(oid))
             .filter(|it| it.relpersistence != RELPERSISTENCE_TEMP)
             .filter(|it| [Oid::INVALID, file.spc_oid].contains(&it.reltablespace))
             .max_by_key(|it| it.reltablespace)?;
@@ -65,11 +68,66 @@ impl<'a> View<'a> {
 
     /// Returns the ordinary table whose rows are in `file`.
     pub fn table_in(self, file: RelFile) -> Option<Oid> {
-        let Contents::Table(oid) = self.contents(file)? else {
-            return None;
+        self.table_with_file(file)
+            .filter(|&oid| self.has_decoded_rows(oid))
+    }
+
+    /// Returns the values that a tuple in `file` has out of line, but for those of dropped columns.
+    pub fn toast_pointers(self, file: RelFile, tuple: LoggedTuple) -> Vec<ToastPointer> {
+        let pointers = || {
+            let table = self.of_storage().table_with_file(file)?;
+            let mut fields = HeapTuple::from_parts(*tuple.header, tuple.body)
+                .ok()?
+                .fields();
+            let pointer = |it: PgAttribute| match fields.read(it.layout()).ok()? {
+                Some(Datum::External(pointer)) if !it.attisdropped => Some(Some(pointer)),
+                _ => Some(None),
+            };
+            Some(
+                self.of_storage()
+                    .attributes(table)
+                    .map_while(pointer)
+                    .flatten()
+                    .collect(),
+            )
         };
-        let class: PgClass = self.locking(oid).get(oid)?;
-        (class.table_kind()? == TableKind::Ordinary).then_some(oid)
+        tuple
+            .has_external()
+            .then(pointers)
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    fn table_with_file(self, file: RelFile) -> Option<Oid> {
+        match self.contents(file)? {
+            Contents::Table(oid) => Some(oid),
+            _ => None,
+        }
+    }
+
+    /// Whether the relation's changes are in the logical stream.
+    pub fn is_decoded(self, oid: Oid) -> bool {
+        self.get(oid)
+            .is_some_and(|it: PgClass| it.table_kind().is_some())
+    }
+
+    /// Whether it also has a file of its own.
+    pub fn has_decoded_rows(self, oid: Oid) -> bool {
+        self.get(oid)
+            .is_some_and(|it: PgClass| it.table_kind() == Some(TableKind::Ordinary))
+    }
+
+    pub fn partition_parent(self, oid: Oid) -> Option<Oid> {
+        self.partitioned_parent(&self.get(oid)?)
+    }
+
+    /// Returns the partitions of each partitioned table, in the order of their OIDs.
+    pub fn partitions(self) -> FxHashMap<Oid, Vec<Oid>> {
+        let mut all = FxHashMap::<_, Vec<_>>::default();
+        for link in self.all::<PgInherits>().filter(|it| !it.inhdetachpending) {
+            all.entry(link.inhparent).or_default().push(link.inhrelid);
+        }
+        all
     }
 
     /// Returns the table that `edit`, which has not been made yet, gives a new and empty file. A
@@ -85,10 +143,9 @@ impl<'a> View<'a> {
 
     /// Returns `None` if there is no such table, or a row that it refers to is missing.
     pub fn relation(self, oid: Oid) -> Option<Relation> {
-        let view = self.locking(oid);
-        let attributes = view.attributes(oid).map(|row| self.attribute(&row));
+        let attributes = self.attributes(oid).map(|row| self.attribute(&row));
         Some(Relation {
-            table: view.table(oid, 0)?,
+            table: self.table(oid, 0)?,
             attributes: attributes.collect::<Option<_>>()?,
         })
     }
@@ -101,7 +158,7 @@ impl<'a> View<'a> {
         }
         let live = self.attributes(oid).filter(|row| !row.attisdropped);
         let parent = match self.partitioned_parent(&class) {
-            Some(parent) => Some(Arc::new(self.locking(parent).table(parent, depth + 1)?)),
+            Some(parent) => Some(Arc::new(self.table(parent, depth + 1)?)),
             None => None,
         };
         let listings = self.under(oid).map(|row| self.listing(row));

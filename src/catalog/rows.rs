@@ -261,7 +261,7 @@ impl super::Catalog {
     /// Checks the layouts against this catalog's own `pg_attribute` and `pg_type`.
     pub fn assert_layouts(&self) {
         const TEMPLATE1: Oid = Oid(1);
-        let (view, text) = (self.view(TEMPLATE1, Default::default()), |it| {
+        let (view, text) = (self.view(TEMPLATE1, crate::wal::Xid::INVALID), |it| {
             str::from_utf8(it).unwrap()
         });
         for (catalog, ours) in layouts(self.major) {

@@ -56,12 +56,28 @@ impl<'a> Catalog<'a> {
             versions: versions::Versions {
                 indexes: self.indexes.items().map(index).collect::<Option<_>>()?,
                 written: self.written.load()?,
+                history: Default::default(),
             },
             creations: self.creations.load()?,
             aborted: self.aborted.load()?,
             generation: self.generation,
             shared_generation: self.shared_generation,
         })
+    }
+}
+
+/// Version 1 of the checkpoint had none, so it is stored apart from the [`Catalog`].
+pub type History = Vec<((RowKey, Lsn), Vec<Version>)>;
+
+impl super::Catalog {
+    pub fn stored_history(&self) -> History {
+        Stores::of(&self.versions.history.before)
+    }
+
+    pub fn load_history(&mut self, history: History) -> Option<()> {
+        history
+            .load()
+            .map(|before| self.versions.history.before = before)
     }
 }
 
@@ -96,6 +112,8 @@ stored! {
         parent: Option<(Oid, (Name, Name))>,
     };
     enum Aspect for outline::Aspect { Table, Column(attnum: i16), Key, Parent, Rewrite };
+    struct Effect for outline::Effect { subject: Subject, aspect: Aspect, renames: bool };
+    enum Subject for outline::Subject { Table(oid: Oid), Schema(oid: Oid) };
 }
 
 /// A tuple's bytes. Each is put in the pool as it is read, since most occur many times.

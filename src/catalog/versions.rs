@@ -4,14 +4,16 @@
 //! everyone else does from its commit record. That needs no command ids: PostgreSQL never writes
 //! a row under a definition that the same transaction has already replaced.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::history::History;
 use super::keys::{IndexId, RowKey};
 use super::tuple::Tuple;
-use crate::wal::{Oid, Xid};
+use crate::wal::{Lsn, Oid, XactRecord, Xid};
 
 /// The transaction or subtransaction that writes a record, and the top-level one around it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,13 +38,39 @@ pub struct Version {
     pub deleter: Option<Writer>,
 }
 
-/// Which uncommitted changes a viewer sees.
+/// Whose open changes a lookup sees, beside the committed rows.
 #[derive(Clone, Copy)]
-pub enum Visibility {
-    Own,
-    /// Also those to rows that no commit has made yet.
-    NewObjects,
+pub enum Viewer<'a> {
+    /// Those of this top-level transaction and its subtransactions, or none if it is invalid.
+    Xact(Xid),
+    /// Everyone's. This is right only for what takes an `AccessExclusiveLock` to change.
     All,
+    /// None, for a writer whose top-level transaction is not known. The flag is set if a row that
+    /// was looked at has an open change, and so may be another to that writer.
+    Untied(&'a Cell<bool>),
+    /// Those of a transaction that is ending, as all stood before the record at this LSN.
+    Past(Lsn, &'a XactRecord<'a>),
+}
+
+impl From<Xid> for Viewer<'_> {
+    fn from(top: Xid) -> Self {
+        Self::Xact(top)
+    }
+}
+
+impl Viewer<'_> {
+    #[inline]
+    fn sees(self, writer: Writer) -> bool {
+        match self {
+            Self::Xact(top) => writer.top == top,
+            Self::All => true,
+            Self::Untied(undecided) => {
+                undecided.set(true);
+                false
+            }
+            Self::Past(_, xact) => xact.includes(writer.xid),
+        }
+    }
 }
 
 /// Rows by their [`packed`] keys, each with its oldest version first.
@@ -53,35 +81,55 @@ pub struct Versions {
     pub indexes: FxHashMap<(Oid, IndexId), RowIndex>,
     /// The keys that each open transaction or subtransaction has written.
     pub written: FxHashMap<Xid, Vec<RowKey>>,
+    pub history: History<RowKey, Vec<Version>>,
 }
 
 impl Versions {
-    /// Returns the rows whose keys have their `first` in a range, as the top-level transaction `viewer`
-    /// sees them. Each comes with its key's `second`.
-    pub fn visible(
-        &self,
-        index: (Oid, IndexId),
+    /// Returns the rows whose keys have their `first` in a range, each with its key's `second`.
+    pub fn visible<'a>(
+        &'a self,
+        (database, index): (Oid, IndexId),
         first: RangeInclusive<u32>,
-        viewer: Xid,
-        visibility: Visibility,
-    ) -> impl Iterator<Item = (u32, Option<&Tuple>)> {
+        viewer: Viewer<'a>,
+    ) -> impl Iterator<Item = (u32, Option<&'a Tuple>)> {
         let range = packed(*first.start(), 0)..=packed(*first.end(), u32::MAX);
-        let rows = self.indexes.get(&index).map(|index| index.range(range));
-        rows.unwrap_or_default()
-            .filter_map(move |(&key, versions)| {
-                let sees_all = match visibility {
-                    Visibility::Own => false,
-                    Visibility::NewObjects => versions.iter().all(|it| it.inserter.is_some()),
-                    Visibility::All => true,
-                };
-                let sees = |writer: Writer| sees_all || writer.top == viewer;
-                let is_visible =
-                    |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
-                Some((
-                    key as u32,
-                    versions.iter().rev().find(is_visible)?.tuple.as_ref(),
-                ))
-            })
+        let rows = self
+            .indexes
+            .get(&(database, index))
+            .map(|rows| rows.range(range));
+        let mut present = rows
+            .unwrap_or_default()
+            .map(|(&key, versions)| (key, versions));
+        let mut past = BTreeMap::new();
+        if let Viewer::Past(lsn, _) = viewer {
+            let key = |first, second| RowKey {
+                database,
+                index,
+                first,
+                second,
+            };
+            let keys = key(*first.start(), 0)..=key(*first.end(), u32::MAX);
+            let changed = self.history.as_of(keys, lsn);
+            past.extend(&mut present);
+            past.extend(changed.map(|(key, versions)| (packed(key.first, key.second), versions)));
+        }
+        let sees = move |writer| viewer.sees(writer);
+        present.chain(past).filter_map(move |(key, versions)| {
+            let is_visible =
+                |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
+            Some((
+                key as u32,
+                versions.iter().rev().find(is_visible)?.tuple.as_ref(),
+            ))
+        })
+    }
+
+    /// Forgets the earlier states that no LSN in `needed` can see.
+    pub fn trim_history(&mut self, needed: &[RangeInclusive<Lsn>]) {
+        let is_absent = |key| find(&self.indexes, key).is_none_or(Vec::is_empty);
+        (self.history).trim(needed, |key, versions| {
+            versions.is_empty() && is_absent(key)
+        });
     }
 
     /// Adds a version of a row under its primary and secondary key.
@@ -102,6 +150,7 @@ impl Versions {
     }
 
     fn add(&mut self, key: RowKey, version: Version) {
+        self.note(key);
         for writer in [version.inserter, version.deleter].into_iter().flatten() {
             self.written.entry(writer.xid).or_default().push(key);
         }
@@ -199,10 +248,23 @@ impl Versions {
         self.indexes.retain(|name, _| name.0 != database);
     }
 
+    fn note(&mut self, key: RowKey) {
+        (self.history).note(key, || {
+            find(&self.indexes, key).cloned().unwrap_or_default()
+        });
+    }
+
     fn get_mut(&mut self, key: RowKey) -> Option<&mut Vec<Version>> {
+        self.note(key);
         let index = self.indexes.get_mut(&(key.database, key.index))?;
         index.get_mut(&packed(key.first, key.second))
     }
+}
+
+fn find(indexes: &FxHashMap<(Oid, IndexId), RowIndex>, key: RowKey) -> Option<&Vec<Version>> {
+    indexes
+        .get(&(key.database, key.index))?
+        .get(&packed(key.first, key.second))
 }
 
 /// Returns a key's `first` and `second` as one number, in the same order.

@@ -8,53 +8,48 @@ use super::columns::{CatalogRow, plain};
 use super::id::CatalogId;
 use super::keys::IndexId;
 use super::rows::{PgAttribute, PgDatabase, PgNamespace, PgReplicationOrigin, ToastChunk};
-use super::versions::Visibility;
+use super::versions::Viewer;
 use crate::change::Database;
 use crate::datum::{Datum, Name};
-use crate::wal::{Major, Oid, Xid};
+use crate::wal::{Major, Oid};
 
 /// One database's catalog and the shared one, at the record that is being decoded.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     catalog: &'a Catalog,
     database: Oid,
-    viewer: Xid,
-    /// A relation that the viewer has locked.
-    locked: Oid,
+    viewer: Viewer<'a>,
 }
 
 impl<'a> View<'a> {
-    pub(super) fn new(catalog: &'a Catalog, database: Oid, viewer: Xid) -> Self {
+    pub(super) fn new(catalog: &'a Catalog, database: Oid, viewer: Viewer<'a>) -> Self {
         Self {
             catalog,
             database,
             viewer,
-            locked: Oid::INVALID,
         }
     }
 
-    pub(super) fn locking(self, locked: Oid) -> Self {
-        Self { locked, ..self }
+    /// Returns the view by which to read the file and the tuple layout of a relation that is being
+    /// written. Only its writer's own transaction can have open changes to those.
+    pub(super) fn of_storage(self) -> Self {
+        match self.viewer {
+            Viewer::Untied(_) => Self {
+                viewer: Viewer::All,
+                ..self
+            },
+            _ => self,
+        }
     }
 
-    /// Below `wal_level=logical` a subtransaction's parent is not known, but must be seen. Nobody
-    /// else can have altered a relation that the viewer has locked, and the viewer refers to no
-    /// object that another transaction is still creating.
-    fn visibility(self, index: IndexId, first: u32) -> Visibility {
-        use CatalogId::*;
-        match index {
-            _ if self.catalog.logical || self.viewer == Xid::INVALID => Visibility::Own,
-            IndexId::ClassByRelfilenode => Visibility::All,
-            IndexId::Primary(Class | Attribute | Index | Inherits)
-                if self.locked.valid() == Some(Oid(first)) =>
-            {
-                Visibility::All
-            }
-            IndexId::Primary(Publication | PublicationRel | PublicationNamespace) => {
-                Visibility::Own
-            }
-            _ => Visibility::NewObjects,
-        }
+    /// Returns what `look` finds, or `None` if that may depend on whose subtransaction the viewer is.
+    #[inline]
+    pub fn decided<T>(self, look: impl FnOnce() -> T) -> Option<T> {
+        let Viewer::Untied(undecided) = self.viewer else {
+            return Some(look());
+        };
+        undecided.set(false);
+        Some(look()).filter(|_| !undecided.get())
     }
 
     pub fn major(self) -> Major {
@@ -87,13 +82,8 @@ impl<'a> View<'a> {
 
     /// Returns the OIDs of the rows that have `value` in a secondary index.
     pub(super) fn find(self, index: IndexId, value: u32) -> impl Iterator<Item = Oid> {
-        let (versions, visibility) = (&self.catalog.versions, self.visibility(index, value));
-        let rows = versions.visible(
-            (self.database, index),
-            value..=value,
-            self.viewer,
-            visibility,
-        );
+        let rows =
+            (self.catalog.versions).visible((self.database, index), value..=value, self.viewer);
         rows.map(|(second, _)| Oid(second))
     }
 
@@ -144,11 +134,7 @@ impl<'a> View<'a> {
             self.database
         };
         let index = IndexId::Primary(catalog);
-        let (versions, visibility) = (
-            &self.catalog.versions,
-            self.visibility(index, *first.start()),
-        );
-        let rows = versions.visible((database, index), first, self.viewer, visibility);
+        let rows = (self.catalog.versions).visible((database, index), first, self.viewer);
         rows.filter_map(move |(_, tuple)| R::parse(tuple?, self.major()))
     }
 }

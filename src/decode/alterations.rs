@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::catalog::{Aspect, Catalog, Effect, Outline, View};
+use crate::catalog::{Aspect, Catalog, Effect, Outline, View, Viewer};
 use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent, TableKind};
 use crate::datum::Name;
 use crate::store::entry::{self, Stamp};
@@ -35,39 +35,47 @@ pub struct Altered {
 }
 
 impl Alterations {
-    /// Readies for an edit with this stamp, and flushes those of another subtransaction first.
-    pub fn prepare(
+    /// Notes an edit that is about to be made. The caller flushes after one that renames, so that a
+    /// rename is flushed by itself and each event names a table as it was then.
+    pub fn before_edit(
         &mut self,
         catalog: &Catalog,
-        top: Xid,
+        viewer: Viewer,
         database: Oid,
+        stamp: Stamp,
+        effect: Option<Effect>,
+        out: &mut Vec<u8>,
+    ) {
+        if self.xid != stamp.xid || effect.is_some_and(|it| it.renames) {
+            self.flush(catalog, viewer, out);
+        }
+        (self.database, self.xid, self.origin) = (database, stamp.xid, stamp.origin);
+        if let Some(effect) = effect {
+            let view = catalog.view(database, viewer);
+            for table in view.tables_of(effect.subject) {
+                self.touch(view, table, effect.aspect, stamp.lsn);
+            }
+        }
+    }
+
+    pub fn note_recomputed(
+        &mut self,
+        catalog: &Catalog,
+        viewer: Viewer,
+        database: Oid,
+        table: Oid,
         stamp: Stamp,
         out: &mut Vec<u8>,
     ) {
-        if self.xid != stamp.xid {
-            self.flush(catalog, top, out);
-        }
-        (self.database, self.xid, self.origin) = (database, stamp.xid, stamp.origin);
-    }
-
-    /// Notes an edit that is about to be made.
-    pub fn note(&mut self, view: View, effect: &Effect, lsn: Lsn) {
-        for &table in &effect.tables {
-            self.touch(view, table, effect.aspect, lsn);
-        }
-    }
-
-    pub fn note_recomputed(&mut self, view: View, table: Oid, lsn: Lsn) {
-        self.touch(view, table, Aspect::Rewrite, lsn).recomputed = true;
+        self.before_edit(catalog, viewer, database, stamp, None, out);
+        let view = catalog.view(database, viewer);
+        self.touch(view, table, Aspect::Rewrite, stamp.lsn)
+            .recomputed = true;
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.tables.is_empty()
-    }
-
-    pub fn concern(&self, tables: &[Oid]) -> bool {
-        tables.iter().any(|table| self.tables.contains_key(table))
     }
 
     pub fn discard_if(&mut self, aborted: impl FnOnce(Xid) -> bool) {
@@ -78,9 +86,9 @@ impl Alterations {
 
     /// Appends the events for all that was noted.
     #[inline]
-    pub fn flush(&mut self, catalog: &Catalog, top: Xid, out: &mut Vec<u8>) {
+    pub fn flush(&mut self, catalog: &Catalog, viewer: Viewer, out: &mut Vec<u8>) {
         if !self.is_empty() {
-            self.write_events(catalog.view(self.database, top), out);
+            self.write_events(catalog.view(self.database, viewer), out);
         }
     }
 

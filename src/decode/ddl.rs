@@ -1,11 +1,10 @@
 //! Records that write to the catalog, and `TRUNCATE`.
 
+use super::Core;
 use super::deferred::Deferred;
 use super::plans::next_id;
-use super::{Core, stored};
-use crate::catalog::{CatalogEdit, CatalogError};
-use crate::store::entry::{self, DefinitionId, Stamp};
-use crate::stored::Stores;
+use crate::catalog::{CatalogEdit, CatalogError, Viewer};
+use crate::store::entry::{self, Stamp};
 use crate::wal::{Body, HeapOp, HeapRecord, Oid, RelFile, Xid};
 
 impl Core {
@@ -16,17 +15,11 @@ impl Core {
         body: &Body,
         stamp: Stamp,
     ) -> Result<(), CatalogError> {
-        let database = record.file.db_oid;
         for edit in self.state.catalog.redo(record, body, stamp.xid)? {
-            let catalog = &mut self.state.catalog;
-            if matches!(record.op, HeapOp::Inplace { .. }) {
-                catalog.edit(edit, self.writer)?;
-                continue;
+            match record.op {
+                HeapOp::Inplace { .. } => self.state.catalog.edit(edit, self.writer, None)?,
+                _ => self.make_edit(edit, record.file.db_oid, stamp)?,
             }
-            let view = (!catalog.is_logical()).then(|| catalog.view(database, self.writer.top));
-            let truncated = view.and_then(|view| view.truncated_by(&edit));
-            self.make_edit(edit, database, stamp)?;
-            truncated.inspect(|&table| self.infer_truncate(database, table, stamp));
         }
         Ok(())
     }
@@ -37,89 +30,89 @@ impl Core {
         database: Oid,
         stamp: Stamp,
     ) -> Result<(), CatalogError> {
-        let catalog = &mut self.state.catalog;
-        let top = self.writer.top;
-        let effect = catalog.view(database, top).effect(&edit);
-        if let Some(effect) = effect.as_ref().filter(|_| !catalog.is_logical()) {
-            self.state
-                .transactions
-                .flush_sibling_ddl(top, &effect.tables, catalog);
-        }
+        let (catalog, top) = (&self.state.catalog, self.writer.top);
+        let (effect, logical) = (edit.effect(catalog.major()), catalog.is_logical());
         let Some(open) = self.state.transactions.get(top) else {
-            return catalog.edit(edit, self.writer);
+            return self.state.catalog.edit(edit, self.writer, None);
         };
         open.note_write(database);
-        open.catalog_mark = next_id(&mut self.state.counter).0;
-        // A rename is flushed by itself, so that each event names a table as it was then.
-        let renames = effect.as_ref().is_some_and(|effect| effect.renames);
-        if renames {
-            open.flush_ddl(catalog, top);
+        open.defer_pending_delete();
+        if logical {
+            open.catalog_mark = next_id(&mut self.state.counter).0;
         }
         // The shared catalogs hold nothing of a table's outline.
-        if database != Oid::INVALID {
-            (open.alterations).prepare(catalog, top, database, stamp, &mut open.events);
+        match (database.valid(), logical) {
+            (None, _) => {}
+            (Some(_), true) => {
+                (open.alterations).before_edit(
+                    catalog,
+                    top.into(),
+                    database,
+                    stamp,
+                    effect,
+                    &mut open.events,
+                );
+            }
+            (Some(_), false) => {
+                let truncated = catalog.view(database, Viewer::All).truncated_by(&edit);
+                self.defer(stamp, Deferred::Edit { database, effect });
+                truncated
+                    .inspect(|&table| self.defer(stamp, Deferred::Truncate { database, table }));
+            }
         }
-        if let Some(effect) = effect {
-            (open.alterations).note(catalog.view(database, top), &effect, stamp.lsn);
-        }
-        catalog.edit(edit, self.writer)?;
-        if renames {
-            open.flush_ddl(catalog, top);
+        let history = self.history_at(stamp.lsn);
+        self.state.catalog.edit(edit, self.writer, history)?;
+        if let Some(open) = self.state.transactions.get(top)
+            && effect.is_some_and(|it| it.renames)
+        {
+            open.flush(&self.state.catalog, top);
         }
         Ok(())
     }
 
-    /// Readies the transaction for a `TRUNCATE`, and calls `write` with its tables' definitions.
+    /// Follows an `xl_heap_truncate`.
     pub(super) fn truncate(
         &mut self,
         database: Oid,
         tables: &[Oid],
+        cascade: bool,
+        restart_seqs: bool,
         stamp: Stamp,
-        write: impl FnOnce(&mut Vec<u8>, &[DefinitionId]),
     ) {
-        let catalog = &self.state.catalog;
-        let top = self.writer.top;
+        let (catalog, top) = (&self.state.catalog, self.writer.top);
         let Some(open) = self.state.transactions.get(top) else {
             return;
         };
         open.note_write(database);
-        open.flush_ddl(catalog, top);
-        let (view, mut ids) = (catalog.view(database, top), Vec::new());
-        for &oid in tables {
-            let Some(plan) = self
-                .plans
-                .of_table(database, oid, view, &mut self.state.counter)
-            else {
-                let cause =
-                    format!("the catalog knows no table with OID {oid}, which was truncated");
-                return entry::write_fault(&mut open.events, stamp, None, &cause);
-            };
-            open.definitions.add(&plan.definition);
-            ids.push(plan.definition.id);
-        }
-        write(&mut open.events, &ids);
-    }
-
-    /// Follows the emptying of a file. `TRUNCATE` does that to one that its own subtransaction made.
-    /// So may `VACUUM`, but only to one that has committed.
-    pub(super) fn follow_smgr_truncate(&mut self, file: RelFile, stamp: Stamp) {
-        let catalog = &self.state.catalog;
-        let table_in = |viewer| catalog.view(file.db_oid, viewer).table_in(file);
-        if !catalog.is_logical()
-            && let (Some(table), None) = (table_in(self.writer.top), table_in(Xid::INVALID))
+        open.flush(catalog, top);
+        let (view, counter) = (catalog.view(database, top), &mut self.state.counter);
+        if let Some(plans) =
+            self.plans
+                .of_truncated(database, tables, view, counter, stamp, &mut open.events)
         {
-            self.infer_truncate(file.db_oid, table, stamp);
+            plans
+                .iter()
+                .for_each(|plan| open.definitions.add(&plan.definition));
+            let ids: Vec<_> = plans.iter().map(|plan| plan.definition.id).collect();
+            entry::write_truncate(&mut open.events, stamp, &ids, cascade, restart_seqs);
         }
     }
 
-    fn infer_truncate(&mut self, database: Oid, table: Oid, stamp: Stamp) {
-        self.state.deferring.insert(stamp.xid);
-        self.truncate(database, &[table], stamp, |out, ids| {
-            let deferred = Deferred::Truncate {
-                table,
-                definition: ids[0],
-            };
-            entry::write_deferred(out, stamp, &stored::Deferred::of(&deferred));
-        });
+    /// Follows the emptying of a file below `wal_level=logical`. `TRUNCATE` does that to one that
+    /// its own subtransaction made. So may `VACUUM`, but only to one that has committed.
+    pub(super) fn follow_smgr_truncate(&mut self, file: RelFile, stamp: Stamp) {
+        let database = file.db_oid;
+        let table_in = |viewer| self.state.catalog.view(database, viewer).table_in(file);
+        if let (Some(table), None) = (table_in(Viewer::All), table_in(Xid::INVALID.into())) {
+            self.defer(stamp, Deferred::Truncate { database, table });
+        }
+    }
+
+    pub(super) fn defer(&mut self, stamp: Stamp, deferred: Deferred) {
+        if let Some(open) = self.state.transactions.get(self.writer.top) {
+            open.defer_pending_delete();
+            deferred.write(stamp, &mut open.events);
+            self.state.deferring.add(self.writer.top, stamp.lsn);
+        }
     }
 }

@@ -20,10 +20,6 @@ impl Definitions {
         }
     }
 
-    pub fn contains(&self, id: DefinitionId) -> bool {
-        self.find(id).is_ok()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.by_id.is_empty()
     }

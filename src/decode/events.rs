@@ -3,11 +3,10 @@
 use super::plans::TablePlan;
 use super::render::{PACKED_SIZES, ToastChunks, Unreadable, Wanted, keys_differ, render};
 use crate::catalog::View;
-use crate::change::expand_from;
+use crate::change::{Key, ReplicaIdentity, expand_from};
 use crate::datum::{Context, Malformed};
 use crate::store::entry::{self, Draft, Old, RowEntry, Stamp};
-use crate::wal::headers::SizeOfHeapHeader;
-use crate::wal::{LoggedTuple, OldTuple, RelFile};
+use crate::wal::{LoggedTuple, OldTuple};
 
 const NO_PAGE: Unreadable = Unreadable {
     column: None,
@@ -25,27 +24,6 @@ pub enum OldSource<'a> {
         tuple: Option<LoggedTuple<'a>>,
         key_only: bool,
     },
-}
-
-/// A delete whose row was read from its page, and that waits for the TOAST chunks of its values.
-pub struct PendingDelete {
-    pub file: RelFile,
-    pub stamp: Stamp,
-    pub(super) header: [u8; SizeOfHeapHeader],
-    pub(super) body: Vec<u8>,
-    pub(super) key_only: bool,
-}
-
-impl PendingDelete {
-    pub fn new(file: RelFile, stamp: Stamp, tuple: LoggedTuple, key_only: bool) -> Self {
-        Self {
-            file,
-            stamp,
-            header: *tuple.header,
-            body: tuple.body.to_vec(),
-            key_only,
-        }
-    }
 }
 
 pub struct EventWriter<'a> {
@@ -99,27 +77,20 @@ impl<'a> EventWriter<'a> {
     #[inline]
     pub fn delete(&self, old: OldSource, out: &mut Vec<u8>) {
         self.write(RowEntry::Delete(old.kind()), out, |out| {
+            // In an update such a value is unchanged. Here its chunks are missing at the primary.
+            if let OldSource::OnPage {
+                tuple: Some(tuple),
+                key_only,
+            } = old
+                && tuple.has_external()
+                && !self.chunks.has_lost_one()
+                && let column @ Some(_) = self.chunks.first_incomplete(tuple, self.plan, key_only)
+            {
+                let cause = Malformed("the deleted row's value lacks TOAST chunks at the primary");
+                return Err(Unreadable { column, cause });
+            }
             self.render_old(old, out)
         });
-    }
-
-    /// Writes the delete and returns `true`, unless TOAST chunks of its values are still to come.
-    pub fn try_delete(&self, delete: &PendingDelete, out: &mut Vec<u8>) -> bool {
-        let tuple = LoggedTuple {
-            header: &delete.header,
-            body: &delete.body,
-        };
-        let is_ready = !self.chunks.is_incomplete(tuple, self.plan);
-        if is_ready {
-            self.delete(
-                OldSource::OnPage {
-                    tuple: Some(tuple),
-                    key_only: delete.key_only,
-                },
-                out,
-            );
-        }
-        is_ready
     }
 
     #[inline]
@@ -194,7 +165,26 @@ impl<'a> EventWriter<'a> {
     }
 }
 
-impl OldSource<'_> {
+impl<'a> OldSource<'a> {
+    /// Takes the old row from its page where the record has less than the table's effective
+    /// identity calls for: under `old_rows`, and below `wal_level=logical`.
+    #[inline]
+    pub fn choose(
+        logged: Option<OldTuple<'a>>,
+        tuple: Option<LoggedTuple<'a>>,
+        plan: &TablePlan,
+        logical: bool,
+    ) -> Self {
+        let table = &plan.relation.table;
+        let on_page = |key_only| Self::OnPage { tuple, key_only };
+        match logged {
+            Some(whole) if !whole.key_only => Self::Logged(whole),
+            _ if table.effective_identity() == ReplicaIdentity::Full => on_page(false),
+            _ if !logical && table.key() == Some(Key::IdentityIndex) => on_page(true),
+            _ => logged.map_or(Self::Absent, Self::Logged),
+        }
+    }
+
     #[inline]
     fn kind(self) -> Old {
         match self {

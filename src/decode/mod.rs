@@ -6,6 +6,7 @@
 //! which is all that recovery relies on.
 
 mod alterations;
+mod completion;
 mod ddl;
 mod deferred;
 mod definitions;
@@ -19,15 +20,19 @@ mod rows;
 mod stored;
 mod subtransactions;
 mod transactions;
+mod truncation;
 mod xact;
+
+use std::cell::Cell;
 
 use rustc_hash::FxHashSet;
 
+use self::deferred::{Deferred, Deferring};
 use self::pages::{HeapPages, PageFiles};
 use self::plans::Plans;
 use self::transactions::Transactions;
 use crate::catalog::{Catalog, CatalogError, Seeded, Writer};
-use crate::store::entry::{self, Stamp};
+use crate::store::entry::Stamp;
 use crate::store::{Output, Spill, disk};
 use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Record, Xid};
 
@@ -54,8 +59,9 @@ pub struct State {
     transactions: Transactions,
     /// The transactions that were open at the seed, some of whose changes were never seen.
     preexisting: FxHashSet<Xid>,
-    /// The transactions and subtransactions that have deferred events.
-    deferring: FxHashSet<Xid>,
+    deferring: Deferring,
+    /// Where the primary started at `wal_level=minimal`, for as long as it stays there.
+    minimal_since: Option<Lsn>,
     pages: HeapPages,
     /// The counter from which definition ids and `catalog_mark` values are taken.
     counter: u64,
@@ -70,7 +76,8 @@ impl State {
             catalog: seeded.catalog,
             transactions: Transactions::default(),
             preexisting: seeded.open,
-            deferring: FxHashSet::default(),
+            deferring: Deferring::default(),
+            minimal_since: None,
             pages: HeapPages::new(seeded.redo),
             // A log may be continued after a second seed, so ids must not start over.
             counter: position.0,
@@ -120,6 +127,8 @@ struct Core {
     pinned: FxHashSet<Lsn>,
     /// The writer of the last record that had one.
     writer: Writer,
+    /// The flag of [`crate::catalog::Viewer::Untied`].
+    undecided: Cell<bool>,
 }
 
 impl Decoder {
@@ -139,6 +148,7 @@ impl Decoder {
             files,
             pinned: FxHashSet::default(),
             writer: Writer::NONE,
+            undecided: Cell::new(false),
         };
         if let Some(redo) = core
             .set_page_scope()
@@ -295,11 +305,18 @@ impl Core {
         log: Option<&mut dyn Output>,
     ) -> Result<(), DecodeError> {
         let parsed = Action::parse(record, body, self.state.cluster.major);
+        let log = log.filter(|_| self.state.minimal_since.is_none());
+        let infers_truncates = record.xid.is_normal() && !self.state.catalog.is_logical();
         match *parsed.as_ref().map_err(InvalidWal::clone)? {
             Action::SmgrTruncate(file, 0)
-                if record.xid.is_normal() && !self.state.catalog.follows(file) =>
+                if infers_truncates && !self.state.catalog.follows(file) =>
             {
                 self.follow_smgr_truncate(file, stamp)
+            }
+            Action::StandbyLock(ref locks) if infers_truncates => {
+                for lock in locks.iter().filter(|lock| lock.xid == record.xid) {
+                    self.defer(stamp, Deferred::Lock { table: lock.relOid });
+                }
             }
             Action::Xact(ref xact) => return self.end(xact, record, stamp.origin, log),
             Action::HeapTruncate {
@@ -308,9 +325,7 @@ impl Core {
                 cascade,
                 restart_seqs,
             } => {
-                self.truncate(db_id, relids, stamp, |out, tables| {
-                    entry::write_truncate(out, stamp, tables, cascade, restart_seqs);
-                });
+                self.truncate(db_id, relids, cascade, restart_seqs, stamp);
             }
             Action::LogicalMessage(message) if message.transactional => {
                 let lsn = record.end;
@@ -320,7 +335,7 @@ impl Core {
                 return self.emit_message(&message, record, stamp.origin, log);
             }
             Action::Other => return Ok(()),
-            ref action => return self.apply_server_action(action, record),
+            ref action => return self.apply_server_action(action, record, log),
         }
         Ok(self.bound_memory()?)
     }
@@ -331,8 +346,13 @@ impl Core {
         transactions.bound_memory(self.writer.top, &self.files.spill)
     }
 
-    /// Applies a record that changes the server's state and adds no event.
-    fn apply_server_action(&mut self, action: &Action, record: &Record) -> Result<(), DecodeError> {
+    /// Applies a record that changes the server's state, and adds no event to a transaction.
+    fn apply_server_action(
+        &mut self,
+        action: &Action,
+        record: &Record,
+        log: Option<&mut dyn Output>,
+    ) -> Result<(), DecodeError> {
         let lsn = record.lsn;
         self.state.catalog.apply(action, record.xid);
         let unprepared = |_, may_be_prepared: bool| !may_be_prepared;
@@ -351,7 +371,10 @@ impl Core {
                 self.abort_crashed(lsn, |xid, _| xid.precedes(oldest_running_xid))?;
             }
             // A restart has just made a checkpoint. A promotion has not, and pages may be missed.
-            Action::ParameterChange(_) => _ = self.set_page_scope(),
+            Action::ParameterChange(wal_level) => {
+                self.set_page_scope();
+                self.follow_wal_level(wal_level, record, log)?;
+            }
             Action::DbaseCreateFileCopy { from, to } => {
                 let (dir, at) = (&self.files.pages, lsn);
                 (self.state.pages).copy_directory(from, to, PageFiles { dir, at })?;

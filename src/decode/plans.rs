@@ -12,7 +12,7 @@ use super::OldRows;
 use crate::catalog::{Catalog, Contents, Relation, View};
 use crate::change::Table;
 use crate::datum::Encoding;
-use crate::store::entry::{Definition, DefinitionId};
+use crate::store::entry::{self, Definition, DefinitionId, Stamp};
 use crate::wal::{Oid, RelFile, Xid};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -22,6 +22,8 @@ const RECENT_SLOTS: usize = 61;
 #[derive(Clone)]
 pub enum Plan {
     Table(Rc<TablePlan>),
+    /// A table whose definition depends on whose subtransaction the writer is.
+    Undecided,
     Toast,
     Rewrite(Oid),
     RewrittenToast,
@@ -37,7 +39,11 @@ impl Plan {
     pub fn needs_pages(&self, scope: &OldRows) -> bool {
         match self {
             Self::Table(plan) => plan.relation.table.full_old_rows || matches!(scope, OldRows::All),
-            Self::Toast | Self::Rewrite(_) | Self::RewrittenToast | Self::Unknown => true,
+            Self::Undecided
+            | Self::Toast
+            | Self::Rewrite(_)
+            | Self::RewrittenToast
+            | Self::Unknown => true,
             Self::Ignore => false,
         }
     }
@@ -113,8 +119,11 @@ impl Plans {
         } = self;
         let mut make = || match view.contents(file) {
             Some(Contents::Table(oid)) => {
-                table_plan(tables, old_rows, file.db_oid, oid, view, counter)
-                    .map_or(Plan::Unknown, Plan::Table)
+                match view.decided(|| table_plan(tables, old_rows, file.db_oid, oid, view, counter))
+                {
+                    Some(plan) => plan.map_or(Plan::Unknown, Plan::Table),
+                    None => Plan::Undecided,
+                }
             }
             Some(Contents::Toast) => Plan::Toast,
             Some(Contents::Rewrite(table)) => Plan::Rewrite(table),
@@ -129,21 +138,33 @@ impl Plans {
         cached.1.clone()
     }
 
-    pub fn of_table(
+    /// Returns the plans of a `TRUNCATE`'s tables, or else writes a fault to `out`.
+    pub fn of_truncated(
         &mut self,
         database: Oid,
-        oid: Oid,
+        tables: &[Oid],
         view: View,
         counter: &mut u64,
-    ) -> Option<Rc<TablePlan>> {
-        table_plan(
-            &mut self.tables,
-            &self.old_rows,
-            database,
-            oid,
-            view,
-            counter,
-        )
+        stamp: Stamp,
+        out: &mut Vec<u8>,
+    ) -> Option<Vec<Rc<TablePlan>>> {
+        let plan = |&oid| {
+            let plan = table_plan(
+                &mut self.tables,
+                &self.old_rows,
+                database,
+                oid,
+                view,
+                counter,
+            );
+            if plan.is_none() {
+                let cause =
+                    format!("the catalog knows no table with OID {oid}, which was truncated");
+                entry::write_fault(out, stamp, None, &cause);
+            }
+            plan
+        };
+        tables.iter().map(plan).collect()
     }
 
     #[inline]

@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 use super::plans::TablePlan;
 use crate::catalog::Attribute;
 use crate::change::{RowWriter, Value};
-use crate::datum::{Context, Datum, Fields, HeapTuple, Malformed, Scalar, Shape, Type, TypeLayout};
+use crate::datum::{
+    Context, Datum, Fields, HeapTuple, Malformed, Scalar, Shape, ToastPointer, Type, TypeLayout,
+};
 use crate::wal::{LoggedTuple, Oid};
 
 /// A `bytea` of such a size is stored raw and turned to hex by readers, which halves what is
@@ -16,7 +18,7 @@ use crate::wal::{LoggedTuple, Oid};
 pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ToastChunks {
     pub(super) values: FxHashMap<Oid, Vec<u8>>,
     /// Whether a chunk could not be read. Any of the values may then be incomplete.
@@ -34,16 +36,33 @@ impl ToastChunks {
         self.lost
     }
 
-    /// Whether a value that `tuple` has out of line is not whole yet, and may become so.
-    pub fn is_incomplete(&self, tuple: LoggedTuple, plan: &TablePlan) -> bool {
-        let is_short = |stored| match stored {
-            Some(Datum::External(pointer)) => self
-                .values
-                .get(&pointer.va_valueid)
-                .is_none_or(|it| it.len() < pointer.stored_size()),
-            _ => false,
-        };
-        !self.lost && live_values(tuple, plan).any(is_short)
+    pub fn is_whole(&self, pointer: ToastPointer) -> bool {
+        let value = self.values.get(&pointer.va_valueid);
+        value.is_some_and(|it| it.len() >= pointer.stored_size())
+    }
+
+    /// Returns the index of a column, of the key or else of all, whose value lacks chunks.
+    pub fn first_incomplete(
+        &self,
+        tuple: LoggedTuple,
+        plan: &TablePlan,
+        key_only: bool,
+    ) -> Option<usize> {
+        let mut values = live_values(tuple, plan).zip(&plan.relation.table.columns);
+        values.position(|(value, column)| {
+            matches!(value, Some(Datum::External(pointer)) if !self.is_whole(pointer))
+                && (column.in_identity_index || !key_only)
+        })
+    }
+
+    /// Returns a copy with only the values that `pointers` name.
+    pub fn only(&self, pointers: impl Iterator<Item = ToastPointer>) -> Self {
+        let value =
+            |it: ToastPointer| Some((it.va_valueid, self.values.get(&it.va_valueid)?.clone()));
+        Self {
+            values: pointers.filter_map(value).collect(),
+            lost: self.lost,
+        }
     }
 
     #[inline]

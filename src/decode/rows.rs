@@ -1,19 +1,21 @@
 //! Records that write to tables.
 //!
 //! An `UPDATE` goes this way: [`Core::change_rows`] finds its table's plan by its relfilenode and
-//! applies the record to the heap pages, if those are kept. [`old_row`] takes the old tuple from
+//! applies the record to the heap pages, if those are kept. `OldSource` takes the old tuple from
 //! the record or from its page. `EventWriter` prints both tuples into the transaction's buffer.
 
-use super::events::{EventWriter, OldSource, PendingDelete};
+use std::cell::Cell;
+
+use super::deferred::{Deferred, DeferredRow, PendingDelete, RowOp};
+use super::events::{EventWriter, OldSource};
 use super::pages::{PageFiles, PageRows};
-use super::plans::{Plan, TablePlan};
+use super::plans::{Plan, TablePlan, Validity};
 use super::transactions::OpenXact;
 use super::{Core, OldRows, State};
-use crate::catalog::View;
-use crate::change::{Key, ReplicaIdentity};
+use crate::catalog::{Catalog, View, Viewer};
 use crate::store::disk;
 use crate::store::entry::{self, Stamp};
-use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, OldTuple, Xid};
+use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, Xid};
 
 impl Core {
     /// Decodes a heap record for any relation but the catalogs that waltee keeps.
@@ -27,13 +29,14 @@ impl Core {
         let State {
             catalog,
             transactions,
+            deferring,
             pages,
             counter,
             ..
         } = &mut self.state;
         let (top, logical, database) = (self.writer.top, catalog.is_logical(), record.file.db_oid);
         let open = transactions.get(top);
-        let Some(mut open) = open.filter(|_| !matches!(record.op, HeapOp::Inplace { .. })) else {
+        let Some(open) = open.filter(|_| !matches!(record.op, HeapOp::Inplace { .. })) else {
             return Ok(());
         };
         open.note_write(database);
@@ -44,7 +47,7 @@ impl Core {
             open.speculative.clear();
             return self.bound_memory();
         }
-        let view = catalog.view(database, top);
+        let view = catalog.view(database, viewer(catalog, top, &self.undecided));
         let validity = (catalog.generation(), open.catalog_mark);
         let plan = self.plans.of_file(record.file, view, validity, counter);
         let mut on_page = PageRows::default();
@@ -64,13 +67,20 @@ impl Core {
             return Ok(());
         }
         match plan {
-            Plan::Table(plan) => {
-                if !logical && !open.definitions.contains(plan.definition.id) {
-                    transactions.flush_sibling_ddl(top, &[plan.relation.table.oid], catalog);
-                    open = transactions.get(top).expect("it was open just above");
+            Plan::Table(_) | Plan::Undecided => {
+                open.flush(catalog, top);
+                let start = open.events.len();
+                if let Some(tuple) = awaits_chunks(record, on_page, plan, logical) {
+                    open.pending_delete =
+                        Some(PendingDelete::new(record.file, stamp, tuple, validity));
+                    deferring.add(top, stamp.lsn);
+                } else if !matches!(plan, Plan::Table(plan)
+                    if view.decided(|| add_rows(open, record, on_page, plan, view, stamp, logical)).is_some())
+                {
+                    open.events.truncate(start);
+                    defer_rows(open, record, on_page, view, stamp, validity);
+                    deferring.add(top, stamp.lsn);
                 }
-                open.flush_ddl(catalog, top);
-                add_rows(open, record, on_page, plan, view, stamp, logical);
             }
             Plan::Toast if is_delete => {
                 if logical && *self.plans.old_rows() == OldRows::Identity {
@@ -81,16 +91,30 @@ impl Core {
                 return self.bound_memory();
             }
             Plan::Toast => {
+                open.defer_pending_delete();
                 (on_page.new_tuples(record)).for_each(|chunk| open.chunks.add(chunk));
                 return Ok(());
             }
-            &Plan::Rewrite(table) => {
-                (open.alterations).prepare(catalog, top, database, stamp, &mut open.events);
-                open.alterations.note_recomputed(view, table, stamp.lsn);
+            &Plan::Rewrite(table) if logical => {
+                (open.alterations).note_recomputed(
+                    catalog,
+                    top.into(),
+                    database,
+                    table,
+                    stamp,
+                    &mut open.events,
+                );
             }
+            // One row of each page is enough to tell.
+            &Plan::Rewrite(table) if record.init_page => {
+                Deferred::Recomputed { database, table }.write(stamp, &mut open.events);
+                deferring.add(top, stamp.lsn);
+            }
+            Plan::Rewrite(_) => {}
             Plan::RewrittenToast | Plan::Ignore => {}
             Plan::Unknown if is_mapped_catalog(record, on_page, logical) => {}
             Plan::Unknown => {
+                open.flush(catalog, top);
                 let cause = format!("the catalog knows no table in file {}", record.file);
                 entry::write_fault(&mut open.events, stamp, None, &cause);
             }
@@ -124,14 +148,10 @@ impl Core {
             counter,
             ..
         } = &mut self.state;
-        // Below `logical`, a record with no xid must not share cached plans with a transaction.
-        let mark_without_xid = if catalog.is_logical() { 0 } else { u64::MAX };
-        let mark = transactions
-            .get(writer)
-            .map_or(mark_without_xid, |open| open.catalog_mark);
+        let mark = transactions.get(writer).map_or(0, |open| open.catalog_mark);
         let (validity, dir) = ((catalog.generation(), mark), &self.files.pages);
         for block in body.images().filter(|block| !catalog.follows(block.file)) {
-            let view = catalog.view(block.file.db_oid, writer);
+            let view = catalog.view(block.file.db_oid, viewer(catalog, writer, &self.undecided));
             let plan = self.plans.of_file(block.file, view, validity, counter);
             match plan.needs_pages(pages.scope()) {
                 true => pages.take_image(&block, PageFiles { dir, at: lsn })?,
@@ -143,26 +163,64 @@ impl Core {
 
     /// Writes the delete that waits for its row's TOAST chunks, if they have all come.
     fn finish_pending_delete(&mut self) -> Option<()> {
-        let State {
-            catalog,
-            transactions,
-            counter,
-            ..
-        } = &mut self.state;
-        let open = transactions.get(self.writer.top)?;
-        let delete = open.pending_delete.as_ref()?;
-        let view = catalog.view(delete.file.db_oid, self.writer.top);
-        let validity = (catalog.generation(), open.catalog_mark);
-        if let Plan::Table(plan) = self.plans.of_file(delete.file, view, validity, counter)
-            && EventWriter::new(plan, &open.chunks, &view, delete.stamp)
-                .try_delete(delete, &mut open.events)
-        {
-            // After a restart the plan has another definition than when the row was deleted.
-            open.definitions.add(&plan.definition);
-            open.pending_delete = None;
-            open.chunks.clear();
+        let (catalog, top) = (&self.state.catalog, self.writer.top);
+        let open = self.state.transactions.get(top)?;
+        let mut delete = open.pending_delete.take()?;
+        let view = catalog.view(delete.file.db_oid, viewer(catalog, top, &self.undecided));
+        let awaited = (delete.awaited.take())
+            .unwrap_or_else(|| view.toast_pointers(delete.file, delete.tuple()));
+        if !open.chunks.has_lost_one() && !awaited.iter().all(|&it| open.chunks.is_whole(it)) {
+            delete.awaited = Some(awaited);
+            open.pending_delete = Some(delete);
+            return None;
         }
-        Some(())
+        // The catalog is still that of the delete's own LSN if its validity stands.
+        let (validity, start) = ((catalog.generation(), open.catalog_mark), open.events.len());
+        let plan = self
+            .plans
+            .of_file(delete.file, view, validity, &mut self.state.counter);
+        let chunks = std::mem::take(&mut open.chunks);
+        let written = match plan {
+            Plan::Table(plan) if delete.validity == Some(validity) => view.decided(|| {
+                let old = OldSource::choose(None, Some(delete.tuple()), plan, false);
+                open.definitions.add(&plan.definition);
+                EventWriter::new(plan, &chunks, &view, delete.stamp).delete(old, &mut open.events);
+            }),
+            _ => None,
+        };
+        if written.is_none() {
+            open.events.truncate(start);
+            delete.defer(chunks, &mut open.events);
+        }
+        written
+    }
+}
+
+/// Returns how the writer of a record sees the catalog, as far as that is known yet.
+#[inline]
+fn viewer<'a>(catalog: &Catalog, top: Xid, undecided: &'a Cell<bool>) -> Viewer<'a> {
+    match catalog.is_logical() {
+        true => Viewer::Xact(top),
+        false => Viewer::Untied(undecided),
+    }
+}
+
+/// Returns the tuple of a delete that may need the values which it has out of line.
+#[inline]
+fn awaits_chunks<'a>(
+    record: &HeapRecord<'a>,
+    on_page: PageRows<'a>,
+    plan: &Plan,
+    logical: bool,
+) -> Option<LoggedTuple<'a>> {
+    let tuple = on_page.old.filter(|tuple| tuple.has_external())?;
+    match (record.op, plan) {
+        (HeapOp::Delete { old, .. }, Plan::Table(plan)) => {
+            let source = OldSource::choose(old, Some(tuple), plan, logical);
+            matches!(source, OldSource::OnPage { .. }).then_some(tuple)
+        }
+        (HeapOp::Delete { .. }, _) => Some(tuple),
+        _ => None,
     }
 }
 
@@ -207,51 +265,54 @@ fn add_rows(
             .new_tuples(record)
             .for_each(|tuple| writer.insert(tuple, out)),
         HeapOp::Update { old, .. } => {
-            writer.update(
-                old_row(old, on_page, plan, logical),
-                on_page.new_tuple(record),
-                out,
-            );
+            let old = OldSource::choose(old, on_page.old, plan, logical);
+            writer.update(old, on_page.new_tuple(record), out);
         }
-        HeapOp::Delete { old, .. } => match old_row(old, on_page, plan, logical) {
-            // `heap_delete` deletes the row's TOAST chunks after the row.
-            OldSource::OnPage {
-                tuple: Some(tuple),
-                key_only,
-            } if tuple.has_external() => {
-                let delete = PendingDelete::new(record.file, stamp, tuple, key_only);
-                open.pending_delete = (!writer.try_delete(&delete, out)).then_some(delete);
-            }
-            old => writer.delete(old, out),
-        },
+        HeapOp::Delete { old, .. } => {
+            writer.delete(OldSource::choose(old, on_page.old, plan, logical), out)
+        }
         HeapOp::Confirm | HeapOp::Inplace { .. } => {}
     }
 }
 
-/// Returns the old row of an update or a delete. It comes from its page where the record has less
-/// than the table's effective identity calls for: under `old_rows`, and below `wal_level=logical`.
-#[inline]
-fn old_row<'a>(
-    logged: Option<OldTuple<'a>>,
-    on_page: PageRows<'a>,
-    plan: &TablePlan,
-    logical: bool,
-) -> OldSource<'a> {
-    let (table, tuple) = (&plan.relation.table, on_page.old);
-    match logged {
-        Some(
-            whole @ OldTuple {
-                key_only: false, ..
-            },
-        ) => OldSource::Logged(whole),
-        _ if table.effective_identity() == ReplicaIdentity::Full => OldSource::OnPage {
-            tuple,
-            key_only: false,
-        },
-        _ if !logical && table.key() == Some(Key::IdentityIndex) => OldSource::OnPage {
-            tuple,
-            key_only: true,
-        },
-        _ => logged.map_or(OldSource::Absent, OldSource::Logged),
+/// Keeps the record's tuples as they are, each with the values that it has out of line.
+#[inline(never)]
+fn defer_rows(
+    open: &mut OpenXact,
+    record: &HeapRecord,
+    on_page: PageRows,
+    view: View,
+    stamp: Stamp,
+    validity: Validity,
+) {
+    let mut out = &mut open.events;
+    let (op, new): (_, Vec<_>) = match record.op {
+        HeapOp::Delete { .. } => (RowOp::Delete, vec![None]),
+        HeapOp::Update { .. } => (RowOp::Update, vec![on_page.new_tuple(record)]),
+        _ => (RowOp::Insert, on_page.new_tuples(record).collect()),
+    };
+    if let HeapOp::Insert {
+        is_speculative: true,
+        ..
+    } = record.op
+    {
+        out = &mut open.speculative;
+        out.clear();
+    }
+    for new in new {
+        let tuples = [on_page.old, new];
+        let pointers =
+            (tuples.into_iter().flatten()).flat_map(|it| view.toast_pointers(record.file, it));
+        let [old, new] = tuples.map(|tuple| tuple.map(LoggedTuple::to_vec).unwrap_or_default());
+        let (file, chunks) = (record.file, open.chunks.only(pointers));
+        Deferred::Row(DeferredRow {
+            file,
+            validity,
+            op,
+            old,
+            new,
+            chunks,
+        })
+        .write(stamp, out);
     }
 }

@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{
-    alterations, deferred, definitions, events, pages, render, subtransactions, transactions,
-};
+use super::{alterations, deferred, definitions, pages, render, subtransactions, transactions};
+use crate::catalog::Viewer;
 use crate::catalog::stored::*;
 use crate::change::stored::Prepared;
 use crate::store::entry;
@@ -13,17 +12,24 @@ use crate::store::stored::{Definition, Spilled, Stamp};
 use crate::stored::{Cluster, RelFile, Stores, pin, stored};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// The versions differ only in `deferring`.
+/// The versions differ only in what is `waiting` for a commit.
 #[derive(Serialize, Deserialize)]
-pub struct State<'a, Deferring = Vec<Xid>> {
+pub struct State<'a, Waiting = WaitingV2> {
     cluster: Cluster,
     position: Lsn,
     catalog: Catalog<'a>,
     transactions: Transactions,
     preexisting: Vec<Xid>,
-    deferring: Deferring,
+    waiting: Waiting,
     pages: HeapPages,
     counter: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WaitingV2 {
+    deferring: Deferring,
+    history: History,
+    minimal_since: Option<Lsn>,
 }
 
 impl super::State {
@@ -34,7 +40,11 @@ impl super::State {
             catalog: Catalog::of(&self.catalog),
             transactions: Stores::of(&self.transactions),
             preexisting: Stores::of(&self.preexisting),
-            deferring: Stores::of(&self.deferring),
+            waiting: WaitingV2 {
+                deferring: Stores::of(&self.deferring),
+                history: self.catalog.stored_history(),
+                minimal_since: self.minimal_since,
+            },
             pages: Stores::of(&self.pages),
             counter: self.counter,
         }
@@ -43,22 +53,18 @@ impl super::State {
     /// Reads the state in a checkpoint of the given version.
     pub fn load(version: u32, bytes: &[u8]) -> Option<Self> {
         if version == 1 {
-            let (mut state, truncations) = postcard::from_bytes::<StateV1>(bytes).ok()?.split()?;
-            for (xid, truncation) in truncations {
-                truncation.migrate(xid, &mut state)?;
-            }
-            return Some(state);
+            let (state, truncations) = postcard::from_bytes::<StateV1>(bytes).ok()?.split()?;
+            return migrate_v1(state, truncations);
         }
-        let (state, deferring) = postcard::from_bytes::<State>(bytes).ok()?.split()?;
-        Some(Self {
-            deferring: deferring.load()?,
-            ..state
-        })
+        let (mut state, waiting) = postcard::from_bytes::<State>(bytes).ok()?.split()?;
+        state.catalog.load_history(waiting.history)?;
+        (state.deferring, state.minimal_since) = (waiting.deferring.load()?, waiting.minimal_since);
+        Some(state)
     }
 }
 
-impl<Deferring> State<'_, Deferring> {
-    fn split(self) -> Option<(super::State, Deferring)> {
+impl<Waiting> State<'_, Waiting> {
+    fn split(self) -> Option<(super::State, Waiting)> {
         let state = super::State {
             cluster: self.cluster.load()?,
             position: self.position,
@@ -66,10 +72,17 @@ impl<Deferring> State<'_, Deferring> {
             transactions: self.transactions.load()?,
             preexisting: self.preexisting.load()?,
             deferring: Default::default(),
+            minimal_since: None,
             pages: self.pages.load()?,
             counter: self.counter,
         };
-        Some((state, self.deferring))
+        Some((state, self.waiting))
+    }
+}
+
+impl deferred::Deferred {
+    pub fn write(&self, stamp: entry::Stamp, out: &mut Vec<u8>) {
+        entry::write_deferred(out, stamp, &Deferred::of(self));
     }
 }
 
@@ -88,9 +101,11 @@ stored! {
     struct Subtransactions for subtransactions::Subtransactions { runs: Vec<(u32, (u32, Xid))> };
     struct Definitions for definitions::Definitions { by_id: Vec<Box<Definition>> };
     struct ToastChunks for render::ToastChunks { values: Vec<(Oid, ByteBuf)>, lost: bool };
-    struct PendingDelete for events::PendingDelete {
-        file: RelFile, stamp: Stamp, header: [u8; 5], body: ByteBuf, key_only: bool,
-    };
+    struct PendingDelete for deferred::PendingDelete {
+        file: RelFile, stamp: Stamp, header: [u8; 5], body: ByteBuf,
+    }
+    transient { validity, awaited }
+    retired { key_only: bool };
     struct Alterations for alterations::Alterations {
         database: Oid, xid: Xid, origin: u16, tables: Vec<(Oid, Altered)>,
     };
@@ -107,7 +122,19 @@ stored! {
     }
     transient { recent, writer };
 
-    enum Deferred for deferred::Deferred { Truncate { table: Oid, definition: u64 } };
+    struct Deferring for deferred::Deferring { spans: Vec<(Xid, (Lsn, Lsn))> };
+    enum Deferred for deferred::Deferred {
+        Row(row: DeferredRow),
+        Edit { database: Oid, effect: Option<Effect> },
+        Recomputed { database: Oid, table: Oid },
+        Lock { table: Oid },
+        Truncate { database: Oid, table: Oid },
+    };
+    struct DeferredRow for deferred::DeferredRow {
+        file: RelFile, validity: (u64, u64), op: RowOp, old: ByteBuf, new: ByteBuf,
+        chunks: ToastChunks,
+    };
+    enum RowOp for deferred::RowOp { Insert, Update, Delete };
 }
 
 type StateV1<'a> = State<'a, Vec<(Xid, TruncationV1)>>;
@@ -121,31 +148,39 @@ struct TruncationV1 {
     spilled: Option<Spilled>,
 }
 
-impl TruncationV1 {
-    /// Replaces the event by a deferred one for each table, if it is still the last.
-    fn migrate(self, xid: Xid, state: &mut super::State) -> Option<()> {
+/// Version 1 deferred nothing, and followed DDL at once at every level.
+fn migrate_v1(
+    mut state: super::State,
+    truncations: Vec<(Xid, TruncationV1)>,
+) -> Option<super::State> {
+    for (xid, truncation) in truncations {
         let top = state.transactions.top_of(xid);
-        let last = (self.end, self.spilled.load()?);
+        let last = (truncation.end, truncation.spilled.load()?);
         let open = state.transactions.get(top);
-        let Some(open) = open.filter(|it| (it.events.len(), it.spilled) == last) else {
-            return Some(());
-        };
-        let event = entry::events(open.events.get(self.start..)?).next()?;
-        let Some(definitions) = event.truncated_tables() else {
-            return Some(());
-        };
-        let stamp = event.stamp;
-        open.events.truncate(self.start);
-        for (table, definition) in self.tables.into_iter().zip(definitions) {
-            let truncate = deferred::Deferred::Truncate { table, definition };
-            entry::write_deferred(&mut open.events, stamp, &Deferred::of(&truncate));
+        if let Some(open) = open.filter(|it| (it.events.len(), it.spilled) == last) {
+            let stamp = entry::events(open.events.get(truncation.start..)?)
+                .next()?
+                .stamp;
+            open.events.truncate(truncation.start);
+            for table in truncation.tables {
+                let database = open.database;
+                deferred::Deferred::Truncate { database, table }.write(stamp, &mut open.events);
+            }
+            state.deferring.add(top, stamp.lsn);
         }
-        state.deferring.insert(xid);
-        Some(())
     }
+    for (top, open) in state.transactions.iter_mut() {
+        if let Some(delete) = &open.pending_delete {
+            state.deferring.add(top, delete.stamp.lsn);
+        }
+        if !state.catalog.is_logical() {
+            (open.alterations).flush(&state.catalog, Viewer::All, &mut open.events);
+        }
+    }
+    Some(state)
 }
 
 #[cfg(test)]
 use crate::{change::stored::*, store::stored::*};
 pin!(state: CHECKPOINT, CatalogId, IndexId, Aspect, TableKind, ReplicaIdentity, OldRows, State, Checkpoint);
-pin!(deferred: ENTRIES, Deferred);
+pin!(deferred: ENTRIES, RowOp, Subject, Aspect, Deferred);

@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::alterations::Alterations;
+use super::deferred::PendingDelete;
 use super::definitions::Definitions;
-use super::events::PendingDelete;
 use super::merge::{self, Buffer};
 use super::render::ToastChunks;
 use super::subtransactions::Subtransactions;
@@ -60,9 +60,22 @@ impl OpenXact {
         self.database = database.valid().unwrap_or(self.database);
     }
 
+    /// Writes what waits to be written. It must come before any other event.
     #[inline]
-    pub fn flush_ddl(&mut self, catalog: &Catalog, top: Xid) {
-        self.alterations.flush(catalog, top, &mut self.events);
+    pub fn flush(&mut self, catalog: &Catalog, top: Xid) {
+        self.defer_pending_delete();
+        self.alterations
+            .flush(catalog, top.into(), &mut self.events);
+    }
+
+    /// Leaves a delete that still waits, with the chunks that have come, for the commit to write.
+    #[inline]
+    pub fn defer_pending_delete(&mut self) {
+        if self.pending_delete.is_some()
+            && let Some(delete) = self.pending_delete.take()
+        {
+            delete.defer(self.chunks.clone(), &mut self.events);
+        }
     }
 
     fn buffer(&self) -> Buffer<'_> {
@@ -239,18 +252,12 @@ impl Transactions {
         Vec::new()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Xid, &OpenXact)> {
-        self.open.iter().map(|(&xid, open)| (xid, &**open))
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Xid, &mut OpenXact)> {
+        self.open.iter_mut().map(|(&xid, open)| (xid, &mut **open))
     }
 
-    /// Flushes the schema events of the others that have altered any of `tables`. They hold its
-    /// lock, so `top` is a subtransaction of the same transaction.
-    pub fn flush_sibling_ddl(&mut self, top: Xid, tables: &[Oid], catalog: &Catalog) {
-        let siblings = self
-            .open
-            .iter_mut()
-            .filter(|(xid, open)| **xid != top && open.alterations.concern(tables));
-        siblings.for_each(|(&xid, open)| open.flush_ddl(catalog, xid));
+    pub fn iter(&self) -> impl Iterator<Item = (Xid, &OpenXact)> {
+        self.open.iter().map(|(&xid, open)| (xid, &**open))
     }
 
     /// Spills what must be, after `top` has added events.

@@ -1,15 +1,14 @@
 //! Records that end transactions, and so add to the change log.
 
-use super::deferred::Completer;
+use super::completion::Completion;
 use super::plans::next_id;
 use super::transactions::OpenXact;
-use super::{Core, DecodeError, merge, stored};
+use super::{Core, DecodeError, merge};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
 use crate::store::{Output, Spill, disk};
-use crate::stored::Stores;
-use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, XactOp, XactRecord, Xid};
+use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, WalLevel, XactOp, XactRecord, Xid};
 
 impl Core {
     /// Decodes a commit, an abort or a prepare.
@@ -37,20 +36,47 @@ impl Core {
             }
             log.map_or(Ok(()), |log| self.emit(xact, record, origin, log))?;
         }
-        let catalog = &mut self.state.catalog;
         self.writer = Writer::NONE;
         if xact.op == XactOp::Prepare {
             if let Some(open) = self.state.transactions.get(top) {
                 open.prepared = Some(prepared(xact, record));
-                open.flush_ddl(catalog, top);
+                open.flush(&self.state.catalog, top);
             }
             return Ok(());
         }
-        catalog.end(xact).map_err(|cause| DecodeError::Catalog {
-            lsn: record.lsn,
-            cause,
-        })?;
-        xact.xids().try_for_each(|xid| Ok(self.forget_ended(xid)?))
+        xact.xids().try_for_each(|xid| self.forget_ended(xid))?;
+        let (lsn, history) = (record.lsn, self.history_at(record.lsn));
+        (self.state.catalog.end(xact, history)).map_err(|cause| DecodeError::Catalog { lsn, cause })
+    }
+
+    /// Returns `lsn` if some deferred event needs the catalog as it is before that record.
+    #[inline]
+    pub(super) fn history_at(&self, lsn: Lsn) -> Option<Lsn> {
+        (!self.state.deferring.is_empty()).then_some(lsn)
+    }
+
+    /// Follows a start of the server. At `minimal` the WAL lacks the rows of new and rewritten
+    /// tables, so all of that time is one gap, and a transaction that is prepared in it is a fault.
+    pub(super) fn follow_wal_level(
+        &mut self,
+        wal_level: WalLevel,
+        record: &Record,
+        log: Option<&mut dyn Output>,
+    ) -> disk::Result<()> {
+        const CAUSE: &str =
+            "the primary ran at wal_level = minimal, which leaves rows out of the WAL";
+        if wal_level == WalLevel::Minimal {
+            self.state.minimal_since.get_or_insert(record.lsn);
+            return log.map_or(Ok(()), |log| log.gap(record.lsn, record.end, CAUSE.into()));
+        }
+        if let Some(since) = self.state.minimal_since.take() {
+            let prepared = self.state.transactions.iter_mut();
+            for (xid, open) in prepared.filter(|(_, open)| open.first_lsn > since) {
+                let (lsn, origin) = (record.lsn, 0);
+                entry::write_fault(&mut open.events, Stamp { lsn, xid, origin }, None, CAUSE);
+            }
+        }
+        Ok(())
     }
 
     /// Merges subtransactions into their top-level transaction, once a record has named it.
@@ -67,8 +93,9 @@ impl Core {
         let catalog = &self.state.catalog;
         for &xid in subtransactions {
             if let Some(open) = self.state.transactions.get(xid) {
-                open.flush_ddl(catalog, xid);
+                open.flush(catalog, xid);
             }
+            self.state.deferring.adopt(top, xid);
         }
         self.state
             .transactions
@@ -122,7 +149,7 @@ impl Core {
                 false => log.gap(record.lsn, record.end, reason),
             };
         };
-        open.flush_ddl(catalog, xact.xid);
+        open.flush(catalog, xact.xid);
         log.define(database)?;
         open.definitions
             .iter()
@@ -141,10 +168,21 @@ impl Core {
             }),
             outcome,
         })?;
-        if xact.op != XactOp::Abort {
-            let has_deferred = !self.state.deferring.is_empty()
-                && xact.xids().any(|xid| self.state.deferring.contains(&xid));
-            copy_events(open, xact, has_deferred, &self.files.spill, log)?;
+        if xact.op == XactOp::Abort {
+            // A rollback has no events.
+        } else if open.has_subtransactions() || self.state.deferring.contains(xact.xid) {
+            let counter = &mut self.state.counter;
+            let mut completion = Completion::new(xact, catalog, &mut self.plans, counter, log);
+            // The subtransactions that the record does not list have aborted.
+            merge::in_order(open.buffers(), &self.files.spill, |event| {
+                match xact.includes(event.stamp.xid) {
+                    true => completion.push(event),
+                    false => Ok(()),
+                }
+            })?;
+            completion.finish()?;
+        } else {
+            copy_events(open, &self.files.spill, log)?;
         }
         log.end(record.end)
     }
@@ -153,7 +191,7 @@ impl Core {
         let catalog = &self.state.catalog;
         if let Some(open) = self.state.transactions.get(self.writer.top) {
             open.note_write(message.db_id);
-            open.flush_ddl(catalog, self.writer.top);
+            open.flush(catalog, self.writer.top);
             entry::write_message(&mut open.events, stamp, message.prefix, message.message);
         }
     }
@@ -240,8 +278,11 @@ impl Core {
     #[inline]
     fn forget_ended(&mut self, xid: Xid) -> disk::Result<()> {
         self.state.preexisting.remove(&xid);
-        if !self.state.deferring.is_empty() {
-            self.state.deferring.remove(&xid);
+        if self.state.deferring.contains(xid) {
+            self.state.deferring.spans.remove(&xid);
+            self.state
+                .catalog
+                .trim_history(&self.state.deferring.needed());
         }
         self.forget(xid)
     }
@@ -267,26 +308,9 @@ fn prepared(xact: &XactRecord, record: &Record) -> Prepared {
     }
 }
 
-/// Copies the events of the subtransactions that `xact` lists, which are those not aborted.
+/// Copies the events of a transaction that has no subtransactions and no deferred events.
 #[inline]
-fn copy_events(
-    open: &OpenXact,
-    xact: &XactRecord,
-    has_deferred: bool,
-    spill: &Spill,
-    log: &mut dyn Output,
-) -> disk::Result<()> {
-    if open.has_subtransactions() || has_deferred {
-        let mut completer = Completer::new(log);
-        merge::in_order(open.buffers(), spill, |event| {
-            match event.deferred().and_then(stored::Deferred::load) {
-                _ if !xact.includes(event.stamp.xid) => Ok(()),
-                Some(deferred) => completer.complete(event.stamp, deferred),
-                None => completer.append(event.entry),
-            }
-        })?;
-        return completer.flush();
-    }
+fn copy_events(open: &OpenXact, spill: &Spill, log: &mut dyn Output) -> disk::Result<()> {
     if let Some(spilled) = open.spilled {
         let mut reader = spill.reader(spilled)?;
         while reader.advance()? {

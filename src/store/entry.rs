@@ -252,9 +252,12 @@ pub(super) fn parse_truncate(body: &[u8]) -> Option<(Vec<DefinitionId>, bool, bo
 
 /// Writes what the decoder needs to make an event when the transaction ends.
 pub fn write_deferred(out: &mut Vec<u8>, stamp: Stamp, value: &impl Serialize) {
-    Draft::event(out, tag::DEFERRED, stamp)
-        .value(value)
-        .finish();
+    let draft = Draft::event(out, tag::DEFERRED, stamp).value(value);
+    if !draft.is_too_large() {
+        return draft.finish();
+    }
+    draft.abandon();
+    write_fault(out, stamp, None, "a row's values exceed 2 GiB");
 }
 
 pub fn write_message(out: &mut Vec<u8>, stamp: Stamp, prefix: &[u8], content: &[u8]) {
@@ -307,10 +310,6 @@ impl LoggedEvent<'_> {
     #[inline]
     pub fn deferred<T: DeserializeOwned>(&self) -> Option<T> {
         postcard::from_bytes(self.body_if(tag::DEFERRED)?).ok()
-    }
-
-    pub fn truncated_tables(&self) -> Option<Vec<DefinitionId>> {
-        Some(parse_truncate(self.body_if(tag::TRUNCATE)?)?.0)
     }
 
     #[inline]

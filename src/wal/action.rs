@@ -25,6 +25,8 @@ pub enum Action<'a> {
         restart_seqs: bool,
     },
     LogicalMessage(LogicalMessage<'a>),
+    /// `AccessExclusiveLock`s: one that was just taken, or all that are held at a checkpoint.
+    StandbyLock(Vec<xl_standby_lock>),
 
     /// A relation's main fork is created.
     SmgrCreate(RelFile),
@@ -230,6 +232,7 @@ fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Acti
             db_id: take::<xl_relmap_update>(input)?.dbid,
             map: RelationMap::parse(input)?,
         },
+        (RM_STANDBY_ID, XLOG_STANDBY_LOCK) => Action::StandbyLock(to_vec(take_counted(input)?)),
         (RM_STANDBY_ID, XLOG_RUNNING_XACTS) => Action::RunningXacts {
             oldest_running_xid: take::<xl_running_xacts>(input)?.oldestRunningXid,
         },

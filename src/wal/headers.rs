@@ -318,13 +318,15 @@ c_structs! {
 pub const XLOG_RELMAP_UPDATE: u8 = 0x00;
 pub const RELMAPPER_FILEMAGIC: u32 = 0x0059_2717;
 
-// storage/standbydefs.h
+// storage/standbydefs.h, storage/lockdefs.h
 c_structs! {
+    struct xl_standby_lock { xid: Xid, dbOid: Oid, relOid: Oid }
     struct xl_running_xacts {
         xcnt: i32, subxcnt: i32, subxid_overflow: Bool, nextXid: Xid, oldestRunningXid: Xid,
         latestCompletedXid: Xid,
     }
 }
+pub const XLOG_STANDBY_LOCK: u8 = 0x00;
 pub const XLOG_RUNNING_XACTS: u8 = 0x10;
 
 // replication/message.h

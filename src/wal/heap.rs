@@ -214,6 +214,10 @@ impl<'a> LoggedTuple<'a> {
         Some(Self { header, body })
     }
 
+    pub fn to_vec(self) -> Vec<u8> {
+        [self.header, self.body].concat()
+    }
+
     /// `HeapTupleHeaderGetNatts`.
     pub fn natts(self) -> usize {
         usize::from(self.fields().t_infomask2 & HEAP_NATTS_MASK)
