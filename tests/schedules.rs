@@ -86,8 +86,9 @@ const UNLOCKING: &[&str] = &[
     "ALTER PUBLICATION listed SET (publish = 'insert, delete, truncate')",
     "ALTER PUBLICATION listed SET (publish = 'insert, update, delete, truncate')",
     "ALTER TABLE dockets ATTACH PARTITION low FOR VALUES FROM (0) TO (8)",
-    "ALTER TABLE dockets RENAME TO calendars",
-    "ALTER TABLE calendars RENAME TO dockets",
+    // Native pgoutput goes on with a root's old name until something invalidates the partition.
+    "ALTER TABLE dockets RENAME TO calendars; ALTER PUBLICATION roots SET (publish_via_partition_root)",
+    "ALTER TABLE calendars RENAME TO dockets; ALTER PUBLICATION roots SET (publish_via_partition_root)",
 ];
 
 /// These cannot run in a transaction block.
@@ -289,7 +290,7 @@ impl Streams {
                 lines.push(match message.data[0] {
                     _ if number == 0 => message.text(),
                     tag @ (b'I' | b'U' | b'D') => {
-                        let row = message.data[5..].escape_ascii();
+                        let row = String::from_utf8_lossy(&message.data[5..]);
                         format!("{} {:?} {row}", tag as char, Vec::from_iter(relations))
                     }
                     tag => format!("{} {:?}", tag as char, Vec::from_iter(relations)),
@@ -305,7 +306,7 @@ impl Streams {
 fn relation(mut message: &[u8]) -> String {
     fn name(message: &mut &[u8]) -> String {
         let name = message.split_off(..=message.iter().position(|&it| it == 0).unwrap());
-        name.unwrap().escape_ascii().to_string()
+        String::from_utf8_lossy(name.unwrap()).into_owned()
     }
     message.advance(5);
     let mut text = name(&mut message) + &name(&mut message);
