@@ -231,9 +231,10 @@ fn is_mapped_catalog(record: &HeapRecord, on_page: PageRows, logical: bool) -> b
     const TOAST_COLUMNS: usize = 3;
     let is_chunk = |tuple: Option<LoggedTuple>| tuple.is_some_and(|it| it.natts() == TOAST_COLUMNS);
     match record.op {
-        HeapOp::Delete { old, .. } => old.is_none(),
-        _ if logical => false,
-        _ => record.file.db_oid == Oid::INVALID || on_page.new_tuples(record).all(is_chunk),
+        _ if logical => matches!(record.op, HeapOp::Delete { old: None, .. }),
+        _ if record.file.db_oid == Oid::INVALID => true,
+        HeapOp::Delete { .. } => is_chunk(on_page.old),
+        _ => on_page.new_tuples(record).all(is_chunk),
     }
 }
 
