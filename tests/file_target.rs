@@ -46,6 +46,22 @@ fn inserted(lines: &[Value]) -> Vec<u64> {
         .collect()
 }
 
+/// Waits until the target has synced all that `primary` has committed.
+fn wait_until_synced(waltee: &Waltee, primary: &Cluster) {
+    let end = primary.flush();
+    wait_until("the lines to be synced", || {
+        let shown = waltee.wait_for_target("streaming");
+        let line = shown.lines().nth(1).unwrap();
+        Lsn::parse(line.split_whitespace().nth(2).unwrap()) >= end
+    });
+}
+
+fn inserted_in(file: &Path) -> Vec<u64> {
+    let text = fs::read_to_string(file).unwrap();
+    let lines = text.lines().map(|it| serde_json::from_str(it).unwrap());
+    inserted(&Vec::from_iter(lines))
+}
+
 #[test]
 fn every_change_is_written_once_through_kills_and_power_cuts() {
     let primary = Cluster::start();
@@ -155,19 +171,7 @@ fn a_full_disk_is_waited_out_and_a_file_that_was_tampered_with_stops_it() {
     };
     let retry = |waltee: &Waltee| run(&mut waltee.tool(&["target", "retry", "trail"]));
     primary.sql("INSERT INTO docket VALUES (1)");
-    let end = primary.flush();
-    wait_until("the line to be synced", || {
-        let shown = waltee.wait_for_target("streaming");
-        Lsn::parse(
-            shown
-                .lines()
-                .nth(1)
-                .unwrap()
-                .split_whitespace()
-                .nth(2)
-                .unwrap(),
-        ) >= end
-    });
+    wait_until_synced(&waltee, &primary);
     waltee.stop();
 
     let content = fs::read(&open).unwrap();
@@ -188,4 +192,78 @@ fn a_full_disk_is_waited_out_and_a_file_that_was_tampered_with_stops_it() {
     waltee.wait_for_target("free some space");
     disk.set_full(false);
     wait_until("both transactions", || commits() == 2);
+}
+
+#[test]
+fn an_open_file_that_is_taken_away_is_restored() {
+    let primary = Cluster::start();
+    primary.sql("CREATE TABLE docket (id int)");
+    let waltee = Waltee::builder(&primary).target("trail", KEYS).start();
+    waltee.wait_for_target("streaming");
+    let open = directory(&waltee).join("000000000001.jsonl.open");
+    let aside = waltee.data_dir().join("trail/aside");
+    let mishaps: [&dyn Fn(); 4] = [
+        &|| fs::remove_file(&open).unwrap(),
+        &|| fs::rename(&open, &aside).unwrap(),
+        &|| {
+            fs::write(&aside, "").unwrap();
+            fs::rename(&aside, &open).unwrap();
+        },
+        &|| {
+            let mut file = fs::OpenOptions::new().append(true).open(&open).unwrap();
+            std::io::Write::write_all(&mut file, b"a stray line\n").unwrap();
+        },
+    ];
+    primary.sql("INSERT INTO docket VALUES (0)");
+    wait_until_synced(&waltee, &primary);
+    for (id, mishap) in (1..).zip(mishaps) {
+        mishap();
+        primary.sql(&format!("INSERT INTO docket VALUES ({id})"));
+        wait_until_synced(&waltee, &primary);
+        assert_eq!(inserted_in(&open), Vec::from_iter(0..=id));
+    }
+    waltee.wait_for_log("is restored");
+}
+
+#[test]
+fn lines_that_cannot_be_restored_stop_it_and_each_remedy_works() {
+    let primary = Cluster::start();
+    primary.sql("CREATE TABLE docket (id int)");
+    let mut waltee = Waltee::builder(&primary).target("trail", KEYS).start();
+    waltee.wait_for_target("streaming");
+    let (dir, aside) = (directory(&waltee), waltee.data_dir().join("trail/aside"));
+    let open = dir.join("000000000001.jsonl.open");
+    let retry = |waltee: &Waltee| run(&mut waltee.tool(&["target", "retry", "trail"]));
+    primary.sql("INSERT INTO docket VALUES (1)");
+    wait_until_synced(&waltee, &primary);
+
+    // This is logrotate's copytruncate. The file may grow past its old length before that is seen.
+    let copy = fs::read_to_string(&open).unwrap();
+    fs::write(&open, "").unwrap();
+    primary.sql("INSERT INTO docket VALUES (2), (3)");
+    waltee.wait_for_target("put the file back");
+    assert!(!fs::read(&open).unwrap().contains(&0));
+    fs::write(&open, copy.replace("docket", "rocket")).unwrap();
+    waltee.restart();
+    waltee.wait_for_target("not the ones that were synced");
+    fs::write(&open, copy).unwrap();
+    retry(&waltee);
+    wait_until_synced(&waltee, &primary);
+    assert_eq!(inserted_in(&open), [1, 2, 3]);
+
+    fs::rename(&dir, &aside).unwrap();
+    primary.sql("INSERT INTO docket VALUES (4)");
+    waltee.wait_for_target("was moved or removed");
+    fs::rename(&aside, &dir).unwrap();
+    retry(&waltee);
+    wait_until_synced(&waltee, &primary);
+    assert_eq!(inserted_in(&open), [1, 2, 3, 4]);
+
+    fs::write(&open, "").unwrap();
+    primary.sql("INSERT INTO docket VALUES (5)");
+    waltee.wait_for_target("move the directory away");
+    fs::rename(&dir, &aside).unwrap();
+    retry(&waltee);
+    wait_until_synced(&waltee, &primary);
+    assert_eq!(inserted_in(&open), [5]);
 }

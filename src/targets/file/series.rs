@@ -3,14 +3,17 @@
 //! Lines are synced before the position that covers them is saved, and that is saved before it is
 //! confirmed. Whatever follows it is cut off by the next start and written again. A file gets its
 //! final name only after the position has moved on to the next, so a finished file is never needed
-//! again, and its reader may take it away.
+//! again, and its reader may take it away. The position moves only if the open file is still in its
+//! place and has all that was written to it.
 
 use std::convert::Infallible;
 use std::fs::{File, TryLockError};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use tracing::warn;
+
+use super::open_file::{OpenFile, has_path};
 use super::stored::{POSITION_FILE, POSITION_FORMAT, StoredPosition};
 use crate::change::Transaction;
 use crate::store::disk::{self, At};
@@ -33,10 +36,11 @@ const WRITE_SIZE: usize = 256 << 10;
 struct FileSeries<'a> {
     config: &'a FileConfig,
     dir: PathBuf,
-    _lock: File,
+    /// The directory, which is locked.
+    lock: File,
     saved: StoredPosition,
     /// The open file, which is created with its first line.
-    file: Option<File>,
+    file: Option<OpenFile>,
     pending: Vec<u8>,
     /// The file's length with `pending`, and its length up to the end of the last transaction.
     length: u64,
@@ -52,7 +56,7 @@ pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
     let mut series = FileSeries::open(worker, config)?;
     let StoredPosition { timeline, lsn, .. } = series.saved;
     let feed = Feed::open(worker, FeedPosition { timeline, lsn }, Audience::Reader).await?;
-    series.save(feed.position()).map_err(disk_failure)?;
+    series.save(feed.position())?;
     drive(worker, feed, series).await
 }
 
@@ -87,7 +91,7 @@ impl FeedOutput for FileSeries<'_> {
         if end != BatchEnd::Stopped && !self.is_full(end == BatchEnd::InTransaction) {
             return Ok(None);
         }
-        self.save(read.position).map_err(disk_failure)?;
+        self.save(read.position)?;
         (self.synced_at, self.sync_due) = (Instant::now(), false);
         Ok(Some(read))
     }
@@ -121,10 +125,9 @@ impl<'a> FileSeries<'a> {
             number: 1,
             length: 0,
             begun: None,
+            tail_checksum: None,
         };
-        let found: Option<StoredPosition> = POSITION_FORMAT
-            .load(&dir.join(POSITION_FILE))
-            .map_err(disk_failure)?;
+        let found = StoredPosition::load(&dir.join(POSITION_FILE)).map_err(disk_failure)?;
         let stored = found.clone().unwrap_or_else(|| first.clone());
         if stored.target != first.target {
             return Err(taken(&format!("the target \"{}\"", stored.target)));
@@ -151,7 +154,7 @@ impl<'a> FileSeries<'a> {
         let mut series = Self {
             config,
             dir,
-            _lock: lock,
+            lock,
             file: None,
             pending: Vec::new(),
             length: stored.length,
@@ -161,23 +164,57 @@ impl<'a> FileSeries<'a> {
             sync_due: false,
             failed: false,
         };
-        series.recover().map_err(disk_failure)?;
+        series.recover()?;
         Ok(series)
     }
 
     /// Makes the complete transactions durable as all that comes before the position, cuts off a
     /// partial one, and finishes the file if it is large or old enough. No line may be pending.
-    fn save(&mut self, FeedPosition { timeline, lsn }: FeedPosition) -> disk::Result<()> {
-        let (path, now) = (self.path(self.saved.number, OPEN), Timestamp::now());
-        if let Some(file) = &self.file
-            && self.length > self.saved.length
-        {
-            file.set_len(self.complete_length).at("cut", &path)?;
-            disk::sync(file, &path)?;
-            if self.saved.length == 0 {
-                disk::sync_dir(&self.dir)?;
-            }
+    fn save(&mut self, position: FeedPosition) -> Result<()> {
+        self.require_intact(self.length)?;
+        if self.length > self.saved.length {
+            self.sync().map_err(disk_failure)?;
+            self.require_intact(self.complete_length)?;
         }
+        self.save_position(position).map_err(disk_failure)
+    }
+
+    /// Ends the run if someone has interfered with the directory or the open file. The next run
+    /// then writes again what was not counted, or stops if the file lacks some of what was.
+    fn require_intact(&mut self, length: u64) -> Result<()> {
+        if !has_path(&self.lock, &self.dir).map_err(disk_failure)? {
+            let cause = format!("{} was moved or removed", self.dir.display());
+            let remedy = "put it back unless the files are to start again at number 1, then run waltee target retry";
+            return Err(Halt::stop(cause, remedy));
+        }
+        let path = self.path(self.saved.number, OPEN);
+        if let Some(file) = &mut self.file
+            && !file.is_intact(length).map_err(disk_failure)?
+        {
+            let path = path.display();
+            warn!("{path} was moved, removed or changed while open; take only *{FINISHED} files");
+            file.restore(self.saved.length).map_err(disk_failure)?;
+            return Err(Halt::Again);
+        }
+        Ok(())
+    }
+
+    fn sync(&self) -> disk::Result<()> {
+        let Some(file) = &self.file else {
+            return Ok(());
+        };
+        if self.length > self.complete_length {
+            file.truncate(self.complete_length)?;
+        }
+        file.sync()?;
+        match self.saved.length {
+            0 => disk::sync_dir(&self.dir),
+            _ => Ok(()),
+        }
+    }
+
+    fn save_position(&mut self, FeedPosition { timeline, lsn }: FeedPosition) -> disk::Result<()> {
+        let now = Timestamp::now();
         let mut stored = StoredPosition {
             timeline,
             lsn,
@@ -195,6 +232,10 @@ impl<'a> FileSeries<'a> {
             (stored.number, stored.length, stored.begun) =
                 (stored.number.saturating_add(1), 0, None);
         }
+        if stored.length != self.saved.length {
+            let file = self.file.as_ref().filter(|_| !finish);
+            stored.tail_checksum = file.map(|it| it.tail_checksum(stored.length)).transpose()?;
+        }
         if stored != self.saved {
             POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &stored)?;
         }
@@ -206,26 +247,27 @@ impl<'a> FileSeries<'a> {
         Ok(())
     }
 
-    fn recover(&mut self) -> disk::Result<()> {
+    fn recover(&mut self) -> Result<()> {
         // This also makes a position durable that a crash left renamed but not synced.
-        POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &self.saved)?;
+        let saved = POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &self.saved);
+        saved.map_err(disk_failure)?;
         let StoredPosition { number, length, .. } = self.saved;
         match self.finish(number.saturating_sub(1)) {
             Err(error) if error.is_missing() => {}
-            other => other?,
+            other => other.map_err(disk_failure)?,
         }
         let path = self.path(number, OPEN);
         if length == 0 {
-            return disk::remove(&path);
+            return disk::remove(&path).map_err(disk_failure);
         }
-        let file = disk::open(&path)?;
-        let found = file.metadata().at("read", &path)?.len();
-        if found < length {
-            let problem = format!("it ends there, though {length} bytes were synced");
-            return Err(disk::Error::damaged(&path, found, problem));
+        let remedy = "put the file back as it was, or move the directory away to go on without its lines, then run waltee target retry";
+        match OpenFile::recover(path, length, self.saved.tail_checksum) {
+            Ok(file) => self.file = Some(file),
+            Err(error) if error.is_missing() || matches!(error, disk::Error::Damaged { .. }) => {
+                return Err(Halt::stop(error, remedy));
+            }
+            Err(error) => return Err(disk_failure(error)),
         }
-        file.set_len(length).at("cut", &path)?;
-        self.file = Some(file);
         Ok(())
     }
 
@@ -236,11 +278,9 @@ impl<'a> FileSeries<'a> {
         let path = self.path(self.saved.number, OPEN);
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(disk::create(&path)?),
+            none => none.insert(OpenFile::create(path)?),
         };
-        let offset = self.length - self.pending.len() as u64;
-        file.write_all_at(&self.pending, offset)
-            .at("write", &path)?;
+        file.append(&self.pending)?;
         self.pending.clear();
         self.pending.shrink_to(2 * WRITE_SIZE);
         Ok(())
