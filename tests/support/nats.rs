@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Port, Process, TIMEOUT, postgres, scratch};
+use super::{Port, Process, TIMEOUT, postgres, scratch, wait_for};
 
 pub struct Nats {
     process: Option<Process>,
@@ -22,6 +22,26 @@ pub struct Published {
     pub subject: String,
     pub headers: BTreeMap<String, String>,
     pub body: Vec<u8>,
+}
+
+impl Published {
+    /// Reads an answer to `MSG.GET`.
+    fn of(answer: &Value) -> Self {
+        let message = &answer["message"];
+        let bytes = |name: &str| {
+            let encoded = message[name].as_str().unwrap_or_default();
+            STANDARD.decode(encoded).unwrap()
+        };
+        let headers = String::from_utf8(bytes("hdrs")).unwrap();
+        let headers = headers.lines().filter_map(|line| line.split_once(": "));
+        Self {
+            subject: message["subject"].as_str().unwrap().into(),
+            headers: headers
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            body: bytes("data"),
+        }
+    }
 }
 
 impl Nats {
@@ -80,26 +100,23 @@ impl Nats {
         let info = self.call_all(&format!("INFO.{stream}"), [json!({})]);
         let last = info[0]["state"]["last_seq"].as_u64().unwrap_or_default();
         let requests = (1..=last).map(|sequence| json!({"seq": sequence}));
-        let read = |answer: &Value| {
-            let message = &answer["message"];
-            let bytes = |name: &str| {
-                let encoded = message[name].as_str().unwrap_or_default();
-                STANDARD.decode(encoded).unwrap()
-            };
-            let headers = String::from_utf8(bytes("hdrs")).unwrap();
-            let headers = headers.lines().filter_map(|line| line.split_once(": "));
-            Published {
-                subject: message["subject"].as_str().unwrap().into(),
-                headers: headers
-                    .map(|(name, value)| (name.into(), value.into()))
-                    .collect(),
-                body: bytes("data"),
-            }
-        };
-        self.call_all(&format!("MSG.GET.{stream}"), requests)
-            .iter()
-            .map(read)
-            .collect()
+        let answers = self.call_all(&format!("MSG.GET.{stream}"), requests);
+        answers.iter().map(Published::of).collect()
+    }
+
+    /// Removes the oldest message of a stream and returns it, as a work queue's reader does.
+    #[track_caller]
+    pub fn take(&self, stream: &str) -> Published {
+        let answer = wait_for("a message", || {
+            let request = json!({"seq": 1, "next_by_subj": ">"});
+            let answer = self
+                .call_all(&format!("MSG.GET.{stream}"), [request])
+                .remove(0);
+            answer.get("error").is_none().then_some(answer)
+        });
+        let request = json!({"seq": answer["message"]["seq"], "no_erase": true});
+        self.call(&format!("MSG.DELETE.{stream}"), request);
+        Published::of(&answer)
     }
 
     /// Publishes a message, which a stream must take.

@@ -3,6 +3,9 @@
 //! JetStream drops a repeated id only within its duplicate window, and waltee may be away for
 //! longer. So it notes on disk how far the stream had acknowledged, and after a failure reads back
 //! what the stream has taken since. The window is left to cover what was still on its way.
+//!
+//! A stream may have removed some of those messages. One that is left can show that they were
+//! stored, and they are then not published again, which would put them after later ones.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -27,6 +30,8 @@ pub struct AckedIds {
     saved: StoredNote,
     /// The last message that is stored or on its way, with all before it.
     through: Option<MessageId>,
+    /// The last message that the stream has acknowledged, with all before it.
+    acked: Option<MessageId>,
     /// Later ones that are stored. There may be gaps between them.
     ahead: BTreeSet<MessageId>,
 }
@@ -61,16 +66,21 @@ impl AckedIds {
         }
         let (mut ahead, mut sequence) = (BTreeSet::new(), note.sequence);
         for _ in 0..MOST_READ_BACK {
-            let Some((next, id)) = stream
-                .next_after(sequence, subjects)
-                .await
-                .map_err(unavailable)?
-            else {
+            let next = stream.next_after(sequence, subjects).await;
+            let Some(message) = next.map_err(unavailable)? else {
                 break;
             };
-            let id = id.strip_prefix(prefix).and_then(MessageId::parse);
-            ahead.extend(id.filter(|&it| Some(it) > through));
-            sequence = next;
+            if let Some(id) = message.id.strip_prefix(prefix).and_then(MessageId::parse) {
+                if message.prior_acked {
+                    through = through.max(Some(id));
+                }
+                ahead.insert(id);
+            }
+            sequence = message.sequence;
+        }
+        ahead.retain(|&it| Some(it) > through);
+        if ahead.is_empty() {
+            (note.through, note.sequence) = (through.map(MessageId::stored), sequence);
         }
 
         // The slot cannot tell of orphans that were published but not yet confirmed.
@@ -103,6 +113,7 @@ impl AckedIds {
         Ok(Self {
             path,
             through,
+            acked: through,
             saved: note,
             ahead,
         })
@@ -117,21 +128,47 @@ impl AckedIds {
         while self.ahead.first().is_some_and(|&it| it < id) {
             self.ahead.pop_first();
         }
-        !self.ahead.remove(&id)
+        let is_new = !self.ahead.remove(&id);
+        if is_new && !self.ahead.is_empty() {
+            warn!("the stream lacks the message {id} and has later ones, so it comes out of order");
+        }
+        is_new
+    }
+
+    /// Notes that the stream has acknowledged this message, and all before it.
+    pub fn acknowledge(&mut self, id: MessageId) {
+        self.acked = Some(id);
     }
 
     /// Saves the note. The stream must have acknowledged every message that was admitted.
-    pub fn save(&mut self, sequence: u64) -> Result<()> {
-        let through = self.through.map(MessageId::stored);
-        if through != self.saved.through {
-            self.saved.through = through;
-            if self.ahead.is_empty() {
-                self.saved.sequence = sequence;
-            }
-            NOTE_FORMAT
-                .save(&self.path, &self.saved)
-                .map_err(Halt::waiting)?;
+    pub fn save_all(&mut self, sequence: u64) -> Result<()> {
+        self.acked = self.through;
+        match self.ahead.is_empty() {
+            true => self.write(sequence),
+            false => self.save(),
+        }
+    }
+
+    /// Saves the note while messages are in flight or queued.
+    pub fn save(&mut self) -> Result<()> {
+        self.write(self.saved.sequence)
+    }
+
+    fn write(&mut self, sequence: u64) -> Result<()> {
+        let through = self.acked.map(MessageId::stored);
+        if (through, sequence) != (self.saved.through, self.saved.sequence) {
+            (self.saved.through, self.saved.sequence) = (through, sequence);
+            (NOTE_FORMAT.save(&self.path, &self.saved)).map_err(Halt::waiting)?;
         }
         Ok(())
+    }
+}
+
+/// However a run ends, the next must not repeat what a work queue has handed out and removed.
+impl Drop for AckedIds {
+    fn drop(&mut self) {
+        if let Err(error) = self.save() {
+            warn!("{error}");
+        }
     }
 }

@@ -36,8 +36,14 @@ pub struct NatsConnection {
     /// How much of `output` has been written.
     written: usize,
     inbox: String,
-    pub max_payload: usize,
+    /// The limit on this connection, which an account may lower. It is -1 if there is none.
+    pub max_payload: i64,
 }
+
+/// An `-ERR` from the server. After one for a missing permission, the connection is still of use.
+#[derive(Debug, thiserror::Error)]
+#[error("it says {0:.300}")]
+pub struct ServerError(String);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum NatsReply {
@@ -56,13 +62,19 @@ enum Frame {
 
 #[derive(Deserialize)]
 struct Info {
-    max_payload: usize,
+    max_payload: i64,
     #[serde(default)]
     headers: bool,
     #[serde(default)]
     tls_required: bool,
     #[serde(default)]
     tls_available: bool,
+}
+
+impl Info {
+    fn parse(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json).map_err(|_| not_nats())
+    }
 }
 
 impl NatsConnection {
@@ -85,7 +97,7 @@ impl NatsConnection {
         let Frame::Info(info) = this.next_frame(false).await? else {
             return Err(not_nats());
         };
-        let info: Info = serde_json::from_slice(&info).map_err(|_| not_nats())?;
+        let info = Info::parse(&info)?;
         ensure!(
             info.headers,
             "it is too old for message ids; use nats-server 2.9 or later"
@@ -103,10 +115,11 @@ impl NatsConnection {
             this.input.clear();
             this.socket = encrypt(this.socket, &server.host, roots).await?;
         }
-        this.max_payload = info.max_payload;
 
+        // With `protocol`, the server sends another INFO if the account has a limit of its own.
         let mut greeting = json!({
             "name": "waltee", "lang": "rust", "version": env!("CARGO_PKG_VERSION"),
+            "protocol": 1,
             "verbose": false, "headers": true, "no_responders": true, "tls_required": server.tls,
         });
         match &server.login {
@@ -134,10 +147,6 @@ impl NatsConnection {
         for part in [head.as_bytes(), body, b"\r\n"] {
             self.output.extend_from_slice(part);
         }
-    }
-
-    pub fn queued_bytes(&self) -> usize {
-        self.output.len()
     }
 
     /// Sends what is queued, and waits for one reply.
@@ -176,8 +185,10 @@ impl NatsConnection {
         }
         loop {
             if let Some(frame) = split(&mut self.input)? {
-                if frame == Frame::Ping {
-                    self.output.extend_from_slice(b"PONG\r\n");
+                match &frame {
+                    Frame::Ping => self.output.extend_from_slice(b"PONG\r\n"),
+                    Frame::Info(info) => self.max_payload = Info::parse(info)?.max_payload,
+                    _ => {}
                 }
                 return Ok(frame);
             }
@@ -204,7 +215,11 @@ fn split(input: &mut BytesMut) -> Result<Option<Frame>> {
         "PING" => Frame::Ping,
         "PONG" => Frame::Pong,
         "INFO" => Frame::Info(Bytes::copy_from_slice(rest.as_bytes())),
-        "-ERR" => bail!("it says {rest:.300}"),
+        "-ERR" => {
+            let error = ServerError(rest.to_owned());
+            input.advance(end + 1);
+            bail!(error)
+        }
         "MSG" | "HMSG" => {
             let mut sizes = rest.rsplit(' ').map(|it| it.parse::<usize>().ok());
             let total = sizes.next().flatten().filter(|&it| it <= LONGEST_REPLY);

@@ -1,30 +1,65 @@
 //! One JetStream stream, through the API that it offers on subjects.
+//!
+//! No message has a `Nats-Expected-` header. The stream would store it, and in nats-server 2.9 its
+//! mirrors and the streams that source it would then refuse the message.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::connection::{NatsConnection, NatsReply};
+use super::connection::{NatsConnection, NatsReply, ServerError};
+use super::limits::{SMALLEST_LIMIT, StreamConfig};
 use crate::targets::Halt;
 use crate::targets::config::{NatsConfig, NatsServer};
 
 const STREAM_NOT_FOUND: u64 = 10059;
 const MESSAGE_NOT_FOUND: u64 = 10037;
 const ID: &str = "Nats-Msg-Id: ";
-/// Under this limit, headers could leave no room for a part of a change.
-const SMALLEST_LIMIT: usize = 1024;
+/// This header marks a message that was sent when all before it had been acknowledged.
+const PRIOR_ACKED: &str = "Waltee-Prior-Acked: 1\r\n";
 
 pub struct JetStream<'a> {
     config: &'a NatsConfig,
     pub connection: NatsConnection,
-    /// The most that a message's headers and body may take.
-    limit: usize,
+    settings: StreamConfig,
+    /// Whether the account limits storage. It is `None` if the user may not ask.
+    account_is_limited: Option<bool>,
     /// The highest sequence number that the stream is known to have given out.
     pub sequence: u64,
-    /// Messages that wait for their acknowledgement.
-    pub unacknowledged: usize,
+}
+
+pub struct Message {
+    pub subject: String,
+    pub id: String,
+    /// Further headers, each of which ends with CRLF.
+    pub headers: String,
+    pub body: Vec<u8>,
+}
+
+/// What is read back of a message.
+pub struct StoredMessage {
+    pub sequence: u64,
+    pub id: String,
+    /// Whether the stream had acknowledged all of the source's earlier messages.
+    pub prior_acked: bool,
+}
+
+/// The first refusal in a batch.
+pub struct Refusal {
+    pub reason: anyhow::Error,
+    /// Whether the stream went on to store another message of the batch.
+    pub overtaken: bool,
+}
+
+#[derive(Deserialize)]
+struct PubAck {
+    stream: String,
+    seq: u64,
+    #[serde(default)]
+    duplicate: bool,
 }
 
 impl<'a> JetStream<'a> {
@@ -48,10 +83,10 @@ impl<'a> JetStream<'a> {
         let connection = NatsConnection::open(server, config.tls_root_cert.as_deref()).await?;
         let mut this = Self {
             config,
-            limit: connection.max_payload,
             connection,
+            settings: StreamConfig::default(),
+            account_is_limited: None,
             sequence: 0,
-            unacknowledged: 0,
         };
         let mut answer = this.call("INFO", json!({})).await?;
         if code(&answer) == Some(STREAM_NOT_FOUND) {
@@ -66,23 +101,37 @@ impl<'a> JetStream<'a> {
         }
         check(&answer)?;
         this.sequence = (answer["state"]["last_seq"].as_u64()).ok_or_else(malformed)?;
-        if let Some(most @ 1..) = answer["config"]["max_msg_size"].as_u64() {
-            this.limit = this.limit.min(most.try_into().unwrap_or(usize::MAX));
-        }
+        this.settings = settings(&answer)?;
+        let limit = this.message_limit();
         ensure!(
-            this.limit >= SMALLEST_LIMIT,
-            "it takes messages of {} bytes only; raise max_payload and the stream's max_msg_size to {SMALLEST_LIMIT} or more",
-            this.limit
+            limit >= SMALLEST_LIMIT,
+            "it takes messages of {limit} bytes only; raise max_payload and the stream's max_msg_size to {SMALLEST_LIMIT} or more"
         );
+        this.account_is_limited = this.ask_account().await?;
         Ok(this)
     }
 
-    /// Returns the sequence number and id of the first message after `sequence` that fits `subjects`.
+    /// Whether several messages may be in flight. They may not if a known limit could make the
+    /// stream refuse one and store the next.
+    pub fn takes_batches(&self) -> bool {
+        self.settings.takes_batches() && self.account_is_limited == Some(false)
+    }
+
+    /// Asks whether the stream's or the account's settings differ from those at the start.
+    pub async fn has_changed(&mut self) -> Result<bool> {
+        let answer = self.call("INFO", json!({})).await?;
+        check(&answer)?;
+        let account = self.account_is_limited;
+        Ok(settings(&answer)? != self.settings
+            || account.is_some() && self.ask_account().await? != account)
+    }
+
+    /// Returns the first message after `sequence` that fits `subjects`.
     pub async fn next_after(
         &mut self,
         sequence: u64,
         subjects: &str,
-    ) -> Result<Option<(u64, String)>> {
+    ) -> Result<Option<StoredMessage>> {
         let request = json!({"seq": sequence.saturating_add(1), "next_by_subj": subjects});
         let answer = self.call("MSG.GET", request).await?;
         if code(&answer) == Some(MESSAGE_NOT_FOUND) {
@@ -94,49 +143,100 @@ impl<'a> JetStream<'a> {
         let headers = STANDARD.decode(message["hdrs"].as_str().unwrap_or_default());
         let headers = String::from_utf8_lossy(&headers.map_err(|_| malformed())?).into_owned();
         let id = headers.lines().find_map(|line| line.strip_prefix(ID));
-        Ok(Some((
-            found.ok_or_else(malformed)?,
-            id.unwrap_or_default().to_owned(),
-        )))
+        Ok(Some(StoredMessage {
+            sequence: found.ok_or_else(malformed)?,
+            id: id.unwrap_or_default().to_owned(),
+            prior_acked: headers.contains(PRIOR_ACKED),
+        }))
     }
 
     /// Returns the most that a body may take beside this id and these further headers.
     pub fn max_body(&self, id: &str, headers: &str) -> usize {
-        self.limit
-            .saturating_sub(NatsConnection::size_of(&self.headers(id, headers)))
+        let size = NatsConnection::size_of(&all_headers(id, headers, true));
+        self.message_limit().saturating_sub(size)
     }
 
-    pub fn publish(&mut self, subject: &str, id: &str, headers: &str, body: &[u8]) {
-        self.connection
-            .request(subject, &self.headers(id, headers), body);
-        self.unacknowledged += 1;
-    }
-
-    /// Waits until the stream has stored every message.
-    pub async fn await_acks(&mut self) -> Result<()> {
-        let (stream, subject) = (&self.config.stream, &self.config.subject);
-        while self.unacknowledged > 0 {
-            let NatsReply::Body(body) = self.connection.reply().await? else {
-                bail!(
-                    "no stream takes the message; see that {stream} is there, with the subjects {subject}.>"
-                );
-            };
-            let answer: Value = serde_json::from_slice(&body).map_err(|_| malformed())?;
-            check(&answer).with_context(|| format!("the stream {stream} refuses a message"))?;
-            self.sequence = (self.sequence).max(answer["seq"].as_u64().ok_or_else(malformed)?);
-            self.unacknowledged -= 1;
+    /// Sends a batch, and waits for the answer to each message. The stream must have acknowledged
+    /// every earlier message.
+    pub async fn publish(
+        &mut self,
+        batch: impl ExactSizeIterator<Item = &Message>,
+    ) -> Result<Option<Refusal>> {
+        let count = batch.len();
+        for (index, message) in batch.enumerate() {
+            let headers = all_headers(&message.id, &message.headers, index == 0);
+            (self.connection).request(&message.subject, &headers, &message.body);
         }
+        let mut refusal = None;
+        for _ in 0..count {
+            let reply = self.connection.reply().await?;
+            match (self.read_ack(reply), &mut refusal) {
+                (Err(reason), None) => {
+                    let overtaken = false;
+                    refusal = Some(Refusal { reason, overtaken });
+                }
+                (Ok(ack), Some(refusal)) => refusal.overtaken |= !ack.duplicate,
+                _ => {}
+            }
+        }
+        Ok(refusal)
+    }
+
+    /// Fails unless a message on `subject` would go to this stream.
+    pub fn require_subject(&self, subject: &str) -> Result<()> {
+        ensure!(self.settings.has_subject(subject), self.not_taken());
         Ok(())
     }
 
-    fn headers(&self, id: &str, further: &str) -> String {
+    fn read_ack(&mut self, reply: NatsReply) -> Result<PubAck> {
         let stream = &self.config.stream;
-        format!("{ID}{id}\r\nNats-Expected-Stream: {stream}\r\n{further}")
+        let NatsReply::Body(body) = reply else {
+            return Err(self.not_taken());
+        };
+        let answer: Value = serde_json::from_slice(&body).map_err(|_| malformed())?;
+        check(&answer).with_context(|| format!("the stream {stream} refuses a message"))?;
+        let ack = PubAck::deserialize(answer).map_err(|_| malformed())?;
+        ensure!(ack.stream == *stream, self.not_taken());
+        // A replicated stream may remember the id of a message that it went on to refuse.
+        ensure!(
+            ack.seq > 0,
+            "the stream {stream} knows a message's id and has not stored it; that passes with its duplicate window"
+        );
+        self.sequence = self.sequence.max(ack.seq);
+        Ok(ack)
+    }
+
+    fn not_taken(&self) -> anyhow::Error {
+        let (stream, subject) = (&self.config.stream, &self.config.subject);
+        anyhow!(
+            "the stream does not take the message; see that {stream} is there, with the subjects {subject}.>"
+        )
+    }
+
+    fn message_limit(&self) -> usize {
+        self.settings.message_limit(self.connection.max_payload)
+    }
+
+    async fn ask_account(&mut self) -> Result<Option<bool>> {
+        match self.request("$JS.API.INFO", b"").await {
+            Ok(account) => Ok(Some(self.settings.is_limited_by(&account))),
+            Err(error) if error.is::<ServerError>() => {
+                info!(
+                    "publishing one message at a time, as the account's limits are not known: {error}"
+                );
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     async fn call(&mut self, method: &str, request: Value) -> Result<Value> {
         let subject = format!("$JS.API.STREAM.{method}.{}", self.config.stream);
-        (self.connection).request(&subject, "", request.to_string().as_bytes());
+        self.request(&subject, request.to_string().as_bytes()).await
+    }
+
+    async fn request(&mut self, subject: &str, body: &[u8]) -> Result<Value> {
+        self.connection.request(subject, "", body);
         match self.connection.reply().await? {
             NatsReply::Body(body) => serde_json::from_slice(&body).map_err(|_| malformed()),
             NatsReply::NoResponders => {
@@ -156,6 +256,15 @@ impl NatsConfig {
 /// Every failure at NATS is waited out.
 pub fn unavailable(error: anyhow::Error) -> Halt {
     Halt::waiting(format!("cannot publish to NATS: {error:#}"))
+}
+
+fn all_headers(id: &str, further: &str, prior_acked: bool) -> String {
+    let mark = if prior_acked { PRIOR_ACKED } else { "" };
+    [ID, id, "\r\n", mark, further].concat()
+}
+
+fn settings(info: &Value) -> Result<StreamConfig> {
+    StreamConfig::deserialize(&info["config"]).map_err(|_| malformed())
 }
 
 fn code(answer: &Value) -> Option<u64> {

@@ -3,6 +3,7 @@
 mod acked;
 mod connection;
 mod jetstream;
+mod limits;
 mod naming;
 mod publisher;
 mod stored;

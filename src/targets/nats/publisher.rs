@@ -1,20 +1,25 @@
 //! Publishing lines in batches. A position is confirmed only when the stream has acknowledged
 //! every message before it.
+//!
+//! A stream that refuses one message may store the next. So wherever a refusal is to be expected, a
+//! message is sent only when the one before it has been acknowledged.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
 use super::acked::AckedIds;
-use super::jetstream::{JetStream, unavailable};
+use super::jetstream::{JetStream, Message, Refusal, unavailable};
 use super::naming::{self, MessageId};
 use crate::change::Transaction;
 use crate::store::TimelineHistory;
 use crate::targets::NatsConfig;
+use crate::targets::TargetState;
 use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
-use crate::targets::halt::Result;
+use crate::targets::halt::{Halt, Result};
 use crate::targets::output::{BatchEnd, FeedOutput, Line, drive};
 use crate::targets::worker::{FeedProgress, Worker};
 
@@ -24,6 +29,15 @@ const BATCH_BYTES: usize = 1 << 20;
 /// The acknowledged ids are saved after this long, or this many messages.
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_MESSAGES: usize = 8192;
+/// The stream's settings are read again after this long, and before a batch of this many messages.
+const SETTINGS_INTERVAL: Duration = Duration::from_secs(1);
+const LARGE_BATCH: usize = 64;
+/// For this long after a failure, messages go one at a time. The server's own storage limit shows
+/// only by a refusal.
+const UNBATCHED_AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// While the stream's readers make room within this time, a refused message is simply sent again.
+const RESEND_FOR: Duration = Duration::from_secs(1);
+const RESEND_PAUSE: Duration = Duration::from_millis(20);
 
 struct Publisher<'a> {
     stream: JetStream<'a>,
@@ -34,9 +48,16 @@ struct Publisher<'a> {
     /// When `acked` was last saved, and how many messages were acknowledged since.
     saved_at: Instant,
     unsaved: usize,
+    /// The messages that are yet to be acknowledged, and the size of their bodies.
+    queue: VecDeque<(MessageId, Message)>,
+    queued_bytes: usize,
+    settings_read_at: Instant,
+    acked_at: Option<Instant>,
+    failed_at: Option<Instant>,
 }
 
 pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
+    let has_failed = matches!(worker.status.borrow().state, TargetState::Waiting(_));
     let source = naming::token(&worker.source.name);
     let subject_prefix = format!("{}.{source}", config.subject);
     let id_prefix = format!("{}:{source}:", worker.config.name);
@@ -51,6 +72,11 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
         id_prefix,
         saved_at: Instant::now(),
         unsaved: 0,
+        queue: VecDeque::new(),
+        queued_bytes: 0,
+        settings_read_at: Instant::now(),
+        acked_at: None,
+        failed_at: has_failed.then(Instant::now),
     };
     drive(worker, feed, publisher).await
 }
@@ -62,25 +88,29 @@ impl FeedOutput for Publisher<'_> {
             let id = MessageId::new(timeline, txn.lsn, line, copy);
             let text = self.id_text(id);
             if json.len() > self.stream.max_body(&text, "") {
-                self.publish_parts(&subject, id, json);
-            } else if self.acked.admit(id) {
-                self.stream.publish(&subject, &text, "", json);
+                self.enqueue_parts(&subject, id, json);
+            } else {
+                self.enqueue(id, subject, text, String::new(), json);
             }
         }
         Ok(())
     }
 
     fn is_full(&self, _: bool) -> bool {
-        let bytes = self.stream.connection.queued_bytes();
-        self.stream.unacknowledged >= BATCH_MESSAGES || bytes >= BATCH_BYTES
+        self.queue.len() >= BATCH_MESSAGES || self.queued_bytes >= BATCH_BYTES
     }
 
     async fn flush(&mut self, read: FeedProgress, end: BatchEnd) -> Result<Option<FeedProgress>> {
-        self.unsaved += self.stream.unacknowledged;
-        self.stream.await_acks().await.map_err(unavailable)?;
+        while !self.queue.is_empty() {
+            self.publish_batch().await?;
+            if !self.queue.is_empty() && self.saved_at.elapsed() >= SAVE_INTERVAL {
+                self.acked.save()?;
+                self.saved_at = Instant::now();
+            }
+        }
         let due = self.unsaved >= SAVE_MESSAGES || self.saved_at.elapsed() >= SAVE_INTERVAL;
         if due || end == BatchEnd::Stopped {
-            self.acked.save(self.stream.sequence)?;
+            self.acked.save_all(self.stream.sequence)?;
             (self.saved_at, self.unsaved) = (Instant::now(), 0);
         }
         Ok(Some(read))
@@ -95,9 +125,89 @@ impl FeedOutput for Publisher<'_> {
 }
 
 impl Publisher<'_> {
+    /// Sends the first messages of the queue, and takes them off it if the stream stores them.
+    async fn publish_batch(&mut self) -> Result<()> {
+        let count = self.batch_length();
+        if count >= LARGE_BATCH || self.settings_read_at.elapsed() >= SETTINGS_INTERVAL {
+            if self.stream.has_changed().await.map_err(unavailable)? {
+                return Err(Halt::Again);
+            }
+            self.settings_read_at = Instant::now();
+        }
+        let batch = self.queue.range(..count).map(|(_, message)| message);
+        for message in batch.clone() {
+            (self.stream.require_subject(&message.subject)).map_err(unavailable)?;
+        }
+        if let Some(refusal) = self.stream.publish(batch).await.map_err(unavailable)? {
+            return self.await_room(refusal, count).await;
+        }
+        for (id, message) in self.queue.drain(..count) {
+            self.acked.acknowledge(id);
+            self.queued_bytes -= message.body.len();
+        }
+        self.unsaved += count;
+        self.acked_at = Some(Instant::now());
+        Ok(())
+    }
+
+    fn batch_length(&self) -> usize {
+        let has_failed = (self.failed_at).is_some_and(|it| it.elapsed() < UNBATCHED_AFTER_FAILURE);
+        if has_failed || !self.stream.takes_batches() {
+            return 1;
+        }
+        let mut bytes = 0;
+        let batch = self
+            .queue
+            .iter()
+            .take(BATCH_MESSAGES)
+            .take_while(|(_, message)| {
+                let has_room = bytes < BATCH_BYTES;
+                bytes += message.body.len();
+                has_room
+            });
+        batch.count()
+    }
+
+    /// Pauses before a lone message is sent again, or else ends the run.
+    async fn await_room(&mut self, refusal: Refusal, batch_length: usize) -> Result<()> {
+        if refusal.overtaken {
+            let reason = refusal.reason;
+            let cause = format!("{reason:#}, and it has stored others that may be later ones");
+            let remedy = "tell the consumers that messages come out of order, which their ids show, then run waltee target retry";
+            return Err(Halt::stop(cause, remedy));
+        }
+        if batch_length > 1 || self.acked_at.is_none_or(|it| it.elapsed() >= RESEND_FOR) {
+            return Err(unavailable(refusal.reason));
+        }
+        self.failed_at = Some(Instant::now());
+        sleep(RESEND_PAUSE).await;
+        Ok(())
+    }
+
+    /// Adds a message to the queue, unless the stream has it. `text` is its id in full.
+    fn enqueue(
+        &mut self,
+        id: MessageId,
+        subject: String,
+        text: String,
+        headers: String,
+        body: &[u8],
+    ) {
+        if self.acked.admit(id) {
+            self.queued_bytes += body.len();
+            let message = Message {
+                subject,
+                id: text,
+                headers,
+                body: body.to_vec(),
+            };
+            self.queue.push_back((id, message));
+        }
+    }
+
     /// Splits a line that is too long for one message. A part's id says where it ends,
     /// so none is lost if the limit changes before a retry.
-    fn publish_parts(&mut self, subject: &str, last: MessageId, json: &[u8]) {
+    fn enqueue_parts(&mut self, subject: &str, last: MessageId, json: &[u8]) {
         let total = json.len();
         let headers = |offset| format!("Waltee-Offset: {offset}\r\nWaltee-Length: {total}\r\n");
         let id = |end| MessageId {
@@ -109,9 +219,13 @@ impl Publisher<'_> {
         for (offset, part) in (0..).step_by(room).zip(json.chunks(room)) {
             let end = offset + part.len();
             let id = if end == total { last } else { id(end) };
-            if self.acked.admit(id) {
-                (self.stream).publish(subject, &self.id_text(id), &headers(offset), part);
-            }
+            self.enqueue(
+                id,
+                subject.to_owned(),
+                self.id_text(id),
+                headers(offset),
+                part,
+            );
         }
     }
 
