@@ -166,5 +166,15 @@ fn unpack(release: &Path) -> (TempDir, Value) {
     tar.args(["--no-same-owner", "-xf"]).arg(archive.path());
     run(tar.arg("-C").arg(state.path()));
     let expected = fs::read(state.path().join("expected.json")).unwrap();
-    (state, serde_json::from_slice(&expected).unwrap())
+    let mut expected = serde_json::from_slice(&expected).unwrap();
+    correct_headers(&mut expected);
+    (state, expected)
+}
+
+/// Release 1 sent `Nats-Expected-Stream`, for which a mirror of the stream refused every message.
+fn correct_headers(expected: &mut Value) {
+    for message in expected["running"]["bus"].as_array_mut().unwrap() {
+        let headers = message["headers"].as_object_mut().unwrap();
+        headers.remove("Nats-Expected-Stream");
+    }
 }
