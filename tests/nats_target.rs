@@ -73,7 +73,7 @@ fn account(settings: &str) -> String {
     )
 }
 
-/// Relays to `nats`, and has it refuse the first insert that passes, as a server does whose storage
+/// Relays to `nats`, and has it refuse the first insert into `late`, as a server does whose storage
 /// is full for a moment. Returns the relay's address.
 fn refuse_one_insert(nats: &Nats) -> String {
     let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), nats.address());
@@ -85,7 +85,7 @@ fn refuse_one_insert(nats: &Nats) -> String {
             let (mut from, mut to) = (server.try_clone().unwrap(), client.try_clone().unwrap());
             std::thread::spawn(move || std::io::copy(&mut from, &mut to));
             for mut line in BufReader::new(client).lines().map_while(Result::ok) {
-                in_insert |= line.contains(".insert ");
+                in_insert |= line.contains(".late.insert ");
                 if in_insert && !has_refused && line.starts_with("Nats-Msg-Id") {
                     line = format!("{:x<1$}", "Nats-Expected-Stream: ", line.len());
                     has_refused = true;
@@ -345,15 +345,18 @@ fn what_a_stream_has_discarded_does_not_come_again_after_a_kill() {
 #[test]
 fn a_message_that_is_overtaken_all_the_same_stops_the_target_and_is_not_lost() {
     let (primary, nats) = (Cluster::start(), Nats::start(""));
-    primary.sql("CREATE TABLE docket (id int)");
+    primary.sql("CREATE TABLE docket (id int); CREATE TABLE late (id int)");
     let keys = format!("kind = 'nats'\nurl = 'nats://{}'", refuse_one_insert(&nats));
     let waltee = Waltee::builder(&primary).target("bus", &keys).start();
     waltee.wait_for_target("streaming");
-    primary.sql("INSERT INTO docket VALUES (1), (2)");
+    // Batches start small.
+    primary.sql("INSERT INTO docket SELECT NULL FROM generate_series(1, 50)");
+    published(&nats, "waltee_bus", 1);
+    primary.sql("INSERT INTO late VALUES (1), (2)");
     waltee.wait_for_target("out of order");
     run(&mut waltee.tool(&["target", "retry", "bus"]));
     primary.sql("INSERT INTO docket VALUES (3)");
-    assert_eq!(inserted(&published(&nats, "waltee_bus", 2)), [2, 1, 3]);
+    assert_eq!(inserted(&published(&nats, "waltee_bus", 3)), [2, 1, 3]);
 }
 
 #[test]
@@ -418,4 +421,18 @@ fn a_user_who_may_not_ask_about_the_account_still_publishes() {
     waltee.wait_for_log("one message at a time");
     primary.sql("INSERT INTO docket VALUES (1), (2)");
     assert_eq!(inserted(&published(&nats, "waltee_bus", 1)), [1, 2]);
+}
+
+#[test]
+fn a_stream_that_clients_drain_keeps_its_order_at_the_servers_own_limit() {
+    let (primary, nats) = (
+        Cluster::start(),
+        Nats::with_store("max_file_store: 100000", ""),
+    );
+    primary.sql("CREATE TABLE docket (id int)");
+    let _waltee = publisher(&primary, &nats, "");
+    primary.sql("INSERT INTO docket VALUES (0)");
+    drain(&nats);
+    primary.sql("INSERT INTO docket SELECT generate_series(1, 600)");
+    assert_eq!(inserted(&drain(&nats)), Vec::from_iter(1..=600));
 }

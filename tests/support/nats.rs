@@ -48,10 +48,16 @@ impl Nats {
     /// `settings` are lines of the server's configuration file.
     #[track_caller]
     pub fn start(settings: &str) -> Self {
+        Self::with_store("", settings)
+    }
+
+    /// `limits` are lines of the configuration's `jetstream` block.
+    #[track_caller]
+    pub fn with_store(limits: &str, settings: &str) -> Self {
         let (port, home) = (Port::reserve().unwrap(), scratch());
         let (number, store) = (port.number, home.path());
         let config = format!(
-            "listen: 127.0.0.1:{number}\njetstream {{ store_dir: {store:?} }}\n{settings}\n"
+            "listen: 127.0.0.1:{number}\njetstream {{ store_dir: {store:?}\n{limits}\n}}\n{settings}\n"
         );
         std::fs::write(home.path().join("nats.conf"), config).unwrap();
         let mut nats = Self {

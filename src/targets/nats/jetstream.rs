@@ -27,6 +27,9 @@ pub struct JetStream<'a> {
     settings: StreamConfig,
     /// Whether the account limits storage. It is `None` if the user may not ask.
     account_is_limited: Option<bool>,
+    /// How many messages the stream no longer has, and whether clients were lately removing them.
+    removed: u64,
+    pub is_drained: bool,
     /// The highest sequence number that the stream is known to have given out.
     pub sequence: u64,
 }
@@ -86,6 +89,8 @@ impl<'a> JetStream<'a> {
             connection,
             settings: StreamConfig::default(),
             account_is_limited: None,
+            removed: 0,
+            is_drained: false,
             sequence: 0,
         };
         let mut answer = this.call("INFO", json!({})).await?;
@@ -101,7 +106,7 @@ impl<'a> JetStream<'a> {
         }
         check(&answer)?;
         this.sequence = (answer["state"]["last_seq"].as_u64()).ok_or_else(malformed)?;
-        this.settings = settings(&answer)?;
+        (this.settings, this.removed) = (settings(&answer)?, removed(&answer));
         let limit = this.message_limit();
         ensure!(
             limit >= SMALLEST_LIMIT,
@@ -117,10 +122,12 @@ impl<'a> JetStream<'a> {
         self.settings.takes_batches() && self.account_is_limited == Some(false)
     }
 
-    /// Asks whether the stream's or the account's settings differ from those at the start.
-    pub async fn has_changed(&mut self) -> Result<bool> {
+    /// Reads the stream's state again, and returns whether its or the account's settings changed.
+    pub async fn refresh(&mut self) -> Result<bool> {
         let answer = self.call("INFO", json!({})).await?;
         check(&answer)?;
+        let before = std::mem::replace(&mut self.removed, removed(&answer));
+        self.is_drained = self.removed > before && !self.settings.expires_messages();
         let account = self.account_is_limited;
         Ok(settings(&answer)? != self.settings
             || account.is_some() && self.ask_account().await? != account)
@@ -261,6 +268,11 @@ pub fn unavailable(error: anyhow::Error) -> Halt {
 fn all_headers(id: &str, further: &str, prior_acked: bool) -> String {
     let mark = if prior_acked { PRIOR_ACKED } else { "" };
     [ID, id, "\r\n", mark, further].concat()
+}
+
+fn removed(info: &Value) -> u64 {
+    let count = |name| info["state"][name].as_u64().unwrap_or_default();
+    count("last_seq").saturating_sub(count("messages"))
 }
 
 fn settings(info: &Value) -> Result<StreamConfig> {

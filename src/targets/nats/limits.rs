@@ -26,6 +26,7 @@ pub struct StreamConfig {
     max_bytes: i64,
     max_msgs_per_subject: i64,
     max_msg_size: i64,
+    max_age: i64,
 }
 
 impl StreamConfig {
@@ -53,6 +54,11 @@ impl StreamConfig {
             && allows(self.max_msgs, BATCHED_MAX_MSGS)
             && allows(self.max_bytes, BATCHED_MAX_BYTES)
             && self.max_msgs_per_subject <= 0
+    }
+
+    /// Whether the stream removes old messages by itself.
+    pub fn expires_messages(&self) -> bool {
+        self.max_age > 0 || self.max_msgs > 0 || self.max_bytes > 0
     }
 
     /// Whether the account, given as `$JS.API.INFO` answers, limits this stream's kind of storage.

@@ -31,10 +31,13 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_MESSAGES: usize = 8192;
 /// The stream's settings are read again after this long, and before a batch of this many messages.
 const SETTINGS_INTERVAL: Duration = Duration::from_secs(1);
-const LARGE_BATCH: usize = 64;
-/// For this long after a failure, messages go one at a time. The server's own storage limit shows
-/// only by a refusal.
-const UNBATCHED_AFTER_FAILURE: Duration = Duration::from_secs(10);
+const LARGE_BATCH: usize = 16;
+/// The server's own storage limit shows only by a refusal, and breaks the order if room is made
+/// during that batch. So messages go one at a time for this long after a failure, and after clients
+/// were seen to remove messages.
+const UNBATCHED_FOR: Duration = Duration::from_secs(10);
+/// A run's batches grow by one for this many acknowledgements, so that removals are seen early.
+const ACKS_PER_GROWTH: usize = 8;
 /// While the stream's readers make room within this time, a refused message is simply sent again.
 const RESEND_FOR: Duration = Duration::from_secs(1);
 const RESEND_PAUSE: Duration = Duration::from_millis(20);
@@ -53,7 +56,8 @@ struct Publisher<'a> {
     queued_bytes: usize,
     settings_read_at: Instant,
     acked_at: Option<Instant>,
-    failed_at: Option<Instant>,
+    acks: usize,
+    unbatched_since: Option<Instant>,
 }
 
 pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
@@ -76,7 +80,8 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
         queued_bytes: 0,
         settings_read_at: Instant::now(),
         acked_at: None,
-        failed_at: has_failed.then(Instant::now),
+        acks: 0,
+        unbatched_since: has_failed.then(Instant::now),
     };
     drive(worker, feed, publisher).await
 }
@@ -127,13 +132,18 @@ impl FeedOutput for Publisher<'_> {
 impl Publisher<'_> {
     /// Sends the first messages of the queue, and takes them off it if the stream stores them.
     async fn publish_batch(&mut self) -> Result<()> {
-        let count = self.batch_length();
-        if count >= LARGE_BATCH || self.settings_read_at.elapsed() >= SETTINGS_INTERVAL {
-            if self.stream.has_changed().await.map_err(unavailable)? {
+        if self.batch_length() >= LARGE_BATCH
+            || self.settings_read_at.elapsed() >= SETTINGS_INTERVAL
+        {
+            if self.stream.refresh().await.map_err(unavailable)? {
                 return Err(Halt::Again);
             }
             self.settings_read_at = Instant::now();
+            if self.stream.is_drained {
+                self.unbatched_since = Some(Instant::now());
+            }
         }
+        let count = self.batch_length();
         let batch = self.queue.range(..count).map(|(_, message)| message);
         for message in batch.clone() {
             (self.stream.require_subject(&message.subject)).map_err(unavailable)?;
@@ -146,20 +156,21 @@ impl Publisher<'_> {
             self.queued_bytes -= message.body.len();
         }
         self.unsaved += count;
+        self.acks += count;
         self.acked_at = Some(Instant::now());
         Ok(())
     }
 
     fn batch_length(&self) -> usize {
-        let has_failed = (self.failed_at).is_some_and(|it| it.elapsed() < UNBATCHED_AFTER_FAILURE);
-        if has_failed || !self.stream.takes_batches() {
+        let is_unbatched = (self.unbatched_since).is_some_and(|it| it.elapsed() < UNBATCHED_FOR);
+        if is_unbatched || !self.stream.takes_batches() {
             return 1;
         }
         let mut bytes = 0;
         let batch = self
             .queue
             .iter()
-            .take(BATCH_MESSAGES)
+            .take(BATCH_MESSAGES.min(1 + self.acks / ACKS_PER_GROWTH))
             .take_while(|(_, message)| {
                 let has_room = bytes < BATCH_BYTES;
                 bytes += message.body.len();
@@ -179,7 +190,7 @@ impl Publisher<'_> {
         if batch_length > 1 || self.acked_at.is_none_or(|it| it.elapsed() >= RESEND_FOR) {
             return Err(unavailable(refusal.reason));
         }
-        self.failed_at = Some(Instant::now());
+        self.unbatched_since = Some(Instant::now());
         sleep(RESEND_PAUSE).await;
         Ok(())
     }
