@@ -152,7 +152,11 @@ pub fn wire(input: &[u8]) {
     black_box(FromReceiver::parse(input).ok());
     black_box(FromSender::parse(Bytes::copy_from_slice(input)).ok());
     black_box(scram::Verifier::parse(input));
-    black_box(scram::end_point(input));
+    black_box(
+        openssl::x509::X509::from_der(input)
+            .map(|it| crate::wire::tls::end_point(&it))
+            .ok(),
+    );
     let mut buffer = BytesMut::from(input);
     while let Ok(Some(frame)) = Frame::split(&mut buffer, 1 << 16) {
         black_box(frame.text().ok());

@@ -182,6 +182,18 @@ fn psql_logs_in_over_tls_with_channel_binding() {
             "reader"
         );
     }
+
+    // More than a socket holds, so that writes are cut short and taken up again.
+    primary.write_filings(10);
+    let conninfo = "--dbname=user=reader sslmode=require";
+    let mut backup = primary.program_for(&waltee, "pg_basebackup");
+    backup
+        .env("PGPASSWORD", PASSWORD)
+        .args([conninfo, "--checkpoint=fast", "--no-sync", "-D"]);
+    run(backup.arg(dir.path().join("backup")));
+    run(primary
+        .program("pg_verifybackup")
+        .arg(dir.path().join("backup")));
 }
 
 #[test]
@@ -252,6 +264,60 @@ fn without_a_catalog_waltees_own_role_still_gets_wal() {
     );
     let refusal = own.logical().try_connect().unwrap_err();
     assert!(refusal.message.contains("is damaged"), "{refusal}");
+}
+
+#[test]
+fn a_stopped_decoder_brings_back_no_password_of_waltees_own_role() {
+    let (mut primary, dir) = (Cluster::start(), scratch());
+    primary.sql("CREATE ROLE relay LOGIN SUPERUSER PASSWORD 'first'");
+    primary.hba("host all,replication relay all scram-sha-256");
+    let passfile = dir.path().join("passfile");
+    let store = |password: &str| {
+        fs::write(&passfile, format!("*:*:*:relay:{password}")).unwrap();
+        fs::set_permissions(&passfile, fs::Permissions::from_mode(0o600)).unwrap();
+    };
+    store("first");
+    let conninfo = format!("{} user=relay", primary.conninfo());
+    let waltee = guarded(&primary).set("primary", conninfo);
+    let mut waltee = waltee.env("PGPASSFILE", &passfile).start();
+    let own = waltee.login().physical().user("relay");
+    let login = |password| own.clone().password(password);
+    let refused = |password| assert_eq!(login(password).try_connect().unwrap_err().code, "28P01");
+    wait_for_outcome(&reader(&waltee), "ok");
+
+    // The decoder sees this rotation, and nobody tells waltee's file.
+    primary.sql("ALTER ROLE relay PASSWORD 'second'");
+    wait_for_outcome(&login("second"), "ok");
+    let spill = waltee.source_dir().join("spill");
+    fs::remove_dir_all(&spill).unwrap();
+    fs::write(spill, "").unwrap();
+    primary.sql(
+        "CREATE TABLE big AS SELECT repeat(md5(n::text), 50) FROM generate_series(1, 30000) n",
+    );
+    wait_for_fault(&waltee, "decoder_stopped", "");
+    primary.stop();
+    refused("first");
+    login("second").connect();
+
+    // It misses the next two, of which the file gets only one.
+    primary.start_again();
+    primary.sql("ALTER ROLE relay PASSWORD 'third'");
+    store("third");
+    login("third").connect();
+    refused("second");
+    primary.sql("ALTER ROLE relay PASSWORD 'fourth'");
+    wait_for_outcome(&login("third"), "28P01");
+    refused("second");
+    refused("first");
+
+    // The roles that a restart finds are older than the file, and the primary cannot say so.
+    store("fourth");
+    waltee.stop();
+    primary.stop();
+    waltee.start_again();
+    wait_for_fault(&waltee, "decoder_stopped", "");
+    login("fourth").connect();
+    refused("second");
 }
 
 #[test]

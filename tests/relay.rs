@@ -235,3 +235,153 @@ fn with_wait_for_standby_nothing_gets_ahead_of_the_standby() {
     primary.wait_until_acknowledged();
     twins.assert_same();
 }
+
+/// Connects as a standby of this name would, and reports an `xmin`.
+fn report_xmin(waltee: &Waltee, name: &str, from: Lsn, xmin: u32) -> Stream {
+    let login = waltee
+        .login()
+        .physical()
+        .parameter("application_name", name);
+    let mut stream = login.connect().stream(&format!("START_REPLICATION {from}"));
+    let feedback = [&b"h"[..], &[0; 8], &xmin.to_be_bytes(), &[0; 12]];
+    stream.client.send(b'd', &feedback.concat()).unwrap();
+    stream
+}
+
+#[test]
+fn an_older_xmin_counts_though_it_comes_late_or_is_yet_to_come_back() {
+    let primary = Cluster::start();
+    let mut waltee = Waltee::start(&primary);
+    let xid = || -> u32 {
+        primary
+            .value("SELECT pg_current_xact_id()")
+            .parse()
+            .unwrap()
+    };
+    let [oldest, older, newer] = [xid(), xid(), xid()];
+    let from = primary.wait_until_acknowledged();
+    let held = |xmin: u32| {
+        primary.wait_for_value("SELECT xmin FROM pg_replication_slots", &xmin.to_string());
+    };
+    let _quick = report_xmin(&waltee, "quick", from, newer);
+    held(newer);
+    let _late = report_xmin(&waltee, "late", from, oldest);
+    held(oldest);
+
+    waltee.kill();
+    primary.wait_for_value("SELECT active FROM pg_replication_slots", "f");
+    // Only what waltee has saved can bring the xmin back.
+    primary.sql("SELECT pg_drop_replication_slot('waltee')");
+    waltee.start_again();
+    let _quick = report_xmin(&waltee, "quick", from, newer);
+    held(oldest);
+    let _late = report_xmin(&waltee, "late", from, older);
+    held(older);
+}
+
+#[test]
+fn fetching_older_wal_goes_on_after_a_restart_and_a_cut() {
+    let primary = Cluster::with_small_segments().setting("wal_keep_size", "1GB");
+    let primary = primary.start();
+    let early = primary.flush();
+    primary.write_filings(7);
+    primary.sql("CHECKPOINT");
+    let wan = Wan::slow(&primary, 40_000_000, Duration::ZERO);
+    let mut waltee = Waltee::start(&wan);
+    waltee.logical().create_slot("seeded", "test_decoding");
+    let ask = |waltee: &Waltee| {
+        let mut client = waltee.physical();
+        let query = format!("START_REPLICATION {early}\0");
+        client.send(b'Q', query.as_bytes()).unwrap();
+        client
+    };
+    let gathered = waltee.source_dir().join("wal/backfill");
+    let wait_for_segments = |count| {
+        wait_until("older WAL to come", || {
+            fs::read_dir(&gathered).is_ok_and(|it| it.count() > count)
+        });
+    };
+    let _first = ask(&waltee);
+    wait_for_segments(2);
+    waltee.kill();
+    waltee.start_again();
+    let mut second = ask(&waltee);
+    wait_for_segments(4);
+    wan.cut();
+    assert_eq!(second.receive().unwrap().0, b'W');
+
+    let log = waltee.log();
+    let starts = log.split("fetching the WAL from ").skip(1);
+    let starts: Vec<_> = starts
+        .map(|it| Lsn::parse(it.split(' ').next().unwrap()))
+        .collect();
+    assert!(
+        starts[0].0 > early.0 + MIB && starts[1] > starts[0],
+        "{log}"
+    );
+    waltee.assert_spool_matches(&primary);
+    assert!(!gathered.exists());
+}
+
+#[test]
+fn commits_that_wait_for_a_missing_standby_are_warned_of() {
+    let primary = Cluster::builder().setting("synchronous_commit", "local");
+    let primary = primary
+        .setting("synchronous_standby_names", "FIRST 1 (other, Waltee)")
+        .start();
+    primary.sql("CREATE ROLE clerk LOGIN; ALTER ROLE clerk SET synchronous_commit = remote_apply");
+    let waltee = Waltee::start(&primary);
+    wait_for_fault(&waltee, "commits_wait", "remote_apply");
+    let check = || {
+        run(waltee_command()
+            .args(["check", "--config"])
+            .arg(waltee.config_file()))
+    };
+    assert!(check().contains("WARNING: synchronous_standby_names"));
+
+    let commit = || {
+        let mut clerk = primary.login().user("clerk").connect();
+        clerk.sql("CREATE TEMP TABLE t (); SELECT pg_logical_emit_message(true, 'a', 'b')");
+    };
+    let standby = primary.standby(&waltee);
+    commit();
+    wait_for_status(&waltee.data_dir(), "the warning to go", |status| {
+        item(&status["sources"][0]["faults"], "kind", "commits_wait").is_null()
+    });
+    drop(standby);
+    primary.set("synchronous_standby_names", "other");
+    assert!(!check().contains("synchronous_standby_names"));
+}
+
+#[test]
+fn a_restarted_standby_gives_a_snapshot_at_once() {
+    let mut centre = Centre::of(Cluster::builder().setting("autovacuum", "off"));
+    centre.standby.restart();
+    centre
+        .standby
+        .wait_for_value("SELECT status FROM pg_stat_wal_receiver", "streaming");
+    let end = centre.primary.value("SELECT pg_current_wal_flush_lsn()");
+    let create = "CREATE_REPLICATION_SLOT copy LOGICAL pgoutput EXPORT_SNAPSHOT";
+    let created = centre.waltee.logical().sql(create);
+    assert!(created.get("snapshot_name").is_some());
+    assert!(Lsn::parse(created.get("consistent_point").unwrap()) >= Lsn::parse(&end));
+}
+
+#[test]
+fn a_session_keeps_no_memory_of_a_large_row() {
+    let mut centre = Centre::start();
+    let status = format!("/proc/{}/status", centre.waltee.process().id());
+    let resident_kib = || -> u64 {
+        let status = fs::read_to_string(&status).unwrap();
+        let mut words = status.split_whitespace().skip_while(|&it| it != "VmRSS:");
+        words.nth(1).unwrap().parse().unwrap()
+    };
+    let mut client = centre.waltee.connect();
+    let before = resident_kib();
+    client.sql("SELECT repeat('x', 80000000)");
+    // This session is never idle for long.
+    wait_until("the memory to be given back", || {
+        client.sql("SELECT 1");
+        resident_kib() < before + 60_000
+    });
+}

@@ -170,8 +170,9 @@ fn each_sslmode_checks_what_it_promises() {
     assert_connects(&primary, with("", none));
     assert_refused(with("sslmode=disable", none), "pg_hba.conf");
     assert_refused(with("sslmode=verify-full", &root), "not valid for name");
-    assert_refused(with("sslmode=verify-ca", &other), "UnknownIssuer");
-    assert_refused(with("sslmode=require", &other), "UnknownIssuer");
+    let unknown_issuer = "unable to get local issuer certificate";
+    assert_refused(with("sslmode=verify-ca", &other), unknown_issuer);
+    assert_refused(with("sslmode=require", &other), unknown_issuer);
     assert_refused(with("sslmode=verify-ca", none), "set sslrootcert");
 
     // As in PostgreSQL's manual: self-signed, and with the host as its common name.
@@ -200,6 +201,115 @@ fn a_client_certificate_logs_in() {
         .env("PGSSLCERT", write(files.path(), "crt", &certificate, 0o644))
         .env("PGSSLKEY", write(files.path(), "key", &key, 0o600));
     assert_connects(&primary, waltee);
+}
+
+/// Returns a list in PEM that revokes the certificate with this serial number.
+fn revocation_list(authority: &CertifiedIssuer<KeyPair>, serial: u64) -> String {
+    let revoked = rcgen::RevokedCertParams {
+        serial_number: serial.into(),
+        revocation_time: rcgen::date_time_ymd(2020, 1, 1),
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let list = rcgen::CertificateRevocationListParams {
+        this_update: rcgen::date_time_ymd(2020, 1, 1),
+        next_update: rcgen::date_time_ymd(2999, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![revoked],
+        key_identifier_method: rcgen::KeyIdMethod::Sha256,
+    };
+    list.signed_by(authority).unwrap().pem().unwrap()
+}
+
+#[test]
+fn tls_is_used_and_refused_as_by_libpq() {
+    let primary = Cluster::builder().major(NEWEST).start();
+    let (county, home) = (authority("County"), scratch());
+    let mut server = parameters("127.0.0.1", &["*.dane.example"]);
+    server.serial_number = Some(7.into());
+    primary.write_file("root.crt", county.pem());
+    primary.set("ssl_ca_file", "root.crt");
+    serve_tls(&primary, issue(&county, server));
+
+    let [certificate, key] = issue(&county, parameters("postgres", &[]));
+    let parsed = openssl::pkey::PKey::private_key_from_pem(key.as_bytes()).unwrap();
+    let cipher = openssl::symm::Cipher::aes_128_cbc();
+    let locked = parsed.private_key_to_pem_pkcs8_passphrase(cipher, b"s3cret");
+    let issuer = openssl::x509::X509::from_pem(county.pem().as_bytes()).unwrap();
+    fs::create_dir(home.path().join("lists")).unwrap();
+    let hashed = format!("lists/{:08x}.r0", issuer.subject_name_hash());
+    for (name, content, mode) in [
+        ("root", format!("\u{feff}{}", county.pem()), 0o644),
+        ("other", authority("State").pem(), 0o644),
+        ("revoked", revocation_list(&county, 7), 0o644),
+        (&hashed, revocation_list(&county, 7), 0o644),
+        ("clean", revocation_list(&county, 8), 0o644),
+        ("crt", certificate, 0o644),
+        ("open", key, 0o644),
+        ("locked", String::from_utf8(locked.unwrap()).unwrap(), 0o600),
+    ] {
+        write(home.path(), name, &content, mode);
+    }
+
+    let (encrypted, plain, refused) = (Some(true), Some(false), None);
+    let full = "sslmode=verify-full sslrootcert=root hostaddr=127.0.0.1";
+    for (options, variable, expected) in [
+        ("sslrootcert=missing sslcert=missing", "", encrypted),
+        ("sslrootcert=other", "", plain),
+        ("sslrootcert=other", "PGREQUIRESSL=1", refused),
+        ("sslrootcert=other requiressl=1", "", refused),
+        ("sslrootcert=root sslcrl=revoked", "", plain),
+        (full, "", encrypted),
+        (full, "PGSSLCRL=clean", encrypted),
+        (full, "PGSSLCRL=missing", encrypted),
+        (full, "PGSSLCRL=revoked", refused),
+        (full, "PGSSLCRLDIR=lists", refused),
+        (&format!("{full} host=DB.dane.example"), "", encrypted),
+        (&format!("{full} host=a.db.dane.example"), "", refused),
+        (&format!("{full} host=dane.example"), "", refused),
+        (full, "PGSSLNEGOTIATION=direct", encrypted),
+        ("", "PGSSLNEGOTIATION=direct", refused),
+        (full, "PGSSLMAXPROTOCOLVERSION=TLSv1.2", encrypted),
+        (full, "PGSSLMAXPROTOCOLVERSION=TLSv1.1", refused),
+        (
+            "sslcert=crt sslkey=locked sslpassword=s3cret",
+            "",
+            encrypted,
+        ),
+        ("sslcert=crt sslkey=locked sslpassword=wrong", "", plain),
+        ("sslcert=crt sslkey=open sslmode=require", "", refused),
+        ("sslcert=crt sslkey=open sslcertmode=disable", "", encrypted),
+    ] {
+        let conninfo = format!("{} {options}", primary.conninfo());
+        let output = |command: &mut std::process::Command| {
+            command.current_dir(home.path()).env("HOME", home.path());
+            command.envs(variable.split_once('=')).output().unwrap()
+        };
+        let query = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
+        let libpq = output(primary.psql().args(["-c", query, &conninfo]));
+        let libpq = libpq.status.success().then_some(libpq.stdout == b"t\n");
+        assert_eq!(libpq, expected, "libpq with {options} {variable}");
+
+        let listen = format!("127.0.0.1:{}", Port::reserve().unwrap().number);
+        let check = ["check", "--data-dir=data", "--listen", &listen, "--primary"];
+        let ours = output(waltee_command().args(check).arg(&conninfo));
+        let log = String::from_utf8_lossy(&ours.stderr);
+        let found = ours
+            .status
+            .success()
+            .then(|| !log.contains("is in plain text"));
+        assert_eq!(found, expected, "{options} {variable}: {ours:?}");
+    }
+}
+
+#[test]
+fn a_fall_back_to_plain_text_is_logged_once() {
+    let primary = Cluster::start();
+    let waltee = Waltee::start(&primary);
+    waltee.logical().create_slot("reader", "test_decoding");
+    let log = waltee.log();
+    assert_eq!(log.matches("the server has no TLS").count(), 1, "{log}");
 }
 
 #[test]

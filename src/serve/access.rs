@@ -1,17 +1,20 @@
 //! Who may reach a port, and how.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::pin::Pin;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, bail};
 use ipnet::IpNet;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
+use openssl::ssl::{
+    AlpnError, Ssl, SslAcceptor, SslContext, SslMethod, SslSessionCacheMode, select_next_proto,
+};
+use tokio::net::TcpStream;
+use tokio_openssl::SslStream;
 
-use crate::wire::{SqlError, SqlState, scram};
+use crate::wire::tls::{self, NamedFile};
+use crate::wire::{SqlError, SqlState};
 
 /// A source's settings for its port. Each field is the configuration key of its name.
 #[derive(Clone, Debug)]
@@ -33,7 +36,7 @@ pub struct TlsFiles {
 }
 
 pub(super) struct Tls {
-    pub acceptor: TlsAcceptor,
+    context: SslContext,
     /// What SCRAM binds a login to.
     pub binding: Option<Vec<u8>>,
 }
@@ -80,31 +83,33 @@ impl Access {
 
 impl TlsFiles {
     fn load(&self) -> Result<Tls> {
-        let (cert, key) = (self.cert.display(), self.key.display());
-        let pem =
-            std::fs::read(&self.cert).with_context(|| format!("cannot read tls_cert {cert}"))?;
-        let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>();
-        let chain = chain.unwrap_or_default();
-        let Some(binding) = chain.first().map(|leaf| scram::end_point(leaf)) else {
-            bail!("tls_cert {cert} holds no certificate; give a PEM file, the server's own first");
-        };
-        let pem = std::fs::read(&self.key).with_context(|| format!("cannot read tls_key {key}"))?;
-        // The parser's error may quote the key.
-        let private = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| {
-            anyhow!("tls_key {key} holds no private key; give a PEM file with no passphrase")
+        let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
+        tls::tune(&mut acceptor);
+        let files = [("tls_cert", &self.cert), ("tls_key", &self.key)];
+        let [chain, key] = files.map(|(setting, path)| NamedFile { setting, path });
+        tls::present(&mut acceptor, chain, key, "")?;
+        acceptor.set_session_cache_mode(SslSessionCacheMode::OFF);
+        acceptor.set_num_tickets(0)?;
+        acceptor.set_alpn_select_callback(|_, offered| {
+            select_next_proto(tls::ALPN, offered).ok_or(AlpnError::ALERT_FATAL)
+        });
+        let context = acceptor.build().into_context();
+        let binding = context.certificate().and_then(tls::end_point);
+        Ok(Tls { context, binding })
+    }
+}
+
+impl Tls {
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<SslStream<TcpStream>> {
+        let mut stream = SslStream::new(Ssl::new(&self.context)?, socket)?;
+        let accepted = Pin::new(&mut stream).accept().await;
+        accepted.map_err(|error| match error.ssl_error().map(tls::reason) {
+            Some(reason) => {
+                io::Error::new(io::ErrorKind::InvalidData, format!("TLS failed: {reason}"))
+            }
+            None => io::Error::new(io::ErrorKind::UnexpectedEof, error),
         })?;
-        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
-        let provider = Arc::new(crypto::ring::default_provider());
-        let config = ServerConfig::builder_with_provider(provider);
-        let config = config
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth();
-        let mut config = (config.with_single_cert(chain, private))
-            .with_context(|| format!("tls_key {key} does not fit tls_cert {cert}"))?;
-        config.alpn_protocols = vec![b"postgresql".into()];
-        config.send_tls13_tickets = 0;
-        let acceptor = Arc::new(config).into();
-        Ok(Tls { acceptor, binding })
+        Ok(stream)
     }
 }
 

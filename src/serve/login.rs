@@ -14,6 +14,7 @@ use tracing::{info, warn};
 
 use super::access::Tls;
 use super::connections::{Connections, MAX_LOGGING_IN, Permit};
+use super::own_login::{OwnLogin, OwnPassword};
 use super::settings::SessionSettings;
 use super::shared::explain;
 use super::{Access, Failure, Shared, roles};
@@ -48,7 +49,7 @@ pub struct Authenticator {
     tls: Option<Tls>,
     connections: Connections,
     decoy_secret: [u8; 32],
-    own_login: Option<(Name, Verifier)>,
+    pub own_login: OwnLogin,
 }
 
 /// A client that has been let in.
@@ -70,17 +71,13 @@ type Identity = (Startup, Option<ClientKey>, Option<Arc<Directory>>);
 impl Authenticator {
     pub fn new(access: Access, tls: Option<Tls>, shared: Arc<Shared>) -> Result<Self> {
         let decoy_secret = decoy_secret(&shared.dir)?;
-        let conninfo = shared.primary.conninfo();
-        let password = conninfo.replication_password();
-        let verifier = password.and_then(|it| Verifier::of_password(it.as_bytes()));
-        let own_login = verifier.map(|it| (conninfo.user().into(), it));
         Ok(Self {
             shared,
             access,
             tls,
             connections: Connections::default(),
             decoy_secret,
-            own_login,
+            own_login: OwnLogin::default(),
         })
     }
 
@@ -199,8 +196,8 @@ impl Authenticator {
             let Some(tls) = &self.tls else {
                 return Err(refuse("TLS is not configured"));
             };
-            let socket = tls.acceptor.accept(socket).await?;
-            if socket.get_ref().1.alpn_protocol().is_none() {
+            let socket = tls.accept(socket).await?;
+            if socket.ssl().selected_alpn_protocol().is_none() {
                 return Err(refuse("direct TLS requires ALPN"));
             }
             return Ok((Box::new(socket), Some(tls), None));
@@ -210,7 +207,7 @@ impl Authenticator {
             match (read_packet(&mut socket).await, &self.tls) {
                 (Ok(StartupPacket::SslRequest), Some(tls)) => {
                     socket.write_all(b"S").await?;
-                    let socket = tls.acceptor.accept(socket).await?;
+                    let socket = tls.accept(socket).await?;
                     return Ok((Box::new(socket), Some(tls), None));
                 }
                 (Ok(StartupPacket::SslRequest | StartupPacket::GssEncRequest), _) => {
@@ -231,7 +228,7 @@ impl Authenticator {
         directory: Option<&Directory>,
     ) -> Result<ClientKey, Failure> {
         let decoy = Verifier::decoy(&self.decoy_secret, user);
-        let verifier = self.verifier(user, directory);
+        let verifier = self.verifier(user, directory).await;
         let mechanisms = Exchange::mechanisms(binding).join("\0") + "\0\0";
         let response = request(connection, backend::AUTH_REQ_SASL, &mechanisms).await?;
         let against = verifier.clone().unwrap_or(decoy);
@@ -265,20 +262,26 @@ impl Authenticator {
         Err(Failure::fatal(SqlState::INVALID_PASSWORD, message))
     }
 
-    /// Standbys must get WAL whatever becomes of the decoder. So when the roles are unknown or no
-    /// longer kept up to date, the one password that the primary is known to take is taken here.
-    fn verifier(
+    async fn verifier(
         &self,
         user: &Name,
         directory: Option<&Directory>,
     ) -> Result<Verifier, &'static str> {
-        let own = self.own_login.as_ref().filter(|(name, _)| name == user);
+        let is_own = **user == *self.shared.primary.conninfo().user().as_bytes();
         let stopped = matches!(self.shared.status(), LogStatus::Stopped(_));
-        match (own, directory) {
-            (Some((_, own)), _) if directory.is_none() || stopped => Ok(own.clone()),
-            (_, Some(directory)) => roles::verifier(directory, user, Timestamp::now()),
-            (_, None) => Err("the primary's roles are not known"),
+        if is_own && (directory.is_none() || stopped) {
+            match self.own_login.password(&self.shared).await {
+                OwnPassword::Configured(verifier) => return Ok(verifier),
+                OwnPassword::Retired => {
+                    return Err(
+                        "the password that waltee has for it is retired; give it the new one",
+                    );
+                }
+                OwnPassword::Decoded => {}
+            }
         }
+        let directory = directory.ok_or("the primary's roles are not known")?;
+        roles::verifier(directory, user, Timestamp::now())
     }
 
     async fn database(&self, startup: &Startup) -> Result<Database, Failure> {

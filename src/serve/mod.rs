@@ -12,6 +12,7 @@ mod failure;
 mod logical;
 mod login;
 mod operator;
+mod own_login;
 mod physical;
 mod physical_slot;
 mod port;
@@ -23,6 +24,7 @@ mod shared;
 mod slots;
 mod sql;
 mod standbys;
+mod stored;
 mod timelines;
 
 pub use self::access::{Access, TlsFiles};

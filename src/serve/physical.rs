@@ -150,7 +150,9 @@ impl PhysicalSender<'_> {
                         self.status = status;
                         self.apply_status();
                     }
-                    ClientEvent::Feedback(feedback) => self.reporter.feedback(feedback),
+                    ClientEvent::Feedback(feedback) => {
+                        self.reporter.feedback(feedback, self.slot.lease.name());
+                    }
                     ClientEvent::Drained => {}
                     ClientEvent::Done => return Ok(self.switch),
                 },

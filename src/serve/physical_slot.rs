@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tracing::{Span, error, info};
 
+use super::standbys::StandbyName;
 use super::{ClientSession, Failure, Shared};
 use crate::store::{Lease, Slot, SlotError, SlotName};
 use crate::wal::{Lsn, Timeline};
@@ -66,10 +67,10 @@ impl PhysicalSlot {
     }
 
     /// Returns a name for the client that is the same each time that it connects.
-    pub fn client(&self) -> String {
+    pub(super) fn client(&self) -> StandbyName {
         match self.origin {
-            Origin::Unnamed => self.application.clone(),
-            _ => self.lease.name().to_string(),
+            Origin::Unnamed => StandbyName::Application(self.application.clone()),
+            _ => StandbyName::Slot(self.lease.name().clone()),
         }
     }
 

@@ -59,6 +59,7 @@ impl Port {
         tokio::select! {
             () = accept(self.listener, &authenticator, &mut sessions) => {}
             () = timelines::follow_timelines(&authenticator.shared) => {}
+            () = authenticator.own_login.follow(&authenticator.shared) => {}
             () = save_slots(&slots) => {}
             () = stop.cancelled() => {}
         }

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::connections::Permit;
@@ -22,6 +24,8 @@ use crate::wire::{
 
 /// The longest message from a client that has logged in.
 const MESSAGE_LIMIT: usize = 1 << 20;
+/// A session that has been idle this long gives its buffers back.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 pub struct ClientSession {
     pub connection: Connection,
@@ -74,7 +78,10 @@ impl ClientSession {
         let mut skipping = false;
         loop {
             self.connection.outbox.flush().await?;
-            let frame = self.next_message().await?;
+            let frame = match timeout(IDLE_AFTER, self.next_message()).await {
+                Ok(frame) => frame?,
+                Err(_) => self.idle().await?,
+            };
             match frame.tag {
                 b'X' => return Ok(()),
                 b'S' => {
@@ -102,6 +109,16 @@ impl ClientSession {
                 tag => return Err(ProtocolError::Unexpected(tag).into()),
             }
         }
+    }
+
+    /// Waits for the client's next message with no memory to spare.
+    async fn idle(&mut self) -> Result<Frame, Failure> {
+        self.connection.outbox.flush().await?;
+        self.connection.shrink();
+        if let Some(relay) = &mut self.relay {
+            relay.backend.session.connection.shrink();
+        }
+        self.next_message().await
     }
 
     /// Waits for `work`, unless the client cancels or leaves.

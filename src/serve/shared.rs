@@ -46,13 +46,15 @@ impl Shared {
 
     /// Waits up to `limit` for the decoder to pass `backlog_end` or stop. Returns whether it did.
     pub(super) async fn wait_for_backlog(&self, limit: Duration) -> bool {
-        let through = |head: &LogHead| {
-            let (timeline, end) = self.backlog_end;
-            // A later timeline may have forked before `end`.
-            head.decoded >= end || head.timeline > timeline || check_running(head).is_err()
-        };
+        let through = |head: &LogHead| self.is_past_backlog(head) || check_running(head).is_err();
         let mut heads = self.log.head();
         timeout(limit, heads.wait_for(through)).await.is_ok()
+    }
+
+    pub(super) fn is_past_backlog(&self, head: &LogHead) -> bool {
+        let (timeline, end) = self.backlog_end;
+        // A later timeline may have forked before `end`.
+        head.decoded >= end || head.timeline > timeline
     }
 
     pub(super) fn standby(&self) -> Result<&Standby, SqlError> {

@@ -1,126 +1,267 @@
 //! What the standbys report, summed up for the primary.
+//!
+//! Each standby's `xmin` is saved before the primary hears of it. So after a restart the first
+//! standby to return cannot release rows that another still needs.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep};
+use tracing::warn;
 
-use crate::upstream::Feedback;
+use super::stored::{STANDBYS, StandbyHorizons};
+use crate::store::{SlotName, Slots, SourceDir, Spool, disk};
+use crate::upstream::{Feedback, Horizons};
 use crate::wal::Lsn;
 use crate::wire::{EpochXid, HotStandbyFeedback};
 
-/// How long a standby's `xmin` outlives its connection, and waltee's restart. Queries survive a
-/// short outage, and a standby that is gone for good does not hold up vacuum.
+/// How long a standby's `xmin` outlives its connection, and waltee's restart, unless its slot keeps
+/// it. Queries survive a short outage, and a standby that is gone for good does not hold up vacuum.
 const XMIN_RETENTION: Duration = Duration::from_secs(60);
+/// The time between two sums of the horizons, which bounds the syncs that standbys cause.
+const SUM_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The reports of one source's standbys. Clones share them.
 #[derive(Clone)]
 pub struct Standbys {
-    reports: watch::Sender<BTreeMap<u32, StandbyReport>>,
+    reports: watch::Sender<Reports>,
     since: Instant,
 }
 
+/// What tells a standby from others each time that it connects.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum StandbyName {
+    Slot(SlotName),
+    /// Several standbys may have the same.
+    Application(String),
+}
+
+#[derive(Default)]
+struct Reports {
+    connected: BTreeMap<u32, StandbyReport>,
+    absent: Vec<AbsentStandby>,
+    /// With nothing saved, the physical slots whose standbys are yet to report.
+    awaited: Vec<SlotName>,
+}
+
 struct StandbyReport {
-    name: String,
+    name: StandbyName,
     replayed: Lsn,
-    horizons: Option<[Option<EpochXid>; 2]>,
-    left: Option<Instant>,
+    horizons: Option<Horizons>,
+}
+
+struct AbsentStandby {
+    name: StandbyName,
+    horizons: Horizons,
+    since: Instant,
 }
 
 /// One stream's entry among the reports.
 pub(super) struct Reporter {
     standbys: Standbys,
     session: u32,
-    name: String,
 }
 
 impl Standbys {
-    pub fn new() -> Self {
-        Self {
-            reports: watch::Sender::default(),
-            since: Instant::now(),
+    /// Begins with the horizons that were saved. Trouble with their file keeps no standby out.
+    pub fn open(dir: &SourceDir, slots: &Slots) -> Self {
+        let saved = STANDBYS.load(&dir.path().join(STANDBYS.name));
+        let saved = saved.inspect_err(|error| warn!("{error}; it is replaced"));
+        let physical = slots
+            .list()
+            .into_iter()
+            .filter(|it| it.slot.logical.is_none());
+        Self::new(saved.ok().flatten(), physical.map(|it| it.name).collect())
+    }
+
+    fn new(saved: Option<Vec<StandbyHorizons>>, physical_slots: Vec<SlotName>) -> Self {
+        let (mut reports, since) = (Reports::default(), Instant::now());
+        let restore = |it: StandbyHorizons| {
+            let name = match it.is_slot {
+                true => StandbyName::Slot(it.name.parse().ok()?),
+                false => StandbyName::Application(it.name),
+            };
+            let horizons = [it.xmin, it.catalog_xmin].map(|xid| xid.map(EpochXid));
+            Some(AbsentStandby {
+                name,
+                horizons,
+                since,
+            })
+        };
+        match saved {
+            Some(saved) => reports.absent.extend(saved.into_iter().filter_map(restore)),
+            None => reports.awaited = physical_slots,
+        }
+        let reports = watch::Sender::new(reports);
+        Self { reports, since }
+    }
+
+    /// Keeps `feedback` at the replay position of the slowest standby.
+    pub async fn publish_replayed(self, feedback: watch::Sender<Feedback>) {
+        let mut changes = self.reports.subscribe();
+        loop {
+            let new = changes.borrow_and_update().replayed();
+            feedback.send_if_modified(|old| std::mem::replace(&mut old.replayed, new) != new);
+            // `self` holds the sender, so the channel cannot close.
+            let _ = changes.changed().await;
         }
     }
 
-    /// Keeps `feedback` at the replay position of the slowest standby, and at the oldest `xmin`
-    /// and `catalog_xmin`.
-    pub async fn publish(self, feedback: watch::Sender<Feedback>) {
-        let mut changes = self.reports.subscribe();
-        let mut expiry = tokio::time::interval(XMIN_RETENTION / 10);
+    /// Keeps `feedback` at the oldest `xmin` and `catalog_xmin`.
+    pub async fn publish_horizons(
+        self,
+        feedback: watch::Sender<Feedback>,
+        dir: SourceDir,
+        slots: Slots,
+        spool: Spool,
+    ) {
+        let (path, mut saved) = (dir.path().join(STANDBYS.name), None);
+        // A slot that a failover left behind may be that of the standby which was promoted.
+        let is_current = |name: &SlotName| {
+            (slots.get(name)).is_some_and(|it| it.slot.timeline == spool.head().timeline)
+        };
         loop {
-            let (replayed, horizons) = self.sum(Instant::now());
-            let new = Feedback { replayed, horizons };
-            feedback.send_if_modified(|old| std::mem::replace(old, new) != new);
-            tokio::select! {
-                _ = changes.changed() => {}
-                _ = expiry.tick() => {}
+            if let Some(all) = self.horizons(Instant::now(), is_current) {
+                let new = Some(oldest(&all));
+                if saved.as_ref() != Some(&all) {
+                    block_in_place(|| save(&path, &all));
+                    saved = Some(all);
+                }
+                feedback.send_if_modified(|old| std::mem::replace(&mut old.horizons, new) != new);
             }
+            sleep(SUM_INTERVAL).await;
         }
     }
 
     /// Returns how far the standby of a session has replayed, if it has said.
     pub fn replayed(&self, session: u32) -> Option<Lsn> {
-        let replayed = self.reports.borrow().get(&session)?.replayed;
+        let replayed = self.reports.borrow().connected.get(&session)?.replayed;
         (replayed != Lsn::ZERO).then_some(replayed)
     }
 
-    /// `name` is the same each time that a standby connects.
-    pub(super) fn reporter(&self, session: u32, name: String) -> Reporter {
-        let standbys = self.clone();
-        Reporter {
-            standbys,
-            session,
+    pub(super) fn reporter(&self, session: u32, name: StandbyName) -> Reporter {
+        let report = StandbyReport {
             name,
-        }
+            replayed: Lsn::ZERO,
+            horizons: None,
+        };
+        (self.reports).send_modify(|reports| drop(reports.connected.insert(session, report)));
+        let standbys = self.clone();
+        Reporter { standbys, session }
     }
 
-    fn sum(&self, now: Instant) -> (Lsn, Option<[Option<EpochXid>; 2]>) {
+    /// Returns the horizons of every standby that counts at `now`, unless some may be unknown. As
+    /// in PostgreSQL, those of a standby with a slot count for as long as the slot `is_current`.
+    fn horizons(
+        &self,
+        now: Instant,
+        is_current: impl Fn(&SlotName) -> bool,
+    ) -> Option<Vec<StandbyHorizons>> {
         self.reports.send_if_modified(|reports| {
-            reports.retain(|_, it| it.left.is_none_or(|left| now < left + XMIN_RETENTION));
+            reports.absent.retain(|it| {
+                now < it.since + XMIN_RETENTION
+                    || matches!(&it.name, StandbyName::Slot(slot) if is_current(slot))
+            });
             false
         });
         let reports = self.reports.borrow();
-        let present = reports.values().filter(|it| it.left.is_none());
-        let replayed = present.map(|it| it.replayed).filter(|&it| it != Lsn::ZERO);
-        let horizons = || reports.values().filter_map(|it| it.horizons);
-        let known = horizons().next().is_some() || now >= self.since + XMIN_RETENTION;
-        let oldest = [0, 1].map(|kind| horizons().filter_map(|it| it[kind]).min());
-        (replayed.min().unwrap_or_default(), known.then_some(oldest))
+        let connected =
+            (reports.connected.values()).filter_map(|it| Some((&it.name, it.horizons?)));
+        let absent = reports.absent.iter().map(|it| (&it.name, it.horizons));
+        let all: Vec<_> = (connected.chain(absent))
+            .map(|(name, [xmin, catalog_xmin])| StandbyHorizons {
+                name: match name {
+                    StandbyName::Slot(slot) => slot.to_string(),
+                    StandbyName::Application(name) => name.clone(),
+                },
+                is_slot: matches!(name, StandbyName::Slot(_)),
+                xmin: xmin.map(|it| it.0),
+                catalog_xmin: catalog_xmin.map(|it| it.0),
+            })
+            .collect();
+        let complete = reports.awaited.is_empty() && !all.is_empty();
+        (complete || now >= self.since + XMIN_RETENTION).then_some(all)
+    }
+}
+
+impl Reports {
+    fn replayed(&self) -> Lsn {
+        let positions = self.connected.values().map(|it| it.replayed);
+        positions
+            .filter(|&it| it != Lsn::ZERO)
+            .min()
+            .unwrap_or_default()
+    }
+}
+
+fn oldest(all: &[StandbyHorizons]) -> Horizons {
+    let xmin = all.iter().filter_map(|it| it.xmin).min();
+    let catalog_xmin = all.iter().filter_map(|it| it.catalog_xmin).min();
+    [xmin, catalog_xmin].map(|xid| xid.map(EpochXid))
+}
+
+/// A file that may lack a standby is worse than none, with which a restart waits for them all.
+fn save(path: &Path, all: &[StandbyHorizons]) {
+    if let Err(error) = STANDBYS.save(path, &all)
+        && path.exists()
+    {
+        warn!("{error}; after a restart, the primary keeps its xmin until the standbys are back");
+        disk::remove(path).ok();
     }
 }
 
 impl Reporter {
     pub fn replayed(&self, position: Lsn) {
-        self.update(|report| std::mem::replace(&mut report.replayed, position) != position);
-    }
-
-    pub fn feedback(&self, feedback: HotStandbyFeedback) {
-        self.update(|report| {
-            report.horizons = Some([feedback.xmin, feedback.catalog_xmin]);
-            true
+        self.standbys.reports.send_if_modified(|reports| {
+            let report = reports.connected.get_mut(&self.session);
+            report.is_some_and(|it| std::mem::replace(&mut it.replayed, position) != position)
         });
-        let superseded = |it: &StandbyReport| it.left.is_some() && it.name == self.name;
-        (self.standbys.reports).send_modify(|reports| reports.retain(|_, it| !superseded(it)));
     }
 
-    fn update(&self, change: impl FnOnce(&mut StandbyReport) -> bool) {
-        let blank = || StandbyReport {
-            name: self.name.clone(),
-            replayed: Lsn::ZERO,
-            horizons: None,
-            left: None,
-        };
-        (self.standbys.reports)
-            .send_if_modified(|reports| change(reports.entry(self.session).or_insert_with(blank)));
+    /// `slot` is the one that the stream has at present, named or not.
+    pub fn feedback(&self, feedback: HotStandbyFeedback, slot: &SlotName) {
+        self.standbys.reports.send_modify(|reports| {
+            reports.awaited.retain(|it| it != slot);
+            let Some(report) = reports.connected.get_mut(&self.session) else {
+                return;
+            };
+            let earlier = report
+                .horizons
+                .replace([feedback.xmin, feedback.catalog_xmin]);
+            if let StandbyName::Slot(_) = report.name {
+                reports.absent.retain(|it| it.name != report.name);
+            } else if earlier.is_none() {
+                // Any absent one of this name may be the one that is back, so the oldest stay.
+                let namesakes =
+                    (reports.absent.iter().enumerate()).filter(|(_, it)| it.name == report.name);
+                let age =
+                    |it: &AbsentStandby| it.horizons.map(|xid| xid.map_or(u64::MAX, |it| it.0));
+                if let Some((newest, _)) = namesakes.max_by_key(|(_, it)| age(it)) {
+                    reports.absent.remove(newest);
+                }
+            }
+        });
     }
 }
 
 impl Drop for Reporter {
     fn drop(&mut self) {
         self.standbys.reports.send_modify(|reports| {
-            if let Some(report) = reports.get_mut(&self.session) {
-                report.left = Some(Instant::now());
+            if let Some(StandbyReport {
+                name,
+                horizons: Some(horizons),
+                ..
+            }) = reports.connected.remove(&self.session)
+            {
+                let since = Instant::now();
+                reports.absent.push(AbsentStandby {
+                    name,
+                    horizons,
+                    since,
+                });
             }
         });
     }
@@ -130,21 +271,46 @@ impl Drop for Reporter {
 mod tests {
     use super::*;
 
-    fn connect(standbys: &Standbys, session: u32, name: &str, position: u64) -> Reporter {
-        let reporter = standbys.reporter(session, name.into());
+    fn slot(name: &str) -> SlotName {
+        name.parse().unwrap()
+    }
+
+    fn report(standbys: &Standbys, session: u32, name: StandbyName, position: u64) -> Reporter {
+        let reporter = standbys.reporter(session, name);
         reporter.replayed(Lsn(position));
-        reporter.feedback(HotStandbyFeedback {
+        let feedback = HotStandbyFeedback {
             xmin: Some(EpochXid(position)),
             ..Default::default()
-        });
+        };
+        reporter.feedback(feedback, &slot(&format!("slot_{session}")));
         reporter
+    }
+
+    fn connect(standbys: &Standbys, session: u32, name: &str, position: u64) -> Reporter {
+        report(
+            standbys,
+            session,
+            StandbyName::Application(name.into()),
+            position,
+        )
+    }
+
+    fn sum(standbys: &Standbys, later: Duration) -> (Lsn, Option<Horizons>) {
+        let all = standbys.horizons(Instant::now() + later, |_| true);
+        (
+            standbys.reports.borrow().replayed(),
+            all.map(|it| oldest(&it)),
+        )
+    }
+
+    fn expected(replayed: u64, xmin: u64) -> (Lsn, Option<Horizons>) {
+        (Lsn(replayed), Some([Some(EpochXid(xmin)), None]))
     }
 
     #[test]
     fn an_xmin_lingers_until_its_standby_returns_or_stays_away() {
-        let standbys = Standbys::new();
-        let sum = |later| standbys.sum(Instant::now() + later);
-        let expected = |replayed, xmin| (Lsn(replayed), Some([Some(EpochXid(xmin)), None]));
+        let standbys = Standbys::new(None, Vec::new());
+        let sum = |later| sum(&standbys, later);
         assert_eq!(sum(Duration::ZERO), (Lsn::ZERO, None));
         assert_eq!(sum(XMIN_RETENTION), (Lsn::ZERO, Some([None, None])));
 
@@ -156,5 +322,38 @@ mod tests {
         drop(connect(&standbys, 3, "west", 20));
         assert_eq!(sum(Duration::ZERO), expected(30, 20));
         assert_eq!(sum(XMIN_RETENTION), expected(30, 30));
+    }
+
+    #[test]
+    fn after_a_restart_a_standby_does_not_stand_in_for_its_namesake() {
+        let before = Standbys::new(None, Vec::new());
+        let _both = [
+            connect(&before, 1, "same", 10),
+            connect(&before, 2, "same", 30),
+        ];
+        let after = Standbys::new(before.horizons(Instant::now(), |_| true), Vec::new());
+        let _first = connect(&after, 1, "same", 40);
+        assert_eq!(sum(&after, Duration::ZERO), expected(40, 10));
+        let _second = connect(&after, 2, "same", 20);
+        assert_eq!(sum(&after, Duration::ZERO), expected(20, 20));
+    }
+
+    #[test]
+    fn with_nothing_saved_every_physical_slot_is_awaited() {
+        let standbys = Standbys::new(None, vec![slot("slot_1"), slot("slot_2")]);
+        let _first = connect(&standbys, 1, "east", 30);
+        assert_eq!(sum(&standbys, Duration::ZERO), (Lsn(30), None));
+        assert_eq!(sum(&standbys, XMIN_RETENTION), expected(30, 30));
+        let _second = connect(&standbys, 2, "west", 10);
+        assert_eq!(sum(&standbys, Duration::ZERO), expected(10, 10));
+    }
+
+    #[test]
+    fn the_xmin_of_a_named_slot_lasts_as_long_as_the_slot() {
+        let standbys = Standbys::new(None, Vec::new());
+        drop(report(&standbys, 1, StandbyName::Slot(slot("east")), 10));
+        assert_eq!(sum(&standbys, XMIN_RETENTION * 100), expected(0, 10));
+        let dropped = standbys.horizons(Instant::now() + XMIN_RETENTION, |_| false);
+        assert_eq!(oldest(&dropped.unwrap()), [None, None]);
     }
 }

@@ -16,7 +16,7 @@ use crate::config::SourceConfig;
 use crate::serve::{Port, Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
 use crate::targets::{self, TargetConfig, Targets};
-use crate::upstream::{Feedback, Primary, ReplicationSession, Standby, WalReceiver};
+use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
 
 /// The targets that a source is to run.
@@ -50,10 +50,22 @@ impl Source {
         let backlog_end = (head.timeline, backlog_end(&dir, &spool).await);
         let slots = block_in_place(|| Slots::open(&dir.slots(), head.timeline, head.written))?;
         let primary = Primary::new(config.primary.clone(), spool.clone(), self.profile);
-        let standbys = Standbys::new();
+        let standbys = block_in_place(|| Standbys::open(&dir, &slots));
         let writer = SpoolWriter::start(&spool, stop.clone())?;
         let (feedback_sender, feedback) = watch::channel(Feedback::default());
-        background(standbys.clone().publish(feedback_sender), &mut tasks, &stop);
+        let replayed = standbys.clone().publish_replayed(feedback_sender.clone());
+        background(replayed, &mut tasks, &stop);
+        let horizons = (standbys.clone()).publish_horizons(
+            feedback_sender,
+            dir.clone(),
+            slots.clone(),
+            spool.clone(),
+        );
+        background(horizons, &mut tasks, &stop);
+        let (holds, alerts) = (config.wait_for_standby, self.state.alerts.clone());
+        let commit_wait = CommitWait::watch(primary.clone(), feedback.clone(), holds, alerts);
+        background(commit_wait, &mut tasks, &stop);
+        background(primary.clone().expire_backfills(), &mut tasks, &stop);
         let slot = config.slot.to_string();
         let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session);
         let log = ChangeLog::new(dir.log());

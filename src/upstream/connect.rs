@@ -94,7 +94,7 @@ impl Conninfo {
     where
         F: Future<Output = Result<T>>,
     {
-        let tries: &[bool] = match self.option("sslmode").unwrap_or("prefer") {
+        let tries: &[bool] = match self.sslmode() {
             _ if server.unix_socket().is_some() || server.edge.is_some() => &[false],
             "disable" => &[false],
             "allow" => &[false, true],
@@ -104,7 +104,8 @@ impl Conninfo {
         let mut refusal = None;
         for &encrypt in tries {
             let mut socket = self.open(server).await?;
-            if encrypt && offers_tls(&mut socket).await? {
+            let encrypted = encrypt && (self.has_direct_tls() || offers_tls(&mut socket).await?);
+            if encrypted {
                 match tls::connect(self, &server.host, socket).await {
                     Ok(stream) => socket = Box::new(stream),
                     Err(error) => {
@@ -129,11 +130,36 @@ impl Conninfo {
                         None => error,
                     });
                 }
-                outcome => return outcome.map_err(with_remedy),
+                Err(error) => return Err(with_remedy(error)),
+                Ok(session) => {
+                    if self.sslmode() == "prefer" && tries.len() > 1 {
+                        self.log_encryption(server, encrypted, refusal);
+                    }
+                    return Ok(session);
+                }
             }
         }
         let no_tls = || anyhow!("the server has no TLS; set ssl = on there, or lower sslmode");
         Err(refusal.unwrap_or_else(no_tls))
+    }
+
+    /// Logs a fall-back to plain text, once until a connection to that server is encrypted again.
+    fn log_encryption(&self, server: &Host, encrypted: bool, refusal: Option<anyhow::Error>) {
+        let subject = format!("the connection to {server} is in plain text");
+        let remedy = "sslmode=require forbids that";
+        match refusal {
+            _ if encrypted => self.logged().retain(|(it, _)| *it != subject),
+            Some(cause) => {
+                if self.logged().insert((subject.clone(), cause.to_string())) {
+                    tracing::warn!("{subject}, after a try with TLS: {cause:#}; {remedy}");
+                }
+            }
+            None => {
+                if self.logged().insert((subject.clone(), String::new())) {
+                    tracing::info!("{subject}, since the server has no TLS; {remedy}");
+                }
+            }
+        }
     }
 
     /// Every socket to a server is opened here.
@@ -159,7 +185,7 @@ impl Conninfo {
         let addresses = look_up(&edge.address.host, edge.address.port).await?;
         let socket = self.open_tcp(&addresses, "waltee edge").await?;
         let tunnel = edge.open_tunnel(socket).await?;
-        let mode = self.option("sslmode").unwrap_or("prefer");
+        let mode = self.sslmode();
         ensure!(
             tunnel.beside_primary || ["disable", "allow", "prefer"].contains(&mode),
             "sslmode={mode}, but the edge reaches the primary over a network in the clear; run it on the primary's machine, or set sslmode=prefer"

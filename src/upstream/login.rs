@@ -13,7 +13,7 @@ use tokio_postgres::fallible_iterator::FallibleIterator;
 use super::Conninfo;
 use super::connect::Channel;
 use crate::wire::scram::{ClientExchange, ClientKey, random};
-use crate::wire::{Connection, Frame, ProtocolError, SqlError};
+use crate::wire::{Connection, Frame, ProtocolError, SqlError, SqlState};
 
 const OUT_OF_ORDER: ProtocolError = ProtocolError::Malformed("authentication request");
 
@@ -22,6 +22,8 @@ const OUT_OF_ORDER: ProtocolError = ProtocolError::Malformed("authentication req
 pub(super) enum Credential<'a> {
     /// The password of the connection string's role, for replication.
     Own,
+    /// That role's password, which the server must ask for.
+    Trial(&'a str),
     /// A client's key, or `None` if it was let in without a password.
     Client(Option<&'a ClientKey>),
 }
@@ -32,6 +34,50 @@ pub struct BackendInfo {
     pub parameters: Vec<(String, String)>,
     /// The process id and the secret for a CancelRequest.
     pub(super) cancel_key: (i32, i32),
+}
+
+impl Conninfo {
+    /// Returns whether the first server that judges this password accepts it for replication.
+    pub async fn try_password(&self, password: &str) -> Option<bool> {
+        let startup = self.replication_startup();
+        let log_in = |channel| async {
+            let credential = Credential::Trial(password);
+            match authenticate(self, channel, &startup, credential, 1 << 16).await {
+                Ok(connection) => leave(connection).await,
+                Err(error) if SqlState::of(&error) == Some(SqlState::INVALID_PASSWORD) => {
+                    return Ok(false);
+                }
+                Err(error) => return Err(error),
+            }
+            Ok(true)
+        };
+        for server in &self.servers {
+            if let Ok(accepted) = self.connect_to(server, &log_in).await {
+                return Some(accepted);
+            }
+        }
+        None
+    }
+
+    /// Returns the startup parameters of a physical replication connection.
+    pub(super) fn replication_startup(&self) -> Vec<&[u8]> {
+        let startup = [
+            ["user", self.user()],
+            ["database", "replication"],
+            ["replication", "true"],
+            ["application_name", self.application_name()],
+            ["options", self.option("options").unwrap_or_default()],
+        ];
+        startup.into_iter().flatten().map(str::as_bytes).collect()
+    }
+}
+
+/// Ends an authenticated connection so that the server logs no broken one.
+async fn leave(mut connection: Connection) {
+    if await_ready(&mut connection).await.is_ok() {
+        frontend::terminate(connection.outbox.buffer());
+        connection.outbox.close().await.ok();
+    }
 }
 
 /// Sends the startup packet and answers the server's requests. `startup` alternates names and
@@ -64,21 +110,26 @@ pub(super) async fn authenticate(
         "channel_binding=require needs TLS and scram-sha-256 in pg_hba.conf"
     );
     let scram = plus || offered.contains(&SCRAM_SHA_256);
-    let password = || {
-        let password = conninfo.password(&channel.server, "replication");
-        password.ok_or_else(|| conninfo.missing_password())
+    let password = || match credential {
+        Credential::Trial(password) => Ok(password.to_owned()),
+        _ => (conninfo.password(&channel.server, "replication"))
+            .ok_or_else(|| conninfo.missing_password()),
     };
     match (&request, credential) {
+        (Message::AuthenticationOk, Credential::Trial(_)) => {
+            leave(connection).await;
+            bail!("it asks for no password")
+        }
         (Message::AuthenticationOk, _) => return Ok(connection),
-        (Message::AuthenticationCleartextPassword, Credential::Own) => {
+        (Message::AuthenticationCleartextPassword, Credential::Own | Credential::Trial(_)) => {
             frontend::password_message(password()?.as_bytes(), connection.outbox.buffer())?;
         }
-        (Message::AuthenticationMd5Password(body), Credential::Own) => {
+        (Message::AuthenticationMd5Password(body), Credential::Own | Credential::Trial(_)) => {
             let user = conninfo.user().as_bytes();
             let hash = md5_hash(user, password()?.as_bytes(), body.salt());
             frontend::password_message(hash.as_bytes(), connection.outbox.buffer())?;
         }
-        (_, Credential::Own) if scram => {
+        (_, Credential::Own | Credential::Trial(_)) if scram => {
             let binding = match channel.binding {
                 Some(it) if plus => ChannelBinding::tls_server_end_point(it),
                 Some(_) => ChannelBinding::unrequested(),
@@ -99,7 +150,7 @@ pub(super) async fn authenticate(
             let signed = last == signature.as_bytes();
             ensure!(signed, ProtocolError::Malformed("SCRAM signature"));
         }
-        (_, Credential::Own) => {
+        (_, Credential::Own | Credential::Trial(_)) => {
             bail!("waltee lacks this authentication method; use scram-sha-256 in pg_hba.conf")
         }
         (_, Credential::Client(None)) => bail!(

@@ -16,6 +16,7 @@ mod sql;
 mod standby;
 mod standby_session;
 mod stream;
+mod synchronous;
 mod tls;
 mod traffic;
 
@@ -26,5 +27,6 @@ pub use receiver::WalReceiver;
 pub use session::{Persistency, ReplicationSession};
 pub use standby::Standby;
 pub use standby_session::{ClientLogin, StandbySession};
-pub use stream::Feedback;
+pub use stream::{Feedback, Horizons};
+pub use synchronous::CommitWait;
 pub use traffic::Traffic;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::task::block_in_place;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Conninfo;
 use super::session::{ReplicationSession, StreamEvent, receive};
@@ -18,6 +18,9 @@ use crate::wire::{FromSender, StatusUpdate};
 /// How long [`Primary::position`] waits for a busy or silent link.
 const POSITION_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// How long the WAL of an unfinished fetch is kept for another attempt.
+const BACKFILL_RETENTION: Duration = Duration::from_secs(600);
+
 /// A shared handle on a source's primary.
 #[derive(Clone)]
 pub struct Primary {
@@ -27,7 +30,8 @@ pub struct Primary {
     pub profile: watch::Sender<Profile>,
     /// Takes the calls of [`Self::position`] to the receiver, while it streams.
     pub(super) position_requests: watch::Sender<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
-    backfilling: Arc<Mutex<()>>,
+    /// Held during a fetch of older WAL. It has the time at which the last one was under way.
+    backfilling: Arc<Mutex<Option<Instant>>>,
     pub(super) receiver_state: watch::Sender<ReceiverState>,
     pub(super) wal_end: Arc<AtomicU64>,
 }
@@ -121,23 +125,53 @@ impl Primary {
         if self.spool.start() <= from {
             return Ok(());
         }
-        let _alone = self.backfilling.lock().await;
+        let mut last_fetch = self.backfilling.lock().await;
+        if last_fetch.is_none() {
+            block_in_place(|| Backfill::discard_unsynced(&self.spool))?;
+        }
+        *last_fetch = Some(Instant::now());
         while from < self.spool.start() {
-            let mut backfill = Backfill::new(&self.spool, from);
+            let mut backfill = block_in_place(|| Backfill::new(&self.spool, from));
+            let Some(wanted) = backfill.wanted() else {
+                block_in_place(|| backfill.finish())?;
+                continue;
+            };
             let fetched = async {
                 let mut session = self.connect().await?;
-                tracing::info!("fetching the WAL from {from} to {}", self.spool.start());
+                tracing::info!("fetching the WAL from {wanted} to {}", self.spool.start());
                 fetch(&mut session, &mut backfill).await?;
                 session.close().await;
-                anyhow::Ok(block_in_place(|| backfill.finish())?)
+                anyhow::Ok(())
             };
-            let context = || format!("cannot fetch the WAL from {from} on from the primary");
-            fetched.await.with_context(context)?;
+            let fetched = fetched.await;
+            *last_fetch = Some(Instant::now());
+            let context = || format!("cannot fetch the WAL from {wanted} on from the primary");
+            if let Err(error) = fetched.with_context(context) {
+                let kept = block_in_place(|| Backfill::new(&self.spool, from)).wanted();
+                if kept.is_some_and(|kept| kept <= wanted) {
+                    return Err(error);
+                }
+                tracing::warn!("{error:#}; going on from where it was cut");
+            }
         }
         Ok(())
     }
+
+    /// Removes the WAL of unfinished fetches when nobody has come back for it.
+    pub async fn expire_backfills(self) {
+        loop {
+            sleep(BACKFILL_RETENTION).await;
+            let last_fetch = self.backfilling.lock().await;
+            if last_fetch.is_none_or(|at| at.elapsed() >= BACKFILL_RETENTION)
+                && let Err(error) = block_in_place(|| Backfill::discard(&self.spool))
+            {
+                tracing::warn!("{error}");
+            }
+        }
+    }
 }
 
+/// Streams until `backfill` wants no more, or wants WAL that does not follow on.
 async fn fetch(session: &mut ReplicationSession, backfill: &mut Backfill) -> Result<()> {
     let (mut streaming, mut reported) = (false, Instant::now());
     while let Some(wanted) = backfill.wanted() {
@@ -149,6 +183,9 @@ async fn fetch(session: &mut ReplicationSession, backfill: &mut Backfill) -> Res
         match receive(&mut session.connection).await?.try_into()? {
             StreamEvent::Message(FromSender::Data(header, wal)) if header.start == wanted => {
                 block_in_place(|| backfill.append(&wal))?;
+                if backfill.wanted() != Some(wanted + wal.len() as u64) {
+                    break;
+                }
             }
             StreamEvent::Message(FromSender::Data(header, _)) => {
                 bail!("it sent WAL for {} in place of {wanted}", header.start)

@@ -12,7 +12,9 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::stream::WalStream;
-use super::{Feedback, Persistency, Primary, ReceiverState, ReplicationSession, WrongCluster};
+use super::{
+    Feedback, Horizons, Persistency, Primary, ReceiverState, ReplicationSession, WrongCluster,
+};
 use crate::backoff::Backoff;
 use crate::store::{Follow, Spool, SpoolWriter};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline};
@@ -29,6 +31,7 @@ pub struct WalReceiver {
     persistency: Persistency,
     writer: SpoolWriter,
     feedback: watch::Receiver<Feedback>,
+    newest_horizons: Horizons,
     session: Option<ReplicationSession>,
     /// The last fault that was logged, and when.
     fault: Option<(String, Instant)>,
@@ -49,6 +52,7 @@ impl WalReceiver {
             persistency: Persistency::Persistent,
             writer,
             feedback,
+            newest_horizons: Horizons::default(),
             session,
             fault: None,
         }
@@ -140,7 +144,7 @@ impl WalReceiver {
                     .receiver_state
                     .send_replace(ReceiverState::Streaming);
             };
-            let stream = WalStream::new(&mut self.writer, overlap);
+            let stream = WalStream::new(&mut self.writer, overlap, &mut self.newest_horizons);
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);
             let streaming = stream.run(connection, &self.primary, feedback);
             announce_when_running(streaming, announce).await?;

@@ -64,14 +64,7 @@ impl ReplicationSession {
 
     async fn identify(conninfo: &Conninfo, channel: Channel) -> Result<(Self, ServerRole)> {
         let server = channel.server.to_string();
-        let startup = [
-            ["user", conninfo.user()],
-            ["database", "replication"],
-            ["replication", "true"],
-            ["application_name", conninfo.application_name()],
-            ["options", conninfo.option("options").unwrap_or_default()],
-        ];
-        let startup: Vec<_> = startup.into_iter().flatten().map(str::as_bytes).collect();
+        let startup = conninfo.replication_startup();
         let login = authenticate(conninfo, channel, &startup, Credential::Own, MESSAGE_LIMIT);
         let mut connection = login.await?;
         let parameters = await_ready(&mut connection).await?.parameters;

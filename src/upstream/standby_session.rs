@@ -46,8 +46,8 @@ impl StandbySession {
         login: &ClientLogin,
     ) -> Result<Self> {
         // Over these, the standby would recognise waltee, and take its word for the role.
-        let identifies_waltee = server.unix_socket().is_some()
-            || (conninfo.file("sslcert", ".postgresql/postgresql.crt")).is_some();
+        let identifies_waltee =
+            server.unix_socket().is_some() || conninfo.client_certificate().is_some();
         ensure!(
             login.key.is_some() || !identifies_waltee,
             "a client that gave no password may not use waltee's Unix socket or client certificate; turn trust_loopback off, or give `standby` a TCP address and no certificate"

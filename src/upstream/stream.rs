@@ -29,13 +29,16 @@ const PING_AFTER: Duration = Duration::from_secs(5);
 const REPLY_DELAY: Duration = Duration::from_millis(5);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// An `xmin` and a `catalog_xmin`.
+pub type Horizons = [Option<EpochXid>; 2];
+
 /// The reports of all standbys, combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Feedback {
     /// Zero if no standby is connected.
     pub replayed: Lsn,
     /// The oldest `xmin` and `catalog_xmin`. While they are unknown, the slot keeps its own.
-    pub horizons: Option<[Option<EpochXid>; 2]>,
+    pub horizons: Option<Horizons>,
 }
 
 pub struct WalStream<'a> {
@@ -50,14 +53,21 @@ pub struct WalStream<'a> {
     last_heard: Instant,
     report_at: Instant,
     acknowledged: Lsn,
-    horizons: Option<[Option<EpochXid>; 2]>,
+    /// The last that this stream has sent.
+    horizons: Option<Horizons>,
+    /// The newest that any stream has sent, and so the newest that the slot may have.
+    newest_horizons: &'a mut Horizons,
     /// When the primary first and last asked, without a break, for an acknowledgement in vain.
     urged_to_confirm: Option<(Instant, Instant)>,
 }
 
 impl<'a> WalStream<'a> {
     /// Creates a stream that was started `overlap` before the writer's end.
-    pub fn new(writer: &'a mut SpoolWriter, overlap: Bytes) -> Self {
+    pub fn new(
+        writer: &'a mut SpoolWriter,
+        overlap: Bytes,
+        newest_horizons: &'a mut Horizons,
+    ) -> Self {
         Self {
             position: Lsn(writer.end().0 - overlap.len() as u64),
             writer,
@@ -68,6 +78,7 @@ impl<'a> WalStream<'a> {
             report_at: Instant::now(),
             acknowledged: Lsn::ZERO,
             horizons: None,
+            newest_horizons,
             urged_to_confirm: None,
         }
     }
@@ -148,21 +159,33 @@ impl<'a> WalStream<'a> {
             reply_requested: self.probe.take_ping(now),
         };
         status.write(out);
-        if let Some([xmin, catalog_xmin]) = feedback.horizons
-            && feedback.horizons != self.horizons
-        {
-            let message = HotStandbyFeedback {
-                time,
-                xmin,
-                catalog_xmin,
-            };
-            message.write(out);
-            self.horizons = feedback.horizons;
+        if let Some(horizons) = feedback.horizons.filter(|&it| Some(it) != self.horizons) {
+            self.report_horizons(out, horizons, time);
         }
         if settled != self.acknowledged {
             (self.acknowledged, self.urged_to_confirm) = (settled, None);
         }
         self.report_at = now + STATUS_INTERVAL;
+    }
+
+    /// A slot ignores a horizon that is older than its own, as that of a standby which joins late
+    /// may be. It takes any once it has none, so such a one is withdrawn in the same write.
+    fn report_horizons(&mut self, out: &mut bytes::BytesMut, new: Horizons, time: Timestamp) {
+        let held = self.horizons.replace(new).unwrap_or(*self.newest_horizons);
+        let accepted = [0, 1].map(|kind| new[kind].filter(|&it| Some(it) >= held[kind]));
+        let messages = (accepted != new)
+            .then_some(accepted)
+            .into_iter()
+            .chain([new]);
+        for [xmin, catalog_xmin] in messages {
+            HotStandbyFeedback {
+                time,
+                xmin,
+                catalog_xmin,
+            }
+            .write(out);
+        }
+        *self.newest_horizons = [0, 1].map(|kind| new[kind].max(self.newest_horizons[kind]));
     }
 
     fn on_wal(&mut self, header: XLogData, mut wal: Bytes) -> Result<()> {

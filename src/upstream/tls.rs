@@ -1,29 +1,25 @@
-//! The client's side of TLS, as `sslmode` and its companions ask for it.
+//! The client's side of TLS, by the rules of libpq's `fe-secure-openssl.c`.
 
 use std::any::Any;
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::pin::Pin;
 
-use anyhow::{Context, Result, anyhow, bail};
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
-use tokio_rustls::rustls::client::danger::{
-    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
-};
-use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::ParsedCertificate;
-use tokio_rustls::rustls::{
-    self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-};
-use x509_cert::Certificate;
-use x509_cert::der::{Decode, Encode};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use openssl::nid::Nid;
+use openssl::ssl::{Ssl, SslContext, SslContextBuilder, SslMethod, SslVerifyMode, SslVersion};
+use openssl::x509::verify::X509VerifyFlags;
+use openssl::x509::{X509Ref, X509VerifyResult};
+use tokio_openssl::SslStream;
 
 use super::Conninfo;
-use crate::wire::{Socket, scram};
+use crate::wire::Socket;
+use crate::wire::tls::{self, NamedFile};
 
-type Encrypted = TlsStream<Box<dyn Socket>>;
+type Encrypted = SslStream<Box<dyn Socket>>;
+
+const ADVICE: &str = "check sslmode, sslrootcert and the server's certificate";
 
 /// Shakes hands with `host`. The files are read each time, so new certificates need no restart.
 pub async fn connect(
@@ -31,157 +27,184 @@ pub async fn connect(
     host: &str,
     socket: Box<dyn Socket>,
 ) -> Result<Encrypted> {
-    #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
-    let provider = Arc::new(crypto::ring::default_provider());
-    let verifier = CertificateVerifier::new(conninfo, provider.signature_verification_algorithms)?;
-    let versions: &[_] = match conninfo.option("ssl_min_protocol_version") {
-        Some("TLSv1.3") => &[&rustls::version::TLS13],
-        _ => rustls::ALL_VERSIONS,
-    };
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_protocol_versions(versions)?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
-    let mut config = match conninfo.file("sslcert", ".postgresql/postgresql.crt") {
-        None => builder.with_no_client_auth(),
-        Some(certificate) => {
-            let path = conninfo.file("sslkey", ".postgresql/postgresql.key");
-            let path = path.context("sslcert has no key; add sslkey")?;
-            let key = PrivateKeyDer::from_pem_file(&path).with_context(|| {
-                format!("cannot read an unencrypted key from {}", path.display())
-            })?;
-            builder
-                .with_client_auth_cert(certificates(&certificate)?, key)
-                .context("cannot use sslcert with sslkey")?
-        }
-    };
-    config.enable_sni = conninfo.option("sslsni") != Some("0");
-    let name = ServerName::try_from(host.to_owned()).context("TLS cannot use this host name")?;
-    let handshake = TlsConnector::from(Arc::new(config)).connect(name, socket);
-    let advice = "check sslmode, sslrootcert and the server's certificate";
-    (handshake.await).map_err(|error| anyhow!("TLS failed: {error}; {advice}"))
+    let mut ssl = Ssl::new(&*context(conninfo)?)?;
+    if conninfo.option("sslsni") != Some("0") && host.parse::<IpAddr>().is_err() {
+        ssl.set_hostname(host)?;
+    }
+    let mut stream = SslStream::new(ssl, socket)?;
+    if let Err(error) = Pin::new(&mut stream).connect().await {
+        let verdict = stream.ssl().verify_result();
+        let verifies = stream.ssl().verify_mode() != SslVerifyMode::NONE;
+        let cause = match error.ssl_error() {
+            _ if verifies && verdict != X509VerifyResult::OK => verdict.error_string().to_owned(),
+            Some(stack) => tls::reason(stack).to_owned(),
+            None => error.to_string(),
+        };
+        bail!("TLS failed: {cause}; {ADVICE}");
+    }
+    ensure!(
+        !conninfo.has_direct_tls() || stream.ssl().selected_alpn_protocol().is_some(),
+        "TLS failed: the server did not agree to PostgreSQL's protocol; leave sslnegotiation unset"
+    );
+    let certificate = stream.ssl().peer_certificate();
+    let certificate = certificate.context("TLS failed: the server showed no certificate")?;
+    ensure!(
+        conninfo.sslmode() != "verify-full" || is_valid_for(&certificate, host),
+        "TLS failed: the certificate is not valid for name \"{host}\"; {ADVICE}"
+    );
+    Ok(stream)
 }
 
 /// Returns what SCRAM binds a login to, if `socket` came from [`connect`].
 pub fn end_point(socket: &dyn Socket) -> Option<Vec<u8>> {
-    let (_, session) = (socket as &dyn Any).downcast_ref::<Encrypted>()?.get_ref();
-    scram::end_point(session.peer_certificates()?.first()?)
+    let stream = (socket as &dyn Any).downcast_ref::<Encrypted>()?;
+    tls::end_point(&*stream.ssl().peer_certificate()?)
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read certificates from {}", path.display()))?;
-    if all.is_empty() {
-        bail!("{} holds no certificate in PEM form", path.display());
-    }
-    Ok(all)
-}
-
-/// Checks as much as libpq would: the chain if there are roots, and the name under `verify-full`.
-#[derive(Debug)]
-struct CertificateVerifier {
-    roots: Option<Vec<CertificateDer<'static>>>,
-    check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl CertificateVerifier {
-    fn new(conninfo: &Conninfo, algorithms: WebPkiSupportedAlgorithms) -> Result<Self> {
-        let mode = conninfo.option("sslmode").unwrap_or_default();
-        let roots = match conninfo.file("sslrootcert", ".postgresql/root.crt") {
-            Some(path) if path == Path::new("system") => {
-                Some(rustls_native_certs::load_native_certs().certs)
-            }
-            Some(path) => Some(certificates(&path)?),
-            None if mode.starts_with("verify") => {
-                bail!("sslmode={mode} needs root certificates; set sslrootcert to a file or system")
-            }
-            None => None,
-        };
-        Ok(Self {
-            roots,
-            check_name: mode == "verify-full",
-            algorithms,
+fn context(conninfo: &Conninfo) -> Result<SslContext> {
+    let mut context = SslContext::builder(SslMethod::tls_client())?;
+    tls::tune(&mut context);
+    context.set_alpn_protos(tls::ALPN)?;
+    let version = |option| {
+        conninfo.option(option).map(|name| match name {
+            "TLSv1" => SslVersion::TLS1,
+            "TLSv1.1" => SslVersion::TLS1_1,
+            "TLSv1.2" => SslVersion::TLS1_2,
+            _ => SslVersion::TLS1_3,
         })
+    };
+    let oldest = version("ssl_min_protocol_version").unwrap_or(SslVersion::TLS1_2);
+    context.set_min_proto_version(Some(oldest))?;
+    if let Some(newest) = version("ssl_max_protocol_version") {
+        context.set_max_proto_version(Some(newest))?;
     }
-}
-
-impl ServerCertVerifier for CertificateVerifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let Some(roots) = &self.roots else {
-            return Ok(ServerCertVerified::assertion());
-        };
-        let parsed = ParsedCertificate::try_from(certificate)?;
-        if roots.iter().any(|root| root == certificate) {
-            // A self-signed certificate is its own root, which webpki does not provide for.
-            let validity = *decode(certificate)?.tbs_certificate().validity();
-            let [from, until] = [validity.not_before, validity.not_after];
-            let period = from.to_unix_duration().as_secs()..=until.to_unix_duration().as_secs();
-            if !period.contains(&now.as_secs()) {
-                return Err(CertificateError::Expired.into());
+    let (verifies, revokes) = match conninfo.file("sslrootcert", ".postgresql/root.crt") {
+        Some(path) if path == Path::new("system") => {
+            context.set_default_verify_paths()?;
+            (true, false)
+        }
+        Some(path) if path.exists() => {
+            load_roots(&mut context, &path)?;
+            (true, load_revocations(&mut context, conninfo)?)
+        }
+        missing => {
+            let mode = conninfo.sslmode();
+            let missing = missing.map(|it| format!("sslrootcert {} is missing", it.display()));
+            ensure!(
+                !mode.starts_with("verify"),
+                "sslmode={mode} needs root certificates{}; set sslrootcert to a file or system",
+                missing.map_or(String::new(), |it| format!(", and {it}"))
+            );
+            if let Some(missing) = missing {
+                conninfo.warn_once(format!("{missing}, so TLS does not verify the server"));
             }
-        } else {
-            let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(roots.iter().cloned());
-            let algorithms = self.algorithms.all;
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &store,
-                intermediates,
-                now,
-                algorithms,
-            )?;
+            (false, false)
         }
-        if self.check_name && !has_only_common_name(&decode(certificate)?, &name.to_str()) {
-            rustls::client::verify_server_name(&parsed, name)?;
-        }
-        Ok(ServerCertVerified::assertion())
+    };
+    if verifies {
+        context.set_verify(SslVerifyMode::PEER);
     }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signed, &self.algorithms)
+    if !revokes && (conninfo.option("sslcrl").or(conninfo.option("sslcrldir"))).is_some() {
+        conninfo.warn_once(format!(
+            "TLS to {conninfo} checks no revocation list; sslcrl and sslcrldir must be readable, and sslrootcert must be a file"
+        ));
     }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        // By the bare key, since webpki cannot parse the version 1 certificates that are common.
-        let certificate = decode(certificate)?;
-        let key = certificate.tbs_certificate().subject_public_key_info();
-        let key = key.to_der().map_err(|_| CertificateError::BadEncoding)?;
-        crypto::verify_tls13_signature_with_raw_key(message, &key.into(), signed, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    present_certificate(&mut context, conninfo)?;
+    Ok(context.build())
 }
 
-fn decode(certificate: &[u8]) -> Result<Certificate, CertificateError> {
-    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
+fn load_roots(context: &mut SslContextBuilder, path: &Path) -> Result<()> {
+    let setting = "sslrootcert";
+    let file = NamedFile { setting, path };
+    context.set_ca_file(file.checked()?).map_err(|error| {
+        let reason = tls::reason(&error);
+        anyhow!("cannot read certificates from {file} ({reason}); give a PEM file")
+    })
 }
 
-/// libpq falls back on the common name of a certificate that has no alternative names, and the
-/// recipes in PostgreSQL's manual make such certificates.
-fn has_only_common_name(certificate: &Certificate, host: &str) -> bool {
-    let signed = certificate.tbs_certificate();
-    let alternatives = signed.get_extension::<x509_cert::ext::pkix::SubjectAltName>();
-    let name = signed.subject().common_name().ok().flatten();
-    matches!(alternatives, Ok(None)) && name.is_some_and(|it| it.value().eq_ignore_ascii_case(host))
+/// Returns whether there are revocation lists. If so, each authority of the chain must have one.
+fn load_revocations(context: &mut SslContextBuilder, conninfo: &Conninfo) -> Result<bool> {
+    let directory = conninfo.option("sslcrldir").map(Path::new);
+    let file = match directory {
+        Some(_) => conninfo.option("sslcrl").map(Into::into),
+        None => conninfo.file("sslcrl", ".postgresql/root.crl"),
+    };
+    let file = file.filter(|path| path.to_str().is_some());
+    if file.is_none() && directory.is_none() {
+        return Ok(false);
+    }
+    if let Err(error) = context.load_verify_locations(file.as_deref(), directory) {
+        let path = file.as_deref().or(directory).unwrap_or(Path::new(""));
+        let (path, reason) = (path.display(), tls::reason(&error));
+        conninfo.warn_once(format!(
+            "TLS ignores the revocation list {path} ({reason}); give a PEM file"
+        ));
+        return Ok(false);
+    }
+    let whole_chain = X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL;
+    context.cert_store_mut().set_flags(whole_chain)?;
+    Ok(true)
+}
+
+fn present_certificate(context: &mut SslContextBuilder, conninfo: &Conninfo) -> Result<()> {
+    let Some(chain) = conninfo.client_certificate() else {
+        return Ok(());
+    };
+    if let Ok(false) = chain.try_exists() {
+        let chain = chain.display();
+        conninfo.warn_once(format!(
+            "sslcert {chain} is missing, so TLS presents no certificate"
+        ));
+        return Ok(());
+    }
+    let key = conninfo.file("sslkey", ".postgresql/postgresql.key");
+    let key = key.context("sslcert has no key; add sslkey")?;
+    let [chain, key] =
+        [("sslcert", &chain), ("sslkey", &key)].map(|(setting, path)| NamedFile { setting, path });
+    let metadata = (key.path.metadata()).with_context(|| format!("cannot read {key}"))?;
+    let forbidden = if metadata.uid() == 0 { 0o037 } else { 0o077 };
+    ensure!(
+        metadata.is_file() && metadata.mode() & forbidden == 0,
+        "{key} must be a file that others cannot read; give it mode 0600, or 0640 if root owns it"
+    );
+    let passphrase = conninfo.option("sslpassword").unwrap_or_default();
+    tls::present(context, chain, key, passphrase)
+}
+
+/// The common name counts only if no alternative name is of the host's kind: name or address.
+fn is_valid_for(certificate: &X509Ref, host: &str) -> bool {
+    let address = host.parse().ok().map(|address| match address {
+        IpAddr::V4(it) => it.octets().to_vec(),
+        IpAddr::V6(it) => it.octets().to_vec(),
+    });
+    let mut has_same_kind = false;
+    for name in certificate.subject_alt_names().iter().flatten() {
+        let matches = match (name.dnsname(), name.ipaddress()) {
+            (Some(pattern), _) => {
+                has_same_kind |= address.is_none();
+                name_matches(pattern.as_bytes(), host)
+            }
+            (_, Some(octets)) => {
+                has_same_kind |= address.is_some();
+                address.as_deref() == Some(octets)
+            }
+            _ => false,
+        };
+        if matches {
+            return true;
+        }
+    }
+    let mut common_names = certificate.subject_name().entries_by_nid(Nid::COMMONNAME);
+    !has_same_kind
+        && (common_names.next()).is_some_and(|it| name_matches(it.data().as_slice(), host))
+}
+
+/// A leading `*` stands for exactly one label.
+fn name_matches(pattern: &[u8], host: &str) -> bool {
+    match (pattern.strip_prefix(b"*."), host.split_once('.')) {
+        (Some(domain), Some((label, rest))) => {
+            !label.is_empty() && !domain.is_empty() && domain.eq_ignore_ascii_case(rest.as_bytes())
+        }
+        _ => pattern.eq_ignore_ascii_case(host.as_bytes()),
+    }
 }

@@ -9,6 +9,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, Wr
 
 use super::{Frame, ProtocolError};
 
+/// A buffer that grew beyond this for one message is not used again, so it is freed with it.
+const LARGEST_KEPT: usize = 1 << 20;
+
 /// Any byte stream: TCP, TLS or a Unix socket.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin + Any {}
 
@@ -37,6 +40,14 @@ impl Connection {
             flushed: true,
         };
         Self { inbox, outbox }
+    }
+
+    /// Gives back the memory that holds no data.
+    pub fn shrink(&mut self) {
+        self.inbox.shrink();
+        self.inbox.read_size = Inbox::FIRST_READ;
+        self.outbox.buffer = BytesMut::from(&self.outbox.buffer[..]);
+        self.outbox.queue.shrink_to_fit();
     }
 }
 
@@ -87,7 +98,18 @@ impl Inbox {
 
     /// Returns the next message, if all of it has been read already.
     pub fn buffered(&mut self) -> Result<Option<Frame>, ProtocolError> {
-        Frame::split(&mut self.buffer, self.limit)
+        let frame = Frame::split(&mut self.buffer, self.limit)?;
+        if frame
+            .as_ref()
+            .is_some_and(|it| it.body.len() > LARGEST_KEPT)
+        {
+            self.shrink();
+        }
+        Ok(frame)
+    }
+
+    fn shrink(&mut self) {
+        self.buffer = BytesMut::from(&self.buffer[..]);
     }
 
     async fn fill(&mut self) -> io::Result<()> {
@@ -186,7 +208,10 @@ impl Outbox {
     }
 
     fn seal(&mut self) {
-        if !self.buffer.is_empty() {
+        if self.buffer.len() > LARGEST_KEPT {
+            self.queue
+                .push_back(std::mem::take(&mut self.buffer).freeze());
+        } else if !self.buffer.is_empty() {
             self.queue.push_back(self.buffer.split().freeze());
         }
     }

@@ -1,4 +1,4 @@
-//! PostgreSQL's frontend/backend protocol. Only [`Connection`] does I/O.
+//! PostgreSQL's frontend/backend protocol. Only [`Connection`] touches a socket.
 
 pub mod backend;
 mod command;
@@ -10,6 +10,7 @@ pub mod scram;
 mod startup;
 mod statement;
 mod streaming;
+pub mod tls;
 
 pub use command::{CommandOption, ReplicationCommand};
 pub use connection::{Connection, Socket};

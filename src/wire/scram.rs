@@ -4,11 +4,10 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Buf;
+use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
 use postgres_protocol::authentication::sasl::{SCRAM_SHA_256 as PLAIN, SCRAM_SHA_256_PLUS as PLUS};
 use ring::{digest, hmac};
 use subtle::ConstantTimeEq;
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
 
 use super::ProtocolError;
 use super::frame::split_string;
@@ -46,6 +45,19 @@ impl Verifier {
         Self::parse(postgres_protocol::password::scram_sha_256(password).as_bytes())
     }
 
+    /// Returns whether a client with this password would be let in.
+    pub fn matches(&self, password: &[u8]) -> bool {
+        let exchange = || {
+            let mut client = ScramSha256::new(password, ChannelBinding::unsupported());
+            let length = u32::try_from(client.message().len()).ok()?.to_be_bytes();
+            let first = [PLAIN.as_bytes(), b"\0", &length, client.message()].concat();
+            let server = Exchange::begin(self.clone(), None, b"local", &first).ok()?;
+            client.update(server.challenge().as_bytes()).ok()?;
+            server.finish(client.message()).ok()?
+        };
+        exchange().is_some()
+    }
+
     /// Returns a verifier that no password matches, and that looks real to whoever lacks `secret`.
     pub fn decoy(secret: &[u8], user: &[u8]) -> Self {
         Self {
@@ -73,7 +85,7 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Returns the mechanisms to offer on a channel whose [`end_point`] is `binding`.
+    /// Returns the mechanisms to offer on a channel whose `tls::end_point` is `binding`.
     pub fn mechanisms(binding: Option<&[u8]>) -> &'static [&'static str] {
         if binding.is_some() {
             &[PLUS, PLAIN]
@@ -203,24 +215,6 @@ impl<'a> ClientExchange<'a> {
     }
 }
 
-/// Returns the `tls-server-end-point` binding (RFC 5929) of a certificate in DER, if the algorithm
-/// of its signature names a hash.
-pub fn end_point(certificate: &[u8]) -> Option<Vec<u8>> {
-    let signature = Certificate::from_der(certificate)
-        .ok()?
-        .signature_algorithm()
-        .oid;
-    let hash = match signature.to_string().as_str() {
-        // RSA and ECDSA. SHA-256 also stands in for MD5 and SHA-1.
-        "1.2.840.113549.1.1.4" | "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" => &digest::SHA256,
-        "1.2.840.113549.1.1.11" | "1.2.840.10045.4.3.2" => &digest::SHA256,
-        "1.2.840.113549.1.1.12" | "1.2.840.10045.4.3.3" => &digest::SHA384,
-        "1.2.840.113549.1.1.13" | "1.2.840.10045.4.3.4" => &digest::SHA512,
-        _ => return None,
-    };
-    Some(digest::digest(hash, certificate).as_ref().to_vec())
-}
-
 /// Returns unpredictable bytes, for a nonce or a secret.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -234,8 +228,6 @@ fn sign(key: &[u8], data: &[u8]) -> hmac::Tag {
 
 #[cfg(test)]
 mod tests {
-    use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
-
     use super::*;
 
     /// Returns whether rust-postgres's client gets in with the password "docket".

@@ -6,7 +6,7 @@ use super::findings::{Findings, quote, setting};
 use super::server::CheckedServer;
 use crate::config::SourceConfig;
 use crate::store::SourceDir;
-use crate::upstream::{READ_FILE, ReplicationSession, WrongCluster};
+use crate::upstream::{CommitWait, READ_FILE, ReplicationSession, WrongCluster};
 use crate::wal::Major;
 
 const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
@@ -102,6 +102,11 @@ async fn settings(
             format!("role {role} may not read the catalog's files"),
             format!("GRANT EXECUTE ON FUNCTION {READ_FILE} TO {role}; -- in database {database}"),
         );
+    }
+    if let Some(wait) =
+        CommitWait::find(&server.0, &source.primary, source.wait_for_standby).await?
+    {
+        findings.warning(wait, CommitWait::REMEDY);
     }
     let most = count("most_slots")?;
     match facts.try_get("slot_type")? {

@@ -1,12 +1,17 @@
 //! Extending the spool into the past.
+//!
+//! Older WAL gathers in a directory of its own until it adjoins the spool, so a fetch that is cut
+//! goes on where it stopped. A segment there has its final name once it is complete and synced.
 
-use std::fs::File;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use super::{Spool, TimelineHistory, lock};
 use crate::store::disk::{self, At};
 use crate::wal::Lsn;
+
+const DIRECTORY: &str = "backfill";
 
 /// Older WAL on its way into the spool, which gains all of it or none. Its calls block, and a
 /// spool may have only one at a time.
@@ -16,25 +21,35 @@ pub struct Backfill {
     from: Lsn,
     position: Lsn,
     until: Lsn,
-    /// The segments so far, under their final names; on disk they are temporary files.
-    segments: Vec<PathBuf>,
     file: Option<File>,
 }
 
 impl Backfill {
-    /// Begins to fill from the segment that holds `from` up to the spool's start.
+    /// Begins to fill from the segment that holds `from` up to the spool's start, with what earlier
+    /// fetches have left.
     pub fn new(spool: &Spool, from: Lsn) -> Self {
         let until = spool.start();
         let from = spool.segment_size().floor(from).min(until);
-        Self {
+        let mut backfill = Self {
             spool: spool.clone(),
             history: spool.history(),
             from,
             position: from,
             until,
-            segments: Vec::new(),
             file: None,
-        }
+        };
+        backfill.skip_fetched();
+        backfill
+    }
+
+    /// Removes what earlier fetches have left.
+    pub fn discard(spool: &Spool) -> disk::Result<()> {
+        Self::remove(spool, |_| true)
+    }
+
+    /// Removes the segments that are not synced, of which a power cut may have spoilt any part.
+    pub fn discard_unsynced(spool: &Spool) -> disk::Result<()> {
+        Self::remove(spool, |name| name.ends_with(disk::TEMPORARY))
     }
 
     /// Returns the position of the next byte that it needs, if it needs any.
@@ -42,52 +57,99 @@ impl Backfill {
         (self.position < self.until).then_some(self.position)
     }
 
-    /// Takes the WAL at [`Self::wanted`], and drops what the spool has already.
+    /// Takes the WAL at [`Self::wanted`], and drops it from the first byte that is there already.
     pub fn append(&mut self, mut wal: &[u8]) -> disk::Result<()> {
         let size = self.spool.segment_size();
         while let Some(at) = self.wanted().filter(|_| !wal.is_empty()) {
-            let complete = self.spool.segment_path(&self.history, at);
+            let complete = self.path(at);
             let path = disk::with_suffix(&complete, disk::TEMPORARY);
             let mut file = match self.file.take() {
                 Some(file) => file,
-                None => {
-                    self.segments.push(complete);
+                None if size.offset(at) == 0 => {
+                    disk::create_dir(&directory(&self.spool))?;
                     disk::create(&path)?
+                }
+                None => {
+                    let mut file = disk::open(&path)?;
+                    file.seek(SeekFrom::Start(size.offset(at)))
+                        .at("write", &path)?;
+                    file
                 }
             };
             let room = (size.bytes() - size.offset(at)) as usize;
             let (piece, rest) = wal.split_at(wal.len().min(room));
             file.write_all(piece).at("write", &path)?;
-            if piece.len() == room {
-                disk::sync(&file, &path)?;
-            } else {
+            let end = at + piece.len() as u64;
+            (self.position, wal) = (end, rest);
+            if piece.len() < room {
                 self.file = Some(file);
+                break;
             }
-            (self.position, wal) = (at + piece.len() as u64, rest);
+            disk::sync(&file, &path)?;
+            disk::rename(&path, &complete)?;
+            self.skip_fetched();
+            if self.position != end {
+                break;
+            }
         }
         Ok(())
     }
 
-    /// Adds the segments, newest first so that a crash leaves no hole. It adds nothing if they
+    /// Adds the segments, newest first so that a crash leaves no hole. It discards them if they
     /// are incomplete, or no longer adjoin the spool.
-    pub fn finish(mut self) -> disk::Result<()> {
-        let spool = self.spool.clone();
+    pub fn finish(self) -> disk::Result<()> {
+        let spool = &self.spool;
         let _old_end = lock(&spool.0.old_end);
-        if self.position == spool.start() && self.history == spool.history() {
-            while let Some(path) = self.segments.pop() {
-                disk::rename(&disk::with_suffix(&path, disk::TEMPORARY), &path)?;
-            }
-            spool.update(|state| state.start = self.from);
+        if self.position != spool.start() || self.history != spool.history() {
+            return Self::discard(spool);
         }
+        let mut start = self.until;
+        while start > self.from {
+            start = Lsn(start.0 - spool.segment_size().bytes());
+            disk::rename(&self.path(start), &spool.segment_path(&self.history, start))?;
+            spool.update(|state| state.start = start);
+        }
+        // Yet older segments stay for the reader that asked for them.
+        Self::remove(spool, |_| false)
+    }
+
+    /// Moves from the start of a segment to the first byte that has not been fetched.
+    fn skip_fetched(&mut self) {
+        let size = self.spool.segment_size().bytes();
+        while self.position < self.until {
+            let complete = self.path(self.position);
+            if complete.metadata().is_ok_and(|it| it.len() == size) {
+                self.position += size;
+                continue;
+            }
+            // A temporary file of full length is one whose sync failed.
+            let partial = disk::with_suffix(&complete, disk::TEMPORARY).metadata();
+            self.position += partial.map_or(0, |it| it.len() % size);
+            return;
+        }
+    }
+
+    /// The name has the timeline, so WAL of an abandoned branch is never taken up.
+    fn path(&self, lsn: Lsn) -> PathBuf {
+        let in_spool = self.spool.segment_path(&self.history, lsn);
+        directory(&self.spool).join(in_spool.file_name().unwrap_or_default())
+    }
+
+    /// Removes the chosen files, and the directory if that leaves it empty.
+    fn remove(spool: &Spool, chosen: impl Fn(&str) -> bool) -> disk::Result<()> {
+        let directory = directory(spool);
+        let names = match disk::list(&directory) {
+            Err(error) if error.is_missing() => return Ok(()),
+            names => names?,
+        };
+        for name in names.iter().filter(|name| chosen(name)) {
+            disk::remove(&directory.join(name))?;
+        }
+        fs::remove_dir(&directory).ok();
         Ok(())
     }
 }
 
-impl Drop for Backfill {
-    fn drop(&mut self) {
-        for path in &self.segments {
-            // What stays is removed at the next start.
-            disk::remove(&disk::with_suffix(path, disk::TEMPORARY)).ok();
-        }
-    }
+fn directory(spool: &Spool) -> PathBuf {
+    spool.0.dir.join(DIRECTORY)
 }

@@ -90,8 +90,9 @@ impl Spool {
         let take = async {
             let replayed = self.last_record_end(timeline, received).await?;
             let wanted = Progress { received, replayed };
-            let there = |it: Progress| it == wanted || it.received > received;
-            if !poll(taker, seen, deadline, there).await? || *seen != Some(wanted) {
+            let there = |it: Progress| self.rests_at(it, wanted) || it.received > received;
+            let answered = poll(taker, seen, deadline, there).await?;
+            if !answered || !seen.is_some_and(|it| self.rests_at(it, wanted)) {
                 return Ok(None);
             }
             anyhow::Ok(Some((wanted, taker.take().await?)))
@@ -108,7 +109,8 @@ impl Spool {
             }
         };
         if let Some((wanted, found)) = taken {
-            if found == wanted && received >= from && self.head().timeline == timeline {
+            if self.rests_at(found, wanted) && received >= from && self.head().timeline == timeline
+            {
                 return Ok(Some((timeline, wanted.replayed)));
             }
             taker.discard().await?;
@@ -116,6 +118,15 @@ impl Spool {
         // Failed attempts leave the relay running most of the time.
         sleep_until(Instant::now() + since.elapsed() * 2).await;
         Ok(None)
+    }
+
+    /// Returns whether a standby has come exactly as far as `wanted`. One that begins to stream,
+    /// after a restart or on a new timeline, reports the start of the segment as received until it
+    /// gets WAL beyond what it has replayed.
+    fn rests_at(&self, found: Progress, wanted: Progress) -> bool {
+        let has_nothing_new = wanted.received == wanted.replayed
+            && found.received == self.segment_size().floor(wanted.replayed);
+        found.replayed == wanted.replayed && (found.received == wanted.received || has_nothing_new)
     }
 
     /// Returns the end of the last record that is whole in the WAL before `limit`: where a standby that

@@ -167,6 +167,26 @@ async fn trimming_keeps_the_end_and_a_backfill_undoes_it() {
 }
 
 #[tokio::test]
+async fn a_backfill_goes_on_where_it_was_cut() {
+    let (_dir, spool) = spool_at(4 * MIB);
+    extend(&spool, None, 5 * MIB).await;
+    let fetch = |from, range: std::ops::Range<u64>| {
+        let mut backfill = Backfill::new(&spool, Lsn(from));
+        assert_eq!(backfill.wanted(), Some(Lsn(range.start)));
+        backfill.append(&wal(1, range)).unwrap();
+        backfill
+    };
+    fetch(2 * MIB, 2 * MIB..3 * MIB + 9);
+    Backfill::discard_unsynced(&spool).unwrap();
+    fetch(2 * MIB, 3 * MIB..3 * MIB + 7);
+    // Another reader needs more, and gets what the first one fetched.
+    let further = fetch(MIB, MIB..2 * MIB + 5);
+    assert_eq!(further.wanted(), Some(Lsn(3 * MIB + 7)));
+    fetch(MIB, 3 * MIB + 7..4 * MIB).finish().unwrap();
+    assert!(contents(&spool) == wal(1, MIB..5 * MIB));
+}
+
+#[tokio::test]
 async fn a_short_segment_is_reported_by_file_and_offset() {
     let (dir, spool) = spool_at(MIB);
     extend(&spool, None, 3 * MIB).await;

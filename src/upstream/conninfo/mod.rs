@@ -1,85 +1,22 @@
 //! Where a server is and how to log in, told as libpq is told.
 
+mod mistakes;
+mod options;
 mod syntax;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Traffic;
 use crate::edge::Edge;
-
-/// libpq's options: the name, its environment variable, and the values that waltee can honour.
-/// An option that asks for more than waltee does is refused, never ignored.
-const OPTIONS: &[(&str, &str, Values)] = &[
-    ("application_name", "PGAPPNAME", ANY),
-    ("channel_binding", "PGCHANNELBINDING", BINDINGS),
-    ("client_encoding", "", ANY),
-    ("connect_timeout", "PGCONNECT_TIMEOUT", ANY),
-    ("dbname", "PGDATABASE", ANY),
-    ("fallback_application_name", "", ANY),
-    ("gssdelegation", "", ANY),
-    ("gssencmode", "PGGSSENCMODE", Some(&["disable", "prefer"])),
-    ("host", "PGHOST", ANY),
-    ("hostaddr", "PGHOSTADDR", ANY),
-    ("keepalives", "", Some(&["0", "1"])),
-    ("keepalives_count", "", ANY),
-    ("keepalives_idle", "", ANY),
-    ("keepalives_interval", "", ANY),
-    ("krbsrvname", "", ANY),
-    ("load_balance_hosts", "", Some(&["disable"])),
-    ("options", "PGOPTIONS", ANY),
-    ("passfile", "PGPASSFILE", ANY),
-    ("password", "PGPASSWORD", ANY),
-    ("port", "PGPORT", ANY),
-    ("replication", "", ANY),
-    ("require_auth", "PGREQUIREAUTH", NONE),
-    ("requirepeer", "PGREQUIREPEER", NONE),
-    ("service", "PGSERVICE", NONE),
-    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION", TLS),
-    ("sslcert", "PGSSLCERT", ANY),
-    ("sslcertmode", "PGSSLCERTMODE", Some(&["allow"])),
-    ("sslcompression", "", ANY),
-    ("sslcrl", "PGSSLCRL", NONE),
-    ("sslcrldir", "PGSSLCRLDIR", NONE),
-    ("sslkey", "PGSSLKEY", ANY),
-    ("sslmode", "PGSSLMODE", SSL_MODES),
-    ("sslnegotiation", "", Some(&["postgres"])),
-    ("sslpassword", "", NONE),
-    ("sslrootcert", "PGSSLROOTCERT", ANY),
-    ("sslsni", "PGSSLSNI", Some(&["0", "1"])),
-    ("target_session_attrs", "PGTARGETSESSIONATTRS", TARGETS),
-    ("tcp_user_timeout", "", ANY),
-    ("user", "PGUSER", ANY),
-];
-
-type Values = Option<&'static [&'static str]>;
-const ANY: Values = None;
-const NONE: Values = Some(&[]);
-const BINDINGS: Values = Some(&["disable", "prefer", "require"]);
-const TLS: Values = Some(&["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"]);
-const SSL_MODES: Values = Some(&[
-    "disable",
-    "allow",
-    "prefer",
-    "require",
-    "verify-ca",
-    "verify-full",
-]);
-const TARGETS: Values = Some(&[
-    "any",
-    "primary",
-    "standby",
-    "prefer-standby",
-    "read-write",
-    "read-only",
-]);
 
 /// Where packages put the socket, and where PostgreSQL itself does.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
@@ -90,6 +27,8 @@ pub struct Conninfo {
     options: BTreeMap<&'static str, String>,
     home: Option<PathBuf>,
     traffic: Traffic,
+    /// The subject and the cause of each notice that has been logged. Clones share them.
+    logged: Arc<Mutex<BTreeSet<(String, String)>>>,
     pub(super) servers: Vec<Host>,
     pub(super) user: String,
     pub(super) connect_timeout: Duration,
@@ -116,44 +55,7 @@ impl Conninfo {
     }
 
     fn resolve(text: &str, base: &Path, env: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let mut given = BTreeMap::new();
-        let mut after_password = false;
-        for (key, mut value) in syntax::parse(text)? {
-            let Some(&(name, ..)) = OPTIONS.iter().find(|option| option.0 == key) else {
-                return Err(unknown_option(&key, after_password));
-            };
-            let path = ["passfile", "sslcert", "sslkey", "sslrootcert"].contains(&name);
-            if path && !["", "system"].contains(&value.as_str()) {
-                value = base.join(value).to_string_lossy().into_owned();
-            }
-            after_password = name == "password";
-            given.insert(name, value);
-        }
-        let mut options = BTreeMap::new();
-        for &(name, variable, allowed) in OPTIONS {
-            let (origin, value) = match given.remove(name) {
-                None if !variable.is_empty() => (variable, env(variable)),
-                value => (name, value),
-            };
-            let Some(value) = value.filter(|value| !value.is_empty()) else {
-                continue;
-            };
-            match allowed {
-                Some([]) => bail!("waltee does not support {origin}; leave it unset"),
-                Some(values) if !values.contains(&value.as_str()) => {
-                    bail!("{origin} must be one of: {}", values.join(", "))
-                }
-                _ => options.insert(name, value),
-            };
-        }
-        if options.get("sslrootcert").is_some_and(|it| it == "system") {
-            let mode = options.entry("sslmode").or_insert("verify-full".into());
-            ensure!(
-                mode == "verify-full",
-                "sslrootcert=system needs sslmode=verify-full"
-            );
-        }
-
+        let options = options::resolve(text, base, &env)?;
         let account = nix::unistd::User::from_uid(nix::unistd::geteuid());
         let (name, home) = account.ok().flatten().map(|it| (it.name, it.dir)).unzip();
         let user = options.get("user").cloned().or(name);
@@ -168,6 +70,7 @@ impl Conninfo {
         Ok(Self {
             home: env("HOME").map(PathBuf::from).or(home),
             traffic: Traffic::default(),
+            logged: Arc::default(),
             servers: servers(&options)?,
             user: user.context("this process has no user name; add user=")?,
             connect_timeout: seconds("connect_timeout", 10)?,
@@ -231,6 +134,31 @@ impl Conninfo {
         self.options.get(name).map(String::as_str)
     }
 
+    pub(super) fn sslmode(&self) -> &str {
+        self.option("sslmode").unwrap_or("prefer")
+    }
+
+    pub(super) fn has_direct_tls(&self) -> bool {
+        self.option("sslnegotiation") == Some("direct")
+    }
+
+    /// Returns the file of the certificate to present, which may be missing.
+    pub(super) fn client_certificate(&self) -> Option<PathBuf> {
+        let file = self.file("sslcert", ".postgresql/postgresql.crt");
+        file.filter(|_| self.option("sslcertmode") != Some("disable"))
+    }
+
+    /// No panic can leave the set half changed.
+    pub(super) fn logged(&self) -> MutexGuard<'_, BTreeSet<(String, String)>> {
+        self.logged.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn warn_once(&self, message: String) {
+        if self.logged().insert((message.clone(), String::new())) {
+            tracing::warn!("{message}");
+        }
+    }
+
     pub(super) fn application_name(&self) -> &str {
         let fallback = self.option("fallback_application_name");
         let named = self.option("application_name").or(fallback);
@@ -282,18 +210,6 @@ impl Conninfo {
 
 fn is_private(path: &Path) -> bool {
     (path.metadata()).is_ok_and(|file| file.permissions().mode() & 0o077 == 0)
-}
-
-fn unknown_option(key: &str, after_password: bool) -> anyhow::Error {
-    let distance = |name: &&str| strsim::damerau_levenshtein(name, &key.to_lowercase());
-    let closest = OPTIONS.iter().map(|option| option.0).min_by_key(distance);
-    match closest.filter(|name| distance(name) <= 2) {
-        Some(name) => anyhow!("unknown connection option \"{key}\"; did you mean \"{name}\"?"),
-        None if after_password => anyhow!(
-            "unknown connection option after the password; put a password with spaces in single quotes"
-        ),
-        None => anyhow!("unknown connection option \"{key}\"; use libpq's, such as host or dbname"),
-    }
 }
 
 fn number<T: FromStr>(options: &BTreeMap<&str, String>, name: &str) -> Result<Option<T>> {
@@ -399,6 +315,26 @@ mod tests {
     }
 
     #[test]
+    fn odd_names_pass_in_quotes_or_encoded() {
+        for text in [
+            "user='CN=a:b' host=fe80::1%lo,/run/a=b options=-capp.password=1 password=pw=://",
+            "postgres://CN%3Da%3Ab@h/d",
+        ] {
+            assert_eq!(resolve(text, &[]).unwrap().user(), "CN=a:b");
+        }
+    }
+
+    #[test]
+    fn requiressl_counts_unless_there_is_an_sslmode() {
+        let mode = |text, env: &[_]| resolve(text, env).unwrap().sslmode().to_owned();
+        let required = ("PGREQUIRESSL", "1");
+        assert_eq!(mode("", &[required]), "require");
+        assert_eq!(mode("requiressl=1", &[]), "require");
+        assert_eq!(mode("requiressl=0", &[required]), "prefer");
+        assert_eq!(mode("", &[required, ("PGSSLMODE", "allow")]), "allow");
+    }
+
+    #[test]
     fn a_mistake_is_named_and_the_password_is_not() {
         for (text, expected) in [
             ("hots=a password=secret", "did you mean \"host\""),
@@ -407,7 +343,24 @@ mod tests {
             ("password='secret", "closing quote"),
             ("sslmode= password=secret", "sslmode must be one of"),
             ("host=a,b port=1,2,3", "same number"),
-            ("sslcrl=secret", "does not support sslcrl"),
+            ("requirepeer=secret", "does not support requirepeer"),
+            ("passwordsecret==", "option number 1"),
+            ("user=u\u{a0}password=secret", "plain spaces"),
+            ("user=u;pasword=secret", "plain spaces"),
+            ("user=upassword=secret", "plain spaces"),
+            ("user= password=secret", "plain spaces"),
+            ("user=u:secret", "plain spaces"),
+            ("user='u password = secret'", "check the quotes"),
+            ("sslrootcert=ca.pem,Pwd=secret", "plain spaces"),
+            ("options='-c a=b password=secret'", "check the quotes"),
+            ("dbname='postgres://u:secret@a'", "a URI"),
+            ("host=u:secret@a", "host must be"),
+            ("postgres://a/d&password=secret", "plain spaces"),
+            ("postgres://a?user=u;password=secret", "plain spaces"),
+            ("postgres://u secret@a", "has a space"),
+            ("postgres://u:1/a?secret=b@a", "option number"),
+            ("sslnegotiation=direct", "needs sslmode=require"),
+            ("ssl_max_protocol_version=tlsv1.1", "is below"),
             ("jdbc:postgresql://u:secret@a/d?x=y", "postgresql:// URI"),
             ("postgres://u:secret/x@a/d", "%2F"),
             ("postgres://u:secret", "port must be"),

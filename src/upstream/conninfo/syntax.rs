@@ -5,6 +5,8 @@
 use anyhow::{Context, Result, bail};
 use percent_encoding::percent_decode_str;
 
+use super::mistakes::check_bare;
+
 /// Returns the options in a `key=value` string or a URI, in order.
 pub fn parse(text: &str) -> Result<Vec<(String, String)>> {
     let text = text.trim();
@@ -25,7 +27,11 @@ fn pairs(mut text: &str) -> Result<Vec<(String, String)>> {
                 "expected key=value pairs or a postgresql:// URI; put a value with spaces in single quotes"
             );
         };
-        let (value, rest) = value(rest.trim_start())?;
+        let typed = rest.trim_start();
+        let (value, rest) = value(typed)?;
+        if !typed.starts_with('\'') {
+            check_bare(key, &value)?;
+        }
         options.push((key.to_owned(), value));
         text = rest.trim_start();
     }
@@ -59,6 +65,13 @@ fn uri(text: &str) -> Result<Vec<(String, String)>> {
     if database.contains('@') {
         bail!("the URI has \"@\" after \"/\"; in a password, write \"/\" as %2F");
     }
+    if login
+        .split(':')
+        .next()
+        .is_some_and(|user| user.contains(' '))
+    {
+        bail!("the URI's user has a space; write user:password, and a space as %20");
+    }
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let (mut hosts, mut ports) = (Vec::new(), Vec::new());
     for server in servers.split(',') {
@@ -89,6 +102,7 @@ fn uri(text: &str) -> Result<Vec<(String, String)>> {
         });
     }
     let decode = |(key, value): (&str, &str)| {
+        check_bare(key, value)?;
         let value = percent_decode_str(value).decode_utf8();
         let value = value.context("the URI's percent-encoding is not UTF-8")?;
         Ok((key.to_owned(), value.into_owned()))
