@@ -11,6 +11,7 @@ mod check;
 mod demo;
 mod differential;
 mod directory;
+mod disk_space;
 mod edge;
 mod encodings;
 mod failover;

@@ -45,6 +45,15 @@ impl ServerFiles {
     }
 }
 
+/// Whether a seed can go without the file, at the cost of one database. A later segment cannot be
+/// missed, since that would pass for the end of its relation.
+pub fn is_dispensable(path: &str) -> bool {
+    let is_later_segment = path
+        .rsplit_once('.')
+        .is_some_and(|it| it.1.parse::<u32>().is_ok());
+    parse_path(path).is_some_and(|(dir, _)| dir != GLOBAL) && !is_later_segment
+}
+
 /// Splits a path into the directory of [`ServerFiles::database_path`] and a name.
 pub fn parse_path(path: &str) -> Option<(DatabaseDir, &str)> {
     let oid = |digits: &str| digits.parse().ok().map(Oid);

@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalog;
 use super::columns::CatalogRow;
-use super::files::{GLOBAL, RELSEG_SIZE, ServerFiles, parse_path};
+use super::files::{GLOBAL, RELSEG_SIZE, ServerFiles, is_dispensable, parse_path};
 use super::id::CatalogId;
 use super::load::catalog_files;
 use super::pages::CatalogPages;
@@ -98,6 +98,11 @@ impl Seed {
 
     pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
         self.files.by_path.insert(path, content);
+    }
+
+    /// Whether a file that cannot be read may be added as missing, which leaves out its database.
+    pub fn can_spare(path: &str) -> bool {
+        is_dispensable(path)
     }
 
     pub fn redo(&self) -> Redo<'_> {
@@ -249,7 +254,7 @@ impl Redo<'_> {
         catalog
             .pages
             .retain(|name, _| !self.absent.contains(&name) && files.iter().any(|it| it.0 == name));
-        let loaded = catalog.load_rows(&files, &mut commit_log);
+        let loaded = catalog.load_databases(&files, &mut commit_log);
         catalog
             .pages
             .tuples()
@@ -262,12 +267,21 @@ impl Redo<'_> {
             return Err(Shortfall::Files(unread));
         } else if undecided.is_some() {
             return Err(Shortfall::Undecided(undecided));
-        } else if let Some(path) = commit_log.deficient.as_ref().or(in_vain.first()) {
+        }
+        // A database that lacks its relation map is left out.
+        let (maps, essential): (Vec<_>, Vec<_>) = in_vain.iter().partition(|it| is_dispensable(it));
+        if let Some(path) = commit_log.deficient.as_ref().or(essential.first().copied()) {
             return Err(Shortfall::Unusable(format!(
                 "{path} is missing or cut short"
             )));
         }
-        loaded.map_err(|error| Shortfall::Unusable(error.to_string()))?;
+        let left_out = loaded.map_err(|error| Shortfall::Unusable(error.to_string()))?;
+        let maps = maps
+            .iter()
+            .map(|path| format!("{path} is missing or damaged"));
+        for cause in maps.chain(left_out.iter().map(ToString::to_string)) {
+            tracing::warn!("{cause}, so that database cannot be decoded");
+        }
         catalog.aborted = commit_log.aborted;
         Ok(Seeded {
             catalog,

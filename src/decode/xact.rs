@@ -45,6 +45,7 @@ impl Core {
             return Ok(());
         }
         xact.xids().try_for_each(|xid| self.forget_ended(xid))?;
+        self.state.pages.drop_files(xact.dropped_files());
         let (lsn, history) = (record.lsn, self.history_at(record.lsn));
         (self.state.catalog.end(xact, history)).map_err(|cause| DecodeError::Catalog { lsn, cause })
     }

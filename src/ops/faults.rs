@@ -4,7 +4,6 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::holders::dir_size;
 use super::report::Health::{Error, Warning};
 use super::report::{Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds};
 use super::view::{ConsumerView, SourceView};
@@ -30,7 +29,7 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
             let message = format!(
                 "{} holds {} of a source that is not configured, whose primary may be keeping WAL for waltee; put the source back, or remove the directory and drop waltee's slot there, unless another source now uses that slot",
                 dir.path().display(),
-                bytes(dir_size(dir.path()))
+                bytes(disk::size(dir.path()))
             );
             faults.push(fault(Kind::Leftover, Warning, message));
         }

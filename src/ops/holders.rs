@@ -1,24 +1,24 @@
 //! The holders of a source's disk space: whoever keeps files from being removed, and why.
 
 use std::cmp::Reverse;
-use std::path::Path;
 
 use super::report::{DiskUse, Holder, HolderKind};
 use super::view::{ConsumerView, SourceView};
 use crate::source::{SourceHandles, SourceState};
-use crate::store::LogStatus;
+use crate::store::{LogStatus, disk};
 use crate::wal::Lsn;
 
-const SPILL: &str = "open transactions that outgrew memory";
+const SPILL: &str = "transactions that outgrew memory, until a checkpoint after their end";
 const CHECKPOINTS: &str = "checkpoints of the catalog";
 const PAGES: &str = "pages of tables, for old_rows or wal_level = replica";
 const ORPHANS: &str = "transactions that a failover undid, until you remove them";
+const RESERVE: &str = "room set aside to checkpoint and trim, since the disk is nearly full";
 
 pub fn disk(state: &SourceState, view: Option<&SourceView>) -> DiskUse {
     let (used_bytes, mut holders) = match view {
         Some(view) => of_running(state, view),
         None => {
-            let size = dir_size(state.dir.path());
+            let size = disk::size(state.dir.path());
             let reason = "nothing is trimmed while the source does not run";
             (
                 size,
@@ -82,10 +82,12 @@ fn of_running(state: &SourceState, view: &SourceView) -> (u64, Vec<Holder>) {
         (HolderKind::Transactions, dir.spill(), SPILL),
         (HolderKind::Catalog, dir.checkpoints(), CHECKPOINTS),
         (HolderKind::Mirror, dir.pages(), PAGES),
-        (HolderKind::Orphans, dir.path().join("orphans"), ORPHANS),
+        (HolderKind::Orphans, dir.orphans(), ORPHANS),
+        (HolderKind::Reserve, dir.reserve(), RESERVE),
     ];
-    let others = others.map(|(kind, path, why)| unnamed_holder(kind, dir_size(&path), why.into()));
-    let used = kept + others.iter().map(|holder| holder.bytes).sum::<u64>();
+    let others =
+        others.map(|(kind, path, why)| unnamed_holder(kind, disk::size(&path), why.into()));
+    let used = kept + dir.size_beside_logs();
     holders.extend(others);
     (used, holders)
 }
@@ -114,18 +116,4 @@ fn unnamed_holder(kind: HolderKind, bytes: u64, reason: String) -> Holder {
         bytes,
         reason,
     }
-}
-
-/// Returns the size of the files under `path`. One that goes away meanwhile counts as empty.
-pub fn dir_size(path: &Path) -> u64 {
-    let (mut pending, mut total) = (vec![path.to_owned()], 0);
-    while let Some(dir) = pending.pop() {
-        for entry in dir.read_dir().into_iter().flatten().flatten() {
-            match entry.metadata() {
-                Ok(found) if found.is_dir() => pending.push(entry.path()),
-                found => total += found.map_or(0, |file| file.len()),
-            }
-        }
-    }
-    total
 }

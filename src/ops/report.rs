@@ -89,6 +89,7 @@ pub enum HolderKind {
     Catalog,
     Mirror,
     Orphans,
+    Reserve,
     /// A source that does not run.
     Source,
 }

@@ -1,7 +1,8 @@
 //! Trimming the spool and the change log behind their readers, within `max_size`.
 //!
-//! Above the cap, history goes first, then the slowest consumers, then what a failed decoder
-//! would resume from. A physical slot always keeps its place, and nobody loses theirs unwarned.
+//! All of a source's files count. Above the cap, history goes first, then the slowest consumers,
+//! then what a failed decoder would resume from. A physical slot always keeps its place, and nobody
+//! loses theirs unwarned. The first and the last also go for a disk that is full below the cap.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -9,14 +10,19 @@ use std::time::{Duration, Instant, SystemTime};
 use bytesize::ByteSize;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use tokio::time::sleep;
+use tokio::time::timeout;
 use tracing::{error, warn};
 
-use crate::config::SourceConfig;
-use crate::store::{ChangeLog, SlotInfo, SlotName, Slots, Spool, disk};
+use super::decoding::Decoding;
+use crate::alerts::{AlertKind, Alerts};
+use crate::store::{
+    ChangeLog, Headroom, LogStatus, SlotInfo, SlotName, Slots, SourceDir, Space, Spool, anchor,
+    disk,
+};
 use crate::wal::Lsn;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const LOW_DISK_INTERVAL: Duration = Duration::from_millis(100);
 /// The least time from the first warning to the loss that it warns of.
 const GRACE_PERIOD: Duration = Duration::from_secs(5);
 const REMINDER: Duration = Duration::from_secs(60);
@@ -24,11 +30,20 @@ const REMINDER: Duration = Duration::from_secs(60);
 const LARGE_IDLE_SLOT: u64 = 1 << 30;
 
 pub struct Retention {
+    dir: SourceDir,
     spool: Spool,
     log: ChangeLog,
     slots: Slots,
+    headroom: Headroom,
+    alerts: Alerts,
+    decoder_needs: watch::Receiver<Lsn>,
+    checkpoints: watch::Receiver<Vec<Lsn>>,
     keep_history: Duration,
     max_size: Option<u64>,
+    /// The size of the files that are neither WAL nor changes, in this round.
+    other_files: u64,
+    /// A full disk has cost the failed decoder its WAL.
+    decoder_is_given_up: bool,
     warnings: Warnings,
     notices: watch::Sender<Vec<RetentionWarning>>,
 }
@@ -44,9 +59,9 @@ pub struct RetentionWarning {
 
 /// The decoder as a reader of the spool.
 #[derive(Clone, Copy)]
-pub struct DecoderNeeds {
-    pub needs: Lsn,
-    pub failed: bool,
+struct DecoderNeeds {
+    needs: Lsn,
+    failed: bool,
 }
 
 /// The oldest positions to keep.
@@ -57,13 +72,20 @@ struct Floors {
 }
 
 impl Retention {
-    pub fn new(config: &SourceConfig, spool: Spool, log: ChangeLog, slots: Slots) -> Self {
+    pub fn new(decoding: &Decoding) -> Self {
         Self {
-            spool,
-            log,
-            slots,
-            keep_history: config.keep_history,
-            max_size: config.max_size,
+            dir: decoding.dir.clone(),
+            spool: decoding.spool.clone(),
+            log: decoding.log.clone(),
+            slots: decoding.slots.clone(),
+            headroom: decoding.headroom.clone(),
+            alerts: decoding.alerts.clone(),
+            decoder_needs: decoding.needs.subscribe(),
+            checkpoints: decoding.checkpoints.subscribe(),
+            keep_history: decoding.keep_history,
+            max_size: decoding.max_size,
+            other_files: 0,
+            decoder_is_given_up: false,
             warnings: Warnings::default(),
             notices: watch::Sender::default(),
         }
@@ -73,11 +95,20 @@ impl Retention {
         self.notices.subscribe()
     }
 
-    /// Trims from time to time, until it is dropped.
-    pub async fn run(mut self, decoder: impl Fn() -> DecoderNeeds) {
+    /// Trims after each checkpoint and from time to time, until it is dropped.
+    pub async fn run(mut self) {
         loop {
-            sleep(INTERVAL).await;
-            if let Err(cause) = block_in_place(|| self.enforce(decoder())) {
+            let interval = match self.headroom.space().is_low() {
+                true => LOW_DISK_INTERVAL,
+                false => INTERVAL,
+            };
+            let checkpointed = async {
+                if self.checkpoints.changed().await.is_err() {
+                    std::future::pending().await
+                }
+            };
+            timeout(interval, checkpointed).await.ok();
+            if let Err(cause) = block_in_place(|| self.enforce()) {
                 let message = format!("{cause}; nothing is trimmed until that is mended");
                 self.warnings.about(Subject::Disk).raise(true, message);
             }
@@ -86,7 +117,17 @@ impl Retention {
     }
 
     /// Trims once. It needs no free space.
-    fn enforce(&mut self, decoder: DecoderNeeds) -> disk::Result<()> {
+    fn enforce(&mut self) -> disk::Result<()> {
+        let (space, decoder) = (self.headroom.adjust(), self.decoder());
+        self.other_files = self.dir.size_beside_logs();
+        self.warn_of_other_files();
+        let damaged = Vec::from_iter(self.slots.damaged().iter().map(ToString::to_string));
+        // What a damaged slot holds is not known, so all history stays for it that has room.
+        let keep = match damaged.is_empty() {
+            true => self.keep_history,
+            false => Duration::MAX,
+        };
+        self.alerts.set(AlertKind::SlotDamaged, damaged);
         let (mut consumers, mut standbys): (Vec<_>, Vec<_>) = (self.slots.list().into_iter())
             .filter_map(|listed| Some((listed.holds?, listed)))
             .partition(|(_, listed)| listed.slot.logical.is_some());
@@ -94,7 +135,7 @@ impl Retention {
         standbys.sort_by_key(|&(holds, _)| holds);
 
         let standby = standbys.first().map_or(Lsn::MAX, |&(holds, _)| holds);
-        let spool = standby.min(self.decoder_floor(decoder));
+        let spool = standby.min(self.decoder_floor(decoder, space));
         // A restart or a failover takes the log back to where the decoder would resume.
         let mut log = decoder.needs;
         for (holds, consumer) in &consumers {
@@ -106,33 +147,72 @@ impl Retention {
         if let Some((holds, slowest)) = standbys.first() {
             self.warn_of_standby(slowest, *holds, needed);
         }
-        let floors = self.with_history(needed)?;
+        let floors = self.with_history(needed, keep, space)?;
         self.spool.trim(floors.spool)?;
         self.log.trim(floors.log)
     }
 
-    /// Returns the oldest WAL that the decoder may keep.
-    fn decoder_floor(&mut self, decoder: DecoderNeeds) -> Lsn {
-        let held = self.spool.size_from(decoder.needs);
-        let Some(cap) = self
-            .max_size
-            .filter(|&cap| decoder.failed && held > cap / 4 * 3)
-        else {
-            return decoder.needs;
-        };
-        let warning = self.warnings.about(Subject::Decoder);
-        let (over, shown) = (held > cap && warning.is_past_grace_period(), ByteSize(held));
-        let message = format!(
-            "the failed decoder needs {shown} of WAL to resume; what is beyond max_size is given up for the relay's sake"
-        );
-        warning.raise(false, message);
-        match over {
-            true => Lsn(self.spool.head().written.0.saturating_sub(cap)),
-            false => decoder.needs,
+    /// A decoder that waits for space cannot tell that a standby has moved on, so the checkpoint
+    /// that it would go back to is worked out here too.
+    fn decoder(&self) -> DecoderNeeds {
+        let (fork, start) = (self.slots.earliest_fork(), self.spool.start());
+        let anchor = anchor(&self.checkpoints.borrow(), fork, start);
+        DecoderNeeds {
+            needs: anchor.max(*self.decoder_needs.borrow()),
+            failed: matches!(self.log.head().borrow().status, LogStatus::Stopped(_)),
         }
     }
 
-    /// Returns whether the consumer keeps its place. WAL that others hold takes at most half the cap
+    /// Returns the oldest WAL that the decoder may keep.
+    fn decoder_floor(&mut self, decoder: DecoderNeeds, space: Space) -> Lsn {
+        let held = self.spool.size_from(decoder.needs);
+        let mut limit = self.max_size.map_or(u64::MAX, |cap| self.share(cap, 0));
+        if space.is_full || self.decoder_is_given_up && space.deficit() > 0 {
+            limit = limit.min(held.saturating_sub(space.deficit()));
+        }
+        if !decoder.failed || decoder.needs == Lsn::MAX || held <= limit / 4 * 3 {
+            return decoder.needs;
+        }
+        let warning = self.warnings.about(Subject::Decoder);
+        let message = format!(
+            "the failed decoder needs {} of WAL to resume; what is beyond max_size or the disk's room is given up for the relay's sake",
+            ByteSize(held)
+        );
+        warning.raise(false, message);
+        if held <= limit || !(self.decoder_is_given_up || warning.is_past_grace_period()) {
+            return decoder.needs;
+        }
+        self.decoder_is_given_up |= space.is_full;
+        Lsn(self.spool.head().written.0.saturating_sub(limit))
+    }
+
+    /// Returns what is left of `cap` beside the other files and `taken`, and at least half.
+    fn share(&self, cap: u64, taken: u64) -> u64 {
+        (cap / 2).max(cap.saturating_sub(self.other_files + taken))
+    }
+
+    /// Nothing here can shrink these files, so the operator is told when they alone pass the cap.
+    fn warn_of_other_files(&mut self) {
+        if self.max_size.is_none_or(|cap| self.other_files <= cap) {
+            return;
+        }
+        let dir = &self.dir;
+        let parts = [
+            (dir.spill(), "end the large transactions on the primary"),
+            (dir.pages(), "have the primary checkpoint more often"),
+            (dir.orphans(), "remove the orphans that are dealt with"),
+            (dir.checkpoints(), "drop the databases that are not needed"),
+        ];
+        let sized = parts.map(|(path, remedy)| (disk::size(&path), path, remedy));
+        if let Some((size, path, remedy)) = sized.into_iter().max() {
+            let (path, size) = (path.display(), ByteSize(size));
+            let message =
+                format!("over max_size: {path} holds {size}; raise max_size, or {remedy}");
+            (self.warnings.about(Subject::OtherFiles)).raise(false, message);
+        }
+    }
+
+    /// Returns whether the consumer keeps its place. What others hold takes at most half the cap
     /// from the consumers: their loss would not free it.
     fn enforce_on_consumer(
         &mut self,
@@ -146,7 +226,7 @@ impl Retention {
             self.warn_if_idle(consumer, held);
             return Ok(true);
         };
-        let share = (cap / 2).max(cap.saturating_sub(self.spool.size_from(spool) + newest));
+        let share = self.share(cap, self.spool.size_from(spool) + newest);
         if held <= share / 4 * 3 {
             return Ok(true);
         }
@@ -194,8 +274,13 @@ impl Retention {
     }
 
     /// Lowers the floors by as much history as is wanted and fits.
-    fn with_history(&self, needed: Floors) -> disk::Result<Floors> {
-        let since = SystemTime::now().checked_sub(self.keep_history);
+    fn with_history(
+        &mut self,
+        needed: Floors,
+        keep: Duration,
+        space: Space,
+    ) -> disk::Result<Floors> {
+        let since = SystemTime::now().checked_sub(keep);
         let since = since.unwrap_or(SystemTime::UNIX_EPOCH);
         let (wal, changes) = (
             self.spool.written_since(since, needed.spool)?,
@@ -205,7 +290,17 @@ impl Retention {
             spool: needed.spool.min(wal.max(oldest)),
             log: needed.log.min(changes.max(oldest)),
         };
-        let (cap, end) = (self.max_size.unwrap_or(u64::MAX), self.spool.head().written);
+        let (mut cap, end) = (self.max_size.unwrap_or(u64::MAX), self.spool.head().written);
+        let wanted = self.size(keeping_from(Lsn::ZERO));
+        if space.deficit() > 0 && wanted > self.size(needed) {
+            let stored = self.size(Floors {
+                spool: Lsn::ZERO,
+                log: Lsn::ZERO,
+            });
+            cap = cap.min(stored.saturating_sub(space.deficit()));
+            let message = "the disk is nearly full, so history goes before its time; free some space, or lower keep_history";
+            (self.warnings.about(Subject::History)).raise(false, message.into());
+        }
         let (mut low, mut high) = (0, end.0);
         while low < high && self.size(keeping_from(Lsn(low))) > cap {
             let middle = low.midpoint(high);
@@ -218,7 +313,7 @@ impl Retention {
     }
 
     fn size(&self, floors: Floors) -> u64 {
-        self.spool.size_from(floors.spool) + self.log.size_from(floors.log)
+        self.spool.size_from(floors.spool) + self.log.size_from(floors.log) + self.other_files
     }
 }
 
@@ -230,6 +325,8 @@ struct Warnings(BTreeMap<Subject, Warning>);
 enum Subject {
     Decoder,
     Disk,
+    History,
+    OtherFiles,
     Slot(SlotName),
 }
 
@@ -260,7 +357,7 @@ impl Warnings {
             let (is_error, message) = warning.latest.take()?;
             let slot = match subject {
                 Subject::Slot(name) => Some(name.clone()),
-                Subject::Decoder | Subject::Disk => None,
+                _ => None,
             };
             Some(RetentionWarning {
                 slot,

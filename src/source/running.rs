@@ -10,11 +10,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::decoding::Decoding;
-use super::retention::{DecoderNeeds, Retention};
+use super::retention::Retention;
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
 use crate::serve::{Port, Shared, Standbys};
-use crate::store::{ChangeLog, LogStatus, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
+use crate::store::{ChangeLog, Headroom, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
 use crate::targets::{self, TargetConfig, Targets};
 use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
@@ -51,7 +51,8 @@ impl Source {
         let slots = block_in_place(|| Slots::open(&dir.slots(), head.timeline, head.written))?;
         let primary = Primary::new(config.primary.clone(), spool.clone(), self.profile);
         let standbys = block_in_place(|| Standbys::open(&dir, &slots));
-        let writer = SpoolWriter::start(&spool, stop.clone())?;
+        let headroom = Headroom::new(spool.clone(), dir.clone(), config.max_size);
+        let writer = SpoolWriter::start_within(&spool, Some(headroom.clone()), stop.clone())?;
         let (feedback_sender, feedback) = watch::channel(Feedback::default());
         let replayed = standbys.clone().publish_replayed(feedback_sender.clone());
         background(replayed, &mut tasks, &stop);
@@ -69,9 +70,8 @@ impl Source {
         let slot = config.slot.to_string();
         let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session);
         let log = ChangeLog::new(dir.log());
-        let retention = Retention::new(&config, spool.clone(), log.clone(), slots.clone());
         let (directory, directory_reader) = watch::channel(None);
-        let (needs, needed) = watch::channel(Lsn::ZERO);
+        let (needs, decoder_needs) = watch::channel(Lsn::ZERO);
         let decoding = Decoding {
             dir: dir.clone(),
             spool: spool.clone(),
@@ -80,18 +80,19 @@ impl Source {
             primary: primary.clone(),
             standby: config.standby.clone(),
             max_size: config.max_size,
+            keep_history: config.keep_history,
+            headroom,
+            alerts: self.state.alerts.clone(),
             old_rows: config.old_rows.clone(),
             directory,
             needs,
+            checkpoints: watch::Sender::default(),
             stop: stop.clone(),
         };
+        let retention = Retention::new(&decoding);
+        let notices = retention.notices();
         let decoder_ended = start_decoder(decoding)?;
-        let (decoded, decoder_needs, notices) = (log.head(), needed.clone(), retention.notices());
-        let decoder = move || DecoderNeeds {
-            needs: *needed.borrow(),
-            failed: matches!(decoded.borrow().status, LogStatus::Stopped(_)),
-        };
-        background(retention.run(decoder), &mut tasks, &stop);
+        background(retention.run(), &mut tasks, &stop);
         let targets = Targets::new(targets::TargetSource {
             name: config.name.clone(),
             dir: dir.clone(),

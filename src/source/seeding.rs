@@ -19,7 +19,7 @@ use crate::decode::State;
 use crate::store::{Follow, Spool};
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Cluster, Lsn, Reader, Timeline, Xid};
-use crate::wire::SqlError;
+use crate::wire::{SqlError, SqlState};
 
 /// How much WAL is read and decoded at a time.
 pub const BATCH: usize = 256 << 10;
@@ -128,6 +128,10 @@ async fn seed_from(
         let (outcome, end) = with_core_permit(|| replay(&seed, cluster, end, read)).await?;
         match outcome {
             Ok(seeded) => {
+                ensure!(
+                    !is_standby || seeded.catalog.unreadable_databases().is_empty(),
+                    "{server} has a database whose files are missing or damaged"
+                );
                 let state = State::seeded(cluster, end, seeded);
                 info!("read the catalog from {server}: {}", ByteSize(bytes as u64));
                 return Ok(SeedResult {
@@ -182,6 +186,12 @@ pub fn replay(
     Ok((redo.finish(), reader.end()))
 }
 
+/// Whether the server blames the file, as `errcode_for_file_access` does, and not a shortage.
+fn is_file_error(error: &anyhow::Error) -> bool {
+    let states = [SqlState::INSUFFICIENT_PRIVILEGE, SqlState::IO_ERROR];
+    SqlState::of(error).is_some_and(|state| states.contains(&state))
+}
+
 /// The server whose files are read.
 struct FileServer(Client);
 
@@ -194,6 +204,13 @@ impl FileServer {
             let row = self
                 .query(query, &[&path, &(content.len() as i64), &CHUNK_SIZE])
                 .await;
+            if let Err(error) = &row
+                && Seed::can_spare(path)
+                && is_file_error(error)
+            {
+                warn!("cannot read {path}: {error:#}");
+                return Ok(None);
+            }
             let row = row.with_context(|| format!("cannot read {path}"))?;
             let Some(chunk) = row.try_get::<_, Option<&[u8]>>(0)? else {
                 return Ok(None);

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
@@ -16,10 +17,15 @@ use tracing::{Instrument, error, info, warn};
 use super::opening::Opening;
 use super::running::TargetConfigs;
 use super::{Overview, Phase, SourceState};
+use crate::backoff::Backoff;
 use crate::config::Fingerprints;
 use crate::config::{Config, SourceConfig};
-use crate::store::DataDir;
+use crate::store::{DataDir, disk};
 use crate::targets::TargetConfig;
+
+/// The pauses before a source runs again that has failed for a shortage.
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Supervisor {
     data_dir: DataDir,
@@ -202,10 +208,7 @@ impl Supervisor {
             for ended in earlier {
                 ended.cancelled().await;
             }
-            match opening {
-                Some(opening) => opening.run(target_configs, stop).await,
-                None => Opening::bind(own).await?.run(target_configs, stop).await,
-            }
+            run_through_shortages(own, opening, target_configs, stop).await
         };
         // A task of its own, so that even a panic stays within its source.
         let run = tokio::spawn(run.instrument(tracing::error_span!("source", id = %name)));
@@ -234,6 +237,35 @@ impl SourceRun {
         let everywhere = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
         let overlap = ours.port() == theirs.port() && (everywhere || ours.ip() == theirs.ip());
         overlap && !self.ended.is_cancelled()
+    }
+}
+
+/// Runs a source, and again whenever it fails for want of space, descriptors, memory or threads.
+async fn run_through_shortages(
+    state: Arc<SourceState>,
+    mut opening: Option<Opening>,
+    targets: watch::Receiver<TargetConfigs>,
+    stop: CancellationToken,
+) -> Result<()> {
+    let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
+    loop {
+        let run = async {
+            let opening = match opening.take() {
+                Some(opening) => opening,
+                None => Opening::bind(state.clone()).await?,
+            };
+            opening.run(targets.clone(), stop.child_token()).await
+        };
+        let error = match run.await {
+            Err(error) if disk::is_shortage(&error) && !stop.is_cancelled() => error,
+            outcome => return outcome,
+        };
+        state.enter(Phase::Opening);
+        let cause = format!("the source cannot run: {error:#}; end that shortage");
+        let _reported = disk::Shortage::report(state.dir.path().into(), false, &cause);
+        if stop.run_until_cancelled(backoff.wait()).await.is_none() {
+            return Ok(());
+        }
     }
 }
 

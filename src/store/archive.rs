@@ -98,7 +98,7 @@ impl Archive {
             .iter()
             .flat_map(|name| self.dirs.iter().map(move |dir| dir.join(name)))
         {
-            match File::open(&path).at("open", &path) {
+            match disk::open_to_read(&path) {
                 Err(error) if error.is_missing() => {}
                 file => return Ok(Some((start, file?, path))),
             }

@@ -4,7 +4,6 @@
 //! bits each and little-endian, and then whole entries.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -181,7 +180,7 @@ pub(super) struct BlockReader {
 
 impl BlockReader {
     pub fn open(path: PathBuf) -> disk::Result<Self> {
-        let file = File::open(&path).at("open", &path)?;
+        let file = disk::open_to_read(&path)?;
         read_version(&file, &path)?;
         Ok(Self {
             file,
@@ -251,15 +250,15 @@ impl BlockReader {
 
 fn read_version(file: &File, path: &Path) -> disk::Result<u32> {
     let mut start = [0; 2 * START as usize];
-    let read = file.read_at(&mut start, 0).at("read", path)?;
+    let read = disk::attempt("read", path, || file.read_at(&mut start, 0))?;
     Ok(ENTRIES.split_header(path, &start[..read])?.0)
 }
 
 fn read(file: &File, path: &Path, buffer: &mut [u8], offset: u64) -> disk::Result<()> {
-    match file.read_exact_at(buffer, offset) {
-        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+    match disk::attempt("read", path, || file.read_exact_at(buffer, offset)) {
+        Err(error) if error.is_cut_short() => {
             Err(Error::damaged(path, offset, "the file is cut short"))
         }
-        other => other.at("read", path),
+        other => other,
     }
 }

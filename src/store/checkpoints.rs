@@ -59,17 +59,22 @@ impl Checkpoints {
         self.kept.last()
     }
 
-    /// Returns the position of the newest checkpoint that is not beyond `fork`, or failing that the oldest.
-    /// Only those from `spool_start` on count.
-    pub fn anchor(&self, fork: Lsn, spool_start: Lsn) -> Lsn {
-        let usable = self
-            .kept
-            .iter()
-            .map(|it| it.position)
-            .filter(|&it| it >= spool_start);
-        usable
-            .reduce(|older, newer| if newer <= fork { newer } else { older })
-            .unwrap_or_default()
+    /// Returns the positions, oldest first.
+    pub fn positions(&self) -> Vec<Lsn> {
+        self.kept.iter().map(|it| it.position).collect()
+    }
+
+    /// Returns the size of the newest checkpoint's file.
+    pub fn newest_size(&self) -> u64 {
+        (self.newest()).map_or(0, |it| disk::size(&self.path(it.position)))
+    }
+
+    /// Returns the positions of the checkpoints that name a file which the newest does not.
+    pub fn keeping_dead_files(&self) -> Vec<Lsn> {
+        let live: FxHashSet<_> = self.newest().iter().flat_map(|it| &it.spilled).collect();
+        let keeps_dead = |it: &&Checkpoint| it.spilled.iter().any(|key| !live.contains(key));
+        let keeping = self.kept.iter().filter(keeps_dead);
+        keeping.map(|it| it.position).collect()
     }
 
     /// Returns the spill files that some checkpoint names.
@@ -115,11 +120,16 @@ impl Checkpoints {
         disk::sync_dir(&self.dir)
     }
 
-    /// Removes those whose WAL is gone from the spool, and thins the rest so that older ones lie
-    /// further apart. The newest and the one at `anchor` stay. It tells whether any went.
-    pub fn thin(&mut self, spool_start: Lsn, anchor: Lsn) -> disk::Result<bool> {
+    /// Removes the `unwanted` and those whose WAL is gone from the spool, and thins the rest so that
+    /// older ones lie further apart. The newest and the one at `anchor` stay. It tells whether any went.
+    pub fn thin(&mut self, spool_start: Lsn, anchor: Lsn, unwanted: &[Lsn]) -> disk::Result<bool> {
         let before = self.kept.len();
-        while let Some(index) = self.dispensable(spool_start, anchor) {
+        let is_unwanted =
+            |it: &Checkpoint| it.position != anchor && unwanted.contains(&it.position);
+        while let Some(index) = (self.kept.split_last())
+            .and_then(|(_, older)| older.iter().position(is_unwanted))
+            .or_else(|| self.dispensable(spool_start, anchor))
+        {
             disk::remove(&self.path(self.kept[index].position))?;
             self.kept.remove(index);
         }
@@ -152,6 +162,15 @@ impl Checkpoints {
     fn path(&self, position: Lsn) -> PathBuf {
         self.dir.join(format!("{:016X}", position.0))
     }
+}
+
+/// Returns the newest of the checkpoints' `positions` that is not beyond `fork`, or failing that the
+/// oldest. Only those from `spool_start` on count.
+pub fn anchor(positions: &[Lsn], fork: Lsn, spool_start: Lsn) -> Lsn {
+    let usable = positions.iter().copied().filter(|&it| it >= spool_start);
+    usable
+        .reduce(|older, newer| if newer <= fork { newer } else { older })
+        .unwrap_or_default()
 }
 
 /// Splits a file's body into the checkpoint and the compressed state.

@@ -132,6 +132,24 @@ impl SourceDir {
         self.0.join("checkpoints")
     }
 
+    pub fn orphans(&self) -> PathBuf {
+        self.0.join("orphans")
+    }
+
+    pub fn reserve(&self) -> PathBuf {
+        self.0.join("reserve")
+    }
+
+    /// Returns the size of everything but the spool, the change log and the reserve.
+    pub fn size_beside_logs(&self) -> u64 {
+        let left_out = [self.wal(), self.log(), self.reserve()];
+        let names = disk::list(&self.0).unwrap_or_default().into_iter();
+        let paths = names.map(|name| self.0.join(name));
+        (paths.filter(|path| !left_out.contains(path)))
+            .map(|path| disk::size(&path))
+            .sum()
+    }
+
     /// Returns the cluster that this directory belongs to, once it belongs to one.
     pub fn profile(&self) -> disk::Result<Option<Profile>> {
         PROFILE.load_as::<stored::Profile, _>(&self.0.join("profile"))

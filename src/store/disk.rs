@@ -4,6 +4,7 @@
 //! sync may not: the kernel can drop the dirty pages and report success the next time. Its error
 //! is therefore never [`Error::is_full`], and whoever gets it stops writing for good.
 
+use std::cell::OnceCell;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::num::NonZeroU32;
@@ -72,14 +73,19 @@ impl Error {
         self.kind() == Some(ErrorKind::NotFound)
     }
 
+    pub fn is_cut_short(&self) -> bool {
+        self.kind() == Some(ErrorKind::UnexpectedEof)
+    }
+
+    /// Whether the same call can succeed once there is room, a file descriptor or memory.
+    pub fn is_shortage(&self) -> bool {
+        self.shortage().is_some()
+    }
+
     /// Returns the remedy, if the call failed for want of something.
     fn shortage(&self) -> Option<&'static str> {
-        let files = [Errno::EMFILE, Errno::ENFILE].map(|errno| Some(errno as i32));
         match self {
-            _ if self.is_full() => Some("free some space"),
-            Self::Io { cause, .. } if files.contains(&cause.raw_os_error()) => {
-                Some("close some clients or raise the limit on open files")
-            }
+            Self::Io { cause, .. } => remedy_for_shortage(cause),
             _ => None,
         }
     }
@@ -89,6 +95,27 @@ impl Error {
             Self::Io { cause, .. } => Some(cause.kind()),
             _ => None,
         }
+    }
+}
+
+/// Whether `error` comes from a want of disk space, file descriptors, memory or threads.
+pub fn is_shortage(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
+        cause.downcast_ref().is_some_and(Error::is_shortage)
+            || cause.downcast_ref().and_then(remedy_for_shortage).is_some()
+    })
+}
+
+fn remedy_for_shortage(cause: &io::Error) -> Option<&'static str> {
+    match (cause.kind(), cause.raw_os_error().map(Errno::from_raw)) {
+        (ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _) => Some("free some space"),
+        (_, Some(Errno::EMFILE | Errno::ENFILE)) => {
+            Some("close some clients or raise the limit on open files")
+        }
+        (ErrorKind::OutOfMemory, _) | (_, Some(Errno::ENOBUFS | Errno::EAGAIN)) => {
+            Some("free some memory")
+        }
+        _ => None,
     }
 }
 
@@ -167,7 +194,7 @@ impl Format {
         path: &Path,
         parse: impl FnOnce(u32, &[u8]) -> Option<T>,
     ) -> Result<Option<T>> {
-        let bytes = match fs::read(path).at("read", path) {
+        let bytes = match attempt("read", path, || fs::read(path)) {
             Err(error) if error.is_missing() => return Ok(None),
             other => other?,
         };
@@ -194,8 +221,8 @@ impl Format {
 pub fn create_dir(path: &Path) -> Result<()> {
     let absent = |dir: &&Path| !dir.as_os_str().is_empty() && !dir.is_dir();
     let missing: Vec<_> = path.ancestors().take_while(absent).collect();
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    created.at("create directory", path)?;
+    let create = || DirBuilder::new().recursive(true).mode(0o700).create(path);
+    attempt("create directory", path, create)?;
     missing.iter().try_for_each(|dir| sync_dir(parent(dir)))
 }
 
@@ -203,13 +230,26 @@ pub fn create_dir(path: &Path) -> Result<()> {
 pub fn create(path: &Path) -> Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true).truncate(true);
-    options.mode(0o600).open(path).at("create", path)
+    attempt("create", path, || options.mode(0o600).open(path))
+}
+
+/// Makes a file of zeros that takes `size` bytes of the disk. What it had before is never given up.
+pub fn allocate(path: &Path, size: u64) -> Result<()> {
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(false).mode(0o600);
+    let file = options.open(path).at("create", path)?;
+    let allocated = nix::fcntl::posix_fallocate(&file, 0, size as i64);
+    allocated.map_err(io::Error::from).at("allocate", path)
+}
+
+pub fn open_to_read(path: &Path) -> Result<File> {
+    attempt("open", path, || File::open(path))
 }
 
 /// Opens an existing file for reading and writing.
 pub fn open(path: &Path) -> Result<File> {
-    let opened = OpenOptions::new().read(true).write(true).open(path);
-    opened.at("open", path)
+    let open = || OpenOptions::new().read(true).write(true).open(path);
+    attempt("open", path, open)
 }
 
 /// Makes `bytes` the content of `path`. A crash leaves the old content or the new.
@@ -228,15 +268,15 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     // Opened first, so that every failure but the sync's leaves the rename to be tried again.
     let path = parent(to);
-    let directory = File::open(path).at("open", path)?;
-    fs::rename(from, to).at("rename", from)?;
+    let directory = open_to_read(path)?;
+    attempt("rename", from, || fs::rename(from, to))?;
     let synced = directory.sync_all();
     synced.map_err(|cause| sync_failed(path, cause))
 }
 
 /// Removes a file if it exists. That is durable after [`sync_dir`].
 pub fn remove(path: &Path) -> Result<()> {
-    match fs::remove_file(path).at("remove", path) {
+    match attempt("remove", path, || fs::remove_file(path)) {
         Err(error) if error.is_missing() => Ok(()),
         other => other,
     }
@@ -249,7 +289,7 @@ pub fn sync(file: &File, path: &Path) -> Result<()> {
 
 /// Makes the names in a directory durable.
 pub fn sync_dir(path: &Path) -> Result<()> {
-    let directory = File::open(path).at("open", path)?;
+    let directory = open_to_read(path)?;
     let synced = directory.sync_all();
     synced.map_err(|cause| sync_failed(path, cause))
 }
@@ -257,16 +297,31 @@ pub fn sync_dir(path: &Path) -> Result<()> {
 /// Returns the names in a directory, sorted. waltee writes none that is not UTF-8, so those are left out.
 pub fn list(path: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(path).at("list", path)? {
+    for entry in attempt("list", path, || fs::read_dir(path))? {
         names.extend(entry.at("list", path)?.file_name().into_string().ok());
     }
     names.sort();
     Ok(names)
 }
 
-/// A write that waits in [`retry_while_full`].
+/// Returns the size of the files at or under `path`. One that goes away meanwhile counts as empty.
+pub fn size(path: &Path) -> u64 {
+    match path.read_dir() {
+        Ok(entries) => (entries.flatten())
+            .map(|entry| match entry.metadata() {
+                Ok(found) if found.is_dir() => size(&entry.path()),
+                found => found.map_or(0, |file| file.len()),
+            })
+            .sum(),
+        Err(_) => path.metadata().map_or(0, |file| file.len()),
+    }
+}
+
+/// A call that waits for disk space, a file descriptor or memory.
 pub struct Shortage {
     pub path: PathBuf,
+    /// It is disk space that lacks.
+    pub is_full: bool,
     /// The cause and the remedy.
     pub message: String,
 }
@@ -274,19 +329,59 @@ pub struct Shortage {
 /// Each is listed for as long as its write keeps it alive.
 static SHORTAGES: Mutex<Vec<Weak<Shortage>>> = Mutex::new(Vec::new());
 
+thread_local! {
+    /// Ends this thread's waits in [`attempt`]. Without it the thread does not wait.
+    static STOP: OnceCell<CancellationToken> = const { OnceCell::new() };
+}
+
+impl Shortage {
+    /// Logs a cause and its remedy, and lists them in [`shortages`] until the result is dropped.
+    pub fn report(path: PathBuf, is_full: bool, cause: &str) -> Arc<Self> {
+        let message = format!("{cause}, and waltee goes on by itself");
+        tracing::error!("{message}");
+        let shortage = Arc::new(Self {
+            path,
+            is_full,
+            message,
+        });
+        let mut listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
+        listed.retain(|it| it.strong_count() > 0);
+        listed.push(Arc::downgrade(&shortage));
+        shortage
+    }
+}
+
+/// Has every later call to the disk on this thread wait out a shortage, until `stop`. It is for a
+/// thread whose work cannot be given up halfway.
+pub fn wait_out_shortages(stop: &CancellationToken) {
+    STOP.with(|cell| _ = cell.set(stop.clone()));
+}
+
+/// Makes a call that is safe to repeat, and repeats it as [`wait_out_shortages`] has asked.
+pub fn attempt<T>(
+    action: &'static str,
+    path: &Path,
+    mut call: impl FnMut() -> io::Result<T>,
+) -> Result<T> {
+    STOP.with(|stop| match stop.get() {
+        Some(stop) => retry_while_full(stop, || call().at(action, path)),
+        None => call().at(action, path),
+    })
+}
+
 /// Returns the writes of this process that are waiting now.
 pub fn shortages() -> Vec<Arc<Shortage>> {
     let listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
     listed.iter().filter_map(Weak::upgrade).collect()
 }
 
-/// Runs `write` again and again while the disk is full or no file can be opened, until `stop`.
+/// Runs `write` again and again while it fails for a shortage, until `stop`.
 /// It must be safe to repeat, as `write_all_at` is.
 pub fn retry_while_full<T>(
     stop: &CancellationToken,
     mut write: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let mut shortage = None;
+    let mut shortage: Option<Arc<Shortage>> = None;
     loop {
         let error = match write() {
             Ok(value) if shortage.is_some() => {
@@ -296,20 +391,13 @@ pub fn retry_while_full<T>(
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
+        shortage.take_if(|it| it.is_full != error.is_full());
         let remedy = error.shortage().filter(|_| !stop.is_cancelled());
         let (Some(remedy), Error::Io { path, .. }) = (remedy, &error) else {
             return Err(error);
         };
-        shortage.get_or_insert_with(|| {
-            let message = format!("{error}; {remedy}, and waltee goes on by itself");
-            tracing::error!("{message}");
-            let path = path.clone();
-            let shortage = Arc::new(Shortage { path, message });
-            let mut listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
-            listed.retain(|it| it.strong_count() > 0);
-            listed.push(Arc::downgrade(&shortage));
-            shortage
-        });
+        let cause = format!("{error}; {remedy}");
+        shortage.get_or_insert_with(|| Shortage::report(path.clone(), error.is_full(), &cause));
         std::thread::sleep(Duration::from_millis(200));
     }
 }
@@ -381,9 +469,24 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_waits_only_if_it_has_asked_to() {
+        let call = || {
+            let mut outcomes = [Err(Errno::ENFILE.into()), Ok(7)].into_iter();
+            attempt("open", Path::new("f"), || outcomes.next().unwrap())
+        };
+        let error = anyhow::Error::from(call().unwrap_err()).context("cannot start");
+        assert!(is_shortage(&error));
+        let waiting = std::thread::spawn(move || {
+            wait_out_shortages(&CancellationToken::new());
+            call()
+        });
+        assert_eq!(waiting.join().unwrap().unwrap(), 7);
+    }
+
+    #[test]
     fn only_a_shortage_is_waited_out() {
         let stop = CancellationToken::new();
-        let mut outcomes = [Errno::ENOSPC, Errno::EMFILE, Errno::ENOENT].into_iter();
+        let mut outcomes = [Errno::ENOSPC, Errno::EMFILE, Errno::ENOMEM, Errno::ENOENT].into_iter();
         let write = || Err::<(), _>(outcomes.next().unwrap().into()).at("write", Path::new("f"));
         assert!(retry_while_full(&stop, write).unwrap_err().is_missing());
         assert!(!sync_failed(Path::new("f"), ErrorKind::StorageFull.into()).is_full());

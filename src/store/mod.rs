@@ -14,7 +14,7 @@ mod spool;
 pub mod stored;
 
 pub use archive::Archive;
-pub use checkpoints::Checkpoints;
+pub use checkpoints::{Checkpoints, anchor};
 pub use data_dir::{DataDir, SourceDir};
 pub use log::{
     Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, LogHead, LogRead, LogStatus,
@@ -24,6 +24,6 @@ pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled};
 pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
 pub use spill::{Spill, SpillReader, SpillWriter};
 pub use spool::{
-    Backfill, Follow, Head, Progress, ReadError, SnapshotTaker, Spool, SpoolReader, SpoolWriter,
-    Switch, TimelineHistory,
+    Backfill, Follow, Head, Headroom, Progress, ReadError, SnapshotTaker, Space, Spool,
+    SpoolReader, SpoolWriter, Switch, TimelineHistory,
 };

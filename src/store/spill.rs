@@ -62,14 +62,26 @@ impl Spill {
         parse: impl FnOnce(&[u8]) -> Option<T>,
     ) -> disk::Result<T> {
         let mut reader = self.reader(spilled)?;
-        reader.blocks.seek(offset);
-        reader.advance()?;
-        let value = reader.entries().get(entry::HEADER..).and_then(parse);
+        let value = reader
+            .entries_at(offset)?
+            .get(entry::HEADER..)
+            .and_then(parse);
         value.ok_or_else(|| {
             reader
                 .blocks
                 .damaged("the block there holds a malformed entry")
         })
+    }
+
+    /// Returns the least key between these two that no file has.
+    pub fn unused_key(&self, after: Lsn, before: Lsn) -> disk::Result<Option<Lsn>> {
+        for key in (after.0 + 1..before.0).map(Lsn) {
+            let path = self.path(key);
+            if !disk::attempt("read", &path, || path.try_exists())? {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
     }
 
     pub fn sync(&self, keys: impl Iterator<Item = Lsn>) -> disk::Result<()> {
@@ -129,6 +141,13 @@ impl SpillReader {
     /// Reads the next block, and tells whether there was one.
     pub fn advance(&mut self) -> disk::Result<bool> {
         self.blocks.advance(self.length)
+    }
+
+    /// Reads the block at `offset`.
+    pub fn entries_at(&mut self, offset: u64) -> disk::Result<&[u8]> {
+        self.blocks.seek(offset);
+        self.advance()?;
+        Ok(self.entries())
     }
 
     pub fn entries(&self) -> &[u8] {

@@ -3,6 +3,7 @@
  *
  * Faults are switched on by files in $DISK_CONTROL. What each sync makes durable is kept in
  * $DISK_CONTROL/durable under the inode's number: a file's content, or a directory's entries.
+ * With $DISK_CAPACITY the files hold at most so many bytes together, and no sync is recorded.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -15,10 +16,11 @@
 #include <string.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static pthread_mutex_t syncing = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t syncing = PTHREAD_MUTEX_INITIALIZER, growing = PTHREAD_MUTEX_INITIALIZER;
 
 static char *control(char *path, const char *name, unsigned long inode)
 {
@@ -43,17 +45,78 @@ static int is_ours(int fd, char *alias)
     return readlink(alias, target, sizeof target - 1) > 0 && !strncmp(target, root, strlen(root));
 }
 
+static long capacity(void)
+{
+    const char *bytes = getenv("DISK_CAPACITY");
+    return bytes ? atol(bytes) : 0;
+}
+
+static long size_of(int parent, const char *name)
+{
+    struct stat file;
+    if (fstatat(parent, name, &file, 0) != 0)
+        return 0;
+    if (!S_ISDIR(file.st_mode))
+        return file.st_size;
+    long total = 0;
+    DIR *dir = fdopendir(openat(parent, name, O_RDONLY));
+    for (struct dirent *entry; dir && (entry = readdir(dir));)
+        total += entry->d_name[0] == '.' ? 0 : size_of(dirfd(dir), entry->d_name);
+    if (dir)
+        closedir(dir);
+    return total;
+}
+
+static long free_bytes(void)
+{
+    long bytes = capacity() - size_of(AT_FDCWD, getenv("DISK_ROOT"));
+    return bytes > 0 ? bytes : 0;
+}
+
+/* Takes space for a file to grow. The files are counted anew only when it seems to run out. */
+static int take(long bytes)
+{
+    static long left;
+    pthread_mutex_lock(&growing);
+    if (left < bytes)
+        left = free_bytes();
+    int fits = left >= bytes;
+    left -= fits ? bytes : 0;
+    pthread_mutex_unlock(&growing);
+    return fits;
+}
+
 /* A full disk still lets a file be overwritten. */
 static int lacks_room(int fd, off64_t offset, size_t size)
 {
     char alias[PATH_MAX];
     struct stat file;
-    if (!is_on("full") || !is_ours(fd, alias) || fstat(fd, &file) != 0)
+    int full = is_on("full");
+    if (!(full || capacity()) || !is_ours(fd, alias) || fstat(fd, &file) != 0)
         return 0;
     if (offset < 0)
         offset = lseek(fd, 0, SEEK_CUR);
+    long growth = offset + (off64_t) size - file.st_size;
+    if (growth <= 0 || (!full && take(growth)))
+        return 0;
     errno = ENOSPC;
-    return offset + (off64_t) size > file.st_size;
+    return 1;
+}
+
+int posix_fallocate(int fd, off_t offset, off_t size)
+{
+    return lacks_room(fd, offset, size) || fallocate(fd, 0, offset, size) != 0 ? errno : 0;
+}
+
+int statvfs(const char *path, struct statvfs *space)
+{
+    int outcome = statvfs64(path, (struct statvfs64 *) space);
+    if (capacity()) {
+        space->f_frsize = 1;
+        space->f_blocks = capacity();
+        space->f_bfree = space->f_bavail = free_bytes();
+    }
+    return outcome;
 }
 
 ssize_t write(int fd, const void *bytes, size_t size)
@@ -86,7 +149,7 @@ int fsync(int fd)
 {
     char alias[PATH_MAX], draft[PATH_MAX], path[PATH_MAX];
     struct stat file;
-    if (!is_ours(fd, alias) || fstat(fd, &file) != 0)
+    if (capacity() || !is_ours(fd, alias) || fstat(fd, &file) != 0)
         return 0;
     while (is_on("stalled"))
         usleep(10000);

@@ -25,6 +25,12 @@ impl Disk {
         (waltee, disk)
     }
 
+    /// Starts waltee on a disk that holds `capacity` bytes. Its power cannot be cut.
+    #[track_caller]
+    pub fn start_small(builder: WalteeBuilder, capacity: u64) -> (Waltee, Self) {
+        Self::start(builder.env("DISK_CAPACITY", capacity.to_string()))
+    }
+
     /// Prepares waltee on a new disk.
     pub fn stopped(builder: WalteeBuilder) -> (Waltee, Self) {
         let control = scratch();

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use lru::LruCache;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::page::Page;
 use crate::store::{Spill, SpillWriter, Spilled, disk, entry};
@@ -24,20 +24,46 @@ pub type PageId = (RelFile, u32);
 pub struct PageCache {
     /// The number of each page's file, and its offset there.
     pub index: FxHashMap<PageId, (u32, u32)>,
-    /// The files, oldest first. Each is known by the position at which it was started.
+    /// The files, oldest first. No page in one was written after the key of the next.
     pub files: VecDeque<Spilled>,
     /// The number of the first of them.
     pub first: u32,
     pub recent: RecentPages,
-    pub writer: Option<SpillWriter>,
+    pub writer: PageWriter,
 }
 
-/// The pages in memory, each with whether it is dirty.
-pub struct RecentPages(LruCache<PageId, (Page, bool), FxBuildHasher>);
+/// What the files and the index do not show until the next flush.
+pub struct RecentPages {
+    /// The pages in memory, each with whether it is dirty.
+    pages: LruCache<PageId, (Page, bool), FxBuildHasher>,
+    /// How often a page has become dirty.
+    pub dirtied: u64,
+    /// Unlinked files. Finding their pages takes a pass over the index, so that is put off.
+    dropped: FxHashSet<RelFile>,
+}
 
 impl Default for RecentPages {
     fn default() -> Self {
-        Self(LruCache::unbounded_with_hasher(FxBuildHasher))
+        Self {
+            pages: LruCache::unbounded_with_hasher(FxBuildHasher),
+            dirtied: 0,
+            dropped: FxHashSet::default(),
+        }
+    }
+}
+
+pub struct PageWriter {
+    newest: Option<SpillWriter>,
+    /// A file takes no more pages once it has this size.
+    pub file_size: u64,
+}
+
+impl Default for PageWriter {
+    fn default() -> Self {
+        Self {
+            newest: None,
+            file_size: FILE_SIZE,
+        }
     }
 }
 
@@ -57,7 +83,7 @@ impl PageCache {
         make_dirty: bool,
         files: PageFiles,
     ) -> disk::Result<Option<&mut Page>> {
-        if !self.recent.0.contains(&id) {
+        if !self.recent.pages.contains(&id) {
             let Some(&(number, offset)) = self.index.get(&id) else {
                 return Ok(None);
             };
@@ -65,25 +91,44 @@ impl PageCache {
             let page = files.dir.read_at(file, offset.into(), Page::read)?;
             self.admit(id, page, false, files)?;
         }
-        Ok(self.recent.0.get_mut(&id).map(|(page, dirty)| {
+        let RecentPages { pages, dirtied, .. } = &mut self.recent;
+        Ok(pages.get_mut(&id).map(|(page, dirty)| {
+            *dirtied += u64::from(make_dirty && !*dirty);
             *dirty |= make_dirty;
             page
         }))
     }
 
     pub fn put(&mut self, id: PageId, page: Page, files: PageFiles) -> disk::Result<()> {
+        if self.recent.dropped.contains(&id.0) {
+            self.forget_dropped();
+        }
+        self.recent.dirtied += u64::from(self.recent.pages.peek(&id).is_none_or(|it| !it.1));
         self.admit(id, page, true, files)
     }
 
+    pub fn drop_file(&mut self, file: RelFile) {
+        self.recent.dropped.insert(file);
+    }
+
+    /// Forgets every page.
+    pub fn clear(&mut self) {
+        let file_size = self.writer.file_size;
+        *self = Self::default();
+        self.writer.file_size = file_size;
+    }
+
     pub fn remove(&mut self, id: PageId) {
-        self.recent.0.pop(&id);
+        self.recent.pages.pop(&id);
         self.index.remove(&id);
     }
 
     /// Writes every dirty page.
     pub fn flush(&mut self, files: PageFiles) -> disk::Result<()> {
+        self.forget_dropped();
+        self.recent.dirtied = 0;
         let mut cache = std::mem::take(&mut self.recent);
-        let mut dirty = cache.0.iter_mut().filter(|(_, (_, dirty))| *dirty);
+        let mut dirty = cache.pages.iter_mut().filter(|(_, (_, dirty))| *dirty);
         let written = dirty.try_for_each(|(&id, (page, dirty))| {
             self.write(id, page, files).map(|()| *dirty = false)
         });
@@ -98,7 +143,7 @@ impl PageCache {
         files: PageFiles,
     ) -> disk::Result<()> {
         self.flush(files)?;
-        self.recent.0.clear();
+        self.recent.pages.clear();
         let pages = self
             .index
             .iter()
@@ -130,10 +175,20 @@ impl PageCache {
         self.files.iter().map(|file| file.key)
     }
 
+    fn forget_dropped(&mut self) {
+        let dropped = std::mem::take(&mut self.recent.dropped);
+        if !dropped.is_empty() {
+            self.index.retain(|id, _| !dropped.contains(&id.0));
+            let cached = self.recent.pages.iter().map(|(&id, _)| id);
+            let gone: Vec<_> = cached.filter(|id| dropped.contains(&id.0)).collect();
+            gone.into_iter().for_each(|id| self.remove(id));
+        }
+    }
+
     fn admit(&mut self, id: PageId, page: Page, dirty: bool, files: PageFiles) -> disk::Result<()> {
-        self.recent.0.put(id, (page, dirty));
-        if self.recent.0.len() > CACHED_PAGES
-            && let Some((id, (page, true))) = self.recent.0.pop_lru()
+        self.recent.pages.put(id, (page, dirty));
+        if self.recent.pages.len() > CACHED_PAGES
+            && let Some((id, (page, true))) = self.recent.pages.pop_lru()
         {
             self.write(id, &page, files)?;
         }
@@ -145,8 +200,8 @@ impl PageCache {
             .files
             .back()
             .copied()
-            .filter(|file| file.length < FILE_SIZE || file.key >= files.at);
-        let mut writer = match (self.writer.take(), newest) {
+            .filter(|file| file.length < self.writer.file_size || file.key >= files.at);
+        let mut writer = match (self.writer.newest.take(), newest) {
             (Some(writer), Some(_)) => writer,
             (_, newest) => files.dir.writer(files.at, newest)?,
         };
@@ -157,7 +212,7 @@ impl PageCache {
         let number = self.first.wrapping_add(self.files.len() as u32);
         self.files.push_back(writer.spilled());
         self.index.insert(id, (number, offset as u32));
-        self.writer = Some(writer);
+        self.writer.newest = Some(writer);
         Ok(())
     }
 }

@@ -7,6 +7,7 @@
 
 mod cache;
 mod page;
+mod reclaim;
 
 use std::collections::VecDeque;
 
@@ -88,7 +89,7 @@ impl HeapPages {
         if self.is_on() && (old == self.scope || old == OldRows::All) {
             return None;
         }
-        self.cache = PageCache::default();
+        self.cache.clear();
         self.checkpoints
             .back()
             .map(|it| it.1)
@@ -136,6 +137,14 @@ impl HeapPages {
     /// Forgets a page whose change is not followed, so that it can never be read stale.
     pub fn forget(&mut self, file: RelFile, blkno: BlockNumber) {
         self.cache.remove((file, blkno));
+    }
+
+    /// Forgets the pages of files that are unlinked.
+    #[inline]
+    pub fn drop_files(&mut self, files: impl Iterator<Item = RelFile>) {
+        if self.is_on() {
+            files.for_each(|file| self.cache.drop_file(file));
+        }
     }
 
     /// Applies a record whose images have been taken.

@@ -15,12 +15,13 @@ use tracing::{error, info, warn};
 
 use self::run::Run;
 use super::seeding::{self, BATCH};
+use crate::alerts::{AlertKind, Alerts};
 use crate::backoff::Backoff;
-use crate::catalog::Directory;
+use crate::catalog::{Catalog, Directory};
 use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
 use crate::store::{
-    ChangeLog, Checkpoint, Checkpoints, Follow, LogStatus, LogWriter, Output, ReadError, Slots,
-    SourceDir, Spill, Spool, Switch, disk,
+    ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output, ReadError,
+    Slots, SourceDir, Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Major, Timeline};
@@ -42,21 +43,27 @@ pub struct Decoding {
     pub primary: Primary,
     pub standby: Option<Conninfo>,
     pub max_size: Option<u64>,
+    pub keep_history: Duration,
+    pub headroom: Headroom,
+    pub alerts: Alerts,
     pub old_rows: OldRows,
     /// Publishes the roles and databases, before the log's head that covers them.
     pub directory: watch::Sender<Option<Arc<Directory>>>,
     /// Publishes the oldest WAL that decoding may have to read again.
     pub needs: watch::Sender<Lsn>,
+    /// Publishes the positions of the checkpoints that it could go back to.
+    pub checkpoints: watch::Sender<Vec<Lsn>>,
     pub stop: CancellationToken,
 }
 
 impl Decoding {
     /// Runs until `stop` or a failure, which is reported through the log's status.
     pub fn run(self) {
+        disk::wait_out_shortages(&self.stop);
         let major = self.spool.cluster().major;
         let outcome = if major.is_decoded() {
             let bug = |_| anyhow!("it met a bug in waltee; please report the message above");
-            catch_unwind(AssertUnwindSafe(|| self.decode()))
+            catch_unwind(AssertUnwindSafe(|| self.decode_when_able()))
                 .map_err(bug)
                 .flatten()
         } else {
@@ -66,10 +73,26 @@ impl Decoding {
                 Major::decoded_range()
             ))
         };
+        self.headroom.set_decoded(None);
         if let (Err(cause), false) = (outcome, self.stop.is_cancelled()) {
             let reason = format!("decoding has stopped: {}", self.explain(cause));
             error!("{reason}");
             self.log.report(LogStatus::Stopped(reason.into()));
+        }
+    }
+
+    /// Calls to the disk wait out a shortage. One that a connection meets on the way to the start
+    /// is waited out here, while the log has no readers yet.
+    fn decode_when_able(&self) -> Result<()> {
+        let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
+        loop {
+            match self.decode() {
+                Err(cause) if disk::is_shortage(&cause) && self.log.start().is_none() => {
+                    self.report_waiting(format!("{cause:#}"));
+                }
+                outcome => return outcome,
+            }
+            self.block_on(backoff.wait()).context("stopped")?;
         }
     }
 
@@ -79,6 +102,7 @@ impl Decoding {
         let mut fork: Option<Switch> = None;
         loop {
             if let Some(Switch { at, .. }) = fork {
+                self.checkpoints.send_replace(Vec::new());
                 // With no checkpoint left, a restart could not tell the orphans from the rest.
                 if checkpoints.oldest().is_none_or(|it| it.position > at) {
                     LogWriter::cut_back(&self.log, at, &self.stop)?;
@@ -89,8 +113,11 @@ impl Decoding {
             if let Some(newest) = checkpoints
                 .newest()
                 .filter(|it| it.position < self.spool.start())
-                && let Some(Err(cause)) = self.block_on(self.primary.backfill(newest.position))
+                && let Err(cause) = self.backfill(newest.position)
             {
+                if disk::is_shortage(&cause) {
+                    return Err(cause);
+                }
                 bail!(
                     "the WAL from {} on is no longer in the spool, and {cause:#}; {}",
                     newest.position,
@@ -132,6 +159,7 @@ impl Decoding {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         let (decoder, timeline) = loop {
             self.needs.send_replace(Lsn::ZERO);
+            self.headroom.set_decoded(None);
             match self.seed() {
                 _ if self.stop.is_cancelled() => return Ok(None),
                 Ok(started) => break started,
@@ -214,12 +242,20 @@ impl Decoding {
             pages: open(self.dir.pages())?,
         };
         Decoder::new(state, files, self.old_rows.clone(), |redo| {
-            self.block_on(self.primary.backfill(redo)).transpose().context(
+            self.backfill(redo).context(
                 "old_rows needs the WAL since the last checkpoint; start waltee without it, run CHECKPOINT on the primary, and set it again",
             )?;
             let mut wal = self.spool.reader(timeline, redo, Follow::Flushed);
             Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))
         })
+    }
+
+    /// Fetches older WAL. That may take long, so receiving does not wait for the decoder meanwhile.
+    fn backfill(&self, from: Lsn) -> Result<()> {
+        if from < self.spool.start() {
+            self.headroom.set_decoded(None);
+        }
+        self.block_on(self.primary.backfill(from)).unwrap_or(Ok(()))
     }
 
     /// Returns the redo point from which the standby would go on if promoted. It would log an
@@ -249,9 +285,25 @@ impl Decoding {
     fn publish_directory(&self, state: &State, published: &mut Option<u64>) {
         let generation = state.catalog().shared_generation();
         if published.replace(generation) != Some(generation) {
-            self.directory
-                .send_replace(Some(Arc::new(state.catalog().directory())));
+            let directory = self.close_unreadable_databases(state.catalog());
+            self.directory.send_replace(Some(Arc::new(directory)));
         }
+    }
+
+    /// Reports the databases that cannot be decoded, and returns a directory that admits nobody to them.
+    fn close_unreadable_databases(&self, catalog: &Catalog) -> Directory {
+        let (mut directory, mut alerts) = (catalog.directory(), Vec::new());
+        for database in catalog.unreadable_databases() {
+            let accesses = directory.databases.iter_mut();
+            (accesses.filter(|it| it.database.oid == database.oid)).for_each(|it| it.open = false);
+            alerts.push(format!(
+                "database \"{}\" is not decoded, since files of its catalog were missing or damaged on the primary; drop it there, or repair it and then {}",
+                database.name,
+                self.reseed_remedy()
+            ));
+        }
+        self.alerts.set(AlertKind::DatabaseUnreadable, alerts);
+        directory
     }
 
     fn block_on<T>(&self, future: impl Future<Output = T>) -> Option<T> {

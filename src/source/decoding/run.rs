@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use tracing::{error, info, warn};
 
 use super::Decoding;
 use crate::decode::{DecodeError, Decoder};
 use crate::source::seeding::BATCH;
 use crate::store::{
-    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SpoolReader, Switch, disk,
+    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SlotInfo, SpoolReader, Switch,
+    anchor, disk,
 };
 use crate::wal::{Lsn, Timeline};
 
@@ -18,6 +20,8 @@ const CHECKPOINT_DISTANCE: u64 = 256 << 20;
 /// Once a checkpoint would free a segment, it waits this long, or for so long a pause in the WAL.
 const CHECKPOINT_DELAY: Duration = Duration::from_secs(60);
 const CHECKPOINT_PAUSE: Duration = Duration::from_secs(1);
+/// A pause in the WAL brings a checkpoint once so many bytes of heap pages have changed.
+const PAGES_WORTH_COMPACTING: u64 = 16 << 20;
 
 pub struct Run<'a> {
     source: &'a Decoding,
@@ -26,6 +30,10 @@ pub struct Run<'a> {
     timeline: Timeline,
     checkpoints: &'a mut Checkpoints,
     checkpointed: Instant,
+    /// The size of the log's newest file at the last checkpoint.
+    logged: u64,
+    /// The oldest checkpoint, and since when it has kept dead files.
+    outdated: Option<(Lsn, Instant)>,
     /// The generation of the roles and databases that were last published.
     published: Option<u64>,
     buffer: Vec<u8>,
@@ -40,7 +48,14 @@ impl<'a> Run<'a> {
         checkpoints: &'a mut Checkpoints,
     ) -> Result<Self> {
         decoder.pin(checkpoints.spilled())?;
-        source.max_size.inspect(|&size| log.fit(size));
+        if let Some(size) = source.max_size {
+            log.fit(size);
+            decoder.fit_pages(size);
+        }
+        let position = decoder.state().position();
+        source.headroom.set_decoded(Some(position));
+        (source.headroom).set_checkpoint_size(checkpoints.newest_size());
+        source.checkpoints.send_replace(checkpoints.positions());
         Ok(Self {
             source,
             decoder,
@@ -48,6 +63,8 @@ impl<'a> Run<'a> {
             timeline,
             checkpoints,
             checkpointed: Instant::now(),
+            logged: source.log.size_from(position),
+            outdated: None,
             published: None,
             buffer: vec![0; BATCH],
         })
@@ -61,7 +78,9 @@ impl<'a> Run<'a> {
         let mut wal = self.reader();
         let mut last_wal = Instant::now();
         while !stop.is_cancelled() {
-            let read = wal.read(&mut self.buffer);
+            // A record of a hundred bytes can put a whole page on the disk.
+            let batch = BATCH / if self.decoder.keeps_pages() { 4 } else { 1 };
+            let read = wal.read(&mut self.buffer[..batch]);
             let timeline = spool.head().timeline;
             if timeline != self.timeline {
                 let fork = spool.fork_from(self.timeline).unwrap_or_default();
@@ -84,11 +103,13 @@ impl<'a> Run<'a> {
                 Err(error @ DecodeError::Disk(_)) => return Err(error.into()),
                 outcome => self.publish().and(outcome.map_err(Into::into))?,
             }
+            self.source.headroom.set_decoded(Some(wal.position()));
             if read > 0 {
                 last_wal = Instant::now();
             }
             if self.is_checkpoint_due(last_wal) {
                 self.checkpoint()?;
+                self.check_room_for_relay()?;
             }
             if read == 0 && !wal.wait_unless(CHECKPOINT_PAUSE, || stop.is_cancelled()) {
                 self.release()?;
@@ -147,29 +168,53 @@ impl<'a> Run<'a> {
         (self.checkpoints.newest()).map_or(Lsn::ZERO, |it| it.position)
     }
 
+    /// Only a checkpoint lets WAL, changes and dead files go, so the less room there is, the sooner
+    /// one is due.
     fn is_checkpoint_due(&self, last_wal: Instant) -> bool {
-        let (source, last) = (self.source, self.last_checkpoint());
+        let (source, decoder, last) = (self.source, &self.decoder, self.last_checkpoint());
         let share_of_cap = source.max_size.map_or(u64::MAX, |size| size / 8);
-        let distance = share_of_cap.min(CHECKPOINT_DISTANCE);
-        let frees_a_segment = source.spool.cluster().segment_size.floor(self.position()) > last;
+        let (space, distance) = (
+            source.headroom.space(),
+            share_of_cap.min(CHECKPOINT_DISTANCE),
+        );
+        let (distance, most_dirtied) = match space.is_low() {
+            true => (distance.min(space.needed / 4), space.needed / 4),
+            false => (distance, distance.max(decoder.page_bytes() / 4)),
+        };
+        let has_grown = self.position().since(last) >= distance
+            || source.log.size_from(last) >= self.logged + 2 * distance
+            || decoder.dirtied_page_bytes() >= most_dirtied;
         let is_time = || {
             last_wal.elapsed() >= CHECKPOINT_PAUSE
                 || self.checkpointed.elapsed() >= CHECKPOINT_DELAY
         };
-        let is_due = self.position().since(last) >= distance || frees_a_segment && is_time();
-        is_due && !self.decoder.state().holds_large_values()
+        let frees_a_segment = source.spool.cluster().segment_size.floor(self.position()) > last;
+        let frees_files = || {
+            (self.checkpoints.newest()).is_some_and(|it| decoder.has_released_any(&it.spilled))
+                || decoder.dirtied_page_bytes() >= PAGES_WORTH_COMPACTING
+        };
+        let is_due =
+            has_grown || (space.is_low() || is_time()) && (frees_a_segment || frees_files());
+        is_due && self.position() > last && !decoder.state().holds_large_values()
     }
 
     pub fn checkpoint(&mut self) -> Result<()> {
+        let Decoding {
+            spool,
+            slots,
+            headroom,
+            ..
+        } = self.source;
         if self.decoder.keeps_pages() {
             match self.source.restartpoint() {
                 Ok(redo) => self
                     .decoder
-                    .trim_pages(self.earliest_fork().min(self.source.spool.start()), redo),
+                    .trim_pages(slots.earliest_fork().min(spool.start()), redo),
                 Err(cause) => {
                     warn!("the heap pages are not trimmed while the standby is away: {cause:#}")
                 }
             }
+            self.decoder.compact_pages(headroom.space().room() / 4)?;
         }
         let checkpoint = Checkpoint {
             position: self.position(),
@@ -182,27 +227,79 @@ impl<'a> Run<'a> {
             self.checkpoints.save(&checkpoint, &state.stored())
         })?;
         self.checkpointed = Instant::now();
+        self.logged = self.source.log.size_from(checkpoint.position);
+        headroom.set_checkpoint_size(self.checkpoints.newest_size());
         self.decoder.pin(self.checkpoints.spilled())?;
         self.release()
     }
 
-    /// Returns the least that a standby has flushed. None forks before that if it is promoted.
-    fn earliest_fork(&self) -> Lsn {
-        let slots = self.source.slots.list().into_iter();
-        let standbys = slots.filter(|listed| listed.slot.logical.is_none());
-        let flushed = standbys.filter_map(|listed| listed.holds);
-        flushed.min().unwrap_or(Lsn::MAX)
+    /// Fails if the decoder's own files are past `max_size` and about to fill the disk under a
+    /// standby. Nothing could be trimmed then, and the relay would stand still with the decoder.
+    fn check_room_for_relay(&self) -> Result<()> {
+        let Decoding {
+            dir,
+            spool,
+            log,
+            slots,
+            headroom,
+            ..
+        } = self.source;
+        let spill = disk::size(&dir.spill());
+        let own = spill + self.decoder.page_bytes();
+        let is_standby = |it: &SlotInfo| it.slot.logical.is_none() && it.user.is_some();
+        if self.source.max_size.is_none_or(|cap| own <= cap) || !slots.list().iter().any(is_standby)
+        {
+            return Ok(());
+        }
+        let (space, logs) = (
+            headroom.adjust(),
+            spool.size_from(Lsn::ZERO) + log.size_from(Lsn::ZERO),
+        );
+        // A commit copies its spill to the log.
+        ensure!(
+            space.room().saturating_add(logs) >= space.needed + space.needed.max(spill),
+            "open transactions and heap pages take {}, which is over max_size, and the rest of the disk is kept for the relay; enlarge the disk and raise max_size",
+            ByteSize(own)
+        );
+        Ok(())
     }
 
     /// Releases the checkpoints and the WAL that no restart and no failover can need.
     fn release(&mut self) -> Result<()> {
-        let Decoding { spool, needs, .. } = self.source;
-        let anchor = self.checkpoints.anchor(self.earliest_fork(), spool.start());
+        let Decoding {
+            spool,
+            slots,
+            needs,
+            ..
+        } = self.source;
+        let positions = self.checkpoints.positions();
+        let anchor = anchor(&positions, slots.earliest_fork(), spool.start());
         needs.send_replace(anchor);
-        if self.checkpoints.thin(spool.start(), anchor)? {
+        let mut unwanted = self.checkpoints.keeping_dead_files();
+        let oldest = positions.first().filter(|it| unwanted.contains(it));
+        let history = oldest.filter(|&&it| self.is_kept_as_history(it));
+        // A standby that is always behind the newest checkpoint needs another to move the anchor to.
+        let next_anchor = positions.iter().find(|&&it| it > anchor);
+        unwanted.retain(|it| ![history, next_anchor].contains(&Some(it)));
+        if self.checkpoints.thin(spool.start(), anchor, &unwanted)? {
             self.decoder.pin(self.checkpoints.spilled())?;
         }
+        let (published, positions) = (&self.source.checkpoints, self.checkpoints.positions());
+        if *published.borrow() != positions {
+            published.send_replace(positions);
+        }
         Ok(())
+    }
+
+    /// Whether the oldest checkpoint stays though it keeps dead files. It serves a failover to a
+    /// standby that waltee does not know of.
+    fn is_kept_as_history(&mut self, oldest: Lsn) -> bool {
+        let source = self.source;
+        self.outdated.take_if(|it| it.0 != oldest);
+        let (_, since) = self.outdated.get_or_insert((oldest, Instant::now()));
+        since.elapsed() < source.keep_history
+            && !source.headroom.space().is_low()
+            && (source.max_size).is_none_or(|cap| source.dir.size_beside_logs() <= cap / 2)
     }
 }
 

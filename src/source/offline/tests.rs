@@ -34,7 +34,10 @@ fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
         let [spill, pages] = [dir.spill(), dir.pages()].map(|dir| Spill::open(dir, &stop).unwrap());
         let read = |buffer: &mut [u8]| earlier.read(buffer);
         let earlier = move |_| anyhow::Ok(read);
-        Decoder::new(state, Files { spill, pages }, old_rows.clone(), earlier).unwrap()
+        let files = Files { spill, pages };
+        let mut decoder = Decoder::new(state, files, old_rows.clone(), earlier).unwrap();
+        decoder.fit_pages(0);
+        decoder
     };
     let (log, mut decoder) = (ChangeLog::new(dir.log()), open(state));
     let mut writer = LogWriter::create(&log, start, &stop).unwrap();
@@ -54,6 +57,7 @@ fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
         }
         match rng.as_mut().map(|rng| rng.u16(..1000)) {
             Some(0..3) => {
+                decoder.compact_pages(u64::MAX).unwrap();
                 let checkpoint = Checkpoint {
                     position: decoder.state().position(),
                     timeline,

@@ -45,7 +45,7 @@ impl SlotFile {
             copies.extend(copy.and_then(Stores::<(u64, Slot)>::load));
         }
         let Some((sequence, saved)) = copies.into_iter().max_by_key(|copy| copy.0) else {
-            let problem = "neither copy of the slot is intact; remove the file to drop the slot";
+            let problem = "neither copy of the slot is intact";
             return Err(disk::Error::damaged(&path, 0, problem));
         };
         Ok(Self {

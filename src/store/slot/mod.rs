@@ -18,6 +18,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
+use self::error::Loss;
 pub use self::error::SlotError;
 use self::file::SlotFile;
 pub use self::name::SlotName;
@@ -55,6 +56,8 @@ pub struct Lease {
 struct Registry {
     dir: PathBuf,
     entries: Mutex<BTreeMap<SlotName, Arc<SlotEntry>>>,
+    /// The slots whose files could not be read, with the cause. Each keeps its name while its file is there.
+    damaged: Mutex<BTreeMap<SlotName, String>>,
     unsaved: Notify,
     unsaved_lazily: Notify,
 }
@@ -82,13 +85,21 @@ impl Slots {
     /// Blocks. `timeline` and `wal_end` say where the spool ends.
     pub fn open(dir: &Path, timeline: Timeline, wal_end: Lsn) -> disk::Result<Self> {
         disk::create_dir(dir)?;
-        let mut entries = BTreeMap::new();
+        let (mut entries, mut damaged) = (BTreeMap::new(), BTreeMap::new());
         for file_name in disk::list(dir)? {
             let path = dir.join(&file_name);
             if file_name.ends_with(disk::TEMPORARY) {
                 disk::remove(&path)?;
             } else if let Ok(name) = file_name.parse::<SlotName>() {
-                let file = SlotFile::open(path)?;
+                let file = match SlotFile::open(path) {
+                    Ok(file) => file,
+                    Err(error @ disk::Error::Version { .. }) => return Err(error),
+                    Err(error) if error.is_shortage() => return Err(error),
+                    Err(error) => {
+                        damaged.insert(name, error.to_string());
+                        continue;
+                    }
+                };
                 let mut slot = file.saved().clone();
                 slot.recover(timeline, wal_end);
                 entries.insert(name.clone(), SlotEntry::new(name, slot, None, Some(file)));
@@ -97,6 +108,7 @@ impl Slots {
         let slots = Self(Arc::new(Registry {
             dir: dir.to_owned(),
             entries: Mutex::new(entries),
+            damaged: Mutex::new(damaged),
             unsaved: Notify::new(),
             unsaved_lazily: Notify::new(),
         }));
@@ -106,6 +118,7 @@ impl Slots {
 
     /// Creates a slot, which is temporary until [`Lease::persist`].
     pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SlotError> {
+        self.check_undamaged(name)?;
         let mut entries = lock(&self.0.entries);
         if entries.contains_key(name) {
             return Err(SlotError::Exists(name.to_string()));
@@ -120,6 +133,7 @@ impl Slots {
     }
 
     pub fn try_acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
+        self.check_undamaged(name)?;
         let entries = lock(&self.0.entries);
         let entry = entries.get(name).cloned();
         let entry = entry.ok_or_else(|| SlotError::Missing(name.to_string()))?;
@@ -145,6 +159,20 @@ impl Slots {
     /// Returns all slots, by name.
     pub fn list(&self) -> Vec<SlotInfo> {
         self.entries().iter().map(|entry| entry.listed()).collect()
+    }
+
+    /// Blocks. Returns the error of each slot whose file cannot be read. None of them is listed.
+    pub fn damaged(&self) -> Vec<SlotError> {
+        let names: Vec<_> = lock(&self.0.damaged).keys().cloned().collect();
+        let checked = names.iter().map(|name| self.check_undamaged(name));
+        checked.filter_map(Result::err).collect()
+    }
+
+    /// Returns the least that a standby has flushed. None forks before that if it is promoted.
+    pub fn earliest_fork(&self) -> Lsn {
+        let standbys = (self.list().into_iter()).filter(|listed| listed.slot.logical.is_none());
+        let flushed = standbys.filter_map(|listed| listed.holds);
+        flushed.min().unwrap_or(Lsn::MAX)
     }
 
     /// Blocks. Marks a slot as lost and ends its stream. Its data may be removed afterwards.
@@ -183,6 +211,18 @@ impl Slots {
     pub fn save(&self) -> disk::Result<()> {
         let outcomes: Vec<_> = self.entries().iter().map(|entry| entry.save()).collect();
         outcomes.into_iter().collect()
+    }
+
+    fn check_undamaged(&self, name: &SlotName) -> Result<(), SlotError> {
+        let mut damaged = lock(&self.0.damaged);
+        let Some(cause) = damaged.get(name).cloned() else {
+            return Ok(());
+        };
+        if self.0.dir.join(name.as_str()).try_exists().unwrap_or(true) {
+            return Err(SlotError::Lost(name.to_string(), Loss::Unreadable(cause)));
+        }
+        damaged.remove(name);
+        Ok(())
     }
 
     fn entry(&self, name: &SlotName) -> Option<Arc<SlotEntry>> {

@@ -1,5 +1,6 @@
 //! What a slot remembers, and the rules by which that changes.
 
+use super::error::Loss;
 use super::{SlotError, SlotName};
 use crate::wal::{Lsn, Oid, Timeline};
 
@@ -89,7 +90,10 @@ impl Slot {
     pub fn check(&self, name: &SlotName) -> Result<(), SlotError> {
         match self.condition {
             SlotState::Sound => Ok(()),
-            SlotState::Lost => Err(SlotError::Lost(name.to_string(), self.position)),
+            SlotState::Lost => Err(SlotError::Lost(
+                name.to_string(),
+                Loss::Behind(self.position),
+            )),
             SlotState::SawOrphans { fork } => Err(SlotError::SawOrphans(name.to_string(), fork)),
         }
     }

@@ -6,6 +6,7 @@
 //! stay until they are trimmed, and are never read.
 
 mod backfill;
+mod headroom;
 mod history;
 mod reader;
 mod recovery;
@@ -27,6 +28,7 @@ use crate::stored::Stores;
 use crate::wal::{Cluster, Lsn, SegmentSize, Timeline};
 
 pub use backfill::Backfill;
+pub use headroom::{Headroom, Space};
 pub use history::{Switch, TimelineHistory};
 pub use reader::{Follow, ReadError, SpoolReader};
 pub use snapshot::{Progress, SnapshotTaker};

@@ -1,7 +1,6 @@
 //! Reading the spool in order.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::PoisonError;
@@ -108,12 +107,13 @@ impl SpoolReader {
             _ => self.open(&history)?,
         };
         let OpenSegment { file, path, .. } = self.segment.insert(segment);
-        match file.read_exact_at(&mut buffer[..length], offset) {
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+        let read = || file.read_exact_at(&mut buffer[..length], offset);
+        match disk::attempt("read", path, read) {
+            Err(error) if error.is_cut_short() => {
                 let end = file.metadata().at("read", path)?.len();
                 Err(disk::Error::damaged(path, end, "the segment is cut short"))?
             }
-            other => other.at("read", path)?,
+            other => other?,
         }
         self.position += length as u64;
         Ok(length)
@@ -140,9 +140,11 @@ impl SpoolReader {
         let complete = self.spool.segment_path(history, wanted);
         let partial = disk::with_suffix(&complete, PARTIAL);
         // In this order, a rename between the two attempts cannot hide the file.
-        let opened = match File::open(&partial) {
-            Ok(file) => Ok((file, partial)),
-            Err(_) => (File::open(&complete).at("open", &complete)).map(|file| (file, complete)),
+        let opened = match disk::open_to_read(&partial) {
+            Err(error) if error.is_missing() => {
+                disk::open_to_read(&complete).map(|file| (file, complete))
+            }
+            opened => opened.map(|file| (file, partial)),
         };
         let start = self.spool.start();
         if wanted < start {

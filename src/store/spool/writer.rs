@@ -20,7 +20,7 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{PARTIAL, Spool, TimelineHistory, lock, segments};
+use super::{Headroom, PARTIAL, Spool, TimelineHistory, lock, segments};
 use crate::store::disk::{self, At, retry_while_full};
 use crate::wal::Lsn;
 
@@ -50,6 +50,15 @@ enum Command {
 impl SpoolWriter {
     /// Starts the threads. `stop` ends a wait for disk space.
     pub fn start(spool: &Spool, stop: CancellationToken) -> anyhow::Result<Self> {
+        Self::start_within(spool, None, stop)
+    }
+
+    /// As [`Self::start`], but it writes only what `headroom` allows.
+    pub fn start_within(
+        spool: &Spool,
+        headroom: Option<Headroom>,
+        stop: CancellationToken,
+    ) -> anyhow::Result<Self> {
         let (commands, queue) = mpsc::channel(QUEUE_LENGTH);
         let (report, outcome) = oneshot::channel();
         let writer = Self {
@@ -63,7 +72,7 @@ impl SpoolWriter {
         let span = tracing::Span::current();
         let write = move || {
             let _failed = failed.drop_guard_ref();
-            report.send(span.in_scope(|| write(&spool, queue, &stop, &failed)))
+            report.send(span.in_scope(|| write(&spool, headroom.as_ref(), queue, &stop, &failed)))
         };
         let thread = thread::Builder::new().name("spool-write".into());
         thread.spawn(write).context("cannot start a thread")?;
@@ -126,6 +135,7 @@ struct Segment {
 /// Runs both threads, anew for each timeline, so that a switch happens with nothing in flight.
 fn write(
     spool: &Spool,
+    headroom: Option<&Headroom>,
     mut queue: mpsc::Receiver<Command>,
     stop: &CancellationToken,
     failed: &CancellationToken,
@@ -142,6 +152,8 @@ fn write(
             let syncer = syncer.at("start a thread for", &spool.0.dir)?;
             let appender = Appender {
                 spool,
+                headroom,
+                allowed: Lsn::ZERO,
                 stop,
                 written,
                 syncer: &syncer,
@@ -162,6 +174,9 @@ fn write(
 
 struct Appender<'a> {
     spool: &'a Spool,
+    headroom: Option<&'a Headroom>,
+    /// How far it may write before it asks `headroom` again.
+    allowed: Lsn,
     stop: &'a CancellationToken,
     written: thread_channel::Sender<(Arc<Segment>, Lsn)>,
     syncer: &'a thread::ScopedJoinHandle<'a, disk::Result<()>>,
@@ -210,6 +225,9 @@ impl Appender<'_> {
     fn append(&mut self, mut wal: &[u8]) -> disk::Result<()> {
         while !wal.is_empty() {
             let at = self.spool.head().written;
+            if let Some(headroom) = self.headroom.filter(|_| at >= self.allowed) {
+                self.allowed = at + headroom.wait(self.stop);
+            }
             let segment = match self.segment.take() {
                 Some(segment) if at < segment.end => segment,
                 _ => Arc::new(retry_while_full(self.stop, || self.open(at))?),
