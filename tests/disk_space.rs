@@ -64,6 +64,7 @@ fn work_off_backlog(old_rows: &str) -> (Cluster, Waltee, Disk) {
     primary.sql(DOCKET);
     let builder = Waltee::builder(&primary).set("max_size", "8MiB");
     let (mut waltee, disk) = Disk::start_small(builder.set("old_rows", old_rows), 24 * MIB);
+    waltee.wait_for_log("decoding from");
     waltee.wait_until_decoded(&primary);
     waltee.stop();
     let start = primary.flush();
@@ -100,7 +101,7 @@ fn drain_after_a_standby_filled_the_disk(wait_for_standby: bool) {
     let (mut waltee, _disk) = Disk::start_small(Waltee::builder(&primary), 24 * MIB);
     let mut standby = primary.standby(&waltee);
     waltee.wait_for_log("created slot standby_walreceiver");
-    waltee.wait_until_decoded(&primary);
+    waltee.wait_for_log("decoding from");
     waltee.set("wait_for_standby", wait_for_standby);
     standby.stop();
     waltee.restart();
@@ -131,6 +132,7 @@ fn a_disk_full_of_decoded_wal_drains_when_the_standby_is_back() {
 fn a_stopped_decoder_on_a_small_disk_does_not_stop_the_relay() {
     let primary = small_cluster();
     let (mut waltee, _disk) = Disk::start_small(Waltee::builder(&primary), 16 * MIB);
+    waltee.wait_for_log("decoding from");
     waltee.wait_until_decoded(&primary);
     waltee.stop();
     for file in files_under(&waltee.source_dir().join("checkpoints")) {
@@ -168,7 +170,7 @@ fn the_spill_of_an_ended_transaction_and_the_pages_of_a_dropped_table_go() {
     primary.sql(DOCKET);
     let builder = Waltee::builder(&primary).set("old_rows", "full");
     let mut waltee = builder.set("max_size", "64MiB").start();
-    waltee.wait_until_decoded(&primary);
+    waltee.wait_for_log("decoding from");
     let [spill, pages] = ["spill", "pages"].map(|part| waltee.source_dir().join(part));
     primary.sql("UPDATE docket SET n = n + 1");
     let mut clerk = primary.connect();
@@ -193,7 +195,7 @@ fn the_spill_of_an_ended_transaction_and_the_pages_of_a_dropped_table_go() {
 fn open_transactions_count_against_the_cap() {
     let primary = small_cluster();
     let waltee = Waltee::builder(&primary).set("max_size", "8MiB").start();
-    waltee.wait_until_decoded(&primary);
+    waltee.wait_for_log("decoding from");
     let mut clerk = primary.connect();
     clerk.sql(
         "BEGIN; CREATE TABLE draft AS SELECT repeat('d', 1000) FROM generate_series(1, 10000)",
