@@ -263,43 +263,43 @@ impl Site {
     }
 }
 
-/// The streams of a server's slots, one for each format.
-struct Streams(Vec<Units>);
+/// Each format, with the name of its slot.
+fn formats() -> impl Iterator<Item = (Format, String)> {
+    let text = Format::new("test_decoding").option("include-xids", "off");
+    let formats = [text, Format::pgoutput("listed"), Format::pgoutput("roots")];
+    let named = |(number, format): (_, Format)| {
+        (format.parameter("search_path", ""), format!("slot{number}"))
+    };
+    formats.into_iter().enumerate().map(named)
+}
 
-impl Streams {
-    fn new(server: &impl Endpoint) -> Self {
-        let text = Format::new("test_decoding").option("include-xids", "off");
-        let formats = [text, Format::pgoutput("listed"), Format::pgoutput("roots")];
-        let open = |(number, format): (usize, Format)| {
-            let (format, slot) = (format.parameter("search_path", ""), format!("slot{number}"));
-            format.create_slot(server, &slot);
-            format.read(server, &slot, Lsn(0))
-        };
-        Self(formats.into_iter().enumerate().map(open).collect())
-    }
+fn create_slots(server: &impl Endpoint) {
+    formats().for_each(|(format, slot)| _ = format.create_slot(server, &slot));
+}
 
-    /// The servers are different clusters, so positions, times, xids and OIDs are left out.
-    fn until(&mut self, end: Lsn) -> Vec<String> {
-        let mut lines = Vec::new();
-        for (number, units) in self.0.iter_mut().enumerate() {
-            for message in units.until(end).iter().flat_map(|unit| &unit.messages) {
-                let definitions = message.definitions.iter().flat_map(|it| it.iter());
-                let relations = definitions
-                    .filter(|it| it[0] == b'R')
-                    .map(|it| relation(it));
-                lines.push(match message.data[0] {
-                    _ if number == 0 => message.text(),
-                    tag @ (b'I' | b'U' | b'D') => {
-                        let row = String::from_utf8_lossy(&message.data[5..]);
-                        format!("{} {:?} {row}", tag as char, Vec::from_iter(relations))
-                    }
-                    tag => format!("{} {:?}", tag as char, Vec::from_iter(relations)),
-                });
-            }
-            units.stream.confirm(end);
+/// Reads every slot up to `end`. That is done between rounds, since a walsender takes locks which a
+/// schedule could meet. The servers are different clusters, so positions, times, xids and OIDs are
+/// left out.
+fn read(server: &impl Endpoint, end: Lsn) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (format, slot) in formats() {
+        let mut units = format.read(server, &slot, Lsn(0));
+        for message in units.until(end).iter().flat_map(|unit| &unit.messages) {
+            let definitions = message.definitions.iter().flat_map(|it| it.iter());
+            let relations = definitions.filter(|it| it[0] == b'R');
+            let relations: Vec<_> = relations.map(|it| relation(it)).collect();
+            lines.push(match message.data[0] {
+                _ if format.plugin == "test_decoding" => message.text(),
+                tag @ (b'I' | b'U' | b'D') => {
+                    let row = String::from_utf8_lossy(&message.data[5..]);
+                    format!("{} {relations:?} {row}", tag as char)
+                }
+                tag => format!("{} {relations:?}", tag as char),
+            });
         }
-        lines
+        units.finish(end);
     }
+    lines
 }
 
 /// A Relation message without its OIDs.
@@ -327,14 +327,14 @@ fn replica_and_old_rows_give_what_native_decoding_does_at_logical() {
     ]
     .map(|(wal_level, identity)| Site::new(wal_level, identity));
     let [keyed, whole, replica] = sites.each_ref().map(|site| &site.primary);
-    let mut native = [keyed, whole].map(Streams::new);
+    [keyed, whole].into_iter().for_each(create_slots);
     // Each is the site that it reads, and the one whose native decoding it must equal.
-    let mut ours =
-        [(replica, 2, 0), (replica, 2, 1), (keyed, 0, 1)].map(|(primary, site, oracle)| {
-            let waltee = Waltee::builder(primary).set("slot", format!("waltee{oracle}"));
-            let waltee = waltee.set("old_rows", ["identity", "full"][oracle]).start();
-            (Streams::new(&waltee), site, oracle, waltee)
-        });
+    let ours = [(replica, 2, 0), (replica, 2, 1), (keyed, 0, 1)].map(|(primary, site, oracle)| {
+        let waltee = Waltee::builder(primary).set("slot", format!("waltee{oracle}"));
+        let waltee = waltee.set("old_rows", ["identity", "full"][oracle]).start();
+        create_slots(&waltee);
+        (waltee, site, oracle)
+    });
     let (mut rng, mut changes) = (rng(), 0);
     let rounds = scaled(8);
     for round in 0..rounds {
@@ -348,10 +348,10 @@ fn replica_and_old_rows_give_what_native_decoding_does_at_logical() {
             sites.iter().all(|it| it.trace == sites[0].trace),
             "the servers disagree:\n{trace}"
         );
-        let expected = [0, 1].map(|oracle| native[oracle].until(ends[oracle]));
+        let expected = [0, 1].map(|oracle| read(&sites[oracle].primary, ends[oracle]));
         changes += expected[0].len();
-        for (streams, site, oracle, _) in &mut ours {
-            let (found, expected) = (streams.until(ends[*site]), &expected[*oracle]);
+        for (waltee, site, oracle) in &ours {
+            let (found, expected) = (read(waltee, ends[*site]), &expected[*oracle]);
             let lines = 0..found.len().max(expected.len());
             if let Some(at) = lines
                 .into_iter()
