@@ -166,7 +166,7 @@ impl Retention {
     /// Returns the oldest WAL that the decoder may keep.
     fn decoder_floor(&mut self, decoder: DecoderNeeds, space: Space) -> Lsn {
         let held = self.spool.size_from(decoder.needs);
-        let mut limit = self.max_size.map_or(u64::MAX, |cap| self.share(cap, 0));
+        let mut limit = (self.max_size).map_or(u64::MAX, |cap| share(cap, self.other_files));
         if space.is_full || self.decoder_is_given_up && space.deficit() > 0 {
             limit = limit.min(held.saturating_sub(space.deficit()));
         }
@@ -184,11 +184,6 @@ impl Retention {
         }
         self.decoder_is_given_up |= space.is_full;
         Lsn(self.spool.head().written.0.saturating_sub(limit))
-    }
-
-    /// Returns what is left of `cap` beside the other files and `taken`, and at least half.
-    fn share(&self, cap: u64, taken: u64) -> u64 {
-        (cap / 2).max(cap.saturating_sub(self.other_files + taken))
     }
 
     /// Nothing here can shrink these files, so the operator is told when they alone pass the cap.
@@ -212,8 +207,8 @@ impl Retention {
         }
     }
 
-    /// Returns whether the consumer keeps its place. What others hold takes at most half the cap
-    /// from the consumers: their loss would not free it.
+    /// Returns whether the consumer keeps its place. WAL that others hold takes at most half the cap
+    /// from the consumers, and the decoder's own files nothing: their loss would not free those.
     fn enforce_on_consumer(
         &mut self,
         consumer: &SlotInfo,
@@ -226,7 +221,7 @@ impl Retention {
             self.warn_if_idle(consumer, held);
             return Ok(true);
         };
-        let share = self.share(cap, self.spool.size_from(spool) + newest);
+        let share = share(cap, self.spool.size_from(spool) + newest);
         if held <= share / 4 * 3 {
             return Ok(true);
         }
@@ -315,6 +310,11 @@ impl Retention {
     fn size(&self, floors: Floors) -> u64 {
         self.spool.size_from(floors.spool) + self.log.size_from(floors.log) + self.other_files
     }
+}
+
+/// Returns what `taken` leaves of `cap`, and at least half.
+fn share(cap: u64, taken: u64) -> u64 {
+    (cap / 2).max(cap.saturating_sub(taken))
 }
 
 /// The current warnings. One that is not renewed in a round is forgotten.
