@@ -21,6 +21,7 @@ mod store;
 
 mod decode;
 mod edge;
+mod withholding;
 
 mod upstream;
 

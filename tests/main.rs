@@ -48,3 +48,4 @@ mod types;
 mod unknown_types;
 mod upstream;
 mod wal2json;
+mod withholding;

@@ -1,10 +1,11 @@
-//! The cluster's roles and databases, for logins.
+//! The cluster's roles and databases, for logins, and its tables, for the settings that name them.
 
 use super::Catalog;
-use super::rows::{PgAuthMembers, PgAuthid, PgDatabase};
+use super::rows::*;
 use super::view::View;
 use crate::change::Database;
 use crate::datum::{Name, TypeLayout, array_elements};
+use crate::names::{Inventory, InventoryTable, utf8};
 use crate::wal::{Oid, Timestamp, Xid, feature};
 
 /// The committed roles and databases as of the last decoded record.
@@ -47,10 +48,43 @@ impl Catalog {
             databases: view.all().map(|row| view.access(row)).collect(),
         }
     }
+
+    /// Returns the committed tables of each database, with those that are not logged.
+    pub fn inventories(&self) -> Vec<Inventory> {
+        let databases = self.view(Oid::INVALID, Xid::INVALID).all::<PgDatabase>();
+        let inventory = |it: Database| self.view(it.oid, Xid::INVALID).inventory(&it);
+        databases.map(|row| inventory(row.describe())).collect()
+    }
 }
 
 /// A value that cannot be read grants nothing.
 impl<'a> View<'a> {
+    fn inventory(self, database: &Database) -> Inventory {
+        let text = |name: &[u8]| utf8(name, database.encoding);
+        let is_table = |class: &PgClass| {
+            [RELKIND_RELATION, RELKIND_PARTITIONED_TABLE, RELKIND_MATVIEW].contains(&class.relkind)
+                && class.relpersistence != RELPERSISTENCE_TEMP
+                && class.oid >= Oid::FIRST_UNPINNED
+        };
+        let table = |class: PgClass| {
+            let columns = self.attributes(class.oid).filter(|it| !it.attisdropped);
+            let table = InventoryTable {
+                name: (
+                    text(self.schema_name(class.relnamespace)?),
+                    text(class.relname),
+                ),
+                parent: self.partitioned_parent(&class),
+                columns: columns.map(|it| text(it.attname)).collect(),
+            };
+            Some((class.oid, table))
+        };
+        Inventory {
+            oid: database.oid,
+            name: text(&database.name),
+            tables: self.all().filter(is_table).filter_map(table).collect(),
+        }
+    }
+
     fn role(self, row: PgAuthid<'a>) -> Role {
         let inherits = |grant: &PgAuthMembers| match self.major().has(feature::INHERIT_OPTION) {
             true => grant.inherit_option,

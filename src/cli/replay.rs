@@ -87,7 +87,11 @@ impl Arguments {
         let (exclude, hex_types) = (self.exclude.clone(), self.hex_type.clone());
         let consumer = Consumer {
             two_phase_from: two_phase.then_some(Lsn::ZERO),
-            redaction: Redaction { exclude, hex_types },
+            redaction: Redaction {
+                exclude,
+                hex_types,
+                history: None,
+            },
             ..Consumer::new(major)
         };
         Ok(Printer {

@@ -1,6 +1,7 @@
 //! What `waltee run` is told, in a file or by flags. `docs/configuration.md` describes each key.
 
 mod edge;
+mod entries;
 mod fingerprint;
 mod section;
 mod target;
@@ -205,6 +206,7 @@ impl SourceConfig {
         let redaction = Redaction {
             exclude: (section.list("exclude", Pattern::of_table_or_column)?).unwrap_or_default(),
             hex_types: (section.list("hex_types", Pattern::of_type)?).unwrap_or_default(),
+            history: None,
         };
         let whole = section.either("old_rows", "identity", "full")?;
         let listed = section.list("old_rows_tables", Pattern::of_table_or_schema)?;

@@ -61,6 +61,7 @@ impl Encoder {
     pub fn event(&mut self, txn: &Transaction, event: &Event, sink: &mut dyn Sink) -> Result {
         self.ordinal += 1;
         if !self.wants_events || event.origin != 0 && !self.plugin.wants_origin(event.origin) {
+            self.redactor.pass_over(txn, event);
             return Ok(());
         }
         let (plugin, ordinal) = (&mut self.plugin, self.ordinal);

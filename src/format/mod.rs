@@ -9,6 +9,7 @@ mod encoder;
 mod errors;
 mod json;
 mod json_lines;
+mod naming;
 mod options;
 mod pgoutput;
 mod plugin;
@@ -24,7 +25,8 @@ mod wal2json;
 
 pub use cache::TableCache;
 pub use encoder::Encoder;
-pub use json_lines::LineWriter;
+pub use json_lines::{LineWriter, has_left};
+pub use naming::{NameReader, note_names, position, project};
 pub use options::Consumer;
 pub use redact::Redactor;
 pub use sink::{Lines, Sink};

@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use super::cache::TableCache;
 use super::errors::{self, Result};
+use super::naming::{NameReader, project};
 use crate::change::{Change, Column, Event, Projection, Table, Transaction, Treatment};
 use crate::datum::Encoding;
-use crate::names::{Redaction, utf8, warn_of_other_spellings};
+use crate::names::{Redaction, TableNames, utf8, warn_of_other_spellings};
 
 pub struct Redactor {
     redaction: Redaction,
+    names: NameReader,
     views: TableCache<View>,
     buffers: [Vec<u8>; 2],
 }
@@ -27,9 +29,18 @@ enum View {
 impl Redactor {
     pub fn new(redaction: Redaction) -> Self {
         Self {
+            names: NameReader::new(redaction.history.clone()),
             redaction,
             views: TableCache::default(),
             buffers: Default::default(),
+        }
+    }
+
+    /// Takes note of an event that is not to be delivered, since it may rename what is excluded.
+    #[inline]
+    pub fn pass_over(&mut self, txn: &Transaction, event: &Event) {
+        if !self.redaction.exclude.is_empty() && self.names.advance(txn, event) {
+            self.views = TableCache::default();
         }
     }
 
@@ -41,17 +52,28 @@ impl Redactor {
         event: &Event,
         deliver: impl FnOnce(&Event) -> Result,
     ) -> Result {
-        let (redaction, encoding) = (&self.redaction, txn.database.encoding);
-        if redaction.exclude.is_empty() && redaction.hex_types.is_empty() {
+        if self.redaction.exclude.is_empty() && self.redaction.hex_types.is_empty() {
             return deliver(event);
         }
+        self.pass_over(txn, event);
+        let (redaction, names, encoding) = (&self.redaction, &self.names, txn.database.encoding);
         let deliver = |change: Change| deliver(&Event { change, ..*event });
-        let view = |table| move || View::new(redaction, table, encoding);
+        let view = |table| {
+            move || {
+                View::new(
+                    redaction,
+                    table,
+                    &names.of_table(txn, event, table),
+                    encoding,
+                )
+            }
+        };
         match (event.change, event.change.tables()) {
-            (Change::Schema(event), _) => {
-                let table = event.names(encoding);
-                let kept =
-                    event.project(|it, _| !redaction.excludes_column(&table, &utf8(it, encoding)));
+            (Change::Schema(schema), _) => {
+                let table = names.of_event(txn, event, schema);
+                let kept = project(schema, |it, _| {
+                    !redaction.excludes_column(&table, &utf8(it, encoding))
+                });
                 let kept = kept.filter(|_| !redaction.excludes_table(&table));
                 kept.map_or(Ok(()), |event| deliver(Change::Schema(&event)))
             }
@@ -82,19 +104,23 @@ impl Redactor {
 }
 
 impl View {
-    fn new(redaction: &Redaction, table: &Table, encoding: Encoding) -> Result<Self> {
-        let names = table.names(encoding);
-        if redaction.excludes_table(&names) {
+    fn new(
+        redaction: &Redaction,
+        table: &Table,
+        names: &TableNames,
+        encoding: Encoding,
+    ) -> Result<Self> {
+        if redaction.excludes_table(names) {
             return Ok(Self::Nothing);
         }
-        let (schema, name) = &names[0];
+        let (schema, name) = &names.lineage[0];
         warn_of_other_spellings("exclude", &redaction.exclude, &[schema, name]);
         for column in &table.columns {
             let column = utf8(&column.name, encoding);
             warn_of_other_spellings("exclude", &redaction.exclude, &[schema, name, &column]);
         }
         let omitted =
-            |column: &Column| redaction.excludes_column(&names, &utf8(&column.name, encoding));
+            |column: &Column| redaction.excludes_column(names, &utf8(&column.name, encoding));
         // Whole old rows can do without a primary key, but with part of a key a consumer would
         // update and delete the wrong rows.
         let in_key = |column: &&Column| table.logged_key().is_some_and(|key| key.contains(column));

@@ -28,8 +28,10 @@ pub fn transaction(database: Oid, outcome: Outcome) -> Transaction {
 }
 
 fn excluding(name: &str) -> Redaction {
-    let (exclude, hex_types) = (vec![Pattern::of_stored(name)], Vec::new());
-    Redaction { exclude, hex_types }
+    Redaction {
+        exclude: vec![Pattern::of_stored(name)],
+        ..Redaction::default()
+    }
 }
 
 fn consumer() -> Consumer {

@@ -5,9 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Error, Result, anyhow};
 
 use super::words;
+use crate::alerts::Alerts;
 use crate::change::Outcome;
+use crate::names::Redaction;
 use crate::store::{ChangeLog, CursorError, Entry, SourceDir, Spool, TimelineHistory, disk};
 use crate::wal::{Cluster, Lsn, Timestamp};
+use crate::withholding::Withholding;
 
 /// What a source's change log held when this was opened.
 pub struct LogHistory {
@@ -17,6 +20,7 @@ pub struct LogHistory {
     pub(super) cluster: Cluster,
     pub(super) timelines: TimelineHistory,
     pub(super) log: ChangeLog,
+    dir: SourceDir,
     /// Why the log cannot be read to its end.
     defect: Option<disk::Error>,
 }
@@ -38,6 +42,7 @@ impl LogHistory {
             cluster,
             timelines,
             log,
+            dir,
             defect,
         })
     }
@@ -58,6 +63,13 @@ impl LogHistory {
             format!("; its first transaction is of {}", words::time(it))
         });
         Ok(short.then(|| format!("{}{time}", self.start)))
+    }
+
+    /// Returns the `exclude` with which the source last ran, with the renames that it follows.
+    pub(super) fn redaction(&self) -> Result<Redaction> {
+        let withholding = Withholding::open(&self.dir, self.log.clone(), Alerts::default());
+        withholding.cover(Lsn::MAX)?;
+        Ok(withholding.stored_redaction())
     }
 
     pub(super) fn check_end(&self) -> Result<()> {

@@ -9,8 +9,8 @@ use super::query::{KeyValue, Query};
 use super::words::{self, Words, is_key};
 use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
 use crate::datum::Encoding;
-use crate::format::{LineWriter, TableCache, types};
-use crate::names::{encode, utf8};
+use crate::format::{LineWriter, Redactor, TableCache, types};
+use crate::names::{Redaction, encode, utf8};
 use crate::store::Entry;
 use crate::wal::Lsn;
 use crate::wire::parse_bool;
@@ -29,6 +29,10 @@ impl Query {
             json: json.then(|| LineWriter::new(&history.source, history.cluster.major)),
             text: Vec::new(),
         };
+        let mut redactor = Redactor::new(match self.excluded {
+            true => Redaction::default(),
+            false => history.redaction()?,
+        });
         let mut tests = TableCache::default();
         let (mut wanted, mut begun, mut ordinal, mut found) = (false, false, 0, 0);
         while let Some(entry) = cursor.next().map_err(unreadable)? {
@@ -42,12 +46,19 @@ impl Query {
                 }
                 Entry::Event(txn, event) if wanted => {
                     ordinal += 1;
-                    if self.matches(txn, &event, &mut tests) {
-                        let printed = printer.event(txn, &event, ordinal, !begun);
-                        printed
-                            .with_context(|| format!("transaction {} at {}", txn.xid, txn.lsn))?;
-                        (begun, found) = (true, found + 1);
+                    let mut printed = Ok(());
+                    let redacted = redactor.apply(txn, &event, |event| {
+                        if self.matches(txn, event, &mut tests) {
+                            printed = printer.event(txn, event, ordinal, !begun);
+                            (begun, found) = (true, found + 1);
+                        }
+                        Ok(())
+                    });
+                    // A table that cannot be redacted stops only a search that asks for it.
+                    if redacted.is_err() && self.matches(txn, &event, &mut tests) {
+                        printed = redacted.map_err(Into::into);
                     }
+                    printed.with_context(|| format!("transaction {} at {}", txn.xid, txn.lsn))?;
                 }
                 Entry::End(txn) if begun => printer.end(txn)?,
                 _ => {}

@@ -3,11 +3,17 @@
 //! A [`Pattern`] is one entry, such as `public."Party".ssn`. It is compared with a real name, which
 //! is given as its parts in UTF-8. "Names" in `docs/configuration.md` states the syntax.
 
+mod entry;
+mod history;
 mod pattern;
 mod redaction;
+mod table;
 
+pub use entry::{Entry, EntryState, Inventory, InventoryTable, Setting};
+pub use history::{ColumnRename, NameHistory, Position, TableHistory, TableState};
 pub use pattern::{Likeness, Lineage, Pattern, Unmatched, spell, unquote};
-pub use redaction::Redaction;
+pub use redaction::{Redaction, SharedHistory};
+pub use table::{Reach, TableNames};
 
 use crate::datum::{Conversion, Encoding};
 

@@ -5,9 +5,15 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 
+/// A schema, and a name in it.
+pub type QualifiedName = (String, String);
+
 /// The schema and name of a table, then those of the partitioned tables above it. What is said
 /// of any of them holds for the table.
-pub type Lineage = [(String, String)];
+pub type Lineage = [QualifiedName];
+
+/// Deeper than any partitioning, and so a bound on parents that are in a loop.
+pub(super) const DEEPEST: usize = 64;
 
 /// A name in parts with dots between them. Case counts, with or without double quotes. In a name
 /// of several parts, `*` stands for any characters.
@@ -25,6 +31,12 @@ pub enum Likeness {
     OtherSpelling,
     /// They are this many edits apart.
     Different(usize),
+}
+
+impl Likeness {
+    pub fn is_same_name(self) -> bool {
+        self <= Self::OtherSpelling
+    }
 }
 
 /// A pattern that matches no real name. It displays as the end of "there is no table ...".
@@ -82,6 +94,15 @@ impl Pattern {
         Self::new(text, split(text).unwrap_or_default())
     }
 
+    /// Returns the pattern as it was written.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn part_count(&self) -> usize {
+        self.parts.len()
+    }
+
     /// Returns the last part, without quotes: the column, in a pattern for columns.
     pub fn last(&self) -> &str {
         self.parts.last().map_or("", String::as_str)
@@ -117,6 +138,16 @@ impl Pattern {
     pub fn is_about(&self, table: &Lineage) -> bool {
         let fit = |schema, name| matches!(&self.parts[..], [a, b, ..] if fits(a, schema) && fits(b, name));
         table.iter().any(|(schema, name)| fit(schema, name))
+    }
+
+    /// Whether the last part names `column`.
+    pub fn fits_column(&self, column: &str) -> bool {
+        fits(self.last(), column)
+    }
+
+    /// Returns the likeness of a pattern for columns to a table, whatever its last part is.
+    pub fn table_likeness(&self, (schema, name): &QualifiedName) -> Likeness {
+        self.likeness(&[schema, name, self.last()])
     }
 
     pub fn likeness(&self, name: &[impl AsRef<str>]) -> Likeness {

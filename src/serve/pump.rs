@@ -5,6 +5,7 @@ use crate::format::{Encoder, Sink};
 use crate::store::{CursorError, Entry, LogRead, TimelineCursor};
 use crate::wal::{Lsn, Timeline, Timestamp};
 use crate::wire::{SqlState, XLogData};
+use crate::withholding::Withholding;
 
 /// A batch ends with the event that fills it. A stream holds two at most.
 const BATCH_SIZE: usize = 128 << 10;
@@ -17,6 +18,7 @@ const LARGEST_MESSAGE: usize = (1 << 30) - 1;
 pub struct Pump {
     cursor: TimelineCursor,
     encoder: Encoder,
+    withholding: Withholding,
     /// How much room the next batch is likely to need.
     estimate: usize,
 }
@@ -41,6 +43,7 @@ impl Pump {
         Self {
             cursor: TimelineCursor::new(&shared.log, &shared.spool, timeline, start),
             encoder,
+            withholding: shared.withholding.clone(),
             estimate: 0,
         }
     }
@@ -71,7 +74,10 @@ impl Pump {
                 let before = out.buffer.len();
                 let (txn, encoded) = match entry {
                     Entry::Event(txn, ref event) => (txn, self.encoder.event(txn, event, out)),
-                    Entry::Begin(txn) => (txn, self.encoder.begin(txn, out).map(drop)),
+                    Entry::Begin(txn) => {
+                        self.withholding.cover(txn.lsn).map_err(names_unknown)?;
+                        (txn, self.encoder.begin(txn, out).map(drop))
+                    }
                     Entry::End(txn) => (txn, self.encoder.end(txn, out)),
                 };
                 let size = out.buffer.len() - before;
@@ -100,6 +106,11 @@ impl From<CursorError> for Failure {
         let message = format!("{error}; drop the slot, create it again and take a new copy");
         Self::error(SqlState::NOT_IN_PREREQUISITE_STATE, message)
     }
+}
+
+#[cold]
+pub(super) fn names_unknown(error: anyhow::Error) -> Failure {
+    Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, format!("{error:#}"))
 }
 
 #[cold]

@@ -14,6 +14,7 @@ use crate::store::{ChangeLog, LogHead, LogStatus, Slots, SourceDir, Spool};
 use crate::upstream::{Primary, Standby};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
+use crate::withholding::Withholding;
 
 pub struct Shared {
     pub dir: SourceDir,
@@ -29,6 +30,7 @@ pub struct Shared {
     /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.
     pub backlog_end: (Timeline, Lsn),
     pub redaction: Redaction,
+    pub withholding: Withholding,
     pub stop: CancellationToken,
 }
 

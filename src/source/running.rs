@@ -18,6 +18,7 @@ use crate::store::{ChangeLog, Headroom, Profile, Slots, SourceDir, Spool, SpoolW
 use crate::targets::{self, TargetConfig, Targets};
 use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
+use crate::withholding::Withholding;
 
 /// The targets that a source is to run.
 pub type TargetConfigs = Vec<Arc<TargetConfig>>;
@@ -41,7 +42,7 @@ impl Source {
         stop: CancellationToken,
     ) -> Result<()> {
         let _stop_on_failure = stop.drop_guard_ref();
-        let (config, dir, spool) = (self.config, self.dir, self.spool);
+        let (mut config, dir, spool) = (self.config, self.dir, self.spool);
         let (address, mut tasks) = (self.port.address()?, JoinSet::new());
         if config.wait_for_standby {
             spool.hold();
@@ -70,6 +71,13 @@ impl Source {
         let slot = config.slot.to_string();
         let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session);
         let log = ChangeLog::new(dir.log());
+        let withholding =
+            block_in_place(|| Withholding::open(&dir, log.clone(), self.state.alerts.clone()));
+        config.redaction.history = Some(withholding.history());
+        let (state, follower) = (self.state.clone(), withholding.clone());
+        let configure =
+            move |targets: &TargetConfigs| follower.configure(state.config.entries(targets));
+        configure(&self.targets.borrow());
         let (directory, directory_reader) = watch::channel(None);
         let (needs, decoder_needs) = watch::channel(Lsn::ZERO);
         let decoding = Decoding {
@@ -84,6 +92,7 @@ impl Source {
             headroom,
             alerts: self.state.alerts.clone(),
             old_rows: config.old_rows.clone(),
+            withholding: withholding.clone(),
             directory,
             needs,
             checkpoints: watch::Sender::default(),
@@ -101,9 +110,12 @@ impl Source {
             slots: slots.clone(),
             directory: directory_reader.clone(),
             redaction: config.redaction.clone(),
+            withholding: withholding.clone(),
             standby: config.standby.clone(),
         });
-        tasks.spawn(run_targets(targets.clone(), self.targets, stop.clone()).in_current_span());
+        tasks.spawn(
+            run_targets(targets.clone(), self.targets, configure, stop.clone()).in_current_span(),
+        );
         let system_id = spool.cluster().system_id;
         let shared = Arc::new(Shared {
             dir,
@@ -116,6 +128,7 @@ impl Source {
             directory: directory_reader,
             backlog_end,
             redaction: config.redaction,
+            withholding,
             stop: stop.clone(),
         });
         self.state.enter(Phase::Running(Arc::new(SourceHandles {
@@ -170,6 +183,7 @@ fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
 async fn run_targets(
     targets: Targets,
     mut wanted: watch::Receiver<TargetConfigs>,
+    configure: impl Fn(&TargetConfigs),
     stop: CancellationToken,
 ) {
     let mut running = TargetConfigs::new();
@@ -183,6 +197,7 @@ async fn run_targets(
             targets.stop(&target.name).await;
             tracing::info!("stopped target {}", target.name);
         }
+        block_in_place(|| configure(&next));
         for target in next {
             if !is_among(&running, target.clone()) {
                 match targets.start(target.clone()) {

@@ -66,7 +66,7 @@ impl<'a> Feed<'a> {
             filter: event_filter(filter.of_delivery(), audience),
             lookahead: filter.whole_transactions.then(|| Lookahead {
                 cursor: source.log.cursor(start.lsn),
-                filter: event_filter(filter.clone(), Audience::Reader),
+                filter: event_filter(filter.of_matching(), Audience::Reader),
             }),
             audience,
             database: worker.slot.database(),
@@ -112,6 +112,7 @@ impl<'a> Feed<'a> {
         let read = self.cursor.read(|entry| match entry {
             Entry::Begin(txn) => {
                 *current = CurrentTransaction::default();
+                (self.worker.source.withholding.cover(txn.lsn)).map_err(Halt::waiting)?;
                 current.wanted = should_read(self.worker, self.database, txn)?
                     && (self.lookahead.as_mut()).map_or(Ok(true), |it| it.matches(txn.lsn))?;
                 Ok(())

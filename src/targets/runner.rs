@@ -14,6 +14,7 @@ use super::slot::{FeedPosition, TargetSlot};
 use super::status::TargetState;
 use super::worker::Worker;
 use super::{TargetConfig, TargetKind, TargetSource, TargetStatus, file, nats, postgres};
+use crate::wal::Lsn;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -69,6 +70,9 @@ pub async fn run(
 }
 
 async fn run_once(worker: &Worker) -> Result<Infallible> {
+    let withholding = &worker.source.withholding;
+    withholding.reviewed().await;
+    withholding.cover(Lsn::MAX).map_err(Halt::waiting)?;
     match &worker.config.kind {
         TargetKind::Postgres(config) => postgres::run(worker, config).await,
         TargetKind::File(config) => file::run(worker, config).await,

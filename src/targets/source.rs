@@ -10,6 +10,7 @@ use crate::names::Redaction;
 use crate::store::{ChangeLog, Failover, LogHead, LogStatus, Slots, SourceDir, Spool};
 use crate::upstream::Conninfo;
 use crate::wal::{Oid, Timeline};
+use crate::withholding::Withholding;
 
 pub struct TargetSource {
     pub name: String,
@@ -20,6 +21,7 @@ pub struct TargetSource {
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     pub standby: Option<Conninfo>,
     pub redaction: Redaction,
+    pub withholding: Withholding,
 }
 
 impl TargetSource {

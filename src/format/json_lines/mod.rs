@@ -9,6 +9,7 @@ mod values;
 
 pub use self::line::LineWriter;
 use self::line::VERSION;
+pub use self::row::has_left;
 use super::errors::{self, Result};
 use super::options::{self, Consumer, PluginOptions};
 use super::plugin::{Plugin, TxnEnd};

@@ -75,6 +75,9 @@ impl Labels {
         }
         if let Some(row) = new {
             self.write_row(table, row, is_stored, lsn, line.member("new"))?;
+            if has_left(table, row) {
+                line.boolean("left", true);
+            }
             let all = row.values().zip(&self.columns);
             let unchanged = all.filter(|(value, _)| *value == Value::Unchanged);
             if unchanged.clone().next().is_some() {
@@ -131,6 +134,11 @@ impl Labels {
         }
         Ok(())
     }
+}
+
+/// Whether `new` stands for a row that has left a target's `where`, and so has no values.
+pub fn has_left(table: &Table, new: Row) -> bool {
+    new.values().next().is_none() && !table.columns.is_empty()
 }
 
 /// Whether a row holds the column's value. That of a virtual column reads as NULL.

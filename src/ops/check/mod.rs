@@ -3,6 +3,7 @@
 
 mod findings;
 mod machine;
+mod names;
 mod primary;
 mod server;
 mod standby;
@@ -56,6 +57,10 @@ async fn check_source(
     let name = &source.name;
     let mut of_primary = Findings::new(format!("source {name}: primary {}", source.primary));
     let primary = primary::check(source, &dir, runs, &mut of_primary).await;
+    if let Some(primary) = &primary {
+        let checked = names::check(source, primary, &mut of_primary).await;
+        of_primary.unless_failed(checked);
+    }
     let mut tables = Vec::new();
     for target in &source.targets {
         let found = match &primary {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{CheckedServer, Findings, quote};
 use crate::config::SourceConfig;
-use crate::names::{Pattern, spell};
+use crate::names::{Pattern, TableNames, spell};
 use crate::targets::{TargetConfig, TargetKind};
 
 /// A schema, and a name in it.
@@ -86,7 +86,8 @@ pub async fn check(
         let (schema, table): TableName = (row.try_get(0)?, row.try_get(1)?);
         let (schemas, names): (Vec<String>, Vec<String>) = (row.try_get(2)?, row.try_get(3)?);
         let lineage: Vec<_> = schemas.into_iter().zip(names).collect();
-        if !target.filter.selects(&lineage) || source.redaction.excludes_table(&lineage) {
+        let names = TableNames::without_history(lineage);
+        if !target.filter.selects(&names.lineage) || source.redaction.excludes_table(&names) {
             continue;
         }
         let qualified = format!("{}.{}", quote(&schema), quote(&table));

@@ -7,13 +7,15 @@ use tokio::time::sleep;
 
 use super::backend::{Backend, unavailable};
 use crate::datum::write_hex;
-use crate::names::Pattern;
+use crate::names::{Position, TableNames};
+use crate::serve::pump::names_unknown;
 use crate::serve::{ClientSession, Failure, Shared};
 use crate::store::{Progress, SnapshotTaker};
 use crate::upstream::Standby;
 use crate::wal::{Lsn, Timeline, feature};
 use crate::wire::SqlState;
 use crate::wire::backend::TransactionStatus;
+use crate::withholding::{INVENTORY_QUERY, parse_inventory};
 
 /// How often an export that has to wait looks again.
 const RETRY: Duration = Duration::from_millis(200);
@@ -134,7 +136,7 @@ async fn take(
     let mut taker = SnapshotSession { standby, backend };
     let position = shared.spool.exact_snapshot(from, &mut taker).await;
     let position = position.map_err(unavailable)?;
-    check_exclusions(&shared.redaction.exclude, backend).await?;
+    check_exclusions(shared, backend, position.1).await?;
     Ok(position)
 }
 
@@ -163,31 +165,37 @@ async fn wait_out_overflow(shared: &Shared, backend: &mut Backend) -> Result<(),
 
 /// A copy does not pass through the encoders, so only privileges can keep from it what the
 /// source's `exclude` keeps from the stream.
-async fn check_exclusions(exclude: &[Pattern], backend: &mut Backend) -> Result<(), Failure> {
-    if exclude.is_empty() {
+async fn check_exclusions(shared: &Shared, backend: &mut Backend, lsn: Lsn) -> Result<(), Failure> {
+    let redaction = &shared.redaction;
+    if redaction.exclude.is_empty() {
         return Ok(());
     }
-    // In hex, names need no quoting and no conversion to the client's encoding.
-    let mut names = Vec::new();
-    for name in exclude.iter().flat_map(Pattern::joined_forms) {
-        write_hex(name.as_bytes(), &mut names);
-        names.push(b',');
+    (shared.withholding.cover_snapshot(lsn).await).map_err(names_unknown)?;
+    let listed = backend.query_value(INVENTORY_QUERY).await?;
+    let database = parse_inventory(&listed.unwrap_or_default()).map_err(unavailable)?;
+    let (history, mut excluded) = (redaction.newest_history(), Vec::new());
+    for (&oid, table) in &database.tables {
+        let (id, lineage) = ((database.oid, oid), database.lineage(table));
+        let names = TableNames::new(history.clone(), id, lineage, Position::before(lsn));
+        let whole = redaction.excludes_table(&names);
+        for column in
+            (table.columns.iter()).filter(|it| whole || redaction.excludes_column(&names, it))
+        {
+            // In hex, names need no quoting and no conversion to the client's encoding.
+            let mut name = Vec::new();
+            write_hex(column.as_bytes(), &mut name);
+            excluded.push(format!("{oid}:{}", name.escape_ascii()));
+        }
     }
-    names.pop();
-    let names = names.escape_ascii();
-    let listed = |name| format!("encode(convert_to({name}, 'UTF8'), 'hex') = ANY ('{{{names}}}')");
-    let (table, column) = (
-        listed("concat_ws('.', nspname, relname)"),
-        listed("concat_ws('.', nspname, relname, attname)"),
-    );
+    let excluded = excluded.join(",");
     let query = format!(
         "WITH excluded AS MATERIALIZED (
-           SELECT c.oid::regclass AS relid, attname
-           FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
-           WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped AND ({table} OR {column}))
+           SELECT attrelid::regclass AS relid, attname
+           FROM unnest('{{{excluded}}}'::text[]) AS listed JOIN pg_attribute
+             ON attrelid = split_part(listed, ':', 1)::oid
+             AND encode(convert_to(attname, 'UTF8'), 'hex') = split_part(listed, ':', 2))
          SELECT format('%s.%I', way.relid, attname) FROM excluded e, LATERAL (
-           SELECT e.relid UNION SELECT relid FROM pg_partition_tree(e.relid)
-           UNION SELECT relid FROM pg_partition_ancestors(e.relid)) AS way
+           SELECT e.relid UNION SELECT relid FROM pg_partition_ancestors(e.relid)) AS way
          WHERE has_column_privilege(way.relid, attname, 'SELECT') LIMIT 1"
     );
     backend.query_value(&query).await?.map_or(Ok(()), |column| {

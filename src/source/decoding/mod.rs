@@ -25,6 +25,7 @@ use crate::store::{
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Major, Timeline};
+use crate::withholding::Withholding;
 
 /// How often a waiting thread checks for a stop.
 const TICK: Duration = Duration::from_millis(100);
@@ -47,6 +48,7 @@ pub struct Decoding {
     pub headroom: Headroom,
     pub alerts: Alerts,
     pub old_rows: OldRows,
+    pub withholding: Withholding,
     /// Publishes the roles and databases, before the log's head that covers them.
     pub directory: watch::Sender<Option<Arc<Directory>>>,
     /// Publishes the oldest WAL that decoding may have to read again.
@@ -283,6 +285,8 @@ impl Decoding {
     }
 
     fn publish_directory(&self, state: &State, published: &mut Option<u64>) {
+        let resumed = published.is_none();
+        (self.withholding).follow(state.catalog(), state.position(), &self.spool, resumed);
         let generation = state.catalog().shared_generation();
         if published.replace(generation) != Some(generation) {
             let directory = self.close_unreadable_databases(state.catalog());

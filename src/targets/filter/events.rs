@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use super::rules::Filter;
 use crate::change::{
-    Change, Column, Event, OldRow, Operation, Projection, Row, RowChange, Table, Transaction,
-    Treatment, Value,
+    Change, Column, Event, OldRow, Operation, Projection, Row, RowChange, SchemaChange, Table,
+    Transaction, Treatment, Value,
 };
 use crate::datum::Encoding;
-use crate::format::{Redactor, TableCache};
-use crate::names::{Redaction, encode, utf8, warn_of_other_spellings};
+use crate::format::{NameReader, Redactor, TableCache, project};
+use crate::names::{Redaction, TableNames, encode, utf8};
 use crate::targets::Halt;
 
 /// What the events are for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
-    /// They are read one by one.
+    /// They are read one by one. An update that takes its row out of `where` has the old key and a
+    /// new row with no values, and one that brings its row in has no old row.
     Reader,
     /// They keep a copy of the matching rows. An update that leaves its row unmatched becomes a
     /// delete, and one that brings a whole old row to match, an insert. Schema events and what
@@ -25,6 +26,7 @@ pub enum Audience {
 
 pub struct EventFilter {
     redactor: Redactor,
+    names: NameReader,
     filter: Arc<Filter>,
     audience: Audience,
     /// Holds `None` for a table that is not selected.
@@ -37,11 +39,14 @@ struct TableFilter {
     projection: Option<Projection>,
     /// A column that the table lacks has no index. The values are in the database's encoding.
     conditions: Vec<(Option<usize>, Vec<Vec<u8>>)>,
+    /// Whether a row that meets the conditions neither before nor after is delivered too.
+    passes_unmatched: bool,
 }
 
 impl EventFilter {
     pub fn of(filter: Arc<Filter>, redaction: Redaction, audience: Audience) -> Self {
         Self {
+            names: NameReader::new(redaction.history.clone()),
             redactor: Redactor::new(redaction),
             filter,
             audience,
@@ -59,13 +64,29 @@ impl EventFilter {
         deliver: impl FnOnce(&Event) -> Result<(), Halt>,
     ) -> Result<(), Halt> {
         let (filter, audience, encoding) = (&*self.filter, self.audience, txn.database.encoding);
-        let mut outcome = Ok(());
+        if self.names.advance(txn, event) {
+            self.tables = TableCache::default();
+        }
+        if audience == Audience::Mirror && may_exclude(event.change) {
+            self.redactor.pass_over(txn, event);
+            return deliver(event);
+        }
+        let (names, mut outcome) = (&self.names, Ok(()));
         let redacted = self.redactor.apply(txn, event, |event| {
             let deliver = |change: Change| deliver(&Event { change, ..*event });
             match event.change.row_change() {
-                None => outcome = sift_other(filter, audience, event.change, encoding, deliver),
+                None => outcome = sift_other(filter, audience, names, txn, event, deliver),
                 Some(change) if filter.allows(change.operation) => {
-                    let make = || Ok(TableFilter::new(filter, change.table, encoding));
+                    let make = || {
+                        let names = names.of_table(txn, event, change.table);
+                        Ok(TableFilter::new(
+                            filter,
+                            audience,
+                            change.table,
+                            &names,
+                            encoding,
+                        ))
+                    };
                     if let Some(table) = self.tables.get(txn, change.table, make)? {
                         outcome = table.sift(change, audience, &mut self.buffers, deliver);
                     }
@@ -79,13 +100,25 @@ impl EventFilter {
     }
 }
 
+/// Whether the change may put under `exclude` what a mirror holds, which it must then let go of.
+fn may_exclude(change: Change) -> bool {
+    matches!(change, Change::Schema(event) if matches!(
+        event.change,
+        SchemaChange::TableRenamed { .. }
+            | SchemaChange::ColumnRenamed { .. }
+            | SchemaChange::PartitionAttached { .. }
+    ))
+}
+
 fn sift_other(
     filter: &Filter,
     audience: Audience,
-    change: Change,
-    encoding: Encoding,
+    names: &NameReader,
+    txn: &Transaction,
+    event: &Event,
     deliver: impl FnOnce(Change) -> Result<(), Halt>,
 ) -> Result<(), Halt> {
+    let (change, encoding) = (event.change, txn.database.encoding);
     let selected = |table: &Arc<Table>| filter.selects(&table.names(encoding));
     match change {
         Change::Truncate { tables, .. } if filter.allows(Operation::Truncate) => {
@@ -95,10 +128,11 @@ fn sift_other(
         Change::Fault { table, .. } if table.is_none_or(selected) => deliver(change),
         Change::Schema(_) if audience == Audience::Mirror => deliver(change),
         _ if filter.is_about_rows() => Ok(()),
-        Change::Schema(event) if filter.selects(&event.names(encoding)) => {
-            let table = event.names(encoding);
-            let kept =
-                event.project(|it, in_key| in_key || filter.keeps(&table, &utf8(it, encoding)));
+        Change::Schema(schema) if filter.selects(&schema.names(encoding)) => {
+            let table = names.of_event(txn, event, schema);
+            let kept = project(schema, |it, in_key| {
+                in_key || filter.keeps(&table, &utf8(it, encoding))
+            });
             kept.map_or(Ok(()), |event| deliver(Change::Schema(&event)))
         }
         Change::Message { .. } if filter.tables.is_none() => deliver(change),
@@ -107,32 +141,34 @@ fn sift_other(
 }
 
 impl TableFilter {
-    fn new(filter: &Filter, table: &Table, encoding: Encoding) -> Option<Self> {
-        let names = table.names(encoding);
+    fn new(
+        filter: &Filter,
+        audience: Audience,
+        table: &Table,
+        names: &TableNames,
+        encoding: Encoding,
+    ) -> Option<Self> {
         let name = |column: &Column| utf8(&column.name, encoding);
-        let (schema, own) = &names[0];
-        warn_of_other_spellings("tables", filter.tables.iter().flatten(), &[schema, own]);
-        for column in table.columns.iter().map(name) {
-            let conditions = filter.conditions.iter().map(|it| &it.column);
-            warn_of_other_spellings("columns", &filter.columns, &[schema, own, &column]);
-            warn_of_other_spellings("where", conditions, &[schema, own, &column]);
-        }
         // The primary key stays even where another index is the table's key.
         let in_key =
             |it: &Column| it.in_primary_key || table.key().is_some_and(|key| key.contains(it));
-        let treat = |it: &Column| match in_key(it) || filter.keeps(&names, &name(it)) {
+        let treat = |it: &Column| match in_key(it) || filter.keeps(names, &name(it)) {
             true => Treatment::Keep,
             false => Treatment::Omit,
         };
-        let conditions = filter.conditions_on(&names).map(|condition| {
-            let index = (table.columns.iter()).position(|it| name(it) == condition.column.last());
+        let tests = match audience {
+            Audience::Mirror if filter.whole_transactions => Vec::new(),
+            _ => filter.tests(names, &Vec::from_iter(table.columns.iter().map(name))),
+        };
+        let conditions = tests.into_iter().map(|(index, values)| {
             // A value that the database's encoding cannot hold is in none of its rows.
-            let values = (condition.values.iter()).filter_map(|it| encode(it, encoding));
+            let values = values.iter().filter_map(|it| encode(it, encoding));
             (index, values.collect())
         });
-        filter.selects(&names).then(|| Self {
+        filter.selects(&names.lineage).then(|| Self {
             projection: Projection::new(table, treat),
             conditions: conditions.collect(),
+            passes_unmatched: filter.whole_transactions,
         })
     }
 
@@ -153,7 +189,10 @@ impl TableFilter {
         let mut change = change;
         // Whether the row matched before the change, if the WAL holds the values that tell.
         let before = old.and_then(|old| self.matches(|index| old_value(table, old, index)).ok());
-        let after = new.map(|it| self.matches_new(table, it, old)).transpose()?;
+        let after = match new.map(|it| self.matches_new(table, it, old)).transpose() {
+            Err(_) if self.passes_unmatched => Some(false),
+            after => after?,
+        };
         match (before, after, audience) {
             // As an update, it could take the place of a row that is equal in the kept columns.
             (Some(false), Some(true), Audience::Mirror) => {
@@ -162,7 +201,25 @@ impl TableFilter {
                     change.new = Some(Row::write(new.filled_from(old), &mut filled));
                 }
             }
-            (_, Some(true), _) | (Some(true), Some(false), Audience::Reader) => {}
+            (Some(true), Some(false), Audience::Reader) => {
+                change.old = old.map(|it| key_of(table, it).unwrap_or(it));
+                change.new = None;
+                let mut left =
+                    (self.projection.as_ref()).map_or(change, |it| it.apply(change, buffers));
+                left.new = Some(Row::write(std::iter::empty(), &mut filled));
+                return deliver(left.into());
+            }
+            (Some(false), Some(true), Audience::Reader) => {
+                change.old = None;
+                if let (Some(OldRow::Whole(old)), Some(new)) = (old, new) {
+                    change.new = Some(Row::write(new.filled_from(old), &mut filled));
+                }
+            }
+            // Its old values are not known to have matched.
+            (None, Some(true) | None, Audience::Reader) => {
+                change.old = old.and_then(|it| key_of(table, it));
+            }
+            (_, Some(true), _) => {}
             (Some(true) | None, None, _) => {}
             (Some(true) | None, Some(false), Audience::Mirror)
                 if change.operation == Operation::Update =>
@@ -170,6 +227,7 @@ impl TableFilter {
                 let key = table.logged_key().and(new).map(OldRow::Key);
                 (change.operation, change.old, change.new) = (Operation::Delete, old.or(key), None);
             }
+            _ if self.passes_unmatched => {}
             _ => return Ok(()),
         }
         match &self.projection {
@@ -190,7 +248,8 @@ impl TableFilter {
                 "the target's where needs column \"{name}\", whose value is not in the WAL or cannot be printed"
             );
             let remedy = "filter on another column, or give the table REPLICA IDENTITY FULL and run waltee target skip";
-            Halt::stop(cause, remedy).in_row(table, new)
+            // The row may be one that is withheld, so it is not quoted.
+            Halt::stop(cause, remedy).in_table(table)
         })
     }
 
@@ -206,6 +265,11 @@ impl TableFilter {
         }
         outcome
     }
+}
+
+/// Returns the old row as no more than its key, if the table has one.
+fn key_of<'a>(table: &Table, old: OldRow<'a>) -> Option<OldRow<'a>> {
+    table.logged_key().map(|_| OldRow::Key(old.row()))
 }
 
 /// Whether this is an update that is known to have changed none of the kept columns.

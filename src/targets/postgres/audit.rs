@@ -10,6 +10,7 @@ use crate::change::{
     Change, Event, Generated, Key, OldRow, Operation, Row, RowChange, Table, Transaction, Value,
 };
 use crate::datum::{Conversion, Encoding, write_json_string, write_timestamptz};
+use crate::format::has_left;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::Worker;
 
@@ -107,7 +108,8 @@ impl AuditTable {
             OldRow::Whole(row) => object(row, None),
         });
         let old = old.transpose().map_err(in_table)?;
-        let new = change.new.map(|new| object(new, None));
+        let new = change.new.filter(|&new| !has_left(table, new));
+        let new = new.map(|new| object(new, None));
         let new = new.transpose().map_err(in_table)?;
         let schema = conversion.convert(&table.schema).map_err(in_table)?;
         let name = conversion.convert(&table.name).map_err(in_table)?;

@@ -19,6 +19,7 @@ use crate::change::{
     Transaction, Value,
 };
 use crate::datum::Encoding;
+use crate::format::position;
 use crate::names::utf8;
 use crate::targets::PostgresConfig;
 use crate::targets::feed::{Feed, require_decoded};
@@ -87,7 +88,9 @@ impl<'a> Mirror<'a> {
     }
 
     fn is_in_scope(&self, table: &Table) -> bool {
-        self.layout.scope.selects(&table.names(self.encoding))
+        self.layout
+            .scope
+            .selects(table.oid, &table.names(self.encoding))
     }
 
     /// Merges the change into the batch, or ignores it, or returns what must be done instead.
@@ -201,10 +204,12 @@ impl<'a> Mirror<'a> {
             let name = utf8(&column.name, self.encoding);
             mapping.columns.get(&name).cloned().unwrap_or(name)
         };
-        let source = self.layout.source_column();
+        let (source, scope) = (self.layout.source_column(), &self.layout.scope);
         Ok(Some(Rc::new(MirroredTable {
             binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?,
-            filtered: self.layout.scope.filter.thins(&mapping.lineage),
+            filtered: scope
+                .filter
+                .thins(&scope.names(table.oid, &mapping.lineage)),
         })))
     }
 
@@ -231,6 +236,7 @@ impl ApplySink for Mirror<'_> {
     #[inline]
     fn push(&mut self, txn: &Transaction, event: &Event, _: u64, one_by_one: bool) -> Result<bool> {
         self.encoding = txn.database.encoding;
+        self.layout.scope.at = position(txn, event);
         self.deferred = match (event.change.row_change(), event.change) {
             (Some(change), _) => {
                 (self.push_row(change, one_by_one)).map_err(|halt| in_change(halt, change))?

@@ -4,10 +4,10 @@ use serde_json::json;
 
 use crate::change::{Generated, SchemaColumn, Table};
 use crate::datum::{Encoding, Name, TypeName};
-use crate::names::{Lineage, Redaction, utf8};
+use crate::names::{Lineage, Position, Redaction, TableNames, utf8};
 use crate::targets::Filter;
 use crate::targets::worker::Worker;
-use crate::wal::{Major, Oid};
+use crate::wal::{Lsn, Major, Oid};
 
 const OWN_SCHEMAS: [&str; 4] = ["pg_catalog", "pg_toast", "information_schema", "waltee"];
 
@@ -15,6 +15,9 @@ const OWN_SCHEMAS: [&str; 4] = ["pg_catalog", "pg_toast", "information_schema", 
 pub struct Scope {
     pub filter: Filter,
     redaction: Redaction,
+    database: Oid,
+    /// The place in the stream at which tables have the names that are given.
+    pub at: Position,
 }
 
 /// A table, as far as it is in scope. Names are in UTF-8.
@@ -37,20 +40,27 @@ pub struct ScopedColumn {
 }
 
 impl Scope {
-    pub fn of(worker: &Worker) -> Self {
+    pub fn of(worker: &Worker, position: Lsn) -> Self {
         Self {
             filter: worker.config.filter.clone(),
             redaction: worker.source.redaction.clone(),
+            database: worker.slot.database(),
+            at: Position::before(position),
         }
     }
 
-    pub fn selects(&self, table: &Lineage) -> bool {
-        let own = (table.first()).is_none_or(|(schema, _)| OWN_SCHEMAS.contains(&schema.as_str()));
-        let wanted = self.filter.whole_transactions || self.filter.selects(table);
-        !own && wanted && !self.redaction.excludes_table(table)
+    pub fn names(&self, oid: Oid, lineage: &Lineage) -> TableNames {
+        let history = self.redaction.newest_history();
+        TableNames::new(history, (self.database, oid), lineage.to_vec(), self.at)
     }
 
-    pub fn keeps(&self, table: &Lineage, column: &str, in_key: bool) -> bool {
+    pub fn selects(&self, oid: Oid, table: &Lineage) -> bool {
+        let own = (table.first()).is_none_or(|(schema, _)| OWN_SCHEMAS.contains(&schema.as_str()));
+        let wanted = self.filter.whole_transactions || self.filter.selects(table);
+        !own && wanted && !self.redaction.excludes_table(&self.names(oid, table))
+    }
+
+    pub fn keeps(&self, table: &TableNames, column: &str, in_key: bool) -> bool {
         !self.redaction.excludes_column(table, column)
             && (in_key || self.filter.keeps(table, column))
     }
@@ -96,15 +106,24 @@ impl Scope {
 
     /// Returns the settings that choose a table's rows and columns, as the text that is
     /// stored at the target.
-    pub fn row_settings(&self, table: &Lineage) -> String {
-        let columns = self.filter.columns.iter().filter(|it| it.is_about(table));
-        let columns = sorted(columns.map(|it| it.last()));
-        let conditions = self.filter.conditions_on(table);
-        let conditions = conditions.map(|it| (it.column.last(), sorted(it.values.iter())));
-        let excluded = table.iter().flat_map(|(schema, name)| {
-            let prefix = format!("{schema}.{name}.");
-            let entries = self.redaction.exclude.iter().map(ToString::to_string);
-            entries.filter_map(move |it| it.strip_prefix(&prefix).map(str::to_owned))
+    pub fn row_settings(&self, oid: Oid, lineage: &Lineage) -> String {
+        let table = self.names(oid, lineage);
+        let columns = sorted(self.filter.columns_of(&table).map(|it| it.pattern.last()));
+        let conditions = self
+            .filter
+            .conditions_on(&table)
+            .flat_map(|(reach, values)| {
+                let columns = [reach.pattern.last()]
+                    .into_iter()
+                    .chain(reach.renamed_columns());
+                columns.map(|column| (column, sorted(values.iter())))
+            });
+        let excluded = self.redaction.reaches(&table).filter_map(|reach| {
+            let entry = reach.pattern.to_string();
+            let column = |(schema, name): &(String, String)| {
+                Some(entry.strip_prefix(&format!("{schema}.{name}."))?.to_owned())
+            };
+            reach.tables().find_map(column)
         });
         let operations = self.filter.operations.as_ref();
         let operations = operations.map(|all| sorted(all.iter().map(|it| it.name())));

@@ -8,6 +8,7 @@ use tracing::info;
 use super::chunk;
 use super::round::{CopyRound, RoundResult, StagedTable};
 use crate::apply::literal;
+use crate::names::Position;
 use crate::targets::feed::Feed;
 use crate::targets::halt::{Halt, Result, Retries};
 use crate::targets::postgres::layout::{Arrival, LayoutEditor, MirrorLayout, require_table};
@@ -151,6 +152,7 @@ async fn publish(
     layout: &mut MirrorLayout,
     pipeline: &mut Pipeline<'_>,
 ) -> Result<()> {
+    layout.scope.at = Position::before(at.position.lsn);
     let in_table = |halt: Halt, staged: &StagedTable| {
         let (schema, name) = &staged.definition.lineage[0];
         halt.in_table(format!("{schema}.{name}"))

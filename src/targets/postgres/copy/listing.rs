@@ -65,7 +65,9 @@ pub async fn tables(standby: &CopyReader, scope: &Scope) -> Result<Vec<ListedTab
             file: row.get(4),
         }
     });
-    Ok(listed.filter(|it| scope.selects(&it.lineage)).collect())
+    Ok(listed
+        .filter(|it| scope.selects(it.oid, &it.lineage))
+        .collect())
 }
 
 impl ListedTable {
@@ -76,10 +78,16 @@ impl ListedTable {
     pub async fn plan(&self, standby: &CopyReader, scope: &Scope) -> Result<CopyPlan> {
         let rows = standby.query(COLUMNS, &[&self.oid.0]).await?;
         let (mut columns, mut key, mut numbers) = (Vec::new(), Vec::new(), Vec::new());
+        let known = scope.names(self.oid, &self.lineage);
+        let mut testable = (Vec::new(), Vec::new());
         for row in rows.iter().filter(|row| !row.get::<_, bool>(3)) {
             let (name, position): (String, Option<i32>) = (row.get(1), row.get(4));
             key.extend(position.map(|position| (position, name.clone())));
-            if scope.keeps(&self.lineage, &name, position.is_some() || row.get(5)) {
+            if scope.keeps(&known, &name, true) {
+                testable.0.push(row.get::<_, i16>(0));
+                testable.1.push(name.clone());
+            }
+            if scope.keeps(&known, &name, position.is_some() || row.get(5)) {
                 numbers.push(row.get::<_, i16>(0));
                 columns.push(scope.column(name, row.get(2)));
             }
@@ -93,19 +101,16 @@ impl ListedTable {
         let names = columns.iter().map(|it| it.name.clone());
         let mut named: Vec<_> = numbers.iter().copied().zip(names).collect();
         let mut conditions = vec![scope.filter.selects(&self.lineage).to_string()];
-        for condition in scope.filter.conditions_on(&self.lineage) {
-            let name = condition.column.last();
-            let there =
-                (rows.iter()).find(|row| row.get::<_, &str>(1) == name && !row.get::<_, bool>(3));
-            named.extend(there.map(|row| (row.get::<_, i16>(0), name.to_owned())));
-            let column = quote(name);
-            let values = list(condition.values.iter().map(|it| literal(it)));
-            conditions.push(match there.is_some() && scope.keeps(&self.lineage, name, true) {
-                true => format!(
-                    "num_nulls({column}) = 0 AND format('%s', {column}) COLLATE \"C\" IN ({values})"
-                ),
-                false => "false".to_owned(),
-            });
+        for (index, values) in scope.filter.tests(&known, &testable.1) {
+            let Some((number, name)) = index.map(|it| (testable.0[it], &testable.1[it])) else {
+                conditions.push("false".to_owned());
+                continue;
+            };
+            named.push((number, name.clone()));
+            let (column, values) = (quote(name), list(values.iter().map(|it| literal(it))));
+            conditions.push(format!(
+                "num_nulls({column}) = 0 AND format('%s', {column}) COLLATE \"C\" IN ({values})"
+            ));
         }
         let (table, condition) = (self.quoted(), conditions.join(" AND "));
 

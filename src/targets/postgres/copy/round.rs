@@ -12,6 +12,7 @@ use super::chunk::{self, CopyChunk, PAGES};
 use super::listing::{self, CopyPlan};
 use super::standby::{CopyReader, CopyReaders};
 use crate::apply::ApplySession;
+use crate::names::Position;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::layout::MirrorLayout;
 use crate::targets::postgres::scope::ScopedTable;
@@ -49,13 +50,16 @@ pub struct StagedTable {
 }
 
 impl CopyRound {
-    pub async fn run(self) -> Result<RoundResult> {
+    pub async fn run(mut self) -> Result<RoundResult> {
         let mut readers = self.connect().await?;
         let target = ApplySession::open(&self.layout.config.conninfo).await?;
         let spool = &self.source.spool;
         let taken = spool.exact_snapshot(self.from, &mut readers).await;
         let (timeline, lsn) =
             taken.map_err(|error| Halt::waiting(format!("cannot copy: {error:#}")))?;
+        let covered = self.source.withholding.cover_snapshot(lsn).await;
+        covered.map_err(|error| Halt::waiting(format!("cannot copy: {error:#}")))?;
+        self.layout.scope.at = Position::before(lsn);
         let (standbys, standby) = (&readers.0, &readers.0[0]);
 
         let mut listed = listing::tables(standby, &self.layout.scope).await?;

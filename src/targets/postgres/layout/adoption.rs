@@ -22,9 +22,12 @@ impl LayoutEditor<'_> {
     /// Unlike a row's table, a truncated one still has the columns that the filter leaves out.
     pub async fn adopt_truncated(&mut self, table: &Table, encoding: Encoding) -> Result<()> {
         let mut definition = self.scope.define(table, encoding);
-        let (lineage, key) = (&definition.lineage, &definition.key);
+        let (names, key) = (
+            self.scope.names(table.oid, &definition.lineage),
+            &definition.key,
+        );
         (definition.columns)
-            .retain(|it| self.scope.keeps(lineage, &it.name, key.contains(&it.name)));
+            .retain(|it| self.scope.keeps(&names, &it.name, key.contains(&it.name)));
         self.follow_table(&definition, Arrival::Adopted).await
     }
 
@@ -46,7 +49,7 @@ impl LayoutEditor<'_> {
         let ancestors = self.session.query(ANCESTORS, &[&name.0, &name.1]).await?;
         let mut lineage = vec![name.clone()];
         lineage.extend(ancestors.iter().map(|row| (row.get(0), row.get(1))));
-        if !self.scope.selects(&lineage) {
+        if !self.scope.selects(event.table, &lineage) {
             return Ok(());
         }
         let former = |it: &&TableMapping| !it.state.is_followed() && it.lineage[0] == name;
@@ -65,9 +68,9 @@ impl LayoutEditor<'_> {
         let is_source_column = |name: &String| self.config.source_column.as_ref() == Some(name);
         let mut key = self.session.texts(KEY, &[&target.oid]).await?;
         key.retain(|it| !is_source_column(it));
-        let names = (target.columns.iter().map(|it| &it.name)).filter(|&it| {
-            !is_source_column(it) && self.scope.keeps(&lineage, it, key.contains(it))
-        });
+        let known = self.scope.names(event.table, &lineage);
+        let names = (target.columns.iter().map(|it| &it.name))
+            .filter(|&it| !is_source_column(it) && self.scope.keeps(&known, it, key.contains(it)));
         let (columns, key) = match former {
             Some(former) => (former.columns, former.key),
             None => (names.map(|it| (it.clone(), it.clone())).collect(), key),
@@ -75,7 +78,7 @@ impl LayoutEditor<'_> {
         let mut table = TableMapping {
             oid: event.table,
             state: TableState::Consistent,
-            filter: self.scope.row_settings(&lineage),
+            filter: self.scope.row_settings(event.table, &lineage),
             lineage,
             target: target_name,
             columns,

@@ -16,7 +16,7 @@ impl MirrorLayout {
     pub fn is_affected_by(&self, event: &SchemaEvent, encoding: Encoding) -> bool {
         match event.change {
             SchemaChange::TableCreated { partitioned, .. } => {
-                !partitioned && self.scope.selects(&event.names(encoding))
+                !partitioned && self.scope.selects(event.table, &event.names(encoding))
             }
             SchemaChange::TableRenamed { .. } | SchemaChange::PartitionAttached { .. } => true,
             SchemaChange::TableRewritten { recomputed: false } => false,
@@ -37,9 +37,10 @@ impl LayoutEditor<'_> {
                 ..
             } => {
                 let (lineage, key) = (vec![name], texts(primary_key));
+                let names = self.scope.names(event.table, &lineage);
                 let kept = (columns.iter())
                     .map(|it| self.scope.event_column(it, encoding))
-                    .filter(|it| self.scope.keeps(&lineage, &it.name, key.contains(&it.name)));
+                    .filter(|it| self.scope.keeps(&names, &it.name, key.contains(&it.name)));
                 let definition = ScopedTable {
                     oid: event.table,
                     columns: kept.collect(),
@@ -65,12 +66,13 @@ impl LayoutEditor<'_> {
             return self.relist().await;
         };
         let mut lineage = table.lineage.clone();
+        let names = self.scope.names(event.table, &lineage);
         match &event.change {
             SchemaChange::TableCreated { .. } => {}
             SchemaChange::TableDropped => return self.drop_table(table).await,
             SchemaChange::TableRenamed { .. } => {
                 lineage[0] = name;
-                if self.scope.selects(&lineage) {
+                if self.scope.selects(event.table, &lineage) {
                     self.rename_table(&mut table, &lineage[0]).await?;
                 }
             }
@@ -80,7 +82,7 @@ impl LayoutEditor<'_> {
                 existing_value,
             } => {
                 let column = self.scope.event_column(column, encoding);
-                if self.scope.keeps(&lineage, &column.name, false) {
+                if self.scope.keeps(&names, &column.name, false) {
                     let value = existing_value.as_deref().map(|it| exact_utf8(it, encoding));
                     let value = value.transpose()?;
                     self.add_column(&mut table, &column, value.as_deref())
@@ -89,6 +91,12 @@ impl LayoutEditor<'_> {
             }
             SchemaChange::ColumnDropped { column } => {
                 self.drop_column(&mut table, &text(column)).await?;
+            }
+            // The name at the target stays with the values that were delivered under it.
+            SchemaChange::ColumnRenamed { old_name, .. }
+                if !self.scope.keeps(&names, &text(old_name), true) =>
+            {
+                table.columns.remove(&text(old_name));
             }
             SchemaChange::ColumnRenamed { old_name, column } => {
                 self.rename_column(&mut table, &text(old_name), &text(column))

@@ -60,7 +60,7 @@ impl MirrorLayout {
         let mut layout = Self {
             config: config.clone(),
             owner,
-            scope: Scope::of(worker),
+            scope: Scope::of(worker, start.position.lsn),
             tables: tables.iter().map(|it| (it.oid, it.clone())).collect(),
             listed: true,
             overwrite: start.overwrite,
@@ -190,8 +190,8 @@ impl LayoutEditor<'_> {
         mut table: TableMapping,
         lineage: Vec<QualifiedName>,
     ) -> Result<()> {
-        let filter = self.scope.row_settings(&lineage);
-        if !self.scope.selects(&lineage) {
+        let filter = self.scope.row_settings(table.oid, &lineage);
+        if !self.scope.selects(table.oid, &lineage) {
             table.state = TableState::Stale;
             self.relist().await?;
         } else if filter != table.filter && self.config.copy {
@@ -220,7 +220,7 @@ impl LayoutEditor<'_> {
             },
             columns: former.map(|it| it.columns).unwrap_or_default(),
             key: definition.key.clone(),
-            filter: self.scope.row_settings(&definition.lineage),
+            filter: self.scope.row_settings(definition.oid, &definition.lineage),
         };
         self.prepare_table(&mut table, definition, arrival).await?;
         self.save(table).await
