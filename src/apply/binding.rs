@@ -125,7 +125,7 @@ impl Binding {
     }
 
     fn keeps_key(&self, old: Row, new: Row) -> bool {
-        let mut pairs = pick(old, &self.key).zip(pick(new, &self.key));
+        let mut pairs = values_at(old, &self.key).zip(values_at(new, &self.key));
         pairs.all(|(old, new)| old == new || new == Value::Unchanged)
     }
 
@@ -137,8 +137,12 @@ impl Binding {
 impl StatementBuilder<'_> {
     #[inline]
     pub fn push(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
-        let old = old.into_iter().flat_map(|row| pick(row, &self.matched));
-        let new = new.into_iter().flat_map(|row| pick(row, &self.written));
+        let old = old
+            .into_iter()
+            .flat_map(|row| values_at(row, &self.matched));
+        let new = new
+            .into_iter()
+            .flat_map(|row| values_at(row, &self.written));
         let source = self.binding.source_column.as_ref();
         self.arrays[0].push(source.map(|(_, value)| value.as_bytes()));
         for (value, array) in old.chain(new).zip(&mut self.arrays[1..]) {
@@ -246,7 +250,7 @@ fn equal_rows(
 /// Returns the change with an old row by which its row can be found, unless it is an insert. The
 /// WAL leaves the old row out of an update that keeps its key.
 #[inline]
-pub fn identified(change: RowChange) -> Result<RowChange> {
+pub fn with_old_key(change: RowChange) -> Result<RowChange> {
     let (table, old) = (change.table, change.old.or(change.new.map(OldRow::Key)));
     match old {
         _ if change.operation == Operation::Insert => Ok(change),
@@ -258,7 +262,7 @@ pub fn identified(change: RowChange) -> Result<RowChange> {
 
 /// Returns the values at `indexes`, which must ascend.
 #[inline]
-pub fn pick<'a>(row: Row<'a>, indexes: &[usize]) -> impl Iterator<Item = Value<'a>> {
+pub fn values_at<'a>(row: Row<'a>, indexes: &[usize]) -> impl Iterator<Item = Value<'a>> {
     let (mut values, mut next) = (row.values(), 0);
     (indexes.iter())
         .map_while(move |&index| values.nth(index - std::mem::replace(&mut next, index + 1)))

@@ -11,7 +11,7 @@ mod sql;
 mod statement;
 mod table;
 
-pub use binding::{Binding, StatementBuilder, StatementKind, identified, pick};
+pub use binding::{Binding, StatementBuilder, StatementKind, values_at, with_old_key};
 pub use error::ApplyError;
 pub use session::{ApplySession, Params, SETTINGS};
 pub use sql::{list, literal, qualified, quote};

@@ -116,14 +116,14 @@ impl Catalog {
 
     /// Whether `file` is one of the catalogs that are kept.
     #[inline]
-    pub fn follows(&self, file: RelFile) -> bool {
+    pub fn is_kept_catalog(&self, file: RelFile) -> bool {
         self.pages.get(file).is_some()
     }
 
     /// Takes a record's images of catalog pages. This must come before [`Self::redo`].
     #[inline]
-    pub fn take_images(&mut self, body: &Body) -> Result<(), CatalogError> {
-        self.pages.take_images(body).map_err(CatalogError::Record)
+    pub fn store_images(&mut self, body: &Body) -> Result<(), CatalogError> {
+        self.pages.store_images(body).map_err(CatalogError::Record)
     }
 
     /// Tells what a record does to a catalog's rows. Each edit must then go to [`Self::edit`].

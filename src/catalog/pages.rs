@@ -88,7 +88,7 @@ impl CatalogPages {
 
     /// Takes the images that any record carries of pages in followed files.
     #[inline]
-    pub fn take_images(&mut self, body: &Body) -> Result<(), &'static str> {
+    pub fn store_images(&mut self, body: &Body) -> Result<(), &'static str> {
         for block in body.images() {
             if let (Some(image), Some(file)) = (block.image, self.by_file.get_mut(&block.file)) {
                 let page = image.restore().as_ref().and_then(tuples_of);

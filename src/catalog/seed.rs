@@ -173,7 +173,7 @@ impl Redo<'_> {
         let major = self.seed.files.major;
         let body = record.body(major)?;
         let action = Action::parse(record, &body, major)?;
-        let mut problem = self.pages.take_images(&body).err();
+        let mut problem = self.pages.store_images(&body).err();
         if let Some(rows) = HeapRecord::parse(record, &body, major)? {
             problem = problem.or(self.pages.redo(&rows, &body, record.xid, major).err());
         }

@@ -11,7 +11,7 @@ mod table;
 mod transaction;
 
 pub use event::{Change, Event, OldRow};
-pub use row::{Row, RowWriter, Treatment, Value, expand, expand_from};
+pub use row::{Row, RowWriter, Treatment, Value, expand, print_raw_from};
 pub use row_change::{Operation, Projection, RowChange};
 pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
 pub use table::{

@@ -9,7 +9,7 @@ const UNCHANGED: u8 = b'u';
 const TEXT: u8 = b't';
 const OPAQUE: u8 = b'x';
 /// A `bytea` as it is stored, at half the size of its text. No [`Row`] holds one: see [`expand`].
-const PACKED: u8 = b'b';
+const RAW_BYTEA: u8 = b'b';
 
 /// One value for each of a table's columns.
 #[derive(Clone, Copy, Debug)]
@@ -131,13 +131,13 @@ fn take_content<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(content)
 }
 
-/// Copies whole rows to `out`, with each packed value printed. `None` if they are malformed.
+/// Copies whole rows to `out`, with each raw value printed. `None` if they are malformed.
 pub fn expand(mut rows: &[u8], out: &mut Vec<u8>) -> Option<()> {
     while let Some((count, mut rest)) = rows.split_first_chunk() {
         let columns = u16::from_be_bytes(*count).into();
         let mut row = RowWriter::new(out, columns);
         for _ in 0..columns {
-            if let [PACKED, packed @ ..] = rest {
+            if let [RAW_BYTEA, packed @ ..] = rest {
                 rest = packed;
                 row.push_hex(take_content(&mut rest)?);
             } else {
@@ -150,7 +150,7 @@ pub fn expand(mut rows: &[u8], out: &mut Vec<u8>) -> Option<()> {
 }
 
 /// Expands the rows of `columns` values that `out` holds from `start` on, if any needs it.
-pub fn expand_from(start: usize, columns: usize, out: &mut Vec<u8>) {
+pub fn print_raw_from(start: usize, columns: usize, out: &mut Vec<u8>) {
     let mut rest = &out[start..];
     while let Some((_, after)) = Row::parse(rest, columns) {
         rest = after;
@@ -188,8 +188,8 @@ impl<'a> RowWriter<'a> {
     }
 
     /// As [`Self::push_hex`], but leaves the printing to [`expand`].
-    pub fn push_packed(&mut self, bytes: &[u8]) {
-        self.push_content(PACKED, bytes);
+    pub fn push_raw_bytea(&mut self, bytes: &[u8]) {
+        self.push_content(RAW_BYTEA, bytes);
     }
 
     /// Appends the text that `print` writes, in place.
@@ -216,7 +216,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn packed_values_expand_to_their_text_and_the_rest_stays() {
+    fn raw_values_expand_to_their_text_and_the_rest_stays() {
         let write = |out: &mut Vec<u8>, scan: fn(&mut RowWriter)| {
             let mut old = RowWriter::new(out, 2);
             old.push(Value::Text(b"1"));
@@ -226,10 +226,10 @@ mod tests {
             new.push(Value::Null);
         };
         let (mut packed, mut printed) = (b"head".to_vec(), b"head".to_vec());
-        write(&mut packed, |row| row.push_packed(&[0x09, 0xAF]));
+        write(&mut packed, |row| row.push_raw_bytea(&[0x09, 0xAF]));
         write(&mut printed, |row| row.push(Value::Text(br"\x09af")));
         assert_eq!(expand(&packed[4..packed.len() - 2], &mut Vec::new()), None);
-        expand_from(4, 2, &mut packed);
+        print_raw_from(4, 2, &mut packed);
         assert_eq!(packed, printed);
     }
 }

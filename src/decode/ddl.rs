@@ -100,7 +100,7 @@ impl Core {
 
     /// Follows the emptying of a file below `wal_level=logical`. `TRUNCATE` does that to one that
     /// its own subtransaction made. So may `VACUUM`, but only to one that has committed.
-    pub(super) fn follow_smgr_truncate(&mut self, file: RelFile, stamp: Stamp) {
+    pub(super) fn decode_smgr_truncate(&mut self, file: RelFile, stamp: Stamp) {
         let database = file.db_oid;
         let table_in = |viewer| self.state.catalog.view(database, viewer).table_in(file);
         if let (Some(table), None) = (table_in(Viewer::All), table_in(Xid::INVALID.into())) {

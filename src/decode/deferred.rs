@@ -130,7 +130,7 @@ impl Deferring {
     }
 
     /// Gives a subtransaction's span to its top-level transaction.
-    pub fn adopt(&mut self, top: Xid, xid: Xid) {
+    pub fn merge_subtransactions(&mut self, top: Xid, xid: Xid) {
         if let Some((first, last)) = self.spans.remove(&xid) {
             self.add(top, first);
             self.add(top, last);

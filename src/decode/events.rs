@@ -1,9 +1,9 @@
 //! Writing a row's event, or the fault that takes its place.
 
 use super::plans::TablePlan;
-use super::render::{PACKED_SIZES, ToastChunks, Unreadable, Wanted, keys_differ, render};
+use super::render::{RAW_BYTEA_SIZES, ToastChunks, Unreadable, Wanted, keys_differ, render};
 use crate::catalog::View;
-use crate::change::{Key, ReplicaIdentity, expand_from};
+use crate::change::{Key, ReplicaIdentity, print_raw_from};
 use crate::datum::{Context, Malformed};
 use crate::store::entry::{self, Draft, Old, RowEntry, Stamp};
 use crate::wal::{LoggedTuple, OldTuple};
@@ -83,7 +83,7 @@ impl<'a> EventWriter<'a> {
                 key_only,
             } = old
                 && tuple.has_external()
-                && !self.chunks.has_lost_one()
+                && !self.chunks.has_unreadable_chunk()
                 && let column @ Some(_) = self.chunks.first_incomplete(tuple, self.plan, key_only)
             {
                 let cause = Malformed("the deleted row's value lacks TOAST chunks at the primary");
@@ -103,8 +103,8 @@ impl<'a> EventWriter<'a> {
         let mut draft = Draft::row(out, self.stamp, self.plan.definition.id, change);
         let start = draft.buffer().len();
         let written = rows(draft.buffer());
-        if written.is_ok() && draft.buffer().len() - start > PACKED_SIZES.end {
-            expand_from(
+        if written.is_ok() && draft.buffer().len() - start > RAW_BYTEA_SIZES.end {
+            print_raw_from(
                 start,
                 self.plan.relation.table.columns.len(),
                 draft.buffer(),
@@ -129,7 +129,7 @@ impl<'a> EventWriter<'a> {
             OldSource::Logged(old) => self.render(Some(old.tuple), Wanted::All, out),
             OldSource::OnPage {
                 tuple: Some(tuple), ..
-            } if tuple.has_external() && self.chunks.has_lost_one() => Err(NO_PAGE),
+            } if tuple.has_external() && self.chunks.has_unreadable_chunk() => Err(NO_PAGE),
             OldSource::OnPage {
                 tuple,
                 key_only: true,

@@ -98,7 +98,7 @@ impl State {
     }
 
     /// Returns the oldest transaction that keeps the stream from starting.
-    pub fn awaited(&self) -> Option<Xid> {
+    pub fn oldest_preexisting_xid(&self) -> Option<Xid> {
         self.preexisting
             .iter()
             .copied()
@@ -221,7 +221,7 @@ impl Decoder {
         self.core.state.pages.trim(position, redo);
     }
 
-    /// Decodes without emitting until no transaction is [`State::awaited`], and returns whether
+    /// Decodes without emitting until no transaction is [`State::oldest_preexisting_xid`], and returns whether
     /// that point was reached. The stream starts there, with what is left of `input`.
     pub fn skip_until_consistent(&mut self, input: &mut &[u8]) -> Result<bool, DecodeError> {
         while !self.core.state.preexisting.is_empty() {
@@ -272,10 +272,10 @@ impl Core {
             cause,
         };
         if body.has_images() {
-            self.state.catalog.take_images(&body).map_err(mismatch)?;
+            self.state.catalog.store_images(&body).map_err(mismatch)?;
             if self.state.pages.is_on() {
                 let writer = record.xid.is_normal().then_some(self.writer.top);
-                self.take_page_images(&body, record.lsn, writer.unwrap_or_default())?;
+                self.store_page_images(&body, record.lsn, writer.unwrap_or_default())?;
             }
         }
         let stamp = Stamp {
@@ -285,11 +285,11 @@ impl Core {
         };
         // The result is matched by reference: moving it costs as much as parsing it.
         match &HeapRecord::parse(record, &body, major) {
-            Ok(Some(rows)) if self.state.catalog.follows(rows.file) => {
+            Ok(Some(rows)) if self.state.catalog.is_kept_catalog(rows.file) => {
                 self.edit_catalog(rows, &body, stamp).map_err(mismatch)?;
-                Ok(self.bound_memory()?)
+                Ok(self.spill_if_needed()?)
             }
-            Ok(Some(rows)) => Ok(self.change_rows(rows, &body, stamp)?),
+            Ok(Some(rows)) => Ok(self.decode_heap(rows, &body, stamp)?),
             Ok(None) => self.decode_action(record, &body, stamp, log),
             Err(invalid) => Err(invalid.clone().into()),
         }
@@ -309,16 +309,16 @@ impl Core {
         let infers_truncates = record.xid.is_normal() && !self.state.catalog.is_logical();
         match *parsed.as_ref().map_err(InvalidWal::clone)? {
             Action::SmgrTruncate(file, 0)
-                if infers_truncates && !self.state.catalog.follows(file) =>
+                if infers_truncates && !self.state.catalog.is_kept_catalog(file) =>
             {
-                self.follow_smgr_truncate(file, stamp)
+                self.decode_smgr_truncate(file, stamp)
             }
             Action::StandbyLock(ref locks) if infers_truncates => {
                 for lock in locks.iter().filter(|lock| lock.xid == record.xid) {
                     self.defer(stamp, Deferred::Lock { table: lock.relOid });
                 }
             }
-            Action::Xact(ref xact) => return self.end(xact, record, stamp.origin, log),
+            Action::Xact(ref xact) => return self.decode_xact_end(xact, record, stamp.origin, log),
             Action::HeapTruncate {
                 db_id,
                 ref relids,
@@ -337,13 +337,13 @@ impl Core {
             Action::Other => return Ok(()),
             ref action => return self.apply_server_action(action, record, log),
         }
-        Ok(self.bound_memory()?)
+        Ok(self.spill_if_needed()?)
     }
 
     /// Spills events to disk if they exceed the memory limit. Call it after adding events.
-    fn bound_memory(&mut self) -> disk::Result<()> {
+    fn spill_if_needed(&mut self) -> disk::Result<()> {
         let transactions = &mut self.state.transactions;
-        transactions.bound_memory(self.writer.top, &self.files.spill)
+        transactions.spill_if_needed(self.writer.top, &self.files.spill)
     }
 
     /// Applies a record that changes the server's state, and adds no event to a transaction.
@@ -358,7 +358,7 @@ impl Core {
         let unprepared = |_, may_be_prepared: bool| !may_be_prepared;
         match *action {
             Action::XactAssignment { xtop, ref xsub } if !self.state.catalog.is_logical() => {
-                self.adopt(xtop, xsub, lsn)?;
+                self.merge_subtransactions(xtop, xsub, lsn)?;
             }
             Action::Checkpoint(checkpoint) => {
                 self.state.pages.note_checkpoint(lsn, checkpoint.redo);
@@ -373,7 +373,7 @@ impl Core {
             // A restart has just made a checkpoint. A promotion has not, and pages may be missed.
             Action::ParameterChange(wal_level) => {
                 self.set_page_scope();
-                self.follow_wal_level(wal_level, record, log)?;
+                self.decode_parameter_change(wal_level, record, log)?;
             }
             Action::DbaseCreateFileCopy { from, to } => {
                 let (dir, at) = (&self.files.pages, lsn);
@@ -420,7 +420,7 @@ impl Core {
                 let body = record.body(cluster.major)?;
                 body.images()
                     .filter(|_| record.is_relevant())
-                    .try_for_each(|block| pages.take_image(&block, files))?;
+                    .try_for_each(|block| pages.store_image(&block, files))?;
                 if let Some(rows) = HeapRecord::parse(&record, &body, cluster.major)? {
                     pages.redo(&rows, &body, files)?;
                 }

@@ -15,7 +15,7 @@ use crate::wal::{LoggedTuple, Oid};
 /// A `bytea` of such a size is stored raw and turned to hex by readers, which halves what is
 /// written. That costs each reader a second copy of the event: too much work for a smaller
 /// value, and too much memory for a larger event.
-pub const PACKED_SIZES: Range<usize> = 1 << 10..16 << 20;
+pub const RAW_BYTEA_SIZES: Range<usize> = 1 << 10..16 << 20;
 
 /// Out-of-line values, each joined from its chunks. They are written just before their row.
 #[derive(Clone, Default)]
@@ -32,7 +32,7 @@ impl ToastChunks {
     }
 
     #[inline]
-    pub fn has_lost_one(&self) -> bool {
+    pub fn has_unreadable_chunk(&self) -> bool {
         self.lost
     }
 
@@ -235,7 +235,7 @@ fn write(
         Some(Type {
             shape: Shape::Scalar(Scalar::Bytea),
             ..
-        }) if PACKED_SIZES.contains(&bytes.len()) => row.push_packed(bytes),
+        }) if RAW_BYTEA_SIZES.contains(&bytes.len()) => row.push_raw_bytea(bytes),
         Some(ty) => row.print(|out| ty.print(bytes, context, out))?,
         None => row.push(Value::Opaque(bytes)),
     }

@@ -1,6 +1,6 @@
 //! Records that write to tables.
 //!
-//! An `UPDATE` goes this way: [`Core::change_rows`] finds its table's plan by its relfilenode and
+//! An `UPDATE` goes this way: [`Core::decode_heap`] finds its table's plan by its relfilenode and
 //! applies the record to the heap pages, if those are kept. `OldSource` takes the old tuple from
 //! the record or from its page. `EventWriter` prints both tuples into the transaction's buffer.
 
@@ -20,7 +20,7 @@ use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, Xid};
 impl Core {
     /// Decodes a heap record for any relation but the catalogs that waltee keeps.
     #[inline]
-    pub(super) fn change_rows(
+    pub(super) fn decode_heap(
         &mut self,
         record: &HeapRecord,
         body: &Body,
@@ -45,7 +45,7 @@ impl Core {
                 open.events.append(&mut open.speculative);
             }
             open.speculative.clear();
-            return self.bound_memory();
+            return self.spill_if_needed();
         }
         let view = catalog.view(database, viewer(catalog, top, &self.undecided));
         let validity = (catalog.generation(), open.catalog_mark);
@@ -88,7 +88,7 @@ impl Core {
                 }
                 open.chunks.add(on_page.old);
                 self.finish_pending_delete();
-                return self.bound_memory();
+                return self.spill_if_needed();
             }
             Plan::Toast => {
                 open.defer_pending_delete();
@@ -129,13 +129,13 @@ impl Core {
             open.chunks.clear();
         }
         match open.has_grown() {
-            true => self.bound_memory(),
+            true => self.spill_if_needed(),
             false => Ok(()),
         }
     }
 
     /// Stores the heap page images of a record that the top-level transaction `writer` wrote.
-    pub(super) fn take_page_images(
+    pub(super) fn store_page_images(
         &mut self,
         body: &Body,
         lsn: Lsn,
@@ -150,11 +150,14 @@ impl Core {
         } = &mut self.state;
         let mark = transactions.get(writer).map_or(0, |open| open.catalog_mark);
         let (validity, dir) = ((catalog.generation(), mark), &self.files.pages);
-        for block in body.images().filter(|block| !catalog.follows(block.file)) {
+        for block in body
+            .images()
+            .filter(|block| !catalog.is_kept_catalog(block.file))
+        {
             let view = catalog.view(block.file.db_oid, viewer(catalog, writer, &self.undecided));
             let plan = self.plans.of_file(block.file, view, validity, counter);
             match plan.needs_pages(pages.scope()) {
-                true => pages.take_image(&block, PageFiles { dir, at: lsn })?,
+                true => pages.store_image(&block, PageFiles { dir, at: lsn })?,
                 false => pages.forget(block.file, block.blkno),
             }
         }
@@ -169,7 +172,9 @@ impl Core {
         let view = catalog.view(delete.file.db_oid, viewer(catalog, top, &self.undecided));
         let awaited = (delete.awaited.take())
             .unwrap_or_else(|| view.toast_pointers(delete.file, delete.tuple()));
-        if !open.chunks.has_lost_one() && !awaited.iter().all(|&it| open.chunks.is_whole(it)) {
+        if !open.chunks.has_unreadable_chunk()
+            && !awaited.iter().all(|&it| open.chunks.is_whole(it))
+        {
             delete.awaited = Some(awaited);
             open.pending_delete = Some(delete);
             return None;

@@ -91,7 +91,7 @@ impl OpenXact {
         self.buffers().filter_map(|(spilled, _)| Some(spilled?.key))
     }
 
-    /// Whether [`Transactions::bound_memory`] has anything to do.
+    /// Whether [`Transactions::spill_if_needed`] has anything to do.
     #[inline]
     pub fn has_grown(&self) -> bool {
         self.events.len() >= ONE_LIMIT || self.events.capacity() != self.memory
@@ -185,7 +185,7 @@ impl Transactions {
 
     /// Ties subtransactions to `top` at `lsn`, and takes over the events of those that have passed
     /// for transactions so far. The caller then removes those.
-    pub fn adopt(
+    pub fn merge_subtransactions(
         &mut self,
         top: Xid,
         subtransactions: &[Xid],
@@ -261,7 +261,7 @@ impl Transactions {
     }
 
     /// Spills what must be, after `top` has added events.
-    pub fn bound_memory(&mut self, top: Xid, spill: &Spill) -> disk::Result<()> {
+    pub fn spill_if_needed(&mut self, top: Xid, spill: &Spill) -> disk::Result<()> {
         let Some(open) = self.open.get_mut(&top) else {
             return Ok(());
         };

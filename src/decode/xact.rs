@@ -13,7 +13,7 @@ use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, WalLevel, XactOp, XactR
 impl Core {
     /// Decodes a commit, an abort or a prepare.
     #[inline]
-    pub(super) fn end(
+    pub(super) fn decode_xact_end(
         &mut self,
         xact: &XactRecord,
         record: &Record,
@@ -32,7 +32,7 @@ impl Core {
                     .skip(1)
                     .filter(|&xid| self.state.transactions.get(xid).is_some());
                 let unmerged: Vec<_> = unmerged.collect();
-                self.adopt(top, &unmerged, record.lsn)?;
+                self.merge_subtransactions(top, &unmerged, record.lsn)?;
             }
             log.map_or(Ok(()), |log| self.emit(xact, record, origin, log))?;
         }
@@ -58,7 +58,7 @@ impl Core {
 
     /// Follows a start of the server. At `minimal` the WAL lacks the rows of new and rewritten
     /// tables, so all of that time is one gap, and a transaction that is prepared in it is a fault.
-    pub(super) fn follow_wal_level(
+    pub(super) fn decode_parameter_change(
         &mut self,
         wal_level: WalLevel,
         record: &Record,
@@ -82,7 +82,7 @@ impl Core {
 
     /// Merges subtransactions into their top-level transaction, once a record has named it.
     #[inline]
-    pub(super) fn adopt(
+    pub(super) fn merge_subtransactions(
         &mut self,
         top: Xid,
         subtransactions: &[Xid],
@@ -96,11 +96,14 @@ impl Core {
             if let Some(open) = self.state.transactions.get(xid) {
                 open.flush(catalog, xid);
             }
-            self.state.deferring.adopt(top, xid);
+            self.state.deferring.merge_subtransactions(top, xid);
         }
-        self.state
-            .transactions
-            .adopt(top, subtransactions, lsn, &self.files.spill)?;
+        self.state.transactions.merge_subtransactions(
+            top,
+            subtransactions,
+            lsn,
+            &self.files.spill,
+        )?;
         self.writer = Writer::NONE;
         subtransactions.iter().try_for_each(|&xid| self.forget(xid))
     }

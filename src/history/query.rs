@@ -40,9 +40,9 @@ pub struct Query {
     /// Only what committed at this time or earlier
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub until: Option<Timestamp>,
-    /// Also search and print what the source's exclude withholds
+    /// Leave out what the source's exclude withholds
     #[arg(long)]
-    pub(super) excluded: bool,
+    pub(super) redact: bool,
 }
 
 #[derive(Clone)]

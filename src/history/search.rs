@@ -29,9 +29,9 @@ impl Query {
             json: json.then(|| LineWriter::new(&history.source, history.cluster.major)),
             text: Vec::new(),
         };
-        let mut redactor = Redactor::new(match self.excluded {
-            true => Redaction::default(),
-            false => history.redaction()?,
+        let mut redactor = Redactor::new(match self.redact {
+            true => history.redaction()?,
+            false => Redaction::default(),
         });
         let mut tests = TableCache::default();
         let (mut wanted, mut begun, mut ordinal, mut found) = (false, false, 0, 0);

@@ -361,7 +361,7 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
         [Null, Unchanged, Text(b"a"), Opaque(b"b")]
             .into_iter()
             .for_each(|it| row.push(it));
-        row.push_packed(b"c");
+        row.push_raw_bytea(b"c");
         draft.finish();
     }
     write_truncate(&mut out, stamp, &[id], true, false);

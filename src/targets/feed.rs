@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::filter::{Audience, EventFilter};
-use super::halt::{Halt, Obstacle, Result};
+use super::halt::{Halt, Result, Skippable};
 use super::slot::FeedPosition;
 use super::worker::{FeedProgress, Worker};
 use crate::change::{Change, Event, OldRow, Outcome, Row, Transaction, Value};
@@ -57,7 +57,7 @@ impl<'a> Feed<'a> {
         let (source, filter) = (&worker.source, &worker.config.filter);
         let start = worker.slot.resume(source, from, worker.skip.get()).await?;
         // A skip of lost changes is used once, or it would also skip any later loss.
-        (worker.skip).set(worker.skip.get().filter(|&it| it != Obstacle::Loss));
+        (worker.skip).set(worker.skip.get().filter(|&it| it != Skippable::Loss));
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
         let feed = Self {
@@ -126,7 +126,7 @@ impl<'a> Feed<'a> {
                 if !current.wanted && !follows_schema {
                     return Ok(());
                 }
-                let filtered = self.filter.sift(txn, &event, |event| {
+                let filtered = self.filter.apply(txn, &event, |event| {
                     if self.audience == Audience::Reader {
                         require_decoded(&event.change)?;
                     }
@@ -143,7 +143,7 @@ impl<'a> Feed<'a> {
             Entry::End(_) => Ok(()),
         })?;
         match read {
-            LogRead::Switched => Err(Halt::Again),
+            LogRead::Switched => Err(Halt::Retry),
             read => Ok(read == LogRead::More),
         }
     }
@@ -158,7 +158,7 @@ impl<'a> Feed<'a> {
         }
         tokio::select! {
             _ = self.heads.changed() => Ok(()),
-            () = self.worker.slot.lost() => Err(Halt::Again),
+            () = self.worker.slot.lost() => Err(Halt::Retry),
         }
     }
 }
@@ -168,9 +168,9 @@ impl Lookahead {
     fn matches(&mut self, lsn: Lsn) -> Result<bool> {
         let mut matches = false;
         while !matches {
-            match self.cursor.next()?.ok_or(Halt::Again)? {
+            match self.cursor.next()?.ok_or(Halt::Retry)? {
                 Entry::Event(txn, event) if txn.lsn == lsn => {
-                    let filtered = self.filter.sift(txn, &event, |_| {
+                    let filtered = self.filter.apply(txn, &event, |_| {
                         matches = true;
                         Ok(())
                     });
@@ -186,13 +186,13 @@ impl Lookahead {
 
 /// Whether the target reads this transaction. It fails at a gap or a recreated database.
 fn should_read(worker: &Worker, database: Oid, txn: &Transaction) -> Result<bool> {
-    let (name, obstacle) = (&worker.config.database, Obstacle::Transaction(txn.lsn));
+    let (name, skippable) = (&worker.config.database, Skippable::Transaction(txn.lsn));
     match &txn.outcome {
-        _ if worker.skip.get() == Some(obstacle) => Ok(false),
+        _ if worker.skip.get() == Some(skippable) => Ok(false),
         Outcome::Gap(cause) => {
             let cause = format!("the WAL cannot be decoded from {} on: {cause}", txn.lsn);
             let remedy = "changes may be missing there: go on without them with waltee target skip";
-            Err(Halt::stop(cause, remedy).or_recopy().at(obstacle))
+            Err(Halt::stop(cause, remedy).or_recopy().at(skippable))
         }
         Outcome::Prepare(_) | Outcome::RollbackPrepared(_) => Ok(false),
         _ if txn.database.oid == database => Ok(true),

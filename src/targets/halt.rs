@@ -18,7 +18,7 @@ pub type Result<T, E = Halt> = std::result::Result<T, E>;
 pub enum Halt {
     /// The run is repeated from the stored position, and nothing is reported.
     #[error("the target was busy; try again")]
-    Again,
+    Retry,
     /// Something is unavailable. The run is repeated after a pause.
     #[error("{0}")]
     Waiting(String),
@@ -39,11 +39,11 @@ pub struct Stop {
     /// The row's key, or its first values if it has none. This is a source's data.
     pub row: Option<String>,
     /// What `waltee target skip` would pass over.
-    pub obstacle: Option<Obstacle>,
+    pub skippable: Option<Skippable>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Obstacle {
+pub enum Skippable {
     /// The transaction or gap at this position.
     #[serde(rename = "Unit")]
     Transaction(Lsn),
@@ -77,20 +77,20 @@ impl Halt {
             "the change log no longer reaches back to the target's position {at}: it fell further behind than max_size allows, or was restored from a backup"
         );
         let remedy = "go on without what is missing with waltee target skip";
-        Self::stop(cause, remedy).or_recopy().at(Obstacle::Loss)
+        Self::stop(cause, remedy).or_recopy().at(Skippable::Loss)
     }
 
     pub fn or_recopy(self) -> Self {
         self.amend(|stop| stop.recopy_helps = true)
     }
 
-    pub fn at(self, obstacle: Obstacle) -> Self {
-        self.amend(|stop| stop.obstacle = Some(obstacle))
+    pub fn at(self, skippable: Skippable) -> Self {
+        self.amend(|stop| stop.skippable = Some(skippable))
     }
 
     pub fn in_transaction(self, lsn: Lsn, xid: Xid) -> Self {
         self.amend(|stop| stop.xid = Some(xid))
-            .at(Obstacle::Transaction(lsn))
+            .at(Skippable::Transaction(lsn))
     }
 
     pub fn in_table(self, table: impl fmt::Display) -> Self {
@@ -116,7 +116,7 @@ impl From<ApplyError> for Halt {
             ApplyError::Unavailable(_) => return Self::waiting(error),
             ApplyError::Conflict(_) => {
                 tracing::info!("{error} (retrying)");
-                return Self::Again;
+                return Self::Retry;
             }
             ApplyError::Rejected(_) | ApplyError::MissingRow | ApplyError::DuplicateKey => {
                 "mend that at the target and run waltee target retry"
@@ -138,7 +138,7 @@ impl From<ApplyError> for Halt {
 impl From<CursorError> for Halt {
     fn from(error: CursorError) -> Self {
         match error {
-            CursorError::Forked { .. } => Self::Again,
+            CursorError::Forked { .. } => Self::Retry,
             CursorError::Trimmed { wanted, .. } => Self::lost(wanted),
             CursorError::Disk(it) => Self::stop(it, "mend that, then run waltee target retry"),
         }
@@ -178,8 +178,8 @@ impl Retries {
 
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let transaction = match (self.xid, self.obstacle) {
-            (Some(xid), Some(Obstacle::Transaction(lsn))) => {
+        let transaction = match (self.xid, self.skippable) {
+            (Some(xid), Some(Skippable::Transaction(lsn))) => {
                 Some(format!("transaction {xid} at {lsn}"))
             }
             _ => None,

@@ -87,8 +87,8 @@ async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
             let TargetState::Stopped(stop) = worker.status.borrow().state.clone() else {
                 return Err("it is not stopped, so there is nothing to skip".into());
             };
-            let obstacle = (stop.obstacle).ok_or(format!("this cannot be skipped: {stop}"))?;
-            worker.skip.set(Some(obstacle));
+            let skippable = (stop.skippable).ok_or(format!("this cannot be skipped: {stop}"))?;
+            worker.skip.set(Some(skippable));
             warn!("an operator skips what stopped the target: {stop}");
         }
         Order::Recopy(table) => {
@@ -115,7 +115,7 @@ impl Attempts<'_> {
         let started = Instant::now();
         let pause = match attempt.await {
             Ok(outcome) => return Some(outcome),
-            Err(Halt::Again) => SHORTEST_PAUSE,
+            Err(Halt::Retry) => SHORTEST_PAUSE,
             Err(Halt::Waiting(reason)) => {
                 if started.elapsed() > LONG_ATTEMPT {
                     self.retries.reset();

@@ -3,7 +3,7 @@
 //! Retention, `waltee slot` and failovers treat it like any other. It never passes what the
 //! target durably has, and may lag behind that.
 
-use super::halt::{Halt, Obstacle, Result};
+use super::halt::{Halt, Result, Skippable};
 use super::{TargetConfig, TargetSource};
 use crate::store::{Lease, Slot, SlotError, SlotState};
 use crate::wal::{Lsn, Oid, Timeline};
@@ -75,20 +75,20 @@ impl TargetSlot {
         self.0.save().map_err(Halt::waiting)
     }
 
-    /// Returns where a target that has everything before `from` goes on. It passes an obstacle
+    /// Returns where a target that has everything before `from` goes on. It passes a skippable stop
     /// only if an operator said to `skip` it.
     pub async fn resume(
         &self,
         source: &TargetSource,
         from: FeedPosition,
-        skip: Option<Obstacle>,
+        skip: Option<Skippable>,
     ) -> Result<FeedPosition> {
         let timeline = source.readable_log().await?.timeline;
         let (condition, database) = (self.0.slot().condition, self.database());
         let failover = source.failover_since(from.timeline, database);
         let lsn = failover.map_or(from.lsn, |it| it.fork.min(from.lsn));
         let start = source.log.start().unwrap_or_default();
-        if (condition == SlotState::Lost || lsn < start) && skip != Some(Obstacle::Loss) {
+        if (condition == SlotState::Lost || lsn < start) && skip != Some(Skippable::Loss) {
             return Err(Halt::lost(lsn));
         }
         let orphans_after = match condition {
@@ -96,14 +96,14 @@ impl TargetSlot {
             _ => (failover.filter(|it| it.undid_any_before(from.lsn))).map(|it| it.fork),
         };
         if let Some(fork) = orphans_after
-            && ![Some(Obstacle::Fork(timeline)), Some(Obstacle::Loss)].contains(&skip)
+            && ![Some(Skippable::Fork(timeline)), Some(Skippable::Loss)].contains(&skip)
         {
             let cause = format!(
                 "the target was given transactions after {fork} that a failover has undone"
             );
             let remedy = "repair the target's data and go on with waltee target skip";
             let halt = Halt::stop(cause, remedy).or_recopy();
-            return Err(halt.at(Obstacle::Fork(timeline)));
+            return Err(halt.at(Skippable::Fork(timeline)));
         }
         let lsn = lsn.max(start);
         let resumed = FeedPosition { timeline, lsn };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::halt::Obstacle;
+use super::halt::Skippable;
 use super::slot::{FeedPosition, TargetSlot};
 use super::status::TargetState;
 use super::{TargetConfig, TargetSource, TargetStatus};
@@ -18,7 +18,7 @@ pub struct Worker {
     pub source: Arc<TargetSource>,
     pub slot: TargetSlot,
     /// What an operator said to skip.
-    pub skip: Cell<Option<Obstacle>>,
+    pub skip: Cell<Option<Skippable>>,
     pub status: watch::Sender<TargetStatus>,
 }
 

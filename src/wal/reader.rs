@@ -76,7 +76,7 @@ impl Reader {
             },
         };
         let record = Record::check(start, bytes, self.previous)?;
-        self.end = record.end_given(self.position, self.cluster.segment_size);
+        self.end = record.padded_end(self.position, self.cluster.segment_size);
         (self.previous, self.skip_to) = (Some(start), self.end);
         Ok(Some(record.ending_at(self.end)))
     }

@@ -54,7 +54,7 @@ impl<'a> Record<'a> {
 
     /// Returns the record's end with its padding, given the position after its last byte.
     #[inline]
-    pub(super) fn end_given(&self, last: Lsn, segment_size: SegmentSize) -> Lsn {
+    pub(super) fn padded_end(&self, last: Lsn, segment_size: SegmentSize) -> Lsn {
         let mask = match (self.rmid, self.info) {
             (RM_XLOG_ID, XLOG_SWITCH) => segment_size.bytes() - 1,
             _ => MAXIMUM_ALIGNOF as u64 - 1,

@@ -275,11 +275,12 @@ fn exclude_follows_its_data_for_copies_and_searches_until_it_is_removed() {
     let seen = streamed(&format, &waltee, "late", primary.flush());
     assert_lacks("the stream", &seen, "secret");
     assert_has(&seen, &["id[integer]:7"]);
-    assert_lacks("a search", &run(&mut waltee.tool(&["log"])), "secret");
-    assert_has(
-        &run(&mut waltee.tool(&["log", "--excluded"])),
-        &["secret 1", "secret 2"],
+    assert_lacks(
+        "a search",
+        &run(&mut waltee.tool(&["log", "--redact"])),
+        "secret",
     );
+    assert_has(&run(&mut waltee.tool(&["log"])), &["secret 1", "secret 2"]);
 
     let copy = "CREATE_REPLICATION_SLOT copy TEMPORARY LOGICAL test_decoding EXPORT_SNAPSHOT";
     let reader = waltee.login().logical().user("reader");

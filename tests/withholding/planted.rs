@@ -280,7 +280,7 @@ fn no_planted_secret_reaches_a_format_a_target_the_log_or_a_page() {
             outputs.push((slot, text));
         }
     }
-    for command in [&["log"][..], &["log", "--json"]] {
+    for command in [&["log", "--redact"][..], &["log", "--redact", "--json"]] {
         outputs.push((command.join(" "), run(&mut fleet.command(command))));
     }
     for (name, text) in &outputs {

@@ -120,7 +120,7 @@ impl HeapPages {
         );
     }
 
-    pub fn take_image(&mut self, block: &BlockRef, files: PageFiles) -> disk::Result<()> {
+    pub fn store_image(&mut self, block: &BlockRef, files: PageFiles) -> disk::Result<()> {
         let id = (block.file, block.blkno);
         let image = block.image.and_then(|image| image.restore());
         match image

@@ -4,7 +4,7 @@
 //! would bring back what a skipped transaction had put in the others. So the source's version of
 //! each such row is remembered, as hashes, and only what a later update changes in it is applied.
 //!
-//! "Restored" here means as the restored database has it. Every [`RowChange`] is [`identified`].
+//! "Restored" here means as the restored database has it. Every [`RowChange`] is [`with_old_key`].
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::apply::identified;
+use crate::apply::with_old_key;
 use crate::change::{Change, Column, Row, RowChange, Table, Value};
 use crate::wal::{Oid, Xid};
 
@@ -68,7 +68,7 @@ impl Divergence {
 
     /// Records a change that is not applied.
     pub fn skip(&mut self, xid: Xid, change: &Change) {
-        if let Some(Ok(change)) = change.row_change().map(identified) {
+        if let Some(Ok(change)) = change.row_change().map(with_old_key) {
             return self.table(change.table, xid).skip(xid, change);
         } else if let Change::Schema(event) = change {
             self.untracked.insert(event.table, xid);

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::divergence::{self, Correction, Divergence};
 use super::options::TopoffOptions;
 use super::progress::{EventPosition, TopoffProgress};
-use crate::apply::{ApplySession, identified};
+use crate::apply::{ApplySession, with_old_key};
 use crate::change::{
     Change, Event, OldRow, Outcome, RowChange, SchemaChange, SchemaEvent, Table, TableKind,
     Transaction, Value,
@@ -244,7 +244,7 @@ impl Classifier<'_> {
             (Some(row), _) if row.table.kind == TableKind::MaterializedView => {
                 return TopoffStep::Refresh(words.table(row.table));
             }
-            (Some(row), _) => match identified(row) {
+            (Some(row), _) => match with_old_key(row) {
                 Ok(row) => row,
                 Err(error) => return obstacle(&format!(": {error}")),
             },

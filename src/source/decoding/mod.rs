@@ -202,7 +202,7 @@ impl Decoding {
         let (mut buffer, mut since) = (vec![0; BATCH], Instant::now());
         while let Some(xid) = decoder
             .state()
-            .awaited()
+            .oldest_preexisting_xid()
             .filter(|_| !self.stop.is_cancelled())
         {
             self.publish_directory(decoder.state(), &mut published);

@@ -76,7 +76,7 @@ async fn seed_and_wait(
     let seeded =
         seeded.context("stopped before the catalog was read, so nothing is recorded")??;
     let start = seeded.state.position();
-    match seeded.state.awaited() {
+    match seeded.state.oldest_preexisting_xid() {
         Some(xid) => {
             info!("recording from {start}, or once transaction {xid} has ended; Ctrl-C ends it")
         }

@@ -89,7 +89,7 @@ impl Replay {
                 Err(error) => return Err(error.into()),
             }
         }
-        match decoder.state().awaited() {
+        match decoder.state().oldest_preexisting_xid() {
             Some(xid) => bail!(
                 "nothing can be decoded: transaction {xid} began before the catalog was read, and does not end in this WAL"
             ),

@@ -156,7 +156,7 @@ fn row_change<'a>(
     }
 }
 
-/// As [`row_change`], for rows with packed values.
+/// As [`row_change`], for rows with raw values.
 #[cold]
 fn expanded_change<'a>(
     tables: &'a FxHashMap<DefinitionId, Arc<Table>>,

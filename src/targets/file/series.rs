@@ -194,7 +194,7 @@ impl<'a> FileSeries<'a> {
             let path = path.display();
             warn!("{path} was moved, removed or changed while open; take only *{FINISHED} files");
             file.restore(self.saved.length).map_err(disk_failure)?;
-            return Err(Halt::Again);
+            return Err(Halt::Retry);
         }
         Ok(())
     }

@@ -57,7 +57,7 @@ impl EventFilter {
 
     /// Calls `deliver` with what is left of `event`, if anything is.
     #[inline]
-    pub fn sift(
+    pub fn apply(
         &mut self,
         txn: &Transaction,
         event: &Event,
@@ -75,7 +75,7 @@ impl EventFilter {
         let redacted = self.redactor.apply(txn, event, |event| {
             let deliver = |change: Change| deliver(&Event { change, ..*event });
             match event.change.row_change() {
-                None => outcome = sift_other(filter, audience, names, txn, event, deliver),
+                None => outcome = apply_to_other(filter, audience, names, txn, event, deliver),
                 Some(change) if filter.allows(change.operation) => {
                     let make = || {
                         let names = names.of_table(txn, event, change.table);
@@ -88,7 +88,7 @@ impl EventFilter {
                         ))
                     };
                     if let Some(table) = self.tables.get(txn, change.table, make)? {
-                        outcome = table.sift(change, audience, &mut self.buffers, deliver);
+                        outcome = table.apply(change, audience, &mut self.buffers, deliver);
                     }
                 }
                 Some(_) => {}
@@ -110,7 +110,7 @@ fn may_exclude(change: Change) -> bool {
     ))
 }
 
-fn sift_other(
+fn apply_to_other(
     filter: &Filter,
     audience: Audience,
     names: &NameReader,
@@ -173,7 +173,7 @@ impl TableFilter {
     }
 
     #[inline]
-    fn sift(
+    fn apply(
         &self,
         change: RowChange,
         audience: Audience,

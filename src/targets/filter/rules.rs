@@ -90,7 +90,7 @@ impl Filter {
     }
 
     /// Whether some changes to a table that is delivered may not be.
-    pub fn thins(&self, table: &TableNames) -> bool {
+    pub fn drops_rows_of(&self, table: &TableNames) -> bool {
         self.whole_transactions
             || self.operations.is_some()
             || self.conditions_on(table).next().is_some()

@@ -17,7 +17,7 @@ use super::naming::MessageId;
 use super::stored::{NOTE_FORMAT, StoredNote};
 use crate::store::disk;
 use crate::targets::NatsConfig;
-use crate::targets::halt::{Halt, Obstacle, Result};
+use crate::targets::halt::{Halt, Result, Skippable};
 use crate::targets::output::Line;
 use crate::targets::worker::Worker;
 use crate::wal::Lsn;
@@ -91,14 +91,14 @@ impl AckedIds {
         };
         let is_orphan = |id: &MessageId| undone_by(id).is_some();
         if let Some(orphan) = through.iter().chain(&ahead).find(|it| is_orphan(it)) {
-            let obstacle = Obstacle::Fork(history.timeline());
-            if worker.skip.get() != Some(obstacle) {
+            let skippable = Skippable::Fork(history.timeline());
+            if worker.skip.get() != Some(skippable) {
                 let cause = format!(
                     "a failover has undone transactions that were published, such as the one at {}",
                     orphan.lsn
                 );
                 let remedy = "tell the consumers, and go on with waltee target skip";
-                return Err(Halt::stop(cause, remedy).at(obstacle));
+                return Err(Halt::stop(cause, remedy).at(skippable));
             }
             if let Some(failover) = through.as_ref().and_then(undone_by) {
                 let lsn = Lsn(failover.fork.0.saturating_sub(1));

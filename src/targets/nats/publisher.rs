@@ -136,7 +136,7 @@ impl Publisher<'_> {
             || self.settings_read_at.elapsed() >= SETTINGS_INTERVAL
         {
             if self.stream.refresh().await.map_err(unavailable)? {
-                return Err(Halt::Again);
+                return Err(Halt::Retry);
             }
             self.settings_read_at = Instant::now();
             if self.stream.is_drained {

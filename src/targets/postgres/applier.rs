@@ -52,8 +52,8 @@ pub async fn run(worker: &Worker, config: &PostgresConfig) -> Result<Infallible>
                 }
                 (one_by_one_before, last_stop) = (one_by_one_before.max(reached), Some(stop));
             }
-            Halt::Again if failures < MAX_DEADLOCKS => {}
-            Halt::Again if one_by_one_before < reached => one_by_one_before = reached,
+            Halt::Retry if failures < MAX_DEADLOCKS => {}
+            Halt::Retry if one_by_one_before < reached => one_by_one_before = reached,
             _ => return Err(halt),
         }
         failures += 1;

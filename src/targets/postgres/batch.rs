@@ -10,7 +10,9 @@ use std::rc::Rc;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::pipeline::BatchStatements;
-use crate::apply::{ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, pick};
+use crate::apply::{
+    ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, values_at,
+};
 use crate::change::{Row, RowWriter, Value};
 use crate::wal::Oid;
 
@@ -98,7 +100,7 @@ impl NetBatch {
         self.scratch.clear();
         let mut key = RowWriter::new(&mut self.scratch, 0);
         match keyed {
-            true => pick(row, &binding.key).for_each(|value| key.push(value)),
+            true => values_at(row, &binding.key).for_each(|value| key.push(value)),
             false => row.values().for_each(|value| key.push(value)),
         }
         let index = by_key.get(&*self.scratch).copied().unwrap_or_else(|| {
@@ -178,7 +180,8 @@ impl NetBatch {
             let mut builders = Vec::from_iter(builders);
             builders.sort_by(|a, b| a.0.cmp(&b.0));
             for ((dependent, kind), builder) in builders {
-                let statement = table.relax(builder.finish(), kind == StatementKind::Delete);
+                let statement =
+                    table.allow_missing_row(builder.finish(), kind == StatementKind::Delete);
                 match dependent {
                     true => out.dependent.push(statement),
                     false => out.independent.push(statement),
@@ -192,7 +195,11 @@ impl NetBatch {
 
 impl MirroredTable {
     /// Under a filter, lets a delete find no row.
-    pub fn relax(&self, mut statement: BoundStatement, is_delete: bool) -> BoundStatement {
+    pub fn allow_missing_row(
+        &self,
+        mut statement: BoundStatement,
+        is_delete: bool,
+    ) -> BoundStatement {
         (statement.expected_rows).take_if(|_| self.filtered && is_delete);
         statement
     }

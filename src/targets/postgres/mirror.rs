@@ -13,7 +13,7 @@ use super::pipeline::{BatchStatements, Pipeline};
 use super::sink::ApplySink;
 use super::state::PositionRow;
 use super::stored::TableState;
-use crate::apply::{ApplyError, Binding, BoundStatement, identified, pick};
+use crate::apply::{ApplyError, Binding, BoundStatement, values_at, with_old_key};
 use crate::change::{
     Change, Column, Event, OldRow, Operation, Row, RowChange, SchemaEvent, Table, TableKind,
     Transaction, Value,
@@ -81,7 +81,7 @@ impl<'a> Mirror<'a> {
 
     /// Whether the table's changes are applied, as opposed to ignored or left to a copy.
     fn applies(&self, table: &Table) -> bool {
-        match self.layout.followed(table.oid) {
+        match self.layout.mapping(table.oid) {
             Some(mapping) => mapping.state == TableState::Consistent,
             None => !self.layout.copies_all() && self.is_in_scope(table),
         }
@@ -100,7 +100,7 @@ impl<'a> Mirror<'a> {
         if table.kind == TableKind::MaterializedView
             && change.operation != Operation::Insert
             && change.old.is_none()
-            && self.layout.consistent(table.oid).is_some()
+            && self.layout.consistent_mapping(table.oid).is_some()
         {
             return Ok(Some(Deferred::Refresh(table.oid)));
         }
@@ -123,7 +123,7 @@ impl<'a> Mirror<'a> {
             require_decoded(&change.into())?;
         } else {
             self.tables.insert(table.oid, (table.clone(), None));
-            let unknown = self.layout.followed(table.oid).is_none() && self.is_in_scope(table);
+            let unknown = self.layout.mapping(table.oid).is_none() && self.is_in_scope(table);
             return Ok(unknown.then_some(Deferred::UnknownTable));
         }
         let bytes = |row: Row| row.as_tuple_data().map(Vec::from);
@@ -170,7 +170,7 @@ impl<'a> Mirror<'a> {
     async fn update_mapping(&mut self, table: &Table, pipeline: &mut Pipeline<'_>) -> Result<()> {
         let definition = self.layout.scope.define(table, self.encoding);
         let (mapping, copy) = (
-            self.layout.followed(table.oid).cloned(),
+            self.layout.mapping(table.oid).cloned(),
             self.layout.config.copy,
         );
         let is_complete = mapping.as_ref().is_some_and(|it| {
@@ -196,7 +196,7 @@ impl<'a> Mirror<'a> {
         table: &Arc<Table>,
         pipeline: &mut Pipeline<'_>,
     ) -> Result<Option<Rc<MirroredTable>>> {
-        let Some(mapping) = self.layout.consistent(table.oid) else {
+        let Some(mapping) = self.layout.consistent_mapping(table.oid) else {
             return Ok(None);
         };
         let target = require_table(pipeline.session().await?, &mapping.target).await?;
@@ -209,20 +209,20 @@ impl<'a> Mirror<'a> {
             binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?,
             filtered: scope
                 .filter
-                .thins(&scope.names(table.oid, &mapping.lineage)),
+                .drops_rows_of(&scope.names(table.oid, &mapping.lineage)),
         })))
     }
 
     async fn truncate(&mut self, tables: &[Arc<Table>], pipeline: &mut Pipeline<'_>) -> Result<()> {
         self.flush(pipeline).await?;
         for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
-            if self.layout.followed(table.oid).is_none() && self.applies(table) {
+            if self.layout.mapping(table.oid).is_none() && self.applies(table) {
                 let adopted = self.layout.alter(pipeline, async |editor| {
                     editor.adopt_truncated(table, self.encoding).await
                 });
                 adopted.await.map_err(|halt| halt.in_table(table))?;
             }
-            if let Some(mapping) = self.layout.consistent(table.oid) {
+            if let Some(mapping) = self.layout.consistent_mapping(table.oid) {
                 let session = pipeline.transaction().await?;
                 let cleared = self.layout.delete_own_rows(session, &mapping.target).await;
                 cleared.map_err(|halt| halt.in_table(table))?;
@@ -316,7 +316,8 @@ fn merge(batch: &mut NetBatch, table: &Rc<MirroredTable>, change: RowChange) -> 
     let (key, mut buffer) = (&table.binding.key, Vec::new());
     let writes = writes(table, change, key.is_empty(), &mut buffer)?;
     Ok(writes.into_iter().all(|(old, new)| {
-        let keeps_key = (old.zip(new)).is_none_or(|(old, new)| pick(old, key).eq(pick(new, key)));
+        let keeps_key =
+            (old.zip(new)).is_none_or(|(old, new)| values_at(old, key).eq(values_at(new, key)));
         keeps_key && batch.merge(table, old, new, old_is_whole)
     }))
 }
@@ -326,7 +327,9 @@ fn statements(table: &MirroredTable, change: RowChange) -> Result<Vec<BoundState
     let mut buffer = Vec::new();
     let writes = writes(table, change, false, &mut buffer)?.into_iter();
     writes
-        .map(|(old, new)| Ok(table.relax(table.binding.statement(old, new)?, new.is_none())))
+        .map(|(old, new)| {
+            Ok(table.allow_missing_row(table.binding.statement(old, new)?, new.is_none()))
+        })
         .collect()
 }
 
@@ -339,7 +342,7 @@ fn writes<'a>(
     replace: bool,
     buffer: &'a mut Vec<u8>,
 ) -> Result<Writes<'a>> {
-    let RowChange { old, mut new, .. } = identified(change)?;
+    let RowChange { old, mut new, .. } = with_old_key(change)?;
     let is_whole = |row: Row| row.values().all(|it| it != Value::Unchanged);
     let replace = replace || table.filtered;
     if let (true, Some(OldRow::Whole(before)), Some(row)) = (replace, old, new)

@@ -145,7 +145,7 @@ impl<'a> Pipeline<'a> {
             self.idle.push(connection);
         }
         let connection = self.open.as_ref().or(self.idle.last());
-        connection.map(|it| &it.session).ok_or(Halt::Again)
+        connection.map(|it| &it.session).ok_or(Halt::Retry)
     }
 
     /// Runs the statements and moves the position, atomically. If a transaction is open, that has
@@ -172,7 +172,7 @@ impl<'a> Pipeline<'a> {
             connection.session.run(&independent).await?;
             drop(independent);
             if let Some(predecessor) = predecessor {
-                let lock = predecessor.await.map_err(|_| Halt::Again)?;
+                let lock = predecessor.await.map_err(|_| Halt::Retry)?;
                 let wait = format!("SELECT pg_advisory_xact_lock_shared({lock})");
                 connection.session.script(&wait).await?;
             }
@@ -283,7 +283,7 @@ impl ApplyConnection {
         all.push(advance);
         let counts = self.session.run_unchecked(&all).await?;
         if counts.last() != Some(&1) {
-            return Err(Halt::Again);
+            return Err(Halt::Retry);
         }
         (all.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
         Ok(self.session.script("COMMIT").await?)

@@ -87,7 +87,7 @@ impl CopyChunk<'_> {
             DO UPDATE SET digest = $3 WHERE c.digest = $4 RETURNING 1";
         let params: &Params = &[&self.copy, &self.number, &digest, &self.digest];
         let recorded = target.query(sql, params).await?;
-        recorded.first().map(drop).ok_or(Halt::Again)
+        recorded.first().map(drop).ok_or(Halt::Retry)
     }
 
     /// Removes the versions that are gone, and returns the condition for those that are missing.

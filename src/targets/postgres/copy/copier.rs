@@ -86,7 +86,7 @@ impl<'a> Copier<'a> {
                 }
                 CopyPhase::Ended(Err(halt)) => return Err(halt),
                 CopyPhase::Ended(Ok(copied)) if copied.position.timeline != position.timeline => {
-                    return Err(Halt::Again);
+                    return Err(Halt::Retry);
                 }
                 CopyPhase::Ended(Ok(copied)) if copied.position.lsn < position.lsn => {
                     self.pause = Duration::ZERO;
@@ -159,7 +159,7 @@ async fn publish(
     };
     for group in copied.tables.chunks(GROUP) {
         // One that was created since the round began has come through the feed.
-        let is_wanted = |it: &&StagedTable| layout.consistent(it.definition.oid).is_none();
+        let is_wanted = |it: &&StagedTable| layout.consistent_mapping(it.definition.oid).is_none();
         let wanted: Vec<_> = group.iter().filter(is_wanted).collect();
         // The DDL commits first, so that its locks are not held while the rows are written.
         let prepared = layout.alter(pipeline, async |editor| {
@@ -184,7 +184,7 @@ async fn publish(
 
         // The rows that were replaced may have stood in the way of a primary key.
         let indexed = layout.alter(pipeline, async |editor| {
-            for table in (wanted.iter()).filter_map(|it| editor.followed(it.definition.oid)) {
+            for table in (wanted.iter()).filter_map(|it| editor.mapping(it.definition.oid)) {
                 editor.update_indexes(table).await?;
             }
             Ok(())
@@ -209,7 +209,7 @@ async fn publish(
 
 /// Replaces the source's rows with the staged ones.
 async fn replace_rows(editor: &mut LayoutEditor<'_>, staged: &StagedTable) -> Result<()> {
-    let Some(table) = editor.followed(staged.definition.oid) else {
+    let Some(table) = editor.mapping(staged.definition.oid) else {
         return Ok(());
     };
     let target = require_table(editor.session, &table.target).await?;

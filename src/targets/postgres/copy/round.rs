@@ -64,7 +64,7 @@ impl CopyRound {
 
         let mut listed = listing::tables(standby, &self.layout.scope).await?;
         let present: FxHashSet<_> = listed.iter().map(|it| it.oid).collect();
-        listed.retain(|it| match self.layout.followed(it.oid) {
+        listed.retain(|it| match self.layout.mapping(it.oid) {
             Some(mapping) => mapping.state == TableState::Copying,
             None => self.layout.copies_all(),
         });
@@ -152,7 +152,7 @@ impl CopyRound {
                 }
                 let sql = "INSERT INTO waltee.copies VALUES (DEFAULT, $1, $2, $3, $4) RETURNING id";
                 let made = state.query(sql, &[&oid, &signature]).await?;
-                let copy = made.first().ok_or(Halt::Again)?.get(0);
+                let copy = made.first().ok_or(Halt::Retry)?.get(0);
                 chunk::create_stage(target, copy, plan.columns.len()).await?;
                 copy
             }

@@ -20,7 +20,7 @@ impl MirrorLayout {
             }
             SchemaChange::TableRenamed { .. } | SchemaChange::PartitionAttached { .. } => true,
             SchemaChange::TableRewritten { recomputed: false } => false,
-            _ => self.followed(event.table).is_some() || !self.copies_all(),
+            _ => self.mapping(event.table).is_some() || !self.copies_all(),
         }
     }
 }
@@ -58,10 +58,10 @@ impl LayoutEditor<'_> {
             }
             _ => {}
         }
-        if self.followed(event.table).is_none() && !self.copies_all() {
+        if self.mapping(event.table).is_none() && !self.copies_all() {
             self.adopt_altered(event, encoding).await?;
         }
-        let Some(mut table) = self.followed(event.table).cloned() else {
+        let Some(mut table) = self.mapping(event.table).cloned() else {
             // A new name or parent may have brought it, or its partitions, into scope.
             return self.relist().await;
         };

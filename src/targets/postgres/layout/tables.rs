@@ -76,11 +76,11 @@ impl MirrorLayout {
         Ok(layout)
     }
 
-    pub fn followed(&self, oid: Oid) -> Option<&TableMapping> {
+    pub fn mapping(&self, oid: Oid) -> Option<&TableMapping> {
         self.tables.get(&oid).filter(|it| it.state.is_followed())
     }
 
-    pub fn consistent(&self, oid: Oid) -> Option<&TableMapping> {
+    pub fn consistent_mapping(&self, oid: Oid) -> Option<&TableMapping> {
         (self.tables.get(&oid)).filter(|it| it.state == TableState::Consistent)
     }
 
@@ -133,7 +133,7 @@ impl MirrorLayout {
         let mut editor = self.edit(pipeline).await?;
         let lock = "SELECT FROM waltee.format WHERE generation = $1 FOR UPDATE";
         if editor.session.execute(lock, &[&generation]).await? == 0 {
-            return Err(Halt::Again);
+            return Err(Halt::Retry);
         }
         ddl(&mut editor).await?;
         if editor.outdates_others {
@@ -178,7 +178,7 @@ impl LayoutEditor<'_> {
 
     /// Changes the state of a table that is followed.
     pub async fn set_state(&mut self, oid: Oid, state: TableState) -> Result<()> {
-        match self.followed(oid).cloned() {
+        match self.mapping(oid).cloned() {
             Some(table) => self.save(TableMapping { state, ..table }).await,
             None => Ok(()),
         }
@@ -205,7 +205,7 @@ impl LayoutEditor<'_> {
     pub async fn follow_table(&mut self, definition: &ScopedTable, arrival: Arrival) -> Result<()> {
         let name = &definition.lineage[0];
         let stale = |it: &&TableMapping| it.state == TableState::Stale && it.lineage[0] == *name;
-        let former = (self.followed(definition.oid)).or_else(|| self.tables.values().find(stale));
+        let former = (self.mapping(definition.oid)).or_else(|| self.tables.values().find(stale));
         let former = former.filter(|_| arrival != Arrival::Created).cloned();
         let mut table = TableMapping {
             oid: definition.oid,
