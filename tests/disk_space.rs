@@ -74,7 +74,12 @@ fn work_off_backlog(old_rows: &str) -> (Cluster, Waltee, Disk) {
         primary.sql("UPDATE docket SET n = n + 1");
     }
     waltee.start_again();
-    primary.wait_until_acknowledged();
+    // A slow machine takes longer for all of it than one wait may.
+    for done in (20..=240).step_by(20) {
+        wait_until("the backlog to shrink", || {
+            primary.acknowledged().0 >= start.0 + done * MIB
+        });
+    }
     waltee.wait_until_decoded(&primary);
     wait_until_well(&waltee, 8 * MIB);
     assert!(!waltee.log().contains("anew"), "{}", waltee.log());

@@ -352,7 +352,11 @@ impl Warnings {
 
     /// Returns the warnings that were raised in this round.
     fn end_round(&mut self) -> Vec<RetentionWarning> {
-        self.0.retain(|_, it| std::mem::take(&mut it.renewed));
+        // History goes in fits, and each would be logged as news.
+        let lingers = |subject: &Subject, it: &Warning| {
+            *subject == Subject::History && it.since.elapsed() < REMINDER
+        };
+        (self.0).retain(|subject, it| std::mem::take(&mut it.renewed) || lingers(subject, it));
         let notices = self.0.iter_mut().filter_map(|(subject, warning)| {
             let (is_error, message) = warning.latest.take()?;
             let slot = match subject {

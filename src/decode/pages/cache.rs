@@ -53,7 +53,7 @@ impl Default for RecentPages {
 }
 
 pub struct PageWriter {
-    newest: Option<SpillWriter>,
+    pub newest: Option<SpillWriter>,
     /// A file takes no more pages once it has this size.
     pub file_size: u64,
 }

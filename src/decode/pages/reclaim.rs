@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::cache::{PageCache, PageFiles};
 use crate::decode::Decoder;
-use crate::store::{Spill, SpillWriter, disk};
+use crate::store::{Spill, SpillWriter, Spilled, disk};
 use crate::wal::{Lsn, PAGE_SIZE};
 
 /// No page is counted as smaller than on the server.
@@ -47,11 +47,27 @@ impl Decoder {
         let (dir, at) = (&self.core.files.pages, self.core.state.position);
         let cache = &mut self.core.state.pages.cache;
         cache.flush(PageFiles { dir, at })?;
+        cache.close_sparse_newest(PageFiles { dir, at })?;
         cache.compact(dir, budget)
     }
 }
 
 impl PageCache {
+    /// Starts another file if the newest is sparse, since only closed files are replaced.
+    fn close_sparse_newest(&mut self, files: PageFiles) -> disk::Result<()> {
+        let Some(&newest) = self.files.back().filter(|it| it.key < files.at) else {
+            return Ok(());
+        };
+        let number = self.first.wrapping_add(self.files.len() as u32 - 1);
+        let pages = self.index.values().filter(|it| it.0 == number).count() as u64;
+        if newest.length >= self.writer.file_size && is_sparse(newest, pages * PAGE_BYTES) {
+            let writer = files.dir.writer(files.at, None)?;
+            self.files.push_back(writer.spilled());
+            self.writer.newest = Some(writer);
+        }
+        Ok(())
+    }
+
     /// A new file takes the place of the old in the order, since [`PageCache::trim`] dates a file's
     /// pages by the key of the next. For the same reason an empty file stays after one with pages.
     fn compact(&mut self, dir: &Spill, budget: u64) -> disk::Result<()> {
@@ -103,7 +119,7 @@ impl PageCache {
             live[number.wrapping_sub(self.first) as usize] += PAGE_BYTES;
         }
         let mut closed: Vec<_> = (0..live.len().saturating_sub(1))
-            .filter(|&file| self.files[file].length > 2 * live[file] + PAGE_BYTES)
+            .filter(|&file| is_sparse(self.files[file], live[file]))
             .collect();
         closed.sort_by_key(|&file| live[file]);
         let mut sparse = vec![false; live.len()];
@@ -113,6 +129,10 @@ impl PageCache {
         }
         sparse
     }
+}
+
+fn is_sparse(file: Spilled, live_bytes: u64) -> bool {
+    file.length > 2 * live_bytes + PAGE_BYTES
 }
 
 #[cfg(test)]
