@@ -11,8 +11,10 @@ const DOCKET: &str = "CREATE TABLE docket (id int PRIMARY KEY, n int, note text)
     INSERT INTO docket SELECT g, 0, repeat('n', 300) FROM generate_series(1, 3000) g";
 
 /// A cluster with one database, since a small disk brings many checkpoints of the catalog.
+/// A vacuum would image more pages between two checkpoints than such a disk holds.
 fn small_cluster() -> Cluster {
-    let primary = Cluster::with_small_segments().start();
+    let primary = Cluster::with_small_segments().setting("autovacuum", "off");
+    let primary = primary.start();
     for template in ["template0", "template1"] {
         primary.sql(&format!("ALTER DATABASE {template} IS_TEMPLATE false"));
         primary.sql(&format!("DROP DATABASE {template}"));
@@ -173,6 +175,8 @@ fn a_transaction_larger_than_the_disk_stops_the_decoder_and_not_the_standby() {
 fn the_spill_of_an_ended_transaction_and_the_pages_of_a_dropped_table_go() {
     let primary = small_cluster();
     primary.sql(DOCKET);
+    // The first checkpoint stays as history, and so would any file of pages that it named.
+    primary.sql("CHECKPOINT");
     let builder = Waltee::builder(&primary).set("old_rows", "full");
     let mut waltee = builder.set("max_size", "64MiB").start();
     waltee.wait_for_log("decoding from");
