@@ -140,6 +140,7 @@ impl From<CursorError> for Halt {
         match error {
             CursorError::Forked { .. } => Self::Retry,
             CursorError::Trimmed { wanted, .. } => Self::lost(wanted),
+            CursorError::Disk(it) if it.is_shortage() => Self::waiting(it),
             CursorError::Disk(it) => Self::stop(it, "mend that, then run waltee target retry"),
         }
     }

@@ -296,8 +296,9 @@ impl<'a> FileSeries<'a> {
 }
 
 fn disk_failure(error: disk::Error) -> Halt {
-    match error.is_full() {
-        true => Halt::waiting(format!("{error}; free some space")),
+    match error.is_shortage() {
+        true if error.is_full() => Halt::waiting(format!("{error}; free some space")),
+        true => Halt::waiting(error),
         false => Halt::stop(
             error,
             "mend that, or move the directory away to go on in new files, then run waltee target retry",
