@@ -306,10 +306,14 @@ fn tls_is_used_and_refused_as_by_libpq() {
 #[test]
 fn a_fall_back_to_plain_text_is_logged_once() {
     let primary = Cluster::start();
-    let waltee = Waltee::start(&primary);
+    let mut waltee = Waltee::start(&primary);
     waltee.logical().create_slot("reader", "test_decoding");
     let log = waltee.log();
     assert_eq!(log.matches("the server has no TLS").count(), 1, "{log}");
+
+    // After a restart the only connection is the one that the start was checked with.
+    waltee.restart();
+    waltee.wait_for_log("the server has no TLS");
 }
 
 #[test]

@@ -114,6 +114,7 @@ impl Opening {
         let SourceState { config, dir, .. } = &*self.state;
         let stored = (dir.profile())
             .map_err(|error| anyhow!("{error}; remove it, and waltee writes it anew"))?;
+        config.primary.hold_notices();
         let contact = timeout(
             FIRST_CONTACT,
             ReplicationSession::open(&config.primary, |_| Ok(())),

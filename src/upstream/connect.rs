@@ -156,7 +156,7 @@ impl Conninfo {
             }
             None => {
                 if self.logged().insert((subject.clone(), String::new())) {
-                    tracing::info!("{subject}, since the server has no TLS; {remedy}");
+                    self.notice(format!("{subject}, since the server has no TLS; {remedy}"));
                 }
             }
         }

@@ -19,6 +19,7 @@ pub struct Preflight {
 
 impl Preflight {
     pub async fn run(conninfo: &Conninfo, slot: &str) -> Result<Self> {
+        conninfo.hold_notices();
         let session = ReplicationSession::open(conninfo, |_| Ok(())).await?;
         let mut sql = None;
         if session.profile.cluster.major.is_decoded() {

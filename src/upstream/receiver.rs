@@ -67,6 +67,7 @@ impl WalReceiver {
 
     /// Runs until `stop`. It fails only if the disk does, or the primary is another cluster.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        self.primary.conninfo().release_notices();
         let failed = self.writer.failed();
         let outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),

@@ -29,6 +29,8 @@ pub struct Conninfo {
     traffic: Traffic,
     /// The subject and the cause of each notice that has been logged. Clones share them.
     logged: Arc<Mutex<BTreeSet<(String, String)>>>,
+    /// The notices that wait for [`Self::release_notices`], while they are held. Clones share them.
+    held: Arc<Mutex<Option<Vec<String>>>>,
     pub(super) servers: Vec<Host>,
     pub(super) user: String,
     pub(super) connect_timeout: Duration,
@@ -71,6 +73,7 @@ impl Conninfo {
             home: env("HOME").map(PathBuf::from).or(home),
             traffic: Traffic::default(),
             logged: Arc::default(),
+            held: Arc::default(),
             servers: servers(&options)?,
             user: user.context("this process has no user name; add user=")?,
             connect_timeout: seconds("connect_timeout", 10)?,
@@ -151,6 +154,28 @@ impl Conninfo {
     /// No panic can leave the set half changed.
     pub(super) fn logged(&self) -> MutexGuard<'_, BTreeSet<(String, String)>> {
         self.logged.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn held(&self) -> MutexGuard<'_, Option<Vec<String>>> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Holds back notices until the receiver runs, so that a refused start prints only its cause.
+    /// Warnings are not held.
+    pub fn hold_notices(&self) {
+        self.held().get_or_insert_default();
+    }
+
+    pub(super) fn release_notices(&self) {
+        let held = self.held().take();
+        held.into_iter().flatten().for_each(|it| self.notice(it));
+    }
+
+    pub(super) fn notice(&self, message: String) {
+        match &mut *self.held() {
+            Some(held) => held.push(message),
+            None => tracing::info!("{message}"),
+        }
     }
 
     pub(super) fn warn_once(&self, message: String) {
