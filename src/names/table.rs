@@ -17,7 +17,8 @@ pub struct TableNames {
     history: Arc<NameHistory>,
     database: Oid,
     at: Position,
-    /// Its other names and those of its ancestors, with the places from and until which each held.
+    /// Its other names and those of its ancestors. Each counts from the first place on, for an
+    /// entry that was configured before the second.
     others: Vec<(QualifiedName, Position, Position)>,
     /// The renames of its columns and of its ancestors', in order.
     renames: Vec<(Position, ColumnRename)>,
@@ -56,12 +57,12 @@ impl TableNames {
                 continue;
             };
             renames.extend((table.columns.range(..end)).map(|(at, it)| (*at, it.clone())));
-            for (state, from, until) in table.spans() {
+            // An entry stays with a parent that has lost its name, and so holds for a partition
+            // that comes later.
+            for (state, from, until) in table.spans().filter(|(_, from, _)| *from < end) {
                 let (from, until) = (from.max(start), until.min(end));
-                if from < until {
-                    others.push((state.name.clone(), from, until));
-                    pending.extend(state.parent.map(|it| (it, from, until, depth + 1)));
-                }
+                others.push((state.name.clone(), from, until));
+                pending.extend(state.parent.map(|it| (it, from, until, depth + 1)));
             }
         }
         others.retain(|(name, ..)| !lineage.contains(name));

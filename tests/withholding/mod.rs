@@ -251,6 +251,56 @@ fn a_column_that_takes_the_name_of_a_listed_or_tested_one_opens_nothing() {
 }
 
 #[test]
+fn a_partition_gets_the_entries_that_hold_for_its_parent_by_an_earlier_name() {
+    let primary = Cluster::start();
+    let columns = "(id int PRIMARY KEY, note text, ssn text, sealed bool)";
+    let tables = ["vault", "party", "people", "cases"];
+    for name in tables {
+        primary.sql(&format!(
+            "CREATE TABLE {name} {columns} PARTITION BY LIST (id)"
+        ));
+    }
+    let mut fleet = fleet(
+        &primary,
+        "exclude = ['public.vault', 'public.party.ssn']",
+        "columns = ['public.people.note']\nwhere = { 'public.cases.sealed' = false }",
+    );
+    start(&mut fleet);
+    for (name, values) in tables.into_iter().zip([
+        "'secret', 'secret', false",
+        "'open party', 'secret', false",
+        "'open people', 'secret', false",
+        "'secret', 'secret', true",
+    ]) {
+        primary.script(&format!(
+            "ALTER TABLE {name} RENAME TO {name}_0;
+            CREATE TABLE {name}_1 PARTITION OF {name}_0 FOR VALUES IN (1);
+            INSERT INTO {name}_1 VALUES (1, {values});
+            CREATE TABLE {name}_2 {columns} PARTITION BY LIST (id);
+            ALTER TABLE {name}_0 ATTACH PARTITION {name}_2 FOR VALUES IN (2);
+            ALTER TABLE {name}_0 DETACH PARTITION {name}_2;
+            CREATE TABLE {name}_3 PARTITION OF {name}_2 DEFAULT;
+            INSERT INTO {name}_3 VALUES (3, {values});"
+        ));
+    }
+    // A name that the parent gets after a partition has left says nothing of that partition.
+    primary.script(&format!(
+        "INSERT INTO cases_3 VALUES (4, 'open case', '', false);
+        CREATE TABLE shelf {columns} PARTITION BY LIST (id);
+        CREATE TABLE box PARTITION OF shelf DEFAULT;
+        ALTER TABLE shelf DETACH PARTITION box;
+        ALTER TABLE shelf RENAME TO vault;
+        INSERT INTO box VALUES (1, 'open box');"
+    ));
+    let feed = fed(&fleet, &primary);
+    assert_lacks("the feed", &feed, "secret");
+    assert_has(
+        &feed,
+        &["open party", "open people", "open case", "open box"],
+    );
+}
+
+#[test]
 fn exclude_follows_its_data_for_copies_and_searches_until_it_is_removed() {
     let Centre {
         standby,
