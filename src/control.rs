@@ -1,10 +1,11 @@
 //! The control socket, through which `waltee status`, `slot` and `target` reach a running waltee.
 //!
 //! It is a Unix socket in the data directory, which only the owner can enter. A connection carries
-//! one JSON value each way: a [`ControlRequest`], and a [`Reply`].
+//! one JSON value each way: a [`ControlRequest`], and a [`Reply`]. Before the reply to a request
+//! to verify comes a line for each finding.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
@@ -25,6 +26,7 @@ use crate::serve::SlotRequest;
 use crate::source::{Overview, Phase};
 use crate::store::disk;
 use crate::targets::control::Order;
+use crate::targets::verify::{self, Finding, VerifyRequest};
 
 /// A source's name has no dot, so it cannot collide with this.
 const SOCKET: &str = "waltee.sock";
@@ -32,6 +34,9 @@ const REQUEST_LIMIT: u64 = 4096;
 /// How many requests are answered at once. A slow one must not hold up `waltee status`.
 const MAX_PENDING: usize = 32;
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// While there is no finding, an empty line tells each end this often that the other is there.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const QUEUED_FINDINGS: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub enum ControlRequest {
@@ -41,6 +46,8 @@ pub enum ControlRequest {
     Slots(String, SlotRequest),
     /// Returns the targets of the named source, after giving one of them an order if there is one.
     Targets(String, Option<(String, Order)>),
+    /// Compares the named source with a target, for as long as the connection lasts.
+    Verify(String, VerifyRequest),
 }
 
 /// The answer, which is `None` if the source is not running, or why the request was refused.
@@ -49,7 +56,16 @@ type Reply<T> = Result<Option<T>, String>;
 impl ControlRequest {
     /// Asks the waltee in `data_dir`. Returns `None` if it or the source is not running.
     pub fn send<T: DeserializeOwned>(&self, data_dir: &Path) -> Result<Option<T>> {
-        let exchange = || {
+        self.send_with(data_dir, |_| Ok(()))
+    }
+
+    /// Like [`Self::send`], and calls `each` with the findings.
+    pub fn send_with<T: DeserializeOwned>(
+        &self,
+        data_dir: &Path,
+        mut each: impl FnMut(Finding) -> io::Result<()>,
+    ) -> Result<Option<T>> {
+        let mut exchange = || {
             let absent = [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused];
             let mut socket = match with_address(data_dir, std::os::unix::net::UnixStream::connect) {
                 Err(cause) if absent.contains(&cause.kind()) => return Ok(Ok(None)),
@@ -58,12 +74,17 @@ impl ControlRequest {
             socket.set_read_timeout(Some(TIMEOUT))?;
             socket.write_all(&serde_json::to_vec(self)?)?;
             socket.shutdown(std::net::Shutdown::Write)?;
-            let mut reply = Vec::new();
-            match socket.read_to_end(&mut reply) {
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                    Err(io::Error::other("deadline has elapsed"))
+            let (mut lines, mut line) = (BufReader::new(socket), Vec::new());
+            loop {
+                line.clear();
+                match lines.read_until(b'\n', &mut line).map(|_| &line[..]) {
+                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                        return Err(io::Error::other("deadline has elapsed"));
+                    }
+                    Ok(b"\n") => {}
+                    Ok(finding @ [.., b'\n']) => each(serde_json::from_slice(finding)?)?,
+                    reply => return Ok(serde_json::from_slice::<Reply<T>>(reply?)?),
                 }
-                read => read.and_then(|_| Ok(serde_json::from_slice::<Reply<T>>(&reply)?)),
             }
         };
         let path = data_dir.join(SOCKET);
@@ -76,6 +97,7 @@ impl ControlRequest {
         self,
         overview: &watch::Receiver<Overview>,
         status: impl Future<Output = Result<T>>,
+        findings: mpsc::Sender<Finding>,
     ) -> Result<Option<Value>> {
         let running = |name: &str| {
             let overview = overview.borrow();
@@ -112,6 +134,23 @@ impl ControlRequest {
                 }
                 Some(to_value(targets.list()))
             }
+            Self::Verify(source, request) => {
+                let Some((shared, targets)) = running(&source) else {
+                    return Ok(None);
+                };
+                let pair = targets
+                    .pair(&request.target)
+                    .context("no such target reads this source")?;
+                let parent = error_span!("source", id = %source);
+                let span = error_span!(parent: &parent, "target", id = %request.target);
+                let verified = verify::run(&pair, &request, findings).instrument(span);
+                shared
+                    .stop
+                    .run_until_cancelled(verified)
+                    .await
+                    .transpose()?
+                    .map(|()| to_value(true))
+            }
         };
         Ok(answer.transpose()?)
     }
@@ -134,9 +173,9 @@ pub async fn serve<T: Serialize, F: Future<Output = Result<T>>>(
     loop {
         let outcome = tokio::select! {
             accepted = listener.socket.accept(), if pending.len() < MAX_PENDING => {
-                accepted.map(|(it, _)| pending.push(timeout(TIMEOUT, reply(it, &overview, status()))))
+                accepted.map(|(it, _)| pending.push(reply(it, &overview, status())))
             }
-            Some(replied) = pending.next() => replied.unwrap_or_else(|late| Err(late.into())),
+            Some(replied) = pending.next() => replied,
         };
         if let Err(cause) = outcome {
             warn!("a request on {} failed: {cause}", listener.path.display());
@@ -151,12 +190,35 @@ async fn reply<T: Serialize>(
     status: impl Future<Output = Result<T>>,
 ) -> io::Result<()> {
     let (mut request, mut limited) = (Vec::new(), (&mut socket).take(REQUEST_LIMIT));
-    limited.read_to_end(&mut request).await?;
+    timeout(TIMEOUT, limited.read_to_end(&mut request)).await??;
+    let (sender, findings) = mpsc::channel(QUEUED_FINDINGS);
     let reply: Reply<Value> = match serde_json::from_slice::<ControlRequest>(&request) {
-        Ok(request) => (request.answer(overview, status).await).map_err(|it| it.to_string()),
+        Ok(request @ ControlRequest::Verify(..)) => {
+            let answer = async { Ok(request.answer(overview, status, sender).await) };
+            tokio::try_join!(answer, write_findings(findings, &mut socket))?
+                .0
+                .map_err(|it| it.to_string())
+        }
+        Ok(request) => (timeout(TIMEOUT, request.answer(overview, status, sender)).await?)
+            .map_err(|it| it.to_string()),
         Err(_) => Err("the running waltee does not know this request; use the same version".into()),
     };
-    socket.write_all(&serde_json::to_vec(&reply)?).await
+    timeout(TIMEOUT, socket.write_all(&serde_json::to_vec(&reply)?)).await?
+}
+
+async fn write_findings(
+    mut findings: mpsc::Receiver<Finding>,
+    socket: &mut UnixStream,
+) -> io::Result<()> {
+    loop {
+        let mut line = match timeout(HEARTBEAT, findings.recv()).await {
+            Ok(None) => return Ok(()),
+            Ok(Some(finding)) => serde_json::to_vec(&finding)?,
+            Err(_) => Vec::new(),
+        };
+        line.push(b'\n');
+        socket.write_all(&line).await?;
+    }
 }
 
 /// Removes the socket's file when it is dropped.

@@ -6,7 +6,7 @@
 //! until it is either stored or named as transient.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::Hash;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -192,6 +192,7 @@ macro_rules! collections {
 collections! {
     [M, S: Stores<M>] Vec<M> as S, S::of;
     [M, S: Stores<M>] VecDeque<M> as S, S::of;
+    [M: Ord, S: Stores<M>] BTreeSet<M> as S, S::of;
     [M: Eq + Hash, S: Stores<M>] FxHashSet<M> as S, S::of;
     [K: Ord, V, SK: Stores<K>, SV: Stores<V>] BTreeMap<K, V> as (SK, SV), pair;
     [K: Eq + Hash, V, SK: Stores<K>, SV: Stores<V>] FxHashMap<K, V> as (SK, SV), pair;

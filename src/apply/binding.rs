@@ -3,11 +3,16 @@
 use std::sync::Arc;
 
 use super::error::{ApplyError, Result};
-use super::{BoundStatement, TargetColumn, TargetTable, TextArray, list, quote};
-use crate::change::{Column, Generated, OldRow, Operation, Row, RowChange, Table, Value};
+use super::table::DEFINITION;
+use super::{
+    BoundStatement, TargetColumn, TargetTable, TextArray, list, literal, parameter_rows, quote,
+    reshape, transfer_encoding,
+};
+use crate::change::{Column, DataType, Generated, OldRow, Operation, Row, RowChange, Table, Value};
 use crate::datum::{Conversion, Encoding};
 
 /// One definition of a source's table, paired with the table that takes its changes.
+#[derive(Clone)]
 pub struct Binding {
     pub table: Arc<Table>,
     pub target: TargetTable,
@@ -17,8 +22,13 @@ pub struct Binding {
     columns: Vec<Option<TargetColumn>>,
     /// The column that tells the sources of a shared table apart, and this source's value in it.
     source_column: Option<(TargetColumn, String)>,
-    /// The conversion to UTF-8, unless the values are that already.
+    /// The encoding of the parameters, and the conversion to it unless the values have it already.
+    encoding: Encoding,
     conversion: Option<Conversion>,
+    /// What [`Self::for_mirror`] adds: the type of each column at the source.
+    source_types: Option<Vec<Option<DataType>>>,
+    /// The columns of a deferrable key, which narrow the search for a row's values.
+    lookup: Vec<usize>,
 }
 
 /// The kinds sort in the order in which one table's statements must run.
@@ -43,8 +53,8 @@ pub struct StatementBuilder<'a> {
     count: u64,
 }
 
-/// A target's column, and the index of the parameter that holds its values.
-type Parameter<'a> = (usize, &'a TargetColumn);
+/// A target's column, and the expression for its value in a row of the parameters.
+type Parameter<'a> = (&'a TargetColumn, String);
 
 impl Binding {
     /// `target_name` returns the name that a column has in `target`.
@@ -66,7 +76,8 @@ impl Binding {
             Some((name, value)) => Some((target.require(name)?.clone(), value.to_owned())),
             None => None,
         };
-        let conversion = Conversion::new(encoding, Encoding::UTF8)
+        let transfer = transfer_encoding(encoding, target.encoding);
+        let conversion = Conversion::new(encoding, transfer)
             .map_err(|error| ApplyError::UnsupportedEncoding(error.to_string()))?;
         Ok(Self {
             key: (0..columns.len()).filter(in_key).collect(),
@@ -74,8 +85,50 @@ impl Binding {
             target,
             columns,
             source_column,
+            encoding: transfer,
             conversion: Some(conversion).filter(|it| !it.is_copy()),
+            source_types: None,
+            lookup: Vec::new(),
         })
+    }
+
+    /// Allows for a target that is not the source's twin. Composite values are fitted to its types.
+    /// A row counts as affected only if the columns that the target computes have the source's
+    /// values. Under a deferrable key, which two rows may share, a row is found by all its values.
+    pub fn for_mirror(mut self) -> Self {
+        let table = &self.table;
+        self.source_types = Some(table.columns.iter().map(|it| table.data_type(it)).collect());
+        if table.deferrable_key {
+            self.lookup = std::mem::take(&mut self.key);
+        }
+        self
+    }
+
+    /// Returns the binding for a target whose identity columns have been made to take any value.
+    pub fn setting_identity(&self) -> Self {
+        let mut binding = self.clone();
+        binding
+            .columns
+            .iter_mut()
+            .flatten()
+            .for_each(|it| it.always_identity = false);
+        binding
+    }
+
+    /// Returns a statement that fails if someone has altered the target's columns since they were
+    /// described. It comes after the writes, whose lock keeps them from changing.
+    pub fn type_check(&self) -> BoundStatement {
+        let columns = self.columns.iter().flatten();
+        BoundStatement {
+            sql: format!(
+                "SELECT FROM pg_attribute a WHERE attrelid = ($1::text[])[1]::oid AND attnum > 0 AND {DEFINITION} = ANY ($2::text[])"
+            ),
+            expected_rows: Some(columns.clone().count() as u64),
+            arrays: vec![
+                TextArray::from_iter([self.target.oid.to_string()]),
+                columns.map(|it| &it.definition).collect(),
+            ],
+        }
     }
 
     /// Returns the statement for one change. An insert has no `old`, and a delete has no `new`.
@@ -130,7 +183,21 @@ impl Binding {
     }
 
     fn is_writable(&self, index: usize) -> bool {
-        matches!(self.columns.get(index), Some(Some(it)) if !it.generated)
+        let is_checked = self.source_types.is_some();
+        matches!(self.columns.get(index), Some(Some(it)) if is_checked || !it.generated)
+    }
+
+    /// Returns the columns with these indexes, whose values are the parameters from `first` on.
+    fn parameters(&self, first: usize, indexes: &[usize]) -> Vec<Parameter<'_>> {
+        let parameter = |(n, &index): (usize, &usize)| {
+            let (column, text) = (self.columns[index].as_ref()?, format!("v.c{n}"));
+            let text = match self.source_types.as_ref().and_then(|it| it[index].as_ref()) {
+                Some(source) => reshape(&text, source, &column.data_type),
+                None => text,
+            };
+            Some((column, format!("{text}::{}", column.cast_type)))
+        };
+        (first..).zip(indexes).filter_map(parameter).collect()
     }
 }
 
@@ -171,21 +238,13 @@ impl StatementBuilder<'_> {
     /// In the statement, `t` is the target's table and `v` holds the parameters as rows.
     fn sql(&self) -> String {
         let binding = self.binding;
-        let source = binding.source_column.as_ref().map(|(it, _)| (0, it));
-        let parameters = |first: usize, columns: &[usize]| -> Vec<Parameter> {
-            let columns = columns.iter().flat_map(|&it| &binding.columns[it]);
-            (first..).zip(columns).collect()
-        };
-        let matched = parameters(1, &self.matched);
-        let written = parameters(1 + self.matched.len(), &self.written);
-        let values = format!(
-            "unnest({}) AS v({})",
-            list((1..=self.arrays.len()).map(|n| format!("${n}::text[]"))),
-            list((0..self.arrays.len()).map(|n| format!("c{n}"))),
-        );
-        let value = |&(n, it): &Parameter| format!("v.c{n}::{}", it.cast_type);
+        let source = binding.source_column.as_ref();
+        let source = source.map(|(it, _)| (it, format!("v.c0::{}", it.cast_type)));
+        let matched = binding.parameters(1, &self.matched);
+        let written = binding.parameters(1 + self.matched.len(), &self.written);
+        let values = parameter_rows(self.arrays.len(), binding.encoding);
         let (tables, condition) = if binding.key.is_empty() {
-            let equal = equal_rows(&binding.target, source, &matched, &values);
+            let equal = self.equal_rows(&matched, &values);
             let same = "m.n <= m.wanted AND t.tableoid = m.tableoid AND t.ctid = m.ctid";
             match self.kind {
                 StatementKind::Delete => (equal, same.to_owned()),
@@ -194,56 +253,86 @@ impl StatementBuilder<'_> {
         } else {
             // The source column is joined on like the key. As a constant, it would tempt the
             // planner to scan all the rows of a source that its statistics do not know yet.
-            let equal = (source.iter().chain(&matched))
-                .map(|it| format!("t.{} {} {}", quote(&it.1.name), it.1.equals, value(it)));
+            let equal = (source.iter().chain(&matched)).map(|(it, value)| equals("t", it, value));
             (values.clone(), equal.collect::<Vec<_>>().join(" AND "))
         };
         let table = binding.target.only();
         match self.kind {
             StatementKind::Insert => {
-                let columns = source.iter().chain(&written).map(|it| (it.1, value(it)));
-                binding.target.insert_select(columns, &values)
-            }
-            // Every value is unchanged, so it only remains to see that the row is there.
-            StatementKind::Update(_) if written.is_empty() => {
-                format!("SELECT FROM {table} t, {tables} WHERE {condition}")
+                let columns = source.into_iter().chain(written).collect();
+                binding.target.insert_checked(columns, &values)
             }
             StatementKind::Update(_) => {
-                let assignment = |it: &Parameter| format!("{} = {}", quote(&it.1.name), value(it));
-                let set = list(written.iter().map(assignment));
-                format!("UPDATE {table} t SET {set} FROM {tables} WHERE {condition}")
+                let is_mirror = binding.source_types.is_some();
+                let is_computed =
+                    |(it, _): &Parameter| it.generated || is_mirror && it.always_identity;
+                let (computed, set): (Vec<_>, Vec<_>) = written.into_iter().partition(is_computed);
+                let same = computed.iter().map(|(it, value)| {
+                    let (name, given) = (quote(&it.name), it.stored_text(value));
+                    format!(" AND t.{name}::text COLLATE \"C\" IS NOT DISTINCT FROM {given}")
+                });
+                let same: String = same.collect();
+                let set = list(
+                    set.iter()
+                        .map(|(it, value)| format!("{} = {value}", quote(&it.name))),
+                );
+                let update = format!("UPDATE {table} t SET {set} FROM {tables} WHERE {condition}");
+                match (set.is_empty(), same.is_empty()) {
+                    // Nothing is to be set, so it only remains to see that the row is there.
+                    (true, _) => format!("SELECT FROM {table} t, {tables} WHERE {condition}{same}"),
+                    (false, true) => update,
+                    (false, false) => {
+                        format!(
+                            "WITH u (same) AS ({update} RETURNING true{same}) SELECT FROM u WHERE same"
+                        )
+                    }
+                }
             }
             StatementKind::Delete => {
                 format!("DELETE FROM {table} t USING {tables} WHERE {condition}")
             }
         }
     }
+
+    /// Returns the subquery `m`, which finds rows of a table with no key. It lists the rows that
+    /// equal one of `values`, each with its number `n` among its duplicates and how many of those are
+    /// `wanted`. Rows are compared as text, since a type may have no `=`, or one that is not identity.
+    fn equal_rows(&self, columns: &[Parameter], values: &str) -> String {
+        let binding = self.binding;
+        let image = |text: fn(&Parameter) -> String| {
+            format!(
+                "ARRAY[{}]::text[] COLLATE \"C\"",
+                list(columns.iter().map(text))
+            )
+        };
+        let given = image(|(it, value)| it.stored_text(value));
+        let stored = image(|(it, _)| format!("x.{}::text", quote(&it.name)));
+        let (mut keys, mut groups, mut found) = (String::new(), String::new(), String::new());
+        let looked_up =
+            (self.matched.iter().zip(columns)).filter(|it| binding.lookup.contains(it.0));
+        for (n, (_, (column, value))) in looked_up.enumerate() {
+            keys += &format!(", {value} AS k{n}");
+            groups += &format!(", k{n}");
+            found += &format!(" AND {}", equals("x", column, &format!("w.k{n}")));
+        }
+        if let Some((column, value)) = &binding.source_column {
+            found += &format!(" AND {}", equals("x", column, &literal(value)));
+        }
+        format!(
+            "(SELECT x.tableoid, x.ctid, w.wanted, row_number() OVER (PARTITION BY w.image) AS n \
+            FROM {} x JOIN (SELECT {given} AS image, count(*) AS wanted{keys} FROM {values} GROUP BY 1{groups}) w \
+            ON w.image = {stored}{found}) m",
+            binding.target.only()
+        )
+    }
 }
 
-/// Returns the subquery `m`, which finds rows of a table with no key. It lists the rows that equal
-/// one of `values`, each with its number `n` among its duplicates and how many of those are
-/// `wanted`. Rows are compared as text, since a type may have no `=`, or one that is not identity.
-fn equal_rows(
-    table: &TargetTable,
-    source: Option<Parameter>,
-    columns: &[Parameter],
-    values: &str,
-) -> String {
-    let image = |value: fn(&Parameter) -> String| {
-        let texts = (columns.iter()).map(|it| format!("{}::text COLLATE \"C\"", value(it)));
-        format!("ARRAY[{}]::text[]", list(texts))
-    };
-    let given = image(|(n, it)| format!("v.c{n}::{}", it.declared_type));
-    let stored = image(|(_, it)| format!("x.{}", quote(&it.name)));
-    let of_source = source.map_or("true".to_owned(), |(_, it)| {
-        let (name, equals, cast) = (quote(&it.name), &it.equals, &it.cast_type);
-        format!("x.{name} {equals} ($1::text[])[1]::{cast}")
-    });
+fn equals(table: &str, column: &TargetColumn, value: &str) -> String {
     format!(
-        "(SELECT x.tableoid, x.ctid, w.wanted, row_number() OVER (PARTITION BY w.image) AS n \
-        FROM {} x JOIN (SELECT {given} AS image, count(*) AS wanted FROM {values} GROUP BY 1) w \
-        ON w.image = {stored} WHERE {of_source}) m",
-        table.only()
+        "{table}.{}::{} {} {value}",
+        quote(&column.name),
+        column.cast_type,
+        column.equals
     )
 }
 
@@ -256,7 +345,7 @@ pub fn with_old_key(change: RowChange) -> Result<RowChange> {
         _ if change.operation == Operation::Insert => Ok(change),
         Some(OldRow::Whole(_)) => Ok(change),
         Some(OldRow::Key(_)) if table.logged_key().is_some() => Ok(RowChange { old, ..change }),
-        _ => Err(ApplyError::NoReplicaIdentity(table.to_string())),
+        _ => Err(ApplyError::NoReplicaIdentity),
     }
 }
 

@@ -5,15 +5,25 @@
 //! for each column, so one statement takes any number of rows.
 
 mod binding;
+mod client;
 mod error;
 mod session;
+mod snapshot;
 mod sql;
 mod statement;
 mod table;
+mod types;
+mod values;
 
 pub use binding::{Binding, StatementBuilder, StatementKind, values_at, with_old_key};
+pub use client::{CachingClient, Params};
 pub use error::ApplyError;
-pub use session::{ApplySession, Params, SETTINGS};
+pub use session::{ApplySession, SETTINGS};
+pub use snapshot::SnapshotTable;
 pub use sql::{list, literal, qualified, quote};
 pub use statement::{BoundStatement, TextArray};
 pub use table::{TargetColumn, TargetTable};
+pub use types::{COLUMN_TYPE, column_type, describe_type, split_modifier};
+pub use values::{
+    as_at_source, fields_type, parameter_rows, printed, reshape, same_fields, transfer_encoding,
+};

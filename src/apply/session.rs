@@ -1,12 +1,12 @@
 //! A connection that changes are applied on.
 
 use futures_util::future::join_all;
-use rustc_hash::FxHashMap;
-use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Row};
+use tokio_postgres::Row;
 
 use super::error::{ApplyError, Result};
-use super::{BoundStatement, quote};
+use super::{BoundStatement, CachingClient, Params, quote};
+use crate::datum::Encoding;
+use crate::names::QualifiedName;
 use crate::upstream::Conninfo;
 
 /// Under these, a server reads and prints values as the change log has them, finds no object by
@@ -24,13 +24,11 @@ const WRITING: &str = "SET default_transaction_isolation = 'read committed'; \
     SELECT set_config('synchronous_commit', 'local', false) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
-const MAX_PREPARED: usize = 1000;
-
-pub type Params<'a> = [&'a (dyn ToSql + Sync)];
+/// A server closes the connection at a message of `PQ_LARGE_MESSAGE_LIMIT`, which is a little more.
+const MAX_STATEMENT: usize = (1 << 30) - (1 << 20);
 
 pub struct ApplySession {
-    pub client: Client,
-    prepared: FxHashMap<String, tokio_postgres::Statement>,
+    pub client: CachingClient,
 }
 
 impl ApplySession {
@@ -39,8 +37,9 @@ impl ApplySession {
         let client = conninfo.sql(None).await.map_err(|error| {
             ApplyError::Unavailable(format!("cannot connect to the target: {error:#}"))
         })?;
-        let prepared = FxHashMap::default();
-        let session = Self { client, prepared };
+        let session = Self {
+            client: CachingClient::new(client),
+        };
         session.script(&format!("{SETTINGS}; {WRITING}")).await?;
         let optional = [
             "SET session_replication_role = replica",
@@ -75,17 +74,16 @@ impl ApplySession {
 
     /// Runs the statements in order, in one round trip, and returns how many rows each affected.
     pub async fn run_unchecked(&mut self, statements: &[BoundStatement]) -> Result<Vec<u64>> {
-        if self.prepared.len() > MAX_PREPARED {
-            self.prepared.clear();
+        if statements.iter().any(|it| it.size() > MAX_STATEMENT) {
+            let cause = "the change takes 1 GiB as text, which no statement can hold";
+            return Err(ApplyError::Rejected(cause.into()));
         }
+        let mut prepared = Vec::with_capacity(statements.len());
         for BoundStatement { sql, .. } in statements {
-            if !self.prepared.contains_key(sql) {
-                let prepared = self.client.prepare(sql).await?;
-                self.prepared.insert(sql.clone(), prepared);
-            }
+            prepared.push(self.client.prepare(sql).await?);
         }
-        let running = (statements.iter())
-            .map(|it| self.client.execute_raw(&self.prepared[&it.sql], &it.arrays));
+        let running = (statements.iter().zip(&prepared))
+            .map(|(it, prepared)| self.client.execute_raw(prepared, &it.arrays));
         let outcomes = join_all(running).await;
         outcomes.into_iter().map(|it| Ok(it?)).collect()
     }
@@ -96,12 +94,33 @@ impl ApplySession {
         (statements.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))
     }
 
+    pub async fn encoding(&self) -> Result<Encoding> {
+        let row = self
+            .query_one("SELECT getdatabaseencoding()::text", &[])
+            .await?;
+        Ok(Encoding::from_name(row.get(0)).unwrap_or(Encoding::UTF8))
+    }
+
+    pub async fn materialized_views(&self) -> Result<Vec<QualifiedName>> {
+        let rows = self
+            .query(
+                "SELECT schemaname::text, matviewname::text FROM pg_matviews",
+                &[],
+            )
+            .await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    pub async fn has_schema(&self, name: &str) -> Result<bool> {
+        let find = "SELECT FROM pg_namespace WHERE nspname = $1";
+        Ok(self.execute(find, &[&name]).await? > 0)
+    }
+
     /// `IF NOT EXISTS` would need the right to create a schema even where this one exists.
     pub async fn create_schema(&self, name: &str) -> Result<()> {
-        let find = "SELECT FROM pg_namespace WHERE nspname = $1";
-        match self.execute(find, &[&name]).await? {
-            0 => self.script(&format!("CREATE SCHEMA {}", quote(name))).await,
-            _ => Ok(()),
+        match self.has_schema(name).await? {
+            false => self.script(&format!("CREATE SCHEMA {}", quote(name))).await,
+            true => Ok(()),
         }
     }
 }

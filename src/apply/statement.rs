@@ -16,7 +16,7 @@ pub struct BoundStatement {
     pub expected_rows: Option<u64>,
 }
 
-/// A `text[]` in the binary format, which needs no escaping.
+/// A `text[]` in the binary format, which needs no escaping. It serves as a `bytea[]` too.
 #[derive(Clone, Debug, Default)]
 pub struct TextArray {
     count: i32,
@@ -41,7 +41,7 @@ impl BoundStatement {
 }
 
 impl TextArray {
-    /// `text` must be UTF-8, and under 1 GiB as every value is.
+    /// `text` must be under 1 GiB, as every value is.
     #[inline]
     pub fn push(&mut self, text: Option<&[u8]>) {
         self.count += 1;
@@ -63,9 +63,17 @@ impl<T: AsRef<[u8]>> FromIterator<T> for TextArray {
 }
 
 impl ToSql for TextArray {
-    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
+    fn to_sql(
+        &self,
+        kind: &Type,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
         let (dimensions, may_have_nulls, first_index) = (1, 1, 1);
-        let element = Type::TEXT.oid() as i32;
+        let element = match *kind == Type::BYTEA_ARRAY {
+            true => Type::BYTEA,
+            false => Type::TEXT,
+        };
+        let element = element.oid() as i32;
         for word in [dimensions, may_have_nulls, element, self.count, first_index] {
             out.put_i32(word);
         }
@@ -74,7 +82,7 @@ impl ToSql for TextArray {
     }
 
     fn accepts(kind: &Type) -> bool {
-        *kind == Type::TEXT_ARRAY
+        [Type::TEXT_ARRAY, Type::BYTEA_ARRAY].contains(kind)
     }
 
     to_sql_checked!();

@@ -1,7 +1,11 @@
 //! A table in the database that is written to.
 
 use super::error::{ApplyError, Result};
-use super::{ApplySession, list, qualified, quote};
+use super::{ApplySession, COLUMN_TYPE, column_type, list, qualified, quote};
+use crate::change::DataType;
+use crate::datum::Encoding;
+use crate::names::QualifiedName;
+use crate::wal::feature;
 
 #[derive(Clone, Debug)]
 pub struct TargetTable {
@@ -9,8 +13,16 @@ pub struct TargetTable {
     pub schema: String,
     pub name: String,
     pub partitioned: bool,
+    pub is_partition: bool,
+    /// The tables that it inherits from, or the one of which it is a partition.
+    pub parents: Vec<QualifiedName>,
+    pub has_children: bool,
     /// Whether a trigger or a foreign key will see this session's changes, and their order.
     pub has_triggers: bool,
+    /// How many locks a write to it may take: on itself, its indexes and its TOAST table.
+    pub locks: usize,
+    /// The encoding of its database.
+    pub encoding: Encoding,
     pub columns: Vec<TargetColumn>,
 }
 
@@ -20,55 +32,95 @@ pub struct TargetColumn {
     pub name: String,
     /// Its type, as `format_type` prints it.
     pub declared_type: String,
-    /// Its type without a length, so that a cast to it cuts nothing off.
+    pub data_type: DataType,
+    /// Its value of [`DEFINITION`].
+    pub(super) definition: String,
+    /// Its type without a length or a domain, so that a cast to it cuts nothing off.
     pub cast_type: String,
     /// Its `=` operator, qualified.
     pub equals: String,
+    pub not_null: bool,
     pub generated: bool,
+    /// `GENERATED ALWAYS AS IDENTITY`, which no `UPDATE` may set.
+    pub always_identity: bool,
 }
 
-const TABLE: &str = "SELECT c.oid, c.relkind = 'p', EXISTS (
-        SELECT FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgenabled IN ('A',
-            CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::\"char\"))
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+const TABLE: &str = "SELECT c.oid, c.relkind = 'p', c.relispartition, p.schemas, p.names,
+        EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+        EXISTS (SELECT FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgenabled IN ('A',
+            CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::\"char\")),
+        (SELECT 3 + count(*) FROM pg_index WHERE indrelid = c.oid)::oid, getdatabaseencoding()::text
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, LATERAL (
+        SELECT coalesce(array_agg(pn.nspname::text), '{}'), coalesce(array_agg(pc.relname::text), '{}')
+        FROM pg_inherits JOIN pg_class pc ON pc.oid = inhparent JOIN pg_namespace pn ON pn.oid = pc.relnamespace
+        WHERE inhrelid = c.oid) p (schemas, names)
     WHERE n.nspname = $1 AND c.relname = $2 AND c.relkind IN ('r', 'p')";
 
-const COLUMNS: &str = "SELECT a.attnum, a.attname::text, format_type(a.atttypid, a.atttypmod),
-        format_type(a.atttypid, -1), a.attgenerated <> '', format('OPERATOR(%s.=)', coalesce((
+const COLUMNS: &str = "a.attnum, a.attname::text, format_type(a.atttypid, a.atttypmod),
+        CASE WHEN t.typtype <> 'd' THEN format_type(a.atttypid, -1) END, format('OPERATOR(%s.=)', coalesce((
             SELECT o.oprnamespace::regnamespace::text FROM pg_operator o
             WHERE o.oprname = '=' AND o.oprleft IN (t.oid, t.typbasetype) AND o.oprright = o.oprleft
                 AND o.oid IN (SELECT amopopr FROM pg_amop WHERE amoplefttype = o.oprleft)
-            ORDER BY o.oid LIMIT 1), 'pg_catalog'))
-    FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
-    WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
+            ORDER BY o.oid LIMIT 1), 'pg_catalog')), a.attnotnull, a.attgenerated <> '', a.attidentity = 'a'";
+
+/// It changes with all that a statement assumes of the column `a`.
+pub(super) const DEFINITION: &str =
+    "concat_ws(' ', a.attnum, a.atttypid, a.atttypmod, a.attgenerated, a.attname)";
+const ALWAYS_GENERATED: &str = "SELECT format('ALTER TABLE %s ALTER %I SET GENERATED', coalesce(
+        CASE WHEN current_setting('server_version_num')::int >= $2 THEN pg_partition_root(attrelid) END,
+        attrelid::regclass), attname)
+    FROM pg_attribute WHERE attrelid = $1 AND attidentity = 'a' AND NOT attisdropped";
 
 impl TargetTable {
     /// Returns `None` if there is no such table.
     pub async fn describe(
         session: &ApplySession,
-        (schema, name): &(String, String),
+        (schema, name): &QualifiedName,
     ) -> Result<Option<Self>> {
         let Some(table) = session.query(TABLE, &[&schema, &name]).await?.pop() else {
             return Ok(None);
         };
         let oid = table.get(0);
-        let columns = session.query(COLUMNS, &[&oid]).await?;
-        let columns = columns.iter().map(|row| TargetColumn {
-            number: row.get(0),
-            name: row.get(1),
-            declared_type: row.get(2),
-            cast_type: row.get(3),
-            generated: row.get(4),
-            equals: row.get(5),
-        });
+        let sql = format!(
+            "SELECT {COLUMNS}, {DEFINITION} AS definition, {COLUMN_TYPE} FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid \
+            WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum"
+        );
+        let mut columns = Vec::new();
+        for row in session.query(&sql, &[&oid]).await? {
+            let data_type = column_type(&session.client, &row).await?;
+            columns.push(TargetColumn {
+                number: row.get(0),
+                name: row.get(1),
+                declared_type: row.get(2),
+                cast_type: row
+                    .get::<_, Option<_>>(3)
+                    .unwrap_or_else(|| data_type.unlimited()),
+                data_type,
+                definition: row.get("definition"),
+                equals: row.get(4),
+                not_null: row.get(5),
+                generated: row.get(6),
+                always_identity: row.get(7),
+            });
+        }
+        let (schemas, names): (Vec<String>, Vec<String>) = (table.get(3), table.get(4));
         Ok(Some(Self {
             oid,
             schema: schema.to_owned(),
             name: name.to_owned(),
             partitioned: table.get(1),
-            has_triggers: table.get(2),
-            columns: columns.collect(),
+            is_partition: table.get(2),
+            parents: schemas.into_iter().zip(names).collect(),
+            has_children: table.get(5),
+            has_triggers: table.get(6),
+            locks: table.get::<_, u32>(7) as usize,
+            encoding: Encoding::from_name(table.get(8)).unwrap_or(Encoding::UTF8),
+            columns,
         }))
+    }
+
+    pub fn qualified_name(&self) -> QualifiedName {
+        (self.schema.clone(), self.name.clone())
     }
 
     pub fn column(&self, name: &str) -> Option<&TargetColumn> {
@@ -110,15 +162,50 @@ impl TargetTable {
         format!("INSERT INTO {table} {names} OVERRIDING SYSTEM VALUE SELECT {values} FROM {from}")
     }
 
+    /// Like [`Self::insert_select`], but a row counts as affected only if each generated column
+    /// comes out as its expression says.
+    pub fn insert_checked(&self, columns: Vec<(&TargetColumn, String)>, from: &str) -> String {
+        let generated = columns.iter().filter(|(it, _)| it.generated);
+        let (computed, given): (Vec<_>, Vec<_>) = generated
+            .map(|(it, value)| (format!("{}::text", quote(&it.name)), it.stored_text(value)))
+            .unzip();
+        let insert = self.insert_select(columns, from);
+        match given.is_empty() {
+            true => insert,
+            false => format!(
+                "WITH inserted AS ({insert} RETURNING ARRAY[{}] COLLATE \"C\") \
+                SELECT FROM (TABLE inserted INTERSECT ALL SELECT ARRAY[{}] COLLATE \"C\" FROM {from}) same",
+                list(computed),
+                list(given)
+            ),
+        }
+    }
+
+    /// Returns a statement for each column that is `GENERATED ALWAYS AS IDENTITY`, which `BY DEFAULT`
+    /// completes so that an update may set it, and `ALWAYS` so that it is as before.
+    pub async fn identity_settings(&self, session: &ApplySession) -> Result<Vec<String>> {
+        let shared_from = feature::PARTITIONS_SHARE_IDENTITY.server_version_num();
+        session
+            .texts(ALWAYS_GENERATED, &[&self.oid, &shared_from])
+            .await
+    }
+
     pub async fn alter(&self, session: &ApplySession, action: &str) -> Result<()> {
         let sql = format!("ALTER TABLE {} {action}", self.quoted());
         session.script(&sql).await
     }
 
-    /// Whether a row of this table, or of one that inherits from it, meets `condition`.
+    /// Whether a row of the table itself meets `condition`.
     pub async fn has_row(&self, session: &ApplySession, condition: &str) -> Result<bool> {
-        let sql = format!("SELECT FROM {} WHERE {condition} LIMIT 1", self.quoted());
+        let sql = format!("SELECT FROM {} WHERE {condition} LIMIT 1", self.only());
         Ok(session.execute(&sql, &[]).await? > 0)
+    }
+}
+
+impl TargetColumn {
+    /// Returns what a cast to `text` gives for `value` once the column holds it.
+    pub(super) fn stored_text(&self, value: &str) -> String {
+        format!("{value}::{}::text", self.declared_type)
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod columns;
 mod creation;
+mod data_types;
 mod directory;
 mod files;
 mod history;
@@ -41,7 +42,7 @@ use crate::wal::{
 };
 
 pub use directory::{Directory, Role};
-pub use outline::{Aspect, Effect, Outline};
+pub use outline::{Aspect, Effect, Outline, Subject};
 pub use pages::CatalogEdit;
 pub use relation::{Contents, Relation};
 pub use seed::{Seed, Seeded, Shortfall};

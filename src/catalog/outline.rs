@@ -31,6 +31,14 @@ pub enum Aspect {
     Key,
     Parent,
     Rewrite,
+    /// The subject is a new composite type, or another type whose values print as before.
+    Type,
+    /// The subject is an enum, of which a label is renamed.
+    Label,
+    /// The subject is an unlogged table, and is dropped.
+    Unlogged,
+    /// The expression of a virtual generated column is removed, as it is when it is replaced.
+    Expression(i16),
 }
 
 /// What an edit may change.
@@ -38,7 +46,7 @@ pub enum Aspect {
 pub struct Effect {
     pub subject: Subject,
     pub aspect: Aspect,
-    /// It gives a table or a column another name, and does nothing else.
+    /// It gives a table, a column or a label another name, and does nothing else.
     pub renames: bool,
 }
 
@@ -47,12 +55,14 @@ pub enum Subject {
     Table(Oid),
     /// Every table in the schema.
     Schema(Oid),
+    Type(Oid),
 }
 
 impl<'a> View<'a> {
-    pub fn tables_of(self, subject: Subject) -> Vec<Oid> {
+    /// Returns the OIDs of the subject's tables, or that of the type which it is.
+    pub fn objects_of(self, subject: Subject) -> Vec<Oid> {
         match subject {
-            Subject::Table(oid) => vec![oid],
+            Subject::Table(oid) | Subject::Type(oid) => vec![oid],
             Subject::Schema(oid) => {
                 let classes = self.all::<PgClass>().filter(|it| it.relnamespace == oid);
                 classes.map(|it| it.oid).collect()
@@ -73,15 +83,9 @@ impl<'a> View<'a> {
             };
             Some((row.attnum, column))
         };
-        let qualified = |class: &PgClass| {
-            Some((
-                self.schema_name(class.relnamespace)?.into(),
-                class.relname.into(),
-            ))
-        };
-        let parent = |oid| Some((oid, qualified(&self.get(oid)?)?));
+        let parent = |oid| Some((oid, self.qualified_name(&self.get(oid)?)?));
         let live = self.attributes(oid).filter(|row| !row.attisdropped);
-        let (keys, (schema, name)) = (self.key_columns(&class), qualified(&class)?);
+        let (keys, (schema, name)) = (self.key_columns(&class), self.qualified_name(&class)?);
         Some(Outline {
             schema,
             name,
@@ -92,6 +96,13 @@ impl<'a> View<'a> {
             identity_columns: keys.identity,
             parent: self.partitioned_parent(&class).and_then(parent),
         })
+    }
+
+    pub(super) fn qualified_name(self, class: &PgClass) -> Option<(Name, Name)> {
+        Some((
+            self.schema_name(class.relnamespace)?.into(),
+            class.relname.into(),
+        ))
     }
 
     /// Returns the text of a column's `attmissingval`, if it has one that can be printed.
@@ -122,6 +133,9 @@ impl CatalogEdit {
                 {
                     (Subject::Table(new.relrewrite), Aspect::Rewrite, false)
                 }
+                [None, Some(new)] if new.relkind == RELKIND_COMPOSITE_TYPE => {
+                    (Subject::Table(new.oid), Aspect::Type, false)
+                }
                 [Some(old), Some(new)] if old.relreplident != new.relreplident => {
                     (Subject::Table(new.oid), Aspect::Key, false)
                 }
@@ -134,6 +148,9 @@ impl CatalogEdit {
                         renames && new.table_kind().is_some(),
                     )
                 }
+                [Some(old), None] if old.is_unlogged_table() => {
+                    (Subject::Table(old.oid), Aspect::Unlogged, false)
+                }
                 [old, new] => (Subject::Table(old.or(new)?.oid), Aspect::Table, false),
             },
             CatalogId::Attribute => {
@@ -141,12 +158,19 @@ impl CatalogEdit {
                 let both = old.as_ref().zip(new.as_ref());
                 let renames =
                     both.is_some_and(|(old, new)| old.attname != new.attname && !new.attisdropped);
+                let loses_expression = both.is_some_and(|(old, new)| {
+                    old.atthasdef
+                        && !new.atthasdef
+                        && !new.attisdropped
+                        && new.attgenerated == ATTRIBUTE_GENERATED_VIRTUAL
+                });
+                let aspect = if loses_expression {
+                    Aspect::Expression
+                } else {
+                    Aspect::Column
+                };
                 let row = old.or(new).filter(|row| row.attnum > 0)?;
-                (
-                    Subject::Table(row.attrelid),
-                    Aspect::Column(row.attnum),
-                    renames,
-                )
+                (Subject::Table(row.attrelid), aspect(row.attnum), renames)
             }
             CatalogId::Index => {
                 let mut rows = self.rows::<PgIndex>(major).into_iter().flatten();
@@ -157,6 +181,22 @@ impl CatalogEdit {
                 let [old, new] = self.rows::<PgInherits>(major);
                 (Subject::Table(old.or(new)?.inhrelid), Aspect::Parent, false)
             }
+            CatalogId::Enum => match self.rows::<PgEnum>(major) {
+                [Some(old), Some(new)] if old.enumlabel != new.enumlabel => {
+                    (Subject::Type(new.enumtypid), Aspect::Label, true)
+                }
+                [None, Some(new)] => (Subject::Type(new.enumtypid), Aspect::Type, false),
+                _ => return None,
+            },
+            CatalogId::Type => match self.rows::<PgType>(major) {
+                [Some(old), Some(new)]
+                    if matches!(new.typtype, TYPTYPE_ENUM | TYPTYPE_RANGE)
+                        && (old.typname, old.typnamespace) != (new.typname, new.typnamespace) =>
+                {
+                    (Subject::Type(new.oid), Aspect::Type, false)
+                }
+                _ => return None,
+            },
             CatalogId::Namespace => match self.rows::<PgNamespace>(major) {
                 [Some(old), Some(new)] if old.nspname != new.nspname => {
                     (Subject::Schema(new.oid), Aspect::Table, true)

@@ -156,7 +156,11 @@ impl<'a> View<'a> {
         if keys.primary_is_deferrable && !self.major().has(feature::DEFERRABLE_PKINDEX) {
             keys.primary.clear();
         }
-        let live = self.attributes(oid).filter(|row| !row.attisdropped);
+        let live: Vec<_> = self
+            .attributes(oid)
+            .filter(|row| !row.attisdropped)
+            .collect();
+        let user_type = |row: &PgAttribute| Some((row.attnum, self.user_type(row)?));
         let parent = match self.partitioned_parent(&class) {
             Some(parent) => Some(Arc::new(self.table(parent, depth + 1)?)),
             None => None,
@@ -174,8 +178,10 @@ impl<'a> View<'a> {
             },
             replica_identity: class.replica_identity(),
             full_old_rows: false,
-            columns: live
-                .map(|row| self.column(&row, &keys))
+            deferrable_key: keys.primary_is_deferrable && keys.identity.is_empty(),
+            user_types: live.iter().filter_map(user_type).collect(),
+            columns: (live.iter())
+                .map(|row| self.column(row, &keys))
                 .collect::<Option<_>>()?,
             parent,
             listings: listings.collect::<Option<_>>()?,
@@ -185,8 +191,6 @@ impl<'a> View<'a> {
     }
 
     fn column(self, row: &PgAttribute, keys: &KeyColumns) -> Option<Column> {
-        const ATTRIBUTE_GENERATED_STORED: u8 = b's';
-        const ATTRIBUTE_GENERATED_VIRTUAL: u8 = b'v';
         let own_type: PgType = self.get(row.atttypid)?;
         Some(Column {
             number: row.attnum,

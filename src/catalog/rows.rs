@@ -10,7 +10,7 @@ use crate::wal::{Major, Oid};
 catalogs! {
     PgClass in Class {
         pub oid: oid, pub relname: name, pub relnamespace: oid,
-        skip reltype: oid, skip reloftype: oid, skip relowner: oid, skip relam: oid,
+        pub reltype: oid, skip reloftype: oid, skip relowner: oid, skip relam: oid,
         pub relfilenode: oid, pub reltablespace: oid,
         skip relpages: int4, skip reltuples: float4, skip relallvisible: int4,
         skip relallfrozen: int4 = 18..,
@@ -30,7 +30,7 @@ catalogs! {
         pub atttypmod: int4,
         skip attndims: int2 = 16..,
         skip attbyval: bool, pub attalign: char, skip attstorage: char, skip attcompression: char,
-        pub attnotnull: bool, skip atthasdef: bool, pub atthasmissing: bool,
+        pub attnotnull: bool, pub atthasdef: bool, pub atthasmissing: bool,
         skip attidentity: char, pub attgenerated: char, pub attisdropped: bool,
         skip attislocal: bool,
         skip attinhcount: int4 = ..=15,
@@ -43,7 +43,7 @@ catalogs! {
     }
     PgType in Type {
         pub oid: oid, pub typname: name, pub typnamespace: oid, skip typowner: oid,
-        pub typlen: int2, skip typbyval: bool, skip typtype: char, skip typcategory: char,
+        pub typlen: int2, skip typbyval: bool, pub typtype: char, skip typcategory: char,
         skip typispreferred: bool, skip typisdefined: bool, pub typdelim: char, pub typrelid: oid,
         pub typsubscript: regproc, pub typelem: oid, skip typarray: oid,
         skip typinput: regproc, pub typoutput: regproc, skip typreceive: regproc,
@@ -72,7 +72,7 @@ catalogs! {
         pub indkey: int2vector,
     }
     PgEnum in Enum {
-        pub oid: oid, pub enumtypid: oid, skip enumsortorder: float4, pub enumlabel: name,
+        pub oid: oid, pub enumtypid: oid, pub enumsortorder: float4, pub enumlabel: name,
     }
     PgRange in Range { pub rngtypid: oid, pub rngsubtype: oid, pub rngmultitypid: oid, }
     PgInherits in Inherits {
@@ -143,8 +143,16 @@ pub const RELKIND_RELATION: u8 = b'r';
 pub const RELKIND_TOASTVALUE: u8 = b't';
 pub const RELKIND_MATVIEW: u8 = b'm';
 pub const RELKIND_PARTITIONED_TABLE: u8 = b'p';
+pub const RELKIND_COMPOSITE_TYPE: u8 = b'c';
 pub const RELPERSISTENCE_PERMANENT: u8 = b'p';
+pub const RELPERSISTENCE_UNLOGGED: u8 = b'u';
 pub const RELPERSISTENCE_TEMP: u8 = b't';
+pub const ATTRIBUTE_GENERATED_STORED: u8 = b's';
+pub const ATTRIBUTE_GENERATED_VIRTUAL: u8 = b'v';
+pub const TYPTYPE_COMPOSITE: u8 = b'c';
+pub const TYPTYPE_ENUM: u8 = b'e';
+pub const TYPTYPE_MULTIRANGE: u8 = b'm';
+pub const TYPTYPE_RANGE: u8 = b'r';
 
 impl PgClass<'_> {
     /// Returns the kind of a relation whose changes are in the logical stream.
@@ -158,6 +166,11 @@ impl PgClass<'_> {
             RELKIND_MATVIEW if is_decoded => Some(TableKind::MaterializedView),
             _ => None,
         }
+    }
+
+    pub fn is_unlogged_table(&self) -> bool {
+        (self.relkind, self.relpersistence, self.relrewrite)
+            == (RELKIND_RELATION, RELPERSISTENCE_UNLOGGED, Oid::INVALID)
     }
 
     pub fn replica_identity(&self) -> ReplicaIdentity {

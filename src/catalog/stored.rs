@@ -111,9 +111,9 @@ stored! {
         primary_key: Vec<i16>, replica_identity: ReplicaIdentity, identity_columns: Vec<i16>,
         parent: Option<(Oid, (Name, Name))>,
     };
-    enum Aspect for outline::Aspect { Table, Column(attnum: i16), Key, Parent, Rewrite };
+    enum Aspect for outline::Aspect { Table, Column(attnum: i16), Key, Parent, Rewrite, Type, Label, Unlogged, Expression(attnum: i16) };
     struct Effect for outline::Effect { subject: Subject, aspect: Aspect, renames: bool };
-    enum Subject for outline::Subject { Table(oid: Oid), Schema(oid: Oid) };
+    enum Subject for outline::Subject { Table(oid: Oid), Schema(oid: Oid), Type(oid: Oid) };
 }
 
 /// A tuple's bytes. Each is put in the pool as it is read, since most occur many times.

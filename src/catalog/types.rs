@@ -5,12 +5,9 @@ use std::sync::Arc;
 use super::keys::IndexId;
 use super::rows::{PgAttribute, PgEnum, PgProc, PgRange, PgType};
 use super::view::View;
-use crate::change::BaseType;
+use crate::change::{BaseType, DataType};
 use crate::datum::{Field, Scalar, Shape, Type, TypeLayout, TypeName, array_elements};
 use crate::wal::Oid;
-
-/// Types nest no deeper than this in any real schema, and printing recurses as deep.
-const MAX_DEPTH: usize = 64;
 
 /// How to read one of a table's columns.
 #[derive(Debug)]
@@ -63,7 +60,9 @@ impl<'a> View<'a> {
     /// A type is known by its output function, as it is to PostgreSQL. That holds for an
     /// extension's types whatever their OIDs, and wherever they were installed or renamed to.
     fn printable(self, oid: Oid, depth: usize) -> Option<Type> {
-        let row = self.under_domains(oid).filter(|_| depth < MAX_DEPTH)?;
+        let row = self
+            .under_domains(oid)
+            .filter(|_| depth < DataType::MAX_DEPTH)?;
         let inner = |oid| self.printable(oid, depth + 1).map(Arc::new);
         let bounds = |range| inner(self.get::<PgRange>(range)?.rngsubtype);
         let shape = match self.symbol(row.typoutput)? {
@@ -107,7 +106,7 @@ impl<'a> View<'a> {
         let over = |row: &PgType| self.get(row.typbasetype.valid()?);
         let chain = std::iter::successors(self.get(oid), over);
         chain
-            .take(MAX_DEPTH)
+            .take(DataType::MAX_DEPTH)
             .find(|row| row.typbasetype == Oid::INVALID)
     }
 

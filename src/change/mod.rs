@@ -1,5 +1,6 @@
 //! The vocabulary of decoded transactions, shared by the decoder, the change log and the formats.
 
+mod data_type;
 mod event;
 mod row;
 mod row_change;
@@ -10,10 +11,11 @@ pub mod stored;
 mod table;
 mod transaction;
 
+pub use data_type::DataType;
 pub use event::{Change, Event, OldRow};
 pub use row::{Row, RowWriter, Treatment, Value, expand, print_raw_from};
 pub use row_change::{Operation, Projection, RowChange};
-pub use schema::{SchemaChange, SchemaColumn, SchemaEvent};
+pub use schema::{SchemaChange, SchemaColumn, SchemaDetails, SchemaEvent};
 pub use table::{
     Actions, BaseType, Column, Generated, Key, Listing, Publication, ReplicaIdentity, Table,
     TableKind,

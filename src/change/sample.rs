@@ -54,6 +54,8 @@ pub fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
         name: name.into(),
         kind: TableKind::Ordinary,
         full_old_rows: false,
+        deferrable_key: false,
+        user_types: Default::default(),
         replica_identity: ReplicaIdentity::Default,
         columns: columns.iter().enumerate().map(column).collect(),
         parent: None,

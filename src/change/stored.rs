@@ -11,7 +11,8 @@ use crate::wal::{Lsn, Oid, Timestamp};
 stored! {
     struct Table for change::Table {
         oid: Oid, schema: Name, name: Name, kind: TableKind, replica_identity: ReplicaIdentity,
-        full_old_rows: bool, columns: Vec<Column>, parent: Option<Box<Table>>,
+        full_old_rows: bool, deferrable_key: bool, user_types: Vec<(i16, DataType)>,
+        columns: Vec<Column>, parent: Option<Box<Table>>,
         listings: Vec<Listing>, schema_listings: Vec<Oid>, publications: Vec<Publication>,
     };
     enum TableKind for change::TableKind { Ordinary, Partitioned, MaterializedView };
@@ -20,6 +21,15 @@ stored! {
         number: i16, name: Name, type_oid: Oid, type_modifier: i32, type_name: TypeName,
         base_type: BaseType, domain_over: Option<(TypeName, i32)>, not_null: bool,
         generated: Option<Generated>, in_identity_index: bool, in_primary_key: bool,
+    };
+    enum DataType for change::DataType {
+        BuiltIn(text: String),
+        Extension { name: (String, String), modifier: String },
+        Array(element: Box<DataType>),
+        Enum { name: (String, String), labels: Vec<String> },
+        Composite { name: (String, String), fields: Vec<(String, DataType)> },
+        Range { name: (String, String), subtype: Box<DataType>, multirange: (String, String) },
+        Multirange(range: Box<DataType>),
     };
     struct BaseType for change::BaseType { oid: Oid, schema: Name, name: Name };
     enum Generated for change::Generated { Stored, Virtual };
@@ -47,7 +57,15 @@ stored! {
     };
 
     struct SchemaEvent for change::SchemaEvent {
+        table: Oid, schema: Name, name: Name, change: SchemaChange, details: SchemaDetails,
+    };
+    struct SchemaEventV1 for change::SchemaEvent {
         table: Oid, schema: Name, name: Name, change: SchemaChange,
+    }
+    transient { details };
+    struct SchemaDetails for change::SchemaDetails {
+        types: Vec<(Name, DataType)>, virtual_columns: Vec<Name>, ancestors: Vec<(Name, Name)>,
+        reprinted: bool, remains: bool, was_unlogged: bool, new_expression: bool,
     };
     enum SchemaChange for change::SchemaChange {
         TableCreated { columns: Vec<SchemaColumn>, primary_key: Vec<Name>, partitioned: bool },
@@ -96,6 +114,8 @@ impl TableV1 {
             kind: self.kind,
             replica_identity: self.replica_identity,
             full_old_rows: false,
+            deferrable_key: false,
+            user_types: Vec::new(),
             columns: self.columns,
             parent: self.parent.map(|parent| Box::new(parent.migrate())),
             listings: self.listings,

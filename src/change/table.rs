@@ -1,8 +1,10 @@
 //! A table's definition as of a change: all that a format needs, so that none asks the catalog.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::DataType;
 use crate::datum::{Name, TypeName};
 use crate::wal::Oid;
 
@@ -16,6 +18,10 @@ pub struct Table {
     pub replica_identity: ReplicaIdentity,
     /// Whether `old_rows = "full"` covers the table.
     pub full_old_rows: bool,
+    /// Whether two rows may have the same key for a while.
+    pub deferrable_key: bool,
+    /// The types that are not built in, by their columns' numbers. Version 1 of the log has none.
+    pub user_types: BTreeMap<i16, DataType>,
     /// The columns that are not dropped, in order. A row has one value for each.
     pub columns: Vec<Column>,
     /// The partitioned table of which this is a partition.
@@ -142,6 +148,12 @@ impl Table {
     /// Whether `column` is in the index of the effective identity. `FULL` has no index.
     pub fn in_effective_identity_index(&self, column: &Column) -> bool {
         column.in_identity_index && !self.full_old_rows
+    }
+
+    /// Returns what a column's type is, if the log tells.
+    pub fn data_type(&self, column: &Column) -> Option<DataType> {
+        let built_in = DataType::built_in(&column.type_name, column.type_modifier);
+        built_in.or_else(|| self.user_types.get(&column.number).cloned())
     }
 
     /// Returns the key by which a row is found: the replica identity's index, else the primary key.

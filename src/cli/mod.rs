@@ -66,7 +66,10 @@ pub fn main() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
-        Command::Target(arguments) => target::run(arguments),
+        Command::Target(arguments) => match target::run(arguments) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Log(arguments) => log::run(arguments),
         Command::Topoff(arguments) => topoff::run(arguments),
         Command::Record(arguments) => record::run(arguments),

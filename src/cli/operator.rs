@@ -18,6 +18,10 @@ pub struct DataDirFlags {
 }
 
 impl DataDirFlags {
+    pub fn config(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
     pub fn path(self) -> Result<PathBuf> {
         match (self.config, self.data_dir) {
             (Some(config), None) => Config::data_dir_in(&config),

@@ -40,7 +40,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Formats the report. The faults come last, where they stay in sight.
 fn describe(report: &Report) -> String {
-    let sections = [sources, consumers, disk, faults].map(|section| section(report));
+    let sections = [sources, consumers, checks, disk, faults].map(|section| section(report));
     let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
     sections.join("\n")
 }
@@ -86,6 +86,41 @@ fn consumers(report: &Report) -> String {
         });
         rows.collect()
     })
+}
+
+/// Among several sources, each shows only one table, of those with its worst result.
+fn checks(report: &Report) -> String {
+    let most = if report.sources.len() > 1 {
+        1
+    } else {
+        usize::MAX
+    };
+    section(
+        [
+            "SOURCE",
+            "TARGET",
+            "TABLE",
+            "CHECKED",
+            "RESULT",
+            "ROWS",
+            "DIFFERENCES",
+        ],
+        report,
+        |source| {
+            let row = |[target, table, time, verdict, rows, differences]: [String; 6]| {
+                [
+                    source.name.clone(),
+                    target,
+                    table,
+                    time,
+                    verdict,
+                    rows,
+                    differences,
+                ]
+            };
+            source.checks().take(most).map(row).collect()
+        },
+    )
 }
 
 /// Among several sources, each shows only its largest holder.

@@ -36,6 +36,7 @@ const POSTGRES_KEYS: &[&str] = &[
     "history_table",
     "copy",
     "follow_drops",
+    "verify_every",
 ];
 const FILE_KEYS: &[&str] = &["directory", "rotate_size", "rotate_after"];
 const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject"];
@@ -115,10 +116,18 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Tar
     let history_table = section.text("history_table", values::table)?;
     let source_column = section.text("source_column", values::name)?;
     let (copy, follow_drops) = (section.flag("copy")?, section.flag("follow_drops")?);
+    let verify_every = section.text("verify_every", |text| {
+        let interval = values::duration(text)?;
+        ensure!(!interval.is_zero(), "leave it out to mean never");
+        Ok(interval)
+    })?;
     let mode = match section.either("mode", "mirror", "history")? {
         true if copy.or(follow_drops).is_some() || source_column.is_some() => {
             let problem = "source_column, copy and follow_drops do not go with mode = \"history\"";
             return Err(section.error(problem));
+        }
+        true if verify_every.is_some() => {
+            return Err(section.error("verify_every does not go with mode = \"history\""));
         }
         true => PostgresMode::History(history_table.unwrap_or(("waltee".into(), "history".into()))),
         false if history_table.is_some() => {
@@ -134,14 +143,16 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Tar
         let count = values::count(text).ok().filter(|&count| count <= 64);
         count.context("write a whole number from 1 to 64")
     })?;
-    Ok(TargetKind::Postgres(PostgresConfig {
+    Ok(TargetKind::Postgres(Box::new(PostgresConfig {
         conninfo: conninfo.of_primary(),
         mode,
         source_column,
         workers: workers.unwrap_or(4),
         copy: copy.unwrap_or(true),
         follow_drops: follow_drops.unwrap_or_default(),
-    }))
+        single_source: !several_sources,
+        verify_every,
+    })))
 }
 
 fn file(section: &Section, base: &Path) -> Result<TargetKind> {

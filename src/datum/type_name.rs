@@ -88,7 +88,8 @@ impl TypeName {
         &*self.schema == b"pg_catalog" || path.contains(&self.schema) && !built_in()
     }
 
-    fn modifier_text(&self, modifier: i32) -> Option<String> {
+    /// Returns what the type's `typmodout` prints, if waltee knows that function.
+    pub fn modifier_text(&self, modifier: i32) -> Option<String> {
         if modifier < 0 {
             return None;
         }

@@ -7,15 +7,17 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::catalog::{Aspect, Catalog, Effect, Outline, View, Viewer};
-use crate::change::{ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent, TableKind};
+use crate::catalog::{Aspect, Catalog, Effect, Outline, Subject, View, Viewer};
+use crate::change::{
+    ReplicaIdentity, SchemaChange, SchemaColumn, SchemaDetails, SchemaEvent, TableKind,
+};
 use crate::datum::Name;
 use crate::store::entry::{self, Stamp};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// The tables that one subtransaction has touched since the last flush.
+/// The tables and types that one subtransaction has touched since the last flush.
 #[derive(Default)]
 pub struct Alterations {
     pub(super) database: Oid,
@@ -34,6 +36,13 @@ pub struct Altered {
     pub recomputed: bool,
 }
 
+/// The types that a stretch of DDL has altered.
+#[derive(Default)]
+struct AlteredTypes {
+    oids: FxHashSet<Oid>,
+    reprinted: bool,
+}
+
 impl Alterations {
     /// Notes an edit that is about to be made. The caller flushes after one that renames, so that a
     /// rename is flushed by itself and each event names a table as it was then.
@@ -46,13 +55,14 @@ impl Alterations {
         effect: Option<Effect>,
         out: &mut Vec<u8>,
     ) {
-        if self.xid != stamp.xid || effect.is_some_and(|it| it.renames) {
+        let view = catalog.view(database, viewer);
+        let must_flush = |it: Effect| it.renames || self.may_lose_default(view, it);
+        if self.xid != stamp.xid || effect.is_some_and(must_flush) {
             self.flush(catalog, viewer, out);
         }
         (self.database, self.xid, self.origin) = (database, stamp.xid, stamp.origin);
         if let Some(effect) = effect {
-            let view = catalog.view(database, viewer);
-            for table in view.tables_of(effect.subject) {
+            for table in view.objects_of(effect.subject) {
                 self.touch(view, table, effect.aspect, stamp.lsn);
             }
         }
@@ -92,6 +102,23 @@ impl Alterations {
         }
     }
 
+    /// Whether the edit may be the one with which a rewrite clears a fast default that no event has
+    /// told of yet.
+    fn may_lose_default(&self, view: View, effect: Effect) -> bool {
+        let (Subject::Table(table), Aspect::Column(number)) = (effect.subject, effect.aspect)
+        else {
+            return false;
+        };
+        self.tables.get(&table).is_some_and(|it| {
+            it.edits.contains_key(&Aspect::Rewrite)
+                && it
+                    .before
+                    .as_ref()
+                    .is_some_and(|it| column(it, number).is_none())
+                && view.existing_value(table, number).is_some()
+        })
+    }
+
     fn touch(&mut self, view: View, table: Oid, aspect: Aspect, lsn: Lsn) -> &mut Altered {
         let altered = self.tables.entry(table).or_insert_with(|| Altered {
             before: view.outline(table),
@@ -106,26 +133,44 @@ impl Alterations {
     }
 
     fn write_events(&mut self, view: View, out: &mut Vec<u8>) {
-        let mut events = Vec::new();
+        let last = self
+            .tables
+            .values()
+            .map(|it| it.last)
+            .max()
+            .unwrap_or_default();
+        let (mut events, mut types) = (Vec::new(), AlteredTypes::default());
         for (table, altered) in std::mem::take(&mut self.tables) {
+            types.note(view, table, &altered);
             let after = view.outline(table);
             let Some(named) = after.as_ref().or(altered.before.as_ref()) else {
+                events.extend(
+                    altered
+                        .edits
+                        .get(&Aspect::Unlogged)
+                        .map(|&lsn| (lsn, unlogged_drop(table))),
+                );
                 continue;
             };
             let existing_value = |number| view.existing_value(table, number);
             for (lsn, change) in altered.changes(after.as_ref(), existing_value) {
-                let (schema, name) = (named.schema.clone(), named.name.clone());
-                events.push((
-                    lsn,
-                    SchemaEvent {
+                events.push((lsn, event(view, table, named, change)));
+            }
+            for (number, new) in after.iter().flat_map(|it| &it.columns) {
+                if altered.edits.contains_key(&Aspect::Expression(*number)) {
+                    let (old, column) = (new.clone(), new.clone());
+                    let mut event = event(
+                        view,
                         table,
-                        schema,
-                        name,
-                        change,
-                    },
-                ));
+                        named,
+                        SchemaChange::ColumnRetyped { old, column },
+                    );
+                    event.details.new_expression = true;
+                    events.push((altered.last, event));
+                }
             }
         }
+        types.add_events(view, last, &mut events);
         events.sort_by_key(|(lsn, _)| *lsn);
         for (lsn, event) in events {
             let stamp = Stamp {
@@ -134,6 +179,51 @@ impl Alterations {
                 origin: self.origin,
             };
             entry::write_schema_event(out, stamp, &event);
+        }
+    }
+}
+
+impl AlteredTypes {
+    fn note(&mut self, view: View, oid: Oid, altered: &Altered) {
+        let has = |aspect| altered.edits.contains_key(&aspect);
+        let composite = altered
+            .before
+            .is_none()
+            .then(|| view.composite_type(oid))
+            .flatten();
+        let has_fields = altered
+            .edits
+            .keys()
+            .any(|it| matches!(it, Aspect::Column(_)));
+        let (oid, reprinted) = match composite {
+            Some(_) if has(Aspect::Type) => return,
+            Some(oid) => (oid, has_fields),
+            None if has(Aspect::Type) || has(Aspect::Label) => (oid, has(Aspect::Label)),
+            None => return,
+        };
+        self.oids.insert(oid);
+        self.reprinted |= reprinted;
+    }
+
+    /// Adds an event for each column that holds one of the types, at the position `lsn`.
+    fn add_events(self, view: View, lsn: Lsn, events: &mut Vec<(Lsn, SchemaEvent)>) {
+        if self.oids.is_empty() {
+            return;
+        }
+        for (table, number) in view.columns_holding(self.oids) {
+            if let Some(outline) = view.outline(table)
+                && let Some(it) = column(&outline, number)
+            {
+                let (old, column) = (it.clone(), it.clone());
+                let mut event = event(
+                    view,
+                    table,
+                    &outline,
+                    SchemaChange::ColumnRetyped { old, column },
+                );
+                event.details.reprinted = self.reprinted;
+                events.push((lsn, event));
+            }
         }
     }
 }
@@ -295,6 +385,35 @@ impl Altered {
 
     fn at(&self, aspect: Aspect) -> Lsn {
         self.edits.get(&aspect).copied().unwrap_or(self.last)
+    }
+}
+
+fn event(view: View, table: Oid, named: &Outline, change: SchemaChange) -> SchemaEvent {
+    let is_described = |name: &[u8]| match change.columns() {
+        [only] => *only.name == *name,
+        columns => !columns.is_empty(),
+    };
+    SchemaEvent {
+        table,
+        schema: named.schema.clone(),
+        name: named.name.clone(),
+        details: view.details(table, is_described),
+        change,
+    }
+}
+
+fn unlogged_drop(table: Oid) -> SchemaEvent {
+    let (schema, name) = (Name::from(&b""[..]), Name::from(&b""[..]));
+    let details = SchemaDetails {
+        was_unlogged: true,
+        ..SchemaDetails::default()
+    };
+    SchemaEvent {
+        table,
+        schema,
+        name,
+        change: SchemaChange::TableDropped,
+        details,
     }
 }
 

@@ -11,7 +11,7 @@ mod table;
 
 pub use entry::{Entry, EntryState, Inventory, InventoryTable, Setting};
 pub use history::{ColumnRename, NameHistory, Position, TableHistory, TableState};
-pub use pattern::{Likeness, Lineage, Pattern, Unmatched, spell, unquote};
+pub use pattern::{Likeness, Lineage, Pattern, QualifiedName, Unmatched, spell, unquote};
 pub use redaction::{Redaction, SharedHistory};
 pub use table::{Reach, TableNames};
 

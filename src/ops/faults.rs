@@ -10,7 +10,7 @@ use super::view::{ConsumerView, SourceView};
 use crate::alerts::AlertKind;
 use crate::source::{Overview, Phase, SourceState};
 use crate::store::{LogStatus, SlotState, SourceDir, Spool, disk};
-use crate::targets::ConsumerState;
+use crate::targets::{TargetState, TargetStatus, Verdict};
 use crate::upstream::ReceiverState;
 
 /// How long a sync, or the wait for a standby, may take before it is a fault.
@@ -66,7 +66,10 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
     if let Some(view) = view {
         of_running(view, &mut faults);
         for consumer in &view.consumers {
-            faults.extend(of_consumer(&state.config.name, consumer));
+            match &consumer.target {
+                Some(target) => faults.extend(of_target(target)),
+                None => faults.extend(of_slot(&state.config.name, consumer)),
+            }
         }
     }
     faults.sort_by_key(|fault| (Reverse(fault.severity), fault.kind));
@@ -117,53 +120,109 @@ fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
     }
 }
 
-fn of_consumer(source: &str, consumer: &ConsumerView) -> Option<Fault> {
-    let name = &consumer.name;
-    let (kind, severity, message) = match (&consumer.target, &consumer.slot) {
-        (Some(target), _) => {
-            let message = format!("target {name} is {target}");
-            match target.summary() {
-                ConsumerState::Stopped => (Kind::ConsumerStopped, Error, message),
-                ConsumerState::Waiting => {
-                    let message = format!("{message}; it goes on by itself when that is mended");
-                    (Kind::ConsumerWaiting, Warning, message)
-                }
-                _ => return None,
-            }
-        }
-        (None, None) => return None,
-        (None, Some(listed)) => {
-            let slot = &listed.name;
-            let drop = format!("waltee slot drop {slot} --source {source}");
-            let slot_error = listed.slot.check(slot).err().map(|it| it.to_string());
-            match (listed.slot.condition, slot_error, &listed.error) {
-                _ if consumer.kind == HolderKind::Target => {
-                    let message = format!(
-                        "target {name} is not configured, and its slot keeps changes; put it back, or run: {drop}"
-                    );
-                    (Kind::Leftover, Warning, message)
-                }
-                (SlotState::Lost, Some(message), _) => (Kind::SlotLost, Error, message),
-                (_, Some(message), _) => (
-                    Kind::SlotOrphaned,
-                    Error,
-                    format!("{message} --source {source}"),
+fn of_target(status: &TargetStatus) -> Vec<Fault> {
+    let (name, source, mut faults) = (&status.target, &status.source, Vec::new());
+    let mut add = |kind, severity, message| {
+        faults.push(Fault {
+            consumer: Some(name.clone()),
+            ..fault(kind, severity, message)
+        })
+    };
+    let copy_waits = status.copying.as_ref().and_then(|it| it.waiting.as_ref());
+    match (&status.state, copy_waits) {
+        (TargetState::Stopped(stop), _) => add(
+            Kind::ConsumerStopped,
+            Error,
+            format!("target {name} is stopped: {stop}"),
+        ),
+        (TargetState::Waiting(reason), _) | (_, Some(reason)) => {
+            add(
+                Kind::ConsumerWaiting,
+                Warning,
+                format!(
+                    "target {name} is waiting: {reason}; it goes on by itself when that is mended"
                 ),
-                (_, _, Some(error)) => {
-                    let error = format!("{error}; mend that, and connect the consumer again");
-                    let message =
-                        format!("the stream of slot \"{slot}\" ended in an error: {error}");
-                    (Kind::ConsumerStopped, Error, message)
-                }
-                _ if consumer.kind == HolderKind::Physical && listed.user.is_none() => {
-                    let message = format!(
-                        "nothing streams from physical slot \"{slot}\"; start its standby, or run: {drop}"
-                    );
-                    (Kind::StandbyAbsent, Warning, message)
-                }
-                _ => return None,
-            }
+            );
         }
+        _ => {}
+    }
+    for stop in &status.stopped_tables {
+        add(
+            Kind::ConsumerStopped,
+            Error,
+            format!("target {name} is stopped: {stop} (the other tables go on)"),
+        );
+    }
+    for check in status
+        .checks
+        .values()
+        .filter(|it| it.verdict == Verdict::Different)
+    {
+        let (table, count) = (&check.table, check.differences);
+        let remedy = format!(
+            "waltee target verify {name} --source {source} names them, and mends them with --repair"
+        );
+        add(
+            Kind::TableDiffers,
+            Error,
+            format!(
+                "table {table} at target {name} differs from the source (rows: {count}); {remedy}"
+            ),
+        );
+    }
+    if !status.stale_tables.is_empty() {
+        let remedy = "each is brought up to date by itself, unless it is not logged at the source";
+        add(
+            Kind::TableStale,
+            Warning,
+            format!(
+                "target {name} shows earlier rows of {}; {remedy}",
+                status.stale_list()
+            ),
+        );
+    }
+    for (job, reason) in &status.failing_jobs {
+        add(
+            Kind::ConsumerWaiting,
+            Warning,
+            format!(
+                "target {name} cannot {job}: {reason}; it goes on by itself when that is mended"
+            ),
+        );
+    }
+    faults
+}
+
+fn of_slot(source: &str, consumer: &ConsumerView) -> Option<Fault> {
+    let (name, listed) = (&consumer.name, consumer.slot.as_ref()?);
+    let slot = &listed.name;
+    let drop = format!("waltee slot drop {slot} --source {source}");
+    let slot_error = listed.slot.check(slot).err().map(|it| it.to_string());
+    let (kind, severity, message) = match (listed.slot.condition, slot_error, &listed.error) {
+        _ if consumer.kind == HolderKind::Target => {
+            let message = format!(
+                "target {name} is not configured, and its slot keeps changes; put it back, or run: {drop}"
+            );
+            (Kind::Leftover, Warning, message)
+        }
+        (SlotState::Lost, Some(message), _) => (Kind::SlotLost, Error, message),
+        (_, Some(message), _) => (
+            Kind::SlotOrphaned,
+            Error,
+            format!("{message} --source {source}"),
+        ),
+        (_, _, Some(error)) => {
+            let error = format!("{error}; mend that, and connect the consumer again");
+            let message = format!("the stream of slot \"{slot}\" ended in an error: {error}");
+            (Kind::ConsumerStopped, Error, message)
+        }
+        _ if consumer.kind == HolderKind::Physical && listed.user.is_none() => {
+            let message = format!(
+                "nothing streams from physical slot \"{slot}\"; start its standby, or run: {drop}"
+            );
+            (Kind::StandbyAbsent, Warning, message)
+        }
+        _ => return None,
     };
     let consumer = Some(name.clone());
     Some(Fault {

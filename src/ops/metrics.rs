@@ -1,15 +1,16 @@
 //! A report in Prometheus's text format. `docs/monitoring.md` describes each metric.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::time::UNIX_EPOCH;
 
-use super::report::{Report, SourceReport};
-use crate::targets::ConsumerState;
+use super::report::{Consumer, Report, SourceReport};
+use crate::targets::{ConsumerState, Verdict};
 use crate::wal::Lsn;
 
 /// Each metric's name after `waltee_`, and its help. Those that end in `_total` are counters.
 #[rustfmt::skip]
-const METRICS: [(&str, &str); 14] = [
+const METRICS: [(&str, &str); 18] = [
     ("build_info", "The version of waltee."),
     ("faults", "Faults that stand now."),
     ("source_up", "Whether WAL is streaming from the primary."),
@@ -20,6 +21,10 @@ const METRICS: [(&str, &str); 14] = [
     ("consumer_up", "Whether a standby, consumer or target is at work."),
     ("consumer_lag_bytes", "WAL that the primary has and a consumer has not confirmed."),
     ("consumer_lag_seconds", "The age of the oldest WAL that a consumer has not confirmed."),
+    ("tables_behind", "A mirror's tables that are stale or stopped."),
+    ("table_check_time_seconds", "When a mirror's table was last compared with its source."),
+    ("table_check_conclusive", "Whether that comparison could tell."),
+    ("table_check_differences", "The rows that it found missing, extra or different."),
     ("disk_used_bytes", "The size of a source's files."),
     ("disk_limit_bytes", "A source's max_size."),
     ("disk_held_bytes", "What a holder keeps from being removed."),
@@ -99,6 +104,7 @@ impl Samples {
                 self.add("consumer_lag_bytes", &labels, progress.lag_bytes);
                 self.add("consumer_lag_seconds", &labels, progress.lag_seconds);
             }
+            self.add_tables(source, consumer);
         }
         for holder in &report.disk.holders {
             let (kind, name) = (holder.kind, holder.name.as_deref().unwrap_or_default());
@@ -107,6 +113,40 @@ impl Samples {
                 let labels = [source, ("kind", &kind), ("name", name)];
                 self.add("disk_held_bytes", &labels, holder.bytes);
             }
+        }
+    }
+
+    fn add_tables(&mut self, source: (&str, &str), consumer: &Consumer) {
+        let name = ("name", consumer.name.as_str());
+        for (state, tables) in [
+            ("stale", &consumer.stale_tables),
+            ("stopped", &consumer.stopped_tables),
+        ] {
+            if !tables.is_empty() {
+                self.add(
+                    "tables_behind",
+                    &[source, name, ("state", state)],
+                    tables.len(),
+                );
+            }
+        }
+        // After a swap, two tables' last checks may have one name.
+        let mut seen = BTreeSet::new();
+        for check in consumer.checks.iter().filter(|it| seen.insert(&it.table)) {
+            let (labels, time) = (
+                [source, name, ("table", &check.table)],
+                humantime::parse_rfc3339(&check.time).ok(),
+            );
+            let time = time
+                .and_then(|it| it.duration_since(UNIX_EPOCH).ok())
+                .unwrap_or_default();
+            self.add("table_check_time_seconds", &labels, time.as_secs());
+            self.add(
+                "table_check_conclusive",
+                &labels,
+                u8::from(check.verdict != Verdict::Unknown),
+            );
+            self.add("table_check_differences", &labels, check.differences);
         }
     }
 
@@ -128,8 +168,6 @@ impl Samples {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     fn named_in(text: &str) -> BTreeSet<&str> {

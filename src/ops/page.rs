@@ -72,6 +72,13 @@ pub fn source(source: &SourceReport, charts: &Charts) -> String {
             &["Name", "Kind", "State", "Position", "Lag", "Age"],
             consumers,
         ),
+        table(
+            "Checks",
+            &["Target", "Table", "Time", "Result", "Rows", "Differences"],
+            source
+                .checks()
+                .map(|it| cells(&it.each_ref().map(String::as_str))),
+        ),
         table("Disk", &["Holder", "Holds", "Why"], holders),
     ];
     let title = format!("{} - waltee", source.name);

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::targets::ConsumerState;
+use crate::targets::{ConsumerState, Verdict};
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -57,6 +57,24 @@ pub struct Consumer {
     /// Its slot ends with its connection.
     pub temporary: bool,
     pub progress: Option<Progress>,
+    /// A mirror's tables that show earlier rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stale_tables: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stopped_tables: Vec<String>,
+    /// The last comparison of each of a mirror's tables.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Check>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub table: String,
+    /// In the form of RFC 3339.
+    pub time: String,
+    pub verdict: Verdict,
+    pub rows: u64,
+    pub differences: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -122,6 +140,7 @@ pub enum FaultKind {
     SlotLost,
     SlotOrphaned,
     ConsumerStopped,
+    TableDiffers,
     DataHeldBack,
     DatabaseUnreadable,
     SlotDamaged,
@@ -130,6 +149,7 @@ pub enum FaultKind {
     DiskSlow,
     DecoderWaiting,
     ConsumerWaiting,
+    TableStale,
     StandbyAbsent,
     CommitsWait,
     NameUnmatched,
@@ -164,6 +184,22 @@ impl SourceReport {
             ("replayed", &self.replayed),
         ];
         (stages.into_iter()).filter_map(|(stage, progress)| Some((stage, progress.as_ref()?)))
+    }
+
+    /// Returns the target, table, time, verdict, rows and differences of each table's last check.
+    pub fn checks(&self) -> impl Iterator<Item = [String; 6]> {
+        self.consumers.iter().flat_map(|consumer| {
+            consumer.checks.iter().map(|it| {
+                [
+                    consumer.name.clone(),
+                    it.table.clone(),
+                    it.time.clone(),
+                    it.verdict.to_string(),
+                    it.rows.to_string(),
+                    it.differences.to_string(),
+                ]
+            })
+        })
     }
 
     /// Returns the greatest lag of any stage or consumer.

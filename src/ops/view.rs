@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::report::{Consumer, HolderKind, Progress, SourceReport};
+use super::report::{Check, Consumer, HolderKind, Progress, SourceReport};
 use super::trend::WalClock;
 use crate::source::SourceHandles;
 use crate::store::{SlotInfo, SlotState};
-use crate::targets::ConsumerState;
 use crate::targets::{self, TargetStatus};
+use crate::targets::{ConsumerState, TableCheck};
 use crate::upstream::ReceiverState;
 use crate::wal::Lsn;
 
@@ -107,6 +107,24 @@ impl<'a> SourceView<'a> {
     fn consumer(&self, consumer: &ConsumerView) -> Consumer {
         let (slot, state) = (consumer.slot.as_ref(), consumer.state());
         let position = self.replayed(consumer).or(slot.map(|it| it.slot.position));
+        let target = consumer.target.iter();
+        let check = |it: &TableCheck| Check {
+            table: it.table.clone(),
+            time: humantime::format_rfc3339_seconds(it.time).to_string(),
+            verdict: it.verdict,
+            rows: it.rows,
+            differences: it.differences,
+        };
+        let mut checks: Vec<_> = target
+            .clone()
+            .flat_map(|it| it.checks.values())
+            .map(check)
+            .collect();
+        checks.sort_by(|a, b| {
+            b.verdict
+                .cmp(&a.verdict)
+                .then_with(|| a.table.cmp(&b.table))
+        });
         Consumer {
             name: consumer.name.clone(),
             kind: consumer.kind,
@@ -114,6 +132,11 @@ impl<'a> SourceView<'a> {
             temporary: consumer.target.is_none() && slot.is_some_and(|it| it.temporary),
             progress: (position.filter(|_| state != ConsumerState::Lost))
                 .and_then(|it| self.progress(it)),
+            stale_tables: target.flat_map(|it| it.stale_tables.clone()).collect(),
+            stopped_tables: (consumer.target.iter().flat_map(|it| &it.stopped_tables))
+                .flat_map(|it| it.table.clone())
+                .collect(),
+            checks,
         }
     }
 }

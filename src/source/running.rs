@@ -112,6 +112,7 @@ impl Source {
             redaction: config.redaction.clone(),
             withholding: withholding.clone(),
             standby: config.standby.clone(),
+            max_size: config.max_size,
         });
         tasks.spawn(
             run_targets(targets.clone(), self.targets, configure, stop.clone()).in_current_span(),

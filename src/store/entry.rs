@@ -24,7 +24,10 @@ pub(super) mod tag {
     pub const DELETE: u8 = b'D';
     pub const TRUNCATE: u8 = b'T';
     pub const MESSAGE: u8 = b'M';
-    pub const SCHEMA: u8 = b'S';
+    pub const SCHEMA: u8 = b's';
+    pub const SCHEMA_V1: u8 = b'S';
+    /// A schema event that only a mirror reads: a type is altered, or an unlogged table dropped.
+    pub const MIRROR: u8 = b'y';
     pub const FAULT: u8 = b'F';
     /// These two are never in the change log.
     pub const DEFERRED: u8 = b'L';
@@ -269,7 +272,11 @@ pub fn write_message(out: &mut Vec<u8>, stamp: Stamp, prefix: &[u8], content: &[
 }
 
 pub fn write_schema_event(out: &mut Vec<u8>, stamp: Stamp, event: &SchemaEvent) {
-    Draft::event(out, tag::SCHEMA, stamp)
+    let tag = match event.change.alters_type() || event.details.was_unlogged {
+        true => tag::MIRROR,
+        false => tag::SCHEMA,
+    };
+    Draft::event(out, tag, stamp)
         .value(&stored::SchemaEvent::of(event))
         .finish();
 }
@@ -368,7 +375,14 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
     write_message(&mut out, stamp, b"d", b"e");
     write_fault(&mut out, stamp, Some(id), "f");
     write_deferred(&mut out, stamp, &8_u8);
-    let tags = [tag::TABLE, tag::TABLE_V1, tag::DATABASE, tag::SCHEMA];
+    let tags = [
+        tag::TABLE,
+        tag::TABLE_V1,
+        tag::DATABASE,
+        tag::SCHEMA,
+        tag::SCHEMA_V1,
+        tag::MIRROR,
+    ];
     let bytes = [&out[..], &END, &of_value(&9_u8), &tags].concat();
     let name = format!("entries-{}-framing", crate::store::stored::ENTRIES.version);
     crate::stored::assert_pinned(&name, &format!("{}\n", bytes.escape_ascii()));

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub enum Order {
     Retry,
     Skip,
+    /// Skips only the changes to this table, as `schema.name`.
+    SkipTable(String),
     /// One table, as `schema.name`, or all.
     Recopy(Option<String>),
 }

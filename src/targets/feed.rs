@@ -9,7 +9,8 @@ use super::filter::{Audience, EventFilter};
 use super::halt::{Halt, Result, Skippable};
 use super::slot::FeedPosition;
 use super::worker::{FeedProgress, Worker};
-use crate::change::{Change, Event, OldRow, Outcome, Row, Transaction, Value};
+use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
+use crate::names::Pattern;
 use crate::store::{Cursor, Entry, LogHead, LogRead, LogStatus, TimelineCursor};
 use crate::wal::{Lsn, Oid, Timestamp};
 
@@ -30,6 +31,9 @@ pub struct Feed<'a> {
     audience: Audience,
     database: Oid,
     heads: watch::Receiver<LogHead>,
+    /// The cursor's limit is the earlier of these two.
+    limit: Lsn,
+    hold: watch::Receiver<Lsn>,
     current: CurrentTransaction,
     last_commit_time: Option<Timestamp>,
 }
@@ -40,6 +44,8 @@ struct CurrentTransaction {
     wanted: bool,
     /// Whether any of them has passed the filter.
     delivered: bool,
+    /// The tables whose changes in it an operator said to skip.
+    skipped: Vec<Pattern>,
     events: u64,
 }
 
@@ -54,15 +60,26 @@ impl<'a> Feed<'a> {
     /// Opens a feed for a target that has everything before `from`. After a failover or a skip it
     /// starts elsewhere: see [`Self::position`].
     pub async fn open(worker: &'a Worker, from: FeedPosition, audience: Audience) -> Result<Self> {
-        let (source, filter) = (&worker.source, &worker.config.filter);
-        let start = worker.slot.resume(source, from, worker.skip.get()).await?;
+        let start = (worker.slot.resume(&worker.source, from, worker.skip.get())).await?;
         // A skip of lost changes is used once, or it would also skip any later loss.
         (worker.skip).set(worker.skip.get().filter(|&it| it != Skippable::Loss));
+        let feed = Self::at(worker, start, audience);
+        worker.confirm(feed.progress());
+        Ok(feed)
+    }
+
+    /// Opens a feed that starts at `start`, and leaves the slot alone.
+    pub fn at(worker: &'a Worker, start: FeedPosition, audience: Audience) -> Self {
+        let (source, filter) = (&worker.source, &worker.config.filter);
+        let mut cursor = TimelineCursor::new(&source.log, &source.spool, start.timeline, start.lsn);
+        if audience == Audience::Mirror {
+            cursor.read_for_mirror();
+        }
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
-        let feed = Self {
+        Self {
             worker,
-            cursor: TimelineCursor::new(&source.log, &source.spool, start.timeline, start.lsn),
+            cursor,
             filter: event_filter(filter.of_delivery(), audience),
             lookahead: filter.whole_transactions.then(|| Lookahead {
                 cursor: source.log.cursor(start.lsn),
@@ -73,9 +90,9 @@ impl<'a> Feed<'a> {
             heads: source.log.head(),
             current: CurrentTransaction::default(),
             last_commit_time: None,
-        };
-        worker.confirm(feed.progress());
-        Ok(feed)
+            limit: Lsn::MAX,
+            hold: worker.hold.watch(),
+        }
     }
 
     /// Every transaction before this has been delivered whole. It moves even when nothing is
@@ -95,12 +112,17 @@ impl<'a> Feed<'a> {
     }
 
     pub fn limit(&self) -> Lsn {
-        self.cursor.limit()
+        self.limit
+    }
+
+    /// Whether another task waits for the target to have all that the feed has delivered.
+    pub fn is_held(&self) -> bool {
+        self.cursor.position() >= *self.hold.borrow()
     }
 
     /// Pauses the feed when it reaches `limit`, which it must not have passed.
     pub fn set_limit(&mut self, limit: Lsn) {
-        self.cursor.set_limit(limit);
+        self.limit = limit;
     }
 
     /// Reads one entry of the log, and calls `deliver` once at most. Returns `false` if there is
@@ -108,10 +130,17 @@ impl<'a> Feed<'a> {
     /// must yield now and then, or it cannot be stopped. After an error only the position is valid.
     #[inline]
     pub fn step(&mut self, deliver: impl FnOnce(FeedItem) -> Result<()>) -> Result<bool> {
+        if !self.cursor.is_in_transaction() {
+            let held = self.cursor.position().max(*self.hold.borrow());
+            self.cursor.set_limit(self.limit.min(held));
+        }
         let current = &mut self.current;
         let read = self.cursor.read(|entry| match entry {
             Entry::Begin(txn) => {
                 *current = CurrentTransaction::default();
+                let skips = self.worker.table_skips.borrow();
+                let skips = skips.iter().filter(|it| it.0 == txn.lsn);
+                current.skipped.extend(skips.map(|it| it.1.clone()));
                 (self.worker.source.withholding.cover(txn.lsn)).map_err(Halt::waiting)?;
                 current.wanted = should_read(self.worker, self.database, txn)?
                     && (self.lookahead.as_mut()).map_or(Ok(true), |it| it.matches(txn.lsn))?;
@@ -126,6 +155,10 @@ impl<'a> Feed<'a> {
                 if !current.wanted && !follows_schema {
                     return Ok(());
                 }
+                let mut truncated = Vec::new();
+                let Some(event) = without(&current.skipped, txn, event, &mut truncated) else {
+                    return Ok(());
+                };
                 let filtered = self.filter.apply(txn, &event, |event| {
                     if self.audience == Audience::Reader {
                         require_decoded(&event.change)?;
@@ -158,6 +191,7 @@ impl<'a> Feed<'a> {
         }
         tokio::select! {
             _ = self.heads.changed() => Ok(()),
+            _ = self.hold.changed() => Ok(()),
             () = self.worker.slot.lost() => Err(Halt::Retry),
         }
     }
@@ -182,6 +216,37 @@ impl Lookahead {
         }
         Ok(matches)
     }
+}
+
+/// Returns what is left of the event without the changes to the `skipped` tables.
+#[inline]
+fn without<'a>(
+    skipped: &[Pattern],
+    txn: &Transaction,
+    event: Event<'a>,
+    kept: &'a mut Vec<Arc<Table>>,
+) -> Option<Event<'a>> {
+    if skipped.is_empty() || event.change.tables().is_empty() {
+        return Some(event);
+    }
+    let is_skipped = |it: &Table| {
+        skipped
+            .iter()
+            .any(|name| name.matches_table(&it.names(txn.database.encoding)))
+    };
+    kept.extend(
+        event
+            .change
+            .tables()
+            .iter()
+            .filter(|it| !is_skipped(it))
+            .cloned(),
+    );
+    let change = match event.change {
+        Change::Truncate { .. } => event.change.truncating(kept)?,
+        change => kept.first().map(|_| change)?,
+    };
+    Some(Event { change, ..event })
 }
 
 /// Whether the target reads this transaction. It fails at a gap or a recreated database.

@@ -8,10 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::apply::ApplyError;
 use crate::backoff::Backoff;
 use crate::change::{Row, Table, Value};
+use crate::names::{Lineage, QualifiedName};
 use crate::store::CursorError;
-use crate::wal::{Lsn, Timeline, Xid};
+use crate::wal::{Lsn, Oid, Timeline, Xid};
 
 pub type Result<T, E = Halt> = std::result::Result<T, E>;
+
+pub const NOTHING_TO_SKIP: &str = "it is not stopped, so there is nothing to skip";
 
 /// What ends a run of a target.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +43,23 @@ pub struct Stop {
     pub row: Option<String>,
     /// What `waltee target skip` would pass over.
     pub skippable: Option<Skippable>,
+    #[serde(skip)]
+    pub extent: StopExtent,
+}
+
+/// How much of a mirror has to stop.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum StopExtent {
+    /// The whole source, unless a table turns out to be the cause.
+    #[default]
+    Unknown,
+    Source,
+    /// One table, which can go on from the change log unless its copy failed.
+    Table {
+        oid: Oid,
+        lineage: Vec<QualifiedName>,
+        in_copy: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +117,29 @@ impl Halt {
         self.amend(|stop| stop.table = Some(one_line(table)))
     }
 
+    /// Lets a mirror stop this table alone. The first table to be named is the one.
+    pub fn stopping(self, oid: Oid, lineage: &Lineage) -> Self {
+        self.amend(|stop| {
+            if stop.extent == StopExtent::Unknown {
+                let (schema, name) = &lineage[0];
+                stop.table = Some(one_line(format!("{schema}.{name}")));
+                stop.extent = StopExtent::Table {
+                    oid,
+                    lineage: lineage.to_vec(),
+                    in_copy: false,
+                };
+            }
+        })
+    }
+
+    pub fn in_copy(self) -> Self {
+        self.amend(|stop| {
+            if let StopExtent::Table { in_copy, .. } = &mut stop.extent {
+                *in_copy = true;
+            }
+        })
+    }
+
     pub fn in_row(self, table: &Table, row: Row) -> Self {
         self.amend(|stop| stop.row = Some(describe(table, row)))
             .in_table(table)
@@ -118,15 +161,19 @@ impl From<ApplyError> for Halt {
                 tracing::info!("{error} (retrying)");
                 return Self::Retry;
             }
+            ApplyError::TooLarge(_) => {
+                let remedy = "raise max_locks_per_transaction at the target, or give it more memory, and run waltee target retry";
+                return Self::stop(error, remedy).amend(|stop| stop.extent = StopExtent::Source);
+            }
             ApplyError::Rejected(_) | ApplyError::MissingRow | ApplyError::DuplicateKey => {
                 "mend that at the target and run waltee target retry"
             }
+            ApplyError::ComputedOtherwise(_) => {
+                "make that a plain column there (ALTER ... DROP EXPRESSION, or drop a virtual one), and run waltee target retry"
+            }
             ApplyError::MissingColumn { .. } => "add it and run waltee target retry",
-            ApplyError::NoReplicaIdentity(table) => &format!(
-                "give it a primary key or REPLICA IDENTITY FULL at the source, then run waltee target recopy --table {table}"
-            ),
-            ApplyError::MissingValue => {
-                "give the table REPLICA IDENTITY FULL, then copy it again with waltee target recopy --table"
+            ApplyError::NoReplicaIdentity | ApplyError::MissingValue => {
+                "set standby for the source, so that the table can be copied again, or go on without this with waltee target skip"
             }
             ApplyError::UnsupportedEncoding(_) => "such a database cannot have a target",
             ApplyError::InvalidText(_) => "correct the value at the source",

@@ -1,19 +1,18 @@
 //! Running a worker again after each halt, and carrying out an operator's orders.
 
-use std::cell::Cell;
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{error, info, warn};
 
 use super::control::Order;
-use super::halt::{Halt, Result, Retries};
+use super::halt::{Halt, NOTHING_TO_SKIP, Result, Retries, Skippable};
 use super::slot::{FeedPosition, TargetSlot};
 use super::status::TargetState;
-use super::worker::Worker;
-use super::{TargetConfig, TargetKind, TargetSource, TargetStatus, file, nats, postgres};
+use super::worker::{Pair, Worker};
+use super::{TargetConfig, TargetKind, TargetStatus, file, nats, postgres};
+use crate::names::Pattern;
 use crate::wal::Lsn;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -25,21 +24,21 @@ const LONG_ATTEMPT: Duration = Duration::from_secs(20);
 pub type PendingOrder = (Order, oneshot::Sender<Result<(), String>>);
 
 /// Runs the target until the future is dropped. A new target starts at `first`.
-pub async fn run(
-    config: Arc<TargetConfig>,
-    source: Arc<TargetSource>,
-    first: FeedPosition,
-    status: watch::Sender<TargetStatus>,
-    mut orders: mpsc::Receiver<PendingOrder>,
-) {
+pub async fn run(pair: Pair, first: FeedPosition, mut orders: mpsc::Receiver<PendingOrder>) {
+    let Pair {
+        config,
+        source,
+        status,
+        ..
+    } = &pair;
     let mut attempts = Attempts {
-        config: &config,
-        status: &status,
+        config,
+        status,
         retries: Retries::new(SHORTEST_PAUSE, LONGEST_PAUSE),
     };
     let slot = loop {
         tokio::select! {
-            slot = attempts.make(TargetSlot::acquire(&source, &config, first)) => {
+            slot = attempts.make(TargetSlot::acquire(source, config, first)) => {
                 if let Some(slot) = slot { break slot }
             }
             Some((order, reply)) = orders.recv() => {
@@ -48,13 +47,8 @@ pub async fn run(
             }
         }
     };
-    let worker = Worker {
-        config: config.clone(),
-        source,
-        slot,
-        skip: Cell::new(None),
-        status: status.clone(),
-    };
+    let worker = Worker::new(pair.clone(), slot);
+    let _jobs = postgres::start_jobs(&pair);
     loop {
         let (order, reply) = tokio::select! {
             _ = attempts.make(run_once(&worker)) => continue,
@@ -63,6 +57,7 @@ pub async fn run(
         let outcome = carry_out(&worker, order).await;
         if outcome.is_ok() {
             attempts.report(TargetState::Starting);
+            status.send_modify(|status| status.stopped_tables.clear());
             attempts.retries.reset();
         }
         drop(reply.send(outcome));
@@ -82,15 +77,9 @@ async fn run_once(worker: &Worker) -> Result<Infallible> {
 
 async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
     match order {
-        Order::Retry => {}
-        Order::Skip => {
-            let TargetState::Stopped(stop) = worker.status.borrow().state.clone() else {
-                return Err("it is not stopped, so there is nothing to skip".into());
-            };
-            let skippable = (stop.skippable).ok_or(format!("this cannot be skipped: {stop}"))?;
-            worker.skip.set(Some(skippable));
-            warn!("an operator skips what stopped the target: {stop}");
-        }
+        Order::Retry => worker.retry_tables.set(true),
+        Order::Skip => skip(worker, None).await?,
+        Order::SkipTable(table) => skip(worker, Some(Pattern::of_stored(&table))).await?,
         Order::Recopy(table) => {
             let config = (worker.config.mirror()).ok_or("this kind of target holds no copy")?;
             let ordered = postgres::recopy(worker, config, table.as_deref()).await;
@@ -98,6 +87,37 @@ async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
             let what = table.as_deref().unwrap_or("every table");
             info!("an operator asks for a new copy of {what}");
         }
+    }
+    Ok(())
+}
+
+/// Passes over what stopped the target, or only over the changes to `table` in that.
+async fn skip(worker: &Worker, table: Option<Pattern>) -> Result<(), String> {
+    let status = worker.status.borrow().clone();
+    let TargetState::Stopped(stop) = status.state else {
+        let config = worker.config.mirror().ok_or(NOTHING_TO_SKIP)?;
+        return (postgres::skip_tables(worker, config, table.as_ref()).await)
+            .map_err(|halt| halt.to_string());
+    };
+    match (stop.skippable, table) {
+        (None, _) => return Err(format!("this cannot be skipped: {stop}")),
+        (skippable, None) => {
+            worker.skip.set(skippable);
+            warn!("an operator skips what stopped the target: {stop}");
+        }
+        (Some(Skippable::Transaction(lsn)), Some(table)) if stop.table.is_some() => {
+            let name = stop
+                .table
+                .iter()
+                .flat_map(|it| it.split_once('.'))
+                .map(<[&str; 2]>::from);
+            table
+                .find(name)
+                .map_err(|it| format!("what stopped it is no change to {it}"))?;
+            warn!("an operator skips the changes to {table} in what stopped the target: {stop}");
+            worker.table_skips.borrow_mut().push((lsn, table));
+        }
+        _ => return Err(format!("what stopped it is no change to a table: {stop}")),
     }
     Ok(())
 }

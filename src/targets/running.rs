@@ -10,9 +10,11 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::control::Order;
 use super::halt::Stop;
+use super::hold::FeedHold;
 use super::runner::{self, PendingOrder};
 use super::slot::FeedPosition;
 use super::status::TargetState;
+use super::worker::Pair;
 use super::{TargetConfig, TargetSource, TargetStatus};
 
 /// Clones share the workers, which stop when the last clone is dropped.
@@ -22,8 +24,11 @@ pub struct Targets {
     running: Arc<Mutex<BTreeMap<String, WorkerHandle>>>,
 }
 
+/// Following DDL nests deeply, and an overflow would end the relay too. Only what is used takes memory.
+const STACK_SIZE: usize = 8 << 20;
+
 struct WorkerHandle {
-    status: watch::Receiver<TargetStatus>,
+    pair: Pair,
     orders: mpsc::Sender<PendingOrder>,
     stop: DropGuard,
     /// Closes once the worker has released its slot and connections.
@@ -43,15 +48,19 @@ impl Targets {
         let (name, source) = (config.name.clone(), self.source.clone());
         let mut running = self.running();
         ensure!(!running.contains_key(&name), "target {name} runs already");
-        let (report, status) = watch::channel(TargetStatus {
-            target: name.clone(),
-            source: source.name.clone(),
-            position: source.slots.get(&config.slot).map(|it| it.slot.position),
-            time: None,
-            state: TargetState::Starting,
-            copying: None,
-        });
+        let position = source.slots.get(&config.slot).map(|it| it.slot.position);
+        let status = watch::Sender::new(TargetStatus::starting(
+            name.clone(),
+            source.name.clone(),
+            position,
+        ));
         let head = source.spool.head();
+        let pair = Pair {
+            config,
+            source,
+            status,
+            hold: FeedHold::default(),
+        };
         let first = FeedPosition {
             timeline: head.timeline,
             lsn: head.flushed,
@@ -59,17 +68,20 @@ impl Targets {
         let ((orders, received), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
         let (stop, runtime) = (CancellationToken::new(), Handle::current());
         let span = tracing::error_span!("target", id = %name);
-        let stopped = stop.clone();
+        let (stopped, shared) = (stop.clone(), pair.clone());
         let work = move || {
-            let (_ending, _span, _guard) = (ending, span.enter(), PanicGuard(report.clone()));
-            let work = runner::run(config, source, first, report, received);
+            let (_ending, _span, _guard) =
+                (ending, span.enter(), PanicGuard(shared.status.clone()));
+            let work = runner::run(shared, first, received);
             runtime.block_on(stopped.run_until_cancelled(work));
         };
-        let thread = std::thread::Builder::new().name(format!("target {name}"));
+        let thread = std::thread::Builder::new()
+            .name(format!("target {name}"))
+            .stack_size(STACK_SIZE);
         (thread.spawn(work)).with_context(|| format!("cannot start target {name}"))?;
         let stop = stop.drop_guard();
         let worker = WorkerHandle {
-            status,
+            pair,
             orders,
             stop,
             ended,
@@ -94,8 +106,12 @@ impl Targets {
 
     /// Returns the status of every target, ordered by name.
     pub fn list(&self) -> Vec<TargetStatus> {
-        let status = |worker: &WorkerHandle| worker.status.borrow().clone();
+        let status = |worker: &WorkerHandle| worker.pair.status.borrow().clone();
         self.running().values().map(status).collect()
+    }
+
+    pub fn pair(&self, name: &str) -> Option<Pair> {
+        self.running().get(name).map(|it| it.pair.clone())
     }
 
     pub async fn order(&self, name: &str, order: Order) -> Result<(), String> {

@@ -62,9 +62,10 @@ impl TargetSlot {
         (self.0.slot().logical).map_or(Oid::INVALID, |it| it.database)
     }
 
-    pub fn confirm(&self, position: FeedPosition) {
+    /// The log stays from `retained` on, if that is earlier.
+    pub fn confirm(&self, position: FeedPosition, retained: Lsn) {
         self.0.update_lazily(|slot| {
-            (slot.timeline, slot.position) = (position.timeline, position.lsn);
+            (slot.timeline, slot.position) = (position.timeline, position.lsn.min(retained));
             slot.send(position.lsn, position.lsn);
         });
     }

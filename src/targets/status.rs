@@ -1,12 +1,15 @@
 //! How a target stands with one source.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::halt::Stop;
-use crate::wal::{Lsn, Timestamp};
+use crate::wal::{Lsn, Oid, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TargetStatus {
@@ -19,6 +22,44 @@ pub struct TargetStatus {
     pub state: TargetState,
     /// The copy that is under way, if any. The other tables stream meanwhile.
     pub copying: Option<Copying>,
+    /// Why each of a mirror's stopped tables is that. Its other tables stream.
+    #[serde(default)]
+    pub stopped_tables: Vec<Stop>,
+    /// The tables that show earlier rows until they are copied again, or have caught up.
+    #[serde(default)]
+    pub stale_tables: Vec<String>,
+    /// Each table's last comparison with its source.
+    #[serde(skip)]
+    pub checks: Arc<BTreeMap<Oid, TableCheck>>,
+    /// Why a job beside the stream fails, by the job's name.
+    #[serde(skip)]
+    pub failing_jobs: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableCheck {
+    pub table: String,
+    pub time: SystemTime,
+    pub verdict: Verdict,
+    /// The rows at the source.
+    pub rows: u64,
+    /// The rows that are missing, extra or different.
+    pub differences: u64,
+}
+
+/// The outcome of a comparison. Of several, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Equal,
+    Unknown,
+    Different,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,10 +101,38 @@ impl fmt::Display for ConsumerState {
 }
 
 impl TargetStatus {
+    pub fn starting(target: String, source: String, position: Option<Lsn>) -> Self {
+        Self {
+            target,
+            source,
+            position,
+            time: None,
+            state: TargetState::Starting,
+            copying: None,
+            stopped_tables: Vec::new(),
+            stale_tables: Vec::new(),
+            checks: Arc::default(),
+            failing_jobs: BTreeMap::new(),
+        }
+    }
+
+    /// Names the first few stale tables.
+    pub fn stale_list(&self) -> String {
+        const SHOWN: usize = 5;
+        let (named, rest) = self
+            .stale_tables
+            .split_at(self.stale_tables.len().min(SHOWN));
+        match rest.len() {
+            0 => named.join(", "),
+            more => format!("{} and {more} more", named.join(", ")),
+        }
+    }
+
     pub fn summary(&self) -> ConsumerState {
         match (&self.state, &self.copying) {
             (TargetState::Stopped(_), _) => ConsumerState::Stopped,
             (TargetState::Waiting(_), _) => ConsumerState::Waiting,
+            _ if !self.stopped_tables.is_empty() => ConsumerState::Stopped,
             (_, Some(copying)) if copying.waiting.is_some() => ConsumerState::Waiting,
             (_, Some(_)) => ConsumerState::Copying,
             (TargetState::Starting, None) => ConsumerState::Starting,
@@ -76,17 +145,33 @@ impl fmt::Display for TargetStatus {
     /// Writes the state as one line, which may hold the key of a row.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.summary().fmt(f)?;
-        match (&self.state, &self.copying) {
-            (TargetState::Stopped(stop), _) => write!(f, ": {stop}"),
-            (TargetState::Waiting(reason), _) => write!(f, ": {reason}"),
-            (_, Some(copying)) => match &copying.waiting {
-                Some(reason) => write!(f, ": {reason}"),
-                None => {
-                    let (done, total) = (ByteSize(copying.done), ByteSize(copying.total));
-                    write!(f, ": {done} of {total}, tables: {}", copying.tables)
-                }
-            },
-            _ => Ok(()),
+        match (&self.state, &self.stopped_tables[..], &self.copying) {
+            (TargetState::Stopped(stop), ..) => return write!(f, ": {stop}"),
+            (TargetState::Waiting(reason), ..) => return write!(f, ": {reason}"),
+            (_, [stop], _) => write!(f, ": {stop} (the other tables go on)")?,
+            (_, [stop, more @ ..], _) => {
+                write!(
+                    f,
+                    ": {stop} (waltee status lists {} more; the other tables go on)",
+                    more.len()
+                )?;
+            }
+            (
+                ..,
+                Some(Copying {
+                    waiting: Some(reason),
+                    ..
+                }),
+            ) => write!(f, ": {reason}")?,
+            (.., Some(copying)) => {
+                let (done, total) = (ByteSize(copying.done), ByteSize(copying.total));
+                write!(f, ": {done} of {total}, tables: {}", copying.tables)?;
+            }
+            (.., None) => {}
+        }
+        match self.stale_tables.is_empty() {
+            true => Ok(()),
+            false => write!(f, "; stale: {}", self.stale_list()),
         }
     }
 }

@@ -1,10 +1,8 @@
 //! What a source's file `names` holds.
 
-use std::collections::BTreeSet;
-
 use crate::names;
 use crate::store::disk::Format;
-use crate::stored::{Stores, pin, stored};
+use crate::stored::{pin, stored};
 use crate::wal::{Lsn, Oid, Timeline};
 
 pub const NAMES: Format = Format::new("names", 1);
@@ -28,16 +26,6 @@ stored! {
     struct Position for names::Position { transaction: Lsn, event: Lsn };
     struct TableState for names::TableState { name: (String, String), parent: Option<Oid> };
     struct ColumnRename for names::ColumnRename { from: String, to: Option<String> };
-}
-
-impl Stores<BTreeSet<Lsn>> for Vec<Lsn> {
-    fn of(all: &BTreeSet<Lsn>) -> Self {
-        all.iter().copied().collect()
-    }
-
-    fn load(self) -> Option<BTreeSet<Lsn>> {
-        Some(self.into_iter().collect())
-    }
 }
 
 pin!(record: NAMES, Setting, Record);

@@ -167,6 +167,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         workers = 1
         copy = false
         follow_drops = true
+        verify_every = "1d"
 
         [history]
         kind = "postgres"

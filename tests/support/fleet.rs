@@ -146,23 +146,41 @@ impl Fleet {
     /// The status code and the body.
     #[track_caller]
     pub fn get(&self, path: &str) -> (u16, String) {
-        self.request(&format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+        http_get(&self.http, path)
     }
 
     #[track_caller]
     pub fn request(&self, request: &str) -> (u16, String) {
-        let (mut socket, mut response) = (self.connect_http(), String::new());
-        socket.write_all(request.as_bytes()).unwrap();
-        socket.read_to_string(&mut response).unwrap();
-        let (head, body) = response.split_once("\r\n\r\n").unwrap();
-        (head[9..12].parse().unwrap(), body.into())
+        http_request(&self.http, request)
     }
 
     pub fn connect_http(&self) -> TcpStream {
-        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.http.number)).unwrap();
-        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
-        socket
+        connect_http(&self.http)
     }
+}
+
+/// The status code and the body.
+#[track_caller]
+pub fn http_get(port: &Port, path: &str) -> (u16, String) {
+    http_request(
+        port,
+        &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"),
+    )
+}
+
+#[track_caller]
+fn http_request(port: &Port, request: &str) -> (u16, String) {
+    let (mut socket, mut response) = (connect_http(port), String::new());
+    socket.write_all(request.as_bytes()).unwrap();
+    socket.read_to_string(&mut response).unwrap();
+    let (head, body) = response.split_once("\r\n\r\n").unwrap();
+    (head[9..12].parse().unwrap(), body.into())
+}
+
+fn connect_http(port: &Port) -> TcpStream {
+    let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port.number)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+    socket
 }
 
 /// Waits until the waltee in `data_dir` gives a status that meets `condition`.

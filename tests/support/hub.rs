@@ -16,7 +16,8 @@ pub struct Hub {
     process: Option<Process>,
     pub counties: Vec<County>,
     pub central: Cluster,
-    /// More keys for every source, and the sections after the sources, for the next start.
+    /// More keys at the top, those for every source, and the sections after, for the next start.
+    pub top_keys: String,
     pub source_keys: String,
     pub sections: String,
     home: TempDir,
@@ -49,6 +50,7 @@ impl Hub {
             process: None,
             counties: NAMES.into_iter().zip(primaries).map(county).collect(),
             central,
+            top_keys: String::new(),
             source_keys: String::new(),
             sections: String::new(),
             home: scratch(),
@@ -80,9 +82,9 @@ impl Hub {
         self.home.path().join("data")
     }
 
-    /// The `waltee run` command for the present settings.
-    pub fn command(&self) -> Command {
-        let mut config = "data_dir = 'data'\n".to_owned();
+    /// Writes the present settings to their file.
+    pub fn config_file(&self) -> PathBuf {
+        let mut config = format!("data_dir = 'data'\n{}\n", self.top_keys);
         for county in &self.counties {
             let (name, primary, port) = (county.name, county.primary.conninfo(), county.port());
             config += &format!(
@@ -95,8 +97,13 @@ impl Hub {
         }
         let file = self.home.path().join("waltee.toml");
         fs::write(&file, config + &self.sections).unwrap();
+        file
+    }
+
+    /// The `waltee run` command for the present settings.
+    pub fn command(&self) -> Command {
         let mut command = waltee_command();
-        command.args(["run", "--config"]).arg(file);
+        command.args(["run", "--config"]).arg(self.config_file());
         command
     }
 
@@ -164,13 +171,21 @@ impl Hub {
         })
     }
 
+    /// Waits until a stop has ended by itself.
+    #[track_caller]
+    pub fn wait_until_going(&self, target: &str, source: &str) {
+        wait_until("the stop to end", || {
+            !self.show(target, source).contains("stopped:")
+        });
+    }
+
     /// Waits until the target has all that `county` has committed, and no copy to make.
     #[track_caller]
     pub fn settle_one(&self, target: &str, county: &County) {
         let (end, name) = (county.primary.flush(), county.name);
         let done = format!(
             "SELECT lsn >= '{end}' AND NOT EXISTS (SELECT FROM waltee.tables t \
-                WHERE (t.target, t.source, state) = (p.target, p.source, 'copying')) \
+                WHERE (t.target, t.source) = (p.target, p.source) AND state IN ('copying', 'resuming')) \
             FROM waltee.positions p WHERE target = '{target}' AND source = '{name}'"
         );
         wait_until(&format!("{target} to catch up with {name}"), || {

@@ -44,7 +44,7 @@ pub use cluster::{
 pub use disk::Disk;
 pub use edge::{Edge, keygen};
 pub use files::{files_under, flip_byte};
-pub use fleet::{Fleet, item, wait_for_fault, wait_for_status};
+pub use fleet::{Fleet, http_get, item, wait_for_fault, wait_for_status};
 pub use format::{Format, Message, Unit, Units};
 pub use hub::{County, Hub};
 pub use interleaving::Interleaving;

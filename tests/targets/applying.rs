@@ -258,7 +258,7 @@ fn the_net_effect_of_random_changes_is_that_of_the_changes() {
 }
 
 #[test]
-fn rows_that_share_a_deferred_key_for_a_while_stop_the_target_and_are_never_confused() {
+fn rows_that_share_a_deferred_key_for_a_while_are_never_confused() {
     let hub = streaming(1, "");
     dane(&hub).script(
         "CREATE TABLE rooms (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED, use text);
@@ -266,8 +266,12 @@ fn rows_that_share_a_deferred_key_for_a_while_stop_the_target_and_are_never_conf
     );
     hub.settle("cir");
     dane(&hub).sql("INSERT INTO rooms VALUES (1, 'new'); DELETE FROM rooms WHERE use = 'old'");
-    let line = hub.wait_for_state("cir", "dane", "stopped");
-    assert!(line.contains("row (id)=(1): duplicate key"), "{line}");
+    dane(&hub).script(
+        "BEGIN; INSERT INTO rooms VALUES (1, 'newer'), (2, 'hall'); UPDATE rooms SET id = 3 WHERE use = 'new';
+        UPDATE rooms SET id = 3 - id WHERE id < 3; COMMIT;",
+    );
+    hub.settle("cir");
+    hub.assert_merged("rooms", "id, use");
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn tables_that_come_into_scope_or_are_rewritten_are_copied_by_themselves() {
     hub.settle("cir");
     let tables = "SELECT string_agg(tablename, ' ' ORDER BY tablename) FROM pg_tables \
         WHERE schemaname IN ('public', 'drafts')";
-    assert_central(&hub, tables, "cases events_1 fees");
+    assert_central(&hub, tables, "cases events events_1 fees");
     let untouched = "SELECT xmin FROM cases UNION ALL SELECT xmin FROM fees WHERE county = 'rock'";
     let before = hub.central.sql(untouched).text();
 
@@ -98,6 +98,7 @@ fn tables_that_come_into_scope_or_are_rewritten_are_copied_by_themselves() {
     hub.assert_merged("scratch", "id");
     hub.assert_merged("drafts.events_1", "year");
     hub.assert_merged("drafts.events_2", "year");
+    hub.assert_merged("events", "year");
     assert_central(&hub, untouched, &before);
 
     everywhere(

@@ -182,7 +182,7 @@ fn a_row_that_comes_to_match_is_added_beside_its_equal() {
 }
 
 #[test]
-fn a_row_that_comes_to_match_without_its_long_value_stops_with_a_remedy_that_works() {
+fn a_row_that_comes_to_match_without_its_long_value_is_copied() {
     let mut hub = hub(1).with_standbys();
     hub.add_target("cir", "where = { 'public.fees.due' = true }");
     hub.start();
@@ -191,11 +191,6 @@ fn a_row_that_comes_to_match_without_its_long_value_stops_with_a_remedy_that_wor
         "CREATE TABLE fees (id int PRIMARY KEY, note text, due bool);
         INSERT INTO fees VALUES (1, {LONG}, false); UPDATE fees SET due = true;"
     ));
-    let line = hub.wait_for_state("cir", "dane", "stopped");
-    for part in ["IDENTITY FULL", "recopy --table public.fees"] {
-        assert!(line.contains(part), "{line}");
-    }
-    run(&mut hub.target("recopy cir --source dane --table public.fees"));
     hub.settle("cir");
     assert_central(&hub, "SELECT length(note) FROM fees", "12800");
 }

@@ -5,9 +5,16 @@ mod copying;
 mod filters;
 mod merging;
 mod operating;
+mod oracle;
+mod preparing;
+mod random;
 mod schema;
+mod sharing;
+mod stale;
+mod verifying;
 
 use crate::support::*;
+use oracle::{assert_county, assert_equal, verify};
 
 const BY_COUNTY: &str = "source_column = 'county'";
 const CASES: &str = "CREATE TABLE cases (case_no int PRIMARY KEY, status text)";
@@ -24,6 +31,16 @@ fn streaming(sources: usize, keys: &str) -> Hub {
     let mut hub = hub(sources);
     hub.add_target("cir", &format!("{BY_COUNTY}\ncopy = false\n{keys}"));
     hub.start();
+    hub
+}
+
+/// A running hub with standbys, whose target `cir` has copied what `setup` made in each county.
+fn merged(sources: usize, keys: &str, setup: &str) -> Hub {
+    let mut hub = hub(sources).with_standbys();
+    everywhere(&hub, setup);
+    hub.add_target("cir", &format!("{BY_COUNTY}\n{keys}"));
+    hub.start();
+    hub.settle("cir");
     hub
 }
 

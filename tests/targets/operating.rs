@@ -142,11 +142,11 @@ fn a_later_format_or_another_source_under_the_same_name_is_refused() {
     hub.settle("cir");
     for (change, expected) in [
         (
-            "UPDATE waltee.format SET version = 2",
-            "has format 2, and this waltee knows only 1",
+            "UPDATE waltee.format SET version = 3",
+            "has format 3, and this waltee knows up to 2",
         ),
         (
-            "UPDATE waltee.format SET version = 1; UPDATE waltee.positions SET basis = 'system 1'",
+            "UPDATE waltee.format SET version = 2; UPDATE waltee.positions SET basis = 'system 1'",
             "was filled from \"system 1\"",
         ),
     ] {

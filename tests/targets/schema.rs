@@ -24,17 +24,20 @@ fn counties_get_the_same_migration_on_different_days() {
     hub.settle("cir");
     rock(&hub).script("INSERT INTO cases VALUES (3, 'closed', 2.5, 5, 6); UPDATE cases SET a = 9 WHERE case_no = 1");
     hub.settle("cir");
-    assert_eq!(
-        columns(&hub, "matters"),
-        "county text, case_no integer, status character varying(20), fee numeric(8,1), b integer, a integer, court text"
-    );
-    let sql = "SELECT * FROM matters WHERE county = 'rock' ORDER BY case_no";
-    assert_central(&hub, sql, "rock|1|open|1.5|9|2|\nrock|3|closed|2.5|5|6|");
+    assert_county(&hub, &hub.counties[0]);
+    assert_county(&hub, &hub.counties[1]);
+    let sql = "SELECT county, case_no, state, fee, a, b FROM cases ORDER BY case_no";
+    assert_central(&hub, sql, "rock|1|open|1.5|9|2\nrock|3|closed|2.5|5|6");
 
     rock(&hub).script(migration);
     hub.settle("cir");
     hub.assert_merged("matters", "case_no, status, fee, a, b, court");
     hub.assert_merged("courtrooms", "door");
+    assert_eq!(
+        columns(&hub, "matters"),
+        "county text, case_no integer, fee numeric(8,1), a integer, b integer, court text, status character varying(20)"
+    );
+    assert_central(&hub, "SELECT to_regclass('cases') IS NULL", "t");
 }
 
 #[test]
@@ -97,7 +100,7 @@ fn nothing_is_dropped_unless_configured_and_then_only_after_the_last_county() {
 }
 
 #[test]
-fn types_that_no_column_can_share_stop_only_that_county() {
+fn types_that_no_column_can_share_stop_only_that_county_s_table() {
     let mut hub = hub(2).with_standbys();
     everywhere(
         &hub,

@@ -14,7 +14,7 @@ use crate::change::{Column, OldRow, RowChange, SchemaChange, SchemaEvent, Table}
 use crate::datum::Encoding;
 use crate::history::LogHistory;
 use crate::names::utf8;
-use crate::wal::{Oid, feature};
+use crate::wal::Oid;
 
 /// Statements are sent when they take this much memory.
 const SEND_SIZE: usize = 1 << 20;
@@ -24,10 +24,6 @@ const BATCH: usize = 2000;
 /// The triggers and rules that would fire although `session_replication_role` is `replica`.
 const ENABLED_TRIGGERS: &str = "SELECT format('trigger %I', tgname) FROM pg_trigger WHERE tgrelid = $1 AND tgenabled IN ('A', 'R')
     UNION ALL SELECT format('rule %I', rulename) FROM pg_rewrite WHERE ev_class = $1 AND ev_enabled IN ('A', 'R')";
-const ALWAYS_GENERATED: &str = "SELECT format('ALTER TABLE %s ALTER %I SET GENERATED', coalesce(
-        CASE WHEN current_setting('server_version_num')::int >= $2 THEN pg_partition_root(attrelid) END,
-        attrelid::regclass), attname)
-    FROM pg_attribute WHERE attrelid = $1 AND attidentity = 'a' AND NOT attisdropped";
 
 pub struct TopoffWriter<'a> {
     session: &'a mut ApplySession,
@@ -214,11 +210,8 @@ impl<'a> TopoffWriter<'a> {
             list(triggers)
         );
         let name = |column: &Column| utf8(&column.name, encoding);
-        let shared_from = feature::PARTITIONS_SHARE_IDENTITY.server_version_num();
         let bound = BoundTable {
-            identity_columns: session
-                .texts(ALWAYS_GENERATED, &[&target.oid, &shared_from])
-                .await?,
+            identity_columns: target.identity_settings(session).await?,
             sequences: (self.sequences.columns(session, table, encoding, target.oid)).await?,
             binding: Binding::new(table.clone(), encoding, target, None, name)?,
         };

@@ -41,6 +41,8 @@ pub struct Cursor {
     /// rewind has put ahead of the cursor again.
     handed_out: u64,
     to_repeat: u64,
+    /// Whether it hands out the events that only a mirror reads.
+    pub(super) is_for_mirror: bool,
 }
 
 struct OpenFile {
@@ -63,6 +65,7 @@ impl Cursor {
             file: None,
             handed_out: 0,
             to_repeat: 0,
+            is_for_mirror: false,
         }
     }
 
@@ -117,7 +120,8 @@ impl Cursor {
             if let (tag::END, Some(txn)) = (tag, file.parser.transaction()) {
                 self.position = self.position.max(txn.end_lsn);
             }
-            if file.skipping || matches!(tag, tag::TABLE | tag::TABLE_V1 | tag::DATABASE) {
+            let is_definition = matches!(tag, tag::TABLE | tag::TABLE_V1 | tag::DATABASE);
+            if file.skipping || is_definition || tag == tag::MIRROR && !self.is_for_mirror {
                 continue;
             }
             if self.to_repeat > 0 {

@@ -109,7 +109,11 @@ impl Parser {
                 let (prefix, content) = postcard::take_from_bytes(body).ok()?;
                 Change::Message { prefix, content }
             }
-            tag::SCHEMA => {
+            tag::SCHEMA_V1 => {
+                let event: stored::SchemaEventV1 = postcard::from_bytes(body).ok()?;
+                Change::Schema(self.schema_event.insert(event.load()?))
+            }
+            tag::SCHEMA | tag::MIRROR => {
                 let event: stored::SchemaEvent = postcard::from_bytes(body).ok()?;
                 Change::Schema(self.schema_event.insert(event.load()?))
             }

@@ -46,6 +46,11 @@ impl TimelineCursor {
         }
     }
 
+    /// Has it hand out the schema events that only a mirror reads, too.
+    pub fn read_for_mirror(&mut self) {
+        self.cursor.is_for_mirror = true;
+    }
+
     pub fn timeline(&self) -> Timeline {
         self.timeline
     }
@@ -67,7 +72,8 @@ impl TimelineCursor {
     pub fn set_limit(&mut self, limit: Lsn) {
         // The cursor may have read the start of the transaction that the old limit held back.
         if self.position >= self.limit && limit != self.limit {
-            self.cursor = self.log.cursor(self.position);
+            let held_back = std::mem::replace(&mut self.cursor, self.log.cursor(self.position));
+            self.cursor.is_for_mirror = held_back.is_for_mirror;
         }
         self.limit = limit;
     }

@@ -26,7 +26,7 @@ pub struct TargetConfig {
 
 #[derive(Clone, Debug)]
 pub enum TargetKind {
-    Postgres(PostgresConfig),
+    Postgres(Box<PostgresConfig>),
     File(FileConfig),
     Nats(NatsConfig),
 }
@@ -42,6 +42,10 @@ pub struct PostgresConfig {
     /// Whether the rows that a source has at the start are copied.
     pub copy: bool,
     pub follow_drops: bool,
+    /// Whether it reads one source alone, whose sequences it then follows.
+    pub single_source: bool,
+    /// How often each table is compared with its source.
+    pub verify_every: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::rules::Filter;
 use crate::change::{
-    Change, Column, Event, OldRow, Operation, Projection, Row, RowChange, SchemaChange, Table,
-    Transaction, Treatment, Value,
+    Change, Column, Event, OldRow, Operation, Projection, Row, RowChange, SchemaChange,
+    SchemaDetails, SchemaEvent, Table, Transaction, Treatment, Value,
 };
 use crate::datum::Encoding;
 use crate::format::{NameReader, Redactor, TableCache, project};
@@ -19,7 +19,8 @@ pub enum Audience {
     /// new row with no values, and one that brings its row in has no old row.
     Reader,
     /// They keep a copy of the matching rows. An update that leaves its row unmatched becomes a
-    /// delete, and one that brings a whole old row to match, an insert. Schema events and what
+    /// delete, and one that brings a whole old row to match, an insert. One that cannot be tested
+    /// becomes a rewrite of its table. Schema events and what
     /// cannot be decoded are left to the copy, which knows the tables that it holds.
     Mirror,
 }
@@ -191,6 +192,9 @@ impl TableFilter {
         let before = old.and_then(|old| self.matches(|index| old_value(table, old, index)).ok());
         let after = match new.map(|it| self.matches_new(table, it, old)).transpose() {
             Err(_) if self.passes_unmatched => Some(false),
+            Err(_) if audience == Audience::Mirror => {
+                return deliver(Change::Schema(&rewritten(table)));
+            }
             after => after?,
         };
         match (before, after, audience) {
@@ -264,6 +268,18 @@ impl TableFilter {
             }
         }
         outcome
+    }
+}
+
+/// Returns the event that has a mirror copy the table again.
+#[cold]
+fn rewritten(table: &Table) -> SchemaEvent {
+    SchemaEvent {
+        table: table.oid,
+        schema: table.schema.clone(),
+        name: table.name.clone(),
+        change: SchemaChange::TableRewritten { recomputed: true },
+        details: SchemaDetails::default(),
     }
 }
 

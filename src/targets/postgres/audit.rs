@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::pipeline::{BatchStatements, Pipeline};
 use super::sink::ApplySink;
-use super::state::{CREATION_LOCK, QualifiedName};
+use super::state::CREATION_LOCK;
 use crate::apply::{BoundStatement, TargetTable, TextArray, list, qualified, quote};
 use crate::change::{
     Change, Event, Generated, Key, OldRow, Operation, Row, RowChange, Table, Transaction, Value,
 };
 use crate::datum::{Conversion, Encoding, write_json_string, write_timestamptz};
 use crate::format::has_left;
+use crate::names::QualifiedName;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::Worker;
 

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
 use std::rc::Rc;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::pipeline::BatchStatements;
 use crate::apply::{
@@ -27,6 +27,10 @@ pub struct NetBatch {
     rows: Vec<u8>,
     /// The statements for tables whose triggers must see each change.
     in_order: Vec<BoundStatement>,
+    /// The tables that are written to, and how many locks that takes.
+    locked: FxHashSet<Oid>,
+    lock_count: usize,
+    type_checks: Vec<BoundStatement>,
     overhead: usize,
     scratch: Vec<u8>,
 }
@@ -63,8 +67,13 @@ impl NetBatch {
         self.rows.len() + self.overhead
     }
 
+    pub fn lock_count(&self) -> usize {
+        self.lock_count
+    }
+
     /// Adds a statement that is not merged with any other.
-    pub fn push_in_order(&mut self, statement: BoundStatement) {
+    pub fn push_in_order(&mut self, table: &MirroredTable, statement: BoundStatement) {
+        self.note_table(table);
         self.overhead += statement.size();
         self.in_order.push(statement);
     }
@@ -85,6 +94,7 @@ impl NetBatch {
         let (binding, oid) = (&table.binding, table.binding.table.oid);
         let index = *self.by_oid.entry(oid).or_insert(self.tables.len());
         if index == self.tables.len() {
+            self.note_table(table);
             self.tables.push(TableChanges {
                 table: table.clone(),
                 changes: Vec::new(),
@@ -146,7 +156,10 @@ impl NetBatch {
         self,
         in_flight: impl Fn(u64) -> bool,
     ) -> Result<BatchStatements, ApplyError> {
-        let mut out = BatchStatements::default();
+        let mut out = BatchStatements {
+            lock_count: self.lock_count,
+            ..BatchStatements::default()
+        };
         for TableChanges { table, changes, .. } in &self.tables {
             let binding = &table.binding;
             let keyed = !binding.key.is_empty();
@@ -189,7 +202,15 @@ impl NetBatch {
             }
         }
         out.dependent.extend(self.in_order);
+        out.dependent.extend(self.type_checks);
         Ok(out)
+    }
+
+    fn note_table(&mut self, MirroredTable { binding, .. }: &MirroredTable) {
+        if self.locked.insert(binding.table.oid) {
+            self.lock_count += binding.target.locks;
+            self.type_checks.push(binding.type_check());
+        }
     }
 }
 

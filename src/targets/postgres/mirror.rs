@@ -4,34 +4,36 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use tracing::info;
 
 use super::batch::{MirroredTable, NetBatch, load};
-use super::copy::Copier;
+use super::copy::{Copier, CopyPace};
 use super::layout::{Arrival, MirrorLayout, require_table};
 use super::pipeline::{BatchStatements, Pipeline};
 use super::sink::ApplySink;
-use super::state::PositionRow;
+use super::stopped::{self, StoppedTables};
 use super::stored::TableState;
-use crate::apply::{ApplyError, Binding, BoundStatement, values_at, with_old_key};
+use super::writes::{apply_alone, merge};
+use crate::apply::{ApplyError, Binding, TargetTable};
 use crate::change::{
-    Change, Column, Event, OldRow, Operation, Row, RowChange, SchemaEvent, Table, TableKind,
-    Transaction, Value,
+    Change, Column, Event, Generated, OldRow, Operation, Row, RowChange, SchemaChange, SchemaEvent,
+    Table, TableKind, Transaction,
 };
 use crate::datum::Encoding;
 use crate::format::position;
 use crate::names::utf8;
-use crate::targets::PostgresConfig;
 use crate::targets::feed::{Feed, require_decoded};
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::Worker;
 use crate::wal::Oid;
 
 pub struct Mirror<'a> {
-    layout: MirrorLayout,
+    worker: &'a Worker,
+    pub layout: MirrorLayout,
     copier: Copier<'a>,
+    stopped: StoppedTables,
     /// The last definition seen of each table, and how its changes are applied. With `None` they
-    /// are ignored, because the table is out of scope or a copy will bring them.
+    /// are ignored, because the table is out of scope or stopped, or a copy will bring them.
     tables: FxHashMap<Oid, (Arc<Table>, Option<Rc<MirroredTable>>)>,
     batch: NetBatch,
     deferred: Option<Deferred>,
@@ -42,9 +44,9 @@ pub struct Mirror<'a> {
 enum Deferred {
     Row(DeferredRow),
     Truncate(Vec<Arc<Table>>),
-    Schema(SchemaEvent),
-    /// A materialized view, which has no replica identity, changed and must be copied again.
-    Refresh(Oid),
+    Schema(Box<SchemaEvent>),
+    /// The table has a change that cannot be followed, for the given reason.
+    Recopy(Arc<Table>, String),
     /// A table that is in scope is not known yet, so the source's tables must be listed again.
     UnknownTable,
 }
@@ -59,51 +61,43 @@ struct DeferredRow {
     one_by_one: bool,
 }
 
-/// The writes that make up one change, each an old and a new row as for [`Binding::statement`].
-type Writes<'a> = SmallVec<[(Option<Row<'a>>, Option<Row<'a>>); 3]>;
-
 impl<'a> Mirror<'a> {
-    pub async fn open(
-        worker: &'a Worker,
-        config: &PostgresConfig,
-        start: PositionRow,
-        pipeline: &mut Pipeline<'_>,
-    ) -> Result<Self> {
-        Ok(Self {
-            layout: MirrorLayout::load(worker, config, start, pipeline).await?,
-            copier: Copier::new(worker),
+    pub fn new(worker: &'a Worker, layout: MirrorLayout, pace: &'a mut CopyPace) -> Self {
+        Self {
+            worker,
+            layout,
+            copier: Copier::new(worker, pace),
+            stopped: StoppedTables::default(),
             tables: FxHashMap::default(),
             batch: NetBatch::default(),
             deferred: None,
             encoding: Encoding::UTF8,
-        })
+        }
+    }
+
+    /// Has the changes of this table applied and no others, or with `None` the reverse.
+    pub fn resume(&mut self, table: Option<Oid>) {
+        self.layout.resuming = table;
+        self.tables.clear();
     }
 
     /// Whether the table's changes are applied, as opposed to ignored or left to a copy.
     fn applies(&self, table: &Table) -> bool {
-        match self.layout.mapping(table.oid) {
-            Some(mapping) => mapping.state == TableState::Consistent,
-            None => !self.layout.copies_all() && self.is_in_scope(table),
-        }
+        self.layout.streaming(table.oid).is_some()
+            || !self.layout.copies_all() && self.is_unknown(table)
     }
 
-    fn is_in_scope(&self, table: &Table) -> bool {
-        self.layout
-            .scope
-            .selects(table.oid, &table.names(self.encoding))
+    fn is_unknown(&self, table: &Table) -> bool {
+        let layout = &self.layout;
+        layout.resuming.is_none()
+            && layout.mapping(table.oid).is_none()
+            && layout.scope.selects(table.oid, &table.names(self.encoding))
     }
 
     /// Merges the change into the batch, or ignores it, or returns what must be done instead.
     #[inline]
     fn push_row(&mut self, change: RowChange, one_by_one: bool) -> Result<Option<Deferred>> {
         let table = change.table;
-        if table.kind == TableKind::MaterializedView
-            && change.operation != Operation::Insert
-            && change.old.is_none()
-            && self.layout.consistent_mapping(table.oid).is_some()
-        {
-            return Ok(Some(Deferred::Refresh(table.oid)));
-        }
         let cached = (self.tables.get_mut(&table.oid)).and_then(|(known, mirrored)| {
             if !Arc::ptr_eq(known, table) {
                 *known = Arc::clone((known == table).then_some(table)?);
@@ -115,7 +109,8 @@ impl<'a> Mirror<'a> {
                 return Ok(None);
             };
             require_decoded(&change.into())?;
-            if !one_by_one && merge(&mut self.batch, mirrored, change)? {
+            // An error comes again when the change is applied by itself, and is dealt with there.
+            if !one_by_one && matches!(merge(&mut self.batch, mirrored, change), Ok(true)) {
                 return Ok(None);
             }
         } else if self.applies(table) {
@@ -123,8 +118,7 @@ impl<'a> Mirror<'a> {
             require_decoded(&change.into())?;
         } else {
             self.tables.insert(table.oid, (table.clone(), None));
-            let unknown = self.layout.mapping(table.oid).is_none() && self.is_in_scope(table);
-            return Ok(unknown.then_some(Deferred::UnknownTable));
+            return Ok(self.is_unknown(table).then_some(Deferred::UnknownTable));
         }
         let bytes = |row: Row| row.as_tuple_data().map(Vec::from);
         Ok(Some(Deferred::Row(DeferredRow {
@@ -140,95 +134,181 @@ impl<'a> Mirror<'a> {
     async fn apply_row(&mut self, row: &DeferredRow, pipeline: &mut Pipeline<'_>) -> Result<()> {
         let (table, change) = (&row.table, row.change());
         if !self.tables.contains_key(&table.oid) {
-            self.update_mapping(table, pipeline).await?;
             let mirrored = self.bind(table, pipeline).await?;
             self.tables.insert(table.oid, (table.clone(), mirrored));
         }
         let Some((_, Some(mirrored))) = self.tables.get(&table.oid).cloned() else {
             return Ok(());
         };
-        if !row.one_by_one && merge(&mut self.batch, &mirrored, change)? {
+        if !row.one_by_one && matches!(merge(&mut self.batch, &mirrored, change), Ok(true)) {
             return Ok(());
         }
-        let mut all = self.take_statements(pipeline)?.into_all();
-        all.extend(statements(&mirrored, change)?);
-        match pipeline.transaction().await?.run(&all).await {
+        let mut earlier = self.take_statements(pipeline)?;
+        earlier.lock_count += mirrored.binding.target.locks;
+        pipeline.run(earlier).await?;
+        let error = match apply_alone(pipeline.transaction().await?, &mirrored, change).await {
             // Under a filter, a row is missed only by an update that lacks values to insert it.
-            Err(error @ ApplyError::MissingRow) if mirrored.filtered => Err(Halt::stop(
-                format!(
-                    "{error}, and the update that the filter lets through lacks an unchanged out-of-line value"
-                ),
-                format!(
-                    "give the table REPLICA IDENTITY FULL, then run waltee target recopy --table {table}"
-                ),
-            )),
-            outcome => Ok(outcome?),
+            Err(ApplyError::MissingRow) if mirrored.filtered => ApplyError::MissingValue,
+            Err(error @ (ApplyError::NoReplicaIdentity | ApplyError::MissingValue)) => error,
+            Ok(()) => {
+                return Ok(pipeline
+                    .transaction()
+                    .await?
+                    .run(&[mirrored.binding.type_check()])
+                    .await?);
+            }
+            Err(error) => return Err(error.into()),
+        };
+        match self.layout.has_standby || table.kind == TableKind::MaterializedView {
+            true => self.recopy(table, &error.to_string(), pipeline).await,
+            false => Err(error.into()),
         }
     }
 
-    /// Brings the table's mapping in line with a definition that has not been seen before.
-    async fn update_mapping(&mut self, table: &Table, pipeline: &mut Pipeline<'_>) -> Result<()> {
+    async fn recopy(
+        &mut self,
+        table: &Table,
+        reason: &str,
+        pipeline: &mut Pipeline<'_>,
+    ) -> Result<()> {
+        info!("table {table} is stale until it is copied again: {reason}");
+        self.tables.remove(&table.oid);
+        self.layout
+            .edit(pipeline)
+            .await?
+            .set_state(table.oid, TableState::Copying)
+            .await
+    }
+
+    /// Brings the table's mapping in line with a definition that has not been seen before, and
+    /// returns the target's table if it streams then.
+    async fn fit(
+        &mut self,
+        table: &Table,
+        pipeline: &mut Pipeline<'_>,
+    ) -> Result<Option<TargetTable>> {
         let definition = self.layout.scope.define(table, self.encoding);
-        let (mapping, copy) = (
-            self.layout.mapping(table.oid).cloned(),
-            self.layout.config.copy,
-        );
-        let is_complete = mapping.as_ref().is_some_and(|it| {
-            // One that was adopted at a schema event has only the key that the target had.
-            (copy || definition.key.iter().all(|name| it.key.contains(name)))
-                && (definition.columns.iter()).all(|column| it.columns.contains_key(&column.name))
-        });
-        if is_complete && (mapping.iter()).all(|it| it.lineage == definition.lineage) {
-            return Ok(());
+        let virtuals = table
+            .columns
+            .iter()
+            .filter(|it| it.generated == Some(Generated::Virtual));
+        let virtuals: Vec<_> = virtuals.map(|it| utf8(&it.name, self.encoding)).collect();
+        let mut mapping = self.layout.streaming(table.oid).cloned();
+        if let Some(mapping) = &mut mapping {
+            let target = require_table(pipeline.session().await?, &mapping.target).await?;
+            // A row may have been written before its schema or parent was renamed, but not its table.
+            if self.layout.resuming.is_none() && mapping.lineage[0].1 != definition.lineage[0].1 {
+                mapping.lineage.clone_from(&definition.lineage);
+            } else if MirrorLayout::is_current(mapping, &target, &definition)
+                && !virtuals.iter().any(|it| mapping.columns.contains_key(it))
+            {
+                return Ok(Some(target));
+            }
         }
         self.flush(pipeline).await?;
+        self.tables.clear();
         let altered = self.layout.alter(pipeline, async |editor| match mapping {
-            Some(mapping) if is_complete => editor.rescope(mapping, definition.lineage).await,
-            // A column has come into scope, and the rows that are there lack it.
-            Some(_) if copy => editor.set_state(table.oid, TableState::Copying).await,
-            _ => editor.follow_table(&definition, Arrival::Adopted).await,
+            Some(mapping) => editor.refit(mapping, &definition, &virtuals).await,
+            None => editor.follow_table(&definition, Arrival::Adopted).await,
         });
-        altered.await
+        altered.await?;
+        match self.layout.streaming(table.oid) {
+            Some(mapping) => require_table(pipeline.session().await?, &mapping.target)
+                .await
+                .map(Some),
+            None => Ok(None),
+        }
     }
 
     async fn bind(
-        &self,
+        &mut self,
         table: &Arc<Table>,
         pipeline: &mut Pipeline<'_>,
     ) -> Result<Option<Rc<MirroredTable>>> {
-        let Some(mapping) = self.layout.consistent_mapping(table.oid) else {
+        let Some((target, mapping)) = self
+            .fit(table, pipeline)
+            .await?
+            .zip(self.layout.streaming(table.oid))
+        else {
             return Ok(None);
         };
-        let target = require_table(pipeline.session().await?, &mapping.target).await?;
         let target_name = |column: &Column| {
-            let name = utf8(&column.name, self.encoding);
-            mapping.columns.get(&name).cloned().unwrap_or(name)
+            mapping
+                .target_column(&utf8(&column.name, self.encoding))
+                .to_owned()
         };
         let (source, scope) = (self.layout.source_column(), &self.layout.scope);
         Ok(Some(Rc::new(MirroredTable {
-            binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?,
+            binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?
+                .for_mirror(),
             filtered: scope
                 .filter
-                .drops_rows_of(&scope.names(table.oid, &mapping.lineage)),
+                .drops_rows_of(&scope.names(table.oid, &table.names(self.encoding))),
         })))
     }
 
-    async fn truncate(&mut self, tables: &[Arc<Table>], pipeline: &mut Pipeline<'_>) -> Result<()> {
-        self.flush(pipeline).await?;
-        for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
-            if self.layout.mapping(table.oid).is_none() && self.applies(table) {
-                let adopted = self.layout.alter(pipeline, async |editor| {
-                    editor.adopt_truncated(table, self.encoding).await
-                });
-                adopted.await.map_err(|halt| halt.in_table(table))?;
-            }
-            if let Some(mapping) = self.layout.consistent_mapping(table.oid) {
-                let session = pipeline.transaction().await?;
-                let cleared = self.layout.delete_own_rows(session, &mapping.target).await;
-                cleared.map_err(|halt| halt.in_table(table))?;
-            }
+    async fn truncate(&mut self, table: &Table, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        if self.layout.mapping(table.oid).is_none() && self.applies(table) {
+            let adopted = self.layout.alter(pipeline, async |editor| {
+                editor.adopt_truncated(table, self.encoding).await
+            });
+            adopted.await?;
+            self.tables.clear();
+        }
+        if let Some(mapping) = self.layout.streaming(table.oid) {
+            pipeline.commit_soon = true;
+            pipeline
+                .run(BatchStatements {
+                    lock_count: 1,
+                    ..BatchStatements::default()
+                })
+                .await?;
+            let session = pipeline.transaction().await?;
+            self.layout
+                .truncate(session, &require_table(session, &mapping.target).await?)
+                .await?;
         }
         Ok(())
+    }
+
+    async fn apply_event(
+        &mut self,
+        event: &SchemaEvent,
+        pipeline: &mut Pipeline<'_>,
+    ) -> Result<()> {
+        self.flush(pipeline).await?;
+        self.tables.clear();
+        let is_known = self.layout.mapping(event.table).is_some()
+            || matches!(
+                event.change,
+                SchemaChange::TableCreated {
+                    partitioned: false,
+                    ..
+                }
+            );
+        let altered = self.layout.alter(pipeline, async |editor| {
+            editor.apply_event(event, self.encoding).await
+        });
+        altered.await.map_err(|halt| match is_known {
+            true => halt.stopping(event.table, &event.names(self.encoding)),
+            false => halt.in_table(format!("{}.{}", event.schema, event.name)),
+        })
+    }
+
+    /// Has a stop concern no more than the table.
+    #[cold]
+    fn in_table(&self, halt: Halt, table: &Table) -> Halt {
+        halt.stopping(table.oid, &table.names(self.encoding))
+    }
+
+    #[cold]
+    fn in_change(&self, halt: Halt, change: RowChange) -> Halt {
+        let row = change.old.map(OldRow::row).or(change.new);
+        self.in_table(
+            row.into_iter()
+                .fold(halt, |halt, row| halt.in_row(change.table, row)),
+            change.table,
+        )
     }
 }
 
@@ -239,13 +319,30 @@ impl ApplySink for Mirror<'_> {
         self.layout.scope.at = position(txn, event);
         self.deferred = match (event.change.row_change(), event.change) {
             (Some(change), _) => {
-                (self.push_row(change, one_by_one)).map_err(|halt| in_change(halt, change))?
+                (self.push_row(change, one_by_one)).map_err(|halt| self.in_change(halt, change))?
             }
             (_, Change::Truncate { tables, .. }) => Some(Deferred::Truncate(tables.to_vec())),
             (_, Change::Schema(event)) if self.layout.is_affected_by(event, self.encoding) => {
-                Some(Deferred::Schema(event.clone()))
+                Some(Deferred::Schema(event.clone().into()))
             }
-            (_, Change::Fault { table, .. }) if table.is_none_or(|it| self.applies(it)) => {
+            (
+                _,
+                Change::Fault {
+                    table: Some(table),
+                    cause,
+                },
+            ) if self.layout.has_standby && self.layout.streaming(table.oid).is_some() => {
+                Some(Deferred::Recopy(table.clone(), cause.to_string()))
+            }
+            (
+                _,
+                Change::Fault {
+                    table: Some(table), ..
+                },
+            ) if self.applies(table) => require_decoded(&event.change)
+                .map(|()| None)
+                .map_err(|halt| self.in_table(halt, table))?,
+            (_, Change::Fault { table: None, .. }) if self.layout.resuming.is_none() => {
                 require_decoded(&event.change).map(|()| None)?
             }
             _ => None,
@@ -257,23 +354,18 @@ impl ApplySink for Mirror<'_> {
         match self.deferred.take() {
             Some(Deferred::Row(row)) => {
                 let applied = self.apply_row(&row, pipeline).await;
-                applied.map_err(|halt| in_change(halt, row.change()))
+                applied.map_err(|halt| self.in_change(halt, row.change()))
             }
-            Some(Deferred::Truncate(tables)) => self.truncate(&tables, pipeline).await,
-            Some(Deferred::Schema(event)) => {
+            Some(Deferred::Truncate(tables)) => {
                 self.flush(pipeline).await?;
-                self.tables.clear();
-                let altered = self.layout.alter(pipeline, async |editor| {
-                    editor.apply_event(&event, self.encoding).await
-                });
-                let table = format!("{}.{}", event.schema, event.name);
-                altered.await.map_err(|halt| halt.in_table(table))
+                for table in tables.iter().filter(|it| it.kind != TableKind::Partitioned) {
+                    let truncated = self.truncate(table, pipeline).await;
+                    truncated.map_err(|halt| self.in_table(halt, table))?;
+                }
+                Ok(())
             }
-            Some(Deferred::Refresh(oid)) => {
-                self.tables.remove(&oid);
-                let mut editor = self.layout.edit(pipeline).await?;
-                editor.set_state(oid, TableState::Copying).await
-            }
+            Some(Deferred::Schema(event)) => self.apply_event(&event, pipeline).await,
+            Some(Deferred::Recopy(table, reason)) => self.recopy(&table, &reason, pipeline).await,
             Some(Deferred::UnknownTable) if self.layout.listed => {
                 self.layout.edit(pipeline).await?.relist().await
             }
@@ -285,86 +377,46 @@ impl ApplySink for Mirror<'_> {
         self.batch.size()
     }
 
+    fn buffered_locks(&self) -> usize {
+        self.batch.lock_count()
+    }
+
     fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements> {
         Ok(std::mem::take(&mut self.batch).into_statements(|hash| pipeline.is_in_flight(hash))?)
     }
 
-    async fn maintain(&mut self, feed: &mut Feed<'_>, pipeline: &mut Pipeline<'_>) -> Result<()> {
-        if self
-            .copier
-            .advance(&mut self.layout, feed, pipeline)
-            .await?
-        {
+    async fn end_transaction(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        if !self.layout.is_settled() {
+            self.flush(pipeline).await?;
             self.tables.clear();
+        }
+        self.layout.settle(pipeline).await?;
+        // A table shows as stale before a reader can see the transaction that made it so.
+        stopped::report_stale(self.worker, &self.layout);
+        Ok(())
+    }
+
+    async fn maintain(&mut self, feed: &mut Feed<'_>, pipeline: &mut Pipeline<'_>) -> Result<()> {
+        if self.layout.resuming.is_none() {
+            self.stopped
+                .review(self.worker, &mut self.layout, feed.progress(), pipeline)
+                .await?;
+            if self
+                .copier
+                .advance(&mut self.layout, feed, pipeline)
+                .await?
+            {
+                self.tables.clear();
+                self.stopped
+                    .review(self.worker, &mut self.layout, feed.progress(), pipeline)
+                    .await?;
+            }
         }
         Ok(())
     }
 
     async fn maintenance_due(&mut self) {
-        self.copier.round_ended().await;
-    }
-}
-
-/// Adds the change to the batch. Returns `false` if it must be applied by itself, after the batch.
-#[inline]
-fn merge(batch: &mut NetBatch, table: &Rc<MirroredTable>, change: RowChange) -> Result<bool> {
-    if table.binding.target.has_triggers {
-        (statements(table, change)?.into_iter()).for_each(|it| batch.push_in_order(it));
-        return Ok(true);
-    }
-    let old_is_whole = matches!(change.old, Some(OldRow::Whole(_))) && !table.filtered;
-    let (key, mut buffer) = (&table.binding.key, Vec::new());
-    let writes = writes(table, change, key.is_empty(), &mut buffer)?;
-    Ok(writes.into_iter().all(|(old, new)| {
-        let keeps_key =
-            (old.zip(new)).is_none_or(|(old, new)| values_at(old, key).eq(values_at(new, key)));
-        keeps_key && batch.merge(table, old, new, old_is_whole)
-    }))
-}
-
-/// Returns the statements that apply the change by itself.
-fn statements(table: &MirroredTable, change: RowChange) -> Result<Vec<BoundStatement>> {
-    let mut buffer = Vec::new();
-    let writes = writes(table, change, false, &mut buffer)?.into_iter();
-    writes
-        .map(|(old, new)| {
-            Ok(table.allow_missing_row(table.binding.statement(old, new)?, new.is_none()))
-        })
-        .collect()
-}
-
-/// Breaks a change into writes. With `replace` or under a filter, an update becomes a delete and an
-/// insert if all of its values are known. Under a filter, an insert first deletes its key.
-#[inline]
-fn writes<'a>(
-    table: &MirroredTable,
-    change: RowChange<'a>,
-    replace: bool,
-    buffer: &'a mut Vec<u8>,
-) -> Result<Writes<'a>> {
-    let RowChange { old, mut new, .. } = with_old_key(change)?;
-    let is_whole = |row: Row| row.values().all(|it| it != Value::Unchanged);
-    let replace = replace || table.filtered;
-    if let (true, Some(OldRow::Whole(before)), Some(row)) = (replace, old, new)
-        && !is_whole(row)
-    {
-        new = Some(Row::write(row.filled_from(before), buffer));
-    }
-    let key_may_exist = table.filtered && !table.binding.key.is_empty();
-    Ok(match old.map(OldRow::row) {
-        None if key_may_exist => smallvec![(new, None), (None, new)],
-        old if old.is_none() || !replace || !new.is_some_and(is_whole) => smallvec![(old, new)],
-        old if key_may_exist => smallvec![(old, None), (new, None), (None, new)],
-        old => smallvec![(old, None), (None, new)],
-    })
-}
-
-/// Adds the change's table and row to a stop.
-#[cold]
-fn in_change(halt: Halt, change: RowChange) -> Halt {
-    match change.old.map(OldRow::row).or(change.new) {
-        Some(row) => halt.in_row(change.table, row),
-        None => halt.in_table(change.table),
+        self.copier.due().await;
     }
 }
 

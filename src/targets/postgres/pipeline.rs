@@ -20,10 +20,19 @@ use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::slot::FeedPosition;
 use crate::targets::worker::{FeedProgress, Worker};
-use crate::wal::Lsn;
+use crate::wal::{Lsn, Oid};
 
 /// How long extra connections are kept without use, and not tried again after a refusal.
 const LINGER: Duration = Duration::from_secs(30);
+/// How long an earlier connection may take to let go of its replication origin.
+const ORIGIN_PATIENCE: Duration = Duration::from_secs(30);
+/// The source may have broken a deferrable constraint between its statements.
+const BEGIN: &str = "BEGIN; SET CONSTRAINTS ALL DEFERRED";
+/// A source's transactions keep within a quarter of the target's lock table.
+const LOCK_SHARE: &str = "SELECT current_setting('max_locks_per_transaction')::bigint * (
+    current_setting('max_connections')::bigint + current_setting('max_prepared_transactions')::bigint) / 4";
+/// About how many locks it takes to create a table and fill it.
+const LOCKS_PER_NEW_TABLE: usize = 8;
 
 #[derive(Default)]
 pub struct BatchStatements {
@@ -33,6 +42,8 @@ pub struct BatchStatements {
     pub dependent: Vec<BoundStatement>,
     /// A hash for each row that the statements touch.
     pub row_hashes: FxHashSet<u64>,
+    /// How many locks they take.
+    pub lock_count: usize,
 }
 
 pub struct Pipeline<'a> {
@@ -48,12 +59,19 @@ pub struct Pipeline<'a> {
     /// When more than one connection was last needed or refused.
     last_busy: Instant,
     next_lock: i64,
+    /// How many locks all of its transactions may hold, and how many the open one does at most.
+    lock_share: usize,
+    open_lock_count: usize,
+    /// The table whose position is moved in place of the source's, while it catches up.
+    pub resuming: Option<Oid>,
     /// The position once every transaction in flight has committed.
     pub position: FeedPosition,
     /// The value of `waltee.format.generation` that the statements were built for.
     pub generation: i64,
     /// Whether to commit at the end of the current source transaction, however small the batch.
     pub commit_soon: bool,
+    /// Whether a transaction that is built step by step begins with [`Self::lock_schema`].
+    pub locks_schema_first: bool,
     /// The position that a transaction in flight failed to reach.
     pub failed_before: Option<Lsn>,
 }
@@ -91,6 +109,7 @@ impl<'a> Pipeline<'a> {
         start: &PositionRow,
     ) -> Result<Self> {
         let owner = StateOwner::of(worker);
+        let lock_share: i64 = session.query_one(LOCK_SHARE, &[]).await?.get(0);
         Ok(Self {
             worker,
             config,
@@ -101,9 +120,13 @@ impl<'a> Pipeline<'a> {
             max_connections: config.workers,
             last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
+            lock_share: lock_share.try_into().unwrap_or_default(),
+            open_lock_count: 0,
+            resuming: None,
             position: start.position,
             generation: start.generation,
             commit_soon: false,
+            locks_schema_first: false,
             failed_before: None,
         })
     }
@@ -114,6 +137,53 @@ impl<'a> Pipeline<'a> {
 
     pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
+    }
+
+    /// Whether the next commit should not wait for more, given that it will take `more` locks.
+    pub fn is_short_of_locks(&self, more: usize) -> bool {
+        (self.open_lock_count + more) * self.config.workers >= self.lock_share
+    }
+
+    /// Returns how many tables one transaction may create or alter.
+    pub fn tables_per_transaction(&self) -> usize {
+        (self.lock_share / LOCKS_PER_NEW_TABLE).clamp(1, 200)
+    }
+
+    /// Has each transaction take as few locks as it can.
+    pub fn spare_locks(&mut self) {
+        self.lock_share = 0;
+    }
+
+    /// Runs the statements in the open transaction.
+    pub async fn run(&mut self, statements: BatchStatements) -> Result<()> {
+        self.open_lock_count += statements.lock_count;
+        Ok(self
+            .transaction()
+            .await?
+            .run(&statements.into_all())
+            .await?)
+    }
+
+    /// Takes the lock by which sources take turns at DDL, until the commit. A transaction that has
+    /// written rows does not wait for it, since its holder may be waiting for their tables.
+    pub async fn lock_schema(&mut self) -> Result<()> {
+        let (generation, option) = (
+            self.generation,
+            if self.open_lock_count > 0 {
+                "SKIP LOCKED"
+            } else {
+                ""
+            },
+        );
+        lock_schema(self.transaction().await?, generation, option).await
+    }
+
+    /// Waits until no transaction is in flight.
+    pub async fn drain(&mut self) -> Result<()> {
+        while self.has_pending() {
+            self.await_commit().await?;
+        }
+        Ok(())
     }
 
     /// Whether a transaction in flight touches a row with this hash.
@@ -127,11 +197,12 @@ impl<'a> Pipeline<'a> {
         let connection = match self.open.take() {
             Some(connection) => connection,
             None => {
-                while self.has_pending() {
-                    self.await_commit().await?;
-                }
+                self.drain().await?;
                 let connection = self.take_connection().await?;
-                connection.session.script("BEGIN").await?;
+                connection.session.script(BEGIN).await?;
+                if self.locks_schema_first {
+                    lock_schema(&connection.session, self.generation, "").await?;
+                }
                 connection
             }
         };
@@ -151,12 +222,18 @@ impl<'a> Pipeline<'a> {
     /// Runs the statements and moves the position, atomically. If a transaction is open, that has
     /// committed on return. Otherwise a new one is in flight.
     pub async fn commit(&mut self, batch: BatchStatements, progress: FeedProgress) -> Result<()> {
-        let advance = (self.owner).advance(self.position, progress.position, self.generation);
-        (self.position, self.commit_soon) = (progress.position, false);
+        let (from, to) = (self.position, progress.position);
+        let advance = match self.resuming {
+            None => self.owner.advance(from, to, self.generation),
+            Some(table) => self
+                .owner
+                .advance_table(table, from.lsn, to.lsn, self.generation),
+        };
+        (self.position, self.commit_soon, self.open_lock_count) = (to, false, 0);
+        self.locks_schema_first = false;
         if let Some(mut connection) = self.open.take() {
             connection.commit(batch.into_all(), advance).await?;
-            self.idle.push(connection);
-            self.worker.confirm(progress);
+            self.committed(connection, progress);
             return Ok(());
         }
         let mut connection = self.take_connection().await?;
@@ -166,7 +243,7 @@ impl<'a> Pipeline<'a> {
         let (locked, holds_lock) = oneshot::channel();
         let (independent, dependent) = (batch.independent, batch.dependent);
         let task = OwnedTask::spawn(async move {
-            let begin = format!("BEGIN; SELECT pg_advisory_xact_lock({lock})");
+            let begin = format!("{BEGIN}; SELECT pg_advisory_xact_lock({lock})");
             connection.session.script(&begin).await?;
             let _ = locked.send(lock);
             connection.session.run(&independent).await?;
@@ -199,9 +276,15 @@ impl<'a> Pipeline<'a> {
         self.pending.pop_front();
         let connection =
             outcome.inspect_err(|_| self.failed_before = Some(progress.position.lsn))?;
-        self.idle.push(connection);
-        self.worker.confirm(progress);
+        self.committed(connection, progress);
         Ok(())
+    }
+
+    fn committed(&mut self, connection: ApplyConnection, progress: FeedProgress) {
+        self.idle.push(connection);
+        if self.resuming.is_none() {
+            self.worker.confirm(progress);
+        }
     }
 
     /// Closes the connections that have not been needed for a while, and fails if one is lost.
@@ -248,6 +331,14 @@ impl<'a> Pipeline<'a> {
     }
 }
 
+async fn lock_schema(session: &ApplySession, generation: i64, option: &str) -> Result<()> {
+    let sql = format!("SELECT FROM waltee.format WHERE generation = $1 FOR UPDATE {option}");
+    match session.execute(&sql, &[&generation]).await? {
+        0 => Err(Halt::Retry),
+        _ => Ok(()),
+    }
+}
+
 impl ApplyConnection {
     /// A replication origin serves one session at a time, so each connection has its own.
     async fn new(session: ApplySession, owner: &StateOwner, number: usize) -> Result<Self> {
@@ -257,7 +348,18 @@ impl ApplyConnection {
         let set_up = "SELECT pg_replication_origin_session_setup($1)";
         let use_origin = async {
             session.client.execute(create, &[&name]).await?;
-            session.client.execute(set_up, &[&name]).await
+            let started = Instant::now();
+            loop {
+                match session.client.execute(set_up, &[&name]).await {
+                    Err(error)
+                        if error.code() == Some(&SqlState::OBJECT_IN_USE)
+                            && started.elapsed() < ORIGIN_PATIENCE =>
+                    {
+                        tokio::time::sleep(started.elapsed() / 4 + Duration::from_millis(10)).await;
+                    }
+                    outcome => break outcome,
+                }
+            }
         };
         if let Err(error) = use_origin.await {
             match error.code() {

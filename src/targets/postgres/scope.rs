@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::change::{Generated, SchemaColumn, Table};
-use crate::datum::{Encoding, Name, TypeName};
-use crate::names::{Lineage, Position, Redaction, TableNames, utf8};
+use crate::change::{DataType, Generated, SchemaColumn, SchemaEvent, Table};
+use crate::datum::{Encoding, TypeName};
+use crate::names::{Lineage, Position, QualifiedName, Redaction, TableNames, utf8};
 use crate::targets::Filter;
 use crate::targets::worker::Worker;
-use crate::wal::{Lsn, Major, Oid};
+use crate::wal::{Lsn, Oid};
 
 const OWN_SCHEMAS: [&str; 4] = ["pg_catalog", "pg_toast", "information_schema", "waltee"];
 
@@ -24,29 +24,53 @@ pub struct Scope {
 #[derive(Clone, Debug)]
 pub struct ScopedTable {
     pub oid: Oid,
-    pub lineage: Vec<(String, String)>,
+    pub lineage: Vec<QualifiedName>,
+    /// Those that have values, which a virtual generated column has not.
     pub columns: Vec<ScopedColumn>,
     /// The columns of [`Table::key`].
     pub key: Vec<String>,
+    /// Whether no two rows ever have the same key, not even within a transaction.
+    pub unique_key: bool,
+    /// One for each table of the lineage, where the standby has told it.
+    pub partitioning: Vec<Partitioning>,
+    /// The columns that are known to be out of scope.
+    pub omitted: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScopedColumn {
     pub name: String,
-    /// Its type, as `format_type` prints it with an empty search path.
-    pub declared_type: String,
+    /// Its type, if the log tells.
+    pub data_type: Option<DataType>,
     /// Whether its values come as their stored bytes, under the source's `hex_types`.
     pub hex: bool,
 }
 
+/// What follows `PARTITION OF` and a parent in a table's definition, and what follows `PARTITION BY`.
+#[derive(Clone, Debug)]
+pub struct Partitioning {
+    pub bound: String,
+    pub key: String,
+}
+
 impl Scope {
-    pub fn of(worker: &Worker, position: Lsn) -> Self {
+    pub fn new(filter: &Filter, redaction: &Redaction, database: Oid, position: Lsn) -> Self {
+        let (filter, redaction) = (filter.clone(), redaction.clone());
         Self {
-            filter: worker.config.filter.clone(),
-            redaction: worker.source.redaction.clone(),
-            database: worker.slot.database(),
+            filter,
+            redaction,
+            database,
             at: Position::before(position),
         }
+    }
+
+    pub fn of(worker: &Worker, position: Lsn) -> Self {
+        Self::new(
+            &worker.config.filter,
+            &worker.source.redaction,
+            worker.slot.database(),
+            position,
+        )
     }
 
     pub fn names(&self, oid: Oid, lineage: &Lineage) -> TableNames {
@@ -55,7 +79,8 @@ impl Scope {
     }
 
     pub fn selects(&self, oid: Oid, table: &Lineage) -> bool {
-        let own = (table.first()).is_none_or(|(schema, _)| OWN_SCHEMAS.contains(&schema.as_str()));
+        let own = (table.first())
+            .is_none_or(|it| OWN_SCHEMAS.contains(&it.0.as_str()) || is_repack_table(it));
         let wanted = self.filter.whole_transactions || self.filter.selects(table);
         !own && wanted && !self.redaction.excludes_table(&self.names(oid, table))
     }
@@ -65,34 +90,70 @@ impl Scope {
             && (in_key || self.filter.keeps(table, column))
     }
 
-    pub fn column(&self, name: String, declared_type: String) -> ScopedColumn {
-        let element = declared_type.split(['(', '[']).next().unwrap_or_default();
-        let element = element.replace('"', "");
-        let (schema, type_name) = element.rsplit_once('.').unwrap_or(("pg_catalog", &element));
+    /// Whether `where` tests the column, which the table has now or had until now.
+    pub fn tests(&self, table: &TableNames, column: &str) -> bool {
+        (self.filter.tests(table, &[column.to_owned()]).iter()).any(|(index, _)| index.is_some())
+    }
+
+    /// `declared` is the schema and name of the column's own type, or of an array's elements.
+    pub fn column(
+        &self,
+        name: String,
+        declared: &QualifiedName,
+        data_type: Option<DataType>,
+    ) -> ScopedColumn {
+        let under = data_type.as_ref().and_then(DataType::name);
+        let hex = [declared]
+            .into_iter()
+            .chain(under)
+            .any(|it| self.redaction.is_hex(&it.0, &it.1));
+        let data_type = if hex {
+            Some(DataType::text())
+        } else {
+            data_type
+        };
         ScopedColumn {
             name,
-            hex: self.redaction.is_hex(schema, type_name),
-            declared_type,
+            data_type,
+            hex,
         }
     }
 
-    pub fn event_column(&self, column: &SchemaColumn, encoding: Encoding) -> ScopedColumn {
-        let (kind, modifier) = (&column.type_name, column.type_modifier);
-        self.typed(&column.name, kind, modifier, encoding)
+    /// Returns `None` for a virtual generated column.
+    pub fn event_column(
+        &self,
+        event: &SchemaEvent,
+        column: &SchemaColumn,
+        encoding: Encoding,
+    ) -> Option<ScopedColumn> {
+        let (name, declared) = (
+            utf8(&column.name, encoding),
+            type_name(&column.type_name, encoding),
+        );
+        let is_virtual = event.details.virtual_columns.contains(&column.name);
+        (!is_virtual).then(|| self.column(name, &declared, event.data_type(column)))
     }
 
     /// `table` has been through the feed, and so holds only what is in scope.
     pub fn define(&self, table: &Table, encoding: Encoding) -> ScopedTable {
         let stored = (table.columns.iter()).filter(|it| it.generated != Some(Generated::Virtual));
         let key = table.key();
-        let key = (stored.clone()).filter(|it| key.is_some_and(|key| key.contains(it)));
+        let in_key = (stored.clone()).filter(|it| key.is_some_and(|key| key.contains(it)));
+        let columns = stored.map(|it| {
+            self.column(
+                utf8(&it.name, encoding),
+                &type_name(&it.type_name, encoding),
+                table.data_type(it),
+            )
+        });
         ScopedTable {
             oid: table.oid,
             lineage: table.names(encoding),
-            key: key.map(|it| utf8(&it.name, encoding)).collect(),
-            columns: (stored
-                .map(|it| self.typed(&it.name, &it.type_name, it.type_modifier, encoding)))
-            .collect(),
+            key: in_key.map(|it| utf8(&it.name, encoding)).collect(),
+            unique_key: key.is_some() && !table.deferrable_key,
+            columns: columns.collect(),
+            partitioning: Vec::new(),
+            omitted: Vec::new(),
         }
     }
 
@@ -129,18 +190,16 @@ impl Scope {
         let operations = operations.map(|all| sorted(all.iter().map(|it| it.name())));
         json!([columns, sorted(conditions), sorted(excluded), operations]).to_string()
     }
+}
 
-    fn typed(
-        &self,
-        name: &Name,
-        kind: &TypeName,
-        modifier: i32,
-        encoding: Encoding,
-    ) -> ScopedColumn {
-        let (mut declared, qualify) = (Vec::new(), *kind.schema != *b"pg_catalog");
-        kind.write(Some(modifier), qualify, Major::NEWEST, &mut declared);
-        self.column(utf8(name, encoding), utf8(&declared, encoding))
-    }
+/// Whether it is one of the tables in which pg_repack rebuilds another. They are copies of that.
+fn is_repack_table((schema, name): &QualifiedName) -> bool {
+    let number = name.strip_prefix("table_").or(name.strip_prefix("log_"));
+    schema == "repack" && number.is_some_and(|it| it.parse::<u32>().is_ok())
+}
+
+fn type_name(kind: &TypeName, encoding: Encoding) -> QualifiedName {
+    (utf8(&kind.schema, encoding), utf8(&kind.name, encoding))
 }
 
 fn sorted<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {

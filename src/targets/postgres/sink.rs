@@ -21,13 +21,23 @@ pub trait ApplySink {
 
     fn buffered_bytes(&self) -> usize;
 
+    /// Returns how many locks it takes to write what is buffered, if that varies.
+    fn buffered_locks(&self) -> usize {
+        0
+    }
+
     /// Empties the buffer.
     fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements>;
 
     /// Executes what is buffered, in the pipeline's open transaction.
     async fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {
-        let statements = self.take_statements(pipeline)?.into_all();
-        Ok(pipeline.transaction().await?.run(&statements).await?)
+        let statements = self.take_statements(pipeline)?;
+        pipeline.run(statements).await
+    }
+
+    /// It is called at the end of each source transaction that a commit follows at once.
+    async fn end_transaction(&mut self, _: &mut Pipeline<'_>) -> Result<()> {
+        Ok(())
     }
 
     /// Does the work that no event causes, such as copying. It is called when all that the feed

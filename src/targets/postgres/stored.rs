@@ -2,13 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::mapping;
+use crate::change::stored::DataType;
+use crate::stored::stored;
 use crate::targets::{PostgresConfig, PostgresMode};
-use crate::wal::{Oid, SystemId};
+use crate::wal::{Lsn, Oid, SystemId, Xid};
 
 /// The value of `waltee.format.version`.
-pub const VERSION: i32 = 1;
+pub const VERSION: i32 = 1 + MIGRATIONS.len() as i32;
 
-pub const SCHEMA: &str = "
+/// A new target gets this, and then each migration.
+pub const SCHEMA_V1: &str = "
     CREATE TABLE waltee.format (version integer NOT NULL, generation bigint NOT NULL);
     CREATE TABLE waltee.positions (
         target text, source text, basis text NOT NULL, timeline bigint NOT NULL,
@@ -28,6 +32,27 @@ pub const SCHEMA: &str = "
         copy bigint REFERENCES waltee.copies, number bigint, digest bytea NOT NULL,
         PRIMARY KEY (copy, number));";
 
+/// The statements that lead to each later version.
+pub const MIGRATIONS: [&str; 1] = ["
+    ALTER TABLE waltee.tables ADD details jsonb, ADD resume_at pg_lsn;
+    CREATE INDEX ON waltee.tables USING gin ((details -> 'placed') jsonb_path_ops) WITH (fastupdate = off);
+    CREATE TABLE waltee.checks (
+        target text, source text, source_oid oid, name text NOT NULL, checked_at timestamptz NOT NULL,
+        verdict text NOT NULL, source_rows bigint NOT NULL, differences bigint NOT NULL,
+        PRIMARY KEY (target, source, source_oid));"];
+
+stored! {
+    /// The value of `waltee.tables.details`, as JSON. It is NULL in a row that version 1 wrote.
+    struct TableDetails for mapping::TableDetails {
+        placed: Vec<(String, String)>, linked: bool, holds_rows: bool, unique_key: bool,
+        types: Vec<(String, DataType)>, retyped: Vec<String>, stop: Option<TableStop>,
+    };
+    struct TableStop for mapping::TableStop {
+        cause: String, remedy: String, transaction: Option<(Lsn, Xid)>, row: Option<String>,
+        is_conflict: bool,
+    };
+}
+
 /// The value of `waltee.tables.state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +61,10 @@ pub enum TableState {
     Consistent,
     /// Its schema is followed, and its rows wait for a copy.
     Copying,
+    /// Its changes cannot be applied, and only its names are followed.
+    Stopped,
+    /// It was stopped, and takes the changes since then from the log.
+    Resuming,
     /// It is not followed. If it is copied again, that goes to the same table.
     Stale,
     Dropped,
@@ -43,7 +72,12 @@ pub enum TableState {
 
 impl TableState {
     pub fn is_followed(self) -> bool {
-        matches!(self, Self::Consistent | Self::Copying)
+        !matches!(self, Self::Stale | Self::Dropped)
+    }
+
+    /// Whether its changes are applied.
+    pub fn streams(self) -> bool {
+        matches!(self, Self::Consistent | Self::Resuming)
     }
 }
 
@@ -70,6 +104,20 @@ impl Basis {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::disk::Format;
+    use crate::stored::{assert_pinned, pin};
+
+    const FORMAT: Format = Format::new("target-schema", VERSION as u32);
+    pin!(details: FORMAT, TableState, DataType, TableDetails);
+
+    #[test]
+    fn the_tables_change_only_with_the_version() {
+        let all = [SCHEMA_V1]
+            .into_iter()
+            .chain(MIGRATIONS)
+            .collect::<String>();
+        assert_pinned(&format!("target-schema-{VERSION}-tables"), &(all + "\n"));
+    }
 
     #[test]
     fn a_basis_gives_its_source_column_whatever_that_is_called() {

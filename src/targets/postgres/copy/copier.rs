@@ -1,37 +1,45 @@
-//! Starting rounds, and putting what they have staged in place.
+//! Starting rounds, at a bounded rate, and bringing the feed to their positions.
 
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
-use tracing::info;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::chunk;
-use super::round::{CopyRound, RoundResult, StagedTable};
-use crate::apply::literal;
-use crate::names::Position;
+use super::publish::publish;
+use super::round::{CopyRound, RoundResult};
 use crate::targets::feed::Feed;
 use crate::targets::halt::{Halt, Result, Retries};
-use crate::targets::postgres::layout::{Arrival, LayoutEditor, MirrorLayout, require_table};
-use crate::targets::postgres::pipeline::{BatchStatements, OwnedTask, Pipeline};
+use crate::targets::postgres::layout::MirrorLayout;
+use crate::targets::postgres::pipeline::{OwnedTask, Pipeline};
 use crate::targets::postgres::stored::TableState;
-use crate::targets::worker::{FeedProgress, Worker};
+use crate::targets::status::Copying;
+use crate::targets::worker::Worker;
 use crate::wal::{Lsn, Oid};
 
-/// This many tables are published in one transaction, which has a bounded number of locks.
-const GROUP: usize = 200;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A table is not copied again for this many times as long as its copy took, nor for `SHORTEST_REST`.
+const REST_FACTOR: u32 = 4;
+const SHORTEST_REST: Duration = Duration::from_secs(1);
 
 pub struct Copier<'a> {
     worker: &'a Worker,
+    pace: &'a mut CopyPace,
     phase: CopyPhase,
     /// The pause before the next round.
     pause: Duration,
+    /// When the first round of the present copy began.
+    started: Instant,
     retries: Retries,
 }
 
+/// When each table that was copied may be copied again. It outlasts a failed attempt.
+#[derive(Default)]
+pub struct CopyPace(FxHashMap<Oid, Instant>);
+
 enum CopyPhase {
-    Idle,
+    /// With a time, tables rest until then.
+    Idle(Option<Instant>),
     Running(OwnedTask<Result<RoundResult>>),
     Ended(Result<RoundResult>),
     /// The feed is on its way to the snapshot.
@@ -39,20 +47,26 @@ enum CopyPhase {
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(worker: &'a Worker) -> Self {
+    pub fn new(worker: &'a Worker, pace: &'a mut CopyPace) -> Self {
         worker.status.send_modify(|status| status.copying = None);
         Self {
             worker,
-            phase: CopyPhase::Idle,
+            pace,
+            phase: CopyPhase::Idle(None),
             pause: Duration::ZERO,
+            started: Instant::now(),
             retries: Retries::new(SHORTEST_PAUSE, LONGEST_PAUSE),
         }
     }
 
-    /// Waits until a round has ended. Cancel-safe.
-    pub async fn round_ended(&mut self) {
+    /// Waits until [`Self::advance`] has something to do. Cancel-safe.
+    pub async fn due(&mut self) {
         match &mut self.phase {
             CopyPhase::Running(task) => self.phase = CopyPhase::Ended(task.join().await),
+            CopyPhase::Idle(Some(rested)) => {
+                sleep_until(*rested).await;
+                self.phase = CopyPhase::Idle(None);
+            }
             _ => std::future::pending().await,
         }
     }
@@ -66,14 +80,34 @@ impl<'a> Copier<'a> {
     ) -> Result<bool> {
         let (position, mut published) = (feed.position(), false);
         loop {
-            self.phase = match std::mem::replace(&mut self.phase, CopyPhase::Idle) {
-                CopyPhase::Idle => {
-                    let any = |state| layout.tables.values().any(|it| it.state == state);
-                    if layout.listed && !any(TableState::Copying) {
+            self.phase = match std::mem::replace(&mut self.phase, CopyPhase::Idle(None)) {
+                CopyPhase::Idle(_) => {
+                    let now = Instant::now();
+                    self.pace.0.retain(|_, rested| *rested > now);
+                    let waiting = || {
+                        layout
+                            .tables
+                            .values()
+                            .filter(|it| it.state == TableState::Copying)
+                    };
+                    let rested = waiting().map(|it| self.pace.0.get(&it.oid).copied()).min();
+                    if layout.listed && rested != Some(None) {
+                        let copying = rested.map(|_| Copying {
+                            tables: waiting().count(),
+                            ..Copying::default()
+                        });
+                        self.worker.status.send_if_modified(|it| {
+                            std::mem::replace(&mut it.copying, copying.clone()) != copying
+                        });
+                        self.phase = CopyPhase::Idle(rested.flatten());
                         return Ok(published);
                     }
                     // With no table to stream, nothing is gained by going on.
-                    let streams = any(TableState::Consistent);
+                    let streams = layout
+                        .tables
+                        .values()
+                        .any(|it| it.state == TableState::Consistent);
+                    self.started = now + self.pause;
                     self.start(layout, feed, None, !streams && self.pause.is_zero())
                 }
                 CopyPhase::Ended(Err(Halt::Waiting(reason))) => {
@@ -82,7 +116,7 @@ impl<'a> Copier<'a> {
                         status.copying.get_or_insert_default().waiting = Some(reason);
                     });
                     feed.set_limit(Lsn::MAX);
-                    CopyPhase::Idle
+                    CopyPhase::Idle(None)
                 }
                 CopyPhase::Ended(Err(halt)) => return Err(halt),
                 CopyPhase::Ended(Ok(copied)) if copied.position.timeline != position.timeline => {
@@ -99,16 +133,21 @@ impl<'a> Copier<'a> {
                     CopyPhase::Ready(copied)
                 }
                 CopyPhase::Ready(copied) if position.lsn >= copied.position.lsn => {
-                    publish(&copied, feed.progress(), layout, pipeline).await?;
-                    (self.worker.status).send_modify(|status| status.copying = None);
+                    let replaced = publish(&copied, feed.progress(), layout, pipeline).await?;
+                    let rested =
+                        Instant::now() + (self.started.elapsed() * REST_FACTOR).max(SHORTEST_REST);
+                    self.pace
+                        .0
+                        .extend(replaced.into_iter().map(|oid| (oid, rested)));
                     feed.set_limit(Lsn::MAX);
-                    self.pause = match copied.complete {
-                        true => Duration::ZERO,
-                        false => SHORTEST_PAUSE,
+                    self.pause = if copied.is_overtaken {
+                        SHORTEST_PAUSE
+                    } else {
+                        Duration::ZERO
                     };
                     self.retries.reset();
                     published = true;
-                    CopyPhase::Idle
+                    CopyPhase::Idle(None)
                 }
                 waiting => {
                     self.phase = waiting;
@@ -134,97 +173,14 @@ impl<'a> Copier<'a> {
             layout: layout.clone(),
             status: self.worker.status.clone(),
             from,
+            resting: self.pace.0.keys().copied().collect(),
             only,
         };
         (self.worker.status).send_modify(|status| _ = status.copying.get_or_insert_default());
         let pause = self.pause;
         CopyPhase::Running(OwnedTask::spawn(async move {
-            tokio::time::sleep(pause).await;
+            sleep(pause).await;
             round.run().await
         }))
     }
-}
-
-/// Puts the staged rows in place. The feed must stand at the snapshot's position.
-async fn publish(
-    copied: &RoundResult,
-    at: FeedProgress,
-    layout: &mut MirrorLayout,
-    pipeline: &mut Pipeline<'_>,
-) -> Result<()> {
-    layout.scope.at = Position::before(at.position.lsn);
-    let in_table = |halt: Halt, staged: &StagedTable| {
-        let (schema, name) = &staged.definition.lineage[0];
-        halt.in_table(format!("{schema}.{name}"))
-    };
-    for group in copied.tables.chunks(GROUP) {
-        // One that was created since the round began has come through the feed.
-        let is_wanted = |it: &&StagedTable| layout.consistent_mapping(it.definition.oid).is_none();
-        let wanted: Vec<_> = group.iter().filter(is_wanted).collect();
-        // The DDL commits first, so that its locks are not held while the rows are written.
-        let prepared = layout.alter(pipeline, async |editor| {
-            for staged in &wanted {
-                let followed = editor.follow_table(&staged.definition, Arrival::Copied);
-                followed.await.map_err(|halt| in_table(halt, staged))?;
-            }
-            Ok(())
-        });
-        prepared.await?;
-        pipeline.commit(BatchStatements::default(), at).await?;
-
-        let mut editor = layout.edit(pipeline).await?;
-        for staged in &wanted {
-            let replaced = replace_rows(&mut editor, staged).await;
-            replaced.map_err(|halt| in_table(halt, staged))?;
-        }
-        for staged in group {
-            chunk::discard(editor.session, staged.id).await?;
-        }
-        pipeline.commit(BatchStatements::default(), at).await?;
-
-        // The rows that were replaced may have stood in the way of a primary key.
-        let indexed = layout.alter(pipeline, async |editor| {
-            for table in (wanted.iter()).filter_map(|it| editor.mapping(it.definition.oid)) {
-                editor.update_indexes(table).await?;
-            }
-            Ok(())
-        });
-        indexed.await?;
-        pipeline.commit(BatchStatements::default(), at).await?;
-    }
-    let mut editor = layout.edit(pipeline).await?;
-    for &oid in &copied.vanished {
-        editor.set_state(oid, TableState::Stale).await?;
-    }
-    if copied.complete {
-        editor.mark_listed().await?;
-    }
-    pipeline.commit(BatchStatements::default(), at).await?;
-    if !copied.tables.is_empty() {
-        let (count, lsn) = (copied.tables.len(), at.position.lsn);
-        info!("the copy is consistent at {lsn} (tables: {count})");
-    }
-    Ok(())
-}
-
-/// Replaces the source's rows with the staged ones.
-async fn replace_rows(editor: &mut LayoutEditor<'_>, staged: &StagedTable) -> Result<()> {
-    let Some(table) = editor.mapping(staged.definition.oid) else {
-        return Ok(());
-    };
-    let target = require_table(editor.session, &table.target).await?;
-    let mut values = Vec::new();
-    if let Some((name, value)) = editor.source_column() {
-        values.push((target.require(name)?, literal(value)));
-    }
-    for (number, it) in staged.definition.columns.iter().enumerate() {
-        let column = target.require(table.columns.get(&it.name).unwrap_or(&it.name))?;
-        values.push((column, format!("c{number}::{}", column.cast_type)));
-    }
-    editor
-        .delete_own_rows(editor.session, &table.target)
-        .await?;
-    let sql = target.insert_select(values, &chunk::stage(staged.id));
-    editor.session.script(&sql).await?;
-    editor.set_state(table.oid, TableState::Consistent).await
 }

@@ -10,8 +10,7 @@
 
 mod chunk;
 mod copier;
-mod listing;
+mod publish;
 mod round;
-mod standby;
 
-pub use copier::Copier;
+pub use copier::{Copier, CopyPace};

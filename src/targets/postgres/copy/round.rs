@@ -9,13 +9,13 @@ use tokio::sync::watch;
 use tracing::info;
 
 use super::chunk::{self, CopyChunk, PAGES};
-use super::listing::{self, CopyPlan};
-use super::standby::{CopyReader, CopyReaders};
-use crate::apply::ApplySession;
+use crate::apply::{ApplySession, transfer_encoding};
 use crate::names::Position;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::layout::MirrorLayout;
 use crate::targets::postgres::scope::ScopedTable;
+use crate::targets::postgres::stage::Stage;
+use crate::targets::postgres::standby::{self, CopyPlan, CopyReader, CopyReaders};
 use crate::targets::postgres::stored::TableState;
 use crate::targets::slot::FeedPosition;
 use crate::targets::status::Copying;
@@ -30,6 +30,8 @@ pub struct CopyRound {
     pub status: watch::Sender<TargetStatus>,
     /// Where the feed stands.
     pub from: Lsn,
+    /// The tables that were copied a short while ago.
+    pub resting: FxHashSet<Oid>,
     /// In a second round, the tables that the first has staged.
     pub only: Option<FxHashSet<Oid>>,
 }
@@ -37,15 +39,14 @@ pub struct CopyRound {
 pub struct RoundResult {
     pub position: FeedPosition,
     pub tables: Vec<StagedTable>,
-    /// Whether those are all that were wanted.
-    pub complete: bool,
-    /// The tables that were waiting, and that the snapshot does not have in scope.
-    pub vanished: Vec<Oid>,
+    /// Whether DDL has kept a table from being read.
+    pub is_overtaken: bool,
+    /// All tables that the mirror is to have at that position.
+    pub present: FxHashSet<Oid>,
 }
 
 pub struct StagedTable {
-    /// The row of `waltee.copies`.
-    pub id: i64,
+    pub stage: Stage,
     pub definition: ScopedTable,
 }
 
@@ -53,67 +54,73 @@ impl CopyRound {
     pub async fn run(mut self) -> Result<RoundResult> {
         let mut readers = self.connect().await?;
         let target = ApplySession::open(&self.layout.config.conninfo).await?;
-        let spool = &self.source.spool;
-        let taken = spool.exact_snapshot(self.from, &mut readers).await;
-        let (timeline, lsn) =
-            taken.map_err(|error| Halt::waiting(format!("cannot copy: {error:#}")))?;
-        let covered = self.source.withholding.cover_snapshot(lsn).await;
-        covered.map_err(|error| Halt::waiting(format!("cannot copy: {error:#}")))?;
-        self.layout.scope.at = Position::before(lsn);
+        let position = readers.snapshot(&self.source, self.from).await?;
+        self.layout.scope.at = Position::before(position.lsn);
         let (standbys, standby) = (&readers.0, &readers.0[0]);
 
-        let mut listed = listing::tables(standby, &self.layout.scope).await?;
-        let present: FxHashSet<_> = listed.iter().map(|it| it.oid).collect();
+        let mut listed = standby::tables(standby, &self.layout.scope).await?;
+        let views = target.materialized_views().await?;
+        listed.retain(|it| !views.contains(&it.lineage[0]));
+        let present = listed.iter().map(|it| it.oid).collect();
         listed.retain(|it| match self.layout.mapping(it.oid) {
             Some(mapping) => mapping.state == TableState::Copying,
             None => self.layout.copies_all(),
         });
-        let wanted = listed.len();
         let sql = "SELECT id FROM waltee.copies WHERE target = $1 AND source = $2 AND source_oid <> ALL ($3)";
         let keep: Vec<_> = listed.iter().map(|it| it.oid.0).collect();
         for unwanted in self.layout.owner.on(&target).query(sql, &[&keep]).await? {
-            chunk::discard(&target, unwanted.get(0)).await?;
+            chunk::discard(&target, Stage(unwanted.get(0))).await?;
         }
-        listed.retain(|it| self.only.as_ref().is_none_or(|only| only.contains(&it.oid)));
+        listed.retain(|it| {
+            self.only
+                .as_ref()
+                .map_or(!self.resting.contains(&it.oid), |only| {
+                    only.contains(&it.oid)
+                })
+        });
 
         let mut plans = Vec::new();
         for table in &listed {
-            plans.push(table.plan(standby, &self.layout.scope).await?);
+            let plan = CopyPlan::new(table, standby, &self.layout.scope).await;
+            plans.extend(plan.map_err(|halt| halt.stopping(table.oid, &table.lineage).in_copy())?);
         }
-        let (mut ids, mut chunks) = (Vec::new(), Vec::new());
+        let (mut stages, mut chunks) = (Vec::new(), Vec::new());
         for plan in &plans {
-            let id = self.prepare(&target, plan, timeline, &mut chunks).await?;
-            ids.push(id);
+            stages.push(
+                self.prepare(&target, plan, position.timeline, &mut chunks)
+                    .await?,
+            );
         }
-        self.refresh(standbys, target, &chunks, listed.len())
-            .await?;
+        let overtaken = self.refresh(standbys, target, &chunks, plans.len()).await?;
 
+        standby.script("COMMIT").await?;
         let mut tables = Vec::new();
-        for ((table, plan), id) in listed.iter().zip(plans).zip(ids) {
-            if table.is_unchanged(standby).await? {
-                let definition = plan.definition;
-                tables.push(StagedTable { id, definition });
+        for (plan, stage) in plans.into_iter().zip(stages) {
+            if !overtaken.contains(&plan.definition.oid) && plan.prints_as_planned(standby).await? {
+                tables.push(StagedTable {
+                    stage,
+                    definition: plan.definition,
+                });
             }
         }
         Ok(RoundResult {
-            position: FeedPosition { timeline, lsn },
-            complete: tables.len() == wanted,
+            position,
+            is_overtaken: tables.len() < listed.len(),
             tables,
-            vanished: self.waiting().filter(|it| !present.contains(it)).collect(),
+            present,
         })
-    }
-
-    /// Returns the tables that wait for a copy.
-    fn waiting(&self) -> impl Iterator<Item = Oid> {
-        let tables = self.layout.tables.values();
-        (tables.filter(|it| it.state == TableState::Copying)).map(|it| it.oid)
     }
 
     async fn connect(&self) -> Result<CopyReaders> {
         let Some(standby) = &self.source.standby else {
-            let otherwise = match self.waiting().next().is_none() {
-                true => ", or copy = false for a target that has the rows already",
-                false => "",
+            let otherwise = match self
+                .layout
+                .tables
+                .values()
+                .any(|it| it.state == TableState::Copying)
+            {
+                false => ", or copy = false for a target that has the rows already",
+                true => "",
             };
             return Err(Halt::waiting(format!(
                 "tables must be copied, which takes a standby; set standby for the source{otherwise}"
@@ -122,14 +129,14 @@ impl CopyRound {
         CopyReaders::open(standby, &self.database, self.layout.config.workers).await
     }
 
-    /// Finds or makes the staging table, returns its id, and adds its chunks to `chunks`.
+    /// Finds or makes the staging table, and adds its chunks to `chunks`.
     async fn prepare<'a>(
         &self,
         target: &ApplySession,
         plan: &'a CopyPlan,
         timeline: Timeline,
         chunks: &mut Vec<CopyChunk<'a>>,
-    ) -> Result<i64> {
+    ) -> Result<Stage> {
         let system = self.source.spool.cluster().system_id.0;
         let signature = format!("{system} {timeline} {} {}", self.database, plan.signature);
         let (state, oid) = (self.layout.owner.on(target), plan.definition.oid.0);
@@ -140,7 +147,7 @@ impl CopyRound {
         let found = state.query(sql, &[&oid, &signature]).await?;
         let copy = match found.first().map(|row| (row.get(0), row.get(1))) {
             Some((copy, true)) => {
-                let stage = chunk::stage(copy);
+                let stage = Stage(copy);
                 let sql = format!(
                     "LOCK {stage} IN SHARE MODE; CREATE INDEX IF NOT EXISTS stage_{copy}_rows ON {stage} (row_id)"
                 );
@@ -148,12 +155,12 @@ impl CopyRound {
             }
             outdated => {
                 if let Some((copy, _)) = outdated {
-                    chunk::discard(target, copy).await?;
+                    chunk::discard(target, Stage(copy)).await?;
                 }
                 let sql = "INSERT INTO waltee.copies VALUES (DEFAULT, $1, $2, $3, $4) RETURNING id";
                 let made = state.query(sql, &[&oid, &signature]).await?;
                 let copy = made.first().ok_or(Halt::Retry)?.get(0);
-                chunk::create_stage(target, copy, plan.columns.len()).await?;
+                Stage(copy).create(target, plan).await?;
                 copy
             }
         };
@@ -163,12 +170,12 @@ impl CopyRound {
         let mut done: FxHashMap<i64, Vec<u8>> =
             rows.iter().map(|it| (it.get(0), it.get(1))).collect();
         if !done.is_empty() && self.only.is_none() {
-            let (table, kept) = (&plan.table, done.len());
+            let (table, kept) = (&plan.table.name, done.len());
             info!("the copy of {table} goes on, with {kept} of its chunks kept");
         }
         let chunk = |number, digest| CopyChunk {
             plan,
-            copy,
+            stage: Stage(copy),
             number,
             digest,
         };
@@ -178,16 +185,18 @@ impl CopyRound {
         for (number, digest) in done {
             chunks.push(chunk(number, Some(digest)));
         }
-        Ok(copy)
+        Ok(Stage(copy))
     }
 
+    /// Returns the tables that DDL has kept from being read.
     async fn refresh(
         &self,
         standbys: &[CopyReader],
         target: ApplySession,
         chunks: &[CopyChunk<'_>],
         tables: usize,
-    ) -> Result<()> {
+    ) -> Result<Vec<Oid>> {
+        let encoding = transfer_encoding(standbys[0].encoding().await?, target.encoding().await?);
         let size = |it: &CopyChunk| {
             let before = it.number.unsigned_abs().saturating_mul(PAGES);
             it.plan.pages.saturating_sub(before).min(PAGES) * PAGE_SIZE as u64
@@ -210,16 +219,24 @@ impl CopyRound {
         let mut copiers = Vec::new();
         for (standby, target) in standbys.iter().zip(&targets) {
             copiers.push(async move {
+                let mut overtaken = Vec::new();
                 while let Some(chunk) = chunks.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    let refreshed = chunk.refresh(standby, target).await;
-                    refreshed.map_err(|halt| halt.in_table(&chunk.plan.table))?;
+                    let (table, refreshed) = (
+                        &chunk.plan.definition,
+                        chunk.refresh(standby, target, encoding).await,
+                    );
+                    if !refreshed
+                        .map_err(|halt| halt.stopping(table.oid, &table.lineage).in_copy())?
+                    {
+                        overtaken.push(table.oid);
+                    }
                     let gained = chunk.digest.as_ref().map_or(size(chunk), |_| 0);
                     (self.status)
                         .send_modify(|it| it.copying.iter_mut().for_each(|it| it.done += gained));
                 }
-                Ok(())
+                Ok(overtaken)
             });
         }
-        try_join_all(copiers).await.map(drop)
+        try_join_all(copiers).await.map(|it| it.concat())
     }
 }

@@ -1,12 +1,12 @@
 //! Under `copy = false`, following a table whose first event is not a change to a row.
 
-use super::tables::{Arrival, LayoutEditor};
-use crate::apply::TargetTable;
+use super::editor::LayoutEditor;
+use super::tables::Arrival;
 use crate::change::{SchemaChange, SchemaEvent, Table};
 use crate::datum::Encoding;
 use crate::names::utf8;
 use crate::targets::halt::Result;
-use crate::targets::postgres::state::TableMapping;
+use crate::targets::postgres::mapping::TableMapping;
 use crate::targets::postgres::stored::TableState;
 
 const ANCESTORS: &str = "SELECT pn.nspname::text, p.relname::text
@@ -39,6 +39,8 @@ impl LayoutEditor<'_> {
         encoding: Encoding,
     ) -> Result<()> {
         let (schema, name) = match &event.change {
+            // A type is altered for every table that has it, and none of their rows need be here.
+            change if change.alters_type() && !event.details.reprinted => return Ok(()),
             SchemaChange::TableRenamed {
                 old_schema,
                 old_name,
@@ -58,9 +60,16 @@ impl LayoutEditor<'_> {
             // What is at the target under that name is another table.
             Some(former) if former.state == TableState::Dropped => return Ok(()),
             Some(former) => former.target.clone(),
-            None => self.choose_table(&name, Arrival::Adopted).await?,
+            None => name.clone(),
         };
-        let Some(target) = TargetTable::describe(self.session, &target_name).await? else {
+        // A name that this source's other tables use is a parent's, or has passed to one of them.
+        let is_taken = |it: &TableMapping| {
+            it.state.is_followed() && (it.target == target_name || it.lineage[1..].contains(&name))
+        };
+        let is_free = !self.tables.values().any(is_taken);
+        let target = self.describe(&target_name).await?;
+        let Some(target) = target.filter(|it| is_free && (it.partitioned || !it.has_children))
+        else {
             return Ok(());
         };
         self.check_sharing(&target_name).await?;
@@ -75,21 +84,17 @@ impl LayoutEditor<'_> {
             Some(former) => (former.columns, former.key),
             None => (names.map(|it| (it.clone(), it.clone())).collect(), key),
         };
-        let mut table = TableMapping {
-            oid: event.table,
-            state: TableState::Consistent,
-            filter: self.scope.row_settings(event.table, &lineage),
-            lineage,
-            target: target_name,
-            columns,
-            key,
-        };
+        let filter = self.scope.row_settings(event.table, &lineage);
+        let mut table =
+            TableMapping::new(event.table, TableState::Consistent, lineage.clone(), filter);
+        (table.target, table.columns, table.key) = (target_name, columns, key);
+        (table.details.placed, table.details.holds_rows) = (lineage, true);
         if let SchemaChange::ColumnRenamed { old_name, column } = &event.change
             && table.columns.contains_key(&utf8(old_name, encoding))
         {
             // The source cannot have had both.
             table.columns.remove(&utf8(column, encoding));
         }
-        self.save(table).await
+        self.save(&table).await
     }
 }

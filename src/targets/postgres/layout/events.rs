@@ -1,26 +1,34 @@
-//! What each schema event does at the target.
+//! What each schema event does to a mapping, and at the target.
 
-use super::columns::cast;
-use super::tables::{Arrival, LayoutEditor, MirrorLayout, require_table};
-use crate::apply::{TargetTable, qualified, quote};
-use crate::change::{ReplicaIdentity, SchemaChange, SchemaEvent};
-use crate::datum::{Conversion, Encoding, Name};
-use crate::names::utf8;
+use super::editor::{LayoutEditor, MirrorLayout};
+use super::tables::Arrival;
+use crate::change::{DataType, ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent};
+use crate::datum::{Encoding, Name};
+use crate::names::{QualifiedName, utf8};
 use crate::targets::halt::{Halt, Result};
-use crate::targets::postgres::scope::ScopedTable;
-use crate::targets::postgres::state::{QualifiedName, TableMapping};
+use crate::targets::postgres::mapping::TableMapping;
+use crate::targets::postgres::scope::{ScopedColumn, ScopedTable};
 use crate::targets::postgres::stored::TableState;
 
 impl MirrorLayout {
-    /// Whether [`LayoutEditor::apply_event`] may have anything to do.
+    /// Whether [`LayoutEditor::apply_event`] may have anything to do. A table that will resume from
+    /// the log follows its names at once, and all else then.
     pub fn is_affected_by(&self, event: &SchemaEvent, encoding: Encoding) -> bool {
+        use SchemaChange::*;
+        let is_selected = || self.scope.selects(event.table, &event.names(encoding));
+        let mapping = self.mapping(event.table);
         match event.change {
-            SchemaChange::TableCreated { partitioned, .. } => {
-                !partitioned && self.scope.selects(event.table, &event.names(encoding))
+            TableRewritten { recomputed: false } => false,
+            _ if event.details.was_unlogged => {
+                self.resuming.is_none() && self.stale(event.table).is_some()
             }
-            SchemaChange::TableRenamed { .. } | SchemaChange::PartitionAttached { .. } => true,
-            SchemaChange::TableRewritten { recomputed: false } => false,
-            _ => self.mapping(event.table).is_some() || !self.copies_all(),
+            TableRenamed { .. }
+            | PartitionAttached { .. }
+            | PartitionDetached { .. }
+            | TableDropped => self.resuming.is_none(),
+            _ if self.resuming.is_some() => self.streaming(event.table).is_some(),
+            TableCreated { .. } => mapping.is_some() || is_selected(),
+            _ => mapping.map_or(!self.copies_all(), |it| it.resume_at.is_none()),
         }
     }
 }
@@ -29,68 +37,67 @@ impl LayoutEditor<'_> {
     pub async fn apply_event(&mut self, event: &SchemaEvent, encoding: Encoding) -> Result<()> {
         let text = |name: &Name| utf8(name, encoding);
         let texts = |names: &[Name]| names.iter().map(text).collect::<Vec<_>>();
-        let [name] = event.names(encoding);
-        match &event.change {
-            SchemaChange::TableCreated {
-                columns,
-                primary_key,
-                ..
-            } => {
-                let (lineage, key) = (vec![name], texts(primary_key));
-                let names = self.scope.names(event.table, &lineage);
-                let kept = (columns.iter())
-                    .map(|it| self.scope.event_column(it, encoding))
-                    .filter(|it| self.scope.keeps(&names, &it.name, key.contains(&it.name)));
-                let definition = ScopedTable {
-                    oid: event.table,
-                    columns: kept.collect(),
-                    lineage,
-                    key,
-                };
-                return self.follow_table(&definition, Arrival::Created).await;
-            }
-            SchemaChange::TableRenamed {
-                old_schema,
-                old_name,
-            } => {
-                let old = (text(old_schema), text(old_name));
-                self.rename_ancestor(&old, &name).await?;
-            }
-            _ => {}
+        if let SchemaChange::TableCreated {
+            columns,
+            primary_key,
+            partitioned,
+        } = &event.change
+        {
+            return self
+                .table_created(event, columns, texts(primary_key), *partitioned, encoding)
+                .await;
+        }
+        if let Some(table) = self
+            .stale(event.table)
+            .filter(|_| event.details.was_unlogged)
+        {
+            return self.table_dropped(table.clone()).await;
         }
         if self.mapping(event.table).is_none() && !self.copies_all() {
             self.adopt_altered(event, encoding).await?;
         }
         let Some(mut table) = self.mapping(event.table).cloned() else {
-            // A new name or parent may have brought it, or its partitions, into scope.
-            return self.relist().await;
+            return self.unknown_table_altered(event, encoding).await;
         };
-        let mut lineage = table.lineage.clone();
+        let (mut lineage, [name]) = (table.lineage.clone(), event.names(encoding));
         let names = self.scope.names(event.table, &lineage);
         match &event.change {
             SchemaChange::TableCreated { .. } => {}
-            SchemaChange::TableDropped => return self.drop_table(table).await,
-            SchemaChange::TableRenamed { .. } => {
-                lineage[0] = name;
-                if self.scope.selects(event.table, &lineage) {
-                    self.rename_table(&mut table, &lineage[0]).await?;
-                }
+            SchemaChange::TableDropped if event.details.remains => {
+                return self.set_state(table.oid, TableState::Stale).await;
             }
-            SchemaChange::TableRewritten { .. } => table.state = TableState::Copying,
+            SchemaChange::TableDropped => return self.table_dropped(table).await,
+            SchemaChange::TableRenamed { .. } => lineage[0] = name,
+            SchemaChange::PartitionAttached { .. } | SchemaChange::PartitionDetached { .. } => {
+                lineage = [name]
+                    .into_iter()
+                    .chain(ancestors(event, encoding))
+                    .collect();
+            }
+            SchemaChange::TableRewritten { .. } => self.outdate(&mut table),
             SchemaChange::ColumnAdded {
                 column,
                 existing_value,
             } => {
-                let column = self.scope.event_column(column, encoding);
-                if self.scope.keeps(&names, &column.name, false) {
-                    let value = existing_value.as_deref().map(|it| exact_utf8(it, encoding));
-                    let value = value.transpose()?;
-                    self.add_column(&mut table, &column, value.as_deref())
-                        .await?;
+                let is_tested = self.scope.tests(&names, &text(&column.name));
+                let column = self.scope.event_column(event, column, encoding);
+                match column {
+                    Some(it) if self.scope.keeps(&names, &it.name, false) => {
+                        self.column_added(&mut table, it, existing_value.as_deref(), encoding)
+                            .await?;
+                    }
+                    Some(it) => self.omit_columns(&table, &[it.name]).await?,
+                    None => {}
+                }
+                if is_tested && existing_value.is_some() {
+                    self.outdate(&mut table);
                 }
             }
             SchemaChange::ColumnDropped { column } => {
-                self.drop_column(&mut table, &text(column)).await?;
+                self.column_dropped(&mut table, &text(column)).await?;
+                if self.scope.tests(&names, &text(column)) {
+                    self.outdate(&mut table);
+                }
             }
             // The name at the target stays with the values that were delivered under it.
             SchemaChange::ColumnRenamed { old_name, .. }
@@ -99,15 +106,26 @@ impl LayoutEditor<'_> {
                 table.columns.remove(&text(old_name));
             }
             SchemaChange::ColumnRenamed { old_name, column } => {
-                self.rename_column(&mut table, &text(old_name), &text(column))
-                    .await?;
+                table.rename_column(&text(old_name), &text(column));
+                if !table.awaits_copy() {
+                    self.unsettled.renamed_columns.insert(table.oid);
+                }
             }
-            SchemaChange::ColumnRetyped { column, .. } => {
-                let column = self.scope.event_column(column, encoding);
-                if table.columns.contains_key(&column.name) {
-                    let mut target = require_table(self.session, &table.target).await?;
-                    self.fit_column(&mut table, &mut target, &column, false)
-                        .await?;
+            SchemaChange::ColumnRetyped { column, .. } if event.details.new_expression => {
+                self.refuse_computed(&table, &text(&column.name)).await?;
+            }
+            SchemaChange::ColumnRetyped { old, column } => {
+                let is_tested = self.scope.tests(&names, &text(&column.name));
+                let is_reprinted = event.details.reprinted;
+                if let Some(column) = self.scope.event_column(event, column, encoding) {
+                    let old = DataType::built_in(&old.type_name, old.type_modifier);
+                    match event.change.alters_type() {
+                        true => self.type_altered(&mut table, column, is_reprinted).await?,
+                        false => self.column_retyped(&mut table, column, old).await?,
+                    }
+                }
+                if is_tested && (is_reprinted || !event.change.alters_type()) {
+                    self.outdate(&mut table);
                 }
             }
             SchemaChange::KeyChanged {
@@ -115,113 +133,183 @@ impl LayoutEditor<'_> {
                 replica_identity,
                 identity_columns,
             } => {
-                // This is the choice that `Table::key` makes.
+                // This is the choice that `Table::key` makes. The next row tells if it is deferrable.
+                table.details.unique_key = true;
                 table.key = texts(match replica_identity {
                     ReplicaIdentity::Index if !identity_columns.is_empty() => identity_columns,
                     _ => primary_key,
                 });
-                self.update_indexes(&table).await?;
+                self.save_key(&table).await?;
             }
-            SchemaChange::PartitionAttached {
-                parent_schema,
-                parent,
-            } => lineage = vec![name, (text(parent_schema), text(parent))],
-            SchemaChange::PartitionDetached { .. } => lineage = vec![name],
         }
         self.rescope(table, lineage).await
     }
 
-    async fn drop_table(&mut self, table: TableMapping) -> Result<()> {
-        if self.config.follow_drops
-            && let Some(target) = TargetTable::describe(self.session, &table.target).await?
-        {
-            self.delete_own_rows(self.session, &table.target).await?;
-            if self.state().sharers(&table.target).await?.is_empty()
-                && !target.has_row(self.session, "true").await?
-            {
-                let sql = format!("DROP TABLE {}", target.quoted());
-                self.session.script(&sql).await?;
+    /// Has a table copied again, whose rows have changed with no row in the WAL.
+    fn outdate(&self, table: &mut TableMapping) {
+        if !table.awaits_copy() {
+            table.await_copy();
+        }
+    }
+
+    pub(super) async fn save_key(&mut self, table: &TableMapping) -> Result<()> {
+        self.save(table).await?;
+        match table.awaits_copy() {
+            true => Ok(()),
+            false => self.update_indexes(&table.target).await,
+        }
+    }
+
+    async fn table_created(
+        &mut self,
+        event: &SchemaEvent,
+        columns: &[SchemaColumn],
+        key: Vec<String>,
+        partitioned: bool,
+        encoding: Encoding,
+    ) -> Result<()> {
+        let (oid, [name]) = (event.table, event.names(encoding));
+        let lineage = match self.mapping(oid).cloned() {
+            Some(resuming) if self.resuming.is_some() => resuming.lineage,
+            Some(mut stopped) if stopped.resume_at.is_some() => {
+                (stopped.lineage, stopped.target) = (vec![name.clone()], name.clone());
+                stopped.details.placed = vec![name];
+                return self.save(&stopped).await;
+            }
+            _ => vec![name],
+        };
+        let names = self.scope.names(oid, &lineage);
+        let (columns, omitted): (Vec<_>, Vec<_>) = (columns.iter())
+            .filter_map(|it| self.scope.event_column(event, it, encoding))
+            .partition(|it| self.scope.keeps(&names, &it.name, key.contains(&it.name)));
+        if !partitioned {
+            let definition = ScopedTable {
+                oid,
+                lineage,
+                columns,
+                unique_key: true,
+                key,
+                partitioning: Vec::new(),
+                omitted: omitted.into_iter().map(|it| it.name).collect(),
+            };
+            // A table that is logged again shows its earlier rows until it has been copied.
+            let arrival = self
+                .stale(oid)
+                .map_or(Arrival::Created, |_| Arrival::Copied);
+            return self.follow_table(&definition, arrival).await;
+        }
+        let is_allowed = |it: &ScopedColumn| Some(&it.name) != self.config.source_column.as_ref();
+        if columns.iter().all(is_allowed) && self.relation_kind(&lineage[0]).await?.is_none() {
+            let columns = columns.into_iter().map(|it| (it.name, it.data_type));
+            // If this fails, so does the first partition, which is then the table to stop.
+            self.run("SAVEPOINT parent").await?;
+            match self.create_table(&lineage[0], columns.collect()).await {
+                Err(Halt::Stopped(_)) => self.run("ROLLBACK TO parent").await?,
+                created => created?,
             }
         }
-        self.set_state(table.oid, TableState::Dropped).await
+        Ok(())
     }
 
-    async fn rename_ancestor(&mut self, old: &QualifiedName, new: &QualifiedName) -> Result<()> {
-        let below = |it: &&TableMapping| it.state.is_followed() && it.lineage[1..].contains(old);
-        let partitions: Vec<_> = self.tables.values().filter(below).cloned().collect();
+    /// The table is partitioned, or was out of scope until now.
+    async fn unknown_table_altered(
+        &mut self,
+        event: &SchemaEvent,
+        encoding: Encoding,
+    ) -> Result<()> {
+        let [name] = event.names(encoding);
+        let (old, above) = match &event.change {
+            SchemaChange::TableRenamed {
+                old_schema,
+                old_name,
+            } => ((utf8(old_schema, encoding), utf8(old_name, encoding)), None),
+            SchemaChange::PartitionAttached { .. } | SchemaChange::PartitionDetached { .. } => {
+                (name.clone(), Some(ancestors(event, encoding)))
+            }
+            SchemaChange::TableDropped
+                if self.config.follow_drops
+                    && self.scope.selects(event.table, std::slice::from_ref(&name)) =>
+            {
+                self.unsettled.emptied.insert(name, true);
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        let is_below =
+            |it: &&TableMapping| it.state.is_followed() && it.lineage[1..].contains(&old);
+        let partitions: Vec<_> = self.tables.values().filter(is_below).cloned().collect();
+        let lineage: Vec<_> = [name.clone()]
+            .into_iter()
+            .chain(ancestors(event, encoding))
+            .collect();
+        let was_selected = self.scope.selects(event.table, std::slice::from_ref(&old));
+        if old != name && was_selected {
+            self.unsettled
+                .renamed_parents
+                .push((old.clone(), name.clone()));
+        } else if old != name && partitions.is_empty() && self.scope.selects(event.table, &lineage)
+        {
+            // It may take the place of a table whose rows the target has.
+            let filter = self.scope.row_settings(event.table, &lineage);
+            let mut table = self.stale(event.table).cloned();
+            let table = table.get_or_insert_with(|| {
+                TableMapping::new(event.table, TableState::Copying, lineage.clone(), filter)
+            });
+            if !table.details.holds_rows {
+                self.take_over(table);
+            }
+            table.await_copy();
+            self.rescope(table.clone(), lineage).await?;
+        }
         for table in partitions {
-            let renamed = |name: &QualifiedName| if name == old { new } else { name }.clone();
-            let lineage = table.lineage.iter().map(renamed).collect();
+            let mut lineage = table.lineage.clone();
+            let level = 1 + lineage[1..].iter().take_while(|it| **it != old).count();
+            lineage[level] = name.clone();
+            if let Some(above) = &above {
+                lineage.splice(level + 1.., above.iter().cloned());
+            }
             self.rescope(table, lineage).await?;
         }
-        Ok(())
+        // A new name or parent may have brought it, or its partitions, into scope.
+        self.relist().await
     }
 
-    async fn rename_table(&mut self, table: &mut TableMapping, new: &QualifiedName) -> Result<()> {
-        if table.target != table.lineage[0] || self.is_taken(new) {
-            // Another source has been here first.
-            return Ok(());
+    /// A dropped partition leaves its parents, whether or not its rows stay.
+    async fn table_dropped(&mut self, mut table: TableMapping) -> Result<()> {
+        (table.state, table.resume_at, table.details.stop) = (TableState::Dropped, None, None);
+        table.lineage = vec![table.details.placed[0].clone()];
+        if self.config.follow_drops
+            && table.details.holds_rows
+            && self.describe(&table.target).await?.is_some()
+        {
+            self.delete_own_rows(self.session, &table.target).await?;
+            table.details.holds_rows = false;
+            self.unsettled
+                .rearranged
+                .extend(table.details.placed.clone());
+            for name in [&table.target, &table.lineage[0]] {
+                self.unsettled.emptied.insert(name.clone(), true);
+            }
         }
-        if TargetTable::describe(self.session, new).await?.is_some() {
-            return self.move_rows(table, new).await;
-        }
-        let old = std::mem::replace(&mut table.target, new.clone());
-        if old.0 != new.0 {
-            self.session.create_schema(&new.0).await?;
-            let (from, to) = (qualified(&old.0, &old.1), quote(&new.0));
-            let sql = format!("ALTER TABLE {from} SET SCHEMA {to}");
-            self.session.script(&sql).await?;
-        }
-        if old.1 != new.1 {
-            let (from, to) = (qualified(&new.0, &old.1), quote(&new.1));
-            let sql = format!("ALTER TABLE {from} RENAME TO {to}");
-            self.session.script(&sql).await?;
-        }
-        self.outdates_others = true;
-        let sql = "UPDATE waltee.tables SET schema_name = $3, table_name = $4 \
-            WHERE schema_name = $1 AND table_name = $2";
-        (self.session.execute(sql, &[&old.0, &old.1, &new.0, &new.1])).await?;
-        Ok(())
-    }
-
-    /// Moves this source's rows to the table `new`, where a rename finds that name in use: it is
-    /// that of a dropped table, or of one that other sources have by now.
-    async fn move_rows(&mut self, table: &mut TableMapping, new: &QualifiedName) -> Result<()> {
-        let from = require_table(self.session, &table.target).await?;
-        let old_name = std::mem::replace(&mut table.target, new.clone());
-        let mut columns = Vec::new();
-        for (name, target) in std::mem::take(&mut table.columns) {
-            columns.push((name, from.require(&target)?));
-        }
-        columns.sort_by_key(|(_, column)| column.number);
-        let kept = (columns.iter())
-            .map(|(name, it)| self.scope.column(name.clone(), it.declared_type.clone()));
-        let definition = ScopedTable {
-            oid: table.oid,
-            lineage: table.lineage.clone(),
-            columns: kept.collect(),
-            key: table.key.clone(),
-        };
-        self.prepare_table(table, &definition, Arrival::Created)
-            .await?;
-        let to = require_table(self.session, new).await?;
-        let mut values = Vec::new();
-        if let Some((name, _)) = self.source_column() {
-            values.push((to.require(name)?, quote(name)));
-        }
-        for (name, old) in columns {
-            let column = to.require(&table.columns[&name])?;
-            values.push((column, cast(old, &column.cast_type)));
-        }
-        let own_rows = format!("{} WHERE {}", from.only(), self.own_rows());
-        let sql = to.insert_select(values, &own_rows);
-        self.session.script(&sql).await?;
-        self.delete_own_rows(self.session, &old_name).await
+        self.save(&table).await
     }
 }
 
-fn exact_utf8(value: &[u8], encoding: Encoding) -> Result<String> {
-    let converted = Conversion::new(encoding, Encoding::UTF8).and_then(|way| way.convert(value));
-    let text = converted.map_err(|error| Halt::stop(error, "run waltee target recopy"))?;
-    Ok(String::from_utf8_lossy(&text).into_owned())
+/// Returns the partitioned tables that are above the event's table after it.
+fn ancestors(event: &SchemaEvent, encoding: Encoding) -> Vec<QualifiedName> {
+    let text = |schema: &Name, name: &Name| (utf8(schema, encoding), utf8(name, encoding));
+    match (&event.change, &event.details.ancestors[..]) {
+        (SchemaChange::PartitionDetached { .. }, _) => Vec::new(),
+        (
+            SchemaChange::PartitionAttached {
+                parent_schema,
+                parent,
+            },
+            [],
+        ) => vec![text(parent_schema, parent)],
+        (_, all) => all
+            .iter()
+            .map(|(schema, name)| text(schema, name))
+            .collect(),
+    }
 }

@@ -1,40 +1,16 @@
-//! Which of a source's tables are followed, and into which tables at the target.
+//! Giving a source's table a table at the target.
 
-use std::ops::{Deref, DerefMut};
+use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
-
-use crate::apply::{ApplySession, TargetTable, list, literal, qualified, quote};
-use crate::targets::PostgresConfig;
+use super::editor::{LayoutEditor, MirrorLayout, require_table};
+use crate::apply::{TargetTable, list, qualified, quote};
+use crate::change::DataType;
+use crate::names::QualifiedName;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::postgres::pipeline::Pipeline;
-use crate::targets::postgres::scope::{Scope, ScopedTable};
-use crate::targets::postgres::state::{
-    PositionRow, QualifiedName, StateOwner, StateTables, TableMapping,
-};
+use crate::targets::postgres::mapping::TableMapping;
+use crate::targets::postgres::scope::{ScopedColumn, ScopedTable};
 use crate::targets::postgres::stored::TableState;
-use crate::targets::worker::Worker;
-use crate::wal::Oid;
-
-/// One source's mappings. If a transaction that changed them fails, they must be loaded again.
-#[derive(Clone)]
-pub struct MirrorLayout {
-    pub config: PostgresConfig,
-    pub owner: StateOwner,
-    pub scope: Scope,
-    pub tables: FxHashMap<Oid, TableMapping>,
-    /// Whether every table in scope is known.
-    pub listed: bool,
-    overwrite: bool,
-}
-
-/// Changes a layout, and the target with it, in the pipeline's open transaction.
-pub struct LayoutEditor<'a> {
-    layout: &'a mut MirrorLayout,
-    pub session: &'a ApplySession,
-    /// Whether something was renamed or retyped, which outdates the other sources' statements.
-    pub(super) outdates_others: bool,
-}
+use crate::targets::postgres::types;
 
 /// How a table comes to be followed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,296 +23,352 @@ pub enum Arrival {
     Adopted,
 }
 
+/// Returns the statement that creates a table. It gets no constraint or default, which other
+/// sources may not have yet.
+pub fn create_table_sql<'a>(
+    (schema, name): &QualifiedName,
+    source_column: Option<&str>,
+    columns: impl IntoIterator<Item = (&'a String, &'a DataType)>,
+) -> String {
+    let source = source_column.map(|name| format!("{} text NOT NULL", quote(name)));
+    let columns =
+        (columns.into_iter()).map(|(name, kind)| format!("{} {}", quote(name), kind.declared()));
+    format!(
+        "CREATE TABLE {} ({})",
+        qualified(schema, name),
+        list(source.into_iter().chain(columns))
+    )
+}
+
 impl MirrorLayout {
-    /// Loads the mappings, and brings them in line with the configuration.
-    pub async fn load(
-        worker: &Worker,
-        config: &PostgresConfig,
-        start: PositionRow,
-        pipeline: &mut Pipeline<'_>,
-    ) -> Result<Self> {
-        let owner = StateOwner::of(worker);
-        let tables = owner.on(pipeline.transaction().await?).mappings().await?;
-        let mut layout = Self {
-            config: config.clone(),
-            owner,
-            scope: Scope::of(worker, start.position.lsn),
-            tables: tables.iter().map(|it| (it.oid, it.clone())).collect(),
-            listed: true,
-            overwrite: start.overwrite,
+    /// Whether the mapping and its `target` can take the rows that the log gives under `definition`.
+    pub fn is_current(
+        table: &TableMapping,
+        target: &TargetTable,
+        definition: &ScopedTable,
+    ) -> bool {
+        let fits = |column: &ScopedColumn| {
+            let held = table
+                .columns
+                .get(&column.name)
+                .and_then(|it| target.column(it));
+            held.is_some_and(|held| match &column.data_type {
+                None => true,
+                Some(kind) => {
+                    table.details.types.get(&column.name) == Some(kind)
+                        && types::takes(&held.data_type, kind)
+                }
+            })
         };
-        let mut editor = layout.edit(pipeline).await?;
-        if start.listed != Some(editor.scope.table_settings()) {
-            editor.relist().await?;
-        }
-        for table in tables.into_iter().filter(|it| it.state.is_followed()) {
-            let lineage = table.lineage.clone();
-            editor.rescope(table, lineage).await?;
-        }
-        Ok(layout)
-    }
-
-    pub fn mapping(&self, oid: Oid) -> Option<&TableMapping> {
-        self.tables.get(&oid).filter(|it| it.state.is_followed())
-    }
-
-    pub fn consistent_mapping(&self, oid: Oid) -> Option<&TableMapping> {
-        (self.tables.get(&oid)).filter(|it| it.state == TableState::Consistent)
-    }
-
-    /// Whether the tables that the source has are to be found and copied.
-    pub fn copies_all(&self) -> bool {
-        self.config.copy || self.overwrite
-    }
-
-    /// Returns the column that tells this source's rows from others', and its value in them.
-    pub fn source_column(&self) -> Option<(&str, &str)> {
-        Some((self.config.source_column.as_ref()?, &self.owner.source))
-    }
-
-    /// Returns the SQL condition that this source's rows meet.
-    pub(super) fn own_rows(&self) -> String {
-        let condition = |(column, value)| format!("{} = {}", quote(column), literal(value));
-        self.source_column().map_or("true".to_owned(), condition)
-    }
-
-    pub async fn delete_own_rows(
-        &self,
-        session: &ApplySession,
-        name: &QualifiedName,
-    ) -> Result<()> {
-        let table = require_table(session, name).await?.only();
-        let sql = format!("DELETE FROM {table} WHERE {}", self.own_rows());
-        Ok(session.script(&sql).await?)
-    }
-
-    /// Returns an editor for changes that need no DDL.
-    pub async fn edit<'a>(
-        &'a mut self,
-        pipeline: &'a mut Pipeline<'_>,
-    ) -> Result<LayoutEditor<'a>> {
-        pipeline.commit_soon = true;
-        Ok(LayoutEditor {
-            layout: self,
-            session: pipeline.transaction().await?,
-            outdates_others: false,
-        })
-    }
-
-    /// Runs `ddl` under the lock by which sources take turns at DDL. It is held until the commit.
-    pub async fn alter(
-        &mut self,
-        pipeline: &mut Pipeline<'_>,
-        ddl: impl AsyncFnOnce(&mut LayoutEditor) -> Result<()>,
-    ) -> Result<()> {
-        let generation = pipeline.generation;
-        let mut editor = self.edit(pipeline).await?;
-        let lock = "SELECT FROM waltee.format WHERE generation = $1 FOR UPDATE";
-        if editor.session.execute(lock, &[&generation]).await? == 0 {
-            return Err(Halt::Retry);
-        }
-        ddl(&mut editor).await?;
-        if editor.outdates_others {
-            let sql = "UPDATE waltee.format SET generation = generation + 1";
-            editor.session.script(sql).await?;
-            pipeline.generation += 1;
-        }
-        Ok(())
-    }
-
-    /// Whether a table of this source is followed into the target's table `name`.
-    pub(super) fn is_taken(&self, name: &QualifiedName) -> bool {
-        (self.tables.values()).any(|it| it.state.is_followed() && it.target == *name)
+        let has_key = BTreeSet::from_iter(&table.key) == BTreeSet::from_iter(&definition.key);
+        let is_unique = table.details.unique_key && !table.key.is_empty();
+        definition.columns.iter().all(fits)
+            && (has_key || definition.key.is_empty())
+            && is_unique == definition.unique_key
     }
 }
 
 impl LayoutEditor<'_> {
-    pub(super) fn state(&self) -> StateTables<'_> {
-        self.owner.on(self.session)
-    }
-
-    /// Has the source's tables listed again, to find those that have come into scope.
-    pub async fn relist(&mut self) -> Result<()> {
-        self.listed = !self.copies_all();
-        self.state().set_listed(None).await
-    }
-
-    pub async fn mark_listed(&mut self) -> Result<()> {
-        (self.listed, self.overwrite) = (true, false);
-        let settings = self.scope.table_settings();
-        self.state().set_listed(Some(&settings)).await
-    }
-
-    pub(super) async fn save(&mut self, table: TableMapping) -> Result<()> {
-        if self.tables.get(&table.oid) != Some(&table) {
-            self.state().save(&table).await?;
-            (self.tables).retain(|_, it| it.state.is_followed() || it.target != table.target);
-            self.tables.insert(table.oid, table);
-        }
-        Ok(())
-    }
-
-    /// Changes the state of a table that is followed.
-    pub async fn set_state(&mut self, oid: Oid, state: TableState) -> Result<()> {
-        match self.mapping(oid).cloned() {
-            Some(table) => self.save(TableMapping { state, ..table }).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Saves a table under its present names, by which other settings may apply to it.
-    pub async fn rescope(
-        &mut self,
-        mut table: TableMapping,
-        lineage: Vec<QualifiedName>,
-    ) -> Result<()> {
-        let filter = self.scope.row_settings(table.oid, &lineage);
-        if !self.scope.selects(table.oid, &lineage) {
-            table.state = TableState::Stale;
-            self.relist().await?;
-        } else if filter != table.filter && self.config.copy {
-            table.state = TableState::Copying;
-        }
-        (table.lineage, table.filter) = (lineage, filter);
-        self.save(table).await
-    }
-
     /// Makes sure that the target has a table that can take this one's rows, and follows it.
     pub async fn follow_table(&mut self, definition: &ScopedTable, arrival: Arrival) -> Result<()> {
-        let name = &definition.lineage[0];
-        let stale = |it: &&TableMapping| it.state == TableState::Stale && it.lineage[0] == *name;
-        let former = (self.mapping(definition.oid)).or_else(|| self.tables.values().find(stale));
-        let former = former.filter(|_| arrival != Arrival::Created).cloned();
-        let mut table = TableMapping {
-            oid: definition.oid,
-            state: match arrival {
-                Arrival::Copied => TableState::Copying,
-                _ => TableState::Consistent,
-            },
-            lineage: definition.lineage.clone(),
-            target: match &former {
-                Some(former) => former.target.clone(),
-                None => self.choose_table(name, arrival).await?,
-            },
-            columns: former.map(|it| it.columns).unwrap_or_default(),
-            key: definition.key.clone(),
-            filter: self.scope.row_settings(definition.oid, &definition.lineage),
-        };
-        self.prepare_table(&mut table, definition, arrival).await?;
-        self.save(table).await
+        let (oid, name) = (definition.oid, &definition.lineage[0]);
+        if self.relation_kind(name).await?.as_deref() == Some("m") {
+            return self.set_state(oid, TableState::Stale).await;
+        }
+        self.vacate(name, oid).await?;
+        let filter = self.scope.row_settings(oid, &definition.lineage);
+        let mut table = TableMapping::new(
+            oid,
+            TableState::Consistent,
+            definition.lineage.clone(),
+            filter,
+        );
+        match self.streaming(oid) {
+            _ if arrival == Arrival::Copied => table.await_copy(),
+            Some(resuming) => (table.state, table.resume_at) = (resuming.state, resuming.resume_at),
+            None => {}
+        }
+        let is_stale = |it: &&TableMapping| it.state == TableState::Stale && it.lineage[0] == *name;
+        let own = self
+            .tables
+            .get(&oid)
+            .filter(|it| it.state != TableState::Dropped);
+        let former = own
+            .filter(|it| it.details.holds_rows)
+            .or_else(|| self.tables.values().find(is_stale));
+        match former.filter(|it| it.details.holds_rows && arrival != Arrival::Created) {
+            Some(former) => {
+                (table.target, table.columns) = (former.target.clone(), former.columns.clone());
+                table.details = former.details.clone();
+                table.details.stop = None;
+            }
+            None => {
+                self.take_over(&mut table);
+                table
+                    .details
+                    .retyped
+                    .extend(own.into_iter().flat_map(|it| it.details.retyped.clone()));
+            }
+        }
+        table.set_types(&definition.columns);
+        (table.key, table.details.unique_key) = (definition.key.clone(), definition.unique_key);
+        self.unsettled
+            .partitioning
+            .insert(oid, definition.partitioning.clone());
+        self.save(&table).await?;
+        self.follow_rename(oid).await?;
+        let mut table = self.tables[&oid].clone();
+        table.columns.retain(|name, column| {
+            let is_kept = definition.columns.iter().any(|it| it.name == *name);
+            self.unsettled
+                .dropped_columns
+                .extend((!is_kept).then(|| (oid, column.clone())));
+            is_kept
+        });
+        self.save(&table).await?;
+        if arrival == Arrival::Copied {
+            self.follow_column_renames(oid, None).await?;
+        }
+        let (mut table, columns) = (self.tables[&oid].clone(), definition.columns.iter());
+        self.omit_columns(&table, &definition.omitted).await?;
+        self.prepare_table(
+            &mut table,
+            &Vec::from_iter(columns.map(|it| it.name.clone())),
+            arrival,
+        )
+        .await
     }
 
-    /// Creates or extends the target's table, and completes the mapping of its columns.
+    /// Gives `table` what this source last had under its name, which it is about to replace.
+    pub(super) fn take_over(&self, table: &mut TableMapping) {
+        let is_there = |it: &&TableMapping| it.target == table.target && it.details.holds_rows;
+        let is_former = |it: &&TableMapping| !it.state.is_followed() || it.oid == table.oid;
+        let former = self.tables.values().filter(is_there).find(is_former);
+        let types = former
+            .map(|it| &it.details.types)
+            .or(self.unsettled.former_types.get(&table.target));
+        table.details.holds_rows = former.is_some();
+        table.details.types = types.cloned().unwrap_or_default();
+    }
+
+    /// Brings a table that streams in line with a definition that the log gives for its rows.
+    pub async fn refit(
+        &mut self,
+        mut table: TableMapping,
+        definition: &ScopedTable,
+        virtual_columns: &[String],
+    ) -> Result<()> {
+        // Version 1 of the log did not tell which new columns are virtual, nor of a grandparent.
+        let target = require_table(self.session, &table.target).await?;
+        let unwanted: Vec<_> = virtual_columns
+            .iter()
+            .filter_map(|it| table.columns.remove(it))
+            .collect();
+        let lineage = match table.details.types.is_empty()
+            && definition.lineage.starts_with(&table.lineage)
+        {
+            true => definition.lineage.clone(),
+            false => table.lineage.clone(),
+        };
+        let lacks_values = definition
+            .columns
+            .iter()
+            .any(|it| !table.columns.contains_key(&it.name));
+        let (mut is_outdated, mut emptied) = (lacks_values && self.config.copy, Vec::new());
+        for column in &definition.columns {
+            let Some(kind) = &column.data_type else {
+                continue;
+            };
+            match table.details.types.get(&column.name) {
+                // A row may have been written before another transaction altered its type.
+                Some(known) if types::prints_as_before(kind, known) && !kind.is_built_in() => {}
+                Some(known) if !types::prints_as_before(known, kind) => {
+                    match self
+                        .has_values(&target, table.target_column(&column.name))
+                        .await?
+                    {
+                        true => is_outdated = true,
+                        false => emptied.push((column.name.clone(), kind.clone())),
+                    }
+                }
+                _ => _ = (table.details.types).insert(column.name.clone(), kind.clone()),
+            }
+        }
+        // A column with no values needs no copy to take another type, as under new `hex_types`.
+        let names = Vec::from_iter(emptied.iter().map(|it| it.0.clone()));
+        table.details.types.extend(emptied);
+        table.details.retyped.extend(names.clone());
+        if !is_outdated && !names.is_empty() {
+            if self.admit(&mut table, true).await?.is_none() {
+                return self.rescope(table, lineage).await;
+            }
+            self.save(&table).await?;
+            self.fit_columns(&table, &names).await?;
+        }
+        if !definition.key.is_empty() {
+            table.key = definition.key.clone();
+        }
+        table.details.unique_key = definition.unique_key;
+        if is_outdated {
+            table.await_copy();
+        } else {
+            let mut columns: Vec<_> = definition
+                .columns
+                .iter()
+                .map(|it| it.name.clone())
+                .collect();
+            columns.extend(
+                table
+                    .columns
+                    .keys()
+                    .filter(|it| definition.columns.iter().all(|known| known.name != **it))
+                    .cloned(),
+            );
+            self.prepare_table(&mut table, &columns, Arrival::Adopted)
+                .await?;
+        }
+        for column in unwanted
+            .iter()
+            .filter(|it| target.column(it).is_some_and(|it| !it.generated))
+        {
+            self.release_column(&table, column, false).await?;
+        }
+        self.rescope(table, lineage).await
+    }
+
+    /// Creates or extends the target's table for the source's `columns`, and saves the mapping. The
+    /// table may come out stopped, or in need of a copy.
     pub(super) async fn prepare_table(
         &mut self,
         table: &mut TableMapping,
-        definition: &ScopedTable,
+        columns: &[String],
         arrival: Arrival,
     ) -> Result<()> {
         self.check_sharing(&table.target).await?;
-        let Some(mut target) = TargetTable::describe(self.session, &table.target).await? else {
-            self.create_table(table, definition).await?;
-            return self.update_indexes(table).await;
+        let target = self.describe(&table.target).await?;
+        if let Some(target) = target.as_ref().filter(|_| arrival != Arrival::Adopted) {
+            self.check_replaceable(target, table).await?;
+        }
+        for name in columns {
+            if !table.columns.contains_key(name) {
+                self.check_column_name(table, name)?;
+                table.columns.insert(name.clone(), name.clone());
+            }
+        }
+        let Some(replaces) = self.admit(table, arrival != Arrival::Adopted).await? else {
+            return self.save(table).await;
         };
-        if arrival != Arrival::Adopted {
-            self.check_replaceable(&target, &table.target).await?;
+        table.details.holds_rows = true;
+        self.save(table).await?;
+        if target.is_none() {
+            table
+                .columns
+                .iter_mut()
+                .for_each(|(name, column)| column.clone_from(name));
+            let columns = columns
+                .iter()
+                .map(|name| (name.clone(), table.details.types.get(name).cloned()));
+            self.create_table(&table.target, columns.collect()).await?;
+            self.save(table).await?;
+        } else {
+            if arrival == Arrival::Created || replaces {
+                self.delete_own_rows(self.session, &table.target).await?;
+            }
+            self.fit_columns(table, columns).await?;
         }
-        let is_new = arrival == Arrival::Created;
-        if is_new {
-            self.delete_own_rows(self.session, &table.target).await?;
-        }
-        (table.columns).retain(|name, _| definition.columns.iter().any(|it| it.name == *name));
-        for column in &definition.columns {
-            self.fit_column(table, &mut target, column, !is_new).await?;
-        }
-        self.update_indexes(table).await
+        self.update_indexes(&table.target).await
     }
 
-    pub(super) async fn check_sharing(&self, name: &QualifiedName) -> Result<()> {
-        let has_source_column = self.source_column().is_some();
-        self.state().check_sharing(name, has_source_column).await
-    }
-
-    /// Returns the target's name for a table: its own, unless another source has renamed it.
-    pub(super) async fn choose_table(
-        &self,
+    /// A column whose type is not known becomes `text`.
+    pub(super) async fn create_table(
+        &mut self,
         name: &QualifiedName,
-        arrival: Arrival,
-    ) -> Result<QualifiedName> {
-        let exists = TargetTable::describe(self.session, name).await?.is_some();
-        if arrival != Arrival::Created
-            && (!exists || self.is_taken(name))
-            && let Some(renamed) = self.state().target_name_of(name).await?
-            && !self.is_taken(&renamed)
-        {
-            return Ok(renamed);
+        columns: Vec<(String, Option<DataType>)>,
+    ) -> Result<()> {
+        let mut made = Vec::new();
+        for (column, kind) in columns {
+            made.push((
+                column,
+                self.provide_type(&kind.unwrap_or_else(DataType::text))
+                    .await?,
+            ));
         }
-        match self.is_taken(name) {
-            false => Ok(name.clone()),
-            true => Err(Halt::stop(
-                "the target's table of that name holds another table of this source, since another source renamed that",
-                "give this source the same migration, then run waltee target recopy",
-            )),
-        }
+        self.make_room_for_table(name).await?;
+        let columns = made.iter().map(|(name, kind)| (name, kind));
+        self.run(&create_table_sql(
+            name,
+            self.config.source_column.as_deref(),
+            columns,
+        ))
+        .await
     }
 
-    async fn create_table(&self, table: &mut TableMapping, definition: &ScopedTable) -> Result<()> {
-        let source =
-            (self.source_column()).map(|(name, _)| format!("{} text NOT NULL", quote(name)));
-        let mut columns = Vec::from_iter(source);
-        table.columns.clear();
-        for column in &definition.columns {
-            self.check_column_name(&column.name)?;
-            let kind = self.type_for(column).await?.unwrap_or("text");
-            columns.push(format!("{} {kind}", quote(&column.name)));
-            (table.columns).insert(column.name.clone(), column.name.clone());
-        }
-        let ((schema, name), columns) = (&table.target, list(columns));
-        self.session.create_schema(schema).await?;
-        let sql = format!("CREATE TABLE {} ({columns})", qualified(schema, name));
-        Ok(self.session.script(&sql).await?)
+    /// Returns the `relkind` of whatever has this name.
+    pub(super) async fn relation_kind(
+        &self,
+        (schema, name): &QualifiedName,
+    ) -> Result<Option<String>> {
+        let sql = "SELECT relkind::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
+            WHERE nspname = $1 AND relname = $2";
+        Ok(self.session.texts(sql, &[schema, name]).await?.pop())
+    }
+
+    /// Fails if another owner writes to the target's table, and its rows cannot be told from this
+    /// one's: it has the same source, or one of the two has no source column. Each would delete
+    /// the other's rows.
+    pub(super) async fn check_sharing(&self, name: &QualifiedName) -> Result<()> {
+        let sharers = self.state().sharers(std::slice::from_ref(name)).await?;
+        let mut others = sharers
+            .iter()
+            .filter(|it| it.owner != self.owner && it.table.state.is_followed());
+        let has_column = self.source_column().is_some();
+        let rival = others.find(|it| {
+            it.owner.source == self.owner.source || !has_column || it.source_column.is_none()
+        });
+        rival.map_or(Ok(()), |it| {
+            let ((schema, name), target, source) = (name, &it.owner.target, &it.owner.source);
+            Err(Halt::stop(
+                format!(
+                    "table {schema}.{name} at the target is written by target {target} for source {source}, whose rows cannot be told from these"
+                ),
+                "give each its own database or tables, or if that one is retired, delete its rows from waltee.tables and run waltee target retry",
+            ))
+        })
     }
 
     /// Rows that waltee did not write are replaced only when an operator says so.
-    async fn check_replaceable(&self, table: &TargetTable, name: &QualifiedName) -> Result<()> {
+    async fn check_replaceable(&self, target: &TargetTable, table: &TableMapping) -> Result<()> {
         if let Some((column, _)) = self.source_column() {
-            table.require(column)?;
+            target.require(column)?;
         }
-        let (only, own) = (table.only(), self.own_rows());
-        let any_row = format!("SELECT FROM {only} WHERE {own} LIMIT 1");
         if self.overwrite
-            || self.tables.values().any(|it| it.target == *name)
-            || self.session.execute(&any_row, &[]).await? == 0
+            || table.details.holds_rows
+            || !target.has_row(self.session, &self.own_rows()).await?
         {
             return Ok(());
         }
         Err(Halt::stop(
-            format!("table {table} at the target has rows that this target did not write"),
+            format!("table {target} at the target has rows that this target did not write"),
             "remove them and run waltee target retry, or have them replaced with waltee target recopy",
         ))
     }
 }
 
-impl Deref for LayoutEditor<'_> {
-    type Target = MirrorLayout;
-
-    fn deref(&self) -> &MirrorLayout {
-        self.layout
+impl TableMapping {
+    /// Takes the types of these columns and no others, and notes those that have changed.
+    pub(super) fn set_types(&mut self, columns: &[ScopedColumn]) {
+        let known = columns
+            .iter()
+            .filter_map(|it| Some((it.name.clone(), it.data_type.clone()?)));
+        let former = std::mem::replace(&mut self.details.types, known.collect());
+        let is_changed = |(name, kind): &(String, DataType)| {
+            self.details.types.get(name).is_some_and(|it| it != kind)
+        };
+        let changed: Vec<_> = former
+            .into_iter()
+            .filter(is_changed)
+            .map(|it| it.0)
+            .collect();
+        self.details.retyped.extend(changed);
     }
-}
-
-impl DerefMut for LayoutEditor<'_> {
-    fn deref_mut(&mut self) -> &mut MirrorLayout {
-        self.layout
-    }
-}
-
-/// Describes a table that the target must have.
-pub async fn require_table(session: &ApplySession, name: &QualifiedName) -> Result<TargetTable> {
-    TargetTable::describe(session, name).await?.ok_or_else(|| {
-        Halt::stop(
-            format!("the target no longer has the table {}.{}", name.0, name.1),
-            "restore it and run waltee target retry, or have it made again with waltee target recopy --table",
-        )
-    })
 }
