@@ -17,6 +17,7 @@ mod memory;
 mod old_rows;
 mod snapshots;
 mod target;
+mod verify;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
         Some("memory") => memory::measure(),
         Some("snapshots") => snapshots::measure(),
         Some("target") => target::measure(),
+        Some("verify") => verify::measure(),
         Some("old-rows") => old_rows::measure(),
         Some(other) => {
             eprintln!("there is no benchmark {other}: docs/performance.md lists them");
