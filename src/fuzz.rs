@@ -11,6 +11,7 @@ use crate::change::{Database, Outcome, sample};
 use crate::datum::{
     Context, Encoding, Field, HeapTuple, ObjectKind, ObjectNames, Scalar, Shape, Type, TypeLayout,
 };
+pub use crate::edge::fuzz::link;
 use crate::format::{self, Consumer, Lines};
 use crate::store::entry::{Begin, Definition, DefinitionId};
 use crate::store::{ChangeLog, Entry, LogWriter, Output};
@@ -250,7 +251,13 @@ mod tests {
             // Small numbers pass more checks of sizes and counts.
             let byte = |_| if rng.bool() { rng.u8(..) } else { rng.u8(..3) };
             let input: Vec<u8> = (0..96).map(byte).collect();
-            for target in [super::wal, super::datum, super::wire, super::change_log] {
+            for target in [
+                super::wal,
+                super::datum,
+                super::wire,
+                super::change_log,
+                super::link,
+            ] {
                 target(&input);
             }
         }

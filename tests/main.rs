@@ -22,6 +22,7 @@ mod history;
 mod json_lines;
 mod layers;
 mod limits;
+mod link;
 mod logins;
 mod monitoring;
 mod nats_target;

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 
 use super::process::{STOP_SIGNALS, block_on, cancel_on};
-use crate::edge::{Address, EdgeKey, EdgeServer, Rate};
+use crate::config::parse_size;
+use crate::edge::{Address, EdgeCache, EdgeKey, EdgeServer, Rate};
 
 /// Run beside a primary, and compress and encrypt all that waltee gets from it
 #[derive(clap::Args)]
@@ -23,6 +24,12 @@ pub struct Arguments {
     /// The most to send each second over all connections, such as 1.5Mbit or 200kB
     #[arg(long, value_name = "RATE")]
     max_rate: Option<String>,
+    /// Where to keep the last image of each page, so that the next costs few bytes
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// The most to keep there, and at the centre, such as 500MB [default: 1GB]
+    #[arg(long, value_name = "SIZE", requires = "cache_dir")]
+    cache_size: Option<String>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -32,6 +39,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let max_rate = arguments.max_rate.as_deref().map(str::parse::<Rate>);
     let max_rate = max_rate.transpose().context("--max-rate")?;
     let key = EdgeKey::load(&arguments.key_file)?;
+    let size = arguments.cache_size.as_deref().map(parse_size);
+    let size = size
+        .transpose()
+        .context("--cache-size")?
+        .unwrap_or(EdgeCache::DEFAULT_SIZE);
+    let cache = arguments
+        .cache_dir
+        .map(|dir| EdgeCache::new(dir, size))
+        .transpose()?;
     block_on(async {
         let stop = cancel_on(STOP_SIGNALS)?;
         let bound = TcpListener::bind((&listen.host[..], listen.port)).await;
@@ -39,7 +55,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             anyhow!("cannot listen on {listen}: {cause}; free that port, or choose another address")
         })?;
         tracing::info!("listening on {listen}, for the primary at {primary}");
-        let server = EdgeServer::new(key, primary, max_rate);
+        let server = EdgeServer::new(key, primary, max_rate, cache);
         stop.run_until_cancelled(server.serve(listener)).await;
         Ok(())
     })

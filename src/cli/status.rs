@@ -40,7 +40,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Formats the report. The faults come last, where they stay in sight.
 fn describe(report: &Report) -> String {
-    let sections = [sources, consumers, checks, disk, faults].map(|section| section(report));
+    let sections = [sources, links, consumers, checks, disk, faults].map(|section| section(report));
     let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
     sections.join("\n")
 }
@@ -63,6 +63,18 @@ fn sources(report: &Report) -> String {
             bytes(source.wan.received_bytes),
             bytes(source.wan.sent_bytes),
             bytes(source.disk.used_bytes) + &cap.unwrap_or_default(),
+        ]]
+    })
+}
+
+fn links(report: &Report) -> String {
+    section(["SOURCE", "WAL", "LINK", "CACHE HITS"], report, |source| {
+        let wan = &source.wan;
+        vec![[
+            source.name.clone(),
+            bytes(wan.wal_bytes),
+            bytes(wan.received_bytes + wan.sent_bytes),
+            wan.hit_rate().unwrap_or("-".into()),
         ]]
     })
 }

@@ -17,6 +17,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use self::fingerprint::Fingerprints;
 use self::section::{ConfigFile, Section};
 use self::target::TOP_KEYS;
+pub use self::values::size as parse_size;
 use crate::decode::OldRows;
 use crate::names::{Pattern, Redaction};
 use crate::serve::{Access, TlsFiles};

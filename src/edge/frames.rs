@@ -11,15 +11,16 @@ use snow::StatelessTransportState;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf, split};
 use tokio::time::timeout;
 
-use super::rate::RateLimiter;
+use super::rate::{Priority, RateLimiter};
 use crate::wire::Socket;
 
-/// An end that has had nothing to send for this long sends an empty frame.
-pub const HEARTBEAT: Duration = Duration::from_secs(3);
+/// An end that has had nothing to send for this long sends an empty frame. It is longer than the
+/// receiver waits to ping an idle primary, so the live stream needs none.
+pub const HEARTBEAT: Duration = Duration::from_secs(6);
 /// An end that waits this long for a byte gives the link up.
 const SILENCE_LIMIT: Duration = Duration::from_secs(15);
 
-const LONGEST_PAYLOAD: usize = 16 << 10;
+pub const LONGEST_PAYLOAD: usize = 16 << 10;
 /// The kind, and the authentication tag.
 const OVERHEAD: usize = 1 + 16;
 
@@ -30,9 +31,33 @@ pub enum FrameKind {
     /// The connection inside was closed, as opposed to cut.
     End = 1,
     /// To the edge: connect. From it: connected, and one byte for whether that was on its machine.
+    /// Or, either way, a `Resume`.
     Open = 2,
     /// Why the edge did not connect.
     Refusal = 3,
+
+    // The first release knows only those above. `messages.rs` has what these hold.
+    Welcome = 4,
+    /// How many of the session's frames have been used.
+    Receipt = 5,
+    /// The start of a message that is too long for one frame.
+    More = 6,
+    Live = 7,
+    /// The two halves of the agreement on the cache.
+    Summary = 8,
+    Holdings = 9,
+    Wal = 10,
+    /// A status update, and one that asks for a reply.
+    Status = 11,
+    Ping = 12,
+}
+
+impl FrameKind {
+    #[rustfmt::skip]
+    const ALL: [Self; 13] = [
+        Self::Data, Self::End, Self::Open, Self::Refusal, Self::Welcome, Self::Receipt, Self::More,
+        Self::Live, Self::Summary, Self::Holdings, Self::Wal, Self::Status, Self::Ping,
+    ];
 }
 
 /// A connection on which the handshake is done.
@@ -48,6 +73,7 @@ impl Link {
             sender: FrameWriter {
                 socket: writing,
                 limiter: None,
+                priority: Priority::Bulk,
                 cipher: Cipher::new(keys.clone()),
             },
             receiver: FrameReader {
@@ -96,14 +122,7 @@ impl Cipher {
         self.plain.truncate(read.map_err(|_| altered())?);
         self.nonce += 1;
         let (&byte, payload) = self.plain.split_first().context("a frame has no kind")?;
-        let mut kinds = [
-            FrameKind::Data,
-            FrameKind::End,
-            FrameKind::Open,
-            FrameKind::Refusal,
-        ]
-        .into_iter();
-        match kinds.find(|&kind| kind as u8 == byte) {
+        match FrameKind::ALL.into_iter().find(|&kind| kind as u8 == byte) {
             Some(kind) => Ok((kind, payload)),
             None => bail!("a frame is of the unknown kind {byte}"),
         }
@@ -113,6 +132,7 @@ impl Cipher {
 pub struct FrameWriter {
     socket: WriteHalf<Box<dyn Socket>>,
     pub limiter: Option<RateLimiter>,
+    pub priority: Priority,
     cipher: Cipher,
 }
 
@@ -124,7 +144,7 @@ impl FrameWriter {
             let mut frame = self.cipher.seal(kind, first)?;
             while !frame.is_empty() {
                 let allowed = match &self.limiter {
-                    Some(limiter) => limiter.admit(frame.len()).await,
+                    Some(limiter) => limiter.admit(frame.len(), self.priority).await,
                     None => frame.len(),
                 };
                 let (now, later) = frame.split_at(allowed);

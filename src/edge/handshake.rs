@@ -25,8 +25,8 @@ const GREETING: [u8; 12] = *b"waltee-edge\x01";
 /// A public key and a tag.
 const MESSAGE: usize = 32 + 16;
 
-/// Performs the handshake at the central end.
-pub async fn initiate(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link> {
+/// Performs the handshake at the central end, and sends `request` in its `Open`.
+pub async fn initiate(mut socket: Box<dyn Socket>, key: &EdgeKey, request: &[u8]) -> Result<Link> {
     let mut noise = builder(key)?.build_initiator()?;
     socket.write_all(&next_message(&mut noise)?).await?;
     let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
@@ -42,12 +42,13 @@ pub async fn initiate(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link
         "the edge holds another key; edge_key_file must be a copy of its --key-file"
     );
     let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
-    link.sender.send(FrameKind::Open, &[]).await?;
+    link.sender.send(FrameKind::Open, request).await?;
     Ok(link)
 }
 
-/// Performs the handshake at the edge. A peer without the key gets the greeting at most.
-pub async fn respond(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link> {
+/// Performs the handshake at the edge, and returns the centre's request too.
+/// A peer without the key gets the greeting at most.
+pub async fn respond(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<(Link, Vec<u8>)> {
     let not_waltee = || anyhow!("it is not a waltee with this edge in its configuration");
     let (mut greeting, mut message) = ([0; GREETING.len()], [0; MESSAGE]);
     // In two steps, since a PostgreSQL client sends eight bytes and waits.
@@ -66,9 +67,11 @@ pub async fn respond(mut socket: Box<dyn Socket>, key: &EdgeKey) -> Result<Link>
     }
     socket.write_all(&next_message(&mut noise)?).await?;
     let mut link = Link::new(socket, noise.into_stateless_transport_mode()?);
-    let opened = matches!(link.receiver.next().await, Ok((FrameKind::Open, _)));
-    ensure!(opened, "it did not finish the handshake");
-    Ok(link)
+    let Ok((FrameKind::Open, request)) = link.receiver.next().await else {
+        bail!("it did not finish the handshake");
+    };
+    let request = request.to_vec();
+    Ok((link, request))
 }
 
 fn builder(key: &EdgeKey) -> Result<Builder<'_>> {
@@ -103,7 +106,7 @@ mod tests {
 
     const KEY: EdgeKey = EdgeKey([1; 32]);
 
-    fn refusal_text(outcome: Result<Link>) -> String {
+    fn refusal_text<T>(outcome: Result<T>) -> String {
         outcome.map(drop).unwrap_err().to_string()
     }
 
@@ -151,7 +154,7 @@ mod tests {
             let (near, mut far) = duplex(1024);
             let answer = [&greeting[..], &[9; MESSAGE]].concat();
             far.write_all(&answer).await.unwrap();
-            let refusal_text = refusal_text(initiate(Box::new(near), &KEY).await);
+            let refusal_text = refusal_text(initiate(Box::new(near), &KEY, &[]).await);
             assert!(refusal_text.contains(expected), "{refusal_text}");
         }
     }

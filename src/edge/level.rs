@@ -34,6 +34,11 @@ impl LevelTuner {
         LEVELS[self.step]
     }
 
+    /// Whether the link has been so slow that more effort pays.
+    pub fn has_time(&self) -> bool {
+        self.step > DEFAULT_STEP
+    }
+
     /// Records how long one batch took, and returns the new level if it changes.
     pub fn record(
         &mut self,

@@ -12,6 +12,11 @@ const SLOWEST: f64 = 128_000.0 / 8.0;
 /// The longest that one write occupies the link, and the most unused time that is made up for.
 const TURN: Duration = Duration::from_millis(20);
 
+/// Other links get a turn this often however busy the live stream is, so that none falls silent.
+const LONGEST_YIELD: Duration = Duration::from_millis(400);
+/// One that the others have left no such turn for this long takes one anyway.
+const STARVED: Duration = Duration::from_secs(2);
+
 /// Bytes a second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate(f64);
@@ -42,33 +47,71 @@ impl FromStr for Rate {
     }
 }
 
-/// Shares a [`Rate`] among links, which take turns in the order in which they ask.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Priority {
+    Live,
+    Bulk,
+}
+
+/// Shares a [`Rate`] among links, which take turns in the order in which they ask. While the live
+/// stream is waiting for turns, the others hardly ask.
 #[derive(Clone)]
 pub struct RateLimiter {
     rate: Rate,
-    free_at: Arc<Mutex<Instant>>,
+    turns: Arc<Mutex<Turns>>,
+}
+
+/// When the last turn ends, the live stream's last, and the last of any other link.
+struct Turns {
+    any: Instant,
+    live: Instant,
+    bulk: Instant,
 }
 
 impl RateLimiter {
     pub fn new(rate: Rate) -> Self {
-        let free_at = Arc::new(Mutex::new(Instant::now()));
-        Self { rate, free_at }
+        let [any, live, bulk] = [Instant::now(); 3];
+        let turns = Arc::new(Mutex::new(Turns { any, live, bulk }));
+        Self { rate, turns }
     }
 
     /// Waits for a turn, and returns how many of the `wanted` bytes may be written in it.
-    pub async fn admit(&self, wanted: usize) -> usize {
-        let (start, granted) = self.reserve(wanted, Instant::now());
-        if start > Instant::now() {
-            sleep_until(start).await;
+    pub async fn admit(&self, wanted: usize, priority: Priority) -> usize {
+        let asked = Instant::now();
+        loop {
+            let (start, granted) = self.reserve(wanted, priority, asked, Instant::now());
+            if start > Instant::now() {
+                sleep_until(start).await;
+            }
+            if granted > 0 {
+                return granted;
+            }
         }
-        granted
     }
 
-    fn reserve(&self, wanted: usize, now: Instant) -> (Instant, usize) {
+    /// Returns when a turn starts and its size, or else when to ask again and zero.
+    fn reserve(
+        &self,
+        wanted: usize,
+        priority: Priority,
+        asked: Instant,
+        now: Instant,
+    ) -> (Instant, usize) {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let yields_until = turns
+            .live
+            .min(turns.bulk + LONGEST_YIELD)
+            .min(asked + STARVED);
+        if priority == Priority::Bulk && now < yields_until {
+            return (yields_until, 0);
+        }
         let granted = wanted.min((self.rate.0 * TURN.as_secs_f64()) as usize);
-        let mut free_at = self.free_at.lock().unwrap_or_else(PoisonError::into_inner);
-        let start = (*free_at).max(now.checked_sub(TURN).unwrap_or(now));
-        *free_at = start + Duration::from_secs_f64(granted as f64 / self.rate.0);
+        let start = turns.any.max(now.checked_sub(TURN).unwrap_or(now));
+        turns.any = start + Duration::from_secs_f64(granted as f64 / self.rate.0);
+        match priority {
+            Priority::Live => turns.live = turns.any,
+            Priority::Bulk => turns.bulk = turns.any,
+        }
         (start, granted)
     }
 }
@@ -102,8 +145,28 @@ mod tests {
         let second = first.clone();
         let now = Instant::now() + Duration::from_secs(3600);
         let turns = [&first, &second].into_iter().cycle();
-        let turns = turns.map(|limiter| limiter.reserve(usize::MAX, now));
+        let turns = turns.map(|limiter| limiter.reserve(usize::MAX, Priority::Bulk, now, now));
         let in_a_second = turns.take_while(|&(start, _)| start < now + Duration::from_secs(1));
         assert_eq!(in_a_second.map(|(_, bytes)| bytes).sum::<usize>(), 102_000);
+    }
+
+    #[test]
+    fn a_busy_live_stream_leaves_others_a_twentieth() {
+        let limiter = RateLimiter::new(Rate(100_000.0));
+        let began = Instant::now();
+        // For each link: its priority, when it began to wait, when it asks next, and its bytes.
+        let mut links = [Priority::Live, Priority::Bulk].map(|it| (it, began, began, 0));
+        while let Some((priority, asked, now, sent)) = links.iter_mut().min_by_key(|it| it.2)
+            && *now < began + Duration::from_secs(10)
+        {
+            let (start, granted) = limiter.reserve(usize::MAX, *priority, *asked, *now);
+            (*now, *sent) = (start.max(*now), *sent + granted);
+            *asked = if granted > 0 { *now } else { *asked };
+        }
+        let [live, bulk] = links.map(|it| it.3);
+        assert!(
+            live > 940_000 && (40_000..60_000).contains(&bulk),
+            "{live} {bulk}"
+        );
     }
 }

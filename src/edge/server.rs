@@ -12,10 +12,12 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, info, info_span, warn};
 
-use super::forward::{self, Side};
+use super::cache::EdgeCache;
 use super::frames::{FrameKind, Link};
 use super::rate::RateLimiter;
-use super::{Address, EdgeKey, Rate, handshake};
+use super::resumption::Sessions;
+use super::session::Session;
+use super::{Address, EdgeKey, Rate, at_edge, handshake, messages};
 
 /// The number of peers that may be in their handshake, and the time that each gets.
 const MAX_HANDSHAKES: usize = 64;
@@ -34,16 +36,25 @@ pub struct EdgeServer {
     key: EdgeKey,
     primary: Address,
     limiter: Option<RateLimiter>,
+    cache: Option<EdgeCache>,
     links: Semaphore,
+    sessions: Sessions,
 }
 
 impl EdgeServer {
-    pub fn new(key: EdgeKey, primary: Address, max_rate: Option<Rate>) -> Self {
+    pub fn new(
+        key: EdgeKey,
+        primary: Address,
+        max_rate: Option<Rate>,
+        cache: Option<EdgeCache>,
+    ) -> Self {
         Self {
             key,
             primary,
             limiter: max_rate.map(RateLimiter::new),
+            cache,
             links: Semaphore::new(MAX_LINKS),
+            sessions: Sessions::default(),
         }
     }
 
@@ -58,8 +69,9 @@ impl EdgeServer {
                 biased;
                 Some(_) = links.join_next() => {}
                 Some(ended) = handshakes.join_next() => match ended {
-                    Ok((peer, Ok(link))) => {
-                        links.spawn(server.clone().serve_link(link).instrument(info_span!("link", %peer)));
+                    Ok((peer, Ok((link, request)))) => {
+                        let serving = server.clone().serve_link(link, request);
+                        links.spawn(serving.instrument(info_span!("link", %peer)));
                     }
                     Ok((peer, Err(cause))) => pending.log_refusal(format!("refused {peer}: {cause:#}")),
                     Err(_) => {}
@@ -79,7 +91,7 @@ impl EdgeServer {
         }
     }
 
-    async fn admit(&self, socket: TcpStream) -> Result<Link> {
+    async fn admit(&self, socket: TcpStream) -> Result<(Link, Vec<u8>)> {
         socket.set_nodelay(true)?;
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT)?;
@@ -88,7 +100,15 @@ impl EdgeServer {
         timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(late)?
     }
 
-    async fn serve_link(self: Arc<Self>, mut link: Link) {
+    async fn serve_link(self: Arc<Self>, mut link: Link, request: Vec<u8>) {
+        link.sender.limiter = self.limiter.clone();
+        if let Ok(resume) = messages::read(&request) {
+            if let Some(link) = self.sessions.resume(&resume, link).await {
+                let why = "the edge no longer has the connection, since it was restarted or gave up waiting";
+                refuse(link, why).await;
+            }
+            return;
+        }
         let connected = async {
             let permit = self.links.try_acquire().map_err(|_| {
                 anyhow!("the edge has its limit of {MAX_LINKS} connections; wait for one to end")
@@ -97,24 +117,17 @@ impl EdgeServer {
         };
         let (_permit, (primary, beside)) = match connected.await {
             Ok(connected) => connected,
-            Err(cause) => {
-                warn!("{cause}");
-                let why = cause.to_string();
-                link.sender
-                    .send(FrameKind::Refusal, why.as_bytes())
-                    .await
-                    .ok();
-                return;
-            }
+            Err(cause) => return refuse(link, &cause.to_string()).await,
         };
         match beside {
             true => info!("connected"),
             false => warn!("connected, to another machine: that hop is not encrypted"),
         }
-        link.sender.limiter = self.limiter.clone();
         let served = async {
             link.sender.send(FrameKind::Open, &[beside.into()]).await?;
-            forward::run(link, primary, Side::Edge).await
+            let (session, mut listing) = (Session::default(), self.sessions.list()?);
+            let work = at_edge::run(&session, listing.token, primary, self.cache.as_ref());
+            session.run(work, listing.keep_linked(&session, link)).await
         };
         match served.await {
             Ok(()) => info!("closed"),
@@ -138,6 +151,14 @@ impl EdgeServer {
             )
         })
     }
+}
+
+async fn refuse(mut link: Link, why: &str) {
+    warn!("{why}");
+    link.sender
+        .send(FrameKind::Refusal, why.as_bytes())
+        .await
+        .ok();
 }
 
 /// The handshakes under way, oldest first, and the log's account of those that failed.
@@ -187,7 +208,7 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
-    use crate::edge::tunnel::{Edge, Tunnel};
+    use crate::edge::tunnel::{Dial, Edge, Tunnel};
     use crate::wire::Socket;
 
     /// Starts an edge, and gives a way to open tunnels and the listener that stands for its primary.
@@ -205,12 +226,17 @@ mod tests {
             EdgeKey::load(&edge.key_file).unwrap(),
             address(&primary),
             None,
+            None,
         );
         tokio::spawn(server.serve(listener));
         let open = async move || {
             let _kept = &dir;
-            let socket = TcpStream::connect(edge.address.to_string()).await?;
-            edge.open_tunnel(Box::new(socket)).await
+            let address = edge.address.to_string();
+            let dial: Dial = Box::new(move || {
+                let connecting = TcpStream::connect(address.clone());
+                Box::pin(async { Ok(Box::new(connecting.await?) as Box<dyn Socket>) })
+            });
+            edge.open_tunnel(dial, Default::default()).await
         };
         (open, primary)
     }

@@ -5,17 +5,31 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, anyhow};
+use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf, duplex};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
+use tracing::{Instrument, info, warn};
 
-use super::forward::{self, Side};
-use super::frames::FrameKind;
-use super::{Address, EdgeKey, handshake};
+use super::cache::CentreCache;
+use super::frames::{FrameKind, Link};
+use super::messages::{self, Resume, Token, Welcome};
+use super::session::Session;
+use super::{Address, EdgeKey, at_centre, handshake};
+use crate::backoff::Backoff;
 use crate::wire::Socket;
 
 const BUFFER: usize = 128 << 10;
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+/// How long one attempt to resume may take.
+const RESUME_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Makes a TCP connection to the edge, each time that it is called.
+pub type Dial = Box<dyn Fn() -> BoxFuture<'static, Result<Box<dyn Socket>>> + Send + Sync>;
 
 /// An edge, as a source's configuration names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,36 +40,105 @@ pub struct Edge {
 }
 
 impl Edge {
-    /// Has the edge at the other end of `socket` connect to its primary.
-    pub async fn open_tunnel(&self, socket: Box<dyn Socket>) -> Result<Tunnel> {
-        let mut link = handshake::initiate(socket, &EdgeKey::load(&self.key_file)?).await?;
-        let beside_primary = match link.receiver.next().await.map_err(broken)? {
-            (FrameKind::Open, local) => local == [1],
-            (FrameKind::Refusal, why) => {
-                bail!(String::from_utf8_lossy(why).replace(char::is_control, " "))
-            }
-            (kind, _) => bail!("the edge answered with a frame of kind {kind:?}"),
-        };
+    /// Has the edge connect to its primary.
+    pub async fn open_tunnel(&self, dial: Dial, cache: CentreCache) -> Result<Tunnel> {
+        let edge = self.clone();
+        let dialler = Dialler { edge, dial };
+        let (link, answer) = dialler.open(&[]).await??;
         let (near, mut far) = duplex(BUFFER);
         let failure = Arc::new(OnceLock::new());
         let report = failure.clone();
-        let task = tokio::spawn(async move {
+        let carry = async move {
+            let (session, welcome) = (Session::default(), OnceLock::new());
+            let work = at_centre::run(&session, &mut far, &welcome, &cache);
+            let linking = dialler.keep_linked(&session, &welcome, link);
             // The cause is in place before `far` is dropped, which is what the reader notices.
-            if let Err(cause) = forward::run(link, &mut far, Side::Central).await {
-                report.get_or_init(|| broken(cause).to_string());
+            if let Err(cause) = session.run(work, linking).await {
+                report.get_or_init(|| broken(&cause).to_string());
             }
-        });
+        };
         Ok(Tunnel {
-            beside_primary,
+            beside_primary: answer == [1],
             stream: Some(near),
-            task,
+            task: tokio::spawn(carry.in_current_span()),
             failure,
         })
     }
 }
 
-fn broken(cause: anyhow::Error) -> anyhow::Error {
-    anyhow::anyhow!("the link to the edge failed: {cause:#}")
+/// Makes the links of one session.
+struct Dialler {
+    edge: Edge,
+    dial: Dial,
+}
+
+impl Dialler {
+    /// Returns a link and the edge's answer to `request`. The inner error is the edge's refusal.
+    async fn open(&self, request: &[u8]) -> Result<Result<(Link, Vec<u8>)>> {
+        let socket = (self.dial)().await?;
+        let key = EdgeKey::load(&self.edge.key_file)?;
+        let mut link = handshake::initiate(socket, &key, request).await?;
+        Ok(
+            match link.receiver.next().await.map_err(|cause| broken(&cause))? {
+                (FrameKind::Open, answer) => {
+                    let answer = answer.to_vec();
+                    Ok((link, answer))
+                }
+                (FrameKind::Refusal, why) => Err(anyhow!(
+                    String::from_utf8_lossy(why).replace(char::is_control, " ")
+                )),
+                (kind, _) => Err(anyhow!("the edge answered with a frame of kind {kind:?}")),
+            },
+        )
+    }
+
+    /// Carries `session` over `link` and those that follow it, and returns why there is none.
+    async fn keep_linked(
+        &self,
+        session: &Session,
+        welcome: &OnceLock<Welcome>,
+        mut link: Link,
+    ) -> Error {
+        loop {
+            let cause = session.carry(link).await;
+            let (Some(patience), Some(welcome)) = (session.patience(), welcome.get()) else {
+                return cause;
+            };
+            let resuming = async {
+                warn!("{}; trying to resume", broken(&cause));
+                timeout(patience, self.resume(session, welcome.token)).await
+            };
+            link = tokio::select! {
+                biased;
+                () = session.closed() => return cause,
+                resumed = resuming => match resumed {
+                    Ok(Ok(link)) => link,
+                    Ok(Err(refusal)) => return anyhow!("{cause:#}, and {refusal:#}"),
+                    Err(_) => return anyhow!("{cause:#}, and it stayed so for {} s", patience.as_secs()),
+                },
+            };
+            info!("the link to the edge is resumed");
+        }
+    }
+
+    /// Tries until the edge answers.
+    async fn resume(&self, session: &Session, token: Token) -> Result<Link> {
+        let received = session.received();
+        let request = messages::write(&Resume { token, received })?;
+        let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
+        loop {
+            if let Ok(Ok(answered)) = timeout(RESUME_TIMEOUT, self.open(&request)).await {
+                let (link, answer) = answered?;
+                session.rewind(messages::read::<Resume>(&answer)?.received)?;
+                return Ok(link);
+            }
+            backoff.wait().await;
+        }
+    }
+}
+
+fn broken(cause: &Error) -> Error {
+    anyhow!("the link to the edge failed: {cause:#}")
 }
 
 /// Shutting it down closes both directions, and waits until the edge has all that was written.

@@ -28,12 +28,16 @@ fn source(state: &SourceState, clock: &WalClock) -> SourceReport {
     let faults = faults::of_source(state, &phase, view.as_ref());
     let worst = faults.iter().map(|it| it.severity).max();
     let traffic = state.config.primary.traffic();
+    let images = state.config.primary.page_cache().images();
     SourceReport {
         name: state.config.name.clone(),
         health: worst.unwrap_or_default(),
         wan: WanTraffic {
             received_bytes: traffic.received(),
             sent_bytes: traffic.sent(),
+            wal_bytes: traffic.wal(),
+            cache_hits: images.cached,
+            cache_misses: images.all - images.cached,
         },
         disk: holders::disk(state, view.as_ref()),
         faults,

@@ -11,6 +11,7 @@ use crate::wal::Lsn;
 const SPILL: &str = "transactions that outgrew memory, until a checkpoint after their end";
 const CHECKPOINTS: &str = "checkpoints of the catalog";
 const PAGES: &str = "pages of tables, for old_rows or wal_level = replica";
+const CACHE: &str = "pages that the edge codes against, up to its --cache-size";
 const ORPHANS: &str = "transactions that a failover undid, until you remove them";
 const RESERVE: &str = "room set aside to checkpoint and trim, since the disk is nearly full";
 
@@ -82,6 +83,7 @@ fn of_running(state: &SourceState, view: &SourceView) -> (u64, Vec<Holder>) {
         (HolderKind::Transactions, dir.spill(), SPILL),
         (HolderKind::Catalog, dir.checkpoints(), CHECKPOINTS),
         (HolderKind::Mirror, dir.pages(), PAGES),
+        (HolderKind::Cache, dir.cache(), CACHE),
         (HolderKind::Orphans, dir.orphans(), ORPHANS),
         (HolderKind::Reserve, dir.reserve(), RESERVE),
     ];

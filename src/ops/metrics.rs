@@ -10,7 +10,7 @@ use crate::wal::Lsn;
 
 /// Each metric's name after `waltee_`, and its help. Those that end in `_total` are counters.
 #[rustfmt::skip]
-const METRICS: [(&str, &str); 18] = [
+const METRICS: [(&str, &str); 20] = [
     ("build_info", "The version of waltee."),
     ("faults", "Faults that stand now."),
     ("source_up", "Whether WAL is streaming from the primary."),
@@ -18,6 +18,8 @@ const METRICS: [(&str, &str); 18] = [
     ("source_lag_bytes", "WAL that the primary has and a stage has not."),
     ("source_lag_seconds", "The age of the oldest WAL that a stage has not."),
     ("wan_bytes_total", "Bytes on the connections to the primary."),
+    ("wan_wal_bytes_total", "WAL that the live stream has brought."),
+    ("wan_page_images_total", "Page images from an edge, by whether the cache had the page."),
     ("consumer_up", "Whether a standby, consumer or target is at work."),
     ("consumer_lag_bytes", "WAL that the primary has and a consumer has not confirmed."),
     ("consumer_lag_seconds", "The age of the oldest WAL that a consumer has not confirmed."),
@@ -80,6 +82,10 @@ impl Samples {
         for (direction, count) in [("received", wan.received_bytes), ("sent", wan.sent_bytes)] {
             let labels = [source, ("direction", direction)];
             self.add("wan_bytes_total", &labels, count);
+        }
+        self.add("wan_wal_bytes_total", &[source], wan.wal_bytes);
+        for (cache, count) in [("hit", wan.cache_hits), ("miss", wan.cache_misses)] {
+            self.add("wan_page_images_total", &[source, ("cache", cache)], count);
         }
         self.add("disk_used_bytes", &[source], report.disk.used_bytes);
         if let Some(limit) = report.disk.limit_bytes {

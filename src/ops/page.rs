@@ -47,14 +47,17 @@ pub fn fleet(report: &Report, charts: &Charts) -> String {
 pub fn source(source: &SourceReport, charts: &Charts) -> String {
     let (health, disk, wan) = (source.health, &source.disk, &source.wan);
     let limit = disk.limit_bytes.map(|it| format!(" of {}", bytes(it)));
+    let hits = wan.hit_rate().map(|it| format!(", with {it} cache hits"));
     let header = format!(
         "<h1><a href=../>waltee</a> / {}</h1><span class='badge {health}'>{health}</span>\
-         <span>{}{} on disk; {} received and {} sent over the WAN</span>",
+         <span>{}{} on disk; {} received and {} sent over the WAN, for {} of WAL{}</span>",
         escape(&source.name),
         bytes(disk.used_bytes),
         limit.unwrap_or_default(),
         bytes(wan.received_bytes),
-        bytes(wan.sent_bytes)
+        bytes(wan.sent_bytes),
+        bytes(wan.wal_bytes),
+        hits.unwrap_or_default()
     );
     let stages = (source.stages()).map(|(stage, it)| cells(&[stage]) + &progress(Some(it)));
     let consumers = source.consumers.iter().map(|it| {

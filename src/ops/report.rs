@@ -47,6 +47,22 @@ pub struct Progress {
 pub struct WanTraffic {
     pub received_bytes: u64,
     pub sent_bytes: u64,
+    /// The WAL that the live stream has brought.
+    #[serde(default)]
+    pub wal_bytes: u64,
+    /// The page images that an edge coded against a cached page, and those that it could not.
+    #[serde(default)]
+    pub cache_hits: u64,
+    #[serde(default)]
+    pub cache_misses: u64,
+}
+
+impl WanTraffic {
+    /// Returns the share of hits as a percentage, once an edge has sent an image.
+    pub fn hit_rate(&self) -> Option<String> {
+        let percent = (100 * self.cache_hits).checked_div(self.cache_hits + self.cache_misses);
+        percent.map(|percent| format!("{percent}%"))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -106,6 +122,7 @@ pub enum HolderKind {
     Transactions,
     Catalog,
     Mirror,
+    Cache,
     Orphans,
     Reserve,
     /// A source that does not run.

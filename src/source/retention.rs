@@ -2,7 +2,8 @@
 //!
 //! All of a source's files count. Above the cap, history goes first, then the slowest consumers,
 //! then what a failed decoder would resume from. A physical slot always keeps its place, and nobody
-//! loses theirs unwarned. The first and the last also go for a disk that is full below the cap.
+//! loses theirs unwarned. The first and the last also go for a disk that is full below the cap,
+//! as does the link's cache.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -15,6 +16,7 @@ use tracing::{error, warn};
 
 use super::decoding::Decoding;
 use crate::alerts::{AlertKind, Alerts};
+use crate::edge::CentreCache;
 use crate::store::{
     ChangeLog, Headroom, LogStatus, SlotInfo, SlotName, Slots, SourceDir, Space, Spool, anchor,
     disk,
@@ -35,6 +37,7 @@ pub struct Retention {
     log: ChangeLog,
     slots: Slots,
     headroom: Headroom,
+    page_cache: CentreCache,
     alerts: Alerts,
     decoder_needs: watch::Receiver<Lsn>,
     checkpoints: watch::Receiver<Vec<Lsn>>,
@@ -79,6 +82,7 @@ impl Retention {
             log: decoding.log.clone(),
             slots: decoding.slots.clone(),
             headroom: decoding.headroom.clone(),
+            page_cache: decoding.primary.conninfo().page_cache().clone(),
             alerts: decoding.alerts.clone(),
             decoder_needs: decoding.needs.subscribe(),
             checkpoints: decoding.checkpoints.subscribe(),
@@ -119,6 +123,9 @@ impl Retention {
     /// Trims once. It needs no free space.
     fn enforce(&mut self) -> disk::Result<()> {
         let (space, decoder) = (self.headroom.adjust(), self.decoder());
+        if space.deficit() > 0 {
+            self.page_cache.make_room();
+        }
         self.other_files = self.dir.size_beside_logs();
         self.warn_of_other_files();
         let damaged = Vec::from_iter(self.slots.damaged().iter().map(ToString::to_string));

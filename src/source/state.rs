@@ -58,6 +58,15 @@ pub struct SourceHandles {
 
 impl SourceState {
     pub fn new(config: SourceConfig, dir: SourceDir) -> Self {
+        // The cache only saves bytes, so it leaves most of `max_size` to the WAL and the changes.
+        let (cache, room) = (
+            config.primary.page_cache(),
+            config.max_size.map(|it| it / 8),
+        );
+        cache.keep_in(dir.cache(), room);
+        if !config.primary.has_edge() {
+            cache.discard();
+        }
         let phase = watch::Sender::new(Phase::Opening);
         Self {
             config,

@@ -128,6 +128,10 @@ impl SourceDir {
         self.0.join("pages")
     }
 
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
     pub fn checkpoints(&self) -> PathBuf {
         self.0.join("checkpoints")
     }

@@ -1,6 +1,7 @@
 //! From a connection string to a session: the choice of host, the socket and its encryption.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::BytesMut;
@@ -11,7 +12,7 @@ use tokio::time::timeout;
 
 use super::conninfo::Host;
 use super::{Conninfo, tls};
-use crate::edge::Edge;
+use crate::edge::{Dial, Edge};
 use crate::wire::{Socket, SqlState};
 
 /// A socket on which the startup packet is due.
@@ -182,9 +183,16 @@ impl Conninfo {
     /// TLS inside the link would leave nothing to compress. The link is encrypted and its far end
     /// proven, so it meets any `sslmode`, provided that it ends on the server's own machine.
     async fn open_tunnel(&self, edge: &Edge) -> Result<Box<dyn Socket>> {
-        let addresses = look_up(&edge.address.host, edge.address.port).await?;
-        let socket = self.open_tcp(&addresses, "waltee edge").await?;
-        let tunnel = edge.open_tunnel(socket).await?;
+        let way = Arc::new((self.clone(), edge.address.clone()));
+        let dial: Dial = Box::new(move || {
+            let way = way.clone();
+            Box::pin(async move {
+                let (conninfo, address) = &*way;
+                let addresses = look_up(&address.host, address.port).await?;
+                conninfo.open_tcp(&addresses, "waltee edge").await
+            })
+        });
+        let tunnel = edge.open_tunnel(dial, self.page_cache().clone()).await?;
         let mode = self.sslmode();
         ensure!(
             tunnel.beside_primary || ["disable", "allow", "prefer"].contains(&mode),

@@ -130,6 +130,7 @@ impl<'a> WalStream<'a> {
                     match frame?.try_into()? {
                         StreamEvent::Message(FromSender::Data(header, wal)) => {
                             primary.wal_end.store(header.wal_end.0, Relaxed);
+                            primary.conninfo().traffic().count_wal(wal.len());
                             self.on_wal(header, wal)?;
                         }
                         StreamEvent::Message(FromSender::Keepalive(it)) => self.on_keepalive(it)?,

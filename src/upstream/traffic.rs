@@ -9,27 +9,43 @@ use crate::wire::Socket;
 
 /// A shared count of the bytes on sockets, as they travel: compressed and encrypted if they are.
 #[derive(Clone, Debug, Default)]
-pub struct Traffic {
-    received: Arc<AtomicU64>,
-    sent: Arc<AtomicU64>,
+pub struct Traffic(Arc<Counts>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    received: AtomicU64,
+    sent: AtomicU64,
+    wal: AtomicU64,
 }
 
 impl Traffic {
     pub fn received(&self) -> u64 {
-        self.received.load(Ordering::Relaxed)
+        self.0.received.load(Ordering::Relaxed)
     }
 
     pub fn sent(&self) -> u64 {
-        self.sent.load(Ordering::Relaxed)
+        self.0.sent.load(Ordering::Relaxed)
+    }
+
+    /// Returns how much WAL the live stream has brought in those bytes.
+    pub fn wal(&self) -> u64 {
+        self.0.wal.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn count_wal(&self, bytes: usize) {
+        add(&self.0.wal, bytes);
     }
 
     pub(super) fn count(&self, socket: impl Socket) -> Box<dyn Socket> {
-        let add_to = |total: Arc<AtomicU64>| {
-            move |bytes: &[u8]| _ = total.fetch_add(bytes.len() as u64, Ordering::Relaxed)
-        };
-        let socket = InspectWriter::new(socket, add_to(self.sent.clone()));
-        Box::new(InspectReader::new(socket, add_to(self.received.clone())))
+        let (writing, reading) = (self.0.clone(), self.0.clone());
+        let socket = InspectWriter::new(socket, move |it: &[u8]| add(&writing.sent, it.len()));
+        let count = move |it: &[u8]| add(&reading.received, it.len());
+        Box::new(InspectReader::new(socket, count))
     }
+}
+
+fn add(total: &AtomicU64, bytes: usize) {
+    total.fetch_add(bytes as u64, Ordering::Relaxed);
 }
 
 #[cfg(test)]

@@ -77,6 +77,7 @@ c_structs! {
     }
 }
 pub const XLP_FIRST_IS_CONTRECORD: u16 = 0x0001;
+pub const XLP_LONG_HEADER: u16 = 0x0002;
 pub const XLP_FIRST_IS_OVERWRITE_CONTRECORD: u16 = 0x0008;
 
 // access/xlog.h
@@ -118,6 +119,8 @@ pub const RM_RELMAP_ID: u8 = 7;
 pub const RM_STANDBY_ID: u8 = 8;
 pub const RM_HEAP2_ID: u8 = 9;
 pub const RM_HEAP_ID: u8 = 10;
+pub const RM_BTREE_ID: u8 = 11;
+pub const RM_HASH_ID: u8 = 12;
 pub const RM_LOGICALMSG_ID: u8 = 21;
 
 // catalog/pg_control.h
@@ -175,6 +178,7 @@ pub const XLOG_HEAP_UPDATE: u8 = 0x20;
 pub const XLOG_HEAP_TRUNCATE: u8 = 0x30;
 pub const XLOG_HEAP_HOT_UPDATE: u8 = 0x40;
 pub const XLOG_HEAP_CONFIRM: u8 = 0x50;
+pub const XLOG_HEAP_LOCK: u8 = 0x60;
 pub const XLOG_HEAP_INPLACE: u8 = 0x70;
 pub const XLOG_HEAP2_MULTI_INSERT: u8 = 0x50;
 pub const XLH_INSERT_LAST_IN_MULTI: u8 = 1 << 1;
@@ -191,6 +195,15 @@ pub const XLH_DELETE_IS_SUPER: u8 = 1 << 3;
 pub const XLH_TRUNCATE_CASCADE: u8 = 1 << 0;
 pub const XLH_TRUNCATE_RESTART_SEQS: u8 = 1 << 1;
 pub const XLHL_XMAX_IS_MULTI: u8 = 0x01;
+pub const XLHL_XMAX_LOCK_ONLY: u8 = 0x02;
+pub const XLHL_XMAX_EXCL_LOCK: u8 = 0x04;
+pub const XLHL_XMAX_KEYSHR_LOCK: u8 = 0x08;
+pub const XLHL_KEYS_UPDATED: u8 = 0x10;
+
+// access/nbtxlog.h, access/hash_xlog.h
+pub const XLOG_BTREE_INSERT_LEAF: u8 = 0x00;
+pub const XLOG_BTREE_INSERT_UPPER: u8 = 0x10;
+pub const XLOG_HASH_INSERT: u8 = 0x20;
 
 // access/htup_details.h
 c_structs! {
@@ -202,6 +215,8 @@ c_structs! {
     }
 }
 pub const SizeofHeapTupleHeader: usize = size_of::<HeapTupleHeaderData>();
+pub const T_XMAX: usize = std::mem::offset_of!(HeapTupleHeaderData, t_xmax);
+pub const T_CTID: usize = std::mem::offset_of!(HeapTupleHeaderData, t_ctid);
 /// The offset in a tuple of the first field that `xl_heap_header` logs.
 pub const T_INFOMASK2: usize = std::mem::offset_of!(HeapTupleHeaderData, t_infomask2);
 pub const HEAP_HASEXTERNAL: u16 = 0x0004;
@@ -220,6 +235,22 @@ pub const HEAP_XMAX_BITS: u16 = HEAP_XMAX_COMMITTED
     | HEAP_LOCK_MASK
     | HEAP_XMAX_LOCK_ONLY;
 pub const HEAP_NATTS_MASK: u16 = 0x07FF;
+pub const HEAP_KEYS_UPDATED: u16 = 0x2000;
+pub const HEAP_HOT_UPDATED: u16 = 0x4000;
+
+impl HeapTupleHeaderData {
+    /// `fix_infomask_from_infobits`, for a tuple that gets a new `xmax`.
+    pub fn set_infobits(&mut self, infobits: u8) {
+        let mask = |bit, mask| if infobits & bit != 0 { mask } else { 0 };
+        self.t_infomask = self.t_infomask & !HEAP_XMAX_BITS
+            | mask(XLHL_XMAX_IS_MULTI, HEAP_XMAX_IS_MULTI)
+            | mask(XLHL_XMAX_LOCK_ONLY, HEAP_XMAX_LOCK_ONLY)
+            | mask(XLHL_XMAX_EXCL_LOCK, HEAP_XMAX_EXCL_LOCK)
+            | mask(XLHL_XMAX_KEYSHR_LOCK, HEAP_XMAX_KEYSHR_LOCK);
+        self.t_infomask2 = self.t_infomask2 & !(HEAP_KEYS_UPDATED | HEAP_HOT_UPDATED)
+            | mask(XLHL_KEYS_UPDATED, HEAP_KEYS_UPDATED);
+    }
+}
 
 // storage/bufpage.h, storage/itemid.h, storage/off.h
 c_structs! {
@@ -234,6 +265,11 @@ pub const LP_NORMAL: u32 = 1;
 pub const MaxOffsetNumber: usize = super::PAGE_SIZE / size_of::<ItemIdData>();
 
 impl ItemIdData {
+    pub fn new(lp_off: usize, lp_flags: u32, lp_len: usize) -> Self {
+        let bits = lp_off as u32 & 0x7FFF | (lp_flags & 0b11) << 15 | (lp_len as u32) << 17;
+        Self { bits }
+    }
+
     pub fn lp_off(self) -> usize {
         (self.bits & 0x7FFF) as usize
     }

@@ -28,7 +28,7 @@ pub use lsn::{Lsn, SegmentSize};
 pub use major::feature;
 pub use page::{is_heap_page, line_pointer_index, page_tuples};
 pub use reader::Reader;
-pub use record::{BlockRef, Body, Record};
+pub use record::{BlockHeader, BlockRef, Body, Record, record_crc};
 pub use xact::{XactOp, XactRecord};
 
 /// `XLOG_BLCKSZ` and `BLCKSZ`. Builds with other sizes are not decoded.

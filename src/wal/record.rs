@@ -107,6 +107,11 @@ fn wrong_prev_link(lsn: Lsn, xl_prev: Lsn, previous: Lsn) -> InvalidWal {
     )
 }
 
+/// Returns what `xl_crc` should be, for a record that has at least its header.
+pub fn record_crc(record: &[u8]) -> u32 {
+    checksum(&record[size_of::<XLogRecord>()..], &record[..XL_CRC])
+}
+
 /// Returns the CRC-32C of `payload` and then `header`, without the cost of a streaming digest.
 /// Four 0xFF bytes zero the second CRC's state. XORing the first's into the next four resumes it.
 #[inline]
@@ -301,9 +306,9 @@ impl<'a> Iterator for Blocks<'a> {
 
 /// An `XLogRecordBlockHeader`, with the optional parts that follow it.
 #[derive(Clone, Copy)]
-struct BlockHeader<'a> {
+pub struct BlockHeader<'a> {
     id: u8,
-    file: RawFile<'a>,
+    pub file: RawFile<'a>,
     blkno: BlockNumber,
     main_fork: bool,
     image: Option<ImageHeader>,
@@ -313,7 +318,7 @@ struct BlockHeader<'a> {
 impl<'a> BlockHeader<'a> {
     /// `previous` is the file of the block before, which `BKPBLOCK_SAME_REL` refers to.
     #[inline(always)]
-    fn take(input: &mut &'a [u8], previous: Option<RawFile<'a>>, major: Major) -> Option<Self> {
+    pub fn take(input: &mut &'a [u8], previous: Option<RawFile<'a>>, major: Major) -> Option<Self> {
         let header: XLogRecordBlockHeader = take(input)?;
         Some(Self {
             id: header.id,
@@ -331,8 +336,13 @@ impl<'a> BlockHeader<'a> {
         })
     }
 
+    pub fn has_compressed_image(&self) -> bool {
+        (self.image).is_some_and(|image| image.compression != Compression::None)
+    }
+
+    /// Returns the size of its image and its data.
     #[inline]
-    fn content_size(&self) -> usize {
+    pub fn content_size(&self) -> usize {
         usize::from(self.data_length) + self.image.map_or(0, |image| usize::from(image.length))
     }
 }

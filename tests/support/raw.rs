@@ -36,6 +36,11 @@ impl Raw {
     }
 
     #[track_caller]
+    pub fn read_to_end(&mut self) -> String {
+        std::io::read_to_string(&self.0).unwrap()
+    }
+
+    #[track_caller]
     pub fn receive(&mut self) -> (u8, Vec<u8>) {
         let (tag, length) = (self.read(1)[0], self.read(4).try_into().unwrap());
         (tag, self.read(u32::from_be_bytes(length) as usize - 4))

@@ -121,6 +121,11 @@ impl WalteeBuilder {
         self
     }
 
+    pub fn http(mut self, port: &Port) -> Self {
+        self.0.globals += &format!("http = '127.0.0.1:{}'\n", port.number);
+        self
+    }
+
     pub fn standby(self, standby: &impl Endpoint) -> Self {
         self.set("standby", standby.conninfo())
     }
@@ -163,6 +168,8 @@ pub struct Waltee {
     home: TempDir,
     source: toml::Table,
     targets: String,
+    /// The keys that belong to no source.
+    globals: String,
     flags: bool,
     env: BTreeMap<String, OsString>,
 }
@@ -188,6 +195,7 @@ impl Waltee {
             home: scratch(),
             source: toml::Table::new(),
             targets: String::new(),
+            globals: String::new(),
             flags: false,
             env: BTreeMap::new(),
         };
@@ -248,7 +256,11 @@ impl Waltee {
         } else {
             let data_dir = toml::Value::from(self.data_dir().display().to_string());
             let config = format!("data_dir = {data_dir}\n[sources.default]\n{}", self.source);
-            fs::write(self.config_file(), config + &self.targets).unwrap();
+            fs::write(
+                self.config_file(),
+                self.globals.clone() + &config + &self.targets,
+            )
+            .unwrap();
             command.arg("--config").arg(self.config_file());
         }
         command

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Traffic;
-use crate::edge::Edge;
+use crate::edge::{CentreCache, Edge};
 
 /// Where packages put the socket, and where PostgreSQL itself does.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
@@ -27,6 +27,7 @@ pub struct Conninfo {
     options: BTreeMap<&'static str, String>,
     home: Option<PathBuf>,
     traffic: Traffic,
+    page_cache: CentreCache,
     /// The subject and the cause of each notice that has been logged. Clones share them.
     logged: Arc<Mutex<BTreeSet<(String, String)>>>,
     /// The notices that wait for [`Self::release_notices`], while they are held. Clones share them.
@@ -72,6 +73,7 @@ impl Conninfo {
         Ok(Self {
             home: env("HOME").map(PathBuf::from).or(home),
             traffic: Traffic::default(),
+            page_cache: CentreCache::default(),
             logged: Arc::default(),
             held: Arc::default(),
             servers: servers(&options)?,
@@ -112,9 +114,18 @@ impl Conninfo {
         Ok(self)
     }
 
+    pub fn has_edge(&self) -> bool {
+        self.servers.iter().any(|server| server.edge.is_some())
+    }
+
     /// Returns the bytes of every connection made from this value or a clone of it.
     pub fn traffic(&self) -> &Traffic {
         &self.traffic
+    }
+
+    /// Returns the cache that links to an edge use, which clones share too.
+    pub fn page_cache(&self) -> &CentreCache {
+        &self.page_cache
     }
 
     pub fn user(&self) -> &str {

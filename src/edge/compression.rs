@@ -40,8 +40,16 @@ impl Compressor {
     /// zstd takes a new level only between its frames, so this appends the end of one to `out`.
     pub fn set_level(&mut self, level: i32, out: &mut Vec<u8>) -> Result<()> {
         self.run(&[], out, ZSTD_e_end)?;
-        let set = self.0.set_parameter(CParameter::CompressionLevel(level));
-        set.map(drop).map_err(failed)
+        // The highest levels would take 50 MiB with their own tables. Zero leaves zstd to choose.
+        let (chain, hash) = if level > 6 { (21, 20) } else { (0, 0) };
+        for parameter in [
+            CParameter::CompressionLevel(level),
+            CParameter::ChainLog(chain),
+            CParameter::HashLog(hash),
+        ] {
+            self.0.set_parameter(parameter).map_err(failed)?;
+        }
+        Ok(())
     }
 
     fn run(&mut self, batch: &[u8], out: &mut Vec<u8>, until: ZSTD_EndDirective) -> Result<()> {
