@@ -15,11 +15,7 @@ const EPOCH: Duration = Duration::from_secs(946_684_800);
 
 pub fn measure() {
     let primary = quiet_primary().start();
-    primary.sql("CREATE TABLE docket (entry text); CREATE PUBLICATION everything FOR ALL TABLES");
-    primary.write_file(
-        "entry.sql",
-        "INSERT INTO docket VALUES (repeat('entry ', 16))",
-    );
+    prepare(&primary);
     let mut standby = primary.backup(&primary, &["--write-recovery-conf"]);
     let mut waltee = Waltee::builder(&primary).stopped();
     print_heading(
@@ -51,14 +47,31 @@ pub fn measure() {
     print_differences("Age of the standby's last replayed commit", rounds);
 }
 
-/// From the time in each commit record to the arrival of its message.
+pub fn prepare(primary: &Cluster) {
+    primary.sql("CREATE TABLE docket (entry text); CREATE PUBLICATION everything FOR ALL TABLES");
+    primary.write_file(
+        "entry.sql",
+        "INSERT INTO docket VALUES (repeat('entry ', 16))",
+    );
+}
+
 fn to_consumer(primary: &Cluster, server: &impl Endpoint) -> Duration {
+    let delays = delays(primary, server, RATE, scaled(RATE * SECONDS));
+    delays[delays.len() * 99 / 100]
+}
+
+/// From the time in each commit record to the arrival of its message, shortest first.
+pub fn delays(
+    primary: &Cluster,
+    server: &impl Endpoint,
+    rate: usize,
+    transactions: usize,
+) -> Vec<Duration> {
     let mut client = server.logical();
     client.sql("CREATE_REPLICATION_SLOT latency TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
     let mut stream = client.stream(&pgoutput().command("latency", Lsn(0)));
-    let transactions = scaled(RATE * SECONDS);
     let mut delays = Vec::new();
-    under_load(primary, transactions, || {
+    under_load(primary, rate, transactions, || {
         while delays.len() < transactions {
             if let [b'C', _flags, commit @ ..] = &stream.data().1[..] {
                 let committed =
@@ -77,7 +90,7 @@ fn to_consumer(primary: &Cluster, server: &impl Endpoint) -> Duration {
         "0",
     );
     delays.sort();
-    delays[delays.len() * 99 / 100]
+    delays
 }
 
 /// Sampled inside the standby. On both sides it includes the wait for the next commit.
@@ -88,7 +101,7 @@ fn to_standby(primary: &Cluster, standby: &Cluster, port: u16) -> Duration {
     );
     standby.catch_up_with(primary);
     let (transactions, mut seconds) = (scaled(RATE * SECONDS), String::new());
-    under_load(primary, transactions + RATE, || {
+    under_load(primary, RATE, transactions + RATE, || {
         let flowing = "SELECT now() - pg_last_xact_replay_timestamp() < '20 ms' AND pg_sleep(0.2) IS NOT NULL";
         standby.wait_for_value(flowing, "t");
         seconds = standby.value(&format!(
@@ -101,11 +114,11 @@ fn to_standby(primary: &Cluster, standby: &Cluster, port: u16) -> Duration {
     Duration::from_secs_f64(seconds.parse().unwrap())
 }
 
-fn under_load(primary: &Cluster, transactions: usize, meanwhile: impl FnOnce()) {
+fn under_load(primary: &Cluster, rate: usize, transactions: usize, meanwhile: impl FnOnce()) {
     let mut pgbench = primary.program("pgbench");
     pgbench.args([
         "--no-vacuum",
-        &format!("--rate={RATE}"),
+        &format!("--rate={rate}"),
         &format!("-t{transactions}"),
     ]);
     let mut pgbench = Process::spawn(pgbench.arg("--file").arg(primary.data().join("entry.sql")));

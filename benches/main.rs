@@ -7,6 +7,17 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+// The link's codec is timed on its own, and the library exports nothing.
+#[allow(dead_code, unused_imports, reason = "the program uses the rest")]
+#[path = "../src/edge"]
+mod edge {
+    pub mod codec;
+    pub mod compression;
+}
+#[allow(dead_code, unused_imports, reason = "the program uses the rest")]
+#[path = "../src/wal/mod.rs"]
+mod wal;
+
 mod backlog;
 mod consumers;
 mod decoding;
@@ -39,7 +50,7 @@ fn main() -> ExitCode {
         Some("decoding") => decoding::measure(&workloads),
         Some("latency") => latency::measure(),
         Some("scaling") => decoding::measure_scaling(&workloads),
-        Some("link") => link::measure(),
+        Some("link") => link::measure(&names),
         Some("fleet") => fleet::measure(),
         Some("consumers") => consumers::measure(),
         Some("memory") => memory::measure(),
