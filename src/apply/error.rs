@@ -1,6 +1,5 @@
 //! Why a change could not be applied. The remedy is for the caller to add.
 
-use super::{TargetTable, list, quote};
 use crate::wire::SqlError;
 
 /// The classes and states of SQLSTATE that are transient: connections, resources, shutdowns,
@@ -44,13 +43,6 @@ pub enum ApplyError {
     /// A value is not valid in the source's encoding.
     #[error("{0}")]
     InvalidText(String),
-}
-
-impl ApplyError {
-    pub fn computed_otherwise(table: &TargetTable) -> Self {
-        let generated = table.columns.iter().filter(|it| it.generated);
-        Self::ComputedOtherwise(list(generated.map(|it| quote(&it.name))))
-    }
 }
 
 impl From<tokio_postgres::Error> for ApplyError {

@@ -190,6 +190,12 @@ impl TargetTable {
             .await
     }
 
+    /// Returns the error for a row whose generated columns do not come out as the source has them.
+    pub fn computed_otherwise(&self) -> ApplyError {
+        let generated = self.columns.iter().filter(|it| it.generated);
+        ApplyError::ComputedOtherwise(list(generated.map(|it| quote(&it.name))))
+    }
+
     pub async fn alter(&self, session: &ApplySession, action: &str) -> Result<()> {
         let sql = format!("ALTER TABLE {} {action}", self.quoted());
         session.script(&sql).await

@@ -1,18 +1,18 @@
 //! The rows of `waltee.tables`: each table of each source, and where it goes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde_json::json;
 use tokio_postgres::Row;
 
+use super::details::{TableDetails, TableStop};
 use super::state::{StateOwner, StateTables, damaged, get};
 use super::stored::{self, Basis, TableState};
 use crate::apply::{Params, literal, quote};
-use crate::change::DataType;
 use crate::names::QualifiedName;
 use crate::stored::Stores;
 use crate::targets::halt::{Result, Skippable, Stop};
-use crate::wal::{Lsn, Oid, Xid};
+use crate::wal::{Lsn, Oid};
 
 const MAPPINGS: &str = "SELECT source_oid, to_jsonb(state)::text, lineage::text, schema_name, \
     table_name, columns::text, key::text, filter, details::text, resume_at::text, target, source, basis \
@@ -35,33 +35,6 @@ pub struct TableMapping {
     pub details: TableDetails,
     /// While it is stopped or catching up, it has the transactions before this and can go on there.
     pub resume_at: Option<Lsn>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TableDetails {
-    /// The lineage under which the target shows its rows.
-    pub placed: Vec<QualifiedName>,
-    /// Whether the target's tables inherit as that says. Under version 1 of the schema none did.
-    pub linked: bool,
-    /// Whether what the target's table has for this source is this table's.
-    pub holds_rows: bool,
-    /// Whether no two rows ever have the same key, not even within a transaction.
-    pub unique_key: bool,
-    /// The type of each column at the source, as far as it is known.
-    pub types: BTreeMap<String, DataType>,
-    /// The columns whose types the source has changed, and the target may still have to.
-    pub retyped: BTreeSet<String>,
-    pub stop: Option<TableStop>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TableStop {
-    pub cause: String,
-    pub remedy: String,
-    pub transaction: Option<(Lsn, Xid)>,
-    pub row: Option<String>,
-    /// Whether it ends by itself, when the sources agree again.
-    pub is_conflict: bool,
 }
 
 /// A mapping of any target and source.
@@ -159,22 +132,6 @@ impl TableMapping {
             }
             true => self.columns.iter().find(|it| it.1 == column).map(|it| it.0),
             false => None,
-        }
-    }
-}
-
-impl TableDetails {
-    /// Returns what holds for a table that version 1 of the schema describes.
-    fn of_version_1(placed: &[QualifiedName]) -> Self {
-        let (types, retyped) = Default::default();
-        Self {
-            placed: placed.to_vec(),
-            linked: placed.len() == 1,
-            holds_rows: true,
-            unique_key: true,
-            types,
-            retyped,
-            stop: None,
         }
     }
 }

@@ -9,6 +9,7 @@ mod applier;
 mod audit;
 mod batch;
 mod copy;
+mod details;
 mod jobs;
 mod layout;
 mod mapping;

@@ -101,7 +101,7 @@ impl Stage {
             .execute(&table.insert_checked(values, &self.to_string()), &[])
             .await?;
         match is_checked && inserted < session.execute(&format!("SELECT FROM {self}"), &[]).await? {
-            true => Err(Halt::from(ApplyError::computed_otherwise(table))),
+            true => Err(Halt::from(table.computed_otherwise())),
             false => Ok(inserted),
         }
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::mapping;
+use super::details;
 use crate::change::stored::DataType;
 use crate::stored::stored;
 use crate::targets::{PostgresConfig, PostgresMode};
@@ -43,11 +43,11 @@ pub const MIGRATIONS: [&str; 1] = ["
 
 stored! {
     /// The value of `waltee.tables.details`, as JSON. It is NULL in a row that version 1 wrote.
-    struct TableDetails for mapping::TableDetails {
+    struct TableDetails for details::TableDetails {
         placed: Vec<(String, String)>, linked: bool, holds_rows: bool, unique_key: bool,
         types: Vec<(String, DataType)>, retyped: Vec<String>, stop: Option<TableStop>,
     };
-    struct TableStop for mapping::TableStop {
+    struct TableStop for details::TableStop {
         cause: String, remedy: String, transaction: Option<(Lsn, Xid)>, row: Option<String>,
         is_conflict: bool,
     };

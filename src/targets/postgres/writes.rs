@@ -61,7 +61,7 @@ pub async fn apply_alone(
                 .map(|old| table.binding.statement(Some(old.row()), None));
             let is_there = session.run(removal.transpose()?.as_slice()).await;
             session.script("ROLLBACK TO alone; RELEASE alone").await?;
-            is_there.and(Err(ApplyError::computed_otherwise(target)))
+            is_there.and(Err(target.computed_otherwise()))
         }
         failed => failed,
     }

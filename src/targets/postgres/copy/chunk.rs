@@ -44,7 +44,7 @@ impl CopyChunk<'_> {
         target: &ApplySession,
         encoding: Encoding,
     ) -> Result<bool> {
-        if !standby.lock(self.plan).await? {
+        if !standby.lock(&self.plan.table).await? {
             return Ok(false);
         }
         standby.script(BY_PAGES).await?;

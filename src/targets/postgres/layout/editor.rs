@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use rustc_hash::FxHashMap;
 
-use super::settle::Unsettled;
+use super::unsettled::Unsettled;
 use crate::apply::{ApplyError, ApplySession, TargetTable};
 use crate::names::QualifiedName;
 use crate::targets::PostgresConfig;

@@ -21,6 +21,7 @@ mod renamed_columns;
 mod renamed_tables;
 mod settle;
 mod tables;
+mod unsettled;
 mod user_types;
 
 pub use columns::Assessment;

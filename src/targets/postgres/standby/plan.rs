@@ -74,7 +74,7 @@ impl CopyPlan {
             pages: 0,
             used,
         };
-        if !standby.lock(&plan).await? {
+        if !standby.lock(&plan.table).await? {
             return Ok(None);
         }
         let size = "SELECT pg_relation_size($1::oid) / current_setting('block_size')::bigint";

@@ -4,7 +4,6 @@ use futures_util::future::{join_all, try_join_all};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
-use super::CopyPlan;
 use crate::apply::{CachingClient, Params, SETTINGS, SnapshotTable};
 use crate::datum::Encoding;
 use crate::store::{Progress, SnapshotTaker};
@@ -40,8 +39,8 @@ impl CopyReader {
     }
 
     /// See [`SnapshotTable::lock`].
-    pub async fn lock(&self, plan: &CopyPlan) -> Result<bool> {
-        plan.table.lock(&self.0).await.map_err(standby_failure)
+    pub async fn lock(&self, table: &SnapshotTable) -> Result<bool> {
+        table.lock(&self.0).await.map_err(standby_failure)
     }
 
     pub async fn unlock(&self) -> Result<()> {

@@ -8,18 +8,28 @@
 use super::narrow::Differences;
 use super::round::Round;
 use super::side::has_version;
-use super::table::TablePair;
+use crate::apply::TargetTable;
 use crate::targets::halt::{Halt, Result};
+use crate::targets::postgres::mapping::TableMapping;
 use crate::targets::postgres::stage::Stage;
-use crate::targets::postgres::standby::CopyReader;
+use crate::targets::postgres::standby::{CopyPlan, CopyReader};
 
 /// It changes when the table is copied again, altered or rewritten.
 const HISTORY: &str = "SELECT concat((SELECT xmin FROM waltee.tables WHERE target = $1 AND source = $2 AND source_oid = $3),
     ARRAY(SELECT relfilenode FROM pg_class WHERE oid = $4 OR oid IN (SELECT relid FROM pg_partition_tree($4)) ORDER BY oid))";
 
+pub struct ComparedTable<'a> {
+    pub round: &'a Round<'a>,
+    pub plan: &'a CopyPlan,
+    pub mapping: &'a TableMapping,
+    pub target: &'a TargetTable,
+    /// What follows `FROM` in a query for the source's rows at the target.
+    pub target_rows: &'a str,
+}
+
 /// Fails with [`Halt::Retry`] if the rows can no longer be told by their versions.
-pub async fn mend(table: &TablePair<'_>, found: &Differences) -> Result<()> {
-    let (plan, before) = (&table.plan, table.round);
+pub async fn mend(table: &ComparedTable<'_>, found: &Differences) -> Result<()> {
+    let (plan, before) = (table.plan, table.round);
     if table.target.has_triggers {
         return Err(Halt::stop(
             "its triggers or foreign keys at the target would fire",
@@ -29,7 +39,7 @@ pub async fn mend(table: &TablePair<'_>, found: &Differences) -> Result<()> {
     let (round, _held) = Round::open(before.pair, before.config).await?;
     let is_same = history(table, before).await? == history(table, &round).await?
         && file(table, &before.standby).await? == file(table, &round.standby).await?;
-    if !is_same || !round.standby.lock(plan).await? {
+    if !is_same || !round.standby.lock(&plan.table).await? {
         return Err(Halt::Retry);
     }
     // No copy has a number so high.
@@ -52,7 +62,7 @@ pub async fn mend(table: &TablePair<'_>, found: &Differences) -> Result<()> {
     target
         .script(&format!(
             "DELETE FROM {} AND {}",
-            table.target_rows(),
+            table.target_rows,
             has_version(&found.surplus)
         ))
         .await?;
@@ -64,8 +74,8 @@ pub async fn mend(table: &TablePair<'_>, found: &Differences) -> Result<()> {
     stage
         .insert_into(
             target,
-            &table.target,
-            (&table.mapping, &plan.definition),
+            table.target,
+            (table.mapping, &plan.definition),
             source_column,
         )
         .await?;
@@ -74,7 +84,7 @@ pub async fn mend(table: &TablePair<'_>, found: &Differences) -> Result<()> {
         .await?)
 }
 
-async fn history(table: &TablePair<'_>, round: &Round<'_>) -> Result<Option<String>> {
+async fn history(table: &ComparedTable<'_>, round: &Round<'_>) -> Result<Option<String>> {
     let rows = round
         .state()
         .query(HISTORY, &[&table.mapping.oid.0, &table.target.oid])
@@ -82,7 +92,7 @@ async fn history(table: &TablePair<'_>, round: &Round<'_>) -> Result<Option<Stri
     Ok(rows.first().map(|it| it.get(0)))
 }
 
-async fn file(table: &TablePair<'_>, standby: &CopyReader) -> Result<Option<u32>> {
+async fn file(table: &ComparedTable<'_>, standby: &CopyReader) -> Result<Option<u32>> {
     let rows = standby
         .query(
             "SELECT relfilenode FROM pg_class WHERE oid = $1",

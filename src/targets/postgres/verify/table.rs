@@ -19,11 +19,11 @@ use crate::targets::postgres::stored::TableState;
 const PROGRESS_ROWS: u64 = 1 << 16;
 
 /// A table at the source and at the target, as a round's snapshots have them.
-pub struct TablePair<'a> {
-    pub round: &'a Round<'a>,
-    pub plan: CopyPlan,
-    pub mapping: TableMapping,
-    pub target: TargetTable,
+struct TablePair<'a> {
+    round: &'a Round<'a>,
+    plan: CopyPlan,
+    mapping: TableMapping,
+    target: TargetTable,
     /// The target's table, for a lock.
     copy: SnapshotTable,
     layout: LineLayout,
@@ -102,7 +102,7 @@ pub async fn compare(
             }
         },
     };
-    if !round.standby.lock(&plan).await? {
+    if !round.standby.lock(&plan.table).await? {
         return Ok(None);
     }
     let rows = round
@@ -219,9 +219,21 @@ impl<'a> TablePair<'a> {
         }
     }
 
-    /// Returns what follows `FROM` in a query for the source's rows at the target.
-    pub fn target_rows(&self) -> &str {
-        &self.sides[1].rows
+    fn compared(&self) -> repair::ComparedTable<'_> {
+        let Self {
+            round,
+            plan,
+            mapping,
+            target,
+            ..
+        } = self;
+        repair::ComparedTable {
+            round,
+            plan,
+            mapping,
+            target,
+            target_rows: &self.sides[1].rows,
+        }
     }
 
     async fn compare(
@@ -259,7 +271,7 @@ impl<'a> TablePair<'a> {
                 reporter.send(finding).await;
             }
             if repair && outcome.problem.is_none() {
-                match repair::mend(self, &found).await {
+                match repair::mend(&self.compared(), &found).await {
                     Err(Halt::Stopped(stop)) => {
                         outcome.problem = Some(format!(
                             "it cannot be repaired: {}; run waltee target recopy --table",
@@ -321,7 +333,7 @@ impl<'a> TablePair<'a> {
         {
             return Ok(false);
         }
-        let is_locked = round.standby.lock(&self.plan).await?;
+        let is_locked = round.standby.lock(&self.plan.table).await?;
         if is_locked {
             try_join(
                 at_source.read(versions, source),
