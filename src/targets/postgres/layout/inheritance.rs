@@ -75,17 +75,10 @@ impl LayoutEditor<'_> {
                 self.with_relatives(parent).await?,
             );
             for (own, other) in unlike_columns(&ours, &theirs) {
-                if types::widen(&other.1.data_type, &own.1.data_type).is_some() {
-                    continue;
-                }
-                let (family, above) = (self.family(own.0).await?, self.family(other.0).await?);
-                let mut users = family
-                    .users_of(&own.1.name)
-                    .filter(|it| !self.is_own(it.0, table.oid));
-                let is_written = above
-                    .users_of(&own.1.name)
-                    .any(|it| !self.is_own(it.0, table.oid));
-                if is_written && !users.all(|it| holds(other.1, it.1)) {
+                let is_disputed = !are_related(&own.1.data_type, &other.1.data_type)
+                    && !self.suits_all(other.1, own.0, Some(table)).await?
+                    && !self.suits_all(own.1, other.0, Some(table)).await?;
+                if is_disputed {
                     return Ok(Some(unshared(own, other)));
                 }
             }
@@ -132,8 +125,7 @@ impl LayoutEditor<'_> {
         (parent, theirs): Held<'_>,
     ) -> Result<()> {
         let wider = types::widen(&theirs.data_type, &own.data_type);
-        let are_related =
-            wider.is_some() && types::widen(&own.data_type, &theirs.data_type).is_some();
+        let are_related = are_related(&own.data_type, &theirs.data_type);
         for (table, column, other) in [(child, own, theirs), (parent, theirs, own)] {
             let family = self.family(table).await?;
             let is_kept = are_related
@@ -145,6 +137,9 @@ impl LayoutEditor<'_> {
                     .clear_column(&family, column, &other.declared_type, None)
                     .await;
             }
+        }
+        if !are_related && self.suits_all(own, parent, None).await? {
+            return self.narrow_to((parent, theirs), (child, own)).await;
         }
         let Some(wider) = wider else {
             return self.narrow_to((child, own), (parent, theirs)).await;
@@ -164,16 +159,29 @@ impl LayoutEditor<'_> {
         self.run(&sql).await
     }
 
-    /// Gives a column the parent's type, if that holds what each of its sources has.
-    async fn narrow_to(
-        &mut self,
-        (child, own): Held<'_>,
-        (parent, theirs): Held<'_>,
-    ) -> Result<()> {
-        let (family, name) = (self.family(child).await?, quote(&own.name));
+    /// Whether the column's type suits each source that writes to its namesake in the family of
+    /// `table`, other than by taking anything as text.
+    async fn suits_all(
+        &self,
+        column: &TargetColumn,
+        table: &TargetTable,
+        except: Option<&TableMapping>,
+    ) -> Result<bool> {
+        let family = self.family(table).await?;
+        let mut users = family
+            .users_of(&column.name)
+            .filter(|it| except.is_none_or(|table| !self.is_own(it.0, table.oid)));
+        Ok(users.all(|(_, kind)| {
+            holds(column, kind) && kind.is_some_and(|it| are_related(it, &column.data_type))
+        }))
+    }
+
+    /// Gives a column the other's type, if that holds what each of its sources has.
+    async fn narrow_to(&mut self, (table, own): Held<'_>, (other, theirs): Held<'_>) -> Result<()> {
+        let (family, name) = (self.family(table).await?, quote(&own.name));
         if !family.users_of(&own.name).all(|it| holds(theirs, it.1)) {
             return Err(Halt::Stopped(
-                unshared((child, own), (parent, theirs)).into(),
+                unshared((table, own), (other, theirs)).into(),
             ));
         }
         let mut text = String::from("CASE WHEN false THEN NULL");
@@ -205,6 +213,11 @@ impl LayoutEditor<'_> {
         self.outdates_others = true;
         self.run(&family.alter_column(&own.name, &action)).await
     }
+}
+
+/// Whether a column of either type can be widened to take the other's values.
+fn are_related(one: &DataType, other: &DataType) -> bool {
+    types::widen(one, other).is_some() && types::widen(other, one).is_some()
 }
 
 /// Whether the column takes a source's values as they are printed.
