@@ -127,10 +127,11 @@ fn partitions_are_followed_though_the_counties_differ_on_them() {
     migrate_in_turn(
         &hub,
         &[
-            "ALTER TABLE docket ATTACH PARTITION loose FOR VALUES FROM (2020) TO (2022); UPDATE docket SET year = 2020 WHERE id = 2",
+            "ALTER TABLE loose ADD fee int; ALTER TABLE loose DROP fee;
+            ALTER TABLE docket ATTACH PARTITION loose FOR VALUES FROM (2020) TO (2022); UPDATE docket SET year = 2020 WHERE id = 2",
             "ALTER TABLE docket ADD judge text DEFAULT 'none'; ALTER TABLE docket RENAME id TO case_no",
             "ALTER TABLE docket DETACH PARTITION docket_old; INSERT INTO docket VALUES (4, 2010)",
-            "ALTER TABLE docket RENAME TO calendar; DROP TABLE docket_rest",
+            "ALTER TABLE docket RENAME TO calendar; DROP TABLE docket_rest; ALTER TABLE calendar ADD fee int DEFAULT 5",
         ],
     );
     assert_central(

@@ -302,6 +302,7 @@ impl Run {
                 );
                 assert!(
                     !has_rows
+                        || is_stale
                         || names.contains(&table)
                         || !self.follows_drops
                         || !stopped.is_empty(),

@@ -124,10 +124,9 @@ impl LayoutEditor<'_> {
         table: &TableMapping,
         names: &[String],
     ) -> Result<()> {
-        let (mut target, mut has_new) = (require_table(self.session, &table.target).await?, false);
+        let mut target = require_table(self.session, &table.target).await?;
         for name in names {
-            let is_new = target.column(&table.columns[name]).is_none();
-            if is_new {
+            if target.column(&table.columns[name]).is_none() {
                 let relatives = self.with_relatives(target.clone()).await?;
                 let declared = match find_column(&relatives, &table.columns[name]) {
                     Some((_, column)) => column.declared_type.clone(),
@@ -145,9 +144,18 @@ impl LayoutEditor<'_> {
             if self.fit_type(table, name, &target).await? {
                 target = require_table(self.session, &table.target).await?;
             }
-            has_new |= is_new;
         }
-        if has_new && table.details.placed.len() > 1 {
+        // A column that is new to a parent may be an old one of the table.
+        let mut is_lacking = false;
+        for parent in &table.details.placed[1..] {
+            let has_all = |it: TargetTable| {
+                names
+                    .iter()
+                    .all(|name| it.column(&table.columns[name]).is_some())
+            };
+            is_lacking |= !self.describe(parent).await?.is_some_and(has_all);
+        }
+        if is_lacking {
             self.link(
                 &table.target,
                 &table.details.placed,
