@@ -214,3 +214,19 @@ fn a_new_partition_of_one_county_spares_the_rows_that_another_has_left_under_its
         .value("SELECT tablename FROM pg_tables WHERE tablename LIKE 'dropped%late'");
     assert_central(&hub, &format!("TABLE {kept}"), "rock|2020");
 }
+
+#[test]
+fn a_column_that_an_earlier_table_has_left_pads_no_value() {
+    let hub = merged(
+        2,
+        "",
+        "CREATE TABLE fees AS SELECT 1.5::numeric(8,4) AS fee",
+    );
+    dane(&hub).script("ALTER TABLE fees RENAME TO fines; CREATE TABLE fees AS SELECT 2 AS id");
+    rock(&hub).sql("ALTER TABLE fees RENAME TO fines");
+    hub.settle("cir");
+    hub.central
+        .sql("ALTER TABLE fees ADD IF NOT EXISTS fee numeric(8,4)");
+    dane(&hub).sql("ALTER TABLE fees ADD fee int DEFAULT 7");
+    assert_equal(&hub);
+}

@@ -376,7 +376,8 @@ impl LayoutEditor<'_> {
             // It would pad the values. That is left to a DBA who chose the type.
             _ if types::holds(held, source)
                 && !is_retyped
-                && others.all(|it| it.1 != Some(held)) =>
+                && others.all(|it| it.1 != Some(held))
+                && !self.is_plain(home).await? =>
             {
                 Fit::Nothing
             }
