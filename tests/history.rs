@@ -152,3 +152,61 @@ fn it_reads_whole_transactions_while_they_are_written_and_tells_of_damage() {
         "{output:.300}"
     );
 }
+
+#[test]
+fn each_change_has_its_context_whenever_in_the_transaction_that_came() {
+    let primary = Cluster::start();
+    primary.sql("CREATE TABLE cases (id int PRIMARY KEY, note text)");
+    let waltee = decoding(&primary);
+    let format = Format::new("waltee");
+    let start = format.create_slot(&waltee, "reader");
+    let context =
+        |text| format!("SELECT pg_logical_emit_message(true, 'waltee.context', '{text}');");
+    let insert =
+        |ids| format!("INSERT INTO cases SELECT generate_series({ids}), repeat('x', 1000);");
+    // The first transaction spans many blocks of the log before its context comes.
+    for transaction in [
+        insert("1, 1000") + &context(r#"{"user": "ann"}"#),
+        context("bob, by hand")
+            + &insert("1001, 1001")
+            + &context(r#"{"user": "cy"}"#)
+            + &insert("1002, 1002"),
+        insert("1003, 1003") + "SAVEPOINT s;" + &context("withdrawn") + "ROLLBACK TO s;",
+    ] {
+        primary.script(&format!("BEGIN; {transaction} COMMIT;"));
+    }
+    waltee.wait_until_decoded(&primary);
+
+    let contexts = |lines: Vec<Value>| {
+        let inserts = lines.iter().filter(|it| it["op"] == "insert");
+        let mut all = Vec::from_iter(inserts.map(|it| it["context"].to_string()));
+        all.dedup();
+        all.join(" ")
+    };
+    let logged = |options: &[&str]| {
+        let text = log(&waltee, &[&["--json"], options].concat());
+        contexts(
+            text.lines()
+                .map(|it| serde_json::from_str(it).unwrap())
+                .collect(),
+        )
+    };
+    let expected = r#"{"user":"ann"} "bob, by hand" {"user":"cy"} null"#;
+    assert_eq!(logged(&[]), expected);
+    let units = format.read(&waltee, "reader", start).until(primary.flush());
+    let messages = units.iter().flat_map(|unit| &unit.messages);
+    assert_eq!(
+        contexts(
+            messages
+                .map(|it| serde_json::from_slice(&it.data).unwrap())
+                .collect()
+        ),
+        expected
+    );
+    assert_eq!(logged(&["--context", "user=cy"]), r#"{"user":"cy"}"#);
+    assert_eq!(logged(&["--context", "bob"]), r#""bob, by hand""#);
+    assert_eq!(
+        changes(&waltee, &["--key", "1"])[0],
+        r#"CONTEXT {"user": "ann"}"#
+    );
+}

@@ -224,6 +224,91 @@ fn each_kind_of_dependence_on_a_skipped_transaction_is_reported() {
 }
 
 #[test]
+fn a_row_is_followed_across_partitions_and_changes_of_key() {
+    // One family has a key of its own, one has a key in each partition, and one has none.
+    let family = |name: &str, key: &str, each: &str| {
+        let partition = |status| {
+            format!(
+            "CREATE TABLE {name}_{status} (fee int, note text, status text NOT NULL, id int NOT NULL);
+             ALTER TABLE {name} ATTACH PARTITION {name}_{status} FOR VALUES IN ('{status}');
+             ALTER TABLE {name}_{status} {each};"
+        )
+        };
+        format!(
+            "CREATE TABLE {name} (id int, status text, fee int, note text {key}) PARTITION BY LIST (status);
+             CREATE TABLE {name}_open PARTITION OF {name} FOR VALUES IN ('open'); ALTER TABLE {name}_open {each};
+             {} {} INSERT INTO {name} SELECT generate_series(1, 5), 'open', 100;",
+            partition("closed"), partition("stayed")
+        )
+    };
+    let schema = [
+        family(
+            "a",
+            ", PRIMARY KEY (status, id)",
+            "REPLICA IDENTITY DEFAULT",
+        ),
+        family("b", "", "ADD PRIMARY KEY (id)"),
+        family("c", "", "REPLICA IDENTITY FULL"),
+    ];
+    let mut site = Site::new(NEWEST, &schema.concat());
+    let for_each = |sql: &str| ["a", "b", "c"].map(|it| sql.replace('@', it)).join(";");
+    let bad = site.commit(&for_each(
+        "UPDATE @ SET fee = 0 WHERE id IN (1, 2); UPDATE @ SET status = 'stayed', fee = 0 WHERE id IN (3, 4);
+         INSERT INTO @ VALUES (6, 'open', 0)",
+    ));
+    site.commit(&for_each(
+        "UPDATE @ SET status = 'closed' WHERE id IN (1, 5, 6)",
+    ));
+    site.commit(&for_each(
+        "UPDATE @ SET id = 10 WHERE id = 1; UPDATE @ SET status = 'stayed', note = 'moved' WHERE id = 10;
+         DELETE FROM @ WHERE id = 2; INSERT INTO @ VALUES (2, 'closed', 0, 'anew');
+         UPDATE @ SET note = 'noted' WHERE id = 3; DELETE FROM @ WHERE id = 4",
+    ));
+    site.restore_before(&bad);
+    assert_says(
+        &site.top_off(&["--skip-xid", &bad]),
+        &[
+            "INSERT public.b_closed (id='1'), which moves a row from public.b_open: sets only status",
+        ],
+    );
+    for table in ["a", "b", "c"] {
+        assert_eq!(
+            site.rows(&format!("(SELECT * FROM {table})")),
+            "(10,stayed,100,moved) (2,closed,0,anew) (3,open,100,noted) (5,closed,100,)",
+            "{table}"
+        );
+    }
+}
+
+#[test]
+fn it_takes_what_a_mirror_takes_and_marks_its_writes() {
+    let mut site = Site::new(
+        NEWEST,
+        "CREATE TABLE calendar (slot int PRIMARY KEY DEFERRABLE, fee int, twice int GENERATED ALWAYS AS (fee * 2) STORED);
+         ALTER TABLE calendar REPLICA IDENTITY FULL; INSERT INTO calendar SELECT n, n FROM generate_series(1, 4) n;
+         CREATE TABLE seats (id int PRIMARY KEY, seat text UNIQUE, n int GENERATED ALWAYS AS IDENTITY);
+         INSERT INTO seats VALUES (1, 'a'), (2, 'b');",
+    );
+    let bad = site.commit("UPDATE calendar SET fee = 0 WHERE slot = 2");
+    site.commit("UPDATE calendar SET slot = slot + 1");
+    site.commit(
+        "UPDATE seats SET seat = 'c' WHERE id = 1; UPDATE seats SET seat = 'a' WHERE id = 2;
+         UPDATE seats SET seat = 'b' WHERE id = 1",
+    );
+    site.commit("UPDATE seats SET n = DEFAULT WHERE id = 2");
+    site.restore_before(&bad);
+    site.restored
+        .sql("SELECT pg_create_logical_replication_slot('after', 'test_decoding')");
+    site.top_off(&["--skip-xid", &bad]);
+    assert_eq!(site.rows("calendar"), "(2,1,2) (3,2,4) (4,3,6) (5,4,8)");
+    site.assert_same("seats");
+    let unmarked = "SELECT count(*) FILTER (WHERE NOT marked), count(*) > 0 FROM (
+        SELECT bool_or(data LIKE '%waltee.context%topoff%') AS marked FROM pg_logical_slot_peek_changes('after', NULL, NULL)
+        GROUP BY xid::text HAVING bool_or(data LIKE 'table public.%')) each";
+    assert_eq!(site.restored.sql(unmarked).text(), "0|t");
+}
+
+#[test]
 fn it_stops_at_each_schema_change_until_that_is_made_by_hand() {
     let mut site = Site::new(NEWEST, "CREATE TABLE cases (id int PRIMARY KEY, cost int);");
     let first = site.commit("INSERT INTO cases VALUES (1, 10)");

@@ -26,7 +26,10 @@ pub struct Binding {
     encoding: Encoding,
     conversion: Option<Conversion>,
     /// What [`Self::for_mirror`] adds: the type of each column at the source.
-    source_types: Option<Vec<Option<DataType>>>,
+    source_types: Vec<Option<DataType>>,
+    checks_generated: bool,
+    /// The one partition of the target in which a row is looked for, as a quoted name.
+    partition: Option<String>,
     /// The columns of a deferrable key, which narrow the search for a row's values.
     lookup: Vec<usize>,
 }
@@ -57,7 +60,8 @@ pub struct StatementBuilder<'a> {
 type Parameter<'a> = (&'a TargetColumn, String);
 
 impl Binding {
-    /// `target_name` returns the name that a column has in `target`.
+    /// `target_name` returns the name that a column has in `target`. Under a deferrable key, which
+    /// two rows may share, a row is found by all its values.
     pub fn new(
         table: Arc<Table>,
         encoding: Encoding,
@@ -79,28 +83,48 @@ impl Binding {
         let transfer = transfer_encoding(encoding, target.encoding);
         let conversion = Conversion::new(encoding, transfer)
             .map_err(|error| ApplyError::UnsupportedEncoding(error.to_string()))?;
+        let (mut key, mut lookup) = ((0..columns.len()).filter(in_key).collect(), Vec::new());
+        if table.deferrable_key {
+            std::mem::swap(&mut key, &mut lookup);
+        }
         Ok(Self {
-            key: (0..columns.len()).filter(in_key).collect(),
+            key,
             table,
             target,
             columns,
             source_column,
             encoding: transfer,
             conversion: Some(conversion).filter(|it| !it.is_copy()),
-            source_types: None,
-            lookup: Vec::new(),
+            source_types: Vec::new(),
+            checks_generated: false,
+            partition: None,
+            lookup,
         })
     }
 
-    /// Allows for a target that is not the source's twin. Composite values are fitted to its types.
-    /// A row counts as affected only if the columns that the target computes have the source's
-    /// values. Under a deferrable key, which two rows may share, a row is found by all its values.
+    /// Allows for a target that is not the source's twin. Composite values are fitted to its types,
+    /// and generated columns are checked.
     pub fn for_mirror(mut self) -> Self {
         let table = &self.table;
-        self.source_types = Some(table.columns.iter().map(|it| table.data_type(it)).collect());
-        if table.deferrable_key {
-            self.lookup = std::mem::take(&mut self.key);
-        }
+        self.source_types = table.columns.iter().map(|it| table.data_type(it)).collect();
+        self.checking_generated()
+    }
+
+    /// Has a row count as affected only if the columns that the target computes have the source's values.
+    pub fn checking_generated(mut self) -> Self {
+        self.checks_generated = true;
+        self
+    }
+
+    /// Has a row found by its key, even if that is deferrable.
+    pub fn by_key(mut self) -> Self {
+        self.key.append(&mut self.lookup);
+        self
+    }
+
+    /// Has a row looked for in this partition of the target alone. An update may still move it.
+    pub fn in_partition(mut self, quoted_name: String) -> Self {
+        self.partition = Some(quoted_name);
         self
     }
 
@@ -183,15 +207,14 @@ impl Binding {
     }
 
     fn is_writable(&self, index: usize) -> bool {
-        let is_checked = self.source_types.is_some();
-        matches!(self.columns.get(index), Some(Some(it)) if is_checked || !it.generated)
+        matches!(self.columns.get(index), Some(Some(it)) if self.checks_generated || !it.generated)
     }
 
     /// Returns the columns with these indexes, whose values are the parameters from `first` on.
     fn parameters(&self, first: usize, indexes: &[usize]) -> Vec<Parameter<'_>> {
         let parameter = |(n, &index): (usize, &usize)| {
             let (column, text) = (self.columns[index].as_ref()?, format!("v.c{n}"));
-            let text = match self.source_types.as_ref().and_then(|it| it[index].as_ref()) {
+            let text = match self.source_types.get(index).and_then(Option::as_ref) {
                 Some(source) => reshape(&text, source, &column.data_type),
                 None => text,
             };
@@ -243,7 +266,7 @@ impl StatementBuilder<'_> {
         let matched = binding.parameters(1, &self.matched);
         let written = binding.parameters(1 + self.matched.len(), &self.written);
         let values = parameter_rows(self.arrays.len(), binding.encoding);
-        let (tables, condition) = if binding.key.is_empty() {
+        let (tables, mut condition) = if binding.key.is_empty() {
             let equal = self.equal_rows(&matched, &values);
             let same = "m.n <= m.wanted AND t.tableoid = m.tableoid AND t.ctid = m.ctid";
             match self.kind {
@@ -256,6 +279,9 @@ impl StatementBuilder<'_> {
             let equal = (source.iter().chain(&matched)).map(|(it, value)| equals("t", it, value));
             (values.clone(), equal.collect::<Vec<_>>().join(" AND "))
         };
+        if let Some(partition) = &binding.partition {
+            condition += &format!(" AND t.tableoid = {}::regclass", literal(partition));
+        }
         let table = binding.target.only();
         match self.kind {
             StatementKind::Insert => {
@@ -263,9 +289,7 @@ impl StatementBuilder<'_> {
                 binding.target.insert_checked(columns, &values)
             }
             StatementKind::Update(_) => {
-                let is_mirror = binding.source_types.is_some();
-                let is_computed =
-                    |(it, _): &Parameter| it.generated || is_mirror && it.always_identity;
+                let is_computed = |(it, _): &Parameter| it.generated || it.always_identity;
                 let (computed, set): (Vec<_>, Vec<_>) = written.into_iter().partition(is_computed);
                 let same = computed.iter().map(|(it, value)| {
                     let (name, given) = (quote(&it.name), it.stored_text(value));

@@ -2,8 +2,10 @@
 //!
 //! A [`Binding`] pairs a source's table with a [`TargetTable`], and builds [`BoundStatement`]s for
 //! an [`ApplySession`] to run. Names are quoted, and values travel as bound arrays of text, one
-//! for each column, so one statement takes any number of rows.
+//! for each column, so one statement takes any number of rows. A [`NetBatch`] merges many changes
+//! into a few such statements.
 
+mod batch;
 mod binding;
 mod client;
 mod error;
@@ -14,7 +16,9 @@ mod statement;
 mod table;
 mod types;
 mod values;
+mod writes;
 
+pub use batch::{BatchStatements, MirroredTable, NetBatch, load};
 pub use binding::{Binding, StatementBuilder, StatementKind, values_at, with_old_key};
 pub use client::{CachingClient, Params};
 pub use error::ApplyError;
@@ -27,3 +31,4 @@ pub use types::{COLUMN_TYPE, column_type, describe_type, split_modifier};
 pub use values::{
     as_at_source, fields_type, parameter_rows, printed, reshape, same_fields, transfer_encoding,
 };
+pub use writes::{apply_alone, merge, statements};

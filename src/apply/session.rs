@@ -24,6 +24,9 @@ const WRITING: &str = "SET default_transaction_isolation = 'read committed'; \
     SELECT set_config('synchronous_commit', 'local', false) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
+const LOCK_SHARE: &str = "SELECT current_setting('max_locks_per_transaction')::bigint * (
+    current_setting('max_connections')::bigint + current_setting('max_prepared_transactions')::bigint) / 4";
+
 /// A server closes the connection at a message of `PQ_LARGE_MESSAGE_LIMIT`, which is a little more.
 const MAX_STATEMENT: usize = (1 << 30) - (1 << 20);
 
@@ -92,6 +95,12 @@ impl ApplySession {
     pub async fn run(&mut self, statements: &[BoundStatement]) -> Result<()> {
         let counts = self.run_unchecked(statements).await?;
         (statements.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))
+    }
+
+    /// Returns how many locks one source's transactions may hold: a quarter of the server's lock table.
+    pub async fn lock_share(&self) -> Result<usize> {
+        let share: i64 = self.query_one(LOCK_SHARE, &[]).await?.get(0);
+        Ok(share.try_into().unwrap_or_default())
     }
 
     pub async fn encoding(&self) -> Result<Encoding> {

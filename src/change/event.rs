@@ -14,6 +14,9 @@ pub struct Event<'a> {
     pub xid: Xid,
     /// The replication origin that its session had set, or zero.
     pub origin: u16,
+    /// Whether it is the delete with which an `UPDATE` takes a row out of a partition. The insert into
+    /// another follows. Version 1 of the log does not tell.
+    pub moves: bool,
     pub change: Change<'a>,
 }
 
@@ -61,6 +64,15 @@ pub enum OldRow<'a> {
     /// Only the replica identity's columns. The others read as NULL.
     Key(Row<'a>),
     Whole(Row<'a>),
+}
+
+impl Event<'_> {
+    /// Whether it is the insert that follows a delete which [`Self::moves`] a row out of `from`, in
+    /// the subtransaction `xid`.
+    pub fn completes_move(&self, xid: Xid, from: &Table) -> bool {
+        matches!(self.change, Change::Insert { table, .. }
+            if self.xid == xid && table.oid != from.oid && table.root().oid == from.root().oid)
+    }
 }
 
 impl<'a> OldRow<'a> {

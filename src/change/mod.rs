@@ -1,5 +1,6 @@
 //! The vocabulary of decoded transactions, shared by the decoder, the change log and the formats.
 
+mod context;
 mod data_type;
 mod event;
 mod row;
@@ -11,6 +12,7 @@ pub mod stored;
 mod table;
 mod transaction;
 
+pub use context::Context;
 pub use data_type::DataType;
 pub use event::{Change, Event, OldRow};
 pub use row::{Row, RowWriter, Treatment, Value, expand, print_raw_from};

@@ -92,6 +92,11 @@ pub struct SchemaColumn {
 }
 
 impl SchemaEvent {
+    /// Whether no format shows it: a type was altered, or an unlogged table dropped.
+    pub fn is_internal(&self) -> bool {
+        self.change.alters_type() || self.details.was_unlogged
+    }
+
     /// Returns what the type of one of the change's columns is, if the log tells.
     pub fn data_type(&self, column: &SchemaColumn) -> Option<DataType> {
         let described = self.details.types.iter().find(|it| it.0 == column.name);

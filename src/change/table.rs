@@ -136,6 +136,11 @@ impl Table {
         std::iter::successors(Some(self), |table| table.parent.as_deref())
     }
 
+    /// Returns the topmost partitioned table above this one, or else this one.
+    pub fn root(&self) -> &Self {
+        self.parent.as_deref().map_or(self, Self::root)
+    }
+
     /// Returns the identity that old rows follow, and that PostgreSQL's own plugins report. It is
     /// `FULL` under `old_rows`.
     pub fn effective_identity(&self) -> ReplicaIdentity {

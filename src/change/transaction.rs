@@ -1,5 +1,6 @@
 //! What is known of a transaction as a whole.
 
+use super::context::Context;
 use crate::datum::{Encoding, Name};
 use crate::wal::{Lsn, Oid, Timestamp, Xid};
 
@@ -17,6 +18,8 @@ pub struct Transaction {
     pub time: Timestamp,
     pub database: Database,
     pub origin: Option<Origin>,
+    /// The context of the entry at hand: the last that the transaction has given, or before any, its first.
+    pub context: Option<Context>,
     pub outcome: Outcome,
 }
 

@@ -69,6 +69,13 @@ impl Core {
         match plan {
             Plan::Table(_) | Plan::Undecided => {
                 open.flush(catalog, top);
+                if let HeapOp::Delete {
+                    is_partition_move: true,
+                    ..
+                } = record.op
+                {
+                    entry::write_move(&mut open.events, stamp);
+                }
                 let start = open.events.len();
                 if let Some(tuple) = awaits_chunks(record, on_page, plan, logical) {
                     open.pending_delete =

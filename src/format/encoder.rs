@@ -43,6 +43,10 @@ impl Encoder {
         }
     }
 
+    pub fn shows_context(&self) -> bool {
+        self.plugin.shows_context()
+    }
+
     /// Starts a transaction, and returns whether its events are wanted. If not, the caller may skip them,
     /// but must still call `end`.
     pub fn begin(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result<bool> {

@@ -10,6 +10,11 @@ use crate::wal::{Lsn, Timestamp};
 /// A transaction is `begin`, its events and `end`. The second phase of a prepared one is a lone
 /// `end`, and a message outside any transaction is a lone `event`.
 pub trait Plugin: Send {
+    /// Whether its messages have the context of their transaction.
+    fn shows_context(&self) -> bool {
+        false
+    }
+
     /// Whether to deliver what was written under this replication origin. Zero is none.
     fn wants_origin(&self, origin: u16) -> bool;
 

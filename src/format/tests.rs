@@ -23,6 +23,7 @@ pub fn transaction(database: Oid, outcome: Outcome) -> Transaction {
             bytewise_collation: true,
         },
         origin: None,
+        context: None,
         outcome,
     }
 }
@@ -63,6 +64,7 @@ fn encode(
                 lsn: Lsn(0x200),
                 xid: txn.xid,
                 origin: 0,
+                moves: false,
                 change,
             };
             encoder.event(txn, &event, &mut lines)?;

@@ -2,6 +2,7 @@
 //!
 //! Both read the files directly, so they work whether or not waltee is running.
 
+mod context;
 mod log;
 mod query;
 mod search;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{StringValueParser, TypedValueParser};
 
+use super::context::ContextTest;
 use super::log::LogHistory;
 use super::time::parse as parse_time;
 use crate::change::{Change, Transaction};
@@ -28,6 +29,9 @@ pub struct Query {
     /// Only these transactions
     #[arg(long = "xid", value_name = "XID", value_parser = parse_xid, value_delimiter = ',')]
     pub(super) xids: Vec<Xid>,
+    /// Only changes whose context has this member, or holds this text; repeat it for more
+    #[arg(long = "context", value_name = "[NAME=]VALUE", value_parser = ContextTest::parse)]
+    pub(super) contexts: Vec<ContextTest>,
     /// Only what committed at this position or later
     #[arg(long, value_name = "LSN")]
     pub from: Option<Lsn>,

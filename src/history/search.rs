@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use super::log::{LogHistory, unreadable};
 use super::query::{KeyValue, Query};
 use super::words::{self, Words, is_key};
-use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
+use crate::change::{self, Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
 use crate::datum::Encoding;
 use crate::format::{LineWriter, Redactor, TableCache, types};
 use crate::names::{Redaction, encode, utf8};
-use crate::store::Entry;
+use crate::store::{Entry, Extras};
 use crate::wal::Lsn;
 use crate::wire::parse_bool;
 
@@ -23,10 +23,15 @@ impl Query {
     /// Prints the changes that match, in commit order, and returns how many there were. A gap is
     /// always printed, and so is an undecodable change that might match.
     pub fn print(&self, history: &LogHistory, json: bool, out: &mut impl Write) -> Result<u64> {
-        let mut cursor = (history.log).cursor(self.from.unwrap_or_default().max(history.start));
+        let cursor = (history.log).cursor(self.from.unwrap_or_default().max(history.start));
+        let mut cursor = cursor.with(Extras {
+            early_context: true,
+            ..Extras::default()
+        });
         let mut printer = Printer {
             history,
             json: json.then(|| LineWriter::new(&history.source, history.cluster.major)),
+            context: None,
             text: Vec::new(),
         };
         let mut redactor = Redactor::new(match self.redact {
@@ -34,6 +39,7 @@ impl Query {
             false => Redaction::default(),
         });
         let mut tests = TableCache::default();
+        let mut tested_context = (None, self.contexts.is_empty());
         let (mut wanted, mut begun, mut ordinal, mut found) = (false, false, 0, 0);
         while let Some(entry) = cursor.next().map_err(unreadable)? {
             match entry {
@@ -46,6 +52,16 @@ impl Query {
                 }
                 Entry::Event(txn, event) if wanted => {
                     ordinal += 1;
+                    if !self.contexts.is_empty() && tested_context.0 != txn.context {
+                        let value = txn.context.as_ref().map(|it| it.value());
+                        let passes = value
+                            .is_some_and(|value| self.contexts.iter().all(|it| it.passes(&value)));
+                        tested_context = (txn.context.clone(), passes);
+                    }
+                    if !tested_context.1 {
+                        redactor.pass_over(txn, &event);
+                        continue;
+                    }
                     let mut printed = Ok(());
                     let redacted = redactor.apply(txn, &event, |event| {
                         if self.matches(txn, event, &mut tests) {
@@ -136,6 +152,8 @@ impl Query {
 struct Printer<'a> {
     history: &'a LogHistory,
     json: Option<LineWriter>,
+    /// The last context that the text has shown for the current transaction.
+    context: Option<change::Context>,
     /// It holds whole lines, unless a method has failed.
     text: Vec<u8>,
 }
@@ -177,6 +195,16 @@ impl Printer<'_> {
                 false => format!("no transaction, at {lsn}"),
             };
             writeln!(self.text, "{source}/{database}: {heading}")?;
+            self.context = None;
+        }
+        if let Some(context) = txn.context.as_ref().filter(|_| self.context != txn.context) {
+            let json = String::from_utf8_lossy(context.json());
+            writeln!(
+                self.text,
+                "  CONTEXT {}",
+                json.replace(char::is_control, " ")
+            )?;
+            self.context = Some(context.clone());
         }
         Ok(writeln!(self.text, "  {}", words.change(&event.change))?)
     }

@@ -2,7 +2,7 @@
 
 use super::{Failure, Shared};
 use crate::format::{Encoder, Sink};
-use crate::store::{CursorError, Entry, LogRead, TimelineCursor};
+use crate::store::{CursorError, Entry, Extras, LogRead, TimelineCursor};
 use crate::wal::{Lsn, Timeline, Timestamp};
 use crate::wire::{SqlState, XLogData};
 use crate::withholding::Withholding;
@@ -40,8 +40,12 @@ struct Messages {
 
 impl Pump {
     pub fn new(shared: &Shared, encoder: Encoder, timeline: Timeline, start: Lsn) -> Self {
+        let extras = Extras {
+            early_context: encoder.shows_context(),
+            ..Extras::default()
+        };
         Self {
-            cursor: TimelineCursor::new(&shared.log, &shared.spool, timeline, start),
+            cursor: TimelineCursor::new(&shared.log, &shared.spool, timeline, start).with(extras),
             encoder,
             withholding: shared.withholding.clone(),
             estimate: 0,

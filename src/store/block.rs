@@ -192,6 +192,17 @@ impl BlockReader {
         })
     }
 
+    /// Returns a second reader, whose first block is this one's next.
+    pub fn ahead(&self) -> disk::Result<Self> {
+        Ok(Self {
+            file: disk::attempt("open", &self.path, || self.file.try_clone())?,
+            path: self.path.clone(),
+            buffer: Vec::new(),
+            size: 0,
+            ..*self
+        })
+    }
+
     /// Returns the entries of the block last read.
     #[inline]
     pub fn entries(&self) -> &[u8] {

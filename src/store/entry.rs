@@ -22,6 +22,8 @@ pub(super) mod tag {
     pub const INSERT: u8 = b'I';
     pub const UPDATE: u8 = b'U';
     pub const DELETE: u8 = b'D';
+    /// It is no event, but marks the delete with the same stamp as a move to another partition.
+    pub const MOVE: u8 = b'm';
     pub const TRUNCATE: u8 = b'T';
     pub const MESSAGE: u8 = b'M';
     pub const SCHEMA: u8 = b's';
@@ -230,6 +232,10 @@ impl<'a> Draft<'a> {
     }
 }
 
+pub fn write_move(out: &mut Vec<u8>, stamp: Stamp) {
+    Draft::event(out, tag::MOVE, stamp).finish();
+}
+
 pub fn write_truncate(
     out: &mut Vec<u8>,
     stamp: Stamp,
@@ -272,7 +278,7 @@ pub fn write_message(out: &mut Vec<u8>, stamp: Stamp, prefix: &[u8], content: &[
 }
 
 pub fn write_schema_event(out: &mut Vec<u8>, stamp: Stamp, event: &SchemaEvent) {
-    let tag = match event.change.alters_type() || event.details.was_unlogged {
+    let tag = match event.is_internal() {
         true => tag::MIRROR,
         false => tag::SCHEMA,
     };

@@ -17,7 +17,7 @@ pub use archive::Archive;
 pub use checkpoints::{Checkpoints, anchor};
 pub use data_dir::{DataDir, SourceDir};
 pub use log::{
-    Bypass, ChangeLog, Cursor, CursorError, Entry, Failover, LogHead, LogRead, LogStatus,
+    Bypass, ChangeLog, Cursor, CursorError, Entry, Extras, Failover, LogHead, LogRead, LogStatus,
     LogWriter, Output, Recipient, TimelineCursor,
 };
 pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled};

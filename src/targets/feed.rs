@@ -11,7 +11,7 @@ use super::slot::FeedPosition;
 use super::worker::{FeedProgress, Worker};
 use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
 use crate::names::Pattern;
-use crate::store::{Cursor, Entry, LogHead, LogRead, LogStatus, TimelineCursor};
+use crate::store::{Cursor, Entry, Extras, LogHead, LogRead, LogStatus, TimelineCursor};
 use crate::wal::{Lsn, Oid, Timestamp};
 
 /// A transaction arrives as its events and an `End`. One with no events left does not arrive.
@@ -71,10 +71,11 @@ impl<'a> Feed<'a> {
     /// Opens a feed that starts at `start`, and leaves the slot alone.
     pub fn at(worker: &'a Worker, start: FeedPosition, audience: Audience) -> Self {
         let (source, filter) = (&worker.source, &worker.config.filter);
-        let mut cursor = TimelineCursor::new(&source.log, &source.spool, start.timeline, start.lsn);
-        if audience == Audience::Mirror {
-            cursor.read_for_mirror();
-        }
+        let cursor = TimelineCursor::new(&source.log, &source.spool, start.timeline, start.lsn);
+        let cursor = cursor.with(Extras {
+            internal_events: audience != Audience::Reader,
+            early_context: audience != Audience::Mirror,
+        });
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
         Self {

@@ -192,6 +192,7 @@ pub const XLH_UPDATE_SUFFIX_FROM_OLD: u8 = 1 << 6;
 pub const XLH_DELETE_CONTAINS_OLD_TUPLE: u8 = 1 << 1;
 pub const XLH_DELETE_CONTAINS_OLD_KEY: u8 = 1 << 2;
 pub const XLH_DELETE_IS_SUPER: u8 = 1 << 3;
+pub const XLH_DELETE_IS_PARTITION_MOVE: u8 = 1 << 4;
 pub const XLH_TRUNCATE_CASCADE: u8 = 1 << 0;
 pub const XLH_TRUNCATE_RESTART_SEQS: u8 = 1 << 1;
 pub const XLHL_XMAX_IS_MULTI: u8 = 0x01;

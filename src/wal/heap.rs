@@ -52,6 +52,8 @@ pub enum HeapOp<'a> {
         offnum: OffsetNumber,
         /// `XLH_DELETE_IS_SUPER`: it withdraws a speculative insert.
         is_super: bool,
+        /// `XLH_DELETE_IS_PARTITION_MOVE`: an `UPDATE` takes the row to another partition.
+        is_partition_move: bool,
         multixact: Option<MultiXactId>,
         old: Option<OldTuple<'a>>,
     },
@@ -308,6 +310,7 @@ fn delete(mut input: &[u8]) -> Parsed<'_> {
     let op = HeapOp::Delete {
         offnum: xlrec.offnum,
         is_super: has(XLH_DELETE_IS_SUPER),
+        is_partition_move: has(XLH_DELETE_IS_PARTITION_MOVE),
         multixact: (xlrec.infobits_set & XLHL_XMAX_IS_MULTI != 0).then_some(xlrec.xmax),
         old: old_tuple(input, whole, key_only)?,
     };

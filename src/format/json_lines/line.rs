@@ -97,6 +97,7 @@ impl LineWriter {
             }
             object.plain("lsn", origin.lsn);
         }
+        write_context(txn, &mut line);
         Ok(())
     }
 
@@ -123,6 +124,7 @@ impl LineWriter {
                     json::write_time(txn.time, line.member("time"));
                 }
             }
+            write_context(txn, &mut line);
             Ok(line)
         };
         let (op, table, old, new) = match event.change {
@@ -164,6 +166,12 @@ impl LineWriter {
         let labels = || Labels::new(table, self.with_types, source.is_some(), writer);
         let labels = self.tables.get(txn, table, labels)?;
         labels.write(table, old, new, event.lsn, &mut start(op, out)?)
+    }
+}
+
+fn write_context(txn: &Transaction, line: &mut Object) {
+    if let Some(context) = &txn.context {
+        line.member("context").extend_from_slice(context.json());
     }
 }
 

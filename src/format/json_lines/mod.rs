@@ -48,6 +48,10 @@ impl JsonLines {
 }
 
 impl Plugin for JsonLines {
+    fn shows_context(&self) -> bool {
+        true
+    }
+
     fn wants_origin(&self, origin: u16) -> bool {
         origin == 0 || !self.only_local
     }

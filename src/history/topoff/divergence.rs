@@ -4,6 +4,8 @@
 //! would bring back what a skipped transaction had put in the others. So the source's version of
 //! each such row is remembered, as hashes, and only what a later update changes in it is applied.
 //!
+//! A row is followed through changes of its key, and from one partition to another.
+//!
 //! "Restored" here means as the restored database has it. Every [`RowChange`] is [`with_old_key`].
 
 use std::collections::HashMap;
@@ -12,18 +14,18 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::keys::{KeyBytes, KeyColumns, parse, write};
 use crate::apply::with_old_key;
-use crate::change::{Change, Column, Row, RowChange, Table, Value};
+use crate::change::{Change, Column, Event, Row, RowChange, Table, Value};
 use crate::wal::{Oid, Xid};
-
-/// The values that find a row, as a row of their own. A table with no key needs all of them.
-type KeyBytes = Box<[u8]>;
 
 #[derive(Default)]
 pub struct Divergence {
     tables: HashMap<Oid, TableDivergence>,
     /// Tables whose differences cannot be told row by row, and the transaction that caused that.
     untracked: HashMap<Oid, Xid>,
+    /// The rows that have left a partition and are not yet in the next. A trigger may nest them.
+    moving: Vec<MovingRow>,
 }
 
 /// What to do about a change that depends on a skipped transaction.
@@ -32,32 +34,49 @@ pub enum Correction {
     LeaveOut,
     /// Apply it as it is, though it may not be right.
     Apply,
+    /// Do nothing yet: it is the first half of a move, and the second will stand for both.
+    AwaitInsert,
     /// Apply a change with these rows instead. One without a new row is a delete.
-    Instead { old: Vec<u8>, new: Option<Vec<u8>> },
+    Instead {
+        old: Vec<u8>,
+        new: Option<Vec<u8>>,
+        /// The partition that has the restored row, if it is not the change's own, or the row is to leave it.
+        partition: Option<Arc<Table>>,
+    },
 }
 
 struct TableDivergence {
     table: Arc<Table>,
+    /// The columns that find a row, and those of the key. They differ if that is deferrable or missing.
+    finding: KeyColumns,
+    key: Option<KeyColumns>,
     /// The last transaction that was skipped in this table.
     xid: Xid,
-    /// By the source's key. Only a table with no key has several rows under one.
+    /// By what finds them at the source. Only rows that are equal share an entry.
     rows: HashMap<KeyBytes, SmallVec<[DivergedRow; 1]>>,
-    /// The keys of restored rows that the source has deleted or given another key.
+    /// By their keys, the restored rows that the source has deleted or given another key.
     leftovers: HashMap<KeyBytes, (Xid, Leftover)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Leftover {
-    Deleted,
+    /// It holds the values that find the row.
+    Deleted(KeyBytes),
     KeyChanged,
 }
 
 struct DivergedRow {
     xid: Xid,
-    /// Its key in the restored database, if it is there.
-    restored_key: Option<KeyBytes>,
+    /// Its table in the restored database and the values that find it, if it is there.
+    restored: Option<(Oid, KeyBytes)>,
     /// Hashes of the source's values, by column number. Zero stands for one that is not known.
     hashes: Vec<u64>,
+}
+
+struct MovingRow {
+    row: DivergedRow,
+    from: Arc<Table>,
+    /// The subtransaction that moves it.
+    xid: Xid,
 }
 
 impl Divergence {
@@ -67,14 +86,14 @@ impl Divergence {
     }
 
     /// Records a change that is not applied.
-    pub fn skip(&mut self, xid: Xid, change: &Change) {
-        if let Some(Ok(change)) = change.row_change().map(with_old_key) {
-            return self.table(change.table, xid).skip(xid, change);
-        } else if let Change::Schema(event) = change {
+    pub fn skip(&mut self, xid: Xid, event: &Event) {
+        if let Some(Ok(change)) = event.change.row_change().map(with_old_key) {
+            return self.skip_row(xid, event, change);
+        } else if let Change::Schema(event) = event.change {
             self.untracked.insert(event.table, xid);
         }
-        for table in change.tables() {
-            self.table(table, xid);
+        for table in event.change.tables() {
+            self.enter(table, xid);
             self.untracked.insert(table.oid, xid);
         }
     }
@@ -82,120 +101,239 @@ impl Divergence {
     /// Records a `TRUNCATE` that is applied, after which both sides agree.
     pub fn truncate(&mut self, table: &Table) {
         self.untracked.remove(&table.oid);
-        if let Some(known) = self.tables.get_mut(&table.oid) {
-            known.rows.clear();
-            known.leftovers.clear();
+        let Some(known) = self.tables.get_mut(&table.oid) else {
+            return;
+        };
+        known.rows.clear();
+        known.leftovers.clear();
+        let others = self
+            .tables
+            .values_mut()
+            .filter(|it| it.table.root().oid == table.root().oid);
+        for row in others.flat_map(|it| it.rows.values_mut().flatten()) {
+            row.restored.take_if(|it| it.0 == table.oid);
         }
     }
 
     /// Records a change that is to be applied, and returns the skipped transaction on which it
     /// depends, if any.
-    pub fn apply(&mut self, change: RowChange) -> Option<(Xid, Correction)> {
-        let xid = self.tables.get(&change.table.oid).map(|it| it.xid);
-        let tracked = xid.and_then(|xid| self.table(change.table, xid).apply(change));
+    pub fn apply(&mut self, event: &Event, change: RowChange) -> Option<(Xid, Correction)> {
+        let tracked = self.apply_row(event, change);
         tracked.or_else(|| Some((*self.untracked.get(&change.table.oid)?, Correction::Apply)))
     }
 
-    fn table(&mut self, table: &Arc<Table>, xid: Xid) -> &mut TableDivergence {
-        let known = (self.tables.entry(table.oid)).or_insert_with(|| TableDivergence {
-            table: table.clone(),
-            xid,
-            rows: HashMap::new(),
-            leftovers: HashMap::new(),
-        });
-        if !Arc::ptr_eq(&known.table, table) && !key_shape(&known.table).eq(key_shape(table)) {
-            known.rows.clear();
-            known.leftovers.clear();
-            self.untracked.insert(table.oid, known.xid);
+    /// Ends a transaction, and returns a partition that a row has left without arriving in another.
+    pub fn end(&mut self) -> Option<Arc<Table>> {
+        let mut left = None;
+        while let Some(MovingRow { row, from, .. }) = self.moving.pop() {
+            self.leave_deleted(row);
+            left = Some(from);
         }
-        (known.table, known.xid) = (table.clone(), xid);
-        known
+        left
     }
-}
 
-impl TableDivergence {
-    fn skip(&mut self, xid: Xid, change: RowChange) {
-        let old = old_key(change);
-        let known = old.as_ref().and_then(|it| self.take(it));
-        let mut row = known.unwrap_or_else(|| {
+    fn skip_row(&mut self, xid: Xid, event: &Event, change: RowChange) {
+        let (oid, known) = (change.table.oid, self.enter(change.table, xid));
+        let old = change.old.map(|it| known.finding.of(it.row().values()));
+        let row = self.arrive(event, change).or_else(|| self.take(change));
+        let mut row = row.unwrap_or_else(|| DivergedRow {
+            xid,
             // A row that was deleted and inserted again is still the restored one.
-            let was_deleted =
-                |it: &_| matches!(self.leftovers.get(it), Some((_, Leftover::Deleted)));
-            let back = new_key(change).filter(was_deleted);
-            DivergedRow {
-                xid,
-                restored_key: old.or_else(|| back.inspect(|it| _ = self.leftovers.remove(it))),
-                hashes: Vec::new(),
-            }
+            restored: old
+                .or_else(|| self.take_deleted(change))
+                .map(|it| (oid, it)),
+            hashes: Vec::new(),
         });
         row.xid = xid;
-        if let Some(new) = change.new {
-            row.update(change.table, new);
-            self.put(change, row);
-        } else if let (Some(key), Some(_)) = (row.restored_key, change.table.logged_key()) {
-            self.leftovers.insert(key, (xid, Leftover::Deleted));
+        match change.new {
+            Some(new) => {
+                row.update(change.table, new);
+                self.put(change, row);
+            }
+            None if event.moves => self.depart(event, change, row),
+            None => self.leave_deleted(row),
         }
     }
 
-    fn apply(&mut self, change: RowChange) -> Option<(Xid, Correction)> {
-        let table = change.table;
-        let Some(mut row) = old_key(change).and_then(|it| self.take(&it)) else {
-            let key = new_key(change)?;
-            return match (*self.leftovers.get(&key)?, change.old, change.new) {
-                ((xid, Leftover::Deleted), None, Some(new)) => {
-                    self.leftovers.remove(&key);
-                    let (old, new) = (key_as_row(table, &key), Some(write(new.values())));
-                    Some((xid, Correction::Instead { old, new }))
-                }
-                ((xid, _), ..) => Some((xid, Correction::Apply)),
-            };
+    fn apply_row(&mut self, event: &Event, change: RowChange) -> Option<(Xid, Correction)> {
+        let (table, arrived) = (change.table, self.arrive(event, change));
+        let xid = self.tables.get(&table.oid).map(|it| it.xid);
+        let xid = xid.or(arrived.as_ref().map(|it| it.xid))?;
+        let (finding, moves) = (self.enter(table, xid).finding.clone(), arrived.is_some());
+        let Some(mut row) = arrived.or_else(|| self.take(change)) else {
+            return self.apply_to_other_row(change);
         };
-        let old = row.restored_key.as_ref().map(|it| key_as_row(table, it));
-        let (xid, new) = (row.xid, change.new.map(|new| row.update(table, new)));
+        let xid = row.xid;
+        if event.moves {
+            self.depart(event, change, row);
+            return Some((xid, Correction::AwaitInsert));
+        }
+        let place = row.restored.as_ref().map(|it| it.0);
+        let old = row.restored.as_ref().map(|it| finding.to_row(table, &it.1));
+        let new = change.new.map(|new| row.update(table, new));
         if let Some(new) = &new {
-            row.restored_key = old.as_ref().map(|old| {
+            row.restored = old.as_ref().zip(place).map(|(old, place)| {
                 // `Row::filled_from` would take no NULL, which a row without a key may keep.
                 let pairs = parse(table, new).values().zip(parse(table, old).values());
-                key(
-                    table,
-                    pairs.map(|(new, old)| if new == Value::Unchanged { old } else { new }),
-                )
+                let values =
+                    pairs.map(|(new, old)| if new == Value::Unchanged { old } else { new });
+                (if moves { table.oid } else { place }, finding.of(values))
             });
             self.put(change, row);
         }
-        let instead = |old| Correction::Instead { old, new };
+        let elsewhere = place.filter(|&it| moves || it != table.oid);
+        let partition = elsewhere.and_then(|it| Some(self.tables.get(&it)?.table.clone()));
+        let instead = |old| Correction::Instead {
+            old,
+            new,
+            partition,
+        };
         Some((xid, old.map_or(Correction::LeaveOut, instead)))
     }
 
-    fn take(&mut self, key: &KeyBytes) -> Option<DivergedRow> {
-        let rows = self.rows.get_mut(key)?;
+    /// Deals with a change to a row that is the same on both sides, or that cannot be recognised.
+    fn apply_to_other_row(&mut self, change: RowChange) -> Option<(Xid, Correction)> {
+        let known = self.tables.get(&change.table.oid)?;
+        if !known.rows.is_empty()
+            && change
+                .old
+                .is_some_and(|it| known.finding.lacks_value(it.row()))
+        {
+            return Some((known.xid, Correction::Apply));
+        }
+        let xid = known.leftovers.get(&known.key.as_ref()?.after(change)?)?.0;
+        let finding = known.finding.clone();
+        let replaced = change.old.is_none().then(|| self.take_deleted(change));
+        let instead = |found| Correction::Instead {
+            old: finding.to_row(change.table, &found),
+            new: change.new.map(|it| write(it.values())),
+            partition: None,
+        };
+        Some((xid, replaced.flatten().map_or(Correction::Apply, instead)))
+    }
+
+    /// Makes sure that `tables` has this definition of the table.
+    fn enter(&mut self, table: &Arc<Table>, xid: Xid) -> &mut TableDivergence {
+        let known = self.tables.entry(table.oid);
+        let known = known.or_insert_with(|| TableDivergence::new(table, xid));
+        if !Arc::ptr_eq(&known.table, table) {
+            let mut next = TableDivergence::new(table, xid);
+            if known
+                .finding
+                .shape(&known.table)
+                .eq(next.finding.shape(table))
+            {
+                next.rows = std::mem::take(&mut known.rows);
+                next.leftovers = std::mem::take(&mut known.leftovers);
+            } else {
+                self.untracked.insert(table.oid, known.xid);
+            }
+            *known = next;
+        }
+        known.xid = xid;
+        known
+    }
+
+    /// Takes out the row that `change` updates or deletes.
+    fn take(&mut self, change: RowChange) -> Option<DivergedRow> {
+        let known = self.tables.get_mut(&change.table.oid)?;
+        let found = known.finding.of(change.old?.row().values());
+        let rows = known.rows.get_mut(&found)?;
         let row = rows.pop()?;
         if rows.is_empty() {
-            self.rows.remove(key);
+            known.rows.remove(&found);
         }
-        if let Some(restored) = &row.restored_key {
-            self.leftovers.remove(restored);
+        if let Some((known, key)) = self.restored_key(&row) {
+            known.leftovers.remove(&key);
         }
         Some(row)
     }
 
-    /// Keeps the row under the key that it has at the source after `change`.
-    fn put(&mut self, change: RowChange, row: DivergedRow) {
-        let Some(key) = new_key(change) else { return };
-        let restored = row.restored_key.as_ref().filter(|&it| *it != key);
-        if let (Some(restored), Some(_)) = (restored, change.table.logged_key()) {
-            (self.leftovers).insert(restored.clone(), (row.xid, Leftover::KeyChanged));
+    /// Keeps the row under what finds it at the source after `change`.
+    fn put(&mut self, change: RowChange, row: DivergedRow) -> Option<()> {
+        let oid = change.table.oid;
+        let own_key = self
+            .tables
+            .get(&oid)?
+            .key
+            .as_ref()
+            .and_then(|it| it.after(change));
+        if let Some((known, key)) = self.restored_key(&row)
+            && (known.table.oid != oid || own_key.as_ref() != Some(&key))
+        {
+            known.leftovers.insert(key, (row.xid, Leftover::KeyChanged));
         }
-        self.rows.entry(key).or_default().push(row);
+        let known = self.tables.get_mut(&oid)?;
+        let rows = known.rows.entry(known.finding.after(change)?);
+        rows.or_default().push(row);
+        Some(())
+    }
+
+    fn leave_deleted(&mut self, row: DivergedRow) {
+        if let (Some((known, key)), Some((_, found))) = (self.restored_key(&row), row.restored) {
+            (known.leftovers).insert(key, (row.xid, Leftover::Deleted(found)));
+        }
+    }
+
+    /// Takes out the restored row that the source has deleted, and whose key `change` inserts.
+    fn take_deleted(&mut self, change: RowChange) -> Option<KeyBytes> {
+        let known = self.tables.get_mut(&change.table.oid)?;
+        let key = known.key.as_ref()?.after(change)?;
+        let (_, Leftover::Deleted(found)) = known.leftovers.get(&key)? else {
+            return None;
+        };
+        let found = found.clone();
+        known.leftovers.remove(&key);
+        Some(found)
+    }
+
+    fn restored_key(&mut self, row: &DivergedRow) -> Option<(&mut TableDivergence, KeyBytes)> {
+        let (oid, found) = row.restored.as_ref()?;
+        let known = self.tables.get_mut(oid)?;
+        let row = known.finding.to_row(&known.table, found);
+        let key = known.key.as_ref()?.of(parse(&known.table, &row).values());
+        Some((known, key))
+    }
+
+    fn depart(&mut self, event: &Event, change: RowChange, row: DivergedRow) {
+        let (from, xid) = (change.table.clone(), event.xid);
+        self.moving.push(MovingRow { row, from, xid });
+    }
+
+    /// Returns the row that `change` inserts, if it comes from a partition with the same key.
+    fn arrive(&mut self, event: &Event, change: RowChange) -> Option<DivergedRow> {
+        let to = change.table;
+        let MovingRow { mut row, from, .. } = self.moving.pop_if(|it| {
+            let finding = |table| KeyColumns::finding(table).names(table);
+            event.completes_move(it.xid, &it.from) && finding(&it.from) == finding(to)
+        })?;
+        let hashes = std::mem::take(&mut row.hashes);
+        for column in &to.columns {
+            let before = from.columns.iter().find(|it| it.name == column.name);
+            *row.hash_of(column) = before
+                .and_then(|it| hashes.get(number(it)).copied())
+                .unwrap_or(0);
+        }
+        Some(row)
+    }
+}
+
+impl TableDivergence {
+    fn new(table: &Arc<Table>, xid: Xid) -> Self {
+        Self {
+            table: table.clone(),
+            finding: KeyColumns::finding(table),
+            key: KeyColumns::key(table),
+            xid,
+            rows: HashMap::new(),
+            leftovers: HashMap::new(),
+        }
     }
 }
 
 impl DivergedRow {
     /// Moves on to the source's next version, and returns a row of only the values that changed.
     fn update(&mut self, table: &Table, new: Row) -> Vec<u8> {
-        let number = |it: &Column| usize::from(it.number.unsigned_abs());
-        let width = table.columns.iter().map(number).max().unwrap_or_default() + 1;
-        self.hashes.resize(width.max(self.hashes.len()), 0);
         let values = table.columns.iter().zip(new.values());
         write(values.map(|(column, value)| {
             let mut hasher = DefaultHasher::new();
@@ -205,56 +343,20 @@ impl DivergedRow {
                 Value::Text(bytes) | Value::Opaque(bytes) => bytes.hash(&mut hasher),
             }
             let hash = hasher.finish() | 1;
-            match std::mem::replace(&mut self.hashes[number(column)], hash) == hash {
+            match std::mem::replace(self.hash_of(column), hash) == hash {
                 true => Value::Unchanged,
                 false => value,
             }
         }))
     }
+
+    fn hash_of(&mut self, column: &Column) -> &mut u64 {
+        self.hashes
+            .resize(self.hashes.len().max(number(column) + 1), 0);
+        &mut self.hashes[number(column)]
+    }
 }
 
-/// Reads a row that this module wrote.
-pub fn parse<'a>(table: &Table, bytes: &'a [u8]) -> Row<'a> {
-    let row = Row::parse(bytes, table.columns.len());
-    row.expect("it has a value for each column").0
-}
-
-fn write<'a>(values: impl Iterator<Item = Value<'a>>) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    Row::write(values, &mut bytes);
-    bytes
-}
-
-/// Tells for each column whether it is part of [`KeyBytes`].
-fn key_mask(table: &Table) -> impl Iterator<Item = bool> {
-    let key = table.logged_key();
-    (table.columns.iter()).map(move |it| key.is_none_or(|key| key.contains(it)))
-}
-
-/// Keys can be compared for as long as this stays the same.
-fn key_shape(table: &Table) -> impl Iterator<Item = (i16, Oid, i32)> {
-    let columns = table.columns.iter().zip(key_mask(table));
-    columns.filter_map(|(it, wanted)| wanted.then_some((it.number, it.type_oid, it.type_modifier)))
-}
-
-fn key<'a>(table: &Table, values: impl Iterator<Item = Value<'a>>) -> KeyBytes {
-    write(values.zip(key_mask(table)).filter(|it| it.1).map(|it| it.0)).into()
-}
-
-fn old_key(change: RowChange) -> Option<KeyBytes> {
-    Some(key(change.table, change.old?.row().values()))
-}
-
-fn new_key(change: RowChange) -> Option<KeyBytes> {
-    let new = change.new?;
-    let old = change.old.map_or(new, |old| old.row());
-    Some(key(change.table, new.filled_from(old)))
-}
-
-/// Returns a row with the key's values, and NULL in the other columns.
-fn key_as_row(table: &Table, key: &KeyBytes) -> Vec<u8> {
-    let (key, _) = Row::parse(key, key_shape(table).count()).expect("the key has this shape");
-    let mut values = key.values();
-    let columns = key_mask(table).map(|in_key| in_key.then(|| values.next()));
-    write(columns.map(|value| value.flatten().unwrap_or(Value::Null)))
+fn number(column: &Column) -> usize {
+    column.number.unsigned_abs().into()
 }

@@ -6,6 +6,7 @@
 
 mod divergence;
 mod foreign_keys;
+mod keys;
 mod options;
 mod progress;
 mod report;
@@ -51,13 +52,14 @@ pub async fn run(history: &LogHistory, options: &TopoffOptions) -> Result<()> {
     let stop = survey.stop.take();
     plan.end = stop.as_ref().map_or(survey.end, |it| it.0);
     let mut writer = TopoffWriter::open(&mut session, history, progress).await?;
-    let mut outcome = writer.apply(&plan, false).await;
-    if outcome.is_err() {
-        (writer.roll_back().await)
-            .map_err(|error| anyhow!("{error:#}; run this again, and it goes on where it was"))?;
-        // One change at a time, to apply all before the one that fails, and to name that one.
-        outcome = writer.apply(&plan, true).await;
-    }
+    let outcome = loop {
+        match writer.apply(&plan).await {
+            Err(_) if writer.can_narrow_failure() => writer.roll_back().await.map_err(|error| {
+                anyhow!("{error:#}; run this again, and it goes on where it was")
+            })?,
+            outcome => break outcome,
+        }
+    };
     let outcome = outcome.map_err(|error| format!("{error:#}").replace(char::is_control, " "));
     outcome.map_err(|error| anyhow!("{error}; what came before is applied, so mend that in the restored database and run this again, or add the transaction to --skip-xid"))?;
     if stop.is_some() {

@@ -63,12 +63,12 @@ impl Survey {
                 this.end_ddl_run(plan, run, verbose)?;
             }
             match (step, event) {
-                (TopoffStep::Row(change, report), _) => {
+                (TopoffStep::Row(_) | TopoffStep::Truncate(_), _) => this.changes += 1,
+                (TopoffStep::Dependent { change, report, .. }, _) => {
                     this.changes += u64::from(change.is_some());
-                    this.dependent += u64::from(report.is_some());
-                    report.as_deref().map_or(Ok(()), tell)?;
+                    this.dependent += 1;
+                    tell(&report)?;
                 }
-                (TopoffStep::Truncate(_), _) => this.changes += 1,
                 (TopoffStep::Ddl(_), Some(event)) => {
                     let (lsn, xid, changes) = (event.lsn, txn.xid, Vec::new());
                     let run = run.get_or_insert(DdlRun {

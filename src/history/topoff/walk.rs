@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::divergence::{self, Correction, Divergence};
+use super::divergence::{Correction, Divergence};
+use super::keys::parse;
 use super::options::TopoffOptions;
 use super::progress::{EventPosition, TopoffProgress};
 use crate::apply::{ApplySession, with_old_key};
 use crate::change::{
-    Change, Event, OldRow, Outcome, RowChange, SchemaChange, SchemaEvent, Table, TableKind,
-    Transaction, Value,
+    Change, Event, OldRow, Operation, Outcome, RowChange, SchemaChange, SchemaEvent, Table,
+    TableKind, Transaction, Value,
 };
 use crate::history::words::{self, Words};
 use crate::history::{LogHistory, unreadable};
@@ -75,8 +76,15 @@ impl<'a> TopoffPlan<'a> {
 pub enum TopoffStep<'a> {
     /// Nothing is to be done.
     Pass,
-    /// A row's change, unless it is left out, and the report on it if it depends on a skipped one.
-    Row(Option<RowChange<'a>>, Option<String>),
+    Row(RowChange<'a>),
+    /// A row's change that depends on a skipped one.
+    Dependent {
+        /// What is applied in its place, if anything.
+        change: Option<RowChange<'a>>,
+        /// See [`Correction::Instead`].
+        partition: Option<Arc<Table>>,
+        report: String,
+    },
     Truncate(&'a [Arc<Table>]),
     /// A schema change, which the operator makes by hand.
     Ddl(&'a SchemaEvent),
@@ -171,14 +179,23 @@ impl<'a> HistoryWalk<'a> {
             }
             Entry::Event(_, event) => {
                 classifier.position.events += 1;
-                classifier.event(txn, event.change)
+                classifier.event(txn, event)
             }
             Entry::End(_) => {
                 classifier.position = EventPosition::before(txn.end_lsn);
-                match classifier.handling {
-                    Handling::Applied => TopoffStep::Commit(position.events),
-                    Handling::Skipped => TopoffStep::Skipped(position.events),
-                    Handling::Elsewhere if position.events > 0 => TopoffStep::Elsewhere,
+                match (classifier.handling, classifier.divergence.end()) {
+                    (Handling::Applied, None) => TopoffStep::Commit(position.events),
+                    (Handling::Applied, Some(partition)) => {
+                        let table = classifier.plan.words(txn).table(&partition);
+                        obstacle(
+                            txn,
+                            &format!(
+                                "a row that was skipped leaves {table}, and cannot be followed into a partition with the same key"
+                            ),
+                        )
+                    }
+                    (Handling::Skipped, _) => TopoffStep::Skipped(position.events),
+                    (Handling::Elsewhere, _) if position.events > 0 => TopoffStep::Elsewhere,
                     _ => TopoffStep::Pass,
                 }
             }
@@ -226,20 +243,16 @@ impl Classifier<'_> {
         TopoffStep::Pass
     }
 
-    fn event<'a>(&'a mut self, txn: &Transaction, change: Change<'a>) -> TopoffStep<'a> {
+    fn event<'a>(&'a mut self, txn: &Transaction, event: Event<'a>) -> TopoffStep<'a> {
+        let change = event.change;
         if self.handling == Handling::Skipped {
-            self.divergence.skip(txn.xid, &change);
+            self.divergence.skip(txn.xid, &event);
         }
         if self.handling != Handling::Applied {
             return TopoffStep::Pass;
         }
         let (words, xid, lsn) = (self.plan.words(txn), txn.xid, txn.lsn);
-        let obstacle = |why: &str| {
-            let what = words.heading(&change);
-            TopoffStep::Obstacle(format!(
-                "transaction {xid} at {lsn}, {what}{why}; add --skip-xid {xid}, and repeat its work by hand"
-            ))
-        };
+        let obstacle = |why: &str| obstacle(txn, &(words.heading(&change) + why));
         let mut row = match (change.row_change(), change) {
             (Some(row), _) if row.table.kind == TableKind::MaterializedView => {
                 return TopoffStep::Refresh(words.table(row.table));
@@ -265,22 +278,36 @@ impl Classifier<'_> {
             }
             _ => return TopoffStep::Pass,
         };
-        let dependence = self.divergence.apply(row);
+        let dependence = self.divergence.apply(&event, row);
         if (row.new.iter().chain(row.old.iter().map(OldRow::as_row))).any(|it| it.has_opaque()) {
             return obstacle(": waltee does not know the text form of one of its values");
         }
         let Some((skipped, correction)) = dependence else {
-            return TopoffStep::Row(Some(row), None);
+            return TopoffStep::Row(row);
         };
         let is_applied = !matches!(correction, Correction::LeaveOut);
+        let mut elsewhere = None;
         let outcome = match correction {
+            Correction::AwaitInsert => return TopoffStep::Pass,
             Correction::LeaveOut => "left out, since the row was never inserted".to_owned(),
             Correction::Apply => "applied as it is".to_owned(),
-            Correction::Instead { old, new } => {
-                self.rows = (old, new);
-                let (table, was_insert) = (row.table, row.old.is_none());
-                row.old = Some(OldRow::Key(divergence::parse(table, &self.rows.0)));
-                row.new = self.rows.1.as_ref().map(|it| divergence::parse(table, it));
+            Correction::Instead {
+                old,
+                new,
+                partition,
+            } => {
+                (self.rows, elsewhere) = ((old, new), partition);
+                let (table, was_insert) = (row.table, row.old.is_none() && elsewhere.is_none());
+                row.old = Some(match table.logged_key() {
+                    Some(_) => OldRow::Key(parse(table, &self.rows.0)),
+                    None => OldRow::Whole(parse(table, &self.rows.0)),
+                });
+                row.operation = if row.new.is_some() {
+                    Operation::Update
+                } else {
+                    Operation::Delete
+                };
+                row.new = self.rows.1.as_ref().map(|it| parse(table, it));
                 let values = row.new.iter().flat_map(|it| it.values());
                 let set = (table.columns.iter().zip(values))
                     .filter(|(it, value)| *value != Value::Unchanged && it.generated.is_none());
@@ -294,11 +321,25 @@ impl Classifier<'_> {
                 }
             }
         };
-        let what = words.heading(&change);
+        let mut what = words.heading(&change);
+        if let (Some(from), Change::Insert { .. }) = (&elsewhere, change) {
+            what += &format!(", which moves a row from {}", words.table(from));
+        }
         let report =
             format!("transaction {xid} at {lsn} depends on skipped {skipped}: {what}: {outcome}");
-        TopoffStep::Row(is_applied.then_some(row), Some(report))
+        TopoffStep::Dependent {
+            change: is_applied.then_some(row),
+            partition: elsewhere,
+            report,
+        }
     }
+}
+
+fn obstacle(txn: &Transaction, what: &str) -> TopoffStep<'static> {
+    let (xid, lsn) = (txn.xid, txn.lsn);
+    TopoffStep::Obstacle(format!(
+        "transaction {xid} at {lsn}, {what}; add --skip-xid {xid}, and repeat its work by hand"
+    ))
 }
 
 /// Returns the report on a transaction that is skipped.

@@ -1,16 +1,24 @@
 //! Applying a walk's steps to the restored database, many transactions to a commit.
+//!
+//! As in a mirror, a batch has the net effect of its changes. One that fails is applied again change by
+//! change, which settles conflicts of order, or else names the row with all before it committed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 
+use super::keys::KeyColumns;
 use super::progress::{EventPosition, TopoffProgress};
 use super::report::say;
 use super::sequences::{SequenceColumns, Sequences};
 use super::walk::{HistoryWalk, TopoffPlan, TopoffStep, skipping};
-use crate::apply::{ApplySession, Binding, BoundStatement, TargetTable, list};
-use crate::change::{Column, OldRow, RowChange, SchemaChange, SchemaEvent, Table};
+use crate::apply::{
+    ApplySession, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, list,
+    literal, merge, qualified, statements,
+};
+use crate::change::{Column, Context, OldRow, RowChange, SchemaChange, SchemaEvent, Table, Value};
 use crate::datum::Encoding;
 use crate::history::LogHistory;
 use crate::names::utf8;
@@ -18,7 +26,7 @@ use crate::wal::Oid;
 
 /// Statements are sent when they take this much memory.
 const SEND_SIZE: usize = 1 << 20;
-/// A commit follows the first transaction that ends after this many statements.
+/// A commit follows the first transaction that ends after this many changes.
 const BATCH: usize = 2000;
 
 /// The triggers and rules that would fire although `session_replication_role` is `replica`.
@@ -32,25 +40,32 @@ pub struct TopoffWriter<'a> {
     tables: HashMap<Oid, BoundTable>,
     sequences: Sequences,
     batch: Uncommitted,
+    lock_share: usize,
+    /// The position after the last entry that was read. Up to `one_by_one_until`, each change is sent
+    /// alone and each transaction committed alone.
+    reached: EventPosition,
+    one_by_one_until: Option<EventPosition>,
 }
 
 struct BoundTable {
-    binding: Binding,
+    mirrored: Rc<MirroredTable>,
+    /// The topmost partitioned table above it, once that is needed.
+    root: Option<TargetTable>,
     sequences: SequenceColumns,
-    /// For each column that is `GENERATED ALWAYS AS IDENTITY`, which no `UPDATE` may set, the start
-    /// of the statement that alters that.
-    identity_columns: Vec<String>,
 }
 
 /// What belongs to the open transaction.
 #[derive(Default)]
 struct Uncommitted {
+    /// The statements come before the merged changes.
     unsent: Vec<BoundStatement>,
     unsent_size: usize,
-    statements: usize,
+    merged: NetBatch,
+    changes: usize,
+    /// The tables that are written to, and how many locks that takes.
+    locked: HashSet<u32>,
+    locks: usize,
     reports: Vec<String>,
-    /// Identity columns that are `BY DEFAULT` until just before the commit.
-    overridden: BTreeSet<String>,
 }
 
 impl<'a> TopoffWriter<'a> {
@@ -63,33 +78,37 @@ impl<'a> TopoffWriter<'a> {
         session.script(settings).await?;
         TopoffProgress::create_table(session).await?;
         Ok(Self {
+            lock_share: session.lock_share().await?,
             session,
             history,
+            reached: progress.done,
             progress,
             tables: HashMap::new(),
             sequences: Sequences::default(),
             batch: Uncommitted::default(),
+            one_by_one_until: None,
         })
     }
 
-    /// Goes on from the last commit. If `one_by_one`, it sends each change alone and commits each
-    /// transaction alone, so an error names its cause.
-    pub async fn apply(&mut self, plan: &TopoffPlan<'_>, one_by_one: bool) -> Result<()> {
-        let (send_size, batch) = if one_by_one {
-            (1, 1)
-        } else {
-            (SEND_SIZE, BATCH)
-        };
+    /// Goes on from the last commit.
+    pub async fn apply(&mut self, plan: &TopoffPlan<'_>) -> Result<()> {
         let mut walk = HistoryWalk::new(plan, self.progress.done);
+        self.reached = self.progress.done;
         self.session.script("BEGIN").await?;
         while let Some(entry) = walk.next()? {
             let (txn, encoding) = (entry.txn, entry.txn.database.encoding);
+            self.reached = self.reached.max(entry.position);
             let applied = async {
                 match entry.step {
-                    TopoffStep::Row(change, report) => {
-                        self.batch.reports.extend(report);
+                    TopoffStep::Row(change) => self.apply_row(change, encoding).await?,
+                    TopoffStep::Dependent {
+                        change,
+                        partition,
+                        report,
+                    } => {
+                        self.batch.reports.push(report);
                         if let Some(change) = change {
-                            self.apply_row(change, encoding).await?;
+                            self.correct(change, partition.as_deref(), encoding).await?;
                         }
                     }
                     TopoffStep::Truncate(tables) => self.truncate(tables, encoding).await?,
@@ -99,13 +118,14 @@ impl<'a> TopoffWriter<'a> {
                     {
                         self.batch.reports.push(skipping(txn, events));
                     }
-                    TopoffStep::Commit(_) if self.batch.statements >= batch => {
+                    TopoffStep::Commit(_) if self.is_commit_due() => {
                         self.commit(EventPosition::before(txn.end_lsn), "COMMIT AND CHAIN")
                             .await?;
                     }
                     _ => {}
                 }
-                match self.batch.unsent_size >= send_size {
+                let size = self.batch.unsent_size + self.batch.merged.size();
+                match size >= SEND_SIZE || self.is_one_by_one() {
                     true => self.send().await,
                     false => Ok(()),
                 }
@@ -123,16 +143,36 @@ impl<'a> TopoffWriter<'a> {
         self.commit(walk.position(), "COMMIT").await
     }
 
+    /// Whether what has just failed was a batch, which may succeed or tell more change by change.
+    pub fn can_narrow_failure(&self) -> bool {
+        !self.is_one_by_one()
+    }
+
+    /// Gives up the batch that has failed. The next [`Self::apply`] takes its changes one by one.
     pub async fn roll_back(&mut self) -> Result<()> {
-        self.batch = Uncommitted::default();
+        (self.batch, self.one_by_one_until) = (Uncommitted::default(), Some(self.reached));
         self.sequences.discard_reached();
         Ok(self.session.script("ROLLBACK").await?)
     }
 
+    fn is_one_by_one(&self) -> bool {
+        Some(self.reached) <= self.one_by_one_until
+    }
+
+    fn is_commit_due(&self) -> bool {
+        let Uncommitted { changes, locks, .. } = self.batch;
+        changes >= BATCH || locks >= self.lock_share || changes > 0 && self.is_one_by_one()
+    }
+
     /// The report comes first: a crash may repeat its lines, but loses none.
     async fn commit(&mut self, done: EventPosition, command: &str) -> Result<()> {
-        self.batch.restore_identities();
+        let (from, to) = (self.progress.done.lsn, done.lsn);
+        let mark =
+            serde_json::json!({"waltee": "topoff", "from": from.to_string(), "to": to.to_string()});
+        let (prefix, mark) = (literal(Context::PREFIX), literal(&mark.to_string()));
+        let emit = format!("SELECT pg_logical_emit_message(true, {prefix}, {mark}::text)");
         self.send().await?;
+        self.session.script(&emit).await?;
         self.sequences.advance(self.session).await?;
         self.progress.save(self.session, self.history, done).await?;
         let reports = std::mem::take(&mut self.batch).reports;
@@ -143,37 +183,92 @@ impl<'a> TopoffWriter<'a> {
     }
 
     async fn send(&mut self) -> Result<()> {
+        self.batch.end_merging()?;
         self.batch.unsent_size = 0;
         let statements = std::mem::take(&mut self.batch.unsent);
         Ok(self.session.run(&statements).await?)
     }
 
     async fn apply_row(&mut self, change: RowChange<'_>, encoding: Encoding) -> Result<()> {
-        self.bind(change.table, encoding).await?;
-        let table = &self.tables[&change.table.oid];
-        let (old, new) = (change.old.map(OldRow::row), change.new);
-        for alter in (table.identity_columns.iter()).filter(|_| old.is_some() && new.is_some()) {
-            // This cannot wait for the batch, since the update would be refused when it is prepared.
-            if self.batch.overridden.insert(alter.clone()) {
-                self.session.script(&format!("{alter} BY DEFAULT")).await?;
+        let table = self.bind(change.table, encoding).await?.mirrored.clone();
+        if lacks_old_value(change) {
+            return self.correct(change, None, encoding).await;
+        }
+        self.count(change);
+        // Each failure costs a new walk, so after one, changes keep their order for good.
+        if self.one_by_one_until.is_none() && merge(&mut self.batch.merged, &table, change)? {
+            return Ok(());
+        }
+        self.write(&table, change).await
+    }
+
+    /// Applies a change to a row that may differ from the source's, and be in another `partition`.
+    async fn correct(
+        &mut self,
+        change: RowChange<'_>,
+        partition: Option<&Table>,
+        encoding: Encoding,
+    ) -> Result<()> {
+        let (table, root) = (change.table, change.table.root());
+        let bound = self.bind(table, encoding).await?;
+        // Through the partitioned table, the server finds the partition that the row belongs in.
+        let target = match (partition, bound.root.clone()) {
+            (None, _) => bound.mirrored.binding.target.clone(),
+            (Some(_), Some(target)) => target,
+            (Some(_), None) => {
+                let target = self.describe(root, encoding).await?;
+                self.bind(table, encoding)
+                    .await?
+                    .root
+                    .insert(target)
+                    .clone()
+            }
+        };
+        // Generated columns are not checked, since they may differ too.
+        let mut binding = bind(table, encoding, target)?;
+        if let Some(partition) = partition {
+            let key = |table: &Table| KeyColumns::key(table).map(|it| it.names(table));
+            if key(table).is_some_and(|own| key(root) != Some(own)) {
+                let (schema, name) = &partition.names(encoding)[0];
+                binding = binding.in_partition(qualified(schema, name));
             }
         }
-        self.batch.push(table.binding.statement(old, new)?);
-        if let Some(new) = new {
+        if lacks_old_value(change) {
+            binding = binding.by_key();
+        }
+        self.count(change);
+        self.write(&unfiltered(binding), change).await
+    }
+
+    /// Applies a change by itself, after all that came before.
+    async fn write(&mut self, table: &MirroredTable, change: RowChange<'_>) -> Result<()> {
+        if self.is_one_by_one() {
+            return Ok(apply_alone(self.session, table, change).await?);
+        }
+        (statements(table, change)?.into_iter()).try_for_each(|it| self.batch.push(it))
+    }
+
+    /// Takes note of a change to a table that is bound.
+    fn count(&mut self, change: RowChange) {
+        let table = &self.tables[&change.table.oid];
+        self.batch.count(&table.mirrored.binding.target);
+        if let Some(new) = change.new {
             self.sequences.note(&table.sequences, new);
         }
-        Ok(())
     }
 
     /// The history lists every table that was emptied. No sequence is set back.
     async fn truncate(&mut self, tables: &[Arc<Table>], encoding: Encoding) -> Result<()> {
         let mut names = Vec::new();
         for table in tables {
-            self.bind(table, encoding).await?;
-            names.push(self.tables[&table.oid].binding.target.only());
+            let table = self.bind(table, encoding).await?.mirrored.clone();
+            self.batch.count(&table.binding.target);
+            names.push(table.binding.target.only());
         }
-        self.batch.command(format!("TRUNCATE {}", list(names)));
-        Ok(())
+        self.batch.push(BoundStatement {
+            sql: format!("TRUNCATE {}", list(names)),
+            ..BoundStatement::default()
+        })
     }
 
     /// The rows of `CREATE TABLE AS` are in the history, and would be there twice.
@@ -193,51 +288,76 @@ impl<'a> TopoffWriter<'a> {
     }
 
     /// Makes sure that `tables` has this definition of the table.
-    async fn bind(&mut self, table: &Arc<Table>, encoding: Encoding) -> Result<()> {
-        if (self.tables.get(&table.oid)).is_some_and(|it| Arc::ptr_eq(&it.binding.table, table)) {
-            return Ok(());
+    async fn bind(&mut self, table: &Arc<Table>, encoding: Encoding) -> Result<&mut BoundTable> {
+        let known = self.tables.get(&table.oid);
+        if !known.is_some_and(|it| Arc::ptr_eq(&it.mirrored.binding.table, table)) {
+            let target = self.describe(table, encoding).await?;
+            let bound = BoundTable {
+                sequences: (self
+                    .sequences
+                    .columns(self.session, table, encoding, target.oid))
+                .await?,
+                mirrored: Rc::new(unfiltered(
+                    bind(table, encoding, target)?.checking_generated(),
+                )),
+                root: None,
+            };
+            self.tables.insert(table.oid, bound);
         }
-        // An identity column that is overridden would not be found.
-        self.batch.restore_identities();
-        self.send().await?;
-        let session = &*self.session;
-        let target = TargetTable::describe(session, &table.names(encoding)[0]).await?;
+        Ok(self.tables.get_mut(&table.oid).expect("it is there by now"))
+    }
+
+    async fn describe(&self, table: &Table, encoding: Encoding) -> Result<TargetTable> {
+        let target = TargetTable::describe(self.session, &table.names(encoding)[0]).await?;
         let target = target.context("the restored database has no such table")?;
-        let triggers = session.texts(ENABLED_TRIGGERS, &[&target.oid]).await?;
+        let triggers = self.session.texts(ENABLED_TRIGGERS, &[&target.oid]).await?;
         ensure!(
             triggers.is_empty(),
             "{} would fire, and do again what the history holds, unless it is disabled for the time being",
             list(triggers)
         );
-        let name = |column: &Column| utf8(&column.name, encoding);
-        let bound = BoundTable {
-            identity_columns: target.identity_settings(session).await?,
-            sequences: (self.sequences.columns(session, table, encoding, target.oid)).await?,
-            binding: Binding::new(table.clone(), encoding, target, None, name)?,
-        };
-        self.tables.insert(table.oid, bound);
-        Ok(())
+        Ok(target)
     }
 }
 
 impl Uncommitted {
-    fn push(&mut self, statement: BoundStatement) {
-        self.unsent_size += statement.size();
-        self.statements += 1;
-        self.unsent.push(statement);
-    }
-
-    fn restore_identities(&mut self) {
-        for alter in std::mem::take(&mut self.overridden) {
-            self.command(format!("{alter} ALWAYS"));
+    fn count(&mut self, table: &TargetTable) {
+        self.changes += 1;
+        if self.locked.insert(table.oid) {
+            self.locks += table.locks;
         }
     }
 
-    fn command(&mut self, sql: String) {
-        self.push(BoundStatement {
-            sql,
-            arrays: Vec::new(),
-            expected_rows: None,
-        });
+    /// Adds a statement that runs after all that came before.
+    fn push(&mut self, statement: BoundStatement) -> Result<()> {
+        self.end_merging()?;
+        self.unsent_size += statement.size();
+        self.unsent.push(statement);
+        Ok(())
     }
+
+    fn end_merging(&mut self) -> Result<()> {
+        let merged = std::mem::take(&mut self.merged);
+        self.unsent_size += merged.size();
+        (self.unsent).extend(merged.into_statements(|_| false)?.into_all());
+        Ok(())
+    }
+}
+
+fn bind(table: &Arc<Table>, encoding: Encoding, target: TargetTable) -> Result<Binding> {
+    let name = |column: &Column| utf8(&column.name, encoding);
+    Ok(Binding::new(table.clone(), encoding, target, None, name)?)
+}
+
+fn unfiltered(binding: Binding) -> MirroredTable {
+    MirroredTable {
+        binding,
+        filtered: false,
+    }
+}
+
+/// Whether only its deferrable key can find the row, since the WAL lacks one of its other values.
+fn lacks_old_value(change: RowChange) -> bool {
+    let lacks = |old: OldRow| old.row().values().any(|it| it == Value::Unchanged);
+    change.table.deferrable_key && change.old.is_some_and(lacks)
 }

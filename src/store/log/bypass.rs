@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::parse::Parser;
 use super::{Entry, Output};
 use crate::store::disk;
-use crate::store::entry::{self, Begin, Definition};
+use crate::store::entry::{self, Begin, Definition, tag};
 use crate::wal::Lsn;
 
 /// Beyond this many definitions, all are forgotten between two transactions, as at the end of a log file.
@@ -69,6 +69,10 @@ impl<R: Recipient> Output for Bypass<'_, R> {
             while !events.is_empty() {
                 let entry;
                 (entry, events) = entry::split(events).context(MALFORMED)?;
+                if entry[0] == tag::MOVE {
+                    parser.note_move(entry).context(MALFORMED)?;
+                    continue;
+                }
                 let (transaction, event) = parser.event(entry).context(MALFORMED)?;
                 recipient.receive(&Entry::Event(transaction, event))?;
             }

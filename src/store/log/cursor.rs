@@ -41,13 +41,24 @@ pub struct Cursor {
     /// rewind has put ahead of the cursor again.
     handed_out: u64,
     to_repeat: u64,
-    /// Whether it hands out the events that only a mirror reads.
-    pub(super) is_for_mirror: bool,
+    pub(super) extras: Extras,
+}
+
+/// What a cursor gives beyond what every reader needs.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// The schema events that no format shows: see [`crate::change::SchemaEvent::is_internal`].
+    pub internal_events: bool,
+    /// A transaction's context from its start on, and not only from its message on. That takes
+    /// a second reading of a transaction that has none and spans blocks.
+    pub early_context: bool,
 }
 
 struct OpenFile {
     name: Lsn,
     blocks: BlockReader,
+    /// Its readable length when the current block was read.
+    length: u64,
     /// Where the next entry starts in the current block.
     offset: usize,
     parser: Parser,
@@ -65,8 +76,12 @@ impl Cursor {
             file: None,
             handed_out: 0,
             to_repeat: 0,
-            is_for_mirror: false,
+            extras: Extras::default(),
         }
+    }
+
+    pub fn with(self, extras: Extras) -> Self {
+        Self { extras, ..self }
     }
 
     /// Every transaction before this has been handed out whole. It moves with the decoder even when
@@ -108,6 +123,7 @@ impl Cursor {
             file.offset = range.end;
             let understood = match tag {
                 tag::TABLE | tag::TABLE_V1 | tag::DATABASE => file.parser.define(entry),
+                tag::MOVE => file.parser.note_move(entry),
                 tag::BEGIN => Begin::parse(entry)
                     .and_then(|begin| file.parser.begin(begin))
                     .map(|txn| {
@@ -121,8 +137,18 @@ impl Cursor {
                 self.position = self.position.max(txn.end_lsn);
             }
             let is_definition = matches!(tag, tag::TABLE | tag::TABLE_V1 | tag::DATABASE);
-            if file.skipping || is_definition || tag == tag::MIRROR && !self.is_for_mirror {
+            let is_hidden = tag == tag::MOVE || tag == tag::MIRROR && !self.extras.internal_events;
+            if file.skipping || is_definition || is_hidden {
                 continue;
+            }
+            if tag == tag::BEGIN && self.extras.early_context {
+                let found = file.find_context();
+                // A failover may have cut the file meanwhile.
+                if found.is_err() && self.log.state().rewinds.len() != self.rewinds {
+                    self.file = None;
+                    continue;
+                }
+                found?;
             }
             if self.to_repeat > 0 {
                 self.to_repeat -= 1;
@@ -181,7 +207,7 @@ impl Cursor {
         drop(state);
 
         if let (Some(file), Some(length)) = (&mut self.file, open_length) {
-            file.offset = 0;
+            (file.offset, file.length) = (0, length);
             if file.blocks.advance(length)? {
                 return Ok(Refill::Block);
             } else if file.name == last {
@@ -203,11 +229,32 @@ impl Cursor {
         self.file = Some(OpenFile {
             name,
             blocks,
+            length: 0,
             offset: 0,
             parser: Parser::default(),
             skipping: true,
         });
         Ok(Refill::Again)
+    }
+}
+
+impl OpenFile {
+    /// Gives the transaction that has just begun the first context among its entries.
+    fn find_context(&mut self) -> disk::Result<()> {
+        let mut settles = |mut entries: &[u8]| {
+            while let Some((entry, rest)) = entry::split(entries) {
+                if entry[0] == tag::END || self.parser.note_context(entry) {
+                    return true;
+                }
+                entries = rest;
+            }
+            false
+        };
+        if !settles(&self.blocks.entries()[self.offset..]) {
+            let mut ahead = self.blocks.ahead()?;
+            while ahead.advance(self.length)? && !settles(ahead.entries()) {}
+        }
+        Ok(())
     }
 }
 

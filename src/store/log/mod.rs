@@ -29,7 +29,7 @@ use super::disk::{self, At};
 use crate::wal::{Lsn, Timeline};
 
 pub use bypass::{Bypass, Recipient};
-pub use cursor::{Cursor, CursorError, Entry};
+pub use cursor::{Cursor, CursorError, Entry, Extras};
 pub use orphans::Failover;
 pub use output::Output;
 pub use timeline_cursor::{LogRead, TimelineCursor};

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::change::{
-    Change, Database, Event, OldRow, Row, SchemaEvent, Table, Transaction, expand, stored,
+    Change, Context, Database, Event, OldRow, Outcome, Row, SchemaEvent, Table, Transaction,
+    expand, stored,
 };
 use crate::store::entry::{Begin, DefinitionId, HEADER, Old, Stamp, parse_truncate, tag};
 use crate::stored::Stores;
+use crate::wal::Lsn;
 
 /// A row event has its table's id and the kind of its old row before the rows.
 const ROW_HEADER: usize = 9;
@@ -20,6 +22,8 @@ pub struct Parser {
     databases: FxHashMap<DefinitionId, Database>,
     /// The last transaction, and the id of its database.
     transaction: Option<(Transaction, DefinitionId)>,
+    /// The position of the last delete that moves its row.
+    moving: Option<Lsn>,
     /// What the last event borrows, beyond its entry.
     expanded: Vec<u8>,
     truncated: Vec<Arc<Table>>,
@@ -44,6 +48,30 @@ impl Parser {
         self.tables
             .insert(DefinitionId(id), Arc::new(table.load()?));
         Some(())
+    }
+
+    /// Takes the entry that marks a delete as a move.
+    pub fn note_move(&mut self, entry: &[u8]) -> Option<()> {
+        self.moving = Some(Stamp::parse(entry.get(HEADER..)?)?.0.lsn);
+        Some(())
+    }
+
+    /// Gives the transaction the context that `entry` holds, and returns whether it holds one.
+    #[inline]
+    pub fn note_context(&mut self, entry: &[u8]) -> bool {
+        let content = || {
+            let (_, body) =
+                Stamp::parse(entry.get(HEADER..).filter(|_| entry[0] == tag::MESSAGE)?)?;
+            let (prefix, content) = postcard::take_from_bytes::<&[u8]>(body).ok()?;
+            (prefix == Context::PREFIX.as_bytes()).then_some(content)
+        };
+        match (content(), &mut self.transaction) {
+            (Some(content), Some((txn, _))) if txn.outcome != Outcome::Message => {
+                txn.context = Some(Context::of_message(content, txn.database.encoding));
+                true
+            }
+            _ => false,
+        }
     }
 
     #[inline]
@@ -74,6 +102,7 @@ impl Parser {
             time: begin.time,
             database,
             origin: begin.origin,
+            context: None,
             outcome: begin.outcome,
         };
         Some(&self.transaction.insert((transaction, begin.database)).0)
@@ -106,6 +135,7 @@ impl Parser {
                 }
             }
             tag::MESSAGE => {
+                self.note_context(entry);
                 let (prefix, content) = postcard::take_from_bytes(body).ok()?;
                 Change::Message { prefix, content }
             }
@@ -131,6 +161,7 @@ impl Parser {
             lsn,
             xid,
             origin,
+            moves: tag == tag::DELETE && self.moving == Some(lsn),
             change,
         };
         Some((&self.transaction.as_ref()?.0, event))

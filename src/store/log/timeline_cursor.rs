@@ -2,7 +2,7 @@
 
 use tokio::sync::watch;
 
-use super::{ChangeLog, Cursor, CursorError, Entry};
+use super::{ChangeLog, Cursor, CursorError, Entry, Extras};
 use crate::store::{Head, Spool};
 use crate::wal::{Lsn, Timeline};
 
@@ -46,9 +46,9 @@ impl TimelineCursor {
         }
     }
 
-    /// Has it hand out the schema events that only a mirror reads, too.
-    pub fn read_for_mirror(&mut self) {
-        self.cursor.is_for_mirror = true;
+    pub fn with(mut self, extras: Extras) -> Self {
+        self.cursor.extras = extras;
+        self
     }
 
     pub fn timeline(&self) -> Timeline {
@@ -72,8 +72,7 @@ impl TimelineCursor {
     pub fn set_limit(&mut self, limit: Lsn) {
         // The cursor may have read the start of the transaction that the old limit held back.
         if self.position >= self.limit && limit != self.limit {
-            let held_back = std::mem::replace(&mut self.cursor, self.log.cursor(self.position));
-            self.cursor.is_for_mirror = held_back.is_for_mirror;
+            self.cursor = self.log.cursor(self.position).with(self.cursor.extras);
         }
         self.limit = limit;
     }

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tracing::info;
 
-use super::batch::{MirroredTable, NetBatch, load};
 use super::copy::{Copier, CopyPace};
 use super::layout::{Arrival, MirrorLayout, require_table};
 use super::pipeline::{BatchStatements, Pipeline};
 use super::sink::ApplySink;
 use super::stopped::{self, StoppedTables};
 use super::stored::TableState;
-use super::writes::{apply_alone, merge};
-use crate::apply::{ApplyError, Binding, TargetTable};
+use crate::apply::{
+    ApplyError, Binding, MirroredTable, NetBatch, TargetTable, apply_alone, load, merge,
+};
 use crate::change::{
     Change, Column, Event, Generated, OldRow, Operation, Row, RowChange, SchemaChange, SchemaEvent,
     Table, TableKind, Transaction,

@@ -7,7 +7,6 @@
 
 mod applier;
 mod audit;
-mod batch;
 mod copy;
 mod details;
 mod jobs;
@@ -27,7 +26,6 @@ mod stopped;
 mod stored;
 mod types;
 pub mod verify;
-mod writes;
 
 pub use applier::run;
 pub use jobs::start_jobs;

@@ -15,6 +15,7 @@ use tokio_postgres::error::SqlState;
 use tracing::{Instrument, debug, warn};
 
 use super::state::{PositionRow, StateOwner};
+pub use crate::apply::BatchStatements;
 use crate::apply::{ApplyError, ApplySession, BoundStatement};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
@@ -28,23 +29,8 @@ const LINGER: Duration = Duration::from_secs(30);
 const ORIGIN_PATIENCE: Duration = Duration::from_secs(30);
 /// The source may have broken a deferrable constraint between its statements.
 const BEGIN: &str = "BEGIN; SET CONSTRAINTS ALL DEFERRED";
-/// A source's transactions keep within a quarter of the target's lock table.
-const LOCK_SHARE: &str = "SELECT current_setting('max_locks_per_transaction')::bigint * (
-    current_setting('max_connections')::bigint + current_setting('max_prepared_transactions')::bigint) / 4";
 /// About how many locks it takes to create a table and fill it.
 const LOCKS_PER_NEW_TABLE: usize = 8;
-
-#[derive(Default)]
-pub struct BatchStatements {
-    /// These touch no row that a transaction in flight does.
-    pub independent: Vec<BoundStatement>,
-    /// These run when all earlier transactions have committed.
-    pub dependent: Vec<BoundStatement>,
-    /// A hash for each row that the statements touch.
-    pub row_hashes: FxHashSet<u64>,
-    /// How many locks they take.
-    pub lock_count: usize,
-}
 
 pub struct Pipeline<'a> {
     worker: &'a Worker,
@@ -94,13 +80,6 @@ struct PendingCommit {
 /// A task that is aborted when this is dropped.
 pub struct OwnedTask<T>(JoinHandle<T>);
 
-impl BatchStatements {
-    pub fn into_all(mut self) -> Vec<BoundStatement> {
-        self.independent.append(&mut self.dependent);
-        self.independent
-    }
-}
-
 impl<'a> Pipeline<'a> {
     pub async fn new(
         worker: &'a Worker,
@@ -109,7 +88,7 @@ impl<'a> Pipeline<'a> {
         start: &PositionRow,
     ) -> Result<Self> {
         let owner = StateOwner::of(worker);
-        let lock_share: i64 = session.query_one(LOCK_SHARE, &[]).await?.get(0);
+        let lock_share = session.lock_share().await?;
         Ok(Self {
             worker,
             config,
@@ -120,7 +99,7 @@ impl<'a> Pipeline<'a> {
             max_connections: config.workers,
             last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
-            lock_share: lock_share.try_into().unwrap_or_default(),
+            lock_share,
             open_lock_count: 0,
             resuming: None,
             position: start.position,

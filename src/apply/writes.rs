@@ -5,7 +5,7 @@ use std::rc::Rc;
 use smallvec::{SmallVec, smallvec};
 
 use super::batch::{MirroredTable, NetBatch};
-use crate::apply::{ApplyError, ApplySession, BoundStatement, values_at, with_old_key};
+use super::{ApplyError, ApplySession, BoundStatement, values_at, with_old_key};
 use crate::change::{OldRow, Operation, Row, RowChange, Value};
 
 /// The writes that make up one change, each an old and a new row as for `Binding::statement`.

@@ -9,10 +9,7 @@ use std::rc::Rc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::pipeline::BatchStatements;
-use crate::apply::{
-    ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, values_at,
-};
+use super::{ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, values_at};
 use crate::change::{Row, RowWriter, Value};
 use crate::wal::Oid;
 
@@ -35,7 +32,19 @@ pub struct NetBatch {
     scratch: Vec<u8>,
 }
 
-/// A table that a mirror applies changes to.
+#[derive(Default)]
+pub struct BatchStatements {
+    /// These touch no row that a transaction in flight does.
+    pub independent: Vec<BoundStatement>,
+    /// These run when all earlier transactions have committed.
+    pub dependent: Vec<BoundStatement>,
+    /// A hash for each row that the statements touch.
+    pub row_hashes: FxHashSet<u64>,
+    /// How many locks they take.
+    pub lock_count: usize,
+}
+
+/// A table that a mirror or a top-off applies changes to.
 pub struct MirroredTable {
     pub binding: Binding,
     /// Whether the filter holds back some of its changes, so that a row may or may not be there.
@@ -211,6 +220,13 @@ impl NetBatch {
             self.lock_count += binding.target.locks;
             self.type_checks.push(binding.type_check());
         }
+    }
+}
+
+impl BatchStatements {
+    pub fn into_all(mut self) -> Vec<BoundStatement> {
+        self.independent.append(&mut self.dependent);
+        self.independent
     }
 }
 
