@@ -13,6 +13,10 @@ pub enum AlertKind {
     SlotDamaged,
     /// Commits on the primary may wait for something that waltee never reports.
     CommitsWait,
+    /// The TOAST store cannot read the standby's files.
+    ToastUnfilled,
+    /// A retained update lacks a value that was to be filled in.
+    ToastMissing,
 }
 
 /// The alerts that stand for one source. Clones share them.

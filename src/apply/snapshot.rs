@@ -7,6 +7,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
 
 use super::Params;
+use crate::wal::Oid;
 
 /// The tables show the snapshot's catalog, and the functions today's.
 const IS_UNCHANGED: &str = "SELECT FROM pg_class c WHERE c.oid = $1 AND to_regclass($2) = c.oid
@@ -28,6 +29,14 @@ pub struct SnapshotTable {
 }
 
 impl SnapshotTable {
+    pub fn of_large_objects() -> Self {
+        Self {
+            oid: Oid::LARGE_OBJECT_RELATION.0,
+            name: "pg_catalog.pg_largeobject".into(),
+            columns: Vec::new(),
+        }
+    }
+
     /// Returns `false`, and holds no lock, if DDL has overtaken the snapshot.
     pub async fn lock(&self, client: &Client) -> Result<bool, Error> {
         let gone = [

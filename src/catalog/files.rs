@@ -24,24 +24,38 @@ impl ServerFiles {
         Some(self.by_path.get(path)?.as_deref())
     }
 
-    /// `GetDatabasePath`.
-    pub fn database_path(&self, (database, tablespace): DatabaseDir) -> String {
-        let (major, version) = (self.major, self.catalog_version);
-        match tablespace {
-            GLOBALTABLESPACE_OID => "global".into(),
-            DEFAULTTABLESPACE_OID => format!("base/{database}"),
-            _ => format!("pg_tblspc/{tablespace}/PG_{major}_{version}/{database}"),
-        }
+    pub fn database_path(&self, dir: DatabaseDir) -> String {
+        database_path(self.major, self.catalog_version, dir)
     }
 
     /// Returns the first of a relation's segments that is still to be read.
     pub fn unread_segment(&self, file: RelFile) -> Option<String> {
-        let first = format!("{}/{}", self.database_path(file.dir()), file.rel_number);
         let size = |path: &String| self.get(path).flatten().map(<[u8]>::len);
-        let later = (1..).map(|segment| format!("{first}.{segment}"));
-        let last = (std::iter::once(first.clone()).chain(later))
+        let last = (0..)
+            .map(|segment| segment_path(self.major, self.catalog_version, file, segment))
             .find(|path| size(path) != Some(RELSEG_SIZE as usize * PAGE_SIZE))?;
         self.get(&last).is_none().then_some(last)
+    }
+}
+
+/// `GetDatabasePath`.
+fn database_path(major: Major, version: u32, (database, tablespace): DatabaseDir) -> String {
+    match tablespace {
+        GLOBALTABLESPACE_OID => "global".into(),
+        DEFAULTTABLESPACE_OID => format!("base/{database}"),
+        _ => format!("pg_tblspc/{tablespace}/PG_{major}_{version}/{database}"),
+    }
+}
+
+/// `_mdfd_segpath`, for a relation's main fork.
+pub fn segment_path(major: Major, catalog_version: u32, file: RelFile, segment: u32) -> String {
+    let (dir, number) = (
+        database_path(major, catalog_version, file.dir()),
+        file.rel_number,
+    );
+    match segment {
+        0 => format!("{dir}/{number}"),
+        _ => format!("{dir}/{number}.{segment}"),
     }
 }
 

@@ -23,6 +23,7 @@ mod rows;
 mod seed;
 mod status;
 pub mod stored;
+mod toast;
 mod tuple;
 mod types;
 mod versions;
@@ -42,10 +43,12 @@ use crate::wal::{
 };
 
 pub use directory::{Directory, Role};
+pub use files::{RELSEG_SIZE, segment_path};
 pub use outline::{Aspect, Effect, Outline, Subject};
 pub use pages::CatalogEdit;
 pub use relation::{Contents, Relation};
 pub use seed::{Seed, Seeded, Shortfall};
+pub use toast::ExternalValue;
 pub use types::Attribute;
 pub use versions::{Viewer, Writer};
 pub use view::View;

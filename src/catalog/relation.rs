@@ -11,21 +11,25 @@ use super::rows::*;
 use super::types::Attribute;
 use super::view::View;
 use crate::change::{Column, Generated, Listing, ReplicaIdentity, Table, TableKind};
-use crate::datum::{Datum, HeapTuple, ToastPointer};
-use crate::wal::{LoggedTuple, Oid, RelFile, feature};
+use crate::datum::Datum;
+use crate::wal::{Oid, RelFile, feature};
 
-const MAX_PARTITION_DEPTH: usize = 64;
+pub(super) const MAX_PARTITION_DEPTH: usize = 64;
 
 /// What the rows that are written to a file mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contents {
     Table(Oid),
-    /// Chunks of the values of the row that comes next.
-    Toast,
+    /// Chunks of the values of the row that comes next, in the TOAST table with this OID.
+    Toast(Oid),
     /// The rows of this table, as a rewrite computes them anew.
     Rewrite(Oid),
     /// Chunks that a rewrite copies. They belong to no row in the stream.
-    RewrittenToast,
+    RewrittenToast(Oid),
+    /// `pg_largeobject`.
+    LargeObjectPages,
+    /// `pg_largeobject_metadata`.
+    LargeObjectMetadata,
     /// Nothing for the logical stream.
     Internal,
 }
@@ -56,12 +60,16 @@ impl<'a> View<'a> {
             .filter(|it| [Oid::INVALID, file.spc_oid].contains(&it.reltablespace))
             .max_by_key(|it| it.reltablespace)?;
         Some(match (class.relkind, class.relrewrite.valid()) {
-            (RELKIND_TOASTVALUE, None) if class.oid >= Oid::FIRST_UNPINNED => Contents::Toast,
+            (RELKIND_TOASTVALUE, None) if class.oid >= Oid::FIRST_UNPINNED => {
+                Contents::Toast(class.oid)
+            }
             (RELKIND_TOASTVALUE, Some(old)) if old >= Oid::FIRST_UNPINNED => {
-                Contents::RewrittenToast
+                Contents::RewrittenToast(class.oid)
             }
             (RELKIND_RELATION | RELKIND_MATVIEW, Some(table)) => Contents::Rewrite(table),
             _ if class.table_kind().is_some() => Contents::Table(class.oid),
+            _ if class.oid == Oid::LARGE_OBJECT_RELATION => Contents::LargeObjectPages,
+            _ if class.oid == Oid::LARGE_OBJECT_METADATA_RELATION => Contents::LargeObjectMetadata,
             _ => Contents::Internal,
         })
     }
@@ -72,33 +80,7 @@ impl<'a> View<'a> {
             .filter(|&oid| self.has_decoded_rows(oid))
     }
 
-    /// Returns the values that a tuple in `file` has out of line, but for those of dropped columns.
-    pub fn toast_pointers(self, file: RelFile, tuple: LoggedTuple) -> Vec<ToastPointer> {
-        let pointers = || {
-            let table = self.of_storage().table_with_file(file)?;
-            let mut fields = HeapTuple::from_parts(*tuple.header, tuple.body)
-                .ok()?
-                .fields();
-            let pointer = |it: PgAttribute| match fields.read(it.layout()).ok()? {
-                Some(Datum::External(pointer)) if !it.attisdropped => Some(Some(pointer)),
-                _ => Some(None),
-            };
-            Some(
-                self.of_storage()
-                    .attributes(table)
-                    .map_while(pointer)
-                    .flatten()
-                    .collect(),
-            )
-        };
-        tuple
-            .has_external()
-            .then(pointers)
-            .flatten()
-            .unwrap_or_default()
-    }
-
-    fn table_with_file(self, file: RelFile) -> Option<Oid> {
+    pub(super) fn table_with_file(self, file: RelFile) -> Option<Oid> {
         match self.contents(file)? {
             Contents::Table(oid) => Some(oid),
             _ => None,

@@ -14,7 +14,7 @@ catalogs! {
         pub relfilenode: oid, pub reltablespace: oid,
         skip relpages: int4, skip reltuples: float4, skip relallvisible: int4,
         skip relallfrozen: int4 = 18..,
-        skip reltoastrelid: oid, skip relhasindex: bool, skip relisshared: bool,
+        pub reltoastrelid: oid, skip relhasindex: bool, skip relisshared: bool,
         pub relpersistence: char, pub relkind: char,
         skip relnatts: int2, skip relchecks: int2, skip relhasrules: bool,
         skip relhastriggers: bool, skip relhassubclass: bool, skip relrowsecurity: bool,

@@ -6,7 +6,9 @@ use super::keys::IndexId;
 use super::rows::{PgAttribute, PgEnum, PgProc, PgRange, PgType};
 use super::view::View;
 use crate::change::{BaseType, DataType};
-use crate::datum::{Field, Scalar, Shape, Type, TypeLayout, TypeName, array_elements};
+use crate::datum::{
+    ArrayElement, Field, OutputFunction, Scalar, Shape, Type, TypeLayout, TypeName, array_elements,
+};
 use crate::wal::Oid;
 
 /// How to read one of a table's columns.
@@ -100,6 +102,23 @@ impl<'a> View<'a> {
         };
         let layout = TypeLayout::new(row.typlen, row.typalign);
         Some(Type { layout, shape })
+    }
+
+    /// Returns how a reader with no catalog can print the type, if it can.
+    pub fn output_function(self, oid: Oid) -> Option<OutputFunction> {
+        let view = self.of_storage();
+        let row = view.under_domains(oid)?;
+        let symbol = view.symbol(row.typoutput)?;
+        if symbol != b"array_out" {
+            return OutputFunction::new(symbol, None);
+        }
+        let base = view.under_domains(row.typelem)?;
+        let element = ArrayElement {
+            typlen: base.typlen,
+            typalign: base.typalign,
+            typdelim: view.get::<PgType>(row.typelem)?.typdelim,
+        };
+        OutputFunction::new(view.symbol(base.typoutput)?, Some(element))
     }
 
     fn under_domains(self, oid: Oid) -> Option<PgType<'a>> {

@@ -7,7 +7,9 @@ use super::Catalog;
 use super::columns::{CatalogRow, plain};
 use super::id::CatalogId;
 use super::keys::IndexId;
-use super::rows::{PgAttribute, PgDatabase, PgNamespace, PgReplicationOrigin, ToastChunk};
+use super::rows::{
+    PgAttribute, PgAuthid, PgDatabase, PgNamespace, PgReplicationOrigin, ToastChunk,
+};
 use super::versions::Viewer;
 use crate::change::Database;
 use crate::datum::{Datum, Name};
@@ -64,6 +66,11 @@ impl<'a> View<'a> {
     pub fn origin_name(self, id: u16) -> Option<Name> {
         let row: PgReplicationOrigin = self.get(Oid(id.into()))?;
         Some((*self.detoast(row.roname?)?).into())
+    }
+
+    pub fn role_name(self, oid: Oid) -> Option<Name> {
+        let row: PgAuthid = self.of_storage().get(oid)?;
+        Some(row.rolname.into())
     }
 
     /// Returns the row with this OID.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Row, SchemaEvent, Table};
+use super::{LargeObjectEvent, Row, SchemaEvent, Table};
 use crate::wal::{Lsn, Xid};
 
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +50,7 @@ pub enum Change<'a> {
         content: &'a [u8],
     },
     Schema(&'a SchemaEvent),
+    LargeObject(&'a LargeObjectEvent),
     /// A change that could not be decoded. It stops the consumers that need `table`, and all
     /// consumers of the database if even the table is not known.
     Fault {

@@ -10,6 +10,8 @@ const TEXT: u8 = b't';
 const OPAQUE: u8 = b'x';
 /// A `bytea` as it is stored, at half the size of its text. No [`Row`] holds one: see [`expand`].
 const RAW_BYTEA: u8 = b'b';
+/// The place of a value in the TOAST store. No [`Row`] holds one either.
+const REFERENCE: u8 = b'r';
 
 /// One value for each of a table's columns.
 #[derive(Clone, Copy, Debug)]
@@ -131,17 +133,27 @@ fn take_content<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(content)
 }
 
-/// Copies whole rows to `out`, with each raw value printed. `None` if they are malformed.
-pub fn expand(mut rows: &[u8], out: &mut Vec<u8>) -> Option<()> {
+/// Copies whole rows to `out`, with each raw value printed, and each reference left to `resolve`.
+/// Returns `None` if they are malformed, or if `resolve` does.
+pub fn expand(
+    mut rows: &[u8],
+    out: &mut Vec<u8>,
+    mut resolve: impl FnMut(&[u8], &mut RowWriter) -> Option<()>,
+) -> Option<()> {
     while let Some((count, mut rest)) = rows.split_first_chunk() {
         let columns = u16::from_be_bytes(*count).into();
         let mut row = RowWriter::new(out, columns);
         for _ in 0..columns {
-            if let [RAW_BYTEA, packed @ ..] = rest {
-                rest = packed;
-                row.push_hex(take_content(&mut rest)?);
-            } else {
-                row.push(take_value(&mut rest)?);
+            match rest {
+                [RAW_BYTEA, packed @ ..] => {
+                    rest = packed;
+                    row.push_hex(take_content(&mut rest)?);
+                }
+                [REFERENCE, packed @ ..] => {
+                    rest = packed;
+                    resolve(take_content(&mut rest)?, &mut row)?;
+                }
+                _ => row.push(take_value(&mut rest)?),
             }
         }
         rows = rest;
@@ -156,7 +168,11 @@ pub fn print_raw_from(start: usize, columns: usize, out: &mut Vec<u8>) {
         rest = after;
     }
     let packed = out.split_off(out.len() - rest.len());
-    expand(&packed, out).expect("the rows were just written");
+    let keep = |reference: &[u8], row: &mut RowWriter| {
+        row.push_reference(reference);
+        Some(())
+    };
+    expand(&packed, out, keep).expect("the rows were just written");
 }
 
 /// Appends a row to a buffer. The caller gives exactly as many values as it announced.
@@ -190,6 +206,11 @@ impl<'a> RowWriter<'a> {
     /// As [`Self::push_hex`], but leaves the printing to [`expand`].
     pub fn push_raw_bytea(&mut self, bytes: &[u8]) {
         self.push_content(RAW_BYTEA, bytes);
+    }
+
+    /// Appends what stands for a value until [`expand`] resolves it.
+    pub fn push_reference(&mut self, reference: &[u8]) {
+        self.push_content(REFERENCE, reference);
     }
 
     /// Appends the text that `print` writes, in place.
@@ -228,7 +249,8 @@ mod tests {
         let (mut packed, mut printed) = (b"head".to_vec(), b"head".to_vec());
         write(&mut packed, |row| row.push_raw_bytea(&[0x09, 0xAF]));
         write(&mut printed, |row| row.push(Value::Text(br"\x09af")));
-        assert_eq!(expand(&packed[4..packed.len() - 2], &mut Vec::new()), None);
+        let cut = &packed[4..packed.len() - 2];
+        assert_eq!(expand(cut, &mut Vec::new(), |_, _| None), None);
         print_raw_from(4, 2, &mut packed);
         assert_eq!(packed, printed);
     }

@@ -85,6 +85,15 @@ stored! {
     struct SchemaColumn for change::SchemaColumn {
         name: Name, type_name: TypeName, type_modifier: i32, not_null: bool,
     };
+
+    enum LargeObjectEvent for change::LargeObjectEvent {
+        Create { oid: Oid, owner: Name },
+        Write { oid: Oid, offset: u64, data: ByteBuf },
+        Truncate { oid: Oid, length: u64 },
+        Unlink { oid: Oid },
+        Undecoded,
+        Fault { cause: String },
+    };
 }
 
 /// What a `BEGIN` entry ends with, unless it is that of a plain commit.

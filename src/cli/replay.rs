@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::log::is_broken_pipe;
 use crate::change::{Database, Outcome, Transaction};
 use crate::datum::Name;
-use crate::decode::OldRows;
+use crate::decode::{Decoder, DecoderSettings, TableScope};
 use crate::format::{self, Consumer, Encoder, Lines};
 use crate::names::Redaction;
 use crate::names::{Pattern, Unmatched, utf8};
@@ -49,6 +49,15 @@ pub struct Arguments {
     /// Give updates and deletes the old row's replica identity, or all of it
     #[arg(long, value_name = "WHICH", default_value = "identity", value_parser = ["identity", "full"])]
     old_rows: String,
+    /// Mark the out-of-line values that an update leaves alone as unchanged, or fill them in
+    #[arg(long, value_name = "HOW", default_value = "unchanged", value_parser = ["unchanged", "fill"])]
+    toast: String,
+    /// Fill in the values of this table only (SCHEMA.TABLE)
+    #[arg(long, value_name = "NAME", value_parser = Pattern::of_table_or_schema)]
+    toast_table: Vec<Pattern>,
+    /// Print changes to large objects, in the format waltee
+    #[arg(long)]
+    large_objects: bool,
     /// Leave out a table (SCHEMA.TABLE) or a column (SCHEMA.TABLE.COLUMN)
     #[arg(long, value_name = "NAME", value_parser = Pattern::of_table_or_column)]
     exclude: Vec<Pattern>,
@@ -98,9 +107,18 @@ impl Arguments {
             encoder: format::open(&self.plugin, &options, consumer)?,
             database: self.database.as_deref().map(Pattern::of_name),
             databases: BTreeMap::new(),
-            old_rows: match self.old_rows.as_str() {
-                "full" => OldRows::All,
-                _ => OldRows::Identity,
+            settings: DecoderSettings {
+                old_rows: match self.old_rows.as_str() {
+                    "full" => TableScope::All,
+                    _ => TableScope::None,
+                },
+                toast: match (self.toast.as_str(), &self.toast_table[..]) {
+                    ("fill", []) => TableScope::All,
+                    ("fill", tables) => TableScope::of(tables),
+                    (_, []) => TableScope::None,
+                    _ => bail!("--toast-table needs --toast fill"),
+                },
+                large_objects: self.large_objects,
             },
             lines: Lines::default(),
             is_wanted: false,
@@ -113,7 +131,7 @@ struct Printer {
     database: Option<Pattern>,
     /// Under `--database`, each database that has been met, and whether it is the one.
     databases: BTreeMap<Name, bool>,
-    old_rows: OldRows,
+    settings: DecoderSettings,
     lines: Lines,
     /// Whether the current transaction is printed.
     is_wanted: bool,
@@ -139,8 +157,9 @@ impl Printer {
             bar.set_position(position.since(start));
             Ok(printer.flush()?)
         };
-        let outcome = replay.decode(self.old_rows.clone(), self, progress);
+        let outcome = replay.decode(self.settings.clone(), self, progress);
         bar.finish_and_clear();
+        outcome.iter().for_each(warn_of_misses);
         // The program ends next, and need not free a catalog row by row.
         self.finish(outcome.map(std::mem::forget))?;
         self.missing_database()
@@ -187,6 +206,16 @@ impl Printer {
         let written = io::stdout().write_all(&self.lines.0);
         self.lines.0.clear();
         written
+    }
+}
+
+fn warn_of_misses(decoder: &Decoder) {
+    for (table, miss) in decoder.state().toast().misses() {
+        let why = match miss.was_filled {
+            true => "neither the backup nor the WAL has them",
+            false => "they are older than the recording; replay a base backup instead",
+        };
+        eprintln!("waltee: {}: {why}", miss.describe(table));
     }
 }
 

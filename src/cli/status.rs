@@ -40,7 +40,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Formats the report. The faults come last, where they stay in sight.
 fn describe(report: &Report) -> String {
-    let sections = [sources, links, consumers, checks, disk, faults].map(|section| section(report));
+    let sections =
+        [sources, links, consumers, checks, toast, disk, faults].map(|section| section(report));
     let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
     sections.join("\n")
 }
@@ -131,6 +132,29 @@ fn checks(report: &Report) -> String {
                 ]
             };
             source.checks().take(most).map(row).collect()
+        },
+    )
+}
+
+fn toast(report: &Report) -> String {
+    section(
+        ["SOURCE", "TOAST STORE", "VALUES", "FILLING"],
+        report,
+        |source| {
+            let rows = source.toast.iter().map(|toast| {
+                let filling = match (toast.filling_percent, toast.unfilled_tables) {
+                    (Some(percent), _) => format!("{percent}%"),
+                    (None, 0) => "done".into(),
+                    (None, tables) => format!("tables not read from a standby: {tables}"),
+                };
+                [
+                    source.name.clone(),
+                    bytes(toast.bytes),
+                    toast.values.to_string(),
+                    filling,
+                ]
+            });
+            rows.collect()
         },
     )
 }

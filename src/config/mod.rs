@@ -18,7 +18,7 @@ pub use self::fingerprint::Fingerprints;
 use self::section::{ConfigFile, Section};
 use self::target::TOP_KEYS;
 pub use self::values::size as parse_size;
-use crate::decode::OldRows;
+use crate::decode::{DecoderSettings, TableScope};
 use crate::names::{Pattern, Redaction};
 use crate::serve::{Access, TlsFiles};
 use crate::store::SlotName;
@@ -45,6 +45,9 @@ const SOURCE_KEYS: &[&str] = &[
     "hex_types",
     "old_rows",
     "old_rows_tables",
+    "toast",
+    "toast_tables",
+    "large_objects",
 ];
 
 #[derive(Debug)]
@@ -68,7 +71,7 @@ pub struct SourceConfig {
     pub keep_history: Duration,
     pub max_size: Option<u64>,
     pub redaction: Redaction,
-    pub old_rows: OldRows,
+    pub decoding: DecoderSettings,
     /// The targets that read it. Sources share them.
     pub targets: Vec<Arc<TargetConfig>>,
 }
@@ -176,7 +179,7 @@ impl SourceConfig {
             keep_history: Duration::from_secs(3600),
             max_size: None,
             redaction: Redaction::default(),
-            old_rows: OldRows::Identity,
+            decoding: DecoderSettings::default(),
             targets: Vec::new(),
         })
     }
@@ -209,17 +212,13 @@ impl SourceConfig {
             hex_types: (section.list("hex_types", Pattern::of_type)?).unwrap_or_default(),
             history: None,
         };
-        let whole = section.either("old_rows", "identity", "full")?;
-        let listed = section.list("old_rows_tables", Pattern::of_table_or_schema)?;
-        let strings = |all: &[Pattern]| all.iter().flat_map(Pattern::joined_forms).collect();
-        let old_rows = match (whole, listed) {
-            (true, Some(tables)) => OldRows::Of(strings(&tables)),
-            (true, None) => OldRows::All,
-            (_, Some(_)) => return Err(section.error("old_rows_tables needs old_rows = \"full\"")),
-            (_, None) => OldRows::Identity,
+        let decoding = DecoderSettings {
+            old_rows: table_scope(section, "old_rows", ["identity", "full"])?,
+            toast: table_scope(section, "toast", ["unchanged", "fill"])?,
+            large_objects: section.flag("large_objects")?.unwrap_or_default(),
         };
         Ok(Self {
-            old_rows,
+            decoding,
             standby: section.text("standby", conninfo)?,
             slot: slot.unwrap_or(default.slot),
             wait_for_standby: section.flag("wait_for_standby")?.unwrap_or_default(),
@@ -273,6 +272,18 @@ fn data_dir(file: ConfigFile, root: &Section) -> Result<PathBuf> {
     let found = root.text("data_dir", |text| values::path(text, base))?;
     let path = file.path.display();
     found.ok_or_else(|| anyhow!("{path} has no data_dir; begin it with data_dir = \"waltee-data\""))
+}
+
+/// Reads a key that is `off` or `on`, and the key `KEY_tables` that narrows it.
+fn table_scope(section: &Section, key: &str, [off, on]: [&str; 2]) -> Result<TableScope> {
+    let is_on = section.either(key, off, on)?;
+    let listed = section.list(&format!("{key}_tables"), Pattern::of_table_or_schema)?;
+    match (is_on, listed) {
+        (true, Some(tables)) => Ok(TableScope::of(&tables)),
+        (true, None) => Ok(TableScope::All),
+        (false, Some(_)) => Err(section.error(format!("{key}_tables needs {key} = \"{on}\""))),
+        (false, None) => Ok(TableScope::None),
+    }
 }
 
 #[cfg(test)]

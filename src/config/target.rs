@@ -26,6 +26,7 @@ const COMMON_KEYS: &[&str] = &[
     "columns",
     "where",
     "deliver",
+    "large_objects",
 ];
 
 const POSTGRES_KEYS: &[&str] = &[
@@ -98,7 +99,7 @@ fn filter(section: &Section) -> Result<Filter> {
         ensure!(!values.is_empty(), "list at least one value");
         Ok(ColumnCondition { column, values })
     })?;
-    Ok(Filter {
+    let mut filter = Filter {
         tables: not_empty(
             section,
             "tables",
@@ -108,7 +109,12 @@ fn filter(section: &Section) -> Result<Filter> {
         columns: (section.list("columns", Pattern::of_columns)?).unwrap_or_default(),
         conditions,
         whole_transactions: section.either("deliver", "changes", "transactions")?,
-    })
+        omits_large_objects: false,
+    };
+    // No filter can tell which rows a large object belongs to.
+    filter.omits_large_objects =
+        !(section.flag("large_objects")?).unwrap_or(filter == Filter::default());
+    Ok(filter)
 }
 
 fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<TargetKind> {

@@ -24,7 +24,8 @@ pub struct TypeLayout {
 impl TypeLayout {
     const VARLENA: i16 = -1;
     pub(super) const INT2: Self = Self::new(2, TYPALIGN_SHORT);
-    pub(super) const INT4: Self = Self::new(4, TYPALIGN_INT);
+    pub const INT4: Self = Self::new(4, TYPALIGN_INT);
+    pub const BYTEA: Self = Self::new(Self::VARLENA, TYPALIGN_INT);
 
     pub const fn new(typlen: i16, typalign: u8) -> Self {
         let align = match typalign {

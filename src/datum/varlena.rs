@@ -62,6 +62,11 @@ impl ToastPointer {
         self.stored_size as usize
     }
 
+    /// `VARATT_EXTERNAL_IS_COMPRESSED`.
+    pub fn is_compressed(self) -> bool {
+        self.compressed
+    }
+
     /// Returns the value, given its chunks joined in order.
     pub fn join(self, chunks: &[u8]) -> Result<Datum<'_>> {
         if chunks.len() != self.stored_size as usize {

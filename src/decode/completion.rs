@@ -3,6 +3,7 @@
 use super::alterations::Alterations;
 use super::deferred::{Deferred, DeferredRow, RowOp};
 use super::events::{EventWriter, OldSource};
+use super::large_objects::LargeObjectEvents;
 use super::plans::{Plan, Plans, Validity, next_id};
 use super::stored;
 use super::truncation::Truncations;
@@ -23,6 +24,7 @@ pub struct Completion<'a> {
     /// The position just after the last deferred DDL.
     ddl_end: Lsn,
     truncations: Truncations,
+    large_objects: LargeObjectEvents,
     /// The validity of the last deferred row, and the one that stands for it among the plans.
     validity: Option<(Validity, Validity)>,
     /// Events that are made, and not yet passed on.
@@ -46,6 +48,7 @@ impl<'a> Completion<'a> {
             alterations: Alterations::default(),
             ddl_end: Lsn::ZERO,
             truncations: Truncations::default(),
+            large_objects: LargeObjectEvents::default(),
             validity: None,
             events: Vec::new(),
         }
@@ -54,11 +57,22 @@ impl<'a> Completion<'a> {
     pub fn push(&mut self, event: LoggedEvent) -> disk::Result<()> {
         let (stamp, catalog) = (event.stamp, self.catalog);
         let Some(deferred) = event.deferred().and_then(stored::Deferred::load) else {
-            self.finish()?;
+            // What most readers do not see must not part the schema events around it.
+            if !event.is_undecoded() {
+                self.finish()?;
+            }
             return self.log.append(event.entry);
         };
         let (before, after) = (self.viewer(stamp.lsn), self.viewer(stamp.lsn + 1));
+        if !matches!(deferred, Deferred::LargeObject(_)) {
+            self.large_objects.finish(&mut self.events);
+            self.write_events()?;
+        }
         match deferred {
+            Deferred::LargeObject(edit) => {
+                self.finish_ddl()?;
+                self.large_objects.push(stamp, edit, &mut self.events);
+            }
             Deferred::Row(row) => {
                 self.finish()?;
                 self.row(&row, stamp)?;
@@ -100,9 +114,16 @@ impl<'a> Completion<'a> {
         self.write_events()
     }
 
-    /// Passes on the `TRUNCATE` and the schema events that were waiting for more.
+    /// Passes on the events that were waiting for more.
     #[inline]
     pub fn finish(&mut self) -> disk::Result<()> {
+        self.large_objects.finish(&mut self.events);
+        self.finish_ddl()
+    }
+
+    /// Passes on the `TRUNCATE` and the schema events that were waiting for more.
+    #[inline]
+    fn finish_ddl(&mut self) -> disk::Result<()> {
         (self.alterations).flush(self.catalog, self.viewer(self.ddl_end), &mut self.events);
         self.write_truncate()?;
         self.write_events()

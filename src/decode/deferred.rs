@@ -4,12 +4,13 @@
 //! that ends a transaction tells which open DDL it saw. A row that depends on such DDL is kept as
 //! raw tuples, and DDL as its effects. At the commit each is judged by the catalog as of its own
 //! LSN, with the DDL of the xids that the commit lists. A delete whose TOAST chunks come after a
-//! change to the catalog, or never, takes the same way at any level.
+//! change to the catalog, or never, takes the same way at any level, as does a large object.
 
 use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
+use super::large_objects::LargeObjectEdit;
 use super::plans::Validity;
 use super::render::ToastChunks;
 use crate::catalog::Effect;
@@ -39,6 +40,7 @@ pub enum Deferred {
         database: Oid,
         table: Oid,
     },
+    LargeObject(LargeObjectEdit),
 }
 
 pub struct DeferredRow {

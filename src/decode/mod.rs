@@ -6,19 +6,22 @@
 //! which is all that recovery relies on.
 
 mod alterations;
+mod chunk;
 mod completion;
 mod ddl;
 mod deferred;
 mod definitions;
 mod events;
+mod large_objects;
 mod merge;
-mod old_rows;
 mod pages;
 mod plans;
 mod render;
 mod rows;
+mod settings;
 mod stored;
 mod subtransactions;
+mod toast;
 mod transactions;
 mod truncation;
 mod xact;
@@ -36,7 +39,8 @@ use crate::store::entry::Stamp;
 use crate::store::{Output, Spill, disk};
 use crate::wal::{Action, Body, Cluster, HeapRecord, InvalidWal, Lsn, Reader, Record, Xid};
 
-pub use old_rows::OldRows;
+pub use settings::{DecoderSettings, TableScope};
+pub use toast::{FileSource, Miss, PAGES_PER_READ, ToastFill, ToastStore};
 
 /// Decoding cannot go on. What was decoded before the error remains valid.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +51,10 @@ pub enum DecodeError {
     Catalog { lsn: Lsn, cause: CatalogError },
     #[error(transparent)]
     Disk(#[from] disk::Error),
+    /// Decoding can go on from the state's position after a [`ToastFill`], or once it is told not to
+    /// wait for one.
+    #[error("the next record needs a value that the TOAST store has yet to read")]
+    Unfilled,
 }
 
 /// All that the decoder knows between two records. A checkpoint is this, and the spill files that
@@ -63,6 +71,9 @@ pub struct State {
     /// Where the primary started at `wal_level=minimal`, for as long as it stays there.
     minimal_since: Option<Lsn>,
     pages: HeapPages,
+    toast: ToastStore,
+    /// The open transactions and subtransactions that have changed a large object undecoded.
+    undecoded_writers: FxHashSet<Xid>,
     /// The counter from which definition ids and `catalog_mark` values are taken.
     counter: u64,
 }
@@ -79,6 +90,8 @@ impl State {
             deferring: Deferring::default(),
             minimal_since: None,
             pages: HeapPages::new(seeded.redo),
+            toast: ToastStore::default(),
+            undecoded_writers: FxHashSet::default(),
             // A log may be continued after a second seed, so ids must not start over.
             counter: position.0,
         }
@@ -90,6 +103,20 @@ impl State {
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    pub fn toast(&self) -> &ToastStore {
+        &self.toast
+    }
+
+    /// Returns the redo point of the primary's last checkpoint before the position.
+    pub fn redo(&self) -> Lsn {
+        self.pages.redo_point()
+    }
+
+    /// Returns the keys of the files that it refers to.
+    fn files(&self) -> impl Iterator<Item = Lsn> {
+        (self.pages.files().chain(self.transactions.spill_files())).chain(self.toast.files.in_use())
     }
 
     /// Whether a checkpoint would have to hold a large value that is half read.
@@ -111,6 +138,7 @@ impl State {
 pub struct Files {
     pub spill: Spill,
     pub pages: Spill,
+    pub toast: Spill,
 }
 
 pub struct Decoder {
@@ -132,19 +160,21 @@ struct Core {
 }
 
 impl Decoder {
-    /// `earlier` opens the WAL at a position before the state's. It is called only if `old_rows`
-    /// needs heap pages that were not kept so far, to rebuild them from the last redo point.
+    /// `earlier` opens the WAL at a position before the state's. It is called only if the settings
+    /// need heap pages that were not kept so far, to rebuild them from the last redo point.
     pub fn new<E: From<DecodeError>, R: FnMut(&mut [u8]) -> Result<usize, E>>(
         mut state: State,
         files: Files,
-        old_rows: OldRows,
+        settings: DecoderSettings,
         earlier: impl FnOnce(Lsn) -> Result<R, E>,
     ) -> Result<Self, E> {
         state.transactions.count_memory();
+        (state.toast.files.open(&files.toast)).map_err(DecodeError::Disk)?;
+        state.toast.set_scope(&settings.toast, &state.catalog);
         let reader = Reader::at_record(state.cluster, state.position);
         let mut core = Core {
             state,
-            plans: Plans::new(old_rows),
+            plans: Plans::new(settings),
             files,
             pinned: FxHashSet::default(),
             writer: Writer::NONE,
@@ -184,11 +214,8 @@ impl Decoder {
         })?;
         files.pages.sync(state.pages.files())?;
         files.spill.sync(state.transactions.spill_files())?;
-        Ok(state
-            .pages
-            .files()
-            .chain(state.transactions.spill_files())
-            .collect())
+        state.toast.files.sync(&files.toast)?;
+        Ok(state.files().collect())
     }
 
     /// Keeps the files with these keys, and removes the others that are not in use.
@@ -278,6 +305,9 @@ impl Core {
                 self.store_page_images(&body, record.lsn, writer.unwrap_or_default())?;
             }
         }
+        if self.state.toast.is_on() {
+            self.follow_toast(record, &body)?;
+        }
         let stamp = Stamp {
             lsn: record.lsn,
             xid: record.xid,
@@ -289,7 +319,7 @@ impl Core {
                 self.edit_catalog(rows, &body, stamp).map_err(mismatch)?;
                 Ok(self.spill_if_needed()?)
             }
-            Ok(Some(rows)) => Ok(self.decode_heap(rows, &body, stamp)?),
+            Ok(Some(rows)) => self.decode_heap(rows, &body, stamp),
             Ok(None) => self.decode_action(record, &body, stamp, log),
             Err(invalid) => Err(invalid.clone().into()),
         }
@@ -385,12 +415,12 @@ impl Core {
     }
 
     fn set_page_scope(&mut self) -> Option<Lsn> {
-        self.state
-            .pages
-            .set_scope(match self.state.catalog.is_logical() {
-                true => self.plans.old_rows().clone(),
-                false => OldRows::All,
-            })
+        let settings = self.plans.settings();
+        let tables = match self.state.catalog.is_logical() {
+            true => settings.old_rows.clone(),
+            false => TableScope::All,
+        };
+        self.state.pages.set_scope(tables, settings.large_objects)
     }
 
     /// Replays the WAL from `redo` to the state's position into the heap pages only. The catalog is

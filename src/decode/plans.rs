@@ -8,7 +8,8 @@ use std::sync::Arc;
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::OldRows;
+use super::pages::HeapPages;
+use super::{DecoderSettings, TableScope, toast};
 use crate::catalog::{Catalog, Contents, Relation, View};
 use crate::change::Table;
 use crate::datum::Encoding;
@@ -24,26 +25,38 @@ pub enum Plan {
     Table(Rc<TablePlan>),
     /// A table whose definition depends on whose subtransaction the writer is.
     Undecided,
-    Toast,
+    /// `is_kept` says whether its values go to the TOAST store.
+    Toast {
+        is_kept: bool,
+    },
     Rewrite(Oid),
-    RewrittenToast,
+    RewrittenToast {
+        is_kept: bool,
+    },
+    LargeObjectPages,
+    LargeObjectMetadata,
     Ignore,
     /// The catalog does not explain the file.
     Unknown,
 }
 
 impl Plan {
-    /// Whether the file's pages must be kept under this scope. A TOAST table does not say whose
+    /// Whether the file's pages must be kept. A TOAST table does not say whose
     /// it is, and a file of a database that is being created is not known yet.
     #[inline]
-    pub fn needs_pages(&self, scope: &OldRows) -> bool {
+    pub fn needs_pages(&self, pages: &HeapPages) -> bool {
+        let scope = &pages.scope;
         match self {
-            Self::Table(plan) => plan.relation.table.full_old_rows || matches!(scope, OldRows::All),
+            Self::Table(plan) => {
+                plan.relation.table.full_old_rows || matches!(scope, TableScope::All)
+            }
+            Self::LargeObjectPages | Self::LargeObjectMetadata => pages.large_objects,
+            Self::Rewrite(table) if *table < Oid::FIRST_UNPINNED => true,
             Self::Undecided
-            | Self::Toast
+            | Self::Toast { .. }
             | Self::Rewrite(_)
-            | Self::RewrittenToast
-            | Self::Unknown => true,
+            | Self::RewrittenToast { .. } => *scope != TableScope::None,
+            Self::Unknown => true,
             Self::Ignore => false,
         }
     }
@@ -58,7 +71,7 @@ pub struct TablePlan {
 pub type Validity = (u64, u64);
 
 pub struct Plans {
-    old_rows: OldRows,
+    settings: DecoderSettings,
     /// A direct-mapped cache in front of `files`, where a lookup costs as much as a short row.
     recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT_SLOTS]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
@@ -70,9 +83,9 @@ pub struct Plans {
 }
 
 impl Plans {
-    pub fn new(old_rows: OldRows) -> Self {
+    pub fn new(settings: DecoderSettings) -> Self {
         Self {
-            old_rows,
+            settings,
             recent: Box::new([const { None }; RECENT_SLOTS]),
             files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
             tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
@@ -81,8 +94,8 @@ impl Plans {
         }
     }
 
-    pub fn old_rows(&self) -> &OldRows {
-        &self.old_rows
+    pub fn settings(&self) -> &DecoderSettings {
+        &self.settings
     }
 
     #[inline]
@@ -114,9 +127,11 @@ impl Plans {
         let Self {
             files,
             tables,
-            old_rows,
+            settings,
             ..
         } = self;
+        let old_rows = &settings.old_rows;
+        let is_kept = |oid| toast::covers(&settings.toast, view, oid);
         let mut make = || match view.contents(file) {
             Some(Contents::Table(oid)) => {
                 match view.decided(|| table_plan(tables, old_rows, file.db_oid, oid, view, counter))
@@ -125,9 +140,15 @@ impl Plans {
                     None => Plan::Undecided,
                 }
             }
-            Some(Contents::Toast) => Plan::Toast,
+            Some(Contents::Toast(oid)) => Plan::Toast {
+                is_kept: is_kept(oid),
+            },
             Some(Contents::Rewrite(table)) => Plan::Rewrite(table),
-            Some(Contents::RewrittenToast) => Plan::RewrittenToast,
+            Some(Contents::RewrittenToast(oid)) => Plan::RewrittenToast {
+                is_kept: is_kept(oid),
+            },
+            Some(Contents::LargeObjectPages) => Plan::LargeObjectPages,
+            Some(Contents::LargeObjectMetadata) => Plan::LargeObjectMetadata,
             Some(Contents::Internal) => Plan::Ignore,
             None => Plan::Unknown,
         };
@@ -151,7 +172,7 @@ impl Plans {
         let plan = |&oid| {
             let plan = table_plan(
                 &mut self.tables,
-                &self.old_rows,
+                &self.settings.old_rows,
                 database,
                 oid,
                 view,
@@ -192,7 +213,7 @@ impl Plans {
 #[cold]
 fn table_plan(
     known: &mut LruCache<(Oid, Oid), Rc<TablePlan>, FxBuildHasher>,
-    old_rows: &OldRows,
+    old_rows: &TableScope,
     database: Oid,
     oid: Oid,
     view: View,
@@ -213,8 +234,8 @@ fn table_plan(
     Some(plan)
 }
 
-fn mark_full_old_rows(table: &mut Table, old_rows: &OldRows, encoding: Encoding) {
-    table.full_old_rows = old_rows.covers(table, encoding);
+fn mark_full_old_rows(table: &mut Table, old_rows: &TableScope, encoding: Encoding) {
+    table.full_old_rows = old_rows.covers(|| table.names(encoding));
     if let Some(parent) = &mut table.parent {
         mark_full_old_rows(Arc::make_mut(parent), old_rows, encoding);
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::chunk::Chunk;
 use super::plans::TablePlan;
 use crate::catalog::Attribute;
 use crate::change::{RowWriter, Value};
@@ -21,6 +22,8 @@ pub const RAW_BYTEA_SIZES: Range<usize> = 1 << 10..16 << 20;
 #[derive(Clone, Default)]
 pub struct ToastChunks {
     pub(super) values: FxHashMap<Oid, Vec<u8>>,
+    /// What stands for those that the TOAST store has, whether or not their chunks are here.
+    pub(super) references: FxHashMap<Oid, Vec<u8>>,
     /// Whether a chunk could not be read. Any of the values may then be incomplete.
     pub(super) lost: bool,
 }
@@ -39,6 +42,7 @@ impl ToastChunks {
     pub fn is_whole(&self, pointer: ToastPointer) -> bool {
         let value = self.values.get(&pointer.va_valueid);
         value.is_some_and(|it| it.len() >= pointer.stored_size())
+            || self.references.contains_key(&pointer.va_valueid)
     }
 
     /// Returns the index of a column, of the key or else of all, whose value lacks chunks.
@@ -57,17 +61,23 @@ impl ToastChunks {
 
     /// Returns a copy with only the values that `pointers` name.
     pub fn only(&self, pointers: impl Iterator<Item = ToastPointer>) -> Self {
-        let value =
-            |it: ToastPointer| Some((it.va_valueid, self.values.get(&it.va_valueid)?.clone()));
-        Self {
-            values: pointers.filter_map(value).collect(),
+        let mut only = Self {
             lost: self.lost,
+            ..Self::default()
+        };
+        for id in pointers.map(|it| it.va_valueid) {
+            match (self.references.get(&id), self.values.get(&id)) {
+                (Some(reference), _) => only.references.insert(id, reference.clone()),
+                (None, Some(joined)) => only.values.insert(id, joined.clone()),
+                (None, None) => None,
+            };
         }
+        only
     }
 
     #[inline]
     pub fn clear(&mut self) {
-        if self.lost || !self.values.is_empty() {
+        if self.lost || !self.values.is_empty() || !self.references.is_empty() {
             *self = Self::default();
         }
     }
@@ -77,22 +87,12 @@ impl ToastChunks {
     }
 
     fn append(&mut self, chunk: LoggedTuple) -> Option<()> {
-        const INT4: TypeLayout = TypeLayout::new(4, b'i');
-        const BYTEA: TypeLayout = TypeLayout::new(-1, b'i');
-        let mut fields = HeapTuple::from_parts(*chunk.header, chunk.body)
-            .ok()?
-            .fields();
-        let mut plain = |layout| match fields.read(layout) {
-            Ok(Some(Datum::Plain(bytes))) => Some(bytes),
-            _ => None,
-        };
-        let chunk_id = Oid(u32::from_le_bytes(plain(INT4)?.try_into().ok()?));
-        let chunk_seq = i32::from_le_bytes(plain(INT4)?.try_into().ok()?);
-        let joined = self.values.entry(chunk_id).or_default();
-        if chunk_seq == 0 {
+        let chunk = Chunk::of_toast(chunk)?;
+        let joined = self.values.entry(chunk.id).or_default();
+        if chunk.seq == 0 {
             joined.clear();
         }
-        joined.extend_from_slice(plain(BYTEA)?);
+        joined.extend_from_slice(chunk.data);
         Some(())
     }
 }
@@ -215,6 +215,10 @@ fn write(
     let bytes = match stored {
         Some(Datum::Plain(bytes)) => bytes,
         Some(Datum::External(pointer)) => {
+            if let Some(reference) = chunks.references.get(&pointer.va_valueid) {
+                row.push_reference(reference);
+                return Ok(());
+            }
             let Some(joined) = chunks.values.get(&pointer.va_valueid) else {
                 row.push(Value::Unchanged);
                 return Ok(());

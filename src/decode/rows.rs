@@ -8,14 +8,16 @@ use std::cell::Cell;
 
 use super::deferred::{Deferred, DeferredRow, PendingDelete, RowOp};
 use super::events::{EventWriter, OldSource};
+use super::large_objects::LargeObjectEdit;
 use super::pages::{PageFiles, PageRows};
 use super::plans::{Plan, TablePlan, Validity};
 use super::transactions::OpenXact;
-use super::{Core, OldRows, State};
+use super::{Core, DecodeError, State, TableScope};
 use crate::catalog::{Catalog, View, Viewer};
+use crate::change::LargeObjectEvent;
 use crate::store::disk;
 use crate::store::entry::{self, Stamp};
-use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, Xid};
+use crate::wal::{Body, HeapOp, HeapRecord, LoggedTuple, Lsn, Oid, RelFile, Xid};
 
 impl Core {
     /// Decodes a heap record for any relation but the catalogs that waltee keeps.
@@ -25,12 +27,14 @@ impl Core {
         record: &HeapRecord,
         body: &Body,
         stamp: Stamp,
-    ) -> disk::Result<()> {
+    ) -> Result<(), DecodeError> {
         let State {
             catalog,
             transactions,
             deferring,
             pages,
+            toast,
+            undecoded_writers,
             counter,
             ..
         } = &mut self.state;
@@ -45,7 +49,7 @@ impl Core {
                 open.events.append(&mut open.speculative);
             }
             open.speculative.clear();
-            return self.spill_if_needed();
+            return Ok(self.spill_if_needed()?);
         }
         let view = catalog.view(database, viewer(catalog, top, &self.undecided));
         let validity = (catalog.generation(), open.catalog_mark);
@@ -56,18 +60,22 @@ impl Core {
                 dir: &self.files.pages,
                 at: stamp.lsn,
             };
-            match plan.needs_pages(pages.scope()) {
+            match plan.needs_pages(pages) {
                 true => on_page = pages.redo(record, body, files)?,
                 false => pages.forget(record.file, record.blkno),
             }
         }
         // As in `DecodeInsert` and `DecodeUpdate`, a record with no new tuple is not a table's.
         let is_delete = matches!(record.op, HeapOp::Delete { .. });
-        if logical && !record.contains_new_tuple && !is_delete {
+        let is_large_object = || matches!(plan, Plan::LargeObjectPages | Plan::LargeObjectMetadata);
+        if logical && !record.contains_new_tuple && !is_delete && !is_large_object() {
             return Ok(());
         }
         match plan {
             Plan::Table(_) | Plan::Undecided => {
+                let (rows, dir) = ((record, on_page), &self.files.toast);
+                let has_values =
+                    toast.is_on() && toast.resolve(rows, stamp.lsn, view, dir, &mut open.chunks)?;
                 open.flush(catalog, top);
                 if let HeapOp::Delete {
                     is_partition_move: true,
@@ -77,7 +85,9 @@ impl Core {
                     entry::write_move(&mut open.events, stamp);
                 }
                 let start = open.events.len();
-                if let Some(tuple) = awaits_chunks(record, on_page, plan, logical) {
+                if let Some(tuple) = awaits_chunks(record, on_page, plan, logical)
+                    && !has_values
+                {
                     open.pending_delete =
                         Some(PendingDelete::new(record.file, stamp, tuple, validity));
                     deferring.add(top, stamp.lsn);
@@ -89,15 +99,15 @@ impl Core {
                     deferring.add(top, stamp.lsn);
                 }
             }
-            Plan::Toast if is_delete => {
-                if logical && *self.plans.old_rows() == OldRows::Identity {
+            Plan::Toast { .. } if is_delete => {
+                if logical && self.plans.settings().old_rows == TableScope::None {
                     return Ok(());
                 }
                 open.chunks.add(on_page.old);
                 self.finish_pending_delete();
-                return self.spill_if_needed();
+                return Ok(self.spill_if_needed()?);
             }
-            Plan::Toast => {
+            Plan::Toast { .. } => {
                 open.defer_pending_delete();
                 (on_page.new_tuples(record)).for_each(|chunk| open.chunks.add(chunk));
                 return Ok(());
@@ -118,7 +128,31 @@ impl Core {
                 deferring.add(top, stamp.lsn);
             }
             Plan::Rewrite(_) => {}
-            Plan::RewrittenToast | Plan::Ignore => {}
+            // The TOAST store may be gathering a value's chunks.
+            Plan::RewrittenToast { is_kept: true } if !is_delete => return Ok(()),
+            Plan::RewrittenToast { .. } | Plan::Ignore => {}
+            Plan::LargeObjectPages | Plan::LargeObjectMetadata => {
+                let edit = match plan {
+                    Plan::LargeObjectPages if pages.large_objects => {
+                        Some(LargeObjectEdit::of_page(record, on_page))
+                    }
+                    _ if pages.large_objects => LargeObjectEdit::of_metadata(record, on_page, view),
+                    Plan::LargeObjectMetadata if matches!(record.op, HeapOp::Update { .. }) => None,
+                    _ => {
+                        if undecoded_writers.insert(stamp.xid) {
+                            open.defer_pending_delete();
+                            let event = &LargeObjectEvent::Undecoded;
+                            entry::write_large_object_event(&mut open.events, stamp, event);
+                        }
+                        None
+                    }
+                };
+                if let Some(edit) = edit {
+                    open.flush(catalog, top);
+                    Deferred::LargeObject(edit).write(stamp, &mut open.events);
+                    deferring.add(top, stamp.lsn);
+                }
+            }
             Plan::Unknown if is_mapped_catalog(record, on_page, logical) => {}
             Plan::Unknown => {
                 open.flush(catalog, top);
@@ -136,9 +170,23 @@ impl Core {
             open.chunks.clear();
         }
         match open.has_grown() {
-            true => self.spill_if_needed(),
+            true => Ok(self.spill_if_needed()?),
             false => Ok(()),
         }
+    }
+
+    /// Returns the plan of a file that the last record's writer writes to.
+    pub(super) fn plan_of(&mut self, file: RelFile) -> &Plan {
+        let (catalog, top) = (&self.state.catalog, self.writer.top);
+        let mark = self
+            .state
+            .transactions
+            .get(top)
+            .map_or(0, |open| open.catalog_mark);
+        let view = catalog.view(file.db_oid, viewer(catalog, top, &self.undecided));
+        let validity = (catalog.generation(), mark);
+        self.plans
+            .of_file(file, view, validity, &mut self.state.counter)
     }
 
     /// Stores the heap page images of a record that the top-level transaction `writer` wrote.
@@ -163,7 +211,7 @@ impl Core {
         {
             let view = catalog.view(block.file.db_oid, viewer(catalog, writer, &self.undecided));
             let plan = self.plans.of_file(block.file, view, validity, counter);
-            match plan.needs_pages(pages.scope()) {
+            match plan.needs_pages(pages) {
                 true => pages.store_image(&block, PageFiles { dir, at: lsn })?,
                 false => pages.forget(block.file, block.blkno),
             }

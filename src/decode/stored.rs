@@ -3,16 +3,19 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{alterations, deferred, definitions, pages, render, subtransactions, transactions};
+use super::{
+    TableScope, alterations, deferred, definitions, large_objects, pages, render, subtransactions,
+    toast, transactions,
+};
 use crate::catalog::Viewer;
 use crate::catalog::stored::*;
-use crate::change::stored::Prepared;
+use crate::change::stored::{LargeObjectEvent, Prepared};
 use crate::store::entry;
-use crate::store::stored::{Definition, Spilled, Stamp};
+use crate::store::stored::{Definition, Spilled, Stamp, ValuePlace};
 use crate::stored::{Cluster, RelFile, Stores, pin, stored};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// The versions differ only in what is `waiting` for a commit.
+/// The versions differ only in what is `waiting` for a commit, to which version 2 adds the rest.
 #[derive(Serialize, Deserialize)]
 pub struct State<'a, Waiting = WaitingV2> {
     cluster: Cluster,
@@ -30,6 +33,9 @@ pub struct WaitingV2 {
     deferring: Deferring,
     history: History,
     minimal_since: Option<Lsn>,
+    toast: ToastStore,
+    large_objects: bool,
+    undecoded_writers: Vec<Xid>,
 }
 
 impl super::State {
@@ -44,6 +50,9 @@ impl super::State {
                 deferring: Stores::of(&self.deferring),
                 history: self.catalog.stored_history(),
                 minimal_since: self.minimal_since,
+                toast: Stores::of(&self.toast),
+                large_objects: self.pages.large_objects,
+                undecoded_writers: Stores::of(&self.undecoded_writers),
             },
             pages: Stores::of(&self.pages),
             counter: self.counter,
@@ -59,6 +68,8 @@ impl super::State {
         let (mut state, waiting) = postcard::from_bytes::<State>(bytes).ok()?.split()?;
         state.catalog.load_history(waiting.history)?;
         (state.deferring, state.minimal_since) = (waiting.deferring.load()?, waiting.minimal_since);
+        (state.toast, state.pages.large_objects) = (waiting.toast.load()?, waiting.large_objects);
+        state.undecoded_writers = waiting.undecoded_writers.load()?;
         Some(state)
     }
 }
@@ -74,6 +85,8 @@ impl<Waiting> State<'_, Waiting> {
             deferring: Default::default(),
             minimal_since: None,
             pages: self.pages.load()?,
+            toast: Default::default(),
+            undecoded_writers: Default::default(),
             counter: self.counter,
         };
         Some((state, self.waiting))
@@ -100,7 +113,8 @@ stored! {
     transient { memory };
     struct Subtransactions for subtransactions::Subtransactions { runs: Vec<(u32, (u32, Xid))> };
     struct Definitions for definitions::Definitions { by_id: Vec<Box<Definition>> };
-    struct ToastChunks for render::ToastChunks { values: Vec<(Oid, ByteBuf)>, lost: bool };
+    struct ToastChunks for render::ToastChunks { values: Vec<(Oid, ByteBuf)>, lost: bool }
+    transient { references };
     struct PendingDelete for deferred::PendingDelete {
         file: RelFile, stamp: Stamp, header: [u8; 5], body: ByteBuf,
     }
@@ -115,8 +129,7 @@ stored! {
     struct HeapPages for pages::HeapPages {
         scope: OldRows, cache: PageCache, checkpoints: Vec<(Lsn, Lsn)>,
     }
-    transient { old };
-    enum OldRows for super::OldRows { Identity, All, Of(patterns: Vec<String>) };
+    transient { old, large_objects };
     struct PageCache for pages::PageCache {
         index: Vec<((RelFile, u32), (u32, u32))>, files: Vec<Spilled>, first: u32,
     }
@@ -129,12 +142,93 @@ stored! {
         Recomputed { database: Oid, table: Oid },
         Lock { table: Oid },
         Truncate { database: Oid, table: Oid },
+        LargeObject(edit: LargeObjectEdit),
     };
     struct DeferredRow for deferred::DeferredRow {
         file: RelFile, validity: (u64, u64), op: RowOp, old: ByteBuf, new: ByteBuf,
-        chunks: ToastChunks,
+        chunks: RowValues,
+    };
+    struct RowValues for render::ToastChunks {
+        values: Vec<(Oid, ByteBuf)>, references: Vec<(Oid, ByteBuf)>, lost: bool,
     };
     enum RowOp for deferred::RowOp { Insert, Update, Delete };
+    enum LargeObjectEdit for large_objects::LargeObjectEdit {
+        Event(event: LargeObjectEvent),
+        PutPage { oid: Oid, pageno: u32, before: Option<u32>, data: ByteBuf },
+        DeletePage { oid: Oid, pageno: u32 },
+    };
+
+    struct ToastStore for toast::ToastStore {
+        scope: OldRows, tables: Vec<(RelFile, ToastTable)>, partial: Vec<(Xid, PartialValue)>,
+        written: Vec<(Xid, Vec<WrittenValue>)>, files: StoreFiles, misses: Vec<(String, Miss)>,
+    }
+    transient { awaits_fill };
+    enum FillState for toast::FillState { Unneeded, Wanted, Done };
+    struct PartialValue for toast::PartialValue {
+        file: RelFile, id: Oid, tid: (u32, u16), size: u64, is_copied: bool,
+    };
+    struct WrittenValue for toast::WrittenValue {
+        file: RelFile, id: Oid, tid: (u32, u16), is_deleted: bool,
+    };
+    struct StoreFiles for toast::StoreFiles {
+        live: Vec<Lsn>, released: Vec<(Lsn, Lsn)>, retired: Vec<(Lsn, Lsn)>, freed: u64,
+        is_recovered: bool,
+    }
+    transient { writer };
+    struct Miss for toast::Miss { first: Lsn, last: Lsn, was_filled: bool };
+}
+
+/// A [`TableScope`], under the name of the first setting that had one.
+#[derive(Serialize, Deserialize)]
+pub enum OldRows {
+    Identity,
+    All,
+    Of(Vec<String>),
+}
+
+impl Stores<TableScope> for OldRows {
+    fn of(scope: &TableScope) -> Self {
+        match scope {
+            TableScope::None => Self::Identity,
+            TableScope::All => Self::All,
+            TableScope::Of(patterns) => Self::Of(patterns.clone()),
+        }
+    }
+
+    fn load(self) -> Option<TableScope> {
+        Some(match self {
+            Self::Identity => TableScope::None,
+            Self::All => TableScope::All,
+            Self::Of(patterns) => TableScope::Of(patterns),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ToastTable {
+    values: Vec<(Oid, ValuePlace, (u32, u16))>,
+    fill: FillState,
+}
+
+impl Stores<toast::ToastTable> for ToastTable {
+    fn of(table: &toast::ToastTable) -> Self {
+        let values = table
+            .iter()
+            .map(|(id, place, tid)| (id, Stores::of(&place), tid));
+        Self {
+            values: values.collect(),
+            fill: Stores::of(&table.fill),
+        }
+    }
+
+    fn load(self) -> Option<toast::ToastTable> {
+        let mut table = toast::ToastTable::default();
+        table.fill = self.fill.load()?;
+        for (id, place, tid) in self.values {
+            table.insert(id, place.load()?, tid);
+        }
+        Some(table)
+    }
 }
 
 type StateV1<'a> = State<'a, Vec<(Xid, TruncationV1)>>;
@@ -182,5 +276,5 @@ fn migrate_v1(
 
 #[cfg(test)]
 use crate::{change::stored::*, store::stored::*};
-pin!(state: CHECKPOINT, CatalogId, IndexId, Aspect, TableKind, ReplicaIdentity, OldRows, State, Checkpoint);
-pin!(deferred: ENTRIES, RowOp, Subject, Aspect, Deferred);
+pin!(state: CHECKPOINT, CatalogId, IndexId, Aspect, TableKind, ReplicaIdentity, OldRows, FillState, State, Checkpoint);
+pin!(deferred: ENTRIES, RowOp, Subject, Aspect, LargeObjectEvent, LargeObjectEdit, Deferred);

@@ -267,6 +267,8 @@ impl Core {
         catalog
             .abort_where(is_dead)
             .map_err(|cause| DecodeError::Catalog { lsn, cause })?;
+        self.state.toast.forget_transactions(is_dead);
+        self.state.undecoded_writers.retain(|&xid| !is_dead(xid));
         let known = self
             .state
             .transactions
@@ -282,6 +284,7 @@ impl Core {
     #[inline]
     fn forget_ended(&mut self, xid: Xid) -> disk::Result<()> {
         self.state.preexisting.remove(&xid);
+        self.state.undecoded_writers.remove(&xid);
         if self.state.deferring.contains(xid) {
             self.state.deferring.spans.remove(&xid);
             self.state

@@ -119,7 +119,7 @@ impl TestDecoding {
                 put!(out, " content:", content);
                 return Ok(());
             }
-            Change::Schema(_) | Change::Fault { .. } => return Ok(()),
+            Change::Schema(_) | Change::LargeObject(_) | Change::Fault { .. } => return Ok(()),
         };
         let labels = || Ok(Labels::new(table, &self.search_path, self.major));
         let labels = self.tables.get(txn, table, labels)?;
@@ -158,7 +158,7 @@ impl Plugin for TestDecoding {
     }
 
     fn event(&mut self, txn: &Transaction, event: &Event, _: u64, sink: &mut dyn Sink) -> Result {
-        if matches!(event.change, Change::Schema(_)) {
+        if matches!(event.change, Change::Schema(_) | Change::LargeObject(_)) {
             return Ok(());
         }
         // Before 17, a message does not count against a transaction's being empty.

@@ -102,7 +102,9 @@ impl Query {
         let encoding = txn.database.encoding;
         let rows = match event.change {
             Change::Fault { table: None, .. } => return true,
-            Change::Message { .. } => return self.tables.is_empty() && self.keys.is_empty(),
+            Change::Message { .. } | Change::LargeObject(_) => {
+                return self.tables.is_empty() && self.keys.is_empty();
+            }
             Change::Schema(event) => {
                 return self.keys.is_empty() && self.selects_table(&event.names(encoding));
             }

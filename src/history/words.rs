@@ -1,8 +1,8 @@
 //! Changes in words, for people. No character from a source reaches a terminal as a control.
 
 use crate::change::{
-    Change, Column, Generated, OldRow, Operation, ReplicaIdentity, Row, RowChange, SchemaChange,
-    SchemaColumn, SchemaEvent, Table, Value,
+    Change, Column, Generated, LargeObjectEvent, OldRow, Operation, ReplicaIdentity, Row,
+    RowChange, SchemaChange, SchemaColumn, SchemaEvent, Table, Value,
 };
 use crate::datum::{Conversion, Encoding, Name, write_hex, write_timestamptz};
 use crate::format::format_type;
@@ -75,11 +75,31 @@ impl Words {
                 format!("MESSAGE {prefix}: {content}")
             }
             (Change::Schema(event), _) => self.schema_event(event),
+            (Change::LargeObject(event), _) => self.large_object_event(event),
             (Change::Fault { table, cause }, _) => {
                 let (table, cause) = (table.map_or("a table", |_| &tables), cause.escape_debug());
                 format!("a change to {table} that cannot be decoded: {cause}")
             }
             _ => format!("TRUNCATE {tables}"),
+        }
+    }
+
+    fn large_object_event(self, event: &LargeObjectEvent) -> String {
+        let oid = match event.oid() {
+            Ok(oid) => oid,
+            Err(cause) => return format!("a change that cannot be decoded: {cause}"),
+        };
+        match event {
+            LargeObjectEvent::Create { owner, .. } => {
+                format!("CREATE LARGE OBJECT {oid}, owned by {}", self.text(owner))
+            }
+            LargeObjectEvent::Write { offset, data, .. } => {
+                format!("WRITE LARGE OBJECT {oid}: {} bytes at {offset}", data.len())
+            }
+            LargeObjectEvent::Truncate { length, .. } => {
+                format!("TRUNCATE LARGE OBJECT {oid} to {length} bytes")
+            }
+            _ => format!("UNLINK LARGE OBJECT {oid}"),
         }
     }
 

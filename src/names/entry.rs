@@ -13,6 +13,7 @@ pub enum Setting {
     Where,
     Tables,
     OldRowsTables,
+    ToastTables,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +68,7 @@ impl Setting {
             Self::Where => "where",
             Self::Tables => "tables",
             Self::OldRowsTables => "old_rows_tables",
+            Self::ToastTables => "toast_tables",
         }
     }
 }
@@ -177,7 +179,11 @@ impl Miss<'_> {
     }
 
     pub fn holds_data_back(&self) -> bool {
-        self.is_other_spelling() && self.entry.setting != Setting::OldRowsTables
+        self.is_other_spelling()
+            && !matches!(
+                self.entry.setting,
+                Setting::OldRowsTables | Setting::ToastTables
+            )
     }
 
     pub fn remedy(&self) -> String {

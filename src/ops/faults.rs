@@ -59,6 +59,8 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
             AlertKind::DatabaseUnreadable => (Kind::DatabaseUnreadable, Error),
             AlertKind::SlotDamaged => (Kind::SlotDamaged, Error),
             AlertKind::NameUnmatched => (Kind::NameUnmatched, Warning),
+            AlertKind::ToastUnfilled => (Kind::ToastUnfilled, Warning),
+            AlertKind::ToastMissing => (Kind::ToastMissing, Warning),
             AlertKind::CommitsWait => (Kind::CommitsWait, Warning),
         };
         faults.push(fault(kind, severity, message));
@@ -106,6 +108,13 @@ fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
             let message = format!("nothing is decoded yet: {reason}");
             faults.push(fault(Kind::DecoderWaiting, Warning, message));
         }
+    }
+    if let Some(filling) = handles.toast.borrow().filling {
+        let (percent, size) = (filling.percent(), bytes(filling.bytes));
+        let message = format!(
+            "decoding waits while the TOAST store is filled from the standby: {percent}%, {size} so far; it goes on by itself"
+        );
+        faults.push(fault(Kind::DecoderWaiting, Warning, message));
     }
     for notice in handles.notices.borrow().iter() {
         let severity = if notice.is_error { Error } else { Warning };

@@ -5,13 +5,13 @@ use super::trend::WalClock;
 use super::view::SourceView;
 use super::{faults, holders};
 use crate::source::{Overview, Phase, SourceState};
+use crate::store::disk;
 
 pub fn report(overview: &Overview, clock_of: impl Fn(&str) -> WalClock) -> Report {
     let sources = overview.sources.iter();
-    let space = nix::sys::statvfs::statvfs(&overview.data_dir).ok();
     let mut report = Report {
         version: env!("CARGO_PKG_VERSION").into(),
-        disk_free_bytes: space.map(|it| it.blocks_available().saturating_mul(it.fragment_size())),
+        disk_free_bytes: disk::free_space(&overview.data_dir),
         faults: faults::of_process(overview),
         sources: (sources.map(|it| source(it, &clock_of(&it.config.name)))).collect(),
     };
@@ -40,6 +40,7 @@ fn source(state: &SourceState, clock: &WalClock) -> SourceReport {
             cache_misses: images.all - images.cached,
         },
         disk: holders::disk(state, view.as_ref()),
+        toast: view.as_ref().and_then(|view| holders::toast(state, view)),
         faults,
         ..view.map(|view| view.positions()).unwrap_or_default()
     }

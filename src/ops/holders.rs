@@ -2,15 +2,17 @@
 
 use std::cmp::Reverse;
 
-use super::report::{DiskUse, Holder, HolderKind};
+use super::report::{DiskUse, Holder, HolderKind, ToastUse};
 use super::view::{ConsumerView, SourceView};
+use crate::decode::TableScope;
 use crate::source::{SourceHandles, SourceState};
 use crate::store::{LogStatus, disk};
 use crate::wal::Lsn;
 
 const SPILL: &str = "transactions that outgrew memory, until a checkpoint after their end";
 const CHECKPOINTS: &str = "checkpoints of the catalog";
-const PAGES: &str = "pages of tables, for old_rows or wal_level = replica";
+const PAGES: &str = "pages of tables, for old_rows, large_objects or wal_level = replica";
+const TOAST: &str = "out-of-line values that rows have, for toast = fill";
 const CACHE: &str = "pages that the edge codes against, up to its --cache-size";
 const ORPHANS: &str = "transactions that a failover undid, until you remove them";
 const RESERVE: &str = "room set aside to checkpoint and trim, since the disk is nearly full";
@@ -34,6 +36,16 @@ pub fn disk(state: &SourceState, view: Option<&SourceView>) -> DiskUse {
         limit_bytes: state.config.max_size,
         holders,
     }
+}
+
+pub fn toast(state: &SourceState, view: &SourceView) -> Option<ToastUse> {
+    let status = view.handles.toast.borrow().clone();
+    (state.config.decoding.toast != TableScope::None).then(|| ToastUse {
+        bytes: disk::size(&state.dir.toast()),
+        values: status.values as u64,
+        unfilled_tables: status.unfilled_tables as u64,
+        filling_percent: status.filling.map(|it| it.percent()),
+    })
 }
 
 fn of_running(state: &SourceState, view: &SourceView) -> (u64, Vec<Holder>) {
@@ -89,7 +101,15 @@ fn of_running(state: &SourceState, view: &SourceView) -> (u64, Vec<Holder>) {
     ];
     let others =
         others.map(|(kind, path, why)| unnamed_holder(kind, disk::size(&path), why.into()));
-    let used = kept + dir.size_beside_logs();
+    // The values that only changes need count as the log's.
+    let retired = log.retired_size();
+    let toast = disk::size(&dir.toast()) + disk::size(&dir.toast_pages());
+    holders.push(unnamed_holder(
+        HolderKind::Toast,
+        toast.saturating_sub(retired),
+        TOAST.into(),
+    ));
+    let used = kept + dir.size_beside_logs().saturating_sub(retired);
     holders.extend(others);
     (used, holders)
 }

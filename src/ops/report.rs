@@ -32,6 +32,9 @@ pub struct SourceReport {
     pub wan: WanTraffic,
     pub consumers: Vec<Consumer>,
     pub disk: DiskUse,
+    /// It is there under `toast = "fill"`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toast: Option<ToastUse>,
     pub faults: Vec<Fault>,
 }
 
@@ -102,6 +105,17 @@ pub struct DiskUse {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct ToastUse {
+    pub bytes: u64,
+    /// As of the last checkpoint.
+    pub values: u64,
+    /// The TOAST tables that are yet to be read from the standby.
+    pub unfilled_tables: u64,
+    /// How far that has come, while it is under way.
+    pub filling_percent: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Holder {
     pub kind: HolderKind,
     /// The consumer's name, if the holder is one.
@@ -122,6 +136,7 @@ pub enum HolderKind {
     Transactions,
     Catalog,
     Mirror,
+    Toast,
     Cache,
     Orphans,
     Reserve,
@@ -170,6 +185,8 @@ pub enum FaultKind {
     StandbyAbsent,
     CommitsWait,
     NameUnmatched,
+    ToastUnfilled,
+    ToastMissing,
     Leftover,
 }
 

@@ -1,6 +1,7 @@
 //! One source: the wiring and supervision of its parts.
 
 mod decoding;
+mod file_server;
 mod offline;
 mod opening;
 mod retention;

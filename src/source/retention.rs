@@ -14,7 +14,7 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 use tracing::{error, warn};
 
-use super::decoding::Decoding;
+use super::decoding::{Decoding, ToastStatus};
 use crate::alerts::{AlertKind, Alerts};
 use crate::edge::CentreCache;
 use crate::store::{
@@ -41,6 +41,7 @@ pub struct Retention {
     alerts: Alerts,
     decoder_needs: watch::Receiver<Lsn>,
     checkpoints: watch::Receiver<Vec<Lsn>>,
+    toast: watch::Receiver<ToastStatus>,
     keep_history: Duration,
     max_size: Option<u64>,
     /// The size of the files that are neither WAL nor changes, in this round.
@@ -86,6 +87,7 @@ impl Retention {
             alerts: decoding.alerts.clone(),
             decoder_needs: decoding.needs.subscribe(),
             checkpoints: decoding.checkpoints.subscribe(),
+            toast: decoding.toast.subscribe(),
             keep_history: decoding.keep_history,
             max_size: decoding.max_size,
             other_files: 0,
@@ -126,7 +128,7 @@ impl Retention {
         if space.deficit() > 0 {
             self.page_cache.make_room();
         }
-        self.other_files = self.dir.size_beside_logs();
+        self.other_files = (self.dir.size_beside_logs()).saturating_sub(self.log.retired_size());
         self.warn_of_other_files();
         let damaged = Vec::from_iter(self.slots.damaged().iter().map(ToString::to_string));
         // What a damaged slot holds is not known, so all history stays for it that has room.
@@ -142,7 +144,8 @@ impl Retention {
         standbys.sort_by_key(|&(holds, _)| holds);
 
         let standby = standbys.first().map_or(Lsn::MAX, |&(holds, _)| holds);
-        let spool = standby.min(self.decoder_floor(decoder, space));
+        let fill = self.toast.borrow().filling.map_or(Lsn::MAX, |it| it.redo);
+        let spool = standby.min(fill).min(self.decoder_floor(decoder, space));
         // A restart or a failover takes the log back to where the decoder would resume.
         let mut log = decoder.needs;
         for (holds, consumer) in &consumers {
@@ -202,6 +205,7 @@ impl Retention {
         let parts = [
             (dir.spill(), "end the large transactions on the primary"),
             (dir.pages(), "have the primary checkpoint more often"),
+            (dir.toast(), "leave tables out of toast_tables"),
             (dir.orphans(), "remove the orphans that are dealt with"),
             (dir.checkpoints(), "drop the databases that are not needed"),
         ];

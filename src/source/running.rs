@@ -91,15 +91,16 @@ impl Source {
             keep_history: config.keep_history,
             headroom,
             alerts: self.state.alerts.clone(),
-            old_rows: config.old_rows.clone(),
+            settings: config.decoding.clone(),
             withholding: withholding.clone(),
             directory,
             needs,
             checkpoints: watch::Sender::default(),
+            toast: watch::Sender::default(),
             stop: stop.clone(),
         };
         let retention = Retention::new(&decoding);
-        let notices = retention.notices();
+        let (notices, toast) = (retention.notices(), decoding.toast.subscribe());
         let decoder_ended = start_decoder(decoding)?;
         background(retention.run(), &mut tasks, &stop);
         let targets = Targets::new(targets::TargetSource {
@@ -112,6 +113,7 @@ impl Source {
             redaction: config.redaction.clone(),
             withholding: withholding.clone(),
             standby: config.standby.clone(),
+            large_objects: config.decoding.large_objects,
             max_size: config.max_size,
         });
         tasks.spawn(
@@ -141,6 +143,7 @@ impl Source {
             targets,
             decoder_needs,
             notices,
+            toast,
             shared: shared.clone(),
         })));
         tracing::info!("listening on {address}");

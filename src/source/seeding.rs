@@ -9,23 +9,21 @@ use bytesize::ByteSize;
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
-use tokio::time::{sleep, timeout};
-use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Row};
+use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::file_server::FileServer;
 use crate::catalog::{Seed, Seeded, Shortfall};
 use crate::decode::State;
 use crate::store::{Follow, Spool};
 use crate::upstream::{Conninfo, Primary};
-use crate::wal::{Cluster, Lsn, Reader, Timeline, Xid};
-use crate::wire::{SqlError, SqlState};
+use crate::wal::{Cluster, Lsn, Reader, Timeline};
+use crate::wire::SqlState;
 
 /// How much WAL is read and decoded at a time.
 pub const BATCH: usize = 256 << 10;
 /// How much of a file one query reads.
-const CHUNK_SIZE: i64 = 8 << 20;
-const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
+const CHUNK_SIZE: usize = 8 << 20;
 /// How long to let the server finish what keeps a seed from ending, before starting over.
 const UNSETTLED_PAUSE: Duration = Duration::from_millis(200);
 const UNSETTLED_ROUNDS: u32 = 25;
@@ -73,44 +71,28 @@ async fn seed_from(
     spool: &Spool,
 ) -> Result<SeedResult> {
     let cluster = spool.cluster();
-    let files = FileServer(server.sql(None).await?);
-    let control = files
-        .query(
-            "SELECT system_identifier, catalog_version_no, redo_lsn::text, timeline_id, \
-                pg_snapshot_xmin(pg_current_snapshot())::text, pg_is_in_recovery() \
-            FROM pg_control_system(), pg_control_checkpoint()",
-            &[],
-        )
-        .await?;
-    let system_id = control.try_get::<_, i64>(0)? as u64;
+    let (files, control) = FileServer::open(server, spool).await?;
     ensure!(
-        system_id == cluster.system_id.0,
-        "{server} is cluster {system_id}, not {}",
-        cluster.system_id
-    );
-    ensure!(
-        !is_standby || control.try_get(5)?,
+        !is_standby || control.is_in_recovery,
         "{server} is not a standby"
     );
-    let start = control.try_get::<_, &str>(2)?.parse()?;
-    let timeline = Timeline(control.try_get::<_, i32>(3)? as u32);
-    ensure!(
-        spool.history().contains(timeline),
-        "{server} is on timeline {timeline}, which is not in the primary's history"
-    );
-    let oldest_running = Xid(control.try_get::<_, &str>(4)?.parse::<u64>()? as u32);
-    let catalog_version = control.try_get::<_, i32>(1)? as u32;
+    let (start, oldest_running) = (control.redo, control.oldest_running);
     let fetched = primary.backfill(start).await;
     fetched.map_err(RetrySeed::after_checkpoint)?;
 
-    let mut seed = Seed::new(cluster.major, catalog_version, start, Some(oldest_running));
+    let mut seed = Seed::new(
+        cluster.major,
+        control.catalog_version,
+        start,
+        Some(oldest_running),
+    );
     let (mut wanted, mut pauses, mut bytes) = (Vec::new(), 0, 0);
     loop {
         wanted.extend(with_core_permit(|| seed.wanted()).await);
         if !wanted.is_empty() {
             wanted.sort();
             wanted.dedup();
-            let contents = try_join_all(wanted.iter().map(|path| files.read(path))).await?;
+            let contents = try_join_all(wanted.iter().map(|path| read_file(&files, path))).await?;
             for (path, content) in wanted.drain(..).zip(contents) {
                 bytes += content.as_ref().map_or(0, Vec::len);
                 seed.add(path, content);
@@ -192,49 +174,24 @@ fn is_file_error(error: &anyhow::Error) -> bool {
     SqlState::of(error).is_some_and(|state| states.contains(&state))
 }
 
-/// The server whose files are read.
-struct FileServer(Client);
-
-impl FileServer {
-    /// Returns a file in the data directory, or `None` if it is not there.
-    async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let query = "SELECT pg_catalog.pg_read_binary_file($1, $2, $3, true)";
-        let mut content = Vec::new();
-        loop {
-            let row = self
-                .query(query, &[&path, &(content.len() as i64), &CHUNK_SIZE])
-                .await;
-            if let Err(error) = &row
-                && Seed::can_spare(path)
-                && is_file_error(error)
-            {
-                warn!("cannot read {path}: {error:#}");
-                return Ok(None);
-            }
-            let row = row.with_context(|| format!("cannot read {path}"))?;
-            let Some(chunk) = row.try_get::<_, Option<&[u8]>>(0)? else {
-                return Ok(None);
-            };
-            content.extend_from_slice(chunk);
-            if chunk.len() < CHUNK_SIZE as usize {
-                return Ok(Some(content));
-            }
+/// Returns a whole file, or `None` if it is not there, or is unreadable and can be spared.
+async fn read_file(files: &FileServer, path: &str) -> Result<Option<Vec<u8>>> {
+    let mut content = Vec::new();
+    loop {
+        let chunk = files.read(path, content.len(), CHUNK_SIZE).await;
+        if let Err(error) = &chunk
+            && Seed::can_spare(path)
+            && is_file_error(error)
+        {
+            warn!("cannot read {path}: {error:#}");
+            return Ok(None);
         }
-    }
-
-    /// Returns a position that no page in the server's files is ahead of.
-    async fn position(&self) -> Result<Lsn> {
-        let query = "SELECT (CASE WHEN pg_is_in_recovery() \
-            THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) \
-            ELSE pg_current_wal_flush_lsn() END)::text";
-        let row = self.query(query, &[]).await?;
-        Ok(row.try_get::<_, &str>(0)?.parse()?)
-    }
-
-    async fn query(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
-        let answer = timeout(QUERY_TIMEOUT, self.0.query_one(query, parameters)).await;
-        answer
-            .context("the server does not answer")?
-            .map_err(SqlError::from_sql)
+        let Some(chunk) = chunk.with_context(|| format!("cannot read {path}"))? else {
+            return Ok(None);
+        };
+        content.extend_from_slice(&chunk);
+        if chunk.len() < CHUNK_SIZE {
+            return Ok(Some(content));
+        }
     }
 }

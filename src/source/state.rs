@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use super::decoding::ToastStatus;
 use super::retention::RetentionWarning;
 use crate::alerts::Alerts;
 use crate::config::SourceConfig;
@@ -54,6 +55,7 @@ pub struct SourceHandles {
     /// The oldest WAL that the decoder may have to read again.
     pub decoder_needs: watch::Receiver<Lsn>,
     pub notices: watch::Receiver<Vec<RetentionWarning>>,
+    pub toast: watch::Receiver<ToastStatus>,
 }
 
 impl SourceState {

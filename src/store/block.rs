@@ -17,7 +17,7 @@ use super::stored::ENTRIES;
 pub(super) const START: u64 = "waltee entries N\n".len() as u64;
 const _: () = assert!(ENTRIES.version <= 9);
 
-const BLOCK_HEADER: usize = 8;
+pub(super) const BLOCK_HEADER: usize = 8;
 /// A block is larger than this only if a single entry is. It bounds each reader's memory.
 pub(super) const BLOCK_SIZE: usize = 128 << 10;
 

@@ -15,6 +15,9 @@ use crate::stored::Stores;
 const LOCK_FILE: &str = "waltee.lock";
 const FORMAT_FILE: &str = "waltee.format";
 
+/// The TOAST store lies beside the change log, and among the files of a failover's orphans.
+pub(super) const TOAST: &str = "toast";
+
 /// The data directory. It is locked from the time that it exists until this is dropped.
 pub struct DataDir {
     path: PathBuf,
@@ -126,6 +129,15 @@ impl SourceDir {
 
     pub fn pages(&self) -> PathBuf {
         self.0.join("pages")
+    }
+
+    pub fn toast(&self) -> PathBuf {
+        self.0.join(TOAST)
+    }
+
+    /// Returns the directory for the pages of TOAST tables that are being read.
+    pub fn toast_pages(&self) -> PathBuf {
+        self.0.join("toast-pages")
     }
 
     pub fn cache(&self) -> PathBuf {

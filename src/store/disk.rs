@@ -317,6 +317,16 @@ pub fn size(path: &Path) -> u64 {
     }
 }
 
+/// Returns the bytes that are free on the file system of `path`, if that exists.
+pub fn free_space(path: &Path) -> Option<u64> {
+    let stats = nix::sys::statvfs::statvfs(path).ok()?;
+    Some(
+        stats
+            .blocks_available()
+            .saturating_mul(stats.fragment_size()),
+    )
+}
+
 /// A call that waits for disk space, a file descriptor or memory.
 pub struct Shortage {
     pub path: PathBuf,

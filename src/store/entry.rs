@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::change::stored::BeginTail;
-use crate::change::{Database, Origin, Outcome, SchemaEvent, Table, stored};
+use crate::change::{Database, LargeObjectEvent, Origin, Outcome, SchemaEvent, Table, stored};
 use crate::stored::Stores;
 use crate::wal::{Lsn, Timestamp, Xid};
 
@@ -31,6 +31,9 @@ pub(super) mod tag {
     /// A schema event that only a mirror reads: a type is altered, or an unlogged table dropped.
     pub const MIRROR: u8 = b'y';
     pub const FAULT: u8 = b'F';
+    pub const LARGE_OBJECT: u8 = b'O';
+    /// A [`crate::change::LargeObjectEvent::Undecoded`], which most readers neither see nor count.
+    pub const UNDECODED: u8 = b'o';
     /// These two are never in the change log.
     pub const DEFERRED: u8 = b'L';
     pub const VALUE: u8 = b'V';
@@ -40,7 +43,7 @@ pub(super) const HEADER: usize = 5;
 pub(super) const END: [u8; HEADER] = [tag::END, 0, 0, 0, 0];
 
 /// The largest entry. PostgreSQL cannot send a message half this size.
-const MAX_ENTRY: usize = i32::MAX as usize;
+pub(super) const MAX_ENTRY: usize = i32::MAX as usize;
 
 /// The number by which entries refer to a definition. It is never used for another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -287,6 +290,16 @@ pub fn write_schema_event(out: &mut Vec<u8>, stamp: Stamp, event: &SchemaEvent) 
         .finish();
 }
 
+pub fn write_large_object_event(out: &mut Vec<u8>, stamp: Stamp, event: &LargeObjectEvent) {
+    let tag = match event {
+        LargeObjectEvent::Undecoded => tag::UNDECODED,
+        _ => tag::LARGE_OBJECT,
+    };
+    Draft::event(out, tag, stamp)
+        .value(&stored::LargeObjectEvent::of(event))
+        .finish();
+}
+
 pub fn write_fault(out: &mut Vec<u8>, stamp: Stamp, table: Option<DefinitionId>, cause: &str) {
     Draft::event(out, tag::FAULT, stamp)
         .value(&(table.map(|id| id.0), cause))
@@ -307,6 +320,13 @@ pub fn of_value(value: &impl Serialize) -> Vec<u8> {
     entry
 }
 
+/// Makes an entry that holds `bytes` as they are.
+pub(super) fn of_bytes(bytes: &[u8]) -> Vec<u8> {
+    let mut entry = Vec::with_capacity(HEADER + bytes.len());
+    Draft::start(&mut entry, tag::VALUE).bytes(bytes).finish();
+    entry
+}
+
 /// An event, as its entry.
 #[derive(Clone, Copy)]
 pub struct LoggedEvent<'a> {
@@ -323,6 +343,11 @@ impl LoggedEvent<'_> {
     #[inline]
     pub fn deferred<T: DeserializeOwned>(&self) -> Option<T> {
         postcard::from_bytes(self.body_if(tag::DEFERRED)?).ok()
+    }
+
+    #[inline]
+    pub fn is_undecoded(&self) -> bool {
+        self.entry[0] == tag::UNDECODED
     }
 
     #[inline]
@@ -370,11 +395,12 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
     ] {
         use crate::change::{RowWriter, Value::*};
         let mut draft = Draft::row(&mut out, stamp, id, change);
-        let mut row = RowWriter::new(draft.buffer(), 5);
+        let mut row = RowWriter::new(draft.buffer(), 6);
         [Null, Unchanged, Text(b"a"), Opaque(b"b")]
             .into_iter()
             .for_each(|it| row.push(it));
         row.push_raw_bytea(b"c");
+        row.push_reference(b"g");
         draft.finish();
     }
     write_truncate(&mut out, stamp, &[id], true, false);
@@ -388,8 +414,10 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
         tag::SCHEMA,
         tag::SCHEMA_V1,
         tag::MIRROR,
+        tag::LARGE_OBJECT,
+        tag::UNDECODED,
     ];
-    let bytes = [&out[..], &END, &of_value(&9_u8), &tags].concat();
+    let bytes = [&out[..], &END, &of_value(&9_u8), &of_bytes(b"h"), &tags].concat();
     let name = format!("entries-{}-framing", crate::store::stored::ENTRIES.version);
     crate::stored::assert_pinned(&name, &format!("{}\n", bytes.escape_ascii()));
 }

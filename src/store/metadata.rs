@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use crate::datum::OutputFunction;
 use crate::wal::{Cluster, Lsn, Major, Oid, Timeline, Xid};
 
 /// What the primary last said of itself, kept so that the port can answer while it is away.
@@ -58,4 +59,20 @@ pub struct Orphans {
     pub count: u64,
     /// The `lsn` and xid of the first ones.
     pub first: Vec<(Lsn, Xid)>,
+}
+
+/// Where a value lies in the TOAST store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ValuePlace {
+    /// The key of its file.
+    pub file: Lsn,
+    pub offset: u32,
+    pub size: u32,
+}
+
+/// All that a reader of the change log needs to print a value in the TOAST store.
+pub struct ValueReference {
+    pub place: ValuePlace,
+    pub compressed: bool,
+    pub output: OutputFunction,
 }

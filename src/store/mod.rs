@@ -12,18 +12,20 @@ mod slot;
 mod spill;
 mod spool;
 pub mod stored;
+mod toast;
 
 pub use archive::Archive;
 pub use checkpoints::{Checkpoints, anchor};
 pub use data_dir::{DataDir, SourceDir};
 pub use log::{
     Bypass, ChangeLog, Cursor, CursorError, Entry, Extras, Failover, LogHead, LogRead, LogStatus,
-    LogWriter, Output, Recipient, TimelineCursor,
+    LogWriter, Output, Recipient, RetiredFile, TimelineCursor,
 };
-pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled};
+pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled, ValuePlace, ValueReference};
 pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
 pub use spill::{Spill, SpillReader, SpillWriter};
 pub use spool::{
     Backfill, Follow, Head, Headroom, Progress, ReadError, SnapshotTaker, Space, Spool,
     SpoolReader, SpoolWriter, Switch, TimelineHistory,
 };
+pub use toast::ValueReader;

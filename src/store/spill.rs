@@ -1,9 +1,10 @@
-//! Files for what the decoder cannot keep in memory: the events of large open transactions, and
-//! heap pages.
+//! Files for what the decoder cannot keep in memory: the events of large open transactions, heap
+//! pages and TOAST values.
 //!
 //! Such a file only grows, so a checkpoint names a prefix of it by its length. It must stay for as
 //! long as a kept checkpoint names it, even when the decoder is done with it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
@@ -14,6 +15,8 @@ use super::disk::{self, At};
 use super::{Spilled, entry};
 use crate::wal::Lsn;
 
+const EXTENSION: &str = ".spill";
+
 /// A directory of such files.
 #[derive(Clone)]
 pub struct Spill {
@@ -23,9 +26,29 @@ pub struct Spill {
 
 impl Spill {
     pub fn open(dir: PathBuf, stop: &CancellationToken) -> disk::Result<Self> {
-        disk::retry_while_full(stop, || disk::create_dir(&dir))?;
+        let spill = Self::at(dir, stop);
+        spill.create().map(|()| spill)
+    }
+
+    /// Names a directory that need not exist before [`Self::create`].
+    pub fn at(dir: PathBuf, stop: &CancellationToken) -> Self {
         let stop = stop.clone();
-        Ok(Self { dir, stop })
+        Self { dir, stop }
+    }
+
+    pub fn create(&self) -> disk::Result<()> {
+        disk::retry_while_full(&self.stop, || disk::create_dir(&self.dir))
+    }
+
+    /// Returns the key and the size of each file.
+    pub fn list(&self) -> disk::Result<BTreeMap<Lsn, u64>> {
+        let names = match disk::list(&self.dir) {
+            Err(error) if error.is_missing() => Vec::new(),
+            names => names?,
+        };
+        let key = |name: &String| u64::from_str_radix(name.strip_suffix(EXTENSION)?, 16).ok();
+        let keys = names.iter().filter_map(key).map(Lsn);
+        Ok(keys.map(|key| (key, disk::size(&self.path(key)))).collect())
     }
 
     /// Makes a directory that need not survive a crash, and whose writes fail on a full disk.
@@ -106,8 +129,8 @@ impl Spill {
             .try_for_each(|path| disk::remove(&path))
     }
 
-    fn path(&self, key: Lsn) -> PathBuf {
-        self.dir.join(format!("{:016X}.spill", key.0))
+    pub(super) fn path(&self, key: Lsn) -> PathBuf {
+        self.dir.join(format!("{:016X}{EXTENSION}", key.0))
     }
 }
 

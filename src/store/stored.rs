@@ -8,6 +8,7 @@ use super::entry::{self, DefinitionId};
 use super::metadata;
 #[cfg(test)]
 use crate::change::stored::*;
+use crate::datum::{self, Name};
 use crate::stored::{Cluster, Stores, pin, stored};
 use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
 
@@ -23,7 +24,7 @@ pub const LOGIN_SECRET: Format = Format::new("login-secret", 1);
 pub const FORK: Format = Format::new("fork", 1);
 /// A [`Checkpoint`], and then the decoder's state, compressed. `decode/stored.rs` has the latter.
 pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
-/// The change log and the spill files. Version 2 only adds kinds of entry.
+/// The change log, the spill files and the TOAST store. Version 2 only adds kinds of entry.
 pub const ENTRIES: Format = Format::new("entries", 2);
 
 stored! {
@@ -38,6 +39,12 @@ stored! {
     struct Spilled for metadata::Spilled { key: Lsn, length: u64 };
     struct Definition for entry::Definition { id: u64, entry: ByteBuf };
     struct Stamp for entry::Stamp { lsn: Lsn, xid: Xid, origin: u16 };
+    struct ValuePlace for metadata::ValuePlace { file: Lsn, offset: u32, size: u32 };
+    struct ValueReference for metadata::ValueReference {
+        place: ValuePlace, compressed: bool, output: OutputFunction,
+    };
+    struct OutputFunction for datum::OutputFunction { symbol: Name, element: Option<ArrayElement> };
+    struct ArrayElement for datum::ArrayElement { typlen: i16, typalign: u8, typdelim: u8 };
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,4 +68,4 @@ pin!(secret: LOGIN_SECRET, [u8; 32]);
 pin!(profile: PROFILE, Profile);
 pin!(spool: SPOOL, SpoolManifest);
 pin!(fork: FORK, Fork);
-pin!(entries: ENTRIES, TableKind, ReplicaIdentity, Generated, Outcome, SchemaChange, DataType, Table, TableV1, Database, BeginTail, SchemaEvent, SchemaEventV1);
+pin!(entries: ENTRIES, TableKind, ReplicaIdentity, Generated, Outcome, SchemaChange, DataType, Table, TableV1, Database, BeginTail, SchemaEvent, SchemaEventV1, LargeObjectEvent, ValueReference);

@@ -149,9 +149,9 @@ impl<'a> Feed<'a> {
             }
             Entry::Event(txn, event) => {
                 current.events += 1;
-                // A mirror follows the schema even in transactions whose rows it does not want.
+                // A mirror follows these even in transactions whose rows it does not want.
                 let follows_schema = self.audience == Audience::Mirror
-                    && matches!(event.change, Change::Schema(_))
+                    && matches!(event.change, Change::Schema(_) | Change::LargeObject(_))
                     && should_read(self.worker, self.database, txn)?;
                 if !current.wanted && !follows_schema {
                     return Ok(());
@@ -278,6 +278,12 @@ pub fn require_decoded(change: &Change) -> Result<()> {
         let remedy = "leave the table out and run waltee target retry, or go on without the transaction with waltee target skip";
         let halt = Halt::stop(cause, remedy);
         return Err(table.into_iter().fold(halt, Halt::in_table));
+    }
+    if let Change::LargeObject(event) = change
+        && let Err(cause) = event.oid()
+    {
+        let remedy = "set large_objects = false for the target, or go on without the transaction with waltee target skip";
+        return Err(Halt::stop(cause, remedy));
     }
     if let Some(change) = change.row_change()
         && let Some(row) =

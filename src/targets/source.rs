@@ -20,6 +20,7 @@ pub struct TargetSource {
     pub slots: Slots,
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     pub standby: Option<Conninfo>,
+    pub large_objects: bool,
     pub max_size: Option<u64>,
     pub redaction: Redaction,
     pub withholding: Withholding,

@@ -28,6 +28,9 @@ pub struct TargetStatus {
     /// The tables that show earlier rows until they are copied again, or have caught up.
     #[serde(default)]
     pub stale_tables: Vec<String>,
+    /// Whether a mirror has large objects to copy.
+    #[serde(default)]
+    pub copies_large_objects: bool,
     /// Each table's last comparison with its source.
     #[serde(skip)]
     pub checks: Arc<BTreeMap<Oid, TableCheck>>,
@@ -111,6 +114,7 @@ impl TargetStatus {
             copying: None,
             stopped_tables: Vec::new(),
             stale_tables: Vec::new(),
+            copies_large_objects: false,
             checks: Arc::default(),
             failing_jobs: BTreeMap::new(),
         }
@@ -135,6 +139,7 @@ impl TargetStatus {
             _ if !self.stopped_tables.is_empty() => ConsumerState::Stopped,
             (_, Some(copying)) if copying.waiting.is_some() => ConsumerState::Waiting,
             (_, Some(_)) => ConsumerState::Copying,
+            _ if self.copies_large_objects => ConsumerState::Copying,
             (TargetState::Starting, None) => ConsumerState::Starting,
             (TargetState::Streaming, None) => ConsumerState::Streaming,
         }
@@ -167,6 +172,7 @@ impl fmt::Display for TargetStatus {
                 let (done, total) = (ByteSize(copying.done), ByteSize(copying.total));
                 write!(f, ": {done} of {total}, tables: {}", copying.tables)?;
             }
+            (.., None) if self.copies_large_objects => write!(f, ": large objects")?,
             (.., None) => {}
         }
         match self.stale_tables.is_empty() {

@@ -45,6 +45,15 @@ pub struct FeedProgress {
     pub time: Option<Timestamp>,
 }
 
+impl Pair {
+    /// Waits until the target streams, with a status that meets `condition`.
+    pub async fn wait_until_streaming(&self, condition: impl Fn(&TargetStatus) -> bool) {
+        let is_met = |it: &TargetStatus| it.state == TargetState::Streaming && condition(it);
+        // The pair holds the sender, so the channel cannot close.
+        drop(self.status.subscribe().wait_for(is_met).await);
+    }
+}
+
 impl Worker {
     pub fn new(pair: Pair, slot: TargetSlot) -> Self {
         Self {

@@ -166,6 +166,12 @@ c_structs! {
     struct xl_heap_truncate { dbId: Oid, nrelids: u32, flags: u8 }
     /// The invalidations that follow from 18 on are left out.
     struct xl_heap_inplace { offnum: OffsetNumber }
+    /// As it is up to PostgreSQL 16.
+    struct xl_heap_prune { snapshotConflictHorizon: Xid, nredirected: u16, ndead: u16 }
+    struct xlhp_freeze_plan {
+        xmax: Xid, t_infomask2: u16, t_infomask: u16, frzflags: u8, ntuples: u16,
+    }
+    struct xlhp_freeze_plans { nplans: u16, plans: [xlhp_freeze_plan; 0] }
     #[repr(packed)]
     struct xl_heap_header { t_infomask2: u16, t_infomask: u16, t_hoff: u8 }
 }
@@ -180,7 +186,14 @@ pub const XLOG_HEAP_HOT_UPDATE: u8 = 0x40;
 pub const XLOG_HEAP_CONFIRM: u8 = 0x50;
 pub const XLOG_HEAP_LOCK: u8 = 0x60;
 pub const XLOG_HEAP_INPLACE: u8 = 0x70;
+/// It is `XLOG_HEAP2_PRUNE` up to PostgreSQL 16.
+pub const XLOG_HEAP2_PRUNE_ON_ACCESS: u8 = 0x10;
+pub const XLOG_HEAP2_PRUNE_VACUUM_SCAN: u8 = 0x20;
 pub const XLOG_HEAP2_MULTI_INSERT: u8 = 0x50;
+pub const XLHP_HAS_FREEZE_PLANS: u16 = 1 << 4;
+pub const XLHP_HAS_REDIRECTIONS: u16 = 1 << 5;
+pub const XLHP_HAS_DEAD_ITEMS: u16 = 1 << 6;
+pub const XLHP_HAS_NOW_UNUSED_ITEMS: u16 = 1 << 7;
 pub const XLH_INSERT_LAST_IN_MULTI: u8 = 1 << 1;
 pub const XLH_INSERT_IS_SPECULATIVE: u8 = 1 << 2;
 pub const XLH_INSERT_CONTAINS_NEW_TUPLE: u8 = 1 << 3;

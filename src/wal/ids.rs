@@ -42,6 +42,9 @@ numbers! {
 }
 
 impl Oid {
+    /// `pg_largeobject` and `pg_largeobject_metadata`.
+    pub const LARGE_OBJECT_RELATION: Self = Self(2613);
+    pub const LARGE_OBJECT_METADATA_RELATION: Self = Self(2995);
     pub const INVALID: Self = Self(0);
     /// `FirstGenbkiObjectId`: objects below this have the same OID in every cluster of a major.
     pub const FIRST_GENERATED: Self = Self(10_000);

@@ -39,6 +39,10 @@ pub mod feature {
     pub const DROPPED_STATS: Feature = Feature(15);
     /// `xl_xact_stats_item` has a 64-bit object id.
     pub const WIDE_STATS_ITEMS: Feature = Feature(18);
+    /// One record prunes and freezes, and its flags say which arrays it has.
+    pub const PRUNE_FREEZE: Feature = Feature(17);
+    /// `xl_heap_prune` has 16 bits of flags, and no `reason`.
+    pub const WIDE_PRUNE_FLAGS: Feature = Feature(19);
 
     // The catalog.
 

@@ -15,6 +15,7 @@ mod ids;
 mod lsn;
 mod major;
 mod page;
+mod prune;
 mod reader;
 mod record;
 mod xact;
@@ -27,6 +28,7 @@ pub use ids::{DatabaseDir, Major, Oid, RelFile, SystemId, Timeline, Timestamp, X
 pub use lsn::{Lsn, SegmentSize};
 pub use major::feature;
 pub use page::{is_heap_page, line_pointer_index, page_tuples};
+pub use prune::PruneRecord;
 pub use reader::Reader;
 pub use record::{BlockHeader, BlockRef, Body, Record, record_crc};
 pub use xact::{XactOp, XactRecord};

@@ -103,7 +103,7 @@ fn followed(entry: &Entry, all: &[Entry], table: &TableNames, columns: &[String]
         held.map(|it| spell(&[schema, name, it])).collect()
     };
     match entry.setting {
-        Setting::Tables | Setting::OldRowsTables => Vec::new(),
+        Setting::Tables | Setting::OldRowsTables | Setting::ToastTables => Vec::new(),
         Setting::Exclude if beside.clone().any(|it| it.matches_table(lineage)) => Vec::new(),
         Setting::Exclude if reach.names_table() => vec![spell(&[schema, name])],
         Setting::Exclude | Setting::Where => {

@@ -16,7 +16,7 @@ stored! {
         tables: Vec<((Oid, Oid), TableHistory)>,
         changes: Vec<Lsn>,
     };
-    enum Setting for names::Setting { Exclude, Columns, Where, Tables, OldRowsTables };
+    enum Setting for names::Setting { Exclude, Columns, Where, Tables, OldRowsTables, ToastTables };
     struct EntryState for names::EntryState { since: Lsn, named_in: Vec<Oid>, table_in: Vec<Oid> };
     struct TableHistory for names::TableHistory {
         states: Vec<(Position, TableState)>,

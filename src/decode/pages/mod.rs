@@ -11,19 +11,21 @@ mod reclaim;
 
 use std::collections::VecDeque;
 
-use self::page::Page;
-use super::OldRows;
+use super::TableScope;
 use crate::store::disk;
 use crate::wal::headers::BlockNumber;
 use crate::wal::{
     BlockRef, Body, DatabaseDir, HeapOp, HeapRecord, LoggedTuple, Lsn, RelFile, is_heap_page,
 };
 
-pub use cache::{PageCache, PageFiles};
+pub use cache::{PageCache, PageFiles, PageId};
+pub use page::Page;
 
 pub struct HeapPages {
     /// The tables whose pages are kept.
-    pub(super) scope: OldRows,
+    pub(super) scope: TableScope,
+    /// Whether those of `pg_largeobject` and its metadata are kept.
+    pub(super) large_objects: bool,
     pub(super) cache: PageCache,
     /// The position of each recent checkpoint's record, and its redo point. It is never empty.
     pub(super) checkpoints: VecDeque<(Lsn, Lsn)>,
@@ -65,7 +67,8 @@ impl HeapPages {
     /// Starts with no table in scope, after a checkpoint with this redo point.
     pub fn new(redo: Lsn) -> Self {
         Self {
-            scope: OldRows::Identity,
+            scope: TableScope::None,
+            large_objects: false,
             cache: PageCache::default(),
             checkpoints: [(Lsn::ZERO, redo)].into(),
             old: Vec::new(),
@@ -73,27 +76,27 @@ impl HeapPages {
     }
 
     #[inline]
-    pub fn scope(&self) -> &OldRows {
-        &self.scope
+    pub fn is_on(&self) -> bool {
+        !matches!(self.scope, TableScope::None) || self.large_objects
     }
 
-    #[inline]
-    pub fn is_on(&self) -> bool {
-        !matches!(self.scope, OldRows::Identity)
+    /// Returns the redo point of the last checkpoint.
+    pub fn redo_point(&self) -> Lsn {
+        self.checkpoints.back().map_or(Lsn::ZERO, |it| it.1)
     }
 
     /// If the new scope may cover more tables, this drops the pages and returns the redo point from
     /// which the WAL must be replayed into them.
-    pub fn set_scope(&mut self, scope: OldRows) -> Option<Lsn> {
-        let old = std::mem::replace(&mut self.scope, scope);
-        if self.is_on() && (old == self.scope || old == OldRows::All) {
+    pub fn set_scope(&mut self, scope: TableScope, large_objects: bool) -> Option<Lsn> {
+        let has_tables =
+            scope == self.scope || self.scope == TableScope::All || scope == TableScope::None;
+        let has_all = has_tables && (self.large_objects || !large_objects);
+        (self.scope, self.large_objects) = (scope, large_objects);
+        if self.is_on() && has_all {
             return None;
         }
         self.cache.clear();
-        self.checkpoints
-            .back()
-            .map(|it| it.1)
-            .filter(|_| self.is_on())
+        self.is_on().then(|| self.redo_point())
     }
 
     pub fn note_checkpoint(&mut self, lsn: Lsn, redo: Lsn) {

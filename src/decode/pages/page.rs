@@ -59,6 +59,12 @@ impl Page {
         Some(())
     }
 
+    pub fn remove(&mut self, offnum: OffsetNumber) {
+        if let Some(item) = line_pointer_index(offnum).and_then(|it| self.items.get_mut(it)) {
+            *item = (0, 0);
+        }
+    }
+
     /// Whether most of `bytes` is tuples whose line pointers have been reused.
     fn has_waste(&self) -> bool {
         let used = || {
@@ -82,7 +88,8 @@ impl Page {
         }
     }
 
-    fn tuples(&self) -> impl Iterator<Item = &[u8]> {
+    /// Returns the tuple at each line pointer, which is empty if there is none.
+    pub fn tuples(&self) -> impl Iterator<Item = &[u8]> {
         (1..=self.items.len() as u16).map(|offnum| self.get(offnum).unwrap_or_default())
     }
 }

@@ -34,10 +34,8 @@ impl Decoder {
 
     /// Whether a checkpoint taken now would leave out any of the files with these keys.
     pub fn has_released_any(&self, keys: &[Lsn]) -> bool {
-        let state = &self.core.state;
-        let used = || state.pages.files().chain(state.transactions.spill_files());
         !keys.is_empty() && {
-            let used: FxHashSet<_> = used().collect();
+            let used: FxHashSet<_> = self.core.state.files().collect();
             keys.iter().any(|key| !used.contains(key))
         }
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::row::Labels;
-use super::schema;
 use super::values::ValueWriter;
+use super::{large_object, schema};
 use crate::change::{Change, Event, Outcome, SchemaChange, Table, Transaction};
 use crate::format::cache::TableCache;
 use crate::format::errors::Result;
@@ -153,6 +153,10 @@ impl LineWriter {
             }
             Change::Schema(event) => {
                 return schema::write(event, writer, &mut start(schema::op(&event.change), out)?);
+            }
+            Change::LargeObject(it) => {
+                large_object::write(it, event.lsn, writer, &mut start(it.op(), out)?);
+                return Ok(());
             }
             Change::Fault { table, cause } => {
                 let mut line = start("fault", out)?;

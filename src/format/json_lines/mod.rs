@@ -2,6 +2,7 @@
 //!
 //! A line depends on nothing that came before it, so it is the same wherever a consumer starts.
 
+mod large_object;
 mod line;
 mod row;
 mod schema;
@@ -14,7 +15,7 @@ use super::errors::{self, Result};
 use super::options::{self, Consumer, PluginOptions};
 use super::plugin::{Plugin, TxnEnd};
 use super::sink::Sink;
-use crate::change::{Event, Outcome, Prepared, Transaction};
+use crate::change::{Change, Event, Outcome, Prepared, Transaction};
 
 pub struct JsonLines {
     lines: LineWriter,
@@ -71,6 +72,11 @@ impl Plugin for JsonLines {
     }
 
     fn event(&mut self, txn: &Transaction, event: &Event, nth: u64, sink: &mut dyn Sink) -> Result {
+        if let Change::LargeObject(large_object) = event.change
+            && let Err(cause) = large_object.oid()
+        {
+            return Err(errors::fault(None, cause, event.lsn));
+        }
         if self.begin_pending && txn.outcome != Outcome::Message {
             self.begin_pending = false;
             sink.message(txn.first_lsn, |out| self.lines.begin(txn, out))?;

@@ -69,7 +69,8 @@ impl ValueWriter {
     }
 }
 
-fn hex(bytes: &[u8], out: &mut Vec<u8>) {
+/// Writes bytes as an object with the member `hex`.
+pub fn hex(bytes: &[u8], out: &mut Vec<u8>) {
     put!(out, "{\"hex\":\"");
     write_hex(bytes, out);
     put!(out, "\"}");

@@ -184,7 +184,10 @@ impl Plugin for PgOutput {
                     writer.message(transactional, event.lsn, prefix, content, out)
                 });
             }
-            Change::Message { .. } | Change::Schema(_) | Change::Fault { .. } => return Ok(()),
+            Change::Message { .. }
+            | Change::Schema(_)
+            | Change::LargeObject(_)
+            | Change::Fault { .. } => return Ok(()),
         };
         self.change(txn, event.lsn, table, rows, sink)
     }

@@ -35,6 +35,11 @@ impl Findings {
         self.add(Health::Warning, &[&problem, &fix]);
     }
 
+    /// Notes something that is good to know, and no problem.
+    pub fn note(&mut self, text: impl fmt::Display) {
+        self.add(Health::Ok, &[&text]);
+    }
+
     /// Returns the value, or notes the error, which must include its remedy.
     pub fn unless_failed<T>(&mut self, outcome: Result<T>) -> Option<T> {
         let note = |error| self.add(Health::Error, &[&format!("{error:#}")]);
@@ -98,10 +103,16 @@ impl Findings {
 
 impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = if self.problems.is_empty() { ": ok" } else { "" };
+        let mark = match self.problems.iter().all(|it| it.0 == Health::Ok) {
+            true => ": ok",
+            false => "",
+        };
         writeln!(f, "{}{mark}", self.subject)?;
         for (severity, text) in &self.problems {
-            writeln!(f, "  {}: {text}", severity.to_string().to_uppercase())?;
+            match severity {
+                Health::Ok => writeln!(f, "  NOTE: {text}")?,
+                _ => writeln!(f, "  {}: {text}", severity.to_string().to_uppercase())?,
+            }
         }
         Ok(())
     }

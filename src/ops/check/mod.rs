@@ -9,6 +9,7 @@ mod server;
 mod standby;
 mod tables;
 mod target;
+mod values;
 
 use std::collections::BTreeMap;
 
@@ -59,6 +60,8 @@ async fn check_source(
     let primary = primary::check(source, &dir, runs, &mut of_primary).await;
     if let Some(primary) = &primary {
         let checked = names::check(source, primary, &mut of_primary).await;
+        of_primary.unless_failed(checked);
+        let checked = values::check_toast(source, &dir, primary, &mut of_primary).await;
         of_primary.unless_failed(checked);
     }
     let mut tables = Vec::new();

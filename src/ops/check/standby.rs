@@ -29,6 +29,7 @@ pub async fn check(
         findings.error("it is not in recovery", elsewhere);
         return Ok(());
     }
+    super::values::check_standby(source, &server, findings).await?;
     let feedback = "current_setting('hot_standby_feedback')::bool";
     if !server.holds(feedback, &[]).await? {
         let problem = "hot_standby_feedback is off, so vacuum on the primary can cancel a copy";

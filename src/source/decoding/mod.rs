@@ -2,6 +2,7 @@
 //! failovers. Whatever stops it stops nothing else.
 
 mod run;
+mod toast;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -14,11 +15,13 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use self::run::Run;
+use self::toast::Filler;
+pub use self::toast::ToastStatus;
 use super::seeding::{self, BATCH};
 use crate::alerts::{AlertKind, Alerts};
 use crate::backoff::Backoff;
 use crate::catalog::{Catalog, Directory};
-use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
+use crate::decode::{DecodeError, Decoder, DecoderSettings, Files, State};
 use crate::store::{
     ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output, ReadError,
     Slots, SourceDir, Spill, Spool, Switch, disk,
@@ -47,7 +50,7 @@ pub struct Decoding {
     pub keep_history: Duration,
     pub headroom: Headroom,
     pub alerts: Alerts,
-    pub old_rows: OldRows,
+    pub settings: DecoderSettings,
     pub withholding: Withholding,
     /// Publishes the roles and databases, before the log's head that covers them.
     pub directory: watch::Sender<Option<Arc<Directory>>>,
@@ -55,6 +58,7 @@ pub struct Decoding {
     pub needs: watch::Sender<Lsn>,
     /// Publishes the positions of the checkpoints that it could go back to.
     pub checkpoints: watch::Sender<Vec<Lsn>>,
+    pub toast: watch::Sender<ToastStatus>,
     pub stop: CancellationToken,
 }
 
@@ -101,6 +105,7 @@ impl Decoding {
     fn decode(&self) -> Result<()> {
         let mut checkpoints =
             disk::retry_while_full(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
+        self.remove_toast_pages()?;
         let mut fork: Option<Switch> = None;
         loop {
             if let Some(Switch { at, .. }) = fork {
@@ -200,6 +205,8 @@ impl Decoding {
             .spool
             .reader(timeline, decoder.state().position(), Follow::Flushed);
         let (mut buffer, mut since) = (vec![0; BATCH], Instant::now());
+        let mut filler = Filler::new(self);
+        decoder.await_fills(self.standby.is_some());
         while let Some(xid) = decoder
             .state()
             .oldest_preexisting_xid()
@@ -220,7 +227,15 @@ impl Decoding {
                 wal.timeline() == timeline,
                 "the primary changed its timeline"
             );
-            decoder.skip_until_consistent(&mut &buffer[..read])?;
+            match decoder.skip_until_consistent(&mut &buffer[..read]) {
+                Err(DecodeError::Unfilled) => {
+                    filler.unblock(&mut decoder, timeline)?;
+                    decoder.restart_record();
+                    wal =
+                        (self.spool).reader(timeline, decoder.state().position(), Follow::Flushed);
+                }
+                outcome => drop(outcome?),
+            }
         }
         self.publish_directory(decoder.state(), &mut published);
         // With `wait_for_standby`, the start too must be one that no failover can take back.
@@ -242,10 +257,11 @@ impl Decoding {
         let files = Files {
             spill: open(self.dir.spill())?,
             pages: open(self.dir.pages())?,
+            toast: Spill::at(self.dir.toast(), &self.stop),
         };
-        Decoder::new(state, files, self.old_rows.clone(), |redo| {
+        Decoder::new(state, files, self.settings.clone(), |redo| {
             self.backfill(redo).context(
-                "old_rows needs the WAL since the last checkpoint; start waltee without it, run CHECKPOINT on the primary, and set it again",
+                "old_rows and large_objects need the WAL since the last checkpoint; start waltee without the new setting, run CHECKPOINT on the primary, and set it again",
             )?;
             let mut wal = self.spool.reader(timeline, redo, Follow::Flushed);
             Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use tracing::{error, info, warn};
 
 use super::Decoding;
+use super::toast::{DecoderOwner, Filler};
 use crate::decode::{DecodeError, Decoder};
 use crate::source::seeding::BATCH;
 use crate::store::{
@@ -47,10 +48,12 @@ impl<'a> Run<'a> {
         timeline: Timeline,
         checkpoints: &'a mut Checkpoints,
     ) -> Result<Self> {
-        decoder.pin(checkpoints.spilled())?;
+        source.pin(&mut decoder, checkpoints)?;
+        source.report_toast(&decoder);
         if let Some(size) = source.max_size {
             log.fit(size);
             decoder.fit_pages(size);
+            decoder.fit_toast(size);
         }
         let position = decoder.state().position();
         source.headroom.set_decoded(Some(position));
@@ -76,7 +79,7 @@ impl<'a> Run<'a> {
         self.source
             .publish_directory(self.decoder.state(), &mut self.published);
         let mut wal = self.reader();
-        let mut last_wal = Instant::now();
+        let (mut last_wal, mut filler) = (Instant::now(), Filler::new(self.source));
         while !stop.is_cancelled() {
             // A record of a hundred bytes can put a whole page on the disk.
             let batch = BATCH / if self.decoder.keeps_pages() { 4 } else { 1 };
@@ -98,9 +101,20 @@ impl<'a> Run<'a> {
                 continue;
             }
             let read = read?;
+            if self.decoder.state().toast().is_on() {
+                // The log can be read during a fill.
+                self.publish()?;
+                filler.prepare(&mut self, timeline)?;
+            }
             match self.decoder.decode(&self.buffer[..read], &mut self.log) {
                 // A transaction may be half written.
                 Err(error @ DecodeError::Disk(_)) => return Err(error.into()),
+                Err(DecodeError::Unfilled) => {
+                    self.publish()?;
+                    filler.unblock(&mut self, timeline)?;
+                    wal = self.reader();
+                    continue;
+                }
                 outcome => self.publish().and(outcome.map_err(Into::into))?,
             }
             self.source.headroom.set_decoded(Some(wal.position()));
@@ -139,6 +153,9 @@ impl<'a> Run<'a> {
     }
 
     fn publish(&mut self) -> Result<()> {
+        if self.decoder.state().toast().is_on() {
+            self.source.report_misses(&mut self.decoder);
+        }
         let state = self.decoder.state();
         self.source.publish_directory(state, &mut self.published);
         Ok(self.log.publish(self.timeline, state.position())?)
@@ -149,6 +166,7 @@ impl<'a> Run<'a> {
     fn finish_timeline(&mut self) -> Result<()> {
         let Decoding { spool, dir, .. } = self.source;
         self.decoder.restart_record();
+        self.decoder.await_fills(false);
         let Some(history) = spool.history_of(self.timeline) else {
             return Ok(());
         };
@@ -192,6 +210,7 @@ impl<'a> Run<'a> {
         let frees_files = || {
             (self.checkpoints.newest()).is_some_and(|it| decoder.has_released_any(&it.spilled))
                 || decoder.dirtied_page_bytes() >= PAGES_WORTH_COMPACTING
+                || decoder.has_toast_to_reclaim()
         };
         let is_due =
             has_grown || (space.is_low() || is_time()) && (frees_a_segment || frees_files());
@@ -216,6 +235,7 @@ impl<'a> Run<'a> {
             }
             self.decoder.compact_pages(headroom.space().room() / 4)?;
         }
+        (self.decoder).reclaim_toast(headroom.space().room() / 4, || self.log.close_file())?;
         let checkpoint = Checkpoint {
             position: self.position(),
             timeline: self.timeline,
@@ -227,9 +247,10 @@ impl<'a> Run<'a> {
             self.checkpoints.save(&checkpoint, &state.stored())
         })?;
         self.checkpointed = Instant::now();
-        self.logged = self.source.log.size_from(checkpoint.position);
         headroom.set_checkpoint_size(self.checkpoints.newest_size());
-        self.decoder.pin(self.checkpoints.spilled())?;
+        self.source.pin(&mut self.decoder, self.checkpoints)?;
+        self.logged = self.source.log.size_from(checkpoint.position);
+        self.source.report_toast(&self.decoder);
         self.release()
     }
 
@@ -282,7 +303,7 @@ impl<'a> Run<'a> {
         let next_anchor = positions.iter().find(|&&it| it > anchor);
         unwanted.retain(|it| ![history, next_anchor].contains(&Some(it)));
         if self.checkpoints.thin(spool.start(), anchor, &unwanted)? {
-            self.decoder.pin(self.checkpoints.spilled())?;
+            self.source.pin(&mut self.decoder, self.checkpoints)?;
         }
         let (published, positions) = (&self.source.checkpoints, self.checkpoints.positions());
         if *published.borrow() != positions {
@@ -300,6 +321,25 @@ impl<'a> Run<'a> {
         since.elapsed() < source.keep_history
             && !source.headroom.space().is_low()
             && (source.max_size).is_none_or(|cap| source.dir.size_beside_logs() <= cap / 2)
+    }
+}
+
+impl DecoderOwner for Run<'_> {
+    fn decoder(&mut self) -> &mut Decoder {
+        &mut self.decoder
+    }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        Run::checkpoint(self)
+    }
+}
+
+impl Decoding {
+    /// Keeps the files that the checkpoints name, and lets the others go.
+    fn pin(&self, decoder: &mut Decoder, checkpoints: &Checkpoints) -> disk::Result<()> {
+        decoder.pin(checkpoints.spilled())?;
+        self.log.set_retired(decoder.retired_toast()?);
+        Ok(())
     }
 }
 

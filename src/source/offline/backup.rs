@@ -1,18 +1,21 @@
 //! A plain base backup as the seed, and its archive as the WAL.
 
 use std::fs;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::replay::{Replay, WalFiles, require_decoded};
-use crate::catalog::{Seed, Shortfall};
-use crate::decode::State;
+use super::replay::{Replay, TableFiles, WalFiles, require_decoded};
+use crate::catalog::{RELSEG_SIZE, Seed, Shortfall, segment_path};
+use crate::decode::{FileSource, PAGES_PER_READ, State};
 use crate::source::seeding::BATCH;
 use crate::store::disk::{self, At};
 use crate::store::{Archive, TimelineHistory};
+use crate::wal::headers::BlockNumber;
 use crate::wal::{
-    Action, Cluster, ControlFile, InvalidWal, Lsn, Major, Reader, SegmentSize, Timeline, Xid,
+    Action, Cluster, ControlFile, InvalidWal, Lsn, Major, PAGE_SIZE, Reader, RelFile, SegmentSize,
+    Timeline, Xid,
 };
 
 impl Replay {
@@ -42,6 +45,7 @@ impl Replay {
                             end: wal.end,
                             wal: Box::new(wal),
                             earlier: Box::new(backup.wal(backup.start)?),
+                            tables: Some(Box::new(backup)),
                         });
                     }
                     Err(Shortfall::Files(paths)) => wanted = paths,
@@ -186,6 +190,54 @@ impl Backup {
                 bail!(wal.missing("the backup is not consistent without it"));
             }
         }
+    }
+}
+
+impl TableFiles for Backup {
+    fn open(&self) -> Result<(Box<dyn FileSource + '_>, Lsn)> {
+        let (backup, wal) = (self, self.wal(self.start)?);
+        Ok((Box::new(BackupFiles { backup, wal }), self.start))
+    }
+
+    fn wal_from(&self, position: Lsn) -> Result<Box<dyn WalFiles>> {
+        Ok(Box::new(self.wal(position)?))
+    }
+}
+
+struct BackupFiles<'a> {
+    backup: &'a Backup,
+    wal: ArchivedWal,
+}
+
+impl FileSource for BackupFiles<'_> {
+    /// No page is ahead of the backup's end, which decoding has passed.
+    fn read_pages(&mut self, file: RelFile, first: BlockNumber) -> Result<(Vec<u8>, Lsn)> {
+        let Backup {
+            dir,
+            cluster,
+            control,
+            ..
+        } = self.backup;
+        let (version, segment) = (control.catalog_version_no, first / RELSEG_SIZE);
+        let path = dir.join(segment_path(cluster.major, version, file, segment));
+        let (mut pages, size) = (Vec::new(), |pages| u64::from(pages) * PAGE_SIZE as u64);
+        let read = fs::File::open(&path).and_then(|mut file| {
+            file.seek(SeekFrom::Start(size(first % RELSEG_SIZE)))?;
+            file.take(size(PAGES_PER_READ)).read_to_end(&mut pages)
+        });
+        match read.at("read", &path) {
+            Err(error) if !error.is_missing() => Err(error.into()),
+            _ => Ok((pages, Lsn::ZERO)),
+        }
+    }
+
+    fn read_wal(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let read = self.wal.read(buffer)?;
+        ensure!(
+            read > 0,
+            self.wal.missing("the backup is not consistent without it")
+        );
+        Ok(read)
     }
 }
 

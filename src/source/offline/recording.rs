@@ -102,6 +102,7 @@ impl Replay {
             state: State::seeded(cluster, seed_end, seeded),
             wal: Box::new(wal),
             earlier: Box::new(open_wal()?),
+            tables: None,
             end,
         })
     }

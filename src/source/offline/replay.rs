@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::decode::{DecodeError, Decoder, Files, OldRows, State};
+use crate::decode::{DecodeError, Decoder, DecoderSettings, FileSource, Files, State, ToastFill};
 use crate::source::seeding::BATCH;
 use crate::store::{Bypass, Recipient, Spill};
 use crate::wal::{InvalidWal, Lsn, Major};
@@ -21,12 +21,22 @@ pub(super) trait WalFiles {
     fn check_end(&self, invalid: InvalidWal) -> Result<()>;
 }
 
+/// The files of a base backup.
+pub(super) trait TableFiles {
+    /// Returns them with their WAL, and where that starts.
+    fn open(&self) -> Result<(Box<dyn FileSource + '_>, Lsn)>;
+
+    fn wal_from(&self, position: Lsn) -> Result<Box<dyn WalFiles>>;
+}
+
 /// A seeded catalog, and the WAL that follows it.
 pub struct Replay {
     pub(super) state: State,
     pub(super) wal: Box<dyn WalFiles>,
     /// The WAL from where the seed starts.
     pub(super) earlier: Box<dyn WalFiles>,
+    /// The files of its tables, which a recording does not have.
+    pub(super) tables: Option<Box<dyn TableFiles>>,
     /// Where the WAL ends, for a display of progress.
     pub end: Lsn,
 }
@@ -53,7 +63,7 @@ impl Replay {
     /// catalog is slow to free: a caller that is about to exit may forget it.
     pub fn decode<R: Recipient>(
         mut self,
-        old_rows: OldRows,
+        settings: DecoderSettings,
         recipient: &mut R,
         mut progress: impl FnMut(&mut R, Lsn) -> Result<()>,
     ) -> Result<Decoder> {
@@ -62,11 +72,15 @@ impl Replay {
         let files = Files {
             spill: open("spill")?,
             pages: open("pages")?,
+            toast: open("toast")?,
         };
+        let (toast, tables) = (files.toast.clone(), self.tables.as_deref());
         let read_earlier = |buffer: &mut [u8]| self.earlier.read(buffer);
         let earlier = move |_seeds_start| anyhow::Ok(read_earlier);
-        let mut decoder = Decoder::new(self.state, files, old_rows, earlier)?;
-        let mut output = Bypass::new(recipient);
+        let mut decoder = Decoder::new(self.state, files, settings, earlier)?;
+        decoder.await_fills(tables.is_some());
+        fill_toast(&mut decoder, tables)?;
+        let mut output = Bypass::new(recipient, toast.clone());
         let (mut buffer, mut trimmed) = (vec![0; BATCH], decoder.state().position());
         loop {
             let length = self.wal.read(&mut buffer)?;
@@ -80,13 +94,20 @@ impl Replay {
             if outcome.is_ok() && position.since(trimmed) > TRIM_DISTANCE {
                 trimmed = position;
                 decoder.trim_pages(Lsn(trimmed.0.saturating_sub(PAGES_REACH)), Lsn::MAX);
+                decoder.reclaim_toast(u64::MAX, || Ok(position))?;
                 decoder.pin(Default::default())?;
+                (decoder.retired_toast()?.iter()).try_for_each(|it| toast.remove(it.key))?;
             }
-            match outcome {
-                Ok(()) if length > 0 => {}
-                Ok(()) => break,
-                Err(DecodeError::Wal(invalid)) => break self.wal.check_end(invalid)?,
-                Err(error) => return Err(error.into()),
+            match (outcome, tables) {
+                (Ok(()), _) if length > 0 => {}
+                (Ok(()), _) => break,
+                (Err(DecodeError::Wal(invalid)), _) => break self.wal.check_end(invalid)?,
+                (Err(DecodeError::Unfilled), Some(backup)) => {
+                    fill_toast(&mut decoder, tables)?;
+                    decoder.restart_record();
+                    self.wal = backup.wal_from(position)?;
+                }
+                (Err(error), _) => return Err(error.into()),
             }
         }
         match decoder.state().oldest_preexisting_xid() {
@@ -96,6 +117,22 @@ impl Replay {
             None => Ok(decoder),
         }
     }
+}
+
+/// Reads the TOAST tables that want it from the backup.
+fn fill_toast(decoder: &mut Decoder, tables: Option<&dyn TableFiles>) -> Result<()> {
+    let Some(tables) = tables.filter(|_| decoder.state().toast().unfilled().next().is_some())
+    else {
+        return Ok(());
+    };
+    let (scratch, (mut files, redo)) = (tempfile::tempdir()?, tables.open()?);
+    let mut fill = ToastFill::new(
+        decoder,
+        redo,
+        Spill::temporary(scratch.path().join("pages"))?,
+    );
+    while fill.next_table(decoder, &mut *files)? {}
+    Ok(())
 }
 
 /// Refuses a major that waltee cannot decode.

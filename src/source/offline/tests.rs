@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tokio_util::sync::CancellationToken;
 
 use super::Replay;
-use crate::decode::{Decoder, Files, OldRows, State};
+use crate::decode::{Decoder, DecoderSettings, Files, State, TableScope};
 use crate::store::{ChangeLog, Checkpoint, Checkpoints, LogWriter, SourceDir, Spill};
 use crate::wal::{Lsn, Major, Timeline};
 
@@ -17,7 +17,7 @@ fn recording(name: &str) -> Replay {
 }
 
 /// Returns every entry of the log. Without `rng`, decoding runs straight through.
-fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
+fn decode(name: &str, settings: &DecoderSettings, mut rng: Option<Rng>) -> Vec<String> {
     let Replay {
         state,
         wal: mut recorded,
@@ -34,9 +34,15 @@ fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
         let [spill, pages] = [dir.spill(), dir.pages()].map(|dir| Spill::open(dir, &stop).unwrap());
         let read = |buffer: &mut [u8]| earlier.read(buffer);
         let earlier = move |_| anyhow::Ok(read);
-        let files = Files { spill, pages };
-        let mut decoder = Decoder::new(state, files, old_rows.clone(), earlier).unwrap();
+        let toast = Spill::at(dir.toast(), &stop);
+        let files = Files {
+            spill,
+            pages,
+            toast,
+        };
+        let mut decoder = Decoder::new(state, files, settings.clone(), earlier).unwrap();
         decoder.fit_pages(0);
+        decoder.fit_toast(1 << 20);
         decoder
     };
     let (log, mut decoder) = (ChangeLog::new(dir.log()), open(state));
@@ -58,6 +64,7 @@ fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
         match rng.as_mut().map(|rng| rng.u16(..1000)) {
             Some(0..3) => {
                 decoder.compact_pages(u64::MAX).unwrap();
+                (decoder.reclaim_toast(u64::MAX, || writer.close_file())).unwrap();
                 let checkpoint = Checkpoint {
                     position: decoder.state().position(),
                     timeline,
@@ -92,16 +99,16 @@ fn decode(name: &str, old_rows: &OldRows, mut rng: Option<Rng>) -> Vec<String> {
     entries
 }
 
-fn assert_deterministic(name: &str, old_rows: OldRows) {
+fn assert_deterministic(name: &str, settings: DecoderSettings) {
     let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
     let (first, count) = (
         number("WALTEE_SEED", 1.0),
         number("WALTEE_SCALE", 1.0_f64) * 2.0,
     );
-    let straight = decode(name, &old_rows, None);
+    let straight = decode(name, &settings, None);
     assert!(straight.len() > 1000, "{}", straight.len());
     for seed in (first as u64..).take(count.ceil() as usize) {
-        let disturbed = decode(name, &old_rows, Some(Rng::with_seed(seed)));
+        let disturbed = decode(name, &settings, Some(Rng::with_seed(seed)));
         for (expected, found) in straight.iter().zip(&disturbed) {
             assert_eq!(found, expected, "with WALTEE_SEED={seed}");
         }
@@ -111,18 +118,32 @@ fn assert_deterministic(name: &str, old_rows: OldRows) {
 
 #[test]
 fn decoding_is_deterministic_at_logical() {
-    assert_deterministic("interleaved/logical", OldRows::Identity);
+    assert_deterministic("interleaved/logical", DecoderSettings::default());
 }
 
 #[test]
 fn decoding_is_deterministic_at_replica() {
-    assert_deterministic("interleaved/replica", OldRows::Identity);
+    assert_deterministic("interleaved/replica", DecoderSettings::default());
 }
 
 #[test]
 fn decoding_is_deterministic_with_old_rows() {
-    assert_deterministic("interleaved/logical", OldRows::All);
-    assert_deterministic("interleaved/replica", OldRows::All);
+    let settings = DecoderSettings {
+        old_rows: TableScope::All,
+        ..DecoderSettings::default()
+    };
+    assert_deterministic("interleaved/logical", settings.clone());
+    assert_deterministic("interleaved/replica", settings);
+}
+
+#[test]
+fn decoding_is_deterministic_with_the_toast_store() {
+    let settings = DecoderSettings {
+        old_rows: TableScope::All,
+        toast: TableScope::All,
+        large_objects: true,
+    };
+    assert_deterministic("interleaved/replica", settings);
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! From the decoder straight to one reader, with no log between them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
-use super::parse::Parser;
+use super::parse::{Parser, Values};
 use super::{Entry, Output};
-use crate::store::disk;
 use crate::store::entry::{self, Begin, Definition, tag};
+use crate::store::{Spill, ValueReader, disk};
 use crate::wal::Lsn;
 
 /// Beyond this many definitions, all are forgotten between two transactions, as at the end of a log file.
@@ -22,14 +22,17 @@ pub trait Recipient {
 pub struct Bypass<'a, R> {
     recipient: &'a mut R,
     parser: Parser,
+    values: Values,
     error: Option<anyhow::Error>,
 }
 
 impl<'a, R: Recipient> Bypass<'a, R> {
-    pub fn new(recipient: &'a mut R) -> Self {
+    /// `toast` is the decoder's TOAST store.
+    pub fn new(recipient: &'a mut R, toast: Spill) -> Self {
         Self {
             recipient,
             parser: Parser::default(),
+            values: ValueReader::new(toast).into(),
             error: None,
         }
     }
@@ -40,9 +43,9 @@ impl<'a, R: Recipient> Bypass<'a, R> {
     }
 
     #[inline]
-    fn attempt(&mut self, step: impl FnOnce(&mut Parser, &mut R) -> Result<()>) {
+    fn attempt(&mut self, step: impl FnOnce(&mut Parser, &mut Values, &mut R) -> Result<()>) {
         if self.error.is_none()
-            && let Err(error) = step(&mut self.parser, self.recipient)
+            && let Err(error) = step(&mut self.parser, &mut self.values, self.recipient)
         {
             self.error = Some(error);
         }
@@ -52,20 +55,20 @@ impl<'a, R: Recipient> Bypass<'a, R> {
 impl<R: Recipient> Output for Bypass<'_, R> {
     fn define(&mut self, definition: &Definition) -> disk::Result<()> {
         if !self.parser.knows(definition.id) {
-            self.attempt(|parser, _| parser.define(&definition.entry).context(MALFORMED));
+            self.attempt(|parser, _, _| parser.define(&definition.entry).context(MALFORMED));
         }
         Ok(())
     }
 
     fn begin(&mut self, begin: Begin) -> disk::Result<()> {
-        self.attempt(|parser, recipient| {
+        self.attempt(|parser, _, recipient| {
             recipient.receive(&Entry::Begin(parser.begin(begin).context(MALFORMED)?))
         });
         Ok(())
     }
 
     fn append(&mut self, mut events: &[u8]) -> disk::Result<()> {
-        self.attempt(|parser, recipient| {
+        self.attempt(|parser, values, recipient| {
             while !events.is_empty() {
                 let entry;
                 (entry, events) = entry::split(events).context(MALFORMED)?;
@@ -73,7 +76,12 @@ impl<R: Recipient> Output for Bypass<'_, R> {
                     parser.note_move(entry).context(MALFORMED)?;
                     continue;
                 }
-                let (transaction, event) = parser.event(entry).context(MALFORMED)?;
+                if entry[0] == tag::UNDECODED {
+                    continue;
+                }
+                let Some((transaction, event)) = parser.event(entry, values) else {
+                    return Err(values.failure.take().map_or(anyhow!(MALFORMED), Into::into));
+                };
                 recipient.receive(&Entry::Event(transaction, event))?;
             }
             Ok(())
@@ -82,7 +90,7 @@ impl<R: Recipient> Output for Bypass<'_, R> {
     }
 
     fn end(&mut self, _: Lsn) -> disk::Result<()> {
-        self.attempt(|parser, recipient| {
+        self.attempt(|parser, _, recipient| {
             recipient.receive(&Entry::End(parser.transaction().context(MALFORMED)?))
         });
         if self.parser.definitions() > MAX_DEFINITIONS {

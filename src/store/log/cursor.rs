@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::ChangeLog;
-use super::parse::Parser;
+use super::parse::{Parser, Values};
 use crate::change::{Event, Transaction};
 use crate::store::block::BlockReader;
-use crate::store::disk;
 use crate::store::entry::{self, Begin, tag};
+use crate::store::{ValueReader, disk};
 use crate::wal::Lsn;
 
 /// Each transaction is a `Begin`, its events and an `End`.
@@ -42,6 +42,7 @@ pub struct Cursor {
     handed_out: u64,
     to_repeat: u64,
     pub(super) extras: Extras,
+    values: Values,
 }
 
 /// What a cursor gives beyond what every reader needs.
@@ -52,6 +53,8 @@ pub struct Extras {
     /// A transaction's context from its start on, and not only from its message on. That takes
     /// a second reading of a transaction that has none and spans blocks.
     pub early_context: bool,
+    /// Each [`crate::change::LargeObjectEvent::Undecoded`], which has no number among the events.
+    pub undecoded_large_objects: bool,
 }
 
 struct OpenFile {
@@ -67,7 +70,7 @@ struct OpenFile {
 }
 
 impl Cursor {
-    pub(super) fn new(log: ChangeLog, position: Lsn) -> Self {
+    pub(super) fn new(log: ChangeLog, values: ValueReader, position: Lsn) -> Self {
         let rewinds = log.state().rewinds.len();
         Self {
             log,
@@ -77,6 +80,7 @@ impl Cursor {
             handed_out: 0,
             to_repeat: 0,
             extras: Extras::default(),
+            values: values.into(),
         }
     }
 
@@ -101,9 +105,21 @@ impl Cursor {
         let entry = match tag {
             tag::BEGIN => file.parser.transaction().map(Entry::Begin),
             tag::END => file.parser.transaction().map(Entry::End),
-            _ => (file.parser.event(entry)).map(|(txn, event)| Entry::Event(txn, event)),
+            _ => (file.parser.event(entry, &mut self.values))
+                .map(|(txn, event)| Entry::Event(txn, event)),
         };
-        Ok(Some(entry.ok_or_else(|| malformed(&file.blocks))?))
+        if entry.is_some() {
+            return Ok(entry);
+        }
+        match self.values.failure.take() {
+            // A rewind removes values too. The next call finds the block used up, and follows it.
+            Some(_) if self.log.state().rewinds.len() > self.rewinds => {
+                (file.offset, self.handed_out) = (usize::MAX, self.handed_out - 1);
+                Ok(None)
+            }
+            Some(error) => Err(error.into()),
+            None => Err(malformed(&file.blocks)),
+        }
     }
 
     /// Moves past the next entry that is to be handed out, and returns its tag and its bytes.
@@ -136,9 +152,13 @@ impl Cursor {
             if let (tag::END, Some(txn)) = (tag, file.parser.transaction()) {
                 self.position = self.position.max(txn.end_lsn);
             }
-            let is_definition = matches!(tag, tag::TABLE | tag::TABLE_V1 | tag::DATABASE);
-            let is_hidden = tag == tag::MOVE || tag == tag::MIRROR && !self.extras.internal_events;
-            if file.skipping || is_definition || is_hidden {
+            let is_hidden = match tag {
+                tag::TABLE | tag::TABLE_V1 | tag::DATABASE | tag::MOVE => true,
+                tag::MIRROR => !self.extras.internal_events,
+                tag::UNDECODED => !self.extras.undecoded_large_objects,
+                _ => false,
+            };
+            if file.skipping || is_hidden {
                 continue;
             }
             if tag == tag::BEGIN && self.extras.early_context {
@@ -184,6 +204,7 @@ impl Cursor {
                 }
             };
             self.file = None;
+            self.values.reader.close();
             if at < self.position || (at == self.position && self.handed_out > 0) {
                 return Err(CursorError::Forked { at });
             }
@@ -212,6 +233,7 @@ impl Cursor {
                 return Ok(Refill::Block);
             } else if file.name == last {
                 file.parser.relax();
+                self.values.reader.close();
                 return Ok(Refill::AtHead(decoded));
             } else if belongs_in == Some(file.name) {
                 Err(file

@@ -1,7 +1,7 @@
 //! Orphans: transactions that were decoded from WAL which a failover then took back.
 //!
-//! They are kept in `orphans/TIMELINE` beside the log, as copies of its files, until an operator
-//! removes them.
+//! They are kept in `orphans/TIMELINE` beside the log, as copies of its files and links to those of
+//! the TOAST store, until an operator removes them.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,9 +10,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{ChangeLog, Cursor, CursorError, Entry, list_files};
 use crate::change::Outcome;
+use crate::store::data_dir::TOAST;
 use crate::store::disk::{self, At};
 use crate::store::metadata::{Fork, Orphans};
 use crate::store::stored::{self, FORK};
+use crate::store::{Spill, ValueReader};
 use crate::stored::Stores;
 use crate::wal::{Lsn, Major, Timeline};
 
@@ -27,9 +29,14 @@ impl Fork {
     }
 
     pub fn read_orphans(&self) -> disk::Result<Cursor> {
-        let log = ChangeLog::new(self.dir.clone());
+        self.read_with(ValueReader::new)
+    }
+
+    fn read_with(&self, values: impl FnOnce(Spill) -> ValueReader) -> disk::Result<Cursor> {
+        let log = ChangeLog::with_toast(self.dir.join(TOAST), self.dir.clone());
         log.state().files = list_files(&self.dir)?;
-        Ok(log.cursor(log.start().unwrap_or_default().max(self.at)))
+        let from = log.start().unwrap_or_default().max(self.at);
+        Ok(Cursor::new(log.clone(), values(log.0.toast.clone()), from))
     }
 }
 
@@ -62,7 +69,7 @@ pub(super) fn set_aside(
         orphans: Vec::new(),
         dir,
     };
-    let mut cursor = fork.read_orphans()?;
+    let mut cursor = fork.read_with(|own| ValueReader::linking(log.0.toast.clone(), own))?;
     loop {
         let transaction = match cursor.next() {
             Ok(Some(Entry::Begin(transaction)))

@@ -23,9 +23,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use super::Fork;
+use super::data_dir::TOAST;
 use super::disk::{self, At};
+use super::{Fork, Spill, ValueReader};
 use crate::wal::{Lsn, Timeline};
 
 pub use bypass::{Bypass, Recipient};
@@ -62,6 +64,8 @@ pub struct ChangeLog(Arc<Shared>);
 
 struct Shared {
     dir: PathBuf,
+    /// The TOAST store, to which its rows refer.
+    toast: Spill,
     state: Mutex<State>,
     head: watch::Sender<LogHead>,
 }
@@ -74,11 +78,25 @@ struct State {
     /// The position of each fork for which the log was cut back while this process ran.
     rewinds: Vec<Lsn>,
     forks: Vec<Fork>,
+    retired: Vec<RetiredFile>,
+}
+
+/// A file of the TOAST store that only changes need, and that is trimmed with them.
+#[derive(Clone, Copy)]
+pub struct RetiredFile {
+    pub key: Lsn,
+    pub size: u64,
+    /// No transaction from here on refers to it.
+    pub until: Lsn,
 }
 
 impl ChangeLog {
     /// Returns the log in `dir`. It reads as empty until a [`LogWriter`] has recovered it.
     pub fn new(dir: PathBuf) -> Self {
+        Self::with_toast(dir.with_file_name(TOAST), dir)
+    }
+
+    fn with_toast(toast: PathBuf, dir: PathBuf) -> Self {
         let head = LogHead {
             timeline: Timeline(0),
             decoded: Lsn::ZERO,
@@ -86,6 +104,7 @@ impl ChangeLog {
         };
         Self(Arc::new(Shared {
             dir,
+            toast: Spill::at(toast, &CancellationToken::new()),
             state: Mutex::default(),
             head: watch::Sender::new(head),
         }))
@@ -106,14 +125,25 @@ impl ChangeLog {
 
     /// A cursor on the transactions whose `lsn` is `from` or later.
     pub fn cursor(&self, from: Lsn) -> Cursor {
-        Cursor::new(self.clone(), from)
+        Cursor::new(self.clone(), ValueReader::new(self.0.toast.clone()), from)
     }
 
     /// Returns the bytes that a reader at `from` keeps from being trimmed.
     pub fn size_from(&self, from: Lsn) -> u64 {
         let state = self.state();
         let first = state.file_at(from).unwrap_or_default();
-        state.files.range(first..).map(|(_, length)| length).sum()
+        let own: u64 = state.files.range(first..).map(|(_, length)| length).sum();
+        own + state.retired_size(first)
+    }
+
+    /// Returns how much of the TOAST store [`Self::size_from`] counts as the log's.
+    pub fn retired_size(&self) -> u64 {
+        self.state().retired_size(Lsn::ZERO)
+    }
+
+    /// Replaces the list of the TOAST store's files that [`Self::trim`] may remove.
+    pub fn set_retired(&self, files: Vec<RetiredFile>) {
+        self.state().retired = files;
     }
 
     /// Returns the file in which a transaction at `lsn` belongs.
@@ -144,13 +174,14 @@ impl ChangeLog {
         };
         let kept = state.files.split_off(&first);
         let old = std::mem::replace(&mut state.files, kept);
+        let unused: Vec<_> = (state.retired.extract_if(.., |it| it.until <= first)).collect();
         drop(state);
-        if old.is_empty() {
-            return Ok(());
+        if !old.is_empty() {
+            old.keys()
+                .try_for_each(|&file| disk::remove(&self.path(file)))?;
+            disk::sync_dir(&self.0.dir)?;
         }
-        old.keys()
-            .try_for_each(|&file| disk::remove(&self.path(file)))?;
-        disk::sync_dir(&self.0.dir)
+        unused.iter().try_for_each(|it| self.0.toast.remove(it.key))
     }
 
     /// Every failover that took back WAL which had been decoded, oldest first. A fork is listed
@@ -170,6 +201,11 @@ impl ChangeLog {
 }
 
 impl State {
+    fn retired_size(&self, first_file: Lsn) -> u64 {
+        let needed = self.retired.iter().filter(|it| it.until > first_file);
+        needed.map(|it| it.size).sum()
+    }
+
     /// Returns the file in which a transaction at `lsn` belongs.
     fn file_at(&self, lsn: Lsn) -> Option<Lsn> {
         self.files.range(..=lsn).next_back().map(|(&file, _)| file)

@@ -5,10 +5,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::change::{
-    Change, Context, Database, Event, OldRow, Outcome, Row, SchemaEvent, Table, Transaction,
+    Change, Context, Database, Event, LargeObjectEvent, OldRow, Outcome, Row, SchemaEvent, Table, Transaction,
     expand, stored,
 };
-use crate::store::entry::{Begin, DefinitionId, HEADER, Old, Stamp, parse_truncate, tag};
+use crate::datum::Malformed;
+use crate::store::entry::{
+    Begin, DefinitionId, HEADER, MAX_ENTRY, Old, Stamp, parse_truncate, tag,
+};
+use crate::store::toast::Unresolved;
+use crate::store::{ValueReader, disk};
 use crate::stored::Stores;
 use crate::wal::Lsn;
 
@@ -28,6 +33,21 @@ pub struct Parser {
     expanded: Vec<u8>,
     truncated: Vec<Arc<Table>>,
     schema_event: Option<SchemaEvent>,
+    large_object_event: Option<LargeObjectEvent>,
+}
+
+/// The TOAST store as a [`Parser`] reads it.
+pub struct Values {
+    pub reader: ValueReader,
+    /// Why the last event could not be parsed, if its entry is not to blame.
+    pub failure: Option<disk::Error>,
+}
+
+impl From<ValueReader> for Values {
+    fn from(reader: ValueReader) -> Self {
+        let failure = None;
+        Self { reader, failure }
+    }
 }
 
 impl Parser {
@@ -116,13 +136,17 @@ impl Parser {
     }
 
     #[inline(always)]
-    pub fn event<'a>(&'a mut self, entry: &'a [u8]) -> Option<(&'a Transaction, Event<'a>)> {
+    pub fn event<'a>(
+        &'a mut self,
+        entry: &'a [u8],
+        values: &mut Values,
+    ) -> Option<(&'a Transaction, Event<'a>)> {
         let (&[tag, ..], payload) = entry.split_first_chunk::<HEADER>()?;
         let (Stamp { lsn, xid, origin }, body) = Stamp::parse(payload)?;
         let change = match tag {
             tag::INSERT | tag::UPDATE | tag::DELETE => match row_change(&self.tables, tag, body) {
                 Some(change) => change,
-                None => expanded_change(&self.tables, tag, body, &mut self.expanded)?,
+                None => expanded_change(&self.tables, tag, body, values, &mut self.expanded)?,
             },
             tag::TRUNCATE => {
                 let (ids, cascade, restart_identity) = parse_truncate(body)?;
@@ -146,6 +170,10 @@ impl Parser {
             tag::SCHEMA | tag::MIRROR => {
                 let event: stored::SchemaEvent = postcard::from_bytes(body).ok()?;
                 Change::Schema(self.schema_event.insert(event.load()?))
+            }
+            tag::LARGE_OBJECT | tag::UNDECODED => {
+                let event: stored::LargeObjectEvent = postcard::from_bytes(body).ok()?;
+                Change::LargeObject(self.large_object_event.insert(event.load()?))
             }
             tag::FAULT => {
                 let (id, cause): (Option<u64>, _) = postcard::from_bytes(body).ok()?;
@@ -191,17 +219,33 @@ fn row_change<'a>(
     }
 }
 
-/// As [`row_change`], for rows with raw values.
+/// As [`row_change`], for rows with raw values or references. One that cannot be printed is a fault.
 #[cold]
 fn expanded_change<'a>(
     tables: &'a FxHashMap<DefinitionId, Arc<Table>>,
     tag: u8,
     body: &[u8],
+    values: &mut Values,
     expanded: &'a mut Vec<u8>,
 ) -> Option<Change<'a>> {
     let (header, rows) = body.split_at_checked(ROW_HEADER)?;
     expanded.clear();
     expanded.extend_from_slice(header);
-    expand(rows, expanded)?;
-    row_change(tables, tag, expanded)
+    let mut unresolved = None;
+    let whole = expand(rows, expanded, |reference, row| {
+        let printed = values.reader.print(reference, row);
+        printed.map_err(|it| unresolved = Some(it)).ok()
+    });
+    let Malformed(cause) = match unresolved {
+        None if expanded.len() > MAX_ENTRY => Malformed("the row's text exceeds 2 GiB"),
+        None => return whole.and_then(|()| row_change(tables, tag, expanded)),
+        Some(Unresolved::Value(cause)) => cause,
+        Some(Unresolved::Disk(error)) => {
+            values.failure = Some(error);
+            return None;
+        }
+    };
+    let id = DefinitionId(u64::from_le_bytes(*header.first_chunk()?));
+    let table = Some(tables.get(&id)?);
+    Some(Change::Fault { table, cause })
 }

@@ -115,6 +115,36 @@ impl LogWriter {
         self.file_size = self.file_size.min(max_size / 16).max(BLOCK_SIZE as u64);
     }
 
+    /// Makes all that was appended fit to be trimmed, and returns the position where that ends. It
+    /// is called between transactions.
+    pub fn close_file(&mut self) -> disk::Result<Lsn> {
+        self.file.flush()?;
+        let (mut reader, mut end) = (BlockReader::open(self.file.path().to_owned())?, None);
+        while reader.advance(self.file.length())? {
+            let mut entries = reader.entries();
+            while let Some((entry, rest)) = entry::split(entries) {
+                entries = rest;
+                if entry[0] == tag::BEGIN {
+                    end = Begin::parse(entry).map(|begin| begin.end_lsn);
+                }
+            }
+        }
+        end.map_or(Ok(()), |end| self.start_file(end))?;
+        Ok(self.name)
+    }
+
+    /// Goes on in a new file, after the transaction that ends at `name`.
+    fn start_file(&mut self, name: Lsn) -> disk::Result<()> {
+        self.file.flush()?;
+        let next = BlockWriter::create(self.log.path(name), &self.stop)?;
+        let closed = std::mem::replace(&mut self.file, next);
+        self.unpublished.push((self.name, closed.length()));
+        self.unsynced.push(closed.path().to_owned());
+        self.name = name;
+        self.defined.clear();
+        Ok(())
+    }
+
     /// Lets cursors read all that was appended. It is called between transactions.
     pub fn publish(&mut self, timeline: Timeline, decoded: Lsn) -> disk::Result<()> {
         self.file.flush()?;
@@ -162,6 +192,7 @@ impl LogWriter {
         state.rewinds.push(at);
         (state.forks, state.decoded) = (forks, Lsn::ZERO);
         state.files.clear();
+        state.retired.clear();
         Ok(fork)
     }
 }
@@ -188,13 +219,7 @@ impl Output for LogWriter {
     fn end(&mut self, end_lsn: Lsn) -> disk::Result<()> {
         self.file.append(&entry::END)?;
         if self.file.length() >= self.file_size {
-            self.file.flush()?;
-            let next = BlockWriter::create(self.log.path(end_lsn), &self.stop)?;
-            let closed = std::mem::replace(&mut self.file, next);
-            self.unpublished.push((self.name, closed.length()));
-            self.unsynced.push(closed.path().to_owned());
-            self.name = end_lsn;
-            self.defined.clear();
+            self.start_file(end_lsn)?;
         }
         Ok(())
     }

@@ -128,6 +128,7 @@ fn apply_to_other(
         }
         Change::Fault { table, .. } if table.is_none_or(selected) => deliver(change),
         Change::Schema(_) if audience == Audience::Mirror => deliver(change),
+        Change::LargeObject(_) if !filter.omits_large_objects => deliver(change),
         _ if filter.is_about_rows() => Ok(()),
         Change::Schema(schema) if filter.selects(&schema.names(encoding)) => {
             let table = names.of_event(txn, event, schema);

@@ -1,4 +1,4 @@
-//! A target's `tables`, `operations`, `columns`, `where` and `deliver`.
+//! A target's `tables`, `operations`, `columns`, `where`, `deliver` and `large_objects`.
 
 use crate::change::Operation;
 use crate::names::{Lineage, Pattern, Reach, Setting, TableNames};
@@ -14,6 +14,7 @@ pub struct Filter {
     pub conditions: Vec<ColumnCondition>,
     /// Whether to deliver every change of a transaction that holds a matching one.
     pub whole_transactions: bool,
+    pub omits_large_objects: bool,
 }
 
 /// An entry of `where`: the column must print as one of the values.
@@ -113,6 +114,7 @@ impl Filter {
     pub fn of_matching(&self) -> Self {
         Self {
             whole_transactions: false,
+            omits_large_objects: true,
             ..self.clone()
         }
     }

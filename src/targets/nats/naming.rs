@@ -121,6 +121,7 @@ pub fn subjects(prefix: &str, txn: &Transaction, line: Line) -> Vec<String> {
             }
             Change::Schema(it) => of_names(&it.schema, &it.name, LineWriter::schema_op(&it.change)),
             Change::Message { .. } => format!("{prefix}.message"),
+            Change::LargeObject(it) => format!("{prefix}.{}", it.op()),
             Change::Fault { .. } => unreachable!("a feed delivers no fault"),
         },
     }]

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
+use super::copy::copy_large_objects;
 use super::pipeline::OwnedTask;
 use super::sequences::Sequences;
 use super::verify;
@@ -38,6 +39,15 @@ pub fn start_jobs(pair: &Pair) -> Vec<OwnedTask<()>> {
         tasks.push(OwnedTask::spawn(async move {
             loop {
                 let outcome = verify::run_on_schedule(&job.pair, &config, interval).await;
+                job.pause(outcome).await;
+            }
+        }));
+    }
+    if pair.has_large_objects() {
+        let (mut job, config) = (job("copy large objects"), config.clone());
+        tasks.push(OwnedTask::spawn(async move {
+            loop {
+                let outcome = copy_large_objects(&job.pair, &config).await;
                 job.pause(outcome).await;
             }
         }));

@@ -13,11 +13,11 @@ use super::sink::ApplySink;
 use super::stopped::{self, StoppedTables};
 use super::stored::TableState;
 use crate::apply::{
-    ApplyError, Binding, MirroredTable, NetBatch, TargetTable, apply_alone, load, merge,
+    ApplyError, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, load, merge,
 };
 use crate::change::{
-    Change, Column, Event, Generated, OldRow, Operation, Row, RowChange, SchemaChange, SchemaEvent,
-    Table, TableKind, Transaction,
+    Change, Column, Event, Generated, LargeObjectEvent, OldRow, Operation, Row, RowChange,
+    SchemaChange, SchemaEvent, Table, TableKind, Transaction,
 };
 use crate::datum::Encoding;
 use crate::format::position;
@@ -36,6 +36,8 @@ pub struct Mirror<'a> {
     /// are ignored, because the table is out of scope or stopped, or a copy will bring them.
     tables: FxHashMap<Oid, (Arc<Table>, Option<Rc<MirroredTable>>)>,
     batch: NetBatch,
+    /// The statements that change large objects, in order, and their size.
+    large_objects: (Vec<BoundStatement>, usize),
     deferred: Option<Deferred>,
     encoding: Encoding,
 }
@@ -70,6 +72,7 @@ impl<'a> Mirror<'a> {
             stopped: StoppedTables::default(),
             tables: FxHashMap::default(),
             batch: NetBatch::default(),
+            large_objects: Default::default(),
             deferred: None,
             encoding: Encoding::UTF8,
         }
@@ -129,6 +132,22 @@ impl<'a> Mirror<'a> {
             new: change.new.and_then(bytes),
             one_by_one,
         })))
+    }
+
+    fn push_large_object(&mut self, event: &LargeObjectEvent) {
+        if self.layout.resuming.is_some() || !self.worker.has_large_objects() {
+            return;
+        }
+        if let Err(cause) = event.oid()
+            && (self.worker.status)
+                .send_if_modified(|it| !std::mem::replace(&mut it.copies_large_objects, true))
+        {
+            info!("the large objects are stale until they are copied again: {cause}");
+        }
+        for statement in self.layout.owner.change_large_object(event) {
+            self.large_objects.1 += statement.size();
+            self.large_objects.0.push(statement);
+        }
     }
 
     async fn apply_row(&mut self, row: &DeferredRow, pipeline: &mut Pipeline<'_>) -> Result<()> {
@@ -345,6 +364,10 @@ impl ApplySink for Mirror<'_> {
             (_, Change::Fault { table: None, .. }) if self.layout.resuming.is_none() => {
                 require_decoded(&event.change).map(|()| None)?
             }
+            (_, Change::LargeObject(event)) => {
+                self.push_large_object(event);
+                None
+            }
             _ => None,
         };
         Ok(self.deferred.is_some())
@@ -374,7 +397,7 @@ impl ApplySink for Mirror<'_> {
     }
 
     fn buffered_bytes(&self) -> usize {
-        self.batch.size()
+        self.batch.size() + self.large_objects.1
     }
 
     fn buffered_locks(&self) -> usize {
@@ -382,7 +405,10 @@ impl ApplySink for Mirror<'_> {
     }
 
     fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements> {
-        Ok(std::mem::take(&mut self.batch).into_statements(|hash| pipeline.is_in_flight(hash))?)
+        let batch = std::mem::take(&mut self.batch);
+        let mut statements = batch.into_statements(|hash| pipeline.is_in_flight(hash))?;
+        (statements.dependent).extend(std::mem::take(&mut self.large_objects).0);
+        Ok(statements)
     }
 
     async fn end_transaction(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {

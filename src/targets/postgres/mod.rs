@@ -10,6 +10,7 @@ mod audit;
 mod copy;
 mod details;
 mod jobs;
+mod large_objects;
 mod layout;
 mod mapping;
 mod mirror;

@@ -13,7 +13,6 @@ use crate::apply::{ApplySession, Params, qualified};
 use crate::names::QualifiedName;
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::status::TargetState;
 use crate::targets::worker::Pair;
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Oid};
@@ -125,12 +124,7 @@ impl Sequences {
 
     /// Gives the target what has changed, and returns how long to pause.
     pub async fn follow(&mut self, pair: &Pair) -> Result<Duration> {
-        drop(
-            pair.status
-                .subscribe()
-                .wait_for(|it| it.state == TargetState::Streaming)
-                .await,
-        );
+        pair.wait_until_streaming(|_| true).await;
         let standby = match self.reader.take() {
             Some(reader) => reader,
             None => CopyReader::open(&self.standby, &pair.config.database).await?,

@@ -1,14 +1,10 @@
 //! A table at the target that holds a source's rows as text, on their way to the real one.
 
 use std::fmt;
-use std::pin::pin;
-
-use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt};
 
 use super::mapping::TableMapping;
 use super::scope::ScopedTable;
-use super::standby::{CopyPlan, CopyReader, standby_failure};
+use super::standby::{CopyPlan, CopyReader};
 use crate::apply::{ApplyError, ApplySession, TargetTable, list, literal, printed, quote, reshape};
 use crate::datum::Encoding;
 use crate::targets::halt::{Halt, Result};
@@ -57,19 +53,9 @@ impl Stage {
                 .into_iter()
                 .chain(columns),
         );
-        let (rows, options) = (plan.rows(), format!("(ENCODING '{}')", encoding.name()));
-        let out =
-            format!("COPY (SELECT {columns} FROM {rows} AND {condition}) TO STDOUT {options}");
-        let into = format!("COPY {self} FROM STDIN {options}");
-        let mut lines = pin!(standby.0.copy_out(&out).await.map_err(standby_failure)?);
-        let sink = target.client.copy_in::<_, Bytes>(&into).await;
-        let mut sink = pin!(sink.map_err(ApplyError::from)?);
-        while let Some(line) = lines.next().await {
-            let line = line.map_err(standby_failure)?;
-            sink.feed(line).await.map_err(ApplyError::from)?;
-        }
-        sink.finish().await.map_err(ApplyError::from)?;
-        Ok(())
+        let query = format!("SELECT {columns} FROM {} AND {condition}", plan.rows());
+        let options = format!("ENCODING '{}'", encoding.name());
+        (standby.copy_into(target, &query, &self.to_string(), &options)).await
     }
 
     /// Inserts the rows into the mapping's `table`, and returns how many they are.

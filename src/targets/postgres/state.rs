@@ -24,7 +24,7 @@ pub struct StateOwner {
 
 /// One owner's rows of the state tables, through one session.
 pub struct StateTables<'a> {
-    owner: &'a StateOwner,
+    pub owner: &'a StateOwner,
     pub session: &'a ApplySession,
 }
 

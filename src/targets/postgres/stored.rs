@@ -33,13 +33,14 @@ pub const SCHEMA_V1: &str = "
         PRIMARY KEY (copy, number));";
 
 /// The statements that lead to each later version.
-pub const MIGRATIONS: [&str; 1] = ["
+pub const MIGRATIONS: [&str; 1] = [concat!("
     ALTER TABLE waltee.tables ADD details jsonb, ADD resume_at pg_lsn;
     CREATE INDEX ON waltee.tables USING gin ((details -> 'placed') jsonb_path_ops) WITH (fastupdate = off);
     CREATE TABLE waltee.checks (
         target text, source text, source_oid oid, name text NOT NULL, checked_at timestamptz NOT NULL,
         verdict text NOT NULL, source_rows bigint NOT NULL, differences bigint NOT NULL,
-        PRIMARY KEY (target, source, source_oid));"];
+        PRIMARY KEY (target, source, source_oid));
+", include_str!("large_objects.sql"))];
 
 stored! {
     /// The value of `waltee.tables.details`, as JSON. It is NULL in a row that version 1 wrote.

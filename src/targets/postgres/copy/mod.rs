@@ -10,7 +10,9 @@
 
 mod chunk;
 mod copier;
+mod large_objects;
 mod publish;
 mod round;
 
 pub use copier::{Copier, CopyPace};
+pub use large_objects::copy_large_objects;

@@ -65,6 +65,11 @@ impl MirrorLayout {
             unsettled: Unsettled::default(),
         };
         let mut editor = layout.edit(pipeline).await?;
+        (editor
+            .owner
+            .on(editor.session)
+            .open_large_objects(worker, editor.copies_all()))
+        .await?;
         if start.listed != Some(editor.scope.table_settings()) {
             editor.relist().await?;
         }

@@ -85,6 +85,17 @@ pub async fn tables(standby: &CopyReader, scope: &Scope) -> Result<Vec<ListedTab
 }
 
 impl ListedTable {
+    /// Returns what stands for the large objects in a comparison.
+    pub fn of_large_objects() -> Self {
+        Self {
+            oid: Oid::LARGE_OBJECT_RELATION,
+            lineage: vec![("pg_catalog".into(), "pg_largeobject".into())],
+            file: 0,
+            is_populated: true,
+            partitioning: Vec::new(),
+        }
+    }
+
     pub fn quoted(&self) -> String {
         qualified(&self.lineage[0].0, &self.lineage[0].1)
     }

@@ -1,10 +1,14 @@
 //! The connections to the standby.
 
+use std::pin::pin;
+
+use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
+use futures_util::{SinkExt, StreamExt};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
-use crate::apply::{CachingClient, Params, SETTINGS, SnapshotTable};
+use crate::apply::{ApplyError, ApplySession, CachingClient, Params, SETTINGS, SnapshotTable};
 use crate::datum::Encoding;
 use crate::store::{Progress, SnapshotTaker};
 use crate::targets::TargetSource;
@@ -47,6 +51,27 @@ impl CopyReader {
         SnapshotTable::unlock(&self.0)
             .await
             .map_err(standby_failure)
+    }
+
+    /// Adds the rows of `query` to a table at the target. `options` are those of `COPY` at both ends.
+    pub async fn copy_into(
+        &self,
+        target: &ApplySession,
+        query: &str,
+        table: &str,
+        options: &str,
+    ) -> Result<()> {
+        let out = format!("COPY ({query}) TO STDOUT ({options})");
+        let into = format!("COPY {table} FROM STDIN ({options})");
+        let mut lines = pin!(self.0.copy_out(&out).await.map_err(standby_failure)?);
+        let sink = target.client.copy_in::<_, Bytes>(&into).await;
+        let mut sink = pin!(sink.map_err(ApplyError::from)?);
+        while let Some(line) = lines.next().await {
+            let line = line.map_err(standby_failure)?;
+            sink.feed(line).await.map_err(ApplyError::from)?;
+        }
+        sink.finish().await.map_err(ApplyError::from)?;
+        Ok(())
     }
 
     pub async fn script(&self, sql: &str) -> Result<()> {

@@ -7,6 +7,7 @@
 
 mod checks;
 mod digests;
+mod large_objects;
 mod narrow;
 mod repair;
 mod report;
@@ -18,5 +19,6 @@ mod table;
 
 pub(super) use checks::load as load_checks;
 pub use report::{Finding, RowDifference, TableOutcome, VerifyRequest};
+pub(super) use round::Round;
 pub use run::run;
 pub(super) use schedule::run as run_on_schedule;

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::checks::Checks;
 use super::report::{Finding, Reporter, TableOutcome, VerifyRequest};
 use super::round::Round;
-use super::table;
+use super::{large_objects, table};
 use crate::names::{Lineage, Pattern, QualifiedName};
 use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::mapping::TableMapping;
@@ -124,6 +124,9 @@ impl<'a> Verification<'a> {
             round.target.materialized_views().await?,
         );
         listed.retain(|it| !views.contains(&it.lineage[0]));
+        if self.pair.has_large_objects() {
+            listed.insert(0, ListedTable::of_large_objects());
+        }
         Ok(listed)
     }
 
@@ -171,16 +174,19 @@ impl<'a> Verification<'a> {
             } else {
                 &self.reporter
             };
-            let compared = table::compare(&round, table, self.repair && !is_last, reporter).await;
+            let repair = self.repair && !is_last;
+            let compared = match table.oid {
+                Oid::LARGE_OBJECT_RELATION => {
+                    large_objects::compare(&round, table, repair, reporter).await
+                }
+                _ => table::compare(&round, table, repair, reporter).await,
+            };
             let unknown =
                 |problem: &str| Some(TableOutcome::unknown(&round, &table.lineage[0], problem));
             let is_spoilt = compared.is_err();
             let outcome = match compared {
                 Ok(Some(it))
-                    if self.repair
-                        && !is_last
-                        && it.verdict == Verdict::Different
-                        && it.problem.is_none() =>
+                    if repair && it.verdict == Verdict::Different && it.problem.is_none() =>
                 {
                     pending.found = pending.found.max(it.differences);
                     None

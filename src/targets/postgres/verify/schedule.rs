@@ -8,7 +8,6 @@ use tokio::time::sleep;
 use super::round::Round;
 use super::run::Verification;
 use crate::targets::halt::Result;
-use crate::targets::status::TargetState;
 use crate::targets::worker::Pair;
 use crate::targets::{PostgresConfig, TableCheck, Verdict};
 
@@ -34,12 +33,7 @@ pub async fn run(pair: &Pair, config: &PostgresConfig, interval: Duration) -> Re
     };
     let next = || pair.status.borrow().checks.values().map(due_in).min();
     // A target that does not stream has a fault of its own.
-    drop(
-        pair.status
-            .subscribe()
-            .wait_for(|it| it.state == TargetState::Streaming)
-            .await,
-    );
+    pair.wait_until_streaming(|_| true).await;
     let (mut verification, mut is_due) = (
         Verification::new(pair, config, false, None),
         next().is_none_or(|it| it.is_zero()),
