@@ -28,6 +28,7 @@ mod memory;
 mod old_rows;
 mod snapshots;
 mod target;
+mod values;
 mod verify;
 
 use std::process::ExitCode;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         Some("memory") => memory::measure(),
         Some("snapshots") => snapshots::measure(),
         Some("target") => target::measure(),
+        Some("values") => values::measure(),
         Some("verify") => verify::measure(),
         Some("old-rows") => old_rows::measure(),
         Some(other) => {

@@ -48,5 +48,6 @@ mod tutorial;
 mod types;
 mod unknown_types;
 mod upstream;
+mod values;
 mod wal2json;
 mod withholding;

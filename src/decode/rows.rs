@@ -54,7 +54,7 @@ impl Core {
         let view = catalog.view(database, viewer(catalog, top, &self.undecided));
         let validity = (catalog.generation(), open.catalog_mark);
         let plan = self.plans.of_file(record.file, view, validity, counter);
-        let mut on_page = PageRows::default();
+        let (mut on_page, has_large_objects) = (PageRows::default(), pages.large_objects);
         if pages.is_on() {
             let files = PageFiles {
                 dir: &self.files.pages,
@@ -133,10 +133,10 @@ impl Core {
             Plan::RewrittenToast { .. } | Plan::Ignore => {}
             Plan::LargeObjectPages | Plan::LargeObjectMetadata => {
                 let edit = match plan {
-                    Plan::LargeObjectPages if pages.large_objects => {
+                    Plan::LargeObjectPages if has_large_objects => {
                         Some(LargeObjectEdit::of_page(record, on_page))
                     }
-                    _ if pages.large_objects => LargeObjectEdit::of_metadata(record, on_page, view),
+                    _ if has_large_objects => LargeObjectEdit::of_metadata(record, on_page, view),
                     Plan::LargeObjectMetadata if matches!(record.op, HeapOp::Update { .. }) => None,
                     _ => {
                         if undecoded_writers.insert(stamp.xid) {

@@ -79,3 +79,20 @@ impl ToastTable {
         self.value_at(tid).map_or(0, |id| self.remove(id))
     }
 }
+
+#[test]
+fn a_value_replaces_the_dead_ones_that_had_its_oid_or_its_tid() {
+    let place = |offset| ValuePlace {
+        file: crate::wal::Lsn(1),
+        offset,
+        size: 100,
+    };
+    let (mut table, freed) = (ToastTable::default(), place(0).size_on_disk());
+    assert_eq!(table.insert(Oid(7), place(0), (0, 1)), 0);
+    assert_eq!(table.insert(Oid(7), place(200), (0, 2)), freed);
+    // The dead value's chunk is pruned later.
+    assert_eq!(table.remove_at((0, 1)), 0);
+    assert_eq!(table.get(Oid(7)), Some(place(200)));
+    assert_eq!(table.insert(Oid(8), place(400), (0, 2)), freed);
+    assert_eq!((table.get(Oid(7)), table.len()), (None, 1));
+}

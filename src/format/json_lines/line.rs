@@ -155,7 +155,7 @@ impl LineWriter {
                 return schema::write(event, writer, &mut start(schema::op(&event.change), out)?);
             }
             Change::LargeObject(it) => {
-                large_object::write(it, event.lsn, writer, &mut start(it.op(), out)?);
+                large_object::write(it, writer, &mut start(it.op(), out)?);
                 return Ok(());
             }
             Change::Fault { table, cause } => {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::mapping::TableMapping;
 use super::scope::ScopedTable;
 use super::standby::{CopyPlan, CopyReader};
-use crate::apply::{ApplyError, ApplySession, TargetTable, list, literal, printed, quote, reshape};
+use crate::apply::{ApplySession, TargetTable, list, literal, printed, quote, reshape};
 use crate::datum::Encoding;
 use crate::targets::halt::{Halt, Result};
 
