@@ -455,3 +455,33 @@ fn what_could_go_wrong_unnoticed_is_refused() {
     site.top_off(&["--skip-xid", &blind]);
     assert_eq!(site.rows("cases"), "(1,11) (2,20) (3,30) (4,40)");
 }
+
+#[test]
+fn large_objects_come_with_their_owners_or_are_reported_as_missing() {
+    for is_on in [false, true] {
+        let mut site = Site::new(
+            NEWEST,
+            "CREATE ROLE clerk; SELECT lo_from_bytea(5, 'older')",
+        );
+        site.waltee.set("large_objects", is_on);
+        site.waltee.restart();
+        let mistake = site.commit("DO $$ BEGIN PERFORM lo_create(6), lo_unlink(5); END $$");
+        site.commit("SET LOCAL ROLE clerk; SELECT lo_from_bytea(7, 'scan')");
+        site.commit("SELECT lo_put(6, 0, 'lost')");
+        site.restore_before(&mistake);
+        let report = site.top_off(&["--skip-xid", &mistake]);
+        let objects = "SELECT oid, lomowner::regrole, encode(lo_get(oid), 'escape') FROM pg_largeobject_metadata ORDER BY 1";
+        let (expected, said) = match is_on {
+            true => (
+                "5|postgres|older\n7|clerk|scan",
+                "WRITE LARGE OBJECT 6: 4 bytes at 0: left out",
+            ),
+            false => (
+                "5|postgres|older",
+                "large objects were written by 2 transactions",
+            ),
+        };
+        assert_eq!(site.restored.sql(objects).text(), expected);
+        assert!(report.contains(said), "{report}");
+    }
+}

@@ -16,12 +16,14 @@ pub struct ExternalValue {
 }
 
 impl Catalog {
-    /// Returns the file and the OID of the TOAST table of each table whose changes are decoded.
+    /// Returns the file and the OID of the TOAST table of each of the users' tables that is decoded.
     pub fn toast_tables(&self) -> Vec<(RelFile, Oid)> {
         let mut found = Vec::new();
         for database in self.view(Oid::INVALID, Xid::INVALID).all::<PgDatabase>() {
             let view = self.view(database.oid, Xid::INVALID);
-            let tables = view.all::<PgClass>().filter(|it| it.table_kind().is_some());
+            let tables = view
+                .all::<PgClass>()
+                .filter(|it| it.table_kind().is_some() && it.oid >= Oid::FIRST_USER);
             let toasts = tables.filter_map(|it| it.reltoastrelid.valid());
             found.extend(toasts.filter_map(|oid| Some((view.toast_file(database.oid, oid)?, oid))));
         }

@@ -75,6 +75,7 @@ impl<'a> Feed<'a> {
         let cursor = cursor.with(Extras {
             internal_events: audience != Audience::Reader,
             early_context: audience != Audience::Mirror,
+            undecoded_large_objects: audience == Audience::Mirror,
         });
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);

@@ -50,6 +50,7 @@ fn each_change_comes_in_its_transaction_and_other_plugins_stay_native() {
     primary.sql("DELETE FROM pg_largeobject");
     let refusal = json().refusal(&waltee, "reader").message;
     assert!(refusal.contains("deleted by hand"), "{refusal}");
+    primary.sql("INSERT INTO t VALUES (2)");
     twins.assert_same();
 }
 

@@ -205,6 +205,8 @@ fn run_on(major: u32, wal_level: &str, old_rows: &str) {
     );
     waltee.start_again();
     json().create_slot(&waltee, "reader");
+    let (mut restored, restored_at) = (primary.backup(&primary, &[]), primary.flush());
+    restored.start_again();
     let first = primary
         .value("SELECT coalesce(max(stamp), 0) FROM truth")
         .parse()
@@ -242,6 +244,26 @@ fn run_on(major: u32, wal_level: &str, old_rows: &str) {
     });
     assert!(verified.status.success(), "{verified:?}");
     assert_mirrored(&primary, &central, "default");
+
+    // No rewrite computes other values, so each schema change counts as made.
+    let topoff = || {
+        waltee.tool(&[
+            "topoff",
+            "--into",
+            &restored.conninfo(),
+            "--from",
+            &restored_at.to_string(),
+        ])
+    };
+    let dry_run = run(topoff().arg("--dry-run"));
+    let places = dry_run
+        .split("--ddl-done ")
+        .skip(1)
+        .flat_map(|it| it.split(':').next());
+    run(topoff().args(places.map(|it| format!("--ddl-done={it}"))));
+    for query in [OBJECTS, "SELECT md5(docs::text) FROM docs ORDER BY id"] {
+        assert_eq!(restored.sql(query).text(), primary.sql(query).text());
+    }
     assert!(!primary.sql(OBJECTS).rows.is_empty());
 }
 

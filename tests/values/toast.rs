@@ -57,7 +57,9 @@ fn a_value_that_is_not_there_stays_unchanged_until_a_standby_is_set() {
     let builder = Waltee::builder(&primary).set("toast", "fill");
     let mut waltee = builder.set("toast_tables", vec!["public.cases"]).start();
     json().create_slot(&waltee, "reader");
-    let check = run(&mut waltee.tool(&["check"]));
+    let check = run(waltee_command()
+        .args(["check", "--config"])
+        .arg(waltee.config_file()));
     assert!(
         check.contains("the TOAST store takes about 40.0 KiB"),
         "{check}"
@@ -123,10 +125,9 @@ fn values_that_reach_a_file_outside_the_wal_or_the_scope_are_read_when_needed() 
         let mut copy = primary.login().database(strategy).connect();
         let brief = copy.value("UPDATE cases SET fee = 9 RETURNING brief");
         let units = format.read(waltee, strategy, Lsn(0)).until(primary.flush());
-        assert_eq!(
-            parse(&units[0].messages[1].text())[0]["new"]["brief"],
-            brief
-        );
+        let lines = units.iter().flat_map(|it| &it.messages).map(Message::text);
+        let lines = parse(&Vec::from_iter(lines).join("\n"));
+        assert_eq!(lines[0]["new"]["brief"], brief);
     }
 }
 

@@ -65,11 +65,18 @@ struct PagesAsOf {
 /// The values of one table, of which some chunks have been found.
 #[derive(Default)]
 struct Gathering {
-    /// The `chunk_seq` and TID of each chunk, and how many there are, once a short one has told.
-    values: FxHashMap<Oid, (Vec<(u32, Tid)>, Option<u32>)>,
+    values: FxHashMap<Oid, FoundChunks>,
     /// How many of those chunks each page holds.
     held: FxHashMap<BlockNumber, usize>,
     stored: FxHashSet<Oid>,
+}
+
+#[derive(Default)]
+struct FoundChunks {
+    /// The `chunk_seq` and the TID of each.
+    chunks: Vec<(u32, Tid)>,
+    /// How many the value has, once a short one has told.
+    count: Option<u32>,
 }
 
 impl ToastFill {
@@ -169,14 +176,14 @@ impl PagesAsOf {
             if rows.init_page && self.takes(id, is_past) {
                 self.put(id, Page::default())?;
             }
-            if let Some((page, tuple)) = self.to_redo(id, record.lsn)?.zip(rows.new_tuple()) {
+            if let Some((page, tuple)) = self.page_to_redo(id, record.lsn)?.zip(rows.new_tuple()) {
                 page.put(offnum, &[tuple.header, tuple.body]);
             }
         } else if let Some(prune) = PruneRecord::parse(record, &body, self.major)
             && !has_image
             && self.from_wal.contains_key(&prune.file)
             && let Some(emptied) = prune.emptied().filter(|it| !it.is_empty())
-            && let Some(page) = self.to_redo((prune.file, prune.blkno), record.lsn)?
+            && let Some(page) = self.page_to_redo((prune.file, prune.blkno), record.lsn)?
         {
             emptied.into_iter().for_each(|offnum| page.remove(offnum));
         } else if rows.is_none() {
@@ -215,7 +222,7 @@ impl PagesAsOf {
     }
 
     /// Returns the page that a record with no image changes, if that change is to be made.
-    fn to_redo(&mut self, id @ (file, blkno): PageId, lsn: Lsn) -> Result<Option<&mut Page>> {
+    fn page_to_redo(&mut self, id @ (file, blkno): PageId, lsn: Lsn) -> Result<Option<&mut Page>> {
         match self
             .from_wal
             .get(&file)
@@ -277,7 +284,7 @@ impl Gathering {
                 // A dead value had the same OID, and nothing here tells which of the two is which.
                 toast.files.freed += table.remove(chunk.id);
             } else if table.get(chunk.id).is_none() {
-                let (chunks, count) = self.values.entry(chunk.id).or_default();
+                let FoundChunks { chunks, count } = self.values.entry(chunk.id).or_default();
                 chunks.push((chunk.seq, (blkno, offnum)));
                 *self.held.entry(blkno).or_default() += 1;
                 if chunk.data.len() < TOAST_MAX_CHUNK_SIZE {
@@ -302,7 +309,7 @@ impl Gathering {
         pages: &mut PagesAsOf,
         decoder: &mut Decoder,
     ) -> disk::Result<()> {
-        let (mut chunks, _) = self.values.remove(&id).unwrap_or_default();
+        let mut chunks = self.values.remove(&id).unwrap_or_default().chunks;
         chunks.sort_unstable();
         let mut joined = Vec::with_capacity(chunks.len() * TOAST_MAX_CHUNK_SIZE);
         for &(_, (blkno, offnum)) in &chunks {

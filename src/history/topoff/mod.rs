@@ -7,6 +7,7 @@
 mod divergence;
 mod foreign_keys;
 mod keys;
+mod large_objects;
 mod options;
 mod progress;
 mod report;
@@ -101,6 +102,12 @@ fn summarize(survey: &Survey, verb: &str) -> Result<()> {
     if !survey.stale_views.is_empty() {
         let views = words::list(survey.stale_views.iter().cloned());
         say(format!("refresh these materialized views: {views}"))?;
+    }
+    if let Some((first, number)) = survey.undecoded {
+        say(format!(
+            "large objects were written by {}, from {first} on, and are missing: the source did not have large_objects = true; copy them from the source by hand, since rows may point at them",
+            count(number, "transaction")
+        ))?;
     }
     if survey.rowless > 0 {
         say(format!(

@@ -24,6 +24,8 @@ pub struct Survey {
     pub dependent: u64,
     /// Transactions with no event: they changed the catalog, in ways that the history lacks.
     pub rowless: u64,
+    /// The first transaction that changed large objects undecoded, and how many did.
+    pub undecoded: Option<(Lsn, u64)>,
     pub last: Option<Timestamp>,
     pub stale_views: BTreeSet<String>,
     /// The number of transactions in each other database.
@@ -51,14 +53,17 @@ impl Survey {
         let tell = |line: &str| if verbose { say(line) } else { Ok(()) };
         let (mut this, mut walk) = (Self::default(), HistoryWalk::new(plan, plan.done));
         let (mut run, mut encoding) = (None::<DdlRun>, Encoding::UTF8);
+        let mut last_undecoded = None;
         while let Some(entry) = walk.next()? {
             let (txn, event, position, step) = (entry.txn, entry.event, entry.position, entry.step);
             if let Some(event) = event.filter(|it| it.xid != txn.xid && plan.skip.contains(&it.xid))
             {
                 this.subtransaction = Some((event.xid, txn.xid));
             }
-            if !matches!(step, TopoffStep::Pass | TopoffStep::Ddl(_))
-                && let Some(run) = run.take()
+            if !matches!(
+                step,
+                TopoffStep::Pass | TopoffStep::Ddl(_) | TopoffStep::Undecoded
+            ) && let Some(run) = run.take()
             {
                 this.end_ddl_run(plan, run, verbose)?;
             }
@@ -68,6 +73,15 @@ impl Survey {
                     this.changes += u64::from(change.is_some());
                     this.dependent += 1;
                     tell(&report)?;
+                }
+                (TopoffStep::LargeObject { event, report }, _) => {
+                    this.changes += u64::from(event.is_some());
+                    this.dependent += u64::from(report.is_some());
+                    report.iter().try_for_each(|it| tell(it))?;
+                }
+                (TopoffStep::Undecoded, _) => {
+                    let is_new = last_undecoded.replace(txn.lsn) != Some(txn.lsn);
+                    this.undecoded.get_or_insert((txn.lsn, 0)).1 += u64::from(is_new);
                 }
                 (TopoffStep::Ddl(_), Some(event)) => {
                     let (lsn, xid, changes) = (event.lsn, txn.xid, Vec::new());

@@ -7,17 +7,18 @@ use anyhow::{Result, ensure};
 
 use super::divergence::{Correction, Divergence};
 use super::keys::parse;
+use super::large_objects::{Skipped, SkippedObjects};
 use super::options::TopoffOptions;
 use super::progress::{EventPosition, TopoffProgress};
 use crate::apply::{ApplySession, with_old_key};
 use crate::change::{
-    Change, Event, OldRow, Operation, Outcome, RowChange, SchemaChange, SchemaEvent, Table,
-    TableKind, Transaction, Value,
+    Change, Event, LargeObjectEvent, OldRow, Operation, Outcome, RowChange, SchemaChange,
+    SchemaEvent, Table, TableKind, Transaction, Value,
 };
 use crate::history::words::{self, Words};
 use crate::history::{LogHistory, unreadable};
 use crate::names::utf8;
-use crate::store::{Cursor, Entry};
+use crate::store::{Cursor, Entry, Extras};
 use crate::wal::{Lsn, Oid, Xid};
 
 pub struct TopoffPlan<'a> {
@@ -86,6 +87,13 @@ pub enum TopoffStep<'a> {
         report: String,
     },
     Truncate(&'a [Arc<Table>]),
+    /// What is applied of a change to a large object, and the report if it depends on a skipped one.
+    LargeObject {
+        event: Option<&'a LargeObjectEvent>,
+        report: Option<String>,
+    },
+    /// Large objects were changed, and the history does not say how.
+    Undecoded,
     /// A schema change, which the operator makes by hand.
     Ddl(&'a SchemaEvent),
     /// A materialized view was refreshed.
@@ -121,6 +129,7 @@ struct Classifier<'a> {
     database: Option<Oid>,
     handling: Handling,
     divergence: Divergence,
+    skipped_objects: SkippedObjects,
     /// The rows of the last correction.
     rows: (Vec<u8>, Option<Vec<u8>>),
 }
@@ -136,7 +145,10 @@ enum Handling {
 impl<'a> HistoryWalk<'a> {
     pub fn new(plan: &'a TopoffPlan, done: EventPosition) -> Self {
         Self {
-            cursor: plan.history.log.cursor(plan.first),
+            cursor: plan.history.log.cursor(plan.first).with(Extras {
+                undecoded_large_objects: true,
+                ..Extras::default()
+            }),
             classifier: Classifier {
                 plan,
                 done,
@@ -144,6 +156,7 @@ impl<'a> HistoryWalk<'a> {
                 database: None,
                 handling: Handling::Ignored,
                 divergence: Divergence::default(),
+                skipped_objects: SkippedObjects::default(),
                 rows: Default::default(),
             },
         }
@@ -178,7 +191,11 @@ impl<'a> HistoryWalk<'a> {
                 classifier.begin(txn)
             }
             Entry::Event(_, event) => {
-                classifier.position.events += 1;
+                let is_numbered = !matches!(
+                    event.change,
+                    Change::LargeObject(LargeObjectEvent::Undecoded)
+                );
+                classifier.position.events += u64::from(is_numbered);
                 classifier.event(txn, event)
             }
             Entry::End(_) => {
@@ -247,6 +264,9 @@ impl Classifier<'_> {
         let change = event.change;
         if self.handling == Handling::Skipped {
             self.divergence.skip(txn.xid, &event);
+            if let Change::LargeObject(event) = change {
+                self.skipped_objects.skip(txn.xid, event);
+            }
         }
         if self.handling != Handling::Applied {
             return TopoffStep::Pass;
@@ -261,7 +281,26 @@ impl Classifier<'_> {
                 Ok(row) => row,
                 Err(error) => return obstacle(&format!(": {error}")),
             },
-            (_, Change::Fault { .. }) => return obstacle(""),
+            (_, Change::Fault { .. } | Change::LargeObject(LargeObjectEvent::Fault { .. })) => {
+                return obstacle("");
+            }
+            (_, Change::LargeObject(LargeObjectEvent::Undecoded)) => return TopoffStep::Undecoded,
+            (_, Change::LargeObject(event)) => {
+                let dependence = self.skipped_objects.apply(event);
+                let is_applied = dependence.is_none_or(|it| it.1 != Skipped::Creation);
+                let report = dependence.map(|(skipped, _)| {
+                    let outcome = match is_applied {
+                        true => "applied as it is",
+                        false => "left out, since the object was never created",
+                    };
+                    let what = words.heading(&change);
+                    format!(
+                        "transaction {xid} at {lsn} depends on skipped {skipped}: {what}: {outcome}"
+                    )
+                });
+                let event = is_applied.then_some(event);
+                return TopoffStep::LargeObject { event, report };
+            }
             (_, Change::Truncate { tables, .. }) => {
                 tables.iter().for_each(|it| self.divergence.truncate(it));
                 return TopoffStep::Truncate(tables);

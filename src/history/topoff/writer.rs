@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 
 use super::keys::KeyColumns;
+use super::large_objects;
 use super::progress::{EventPosition, TopoffProgress};
 use super::report::say;
 use super::sequences::{SequenceColumns, Sequences};
@@ -112,6 +113,17 @@ impl<'a> TopoffWriter<'a> {
                         }
                     }
                     TopoffStep::Truncate(tables) => self.truncate(tables, encoding).await?,
+                    TopoffStep::LargeObject { event, report } => {
+                        self.batch.reports.extend(report);
+                        for statement in event
+                            .iter()
+                            .flat_map(|it| large_objects::statements(it, encoding))
+                        {
+                            (self.batch.changes, self.batch.locks) =
+                                (self.batch.changes + 1, self.batch.locks + 1);
+                            self.batch.push(statement)?;
+                        }
+                    }
                     TopoffStep::Ddl(event) => self.check_created(event, encoding).await?,
                     TopoffStep::Skipped(events)
                         if EventPosition::before(txn.lsn) >= self.progress.done =>

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::change::{
-    Change, Context, Database, Event, LargeObjectEvent, OldRow, Outcome, Row, SchemaEvent, Table, Transaction,
-    expand, stored,
+    Change, Context, Database, Event, LargeObjectEvent, OldRow, Outcome, Row, SchemaEvent, Table,
+    Transaction, expand, stored,
 };
 use crate::datum::Malformed;
 use crate::store::entry::{

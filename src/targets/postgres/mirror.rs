@@ -13,7 +13,8 @@ use super::sink::ApplySink;
 use super::stopped::{self, StoppedTables};
 use super::stored::TableState;
 use crate::apply::{
-    ApplyError, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, load, merge,
+    ApplyError, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, load,
+    merge,
 };
 use crate::change::{
     Change, Column, Event, Generated, LargeObjectEvent, OldRow, Operation, Row, RowChange,
