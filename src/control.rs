@@ -1,4 +1,4 @@
-//! The control socket, through which `waltee status`, `slot` and `target` reach a running waltee.
+//! The control socket, through which `waltee status` and other commands reach a running waltee.
 //!
 //! It is a Unix socket in the data directory, which only the owner can enter. A connection carries
 //! one JSON value each way: a [`ControlRequest`], and a [`Reply`]. Before the reply to a request
@@ -6,6 +6,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Write};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -18,13 +19,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
+use crate::config::Fingerprints;
 use crate::serve::SlotRequest;
-use crate::source::{Overview, Phase};
-use crate::store::disk;
+use crate::source::{AdoptRequest, Overview, Phase, Reloading};
+use crate::store::{SlotName, disk};
 use crate::targets::control::Order;
 use crate::targets::verify::{self, Finding, VerifyRequest};
 
@@ -48,6 +50,51 @@ pub enum ControlRequest {
     Targets(String, Option<(String, Order)>),
     /// Compares the named source with a target, for as long as the connection lasts.
     Verify(String, VerifyRequest),
+    /// Returns the configuration that is in force, as a [`RunningConfig`].
+    Config,
+    /// Reads the configuration file again, and returns when its changes are in force.
+    Reload,
+    /// Takes the named source across an upgrade or back, and returns the report.
+    Adopt(String, AdoptRequest),
+}
+
+/// What `waltee check` has to know of the configuration that is in force.
+#[derive(Serialize, Deserialize)]
+pub struct RunningConfig {
+    pub fingerprints: Fingerprints,
+    pub sources: Vec<RunningSource>,
+}
+
+/// A source that has not failed, and so has its port and its slot on the primary.
+#[derive(Serialize, Deserialize)]
+pub struct RunningSource {
+    pub name: String,
+    pub listen: SocketAddr,
+    pub slot: SlotName,
+}
+
+/// A request that only the owner of the sources can carry out, with the way back for its answer.
+pub enum ProcessOrder {
+    Reload(oneshot::Sender<Result<Reloading>>),
+    Adopt(String, AdoptRequest, oneshot::Sender<Result<String>>),
+}
+
+/// What a running waltee answers requests from.
+#[derive(Clone)]
+pub struct Process {
+    pub overview: watch::Receiver<Overview>,
+    pub orders: mpsc::Sender<ProcessOrder>,
+}
+
+impl Process {
+    async fn order<T>(
+        &self,
+        order: impl FnOnce(oneshot::Sender<Result<T>>) -> ProcessOrder,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.orders.send(order(reply)).await.ok();
+        answer.await.context("waltee is stopping")?
+    }
 }
 
 /// The answer, which is `None` if the source is not running, or why the request was refused.
@@ -93,14 +140,18 @@ impl ControlRequest {
         reply.map_err(|refusal| anyhow!(refusal))
     }
 
+    fn may_take_long(&self) -> bool {
+        matches!(self, Self::Verify(..) | Self::Reload | Self::Adopt(..))
+    }
+
     async fn answer<T: Serialize>(
         self,
-        overview: &watch::Receiver<Overview>,
+        process: &Process,
         status: impl Future<Output = Result<T>>,
         findings: mpsc::Sender<Finding>,
     ) -> Result<Option<Value>> {
+        let overview = process.overview.borrow().clone();
         let running = |name: &str| {
-            let overview = overview.borrow();
             let source = overview.sources.iter().find(|it| it.config.name == name)?;
             let Phase::Running(handles) = source.phase() else {
                 return None;
@@ -109,6 +160,34 @@ impl ControlRequest {
         };
         let answer = match self {
             Self::Status => Some(to_value(status.await?)),
+            Self::Config => {
+                let sources =
+                    (overview.sources.iter()).filter(|it| !matches!(it.phase(), Phase::Failed(_)));
+                let sources = sources.map(|it| RunningSource {
+                    name: it.config.name.clone(),
+                    listen: it.config.access.listen,
+                    slot: it.config.slot.clone(),
+                });
+                Some(to_value(RunningConfig {
+                    fingerprints: overview.fingerprints.clone(),
+                    sources: sources.collect(),
+                }))
+            }
+            Self::Reload => {
+                let reloading = process.order(ProcessOrder::Reload).await?;
+                Some(to_value(reloading.finish().await))
+            }
+            Self::Adopt(source, request) => {
+                let state = overview.sources.iter().find(|it| it.config.name == source);
+                let state = state.context("the running waltee has no such source")?;
+                let adopt = |reply| ProcessOrder::Adopt(source.clone(), request.clone(), reply);
+                Some(to_value(
+                    match request.survey(&state.config, &state.dir).await? {
+                        Some(done) => done,
+                        None => process.order(adopt).await?,
+                    },
+                ))
+            }
             Self::Slots(source, request) => {
                 let Some((shared, _)) = running(&source) else {
                     return Ok(None);
@@ -158,10 +237,10 @@ impl ControlRequest {
 
 /// Answers requests for ever. `status` gathers the status report.
 pub async fn serve<T: Serialize, F: Future<Output = Result<T>>>(
-    overview: watch::Receiver<Overview>,
+    process: Process,
     status: impl Fn() -> F,
 ) {
-    let data_dir = overview.borrow().data_dir.clone();
+    let data_dir = process.overview.borrow().data_dir.clone();
     let listener = loop {
         match Listener::bind(&data_dir) {
             Ok(listener) => break listener,
@@ -173,7 +252,7 @@ pub async fn serve<T: Serialize, F: Future<Output = Result<T>>>(
     loop {
         let outcome = tokio::select! {
             accepted = listener.socket.accept(), if pending.len() < MAX_PENDING => {
-                accepted.map(|(it, _)| pending.push(reply(it, &overview, status())))
+                accepted.map(|(it, _)| pending.push(reply(it, &process, status())))
             }
             Some(replied) = pending.next() => replied,
         };
@@ -186,20 +265,20 @@ pub async fn serve<T: Serialize, F: Future<Output = Result<T>>>(
 
 async fn reply<T: Serialize>(
     mut socket: UnixStream,
-    overview: &watch::Receiver<Overview>,
+    process: &Process,
     status: impl Future<Output = Result<T>>,
 ) -> io::Result<()> {
     let (mut request, mut limited) = (Vec::new(), (&mut socket).take(REQUEST_LIMIT));
     timeout(TIMEOUT, limited.read_to_end(&mut request)).await??;
     let (sender, findings) = mpsc::channel(QUEUED_FINDINGS);
     let reply: Reply<Value> = match serde_json::from_slice::<ControlRequest>(&request) {
-        Ok(request @ ControlRequest::Verify(..)) => {
-            let answer = async { Ok(request.answer(overview, status, sender).await) };
+        Ok(request) if request.may_take_long() => {
+            let answer = async { Ok(request.answer(process, status, sender).await) };
             tokio::try_join!(answer, write_findings(findings, &mut socket))?
                 .0
-                .map_err(|it| it.to_string())
+                .map_err(|it| format!("{it:#}"))
         }
-        Ok(request) => (timeout(TIMEOUT, request.answer(overview, status, sender)).await?)
+        Ok(request) => (timeout(TIMEOUT, request.answer(process, status, sender)).await?)
             .map_err(|it| it.to_string()),
         Err(_) => Err("the running waltee does not know this request; use the same version".into()),
     };

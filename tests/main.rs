@@ -21,6 +21,7 @@ mod harness;
 mod history;
 mod json_lines;
 mod layers;
+mod lifecycle;
 mod limits;
 mod link;
 mod logins;

@@ -36,6 +36,9 @@ pub struct Seed {
     /// the prepared ones.
     pub(super) oldest_running: Option<Xid>,
     pub(super) files: ServerFiles,
+    /// The primary may have run without `full_page_writes` since a shutdown checkpoint at `start`.
+    /// That record tells only of the run that it ended, such as `pg_upgrade`'s own.
+    pub doubts_images: bool,
 }
 
 /// A catalog that stands at the end of the WAL that was replayed.
@@ -83,6 +86,7 @@ impl Seed {
             start,
             oldest_running,
             files,
+            doubts_images: false,
         }
     }
 
@@ -145,20 +149,20 @@ enum Depth {
 /// The replay of the WAL over a seed's files.
 pub struct Redo<'a> {
     seed: &'a Seed,
-    pages: CatalogPages,
+    pub(super) pages: CatalogPages,
     /// Files that did not exist when they were read, and that the WAL has not created.
     absent: FxHashSet<RelFile>,
     maps: FxHashMap<Oid, RelationMap>,
-    recent: RecentXacts,
-    checkpoint: Option<CheckpointRecord>,
+    pub(super) recent: RecentXacts,
+    pub(super) checkpoint: Option<CheckpointRecord>,
     /// Every transaction before this has ended.
-    horizon: Option<Xid>,
+    pub(super) horizon: Option<Xid>,
     newest_xid: Option<Xid>,
     unusable: Option<String>,
     /// A primary logs page images during a backup, whatever `full_page_writes` says.
     pub images_are_forced: bool,
     /// Whether `wal_level` is `logical`.
-    logical: bool,
+    pub(super) logical: bool,
 }
 
 impl Redo<'_> {
@@ -207,11 +211,15 @@ impl Redo<'_> {
                     .oldest_active_xid
                     .or(at_start)
                     .inspect(|&xid| advance(&mut self.horizon, xid));
-                let has_images = checkpoint.full_page_writes || self.images_are_forced;
+                let is_restart = checkpoint.shutdown && checkpoint.redo == self.seed.start;
+                let has_images = checkpoint.full_page_writes
+                    || self.images_are_forced
+                    || is_restart && !self.seed.doubts_images;
                 problem = problem.or((!has_images).then_some(NO_IMAGES));
             }
             Action::ParameterChange(wal_level) => self.logical = *wal_level == WalLevel::Logical,
-            Action::FpwChange(false) if !self.images_are_forced => problem = Some(NO_IMAGES),
+            // It was off before this record, or is after it.
+            Action::FpwChange if !self.images_are_forced => problem = Some(NO_IMAGES),
             // The WAL holds none of the copy's pages, and the files may show any moment of it.
             Action::DbaseCreateFileCopy { .. } => problem = Some("a database was copied or moved"),
             _ => {}
@@ -349,7 +357,8 @@ impl Redo<'_> {
     }
 }
 
-const NO_IMAGES: &str = "full_page_writes is off, so pages that were read torn cannot be repaired";
+pub(super) const NO_IMAGES: &str =
+    "full_page_writes is off, so pages that were read torn cannot be repaired";
 
 fn advance(newest: &mut Option<Xid>, xid: Xid) {
     if newest.is_none_or(|newest| newest.precedes(xid)) {

@@ -172,6 +172,8 @@ impl Stores<seed::Seed> for Seed {
                 catalog_version: self.catalog_version,
                 by_path: self.files.load()?,
             },
+            // Only a seed that has succeeded is stored.
+            doubts_images: false,
         })
     }
 }

@@ -38,6 +38,28 @@ pub enum Outcome {
     Gap(String),
 }
 
+impl Transaction {
+    /// Returns a gap, which is of no database.
+    pub fn gap(lsn: Lsn, end_lsn: Lsn, cause: String) -> Self {
+        Self {
+            lsn,
+            end_lsn,
+            first_lsn: lsn,
+            xid: Xid::INVALID,
+            time: Timestamp::default(),
+            database: Database {
+                oid: Oid::INVALID,
+                name: Name::default(),
+                encoding: Encoding::SQL_ASCII,
+                bytewise_collation: true,
+            },
+            origin: None,
+            context: None,
+            outcome: Outcome::Gap(cause),
+        }
+    }
+}
+
 /// The `PREPARE TRANSACTION` of a two-phase transaction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prepared {

@@ -12,13 +12,19 @@ use crate::ops::{self, Findings};
 pub struct Arguments {
     #[command(flatten)]
     settings: Settings,
+    /// Only this source, and its targets
+    #[arg(long, value_name = "NAME")]
+    source: Option<String>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let config = arguments.settings.config()?;
+    let mut config = arguments.settings.config()?;
+    if let Some(name) = &arguments.source {
+        config.keep_only(name)?;
+    }
     allow_many_files();
     let findings = block_on(async { Ok(ops::check(&config).await) })?;
-    print(&findings.iter().map(Findings::to_string).collect::<String>())?;
+    print(&ops::describe(&findings))?;
     let errors: usize = findings.iter().map(Findings::errors).sum();
     ensure!(errors == 0, "errors: {errors}; mend them, and check again");
     Ok(())

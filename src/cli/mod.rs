@@ -1,5 +1,6 @@
 //! The command line: one file per subcommand.
 
+mod adopt;
 mod check;
 mod completions;
 mod demo;
@@ -9,6 +10,7 @@ mod log;
 mod operator;
 mod process;
 mod record;
+mod reload;
 mod replay;
 mod run;
 mod slot;
@@ -44,6 +46,8 @@ enum Command {
     Run(run::Arguments),
     Check(check::Arguments),
     Status(status::Arguments),
+    Reload(reload::Arguments),
+    Adopt(adopt::Arguments),
     Slot(slot::Arguments),
     Target(target::Arguments),
     Log(log::Arguments),
@@ -65,6 +69,8 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Status(arguments) => status::run(arguments),
+        Command::Reload(arguments) => reload::run(arguments),
+        Command::Adopt(arguments) => adopt::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
         Command::Target(arguments) => match target::run(arguments) {
             Ok(code) => return code,

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use crate::config::Config;
-use crate::store::{SourceDir, Spool, disk};
+use crate::config::{Config, SourceConfig};
+use crate::store::{SourceDir, disk};
 
 #[derive(clap::Args)]
 pub struct DataDirFlags {
@@ -22,19 +22,36 @@ impl DataDirFlags {
         self.config.as_deref()
     }
 
-    pub fn path(self) -> Result<PathBuf> {
-        match (self.config, self.data_dir) {
-            (Some(config), None) => Config::data_dir_in(&config),
-            (None, Some(root)) => Ok(root),
+    pub fn path(&self) -> Result<PathBuf> {
+        match (&self.config, &self.data_dir) {
+            (Some(config), None) => Config::data_dir_in(config),
+            (None, Some(root)) => Ok(root.clone()),
             _ => bail!("give either --config or --data-dir"),
         }
+    }
+
+    /// Returns the chosen source, or the only one that the data directory holds.
+    pub fn one_source(&self, chosen: Option<String>) -> Result<String> {
+        let names = chosen.map_or_else(|| sources(&self.path()?, None), |it| Ok(vec![it]))?;
+        match &names[..] {
+            [name] => Ok(name.clone()),
+            _ => bail!("choose a source with --source: {}", names.join(", ")),
+        }
+    }
+
+    /// Returns a source's settings as the file has them.
+    pub fn source_config(&self, name: &str) -> Result<SourceConfig> {
+        let path = (self.config()).context("this takes the source's settings; give --config")?;
+        let mut config = Config::load(path)?;
+        config.keep_only(name)?;
+        Ok(config.sources.remove(0))
     }
 }
 
 /// Returns the sources that the directory holds, or the chosen one of them.
 pub(super) fn sources(root: &Path, chosen: Option<&str>) -> Result<Vec<String>> {
     let mut names = disk::list(root)?;
-    names.retain(|name| Spool::exists(&SourceDir::new(root, name).wal()));
+    names.retain(|name| SourceDir::new(root, name).holds_source());
     let root = root.display();
     match chosen {
         _ if names.is_empty() => bail!("{root} holds no source; give waltee's data directory"),

@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use super::process::{STOP_SIGNALS, allow_many_files, block_on, cancel_on};
 use crate::config::Config;
+use crate::control::ProcessOrder;
 use crate::ops::{HttpPort, Monitor};
-use crate::source::Supervisor;
+use crate::source::{Reloading, Supervisor};
 
 /// How long stopping may take, so that a disk that hangs does not keep the process alive.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -73,33 +75,43 @@ async fn serve(config: Config, file: Option<&Path>, stop: CancellationToken) -> 
     let Some(mut fleet) = Supervisor::start(config, stop.clone()).await? else {
         return Ok(());
     };
-    let mut monitor = Monitor::start(fleet.overview());
+    let (sender, mut orders) = mpsc::channel(1);
+    let mut monitor = Monitor::start(fleet.overview(), sender);
     monitor.serve_http(http);
     loop {
-        tokio::select! {
+        let order = tokio::select! {
             outcome = fleet.ended() => return outcome,
-            _ = hangups.recv() => match file {
-                _ if stop.is_cancelled() => {}
-                Some(file) => {
-                    let reloaded = reload(file, &mut fleet, &mut monitor).await;
-                    reloaded.unwrap_or_else(|cause| fleet.reject(&cause));
-                }
-                None => tracing::warn!("there is nothing to reload without --config"),
-            },
+            _ = hangups.recv() => ProcessOrder::Reload(oneshot::channel().0),
+            Some(order) = orders.recv() => order,
+        };
+        match (order, file) {
+            _ if stop.is_cancelled() => {}
+            (ProcessOrder::Adopt(source, request, reply), _) => {
+                fleet.adopt(&source, request, reply)
+            }
+            (ProcessOrder::Reload(reply), Some(file)) => {
+                let reloading = reload(file, &mut fleet, &mut monitor).await;
+                drop(reply.send(reloading.inspect_err(|cause| fleet.reject(cause))));
+            }
+            (ProcessOrder::Reload(reply), None) => {
+                let refusal = "there is nothing to reload without --config";
+                tracing::warn!("{refusal}");
+                drop(reply.send(Err(anyhow!(refusal))));
+            }
         }
     }
 }
 
 /// Applies the file anew. Whatever can fail comes before the first change.
-async fn reload(file: &Path, fleet: &mut Supervisor, monitor: &mut Monitor) -> Result<()> {
+async fn reload(file: &Path, fleet: &mut Supervisor, monitor: &mut Monitor) -> Result<Reloading> {
     let config = block_in_place(|| Config::load(file))?;
     if config.http == monitor.http_address() {
         return fleet.reload(config).await;
     }
     let http = config.http.map(HttpPort::bind).transpose()?;
-    fleet.reload(config).await?;
+    let reloading = fleet.reload(config).await?;
     monitor.serve_http(http);
-    Ok(())
+    Ok(reloading)
 }
 
 impl Settings {

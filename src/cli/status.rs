@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use super::operator::{DataDirFlags, table};
 use super::process::print;
 use crate::control::ControlRequest;
-use crate::ops::{Progress, Report, SourceReport, bytes, seconds};
+use crate::ops::{Fault, Progress, Report, SourceReport, bytes, fleet, seconds};
 
 /// Show positions, lag, disk use and faults of the running waltee
 #[derive(clap::Args)]
@@ -40,8 +40,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Formats the report. The faults come last, where they stay in sight.
 fn describe(report: &Report) -> String {
-    let sections =
-        [sources, links, consumers, checks, toast, disk, faults].map(|section| section(report));
+    let sections = [
+        sources, links, consumers, copies, checks, toast, disk, faults,
+    ]
+    .map(|section| section(report));
     let sections: Vec<_> = sections.into_iter().filter(|it| !it.is_empty()).collect();
     sections.join("\n")
 }
@@ -99,6 +101,11 @@ fn consumers(report: &Report) -> String {
         });
         rows.collect()
     })
+}
+
+fn copies(report: &Report) -> String {
+    let consumers = report.sources.iter().flat_map(|it| &it.consumers);
+    fleet::copies(consumers.filter_map(|it| Some((it.name.as_str(), it.copy?))))
 }
 
 /// Among several sources, each shows only one table, of those with its worst result.
@@ -177,11 +184,16 @@ fn disk(report: &Report) -> String {
 }
 
 fn faults(report: &Report) -> String {
-    let lines = report.all_faults().into_iter().map(|(source, fault)| {
-        let place = source.map(|name| format!("{name}: ")).unwrap_or_default();
-        let severity = fault.severity.to_string().to_uppercase();
-        format!("{severity}: {place}{}\n", fault.message)
-    });
+    let text = |fault: &&Fault| format!("{} {}", fault.severity, fault.message);
+    let lines = fleet::group(report.all_faults(), text)
+        .into_iter()
+        .map(|alike| {
+            let place = alike.sources.first().map(|name| format!("{name}: "));
+            let others = alike.others().map(|it| format!("  {it}\n"));
+            let [place, others] = [place, others].map(Option::unwrap_or_default);
+            let severity = alike.item.severity.to_string().to_uppercase();
+            format!("{severity}: {place}{}\n{others}", alike.item.message)
+        });
     Some(lines.collect::<String>())
         .filter(|lines| !lines.is_empty())
         .unwrap_or("No faults.\n".into())

@@ -116,14 +116,30 @@ impl Config {
         })
     }
 
+    /// Leaves out all sources but one.
+    pub fn keep_only(&mut self, name: &str) -> Result<()> {
+        let names = Vec::from_iter(self.sources.iter().map(|it| it.name.clone())).join(", ");
+        self.sources.retain(|it| it.name == name);
+        ensure!(
+            !self.sources.is_empty(),
+            "there is no source {name:?}, only {names}"
+        );
+        Ok(())
+    }
+
     fn parse(file: ConfigFile) -> Result<Self> {
         let base = file.path.parent().unwrap_or(Path::new(""));
         let root = file.parse()?;
         let root = Section::root(file, &root);
         root.expect(TOP_KEYS, SOURCE_KEYS, "under a heading [sources.NAME]")?;
         let mut sources: Vec<SourceConfig> = Vec::new();
-        for (name, section) in root.tables("sources")? {
-            let source = SourceConfig::read(name, &section, base)?;
+        let mut sections = root.tables("sources")?;
+        if let Some(defaults) = root.table("defaults")? {
+            defaults.expect(SOURCE_KEYS, TOP_KEYS, "above the first heading")?;
+            (sections.iter_mut()).for_each(|(name, section)| section.inherit(&defaults, name));
+        }
+        for (name, section) in &sections {
+            let source = SourceConfig::read(name, section, base)?;
             if let Some(clash) = sources.iter().find_map(|other| source.clash(other)) {
                 return Err(section.error(clash));
             }
@@ -149,7 +165,7 @@ impl Config {
                 None => Ok(address),
             }
         })?;
-        let fingerprints = Fingerprints::take(&root, base)?;
+        let fingerprints = Fingerprints::take(&root, &sections, base)?;
         Ok(Self {
             data_dir,
             http,
@@ -319,6 +335,38 @@ mod tests {
         assert_ne!(first, take("slot = 'a'\nallow = ['::2']"));
         std::fs::write(&cert, "renewed").unwrap();
         assert_ne!(first, take("slot = 'a'\nallow = ['::1']"));
+    }
+
+    #[test]
+    fn a_source_takes_the_defaults_that_it_does_not_override() {
+        let fleet = |keep: &str| {
+            format!(
+                "data_dir = 'data'\n[defaults]\nprimary = 'host={{source}}.example port=5'\n\
+                 keep_history = '{keep}'\nexclude = ['{{source}}.sealed']\n\
+                 [sources.dane]\nlisten = '127.0.0.1:1'\n\
+                 [sources.rock]\nlisten = '127.0.0.1:2'\nkeep_history = '5s'\nexclude = []\n"
+            )
+        };
+        let config = parse(&fleet("2s")).unwrap();
+        let facts = |it: &SourceConfig| {
+            let exclude = it.redaction.exclude.iter().map(ToString::to_string);
+            (
+                it.primary.to_string(),
+                it.keep_history.as_secs(),
+                exclude.collect::<String>(),
+            )
+        };
+        let [dane, rock] = [0, 1].map(|n| facts(&config.sources[n]));
+        assert_eq!(dane, ("dane.example:5".into(), 2, "dane.sealed".into()));
+        assert_eq!(rock, ("rock.example:5".into(), 5, String::new()));
+        let changes =
+            (parse(&fleet("3s")).unwrap().fingerprints).changes_since(&config.fingerprints);
+        assert_eq!(changes, ["source dane: keep_history changed"]);
+        let error = parse(&fleet("soon")).unwrap_err().to_string();
+        assert!(
+            error.contains("line 4: keep_history for source \"dane\""),
+            "{error}"
+        );
     }
 
     #[test]

@@ -12,6 +12,9 @@ use toml::de::{DeTable, DeValue};
 /// Characters that word processors and web pages put in place of spaces and quotes.
 const LOOKALIKES: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
 
+/// In a value of `[defaults]`, this stands for the name of each source.
+const SOURCE_NAME: &str = "{source}";
+
 /// The text of a config file.
 #[derive(Clone, Copy)]
 pub struct ConfigFile<'a> {
@@ -51,6 +54,8 @@ pub struct Section<'a> {
     span: Range<usize>,
     /// What messages call it, such as `source "dane"`.
     title: String,
+    /// The keys that a source takes from `[defaults]` unless it has them itself, and its name.
+    defaults: Option<(&'a DeTable<'a>, &'a str)>,
 }
 
 impl<'a> Section<'a> {
@@ -60,6 +65,7 @@ impl<'a> Section<'a> {
             entries: root.get_ref(),
             span: 0..0,
             title: "the file".into(),
+            defaults: None,
         }
     }
 
@@ -112,14 +118,15 @@ impl<'a> Section<'a> {
 
     /// Reads a string, or the digits of an integer, with `parse`.
     pub fn text<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        self.get(key, |value| parse(&text(value)?))
+        self.get(key, |value| parse(&self.named(key, text(value)?)))
     }
 
     /// Reads a list of strings, or a single one.
     pub fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<Vec<T>>> {
+        let parse = |value: &DeValue| parse(&self.named(key, text(value)?));
         self.get(key, |value| match value.as_array() {
-            Some(items) => (items.iter().map(|it| parse(&text(it.get_ref())?))).collect(),
-            None => Ok(vec![parse(&text(value)?)?]),
+            Some(items) => (items.iter().map(|it| parse(it.get_ref()))).collect(),
+            None => Ok(vec![parse(value)?]),
         })
     }
 
@@ -151,6 +158,26 @@ impl<'a> Section<'a> {
         Ok(entries.unwrap_or_default())
     }
 
+    /// Returns the table `[key]`.
+    pub fn table(&self, key: &str) -> Result<Option<Self>> {
+        let span = self.entries.get(key).map(Spanned::span).unwrap_or_default();
+        self.get(key, |value| {
+            let shape = || anyhow!("write it as a heading, [{key}], with its keys below");
+            Ok(Self {
+                file: self.file,
+                entries: value.as_table().ok_or_else(shape)?,
+                span: span.clone(),
+                title: format!("[{key}]"),
+                defaults: None,
+            })
+        })
+    }
+
+    /// Has the section of the source `name` take the keys that it lacks from `defaults`.
+    pub fn inherit(&mut self, defaults: &Self, name: &'a str) {
+        self.defaults = Some((defaults.entries, name));
+    }
+
     /// Returns the tables `[key.NAME]` with their names, in the order of the file.
     pub fn tables(&self, key: &str) -> Result<Vec<(&'a str, Self)>> {
         let shape = || anyhow!("each needs a heading with its name, such as [{key}.dane]");
@@ -162,6 +189,7 @@ impl<'a> Section<'a> {
                     entries: value.get_ref().as_table().ok_or_else(shape)?,
                     span: name.span(),
                     title: format!("{} \"{}\"", key.trim_end_matches('s'), name.get_ref()),
+                    defaults: None,
                 };
                 Ok((name.get_ref().as_ref(), section))
             });
@@ -172,22 +200,45 @@ impl<'a> Section<'a> {
         Ok(tables)
     }
 
-    /// Returns the section without the key `except` in one spelling, which may hold a password.
-    pub fn canonical(&self, except: &str) -> String {
-        spell_table(self.entries, Some(except))
+    /// Returns each key with its value in one spelling, which may hold a password.
+    pub fn canonical(&self) -> Vec<(&'a str, String)> {
+        let defaults = self.defaults.iter().flat_map(|(table, _)| table.iter());
+        let inherited = defaults.filter(|(key, _)| self.inherits(key.get_ref()).is_some());
+        let spelt = self.entries.iter().chain(inherited).map(|(key, value)| {
+            let key: &str = key.get_ref();
+            (key, self.named(key, spell(value.get_ref())))
+        });
+        spelt.collect()
+    }
+
+    /// Returns the defaults and the source's name, if `key` is to be looked for there.
+    fn inherits(&self, key: &str) -> Option<(&'a DeTable<'a>, &'a str)> {
+        self.defaults.filter(|_| self.entries.get(key).is_none())
+    }
+
+    /// Puts the source's name into a value that comes from the defaults.
+    fn named(&self, key: &str, value: String) -> String {
+        match self.inherits(key) {
+            Some((_, name)) => value.replace(SOURCE_NAME, name),
+            None => value,
+        }
     }
 
     fn get<T>(&self, key: &str, read: impl Fn(&'a DeValue<'a>) -> Result<T>) -> Result<Option<T>> {
-        let read = |value: &'a Spanned<DeValue<'a>>| {
-            let located = |error| self.file.error(&value.span(), format!("{key}: {error:#}"));
-            read(value.get_ref()).map_err(located)
+        let (entries, whose) = match self.inherits(key) {
+            Some((defaults, _)) => (defaults, format!(" for {}", self.title)),
+            None => (self.entries, String::new()),
         };
-        self.entries.get(key).map(read).transpose()
+        let read = |value: &'a Spanned<DeValue<'a>>| {
+            let problem = |error| format!("{key}{whose}: {error:#}");
+            read(value.get_ref()).map_err(|error| self.file.error(&value.span(), problem(error)))
+        };
+        entries.get(key).map(read).transpose()
     }
 }
 
-fn spell_table(section: &DeTable, except: Option<&str>) -> String {
-    let entries = (section.iter()).filter(|(key, _)| Some(key.get_ref().as_ref()) != except);
+fn spell_table(section: &DeTable) -> String {
+    let entries = section.iter();
     let spelt = entries.map(|(key, it)| format!("{:?}={}", key.get_ref(), spell(it.get_ref())));
     let mut spelt: Vec<_> = spelt.collect();
     spelt.sort();
@@ -197,7 +248,7 @@ fn spell_table(section: &DeTable, except: Option<&str>) -> String {
 /// The parser bounds how deep values nest.
 fn spell(value: &DeValue) -> String {
     match value {
-        DeValue::Table(section) => spell_table(section, None),
+        DeValue::Table(section) => spell_table(section),
         DeValue::Array(items) => {
             let items: Vec<_> = items.iter().map(|it| spell(it.get_ref())).collect();
             format!("[{}]", items.join(","))

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tokio::sync::Semaphore;
 
 use super::section::Section;
 use super::values;
@@ -16,7 +17,7 @@ use crate::targets::{
 use crate::upstream::Conninfo;
 
 /// The keys above the first heading, which are easily misplaced under one.
-pub const TOP_KEYS: &[&str] = &["data_dir", "http", "sources", "targets"];
+pub const TOP_KEYS: &[&str] = &["data_dir", "http", "defaults", "sources", "targets"];
 const COMMON_KEYS: &[&str] = &[
     "kind",
     "database",
@@ -36,6 +37,7 @@ const POSTGRES_KEYS: &[&str] = &[
     "mode",
     "history_table",
     "copy",
+    "max_copies",
     "follow_drops",
     "verify_every",
 ];
@@ -155,6 +157,8 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Tar
         source_column,
         workers: workers.unwrap_or(4),
         copy: copy.unwrap_or(true),
+        copy_turns: (section.text("max_copies", values::count)?)
+            .map(|it| Semaphore::new(it).into()),
         follow_drops: follow_drops.unwrap_or_default(),
         single_source: !several_sources,
         verify_every,

@@ -97,6 +97,18 @@ impl State {
         }
     }
 
+    /// Returns the state at the start of the cluster that `pg_upgrade` has made of this one, which
+    /// ended with a shutdown. `seeded` is the new catalog at that start.
+    pub fn upgraded(self, cluster: Cluster, seeded: Seeded) -> Self {
+        let next = Self::seeded(cluster, seeded.redo, seeded);
+        Self {
+            counter: self.counter.max(next.counter),
+            // TOAST tables keep their files, and so their values' OIDs and TIDs.
+            toast: self.toast,
+            ..next
+        }
+    }
+
     pub fn position(&self) -> Lsn {
         self.position
     }
@@ -191,6 +203,10 @@ impl Decoder {
 
     pub fn state(&self) -> &State {
         &self.core.state
+    }
+
+    pub fn into_state(self) -> State {
+        self.core.state
     }
 
     /// Forgets the record that is half read, so that input is expected from [`State::position`].

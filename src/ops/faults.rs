@@ -9,7 +9,7 @@ use super::report::{Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds
 use super::view::{ConsumerView, SourceView};
 use crate::alerts::AlertKind;
 use crate::source::{Overview, Phase, SourceState};
-use crate::store::{LogStatus, SlotState, SourceDir, Spool, disk};
+use crate::store::{LogStatus, SlotState, SourceDir, disk};
 use crate::targets::{TargetState, TargetStatus, Verdict};
 use crate::upstream::ReceiverState;
 
@@ -25,7 +25,7 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
     for name in disk::list(&overview.data_dir).unwrap_or_default() {
         let dir = SourceDir::new(&overview.data_dir, &name);
         let configured = overview.sources.iter().any(|it| it.config.name == name);
-        if !configured && Spool::exists(&dir.wal()) {
+        if !configured && dir.holds_source() {
             let message = format!(
                 "{} holds {} of a source that is not configured, whose primary may be keeping WAL for waltee; put the source back, or remove the directory and drop waltee's slot there, unless another source now uses that slot",
                 dir.path().display(),
@@ -66,7 +66,7 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
         faults.push(fault(kind, severity, message));
     }
     if let Some(view) = view {
-        of_running(view, &mut faults);
+        of_running(&state.config.name, view, &mut faults);
         for consumer in &view.consumers {
             match &consumer.target {
                 Some(target) => faults.extend(of_target(target)),
@@ -78,10 +78,15 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
     faults
 }
 
-fn of_running(view: &SourceView, faults: &mut Vec<Fault>) {
+fn of_running(source: &str, view: &SourceView, faults: &mut Vec<Fault>) {
     let handles = view.handles;
-    if let ReceiverState::Broken(reason) = handles.primary.receiver_state() {
-        faults.push(unavailable(&reason));
+    match handles.primary.receiver_state() {
+        ReceiverState::Connecting | ReceiverState::Streaming => {}
+        ReceiverState::Broken(reason) => faults.push(unavailable(&reason)),
+        ReceiverState::OtherMajor(wrong) => {
+            let message = format!("{wrong} --source {source}");
+            faults.push(fault(Kind::PrimaryUpgraded, Error, message));
+        }
     }
     let head = handles.spool.head();
     let (unsynced, unsettled) = (view.unsynced_for(), view.age(head.settled));

@@ -6,6 +6,7 @@
 mod chart;
 mod check;
 mod faults;
+pub mod fleet;
 mod gather;
 mod holders;
 mod http;
@@ -17,7 +18,7 @@ mod trend;
 mod view;
 mod watcher;
 
-pub use check::{Findings, check};
+pub use check::{Findings, check, describe};
 pub use http::HttpPort;
 pub use monitor::Monitor;
-pub use report::{Progress, Report, SourceReport, bytes, seconds};
+pub use report::{Fault, Progress, Report, SourceReport, bytes, seconds};

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Result;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 
+use super::HttpPort;
 use super::watcher::Watcher;
-use super::{HttpPort, Report};
-use crate::control::ControlRequest;
+use crate::control::{ControlRequest, ProcessOrder, RunningConfig};
 use crate::source::Overview;
 
 /// Owns the tasks, which end when it is dropped.
@@ -19,19 +19,19 @@ pub struct Monitor {
     http: Option<(SocketAddr, AbortHandle)>,
 }
 
-/// Returns the report of the waltee that runs in `data_dir`, if one does.
-pub async fn ask(data_dir: &Path) -> Result<Option<Report>> {
+/// Returns the configuration of the waltee that runs in `data_dir`, if one does.
+pub async fn running_config(data_dir: &Path) -> Result<Option<RunningConfig>> {
     let data_dir = data_dir.to_owned();
-    spawn_blocking(move || ControlRequest::Status.send(&data_dir)).await?
+    spawn_blocking(move || ControlRequest::Config.send(&data_dir)).await?
 }
 
 impl Monitor {
-    pub fn start(overview: watch::Receiver<Overview>) -> Self {
+    pub fn start(overview: watch::Receiver<Overview>, orders: mpsc::Sender<ProcessOrder>) -> Self {
         let watcher = Watcher::new(overview);
         let mut tasks = JoinSet::new();
         tasks.spawn(watcher.clone().track_lag());
         tasks.spawn(watcher.clone().update_charts());
-        tasks.spawn(watcher.clone().serve_control());
+        tasks.spawn(watcher.clone().serve_control(orders));
         Self {
             watcher,
             tasks,

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::targets::{ConsumerState, Verdict};
+use crate::targets::{ConsumerState, Copying, Verdict};
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -84,6 +84,28 @@ pub struct Consumer {
     /// The last comparison of each of a mirror's tables.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
+    /// A mirror's copy that is under way or queued.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy: Option<CopyProgress>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct CopyProgress {
+    pub queued: bool,
+    pub done_bytes: u64,
+    pub total_bytes: u64,
+    pub bytes_per_second: u64,
+}
+
+impl From<&Copying> for CopyProgress {
+    fn from(copying: &Copying) -> Self {
+        Self {
+            queued: copying.is_queued,
+            done_bytes: copying.done,
+            total_bytes: copying.total,
+            bytes_per_second: copying.bytes_per_second,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -168,6 +190,7 @@ pub enum FaultKind {
     SourceStopped,
     DiskFull,
     PrimaryUnavailable,
+    PrimaryUpgraded,
     DecoderStopped,
     SlotLost,
     SlotOrphaned,

@@ -137,6 +137,7 @@ impl<'a> SourceView<'a> {
                 .flat_map(|it| it.table.clone())
                 .collect(),
             checks,
+            copy: (consumer.target.as_ref()).and_then(|it| Some(it.copying.as_ref()?.into())),
         }
     }
 }

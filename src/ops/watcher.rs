@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -14,7 +14,7 @@ use super::gather;
 use super::page::Charts;
 use super::trend::{CHART_STEP, Trend};
 use super::view::{self, SourceView};
-use crate::control;
+use crate::control::{self, Process, ProcessOrder};
 use crate::source::{Overview, Phase};
 
 /// How finely lag is timed.
@@ -58,9 +58,9 @@ impl Watcher {
         self.trends().iter().map(points).collect()
     }
 
-    pub async fn serve_control(self) {
-        let status = || self.report(|report, _| report);
-        control::serve(self.overview.clone(), status).await;
+    pub async fn serve_control(self, orders: mpsc::Sender<ProcessOrder>) {
+        let (overview, status) = (self.overview.clone(), || self.report(|report, _| report));
+        control::serve(Process { overview, orders }, status).await;
     }
 
     /// Times each source's lag. It does no I/O.

@@ -42,6 +42,13 @@ pub(super) struct Tls {
 }
 
 impl Access {
+    /// Whether this port and one at `other` cannot both be bound.
+    pub fn overlaps(&self, other: SocketAddr) -> bool {
+        let own = self.listen;
+        let everywhere = own.ip().is_unspecified() || other.ip().is_unspecified();
+        own.port() == other.port() && (everywhere || own.ip() == other.ip())
+    }
+
     /// Checks that a port could be opened with these settings, if its address is free.
     pub fn check(&self) -> Result<()> {
         self.load_tls().map(drop)

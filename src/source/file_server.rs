@@ -14,7 +14,7 @@ use crate::wire::SqlError;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub struct FileServer(Client);
+pub struct FileServer(pub Client);
 
 /// How the server stood before any file was read.
 pub struct ServerControl {
@@ -23,6 +23,7 @@ pub struct ServerControl {
     pub redo: Lsn,
     pub oldest_running: Xid,
     pub is_in_recovery: bool,
+    pub full_page_writes: bool,
 }
 
 impl FileServer {
@@ -30,7 +31,8 @@ impl FileServer {
     pub async fn open(server: &Conninfo, spool: &Spool) -> Result<(Self, ServerControl)> {
         let (files, cluster) = (Self(server.sql(None).await?), spool.cluster());
         let query = "SELECT system_identifier, catalog_version_no, redo_lsn::text, timeline_id, \
-                pg_snapshot_xmin(pg_current_snapshot())::text, pg_is_in_recovery() \
+                pg_snapshot_xmin(pg_current_snapshot())::text, pg_is_in_recovery(), \
+                current_setting('full_page_writes')::bool \
             FROM pg_control_system(), pg_control_checkpoint()";
         let row = files.query(query, &[]).await?;
         let system_id = row.try_get::<_, i64>(0)? as u64;
@@ -49,6 +51,7 @@ impl FileServer {
             redo: row.try_get::<_, &str>(2)?.parse()?,
             oldest_running: Xid(row.try_get::<_, &str>(4)?.parse::<u64>()? as u32),
             is_in_recovery: row.try_get(5)?,
+            full_page_writes: row.try_get(6)?,
         };
         Ok((files, control))
     }
@@ -99,7 +102,7 @@ impl FileServer {
         Ok(row.try_get::<_, &str>(0)?.parse()?)
     }
 
-    async fn query(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+    pub async fn query(&self, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
         let answer = timeout(QUERY_TIMEOUT, self.0.query_one(query, parameters)).await;
         answer
             .context("the server does not answer")?

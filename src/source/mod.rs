@@ -1,15 +1,19 @@
 //! One source: the wiring and supervision of its parts.
 
+mod adoption;
 mod decoding;
 mod file_server;
 mod offline;
 mod opening;
+mod reloading;
 mod retention;
 mod running;
 mod seeding;
 mod state;
 mod supervisor;
 
+pub use adoption::AdoptRequest;
 pub use offline::{Replay, record};
+pub use reloading::{Reloaded, Reloading};
 pub use state::{Overview, Phase, SourceHandles, SourceState};
 pub use supervisor::Supervisor;

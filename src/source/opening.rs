@@ -9,7 +9,8 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::running::{Source, TargetConfigs};
+use super::running::Source;
+use super::state::TargetConfigs;
 use super::{Phase, SourceState};
 use crate::backoff::Backoff;
 use crate::serve::Port;
@@ -82,6 +83,7 @@ impl Opening {
     }
 
     async fn open(&mut self) -> Result<Opened> {
+        block_in_place(|| self.state.dir.finish_replacement())?;
         let mut backoff = Backoff::new(RECHECK, RECHECK);
         while self.is_new() {
             if let Some(preflight) = self.preflight.take() {
@@ -119,9 +121,12 @@ impl Opening {
             FIRST_CONTACT,
             ReplicationSession::open(&config.primary, |_| Ok(())),
         );
-        let session = contact.await.ok().and_then(Result::ok);
-        if let Some(session) = &session {
-            WrongCluster::check(session, Spool::cluster_of(&dir.wal())?)?;
+        let mut session = contact.await.ok().and_then(Result::ok);
+        if let Some(found) = &session {
+            match WrongCluster::check(found, Spool::cluster_of(&dir.wal())?) {
+                Err(wrong) if wrong.may_be_upgrade() => session = None,
+                checked => checked?,
+            }
         }
         let spool = block_in_place(|| Spool::open(&dir.wal()))?;
         let fresh = session.as_ref().map(|session| session.profile.clone());

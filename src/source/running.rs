@@ -9,19 +9,18 @@ use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use super::adoption::discard_previous;
 use super::decoding::Decoding;
 use super::retention::Retention;
+use super::state::TargetConfigs;
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
 use crate::serve::{Port, Shared, Standbys};
 use crate::store::{ChangeLog, Headroom, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
-use crate::targets::{self, TargetConfig, Targets};
+use crate::targets::{self, Targets};
 use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
 use crate::withholding::Withholding;
-
-/// The targets that a source is to run.
-pub type TargetConfigs = Vec<Arc<TargetConfig>>;
 
 pub struct Source {
     pub config: SourceConfig,
@@ -103,6 +102,11 @@ impl Source {
         let (notices, toast) = (retention.notices(), decoding.toast.subscribe());
         let decoder_ended = start_decoder(decoding)?;
         background(retention.run(), &mut tasks, &stop);
+        background(
+            discard_previous(dir.clone(), log.clone()),
+            &mut tasks,
+            &stop,
+        );
         let targets = Targets::new(targets::TargetSource {
             name: config.name.clone(),
             dir: dir.clone(),
@@ -116,9 +120,9 @@ impl Source {
             large_objects: config.decoding.large_objects,
             max_size: config.max_size,
         });
-        tasks.spawn(
-            run_targets(targets.clone(), self.targets, configure, stop.clone()).in_current_span(),
-        );
+        let (started, wanted) = (self.state.targets.clone(), self.targets);
+        let running = run_targets(targets.clone(), wanted, started, configure, stop.clone());
+        tasks.spawn(running.in_current_span());
         let system_id = spool.cluster().system_id;
         let shared = Arc::new(Shared {
             dir,
@@ -187,6 +191,7 @@ fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
 async fn run_targets(
     targets: Targets,
     mut wanted: watch::Receiver<TargetConfigs>,
+    started: watch::Sender<TargetConfigs>,
     configure: impl Fn(&TargetConfigs),
     stop: CancellationToken,
 ) {
@@ -202,7 +207,7 @@ async fn run_targets(
             tracing::info!("stopped target {}", target.name);
         }
         block_in_place(|| configure(&next));
-        for target in next {
+        for target in next.iter().cloned() {
             if !is_among(&running, target.clone()) {
                 match targets.start(target.clone()) {
                     Ok(()) => running.push(target),
@@ -210,6 +215,7 @@ async fn run_targets(
                 }
             }
         }
+        started.send_replace(next);
         let Some(Ok(())) = stop.run_until_cancelled(wanted.changed()).await else {
             return targets.stop_all().await;
         };

@@ -86,19 +86,10 @@ async fn seed_from(
         start,
         Some(oldest_running),
     );
+    seed.doubts_images = is_standby || !control.full_page_writes;
     let (mut wanted, mut pauses, mut bytes) = (Vec::new(), 0, 0);
     loop {
-        wanted.extend(with_core_permit(|| seed.wanted()).await);
-        if !wanted.is_empty() {
-            wanted.sort();
-            wanted.dedup();
-            let contents = try_join_all(wanted.iter().map(|path| read_file(&files, path))).await?;
-            for (path, content) in wanted.drain(..).zip(contents) {
-                bytes += content.as_ref().map_or(0, Vec::len);
-                seed.add(path, content);
-            }
-            continue;
-        }
+        bytes += fill(&files, &mut seed, std::mem::take(&mut wanted)).await?;
         let end = files.position().await?;
         let mut head = spool.watch();
         let timeline = head.wait_for(|head| head.flushed >= end).await?.timeline;
@@ -172,6 +163,24 @@ pub fn replay(
 fn is_file_error(error: &anyhow::Error) -> bool {
     let states = [SqlState::INSUFFICIENT_PRIVILEGE, SqlState::IO_ERROR];
     SqlState::of(error).is_some_and(|state| states.contains(&state))
+}
+
+/// Adds the `wanted` files to the seed, and all that it asks for. Returns their size.
+pub async fn fill(files: &FileServer, seed: &mut Seed, mut wanted: Vec<String>) -> Result<usize> {
+    let mut bytes = 0;
+    loop {
+        wanted.extend(with_core_permit(|| seed.wanted()).await);
+        if wanted.is_empty() {
+            return Ok(bytes);
+        }
+        wanted.sort();
+        wanted.dedup();
+        let contents = try_join_all(wanted.iter().map(|path| read_file(files, path))).await?;
+        for (path, content) in wanted.drain(..).zip(contents) {
+            bytes += content.as_ref().map_or(0, Vec::len);
+            seed.add(path, content);
+        }
+    }
 }
 
 /// Returns a whole file, or `None` if it is not there, or is unreadable and can be spared.

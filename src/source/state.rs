@@ -8,18 +8,23 @@ use tokio::sync::watch;
 use super::decoding::ToastStatus;
 use super::retention::RetentionWarning;
 use crate::alerts::Alerts;
-use crate::config::SourceConfig;
+use crate::config::{Fingerprints, SourceConfig};
 use crate::serve::{Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
-use crate::targets::Targets;
+use crate::targets::{TargetConfig, Targets};
 use crate::upstream::Primary;
 use crate::wal::Lsn;
+
+/// The targets that a source is to run.
+pub type TargetConfigs = Vec<Arc<TargetConfig>>;
 
 /// The sources of the process.
 #[derive(Clone, Default)]
 pub struct Overview {
     pub data_dir: PathBuf,
     pub sources: Vec<Arc<SourceState>>,
+    /// The configuration that is in force.
+    pub fingerprints: Fingerprints,
     /// The reason that the last reload was rejected, if it was.
     pub rejection: Option<String>,
 }
@@ -30,6 +35,8 @@ pub struct SourceState {
     pub config: SourceConfig,
     pub dir: SourceDir,
     pub alerts: Alerts,
+    /// The targets that were last started.
+    pub(super) targets: watch::Sender<TargetConfigs>,
     phase: watch::Sender<Phase>,
 }
 
@@ -74,6 +81,7 @@ impl SourceState {
             config,
             dir,
             alerts: Alerts::default(),
+            targets: watch::Sender::default(),
             phase,
         }
     }
@@ -84,6 +92,28 @@ impl SourceState {
 
     pub(super) fn enter(&self, phase: Phase) {
         self.phase.send_replace(phase);
+    }
+
+    /// Waits until the source runs with these targets, or returns why it does not.
+    pub(super) async fn started(&self, targets: &TargetConfigs) -> Result<(), String> {
+        let (mut phases, mut started) = (self.phase.subscribe(), self.targets.subscribe());
+        let are_same = |it: &TargetConfigs| {
+            it.iter()
+                .map(Arc::as_ptr)
+                .eq(targets.iter().map(Arc::as_ptr))
+        };
+        loop {
+            match &*phases.borrow_and_update() {
+                Phase::Running(_) if are_same(&started.borrow_and_update()) => return Ok(()),
+                Phase::Refused(reason) | Phase::Failed(reason) => return Err(reason.clone()),
+                Phase::Opening | Phase::Running(_) => {}
+            }
+            // `self` holds the senders, so the channels cannot close.
+            tokio::select! {
+                _ = phases.changed() => {}
+                _ = started.changed() => {}
+            }
+        }
     }
 
     /// Returns whether a part has stopped that only a new run can start.

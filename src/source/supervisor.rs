@@ -9,14 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::watch;
+use futures_util::future::{BoxFuture, FutureExt};
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
 use super::opening::Opening;
-use super::running::TargetConfigs;
-use super::{Overview, Phase, SourceState};
+use super::reloading::Reloading;
+use super::state::TargetConfigs;
+use super::{AdoptRequest, Overview, Phase, SourceState};
 use crate::backoff::Backoff;
 use crate::config::Fingerprints;
 use crate::config::{Config, SourceConfig};
@@ -26,6 +29,8 @@ use crate::targets::TargetConfig;
 /// The pauses before a source runs again that has failed for a shortage.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+/// How long the answer to an adoption waits for the source to run again.
+const RESTART_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Supervisor {
     data_dir: DataDir,
@@ -54,6 +59,7 @@ impl Supervisor {
         let mut openings = Vec::new();
         for source in config.sources {
             let state = SourceState::new(source.clone(), data_dir.source(&source.name));
+            state.dir.finish_replacement()?;
             let opening = Opening::bind(Arc::new(state)).await;
             openings.push(opening.with_context(|| label(&source.name))?);
         }
@@ -77,7 +83,7 @@ impl Supervisor {
             stop,
         };
         for opening in openings {
-            supervisor.launch(opening.state().clone(), Some(opening));
+            supervisor.launch(opening.state().clone(), Some(opening), None);
         }
         supervisor.publish();
         Ok(Some(supervisor))
@@ -104,7 +110,7 @@ impl Supervisor {
     }
 
     /// Switches to `config`. If this fails, nothing has changed. It waits for no source.
-    pub async fn reload(&mut self, mut config: Config) -> Result<()> {
+    pub async fn reload(&mut self, mut config: Config) -> Result<Reloading> {
         ensure!(
             config.data_dir == self.overview.borrow().data_dir,
             "data_dir cannot change while waltee runs; put it back, or restart waltee"
@@ -123,10 +129,17 @@ impl Supervisor {
             prepared.push((self.prepare(source, stays).await).with_context(|| label(&name))?);
         }
 
+        let mut reloading = Reloading {
+            changes: config.fingerprints.changes_since(&self.fingerprints),
+            ..Reloading::default()
+        };
         self.stopping.retain(|entry| !entry.ended.is_cancelled());
         for (name, entry) in std::mem::take(&mut self.current) {
             if let Some(source) = staying.iter().find(|source| source.name == name) {
                 entry.targets.send_replace(source.targets.clone());
+                if let Phase::Running(_) = entry.state.phase() {
+                    (reloading.starting).push((entry.state.clone(), source.targets.clone()));
+                }
                 self.current.insert(name, entry);
                 continue;
             }
@@ -138,17 +151,60 @@ impl Supervisor {
                     label(&name)
                 ),
             }
+            if entry.state.needs_restart() && config.fingerprints.sources.contains_key(&name) {
+                (reloading.changes).push(format!("source {name} had stopped, and starts again"));
+            }
             entry.stop.cancel();
+            reloading.ending.push(entry.ended.clone());
             self.stopping.push(entry);
         }
         let (kept, started) = (self.current.len(), prepared.len());
         for (state, opening) in prepared {
-            self.launch(state, opening);
+            (reloading.starting).push((state.clone(), state.config.targets.clone()));
+            self.launch(state, opening, None);
         }
         self.fingerprints = config.fingerprints;
         self.publish();
         info!("reloaded the configuration; sources that go on: {kept}, that start: {started}");
-        Ok(())
+        Ok(reloading)
+    }
+
+    /// Stops a source, carries out `request` on its files, and starts it again whatever the outcome.
+    pub fn adopt(
+        &mut self,
+        name: &str,
+        request: AdoptRequest,
+        reply: oneshot::Sender<Result<String>>,
+    ) {
+        let Some(entry) = self.current.remove(name) else {
+            return;
+        };
+        let config = SourceConfig {
+            targets: entry.targets.borrow().clone(),
+            ..entry.state.config.clone()
+        };
+        let (dir, stop) = (entry.state.dir.clone(), self.stop.child_token());
+        let state = Arc::new(SourceState::new(config.clone(), dir.clone()));
+        let targets = config.targets.clone();
+        entry.stop.cancel();
+        self.stopping.push(entry);
+        let restarted = state.clone();
+        let adopt = async move {
+            let outcome = request.run(config, dir, stop).await;
+            match &outcome {
+                Ok(report) => info!("{report}"),
+                Err(error) => warn!("waltee adopt has changed nothing: {error:#}"),
+            }
+            // Whoever asked can use the port when the answer comes.
+            tokio::spawn(async move {
+                timeout(RESTART_WAIT, restarted.started(&targets))
+                    .await
+                    .ok();
+                reply.send(outcome).ok();
+            });
+        };
+        self.launch(state, None, Some(adopt.boxed()));
+        (self.overview).send_modify(|overview| overview.sources = self.states());
     }
 
     /// Shows why a reload was refused, until one succeeds.
@@ -190,8 +246,14 @@ impl Supervisor {
         Ok((state, opening))
     }
 
-    /// Runs a source as soon as the runs that have its files or its port have ended.
-    fn launch(&mut self, state: Arc<SourceState>, opening: Option<Opening>) {
+    /// Runs a source as soon as the runs that have its files or its port have ended, and
+    /// `first` after them.
+    fn launch(
+        &mut self,
+        state: Arc<SourceState>,
+        opening: Option<Opening>,
+        first: Option<BoxFuture<'static, ()>>,
+    ) {
         let (config, name) = (&state.config, state.config.name.clone());
         let in_the_way = |it: &&SourceRun| it.state.config.name == name || it.has_port_of(config);
         let earlier = self.stopping.iter().filter(in_the_way);
@@ -207,6 +269,9 @@ impl Supervisor {
         let run = async move {
             for ended in earlier {
                 ended.cancelled().await;
+            }
+            if let Some(first) = first {
+                first.await;
             }
             run_through_shortages(own, opening, target_configs, stop).await
         };
@@ -225,18 +290,20 @@ impl Supervisor {
 
     fn publish(&self) {
         self.overview.send_modify(|overview| {
-            overview.sources = self.current.values().map(|it| it.state.clone()).collect();
+            overview.sources = self.states();
+            overview.fingerprints = self.fingerprints.clone();
             overview.rejection = None;
         });
+    }
+
+    fn states(&self) -> Vec<Arc<SourceState>> {
+        self.current.values().map(|it| it.state.clone()).collect()
     }
 }
 
 impl SourceRun {
     fn has_port_of(&self, other: &SourceConfig) -> bool {
-        let (ours, theirs) = (self.state.config.access.listen, other.access.listen);
-        let everywhere = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
-        let overlap = ours.port() == theirs.port() && (everywhere || ours.ip() == theirs.ip());
-        overlap && !self.ended.is_cancelled()
+        self.state.config.access.overlaps(other.access.listen) && !self.ended.is_cancelled()
     }
 }
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::Profile;
 use super::disk::{self, At};
 use super::stored::{self, DATA_DIRECTORY, PROFILE};
+use super::{Profile, Spool};
 use crate::stored::Stores;
 
 // A source's name has no dot, so it cannot collide with these.
@@ -150,6 +150,20 @@ impl SourceDir {
 
     pub fn orphans(&self) -> PathBuf {
         self.0.join("orphans")
+    }
+
+    pub fn targets(&self) -> PathBuf {
+        self.0.join("targets")
+    }
+
+    /// Returns a directory beside this one, which is no source's since its name has a dot.
+    pub fn beside(&self, suffix: &str) -> Self {
+        Self(disk::with_suffix(&self.0, &format!(".{suffix}")))
+    }
+
+    /// Whether a source has run here.
+    pub fn holds_source(&self) -> bool {
+        self.0.extension().is_none() && Spool::exists(&self.wal())
     }
 
     pub fn reserve(&self) -> PathBuf {

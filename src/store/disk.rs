@@ -282,6 +282,14 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Removes a directory with all in it, if it exists.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    match attempt("remove", path, || fs::remove_dir_all(path)) {
+        Err(error) if error.is_missing() => Ok(()),
+        other => other,
+    }
+}
+
 /// Makes a file's content and length durable.
 pub fn sync(file: &File, path: &Path) -> Result<()> {
     file.sync_data().map_err(|cause| sync_failed(path, cause))

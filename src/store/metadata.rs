@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use super::TimelineHistory;
 use crate::datum::OutputFunction;
-use crate::wal::{Cluster, Lsn, Major, Oid, Timeline, Xid};
+use crate::wal::{Cluster, Lsn, Major, Oid, SystemId, Timeline, Xid};
 
 /// What the primary last said of itself, kept so that the port can answer while it is away.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,20 @@ pub struct Checkpoint {
     pub timeline: Timeline,
     pub log: LogMark,
     pub spilled: Vec<Lsn>,
+}
+
+/// A cluster that a source has left, by `waltee adopt`.
+#[derive(Clone)]
+pub struct FormerCluster {
+    pub system_id: SystemId,
+    /// The history of its last timeline.
+    pub history: TimelineHistory,
+    /// Every transaction of it that counts lies before this.
+    pub end: Lsn,
+    /// The cluster and the timeline on which the source went on.
+    pub successor: (SystemId, Timeline),
+    /// The source went back from it to the cluster before.
+    pub is_taken_back: bool,
 }
 
 /// An end of the log, up to which it is synced.

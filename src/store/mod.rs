@@ -1,5 +1,6 @@
 //! Everything that waltee keeps on disk.
 
+mod ancestry;
 mod archive;
 mod block;
 mod checkpoints;
@@ -8,12 +9,14 @@ pub mod disk;
 pub mod entry;
 mod log;
 mod metadata;
+mod replacement;
 mod slot;
 mod spill;
 mod spool;
 pub mod stored;
 mod toast;
 
+pub use ancestry::Ancestry;
 pub use archive::Archive;
 pub use checkpoints::{Checkpoints, anchor};
 pub use data_dir::{DataDir, SourceDir};
@@ -21,7 +24,10 @@ pub use log::{
     Bypass, ChangeLog, Cursor, CursorError, Entry, Extras, Failover, LogHead, LogRead, LogStatus,
     LogWriter, Output, Recipient, RetiredFile, TimelineCursor,
 };
-pub use metadata::{Checkpoint, Fork, LogMark, Profile, Spilled, ValuePlace, ValueReference};
+pub use metadata::{
+    Checkpoint, Fork, FormerCluster, LogMark, Profile, Spilled, ValuePlace, ValueReference,
+};
+pub use replacement::Staging;
 pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
 pub use spill::{Spill, SpillReader, SpillWriter};
 pub use spool::{

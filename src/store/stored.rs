@@ -5,12 +5,12 @@ use serde_bytes::ByteBuf;
 
 use super::disk::Format;
 use super::entry::{self, DefinitionId};
-use super::metadata;
+use super::{TimelineHistory, metadata};
 #[cfg(test)]
 use crate::change::stored::*;
 use crate::datum::{self, Name};
 use crate::stored::{Cluster, Stores, pin, stored};
-use crate::wal::{Lsn, Major, Oid, Timeline, Xid};
+use crate::wal::{Lsn, Major, Oid, SystemId, Timeline, Xid};
 
 /// Its version goes up with that of any file in the directory, so that an older waltee refuses the
 /// directory before it changes anything.
@@ -21,6 +21,8 @@ pub const SPOOL: Format = Format::new("spool", 1);
 /// The secret from which decoy verifiers are made. It is kept, since a salt that changed with each
 /// restart would tell that its role does not exist.
 pub const LOGIN_SECRET: Format = Format::new("login-secret", 1);
+/// A list of [`FormerCluster`].
+pub const ANCESTRY: Format = Format::new("ancestry", 1);
 pub const FORK: Format = Format::new("fork", 1);
 /// A [`Checkpoint`], and then the decoder's state, compressed. `decode/stored.rs` has the latter.
 pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
@@ -34,6 +36,10 @@ stored! {
     struct Orphans for metadata::Orphans { database: Oid, count: u64, first: Vec<(Lsn, Xid)> };
     struct Checkpoint for metadata::Checkpoint {
         position: Lsn, timeline: Timeline, log: LogMark, spilled: Vec<Lsn>,
+    };
+    struct FormerCluster for metadata::FormerCluster {
+        system_id: SystemId, history: (Timeline, ByteBuf), end: Lsn, successor: (SystemId, Timeline),
+        is_taken_back: bool,
     };
     struct LogMark for metadata::LogMark { file: Lsn, length: u64 };
     struct Spilled for metadata::Spilled { key: Lsn, length: u64 };
@@ -63,6 +69,17 @@ impl Stores<DefinitionId> for u64 {
     }
 }
 
+impl Stores<TimelineHistory> for (Timeline, ByteBuf) {
+    fn of(history: &TimelineHistory) -> Self {
+        (history.timeline(), history.file().to_vec().into())
+    }
+
+    fn load(self) -> Option<TimelineHistory> {
+        TimelineHistory::parse(self.0, &self.1).ok()
+    }
+}
+
+pin!(former: ANCESTRY, FormerCluster);
 pin!(marker: DATA_DIRECTORY, ());
 pin!(secret: LOGIN_SECRET, [u8; 32]);
 pin!(profile: PROFILE, Profile);

@@ -71,6 +71,8 @@ pub enum Skippable {
     Fork(Timeline),
     /// The part of the change log that was removed before the target had read it.
     Loss,
+    /// What lies between the cluster that the target has changes of and the source's present one.
+    Cluster,
 }
 
 /// Paces the attempts at something that is unavailable, and logs each new reason once.

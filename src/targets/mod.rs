@@ -21,6 +21,7 @@ mod running;
 mod slot;
 mod source;
 mod status;
+mod succession;
 mod worker;
 
 pub use config::{FileConfig, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind};
@@ -30,4 +31,4 @@ pub use postgres::{schema, verify};
 pub use running::Targets;
 pub use slot::PLUGIN;
 pub use source::TargetSource;
-pub use status::{ConsumerState, TableCheck, TargetState, TargetStatus, Verdict};
+pub use status::{ConsumerState, Copying, TableCheck, TargetState, TargetStatus, Verdict};

@@ -7,6 +7,7 @@ use super::halt::{Halt, Result};
 use super::worker::{FeedProgress, Worker};
 use crate::change::{Change, Outcome, Transaction};
 use crate::format::LineWriter;
+use crate::wal::Lsn;
 
 /// A batch ends after this many entries of the log, even if it is not full.
 const BATCH_ENTRIES: usize = 1 << 14;
@@ -19,6 +20,8 @@ pub enum Line<'a> {
     Begin,
     Change(&'a Change<'a>, u64),
     Commit,
+    /// Changes may be missing before this line, which belongs to no transaction.
+    Gap,
 }
 
 /// Where in the feed a batch ends.
@@ -80,6 +83,21 @@ pub async fn drive(
             },
         }
     }
+}
+
+/// Adds a line to the batch which says that changes before `lsn` may be missing.
+pub fn write_gap(
+    worker: &Worker,
+    output: &mut impl FeedOutput,
+    lsn: Lsn,
+    cause: &str,
+) -> Result<()> {
+    let (source, mut json) = (&worker.source, Vec::new());
+    let txn = Transaction::gap(Lsn(lsn.0.saturating_sub(1)), lsn, cause.to_owned());
+    LineWriter::new(&source.name, source.spool.cluster().major).gap(txn.lsn, cause, &mut json);
+    output.write(&txn, Line::Gap, &json)?;
+    output.end_transaction(&txn);
+    Ok(())
 }
 
 /// Returns whether the feed may have more.

@@ -82,6 +82,11 @@ pub struct Copying {
     pub total: u64,
     /// Why the copy makes no progress, if it does not. It goes on by itself.
     pub waiting: Option<String>,
+    /// It waits for its turn under `max_copies`.
+    #[serde(default)]
+    pub is_queued: bool,
+    #[serde(default)]
+    pub bytes_per_second: u64,
 }
 
 /// What a slot's reader or a target is doing, as `status` words it.
@@ -168,6 +173,10 @@ impl fmt::Display for TargetStatus {
                     ..
                 }),
             ) => write!(f, ": {reason}")?,
+            (.., Some(copying)) if copying.is_queued => {
+                let total = ByteSize(copying.total);
+                write!(f, ": queued, with {total}, tables: {}", copying.tables)?;
+            }
             (.., Some(copying)) => {
                 let (done, total) = (ByteSize(copying.done), ByteSize(copying.total));
                 write!(f, ": {done} of {total}, tables: {}", copying.tables)?;

@@ -43,13 +43,15 @@ pub enum ReceiverState {
     Streaming,
     /// Why there is no stream. The receiver keeps trying.
     Broken(String),
+    /// The primary is of another major. The receiver keeps trying.
+    OtherMajor(WrongCluster),
 }
 
 /// The primary is not the cluster whose WAL is stored. No retry can mend that.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error(
-    "{server} is cluster {} (PostgreSQL {}), but the data directory belongs to cluster {} (PostgreSQL {}); correct \"primary\", or use another data directory",
-    found.system_id, found.major, stored.system_id, stored.major
+    "{server} is cluster {} (PostgreSQL {}), but the data directory belongs to cluster {} (PostgreSQL {}); {}",
+    found.system_id, found.major, stored.system_id, stored.major, self.remedy()
 )]
 pub struct WrongCluster {
     server: String,
@@ -66,6 +68,22 @@ impl WrongCluster {
             stored,
         };
         if found == stored { Ok(()) } else { Err(wrong) }
+    }
+
+    /// Whether `pg_upgrade` may have made the one of the other. The source then goes on serving
+    /// what it has, and the message ends with a command that takes `--source`.
+    pub fn may_be_upgrade(&self) -> bool {
+        self.found.major != self.stored.major
+    }
+
+    fn remedy(&self) -> &'static str {
+        if !self.may_be_upgrade() {
+            "correct \"primary\", or use another data directory"
+        } else if self.found.major.succeeds(self.stored.major) {
+            "correct \"primary\", or if pg_upgrade has made that cluster, run: waltee adopt"
+        } else {
+            "correct \"primary\", or to go back from an upgrade, run: waltee adopt --undo"
+        }
     }
 }
 
@@ -88,6 +106,18 @@ impl Primary {
 
     pub fn receiver_state(&self) -> ReceiverState {
         self.receiver_state.borrow().clone()
+    }
+
+    /// Waits until the receiver has no stream, and returns why.
+    pub async fn broken(&self) -> String {
+        let mut states = self.receiver_state.subscribe();
+        loop {
+            if let ReceiverState::Broken(reason) = &*states.borrow_and_update() {
+                return reason.clone();
+            }
+            // `self` holds the sender, so the channel cannot close.
+            let _ = states.changed().await;
+        }
     }
 
     /// Returns where the primary last said that its WAL ends, which may be ahead of the spool.

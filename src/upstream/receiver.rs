@@ -85,12 +85,15 @@ impl WalReceiver {
         loop {
             let began = Instant::now();
             let Err(error) = self.receive().await;
-            let message = match (error.downcast(), self.session.take()) {
-                (Ok(wrong), _) => return wrong,
-                (Err(error), Some(session)) => self.explain(&error, &session),
-                (Err(error), None) => format!("{error:#}"),
+            let message = match (error.downcast_ref::<WrongCluster>(), self.session.take()) {
+                (Some(wrong), _) if !wrong.may_be_upgrade() => return wrong.clone(),
+                (None, Some(session)) => self.explain(&error, &session),
+                _ => format!("{error:#}"),
             };
-            let broken = ReceiverState::Broken(message.clone());
+            let broken = match error.downcast() {
+                Ok(wrong) => ReceiverState::OtherMajor(wrong),
+                Err(_) => ReceiverState::Broken(message.clone()),
+            };
             self.primary.receiver_state.send_replace(broken);
             let told =
                 |(it, at): &(String, Instant)| *it == message && at.elapsed() < LOG_AGAIN_AFTER;

@@ -125,6 +125,12 @@ impl ReplicationSession {
         }
     }
 
+    /// Drops a slot, once its last user has let it go.
+    pub async fn drop_slot(&mut self, slot: &str) -> Result<()> {
+        let command = format!("DROP_REPLICATION_SLOT \"{slot}\" WAIT");
+        self.command(&command).await.map(drop)
+    }
+
     /// Starts a stream. `timeline` must reach beyond `from`.
     pub async fn start(&mut self, slot: Option<&str>, from: Lsn, timeline: Timeline) -> Result<()> {
         let slot = slot.map_or(String::new(), |name| format!("SLOT \"{name}\" "));

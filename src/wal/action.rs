@@ -61,7 +61,7 @@ pub enum Action<'a> {
     },
     /// The server started with other settings.
     ParameterChange(WalLevel),
-    FpwChange(bool),
+    FpwChange,
     /// The base backup that started at this position is complete.
     BackupEnd(Lsn),
 
@@ -93,6 +93,7 @@ pub struct CheckpointRecord {
     pub redo: Lsn,
     pub full_page_writes: bool,
     pub next_xid: Xid,
+    pub next_oid: Oid,
     /// No tuple holds an older xid that is not frozen.
     pub oldest_xid: Xid,
     /// A shutdown checkpoint has none.
@@ -186,6 +187,7 @@ fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Acti
                 full_page_writes: checkpoint.fullPageWrites != 0,
                 // `XidFromFullTransactionId`.
                 next_xid: Xid(checkpoint.nextXid as u32),
+                next_oid: checkpoint.nextOid,
                 oldest_xid: checkpoint.oldestXid,
                 oldest_active_xid: Some(checkpoint.oldestActiveXid).filter(|xid| xid.is_normal()),
             })
@@ -194,7 +196,7 @@ fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Acti
         (RM_XLOG_ID, XLOG_PARAMETER_CHANGE) => {
             Action::ParameterChange(WalLevel::new(take::<xl_parameter_change>(input)?.wal_level))
         }
-        (RM_XLOG_ID, XLOG_FPW_CHANGE) => Action::FpwChange(take::<u8>(input)? != 0),
+        (RM_XLOG_ID, XLOG_FPW_CHANGE) => Action::FpwChange,
         (RM_XLOG_ID, XLOG_END_OF_RECOVERY) => Action::EndOfRecovery,
         (RM_SMGR_ID, XLOG_SMGR_CREATE) => match take::<xl_smgr_create>(input)? {
             xlrec if xlrec.forkNum == MAIN_FORKNUM => Action::SmgrCreate(xlrec.rlocator),

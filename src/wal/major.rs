@@ -111,6 +111,11 @@ impl Major {
         known.map(|(_, magic)| *magic)
     }
 
+    /// Whether `pg_upgrade` leads from `other` to this one, and not back.
+    pub fn succeeds(self, other: Self) -> bool {
+        self.0 > other.0
+    }
+
     pub fn has(self, feature: Feature) -> bool {
         self.0 >= feature.0
     }

@@ -27,9 +27,9 @@ pub use heap::{HeapOp, HeapRecord, LoggedTuple, OldTuple};
 pub use ids::{DatabaseDir, Major, Oid, RelFile, SystemId, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, SegmentSize};
 pub use major::feature;
-pub use page::{is_heap_page, line_pointer_index, page_tuples};
+pub use page::{is_heap_page, line_pointer_index, page_lsn, page_tuples};
 pub use prune::PruneRecord;
-pub use reader::Reader;
+pub use reader::{Reader, is_first_segment};
 pub use record::{BlockHeader, BlockRef, Body, Record, record_crc};
 pub use xact::{XactOp, XactRecord};
 

@@ -1,11 +1,18 @@
 //! Heap pages, as `storage/bufpage.h` lays them out.
 
-use super::PAGE_SIZE;
 use super::headers::*;
+use super::{Lsn, PAGE_SIZE};
 
 /// Whether a page is a table's. Those of indexes and sequences end in a special space.
 pub fn is_heap_page(page: &[u8; PAGE_SIZE]) -> bool {
     take::<PageHeaderData>(&mut &page[..]).is_some_and(|it| usize::from(it.pd_special) == PAGE_SIZE)
+}
+
+/// `PageGetLSN`: the end of the last record that changed the page.
+pub fn page_lsn(page: &[u8; PAGE_SIZE]) -> Lsn {
+    let header = take::<PageHeaderData>(&mut &page[..]);
+    let [high, low] = header.map(|it| it.pd_lsn).unwrap_or_default();
+    Lsn(u64::from(high) << 32 | u64::from(low))
 }
 
 /// Returns the tuple at each line pointer that has one, or `None` if the page is malformed.

@@ -181,6 +181,14 @@ impl Reader {
     }
 }
 
+/// Whether a segment that starts with these bytes is a cluster's first, as `initdb` and
+/// `pg_resetwal` write it: its first record points back to none.
+pub fn is_first_segment(mut start: &[u8]) -> bool {
+    let page = take::<XLogLongPageHeaderData>(&mut start);
+    page.is_some_and(|it| it.std.xlp_info & XLP_FIRST_IS_CONTRECORD == 0)
+        && take::<XLogRecord>(&mut start).is_some_and(|it| it.xl_prev == Lsn::ZERO)
+}
+
 /// Returns the size of the record that starts with `bytes`, if they are enough to tell.
 #[inline]
 fn record_size(lsn: Lsn, bytes: &[u8]) -> Result<Option<usize>, InvalidWal> {

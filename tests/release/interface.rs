@@ -165,6 +165,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         mode = "mirror"
         source_column = "county"
         workers = 1
+        max_copies = 4
         copy = false
         follow_drops = true
         verify_every = "1d"

@@ -95,6 +95,13 @@ impl ClusterBuilder {
 
     #[track_caller]
     pub fn start(self) -> Cluster {
+        let mut cluster = self.create();
+        cluster.start_again();
+        cluster
+    }
+
+    #[track_caller]
+    fn create(self) -> Cluster {
         let programs = (self.installation).unwrap_or_else(|| installation(self.major));
         let server = Server::new(programs).unwrap();
         match self.fresh {
@@ -104,9 +111,7 @@ impl ClusterBuilder {
         server.configure(SETTINGS).unwrap();
         server.configure(&self.settings).unwrap();
         let major = self.major;
-        let mut cluster = Cluster { server, major };
-        cluster.start_again();
-        cluster
+        Cluster { server, major }
     }
 }
 
@@ -230,6 +235,27 @@ impl Cluster {
         run(backup.arg(server.data()).args(options));
         let major = self.major;
         Self { server, major }
+    }
+
+    /// Runs `pg_upgrade` on this stopped cluster. The new one is stopped too, and has this one's port.
+    #[track_caller]
+    pub fn upgrade(&mut self, mut new: ClusterBuilder, options: &[&str]) -> Self {
+        if self.major < 18 && new.major >= 18 {
+            new = new.initdb("--no-data-checksums");
+        }
+        let mut new = new.create();
+        let mut upgrade = new.server_program("pg_upgrade");
+        upgrade.args(["--username=postgres"]).args(options);
+        upgrade.args((new.major >= 15).then_some("--no-sync"));
+        upgrade.arg("-b").arg(&self.server.installation.bin);
+        run(upgrade.arg("-d").arg(self.data()).arg("-D").arg(new.data()));
+        new.swap_ports(self);
+        new
+    }
+
+    /// Both clusters must be stopped.
+    pub fn swap_ports(&mut self, other: &mut Self) {
+        std::mem::swap(&mut self.server.port, &mut other.server.port);
     }
 
     /// Waits until this standby has replayed all that `primary` has written.

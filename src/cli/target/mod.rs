@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::operator::{DataDirFlags, sources, table};
 use super::process::print;
 use crate::control::ControlRequest;
+use crate::ops::fleet;
 use crate::targets::control::Order;
 use crate::targets::{TargetState, TargetStatus};
 
@@ -153,5 +154,8 @@ fn show(found: &[TargetStatus]) -> String {
         let (target, source) = (status.target.clone(), status.source.clone());
         [target, source, position, status.to_string()]
     }));
-    table(&rows)
+    let copies = found
+        .iter()
+        .filter_map(|it| Some((it.target.as_str(), it.copying.as_ref()?.into())));
+    table(&rows) + &fleet::copies(copies)
 }

@@ -5,19 +5,37 @@ use std::fmt;
 use anyhow::Result;
 
 use super::server::CheckedServer;
+use crate::ops::fleet;
 use crate::ops::report::Health;
 use crate::upstream::Conninfo;
 
+/// Among more servers than this, those with no problem share their lines too.
+const MOST_LISTED_AS_SOUND: usize = 8;
+
 /// The problems of one server, or of this machine.
 pub struct Findings {
+    /// The source whose server it is.
+    source: Option<String>,
     subject: String,
     problems: Vec<(Health, String)>,
 }
 
 impl Findings {
     pub fn new(subject: String) -> Self {
-        let problems = Vec::new();
-        Self { subject, problems }
+        let (source, problems) = (None, Vec::new());
+        Self {
+            source,
+            subject,
+            problems,
+        }
+    }
+
+    /// `role` is what the server is to the source.
+    pub fn of_server(source: &str, role: &str, server: &Conninfo) -> Self {
+        Self {
+            source: Some(source.to_owned()),
+            ..Self::new(format!("source {source}: {role} {server}"))
+        }
     }
 
     pub fn errors(&self) -> usize {
@@ -101,21 +119,33 @@ impl Findings {
     }
 }
 
-impl fmt::Display for Findings {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = match self.problems.iter().all(|it| it.0 == Health::Ok) {
-            true => ": ok",
-            false => "",
-        };
-        writeln!(f, "{}{mark}", self.subject)?;
-        for (severity, text) in &self.problems {
-            match severity {
-                Health::Ok => writeln!(f, "  NOTE: {text}")?,
-                _ => writeln!(f, "  {}: {text}", severity.to_string().to_uppercase())?,
-            }
+/// Lists the findings. What many sources have in common stands under the first of them alone.
+pub fn describe(all: &[Findings]) -> String {
+    let is_fleet = all.iter().filter(|it| it.source.is_some()).count() > MOST_LISTED_AS_SOUND;
+    let mut items = Vec::new();
+    for findings in all {
+        let source = findings.source.as_deref();
+        if findings.problems.iter().all(|it| it.0 == Health::Ok) {
+            items.push((source.filter(|_| is_fleet), (&findings.subject, None)));
         }
-        Ok(())
+        let problems = findings.problems.iter();
+        items.extend(problems.map(|it| (source, (&findings.subject, Some(it)))));
     }
+    let line = |problem: Option<&(Health, String)>| match problem {
+        Some((Health::Ok, text)) => format!("  NOTE: {text}\n"),
+        Some((severity, text)) => format!("  {}: {text}\n", severity.to_string().to_uppercase()),
+        None => String::new(),
+    };
+    let (mut out, mut heading) = (String::new(), None);
+    for alike in fleet::group(items, |(subject, it)| format!("{subject} {}", line(*it))) {
+        let (subject, problem) = alike.item;
+        if heading.replace(subject) != Some(subject) {
+            out += &format!("{subject}{}\n", problem.map_or(": ok", |_| ""));
+        }
+        out += &line(problem);
+        out.extend(alike.others().map(|it| format!("  {it}\n")));
+    }
+    out
 }
 
 pub fn quote(name: &str) -> String {

@@ -7,6 +7,7 @@ use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::findings::Findings;
 use crate::config::Config;
+use crate::control::RunningConfig;
 use crate::ops::http::HttpPort;
 use crate::serve::Port;
 use crate::store::DataDir;
@@ -15,16 +16,19 @@ use crate::store::DataDir;
 const FILES_PER_SOURCE: usize = 32;
 const FILES_PER_TARGET: usize = 8;
 
-/// `running` names the sources of the waltee that has the data directory, which has their ports.
-pub async fn check(config: &Config, running: Option<&[String]>) -> Findings {
+/// `running` is of the waltee that has the data directory, whose ports a reload can take over.
+pub async fn check(config: &Config, running: Option<&RunningConfig>) -> Findings {
     let mut findings = Findings::new("this machine".into());
     if running.is_none() {
         findings.unless_failed(DataDir::inspect(&config.data_dir));
         writable(&config.data_dir, &mut findings);
+    }
+    if running.is_none_or(|it| it.fingerprints.http != config.fingerprints.http) {
         findings.unless_failed(config.http.map(HttpPort::bind).transpose());
     }
     for source in &config.sources {
-        let outcome = match running.is_some_and(|names| names.contains(&source.name)) {
+        let mut running = running.iter().flat_map(|it| &it.sources);
+        let outcome = match running.any(|it| source.access.overlaps(it.listen)) {
             true => source.access.check(),
             false => Port::bind(source.access.clone()).await.map(drop),
         };

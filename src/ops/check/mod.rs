@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
-pub use self::findings::Findings;
+pub use self::findings::{Findings, describe};
 use self::findings::{quote, setting};
 use self::server::CheckedServer;
 use self::tables::TableName;
@@ -24,11 +24,14 @@ use crate::store::SourceDir;
 
 /// Returns the findings for this machine, each source and each target.
 pub async fn check(config: &Config) -> Vec<Findings> {
-    let report = super::monitor::ask(&config.data_dir).await.ok().flatten();
-    let running = report.map(|it| it.sources.into_iter().map(|it| it.name).collect::<Vec<_>>());
-    let mut all_findings = vec![machine::check(config, running.as_deref()).await];
+    let running = super::monitor::running_config(&config.data_dir)
+        .await
+        .ok()
+        .flatten();
+    let mut all_findings = vec![machine::check(config, running.as_ref()).await];
     let sources = config.sources.iter().map(|source| {
-        let runs = running.iter().flatten().any(|name| *name == source.name);
+        let mut running = running.iter().flat_map(|it| &it.sources);
+        let runs = running.any(|it| it.name == source.name && it.slot == source.slot);
         check_source(source, SourceDir::new(&config.data_dir, &source.name), runs)
     });
     let mut targets = BTreeMap::new();
@@ -56,7 +59,7 @@ async fn check_source(
     runs: bool,
 ) -> (Vec<Findings>, Vec<Vec<TableName>>) {
     let name = &source.name;
-    let mut of_primary = Findings::new(format!("source {name}: primary {}", source.primary));
+    let mut of_primary = Findings::of_server(name, "primary", &source.primary);
     let primary = primary::check(source, &dir, runs, &mut of_primary).await;
     if let Some(primary) = &primary {
         let checked = names::check(source, primary, &mut of_primary).await;
@@ -74,7 +77,7 @@ async fn check_source(
     }
     let mut all_findings = vec![of_primary];
     if let Some(conninfo) = &source.standby {
-        let mut findings = Findings::new(format!("source {name}: standby {conninfo}"));
+        let mut findings = Findings::of_server(name, "standby", conninfo);
         let checked = standby::check(source, conninfo, primary.as_ref(), &mut findings).await;
         findings.unless_failed(checked);
         all_findings.push(findings);

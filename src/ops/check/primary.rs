@@ -1,6 +1,6 @@
 //! What waltee needs of a primary. Where there is an edge, every connection here goes through it.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::findings::{Findings, quote, setting};
 use super::server::CheckedServer;
@@ -29,7 +29,8 @@ pub async fn check(
 ) -> Option<CheckedServer> {
     let conninfo = &source.primary;
     let (server, session) = tokio::join!(findings.connect(conninfo, conninfo.database()), async {
-        anyhow::Ok(identify(ReplicationSession::open(conninfo, |_| Ok(())).await?, dir).await)
+        let session = ReplicationSession::open(conninfo, |_| Ok(())).await?;
+        anyhow::Ok(identify(session, &source.name, dir).await)
     });
     let facts = match &server {
         Some(server) => settings(source, server, runs, session.is_ok(), findings).await,
@@ -52,12 +53,14 @@ pub async fn check(
 }
 
 /// Closes the session and returns its major. Fails if the cluster is not the stored one.
-async fn identify(session: ReplicationSession, dir: &SourceDir) -> Result<Major> {
+async fn identify(session: ReplicationSession, source: &str, dir: &SourceDir) -> Result<Major> {
+    let found = session.profile.cluster;
     let check = || {
-        if let Some(stored) = dir.profile()? {
-            WrongCluster::check(&session, stored.cluster)?;
+        let stored = dir.profile()?.map_or(found, |it| it.cluster);
+        match WrongCluster::check(&session, stored) {
+            Err(wrong) if wrong.may_be_upgrade() => bail!("{wrong} --source {source}"),
+            checked => Ok(checked.map(|()| found.major)?),
         }
-        Ok(session.profile.cluster.major)
     };
     let outcome = check();
     session.close().await;

@@ -2,6 +2,7 @@
 //! failovers. Whatever stops it stops nothing else.
 
 mod run;
+mod stopped;
 mod toast;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

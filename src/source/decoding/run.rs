@@ -8,7 +8,7 @@ use tracing::{error, info, warn};
 
 use super::Decoding;
 use super::toast::{DecoderOwner, Filler};
-use crate::decode::{DecodeError, Decoder};
+use crate::decode::{DecodeError, Decoder, State};
 use crate::source::seeding::BATCH;
 use crate::store::{
     Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SlotInfo, SpoolReader, Switch,
@@ -133,6 +133,14 @@ impl<'a> Run<'a> {
             self.checkpoint()?;
         }
         Ok(None)
+    }
+
+    /// Decodes all that the spool has, for a source that does not run, and syncs it.
+    pub fn finish(mut self) -> Result<(State, LogWriter)> {
+        self.finish_timeline()?;
+        self.publish()?;
+        self.decoder.sync()?;
+        Ok((self.decoder.into_state(), self.log))
     }
 
     /// Goes on along `timeline`, which shares all the WAL decoded so far.

@@ -1,10 +1,9 @@
 //! What the decoder writes its transactions to.
 
-use crate::change::{Database, Outcome};
-use crate::datum::{Encoding, Name};
+use crate::change::Transaction;
 use crate::store::disk;
 use crate::store::entry::{Begin, Definition, DefinitionId};
-use crate::wal::{Lsn, Oid, Timestamp, Xid};
+use crate::wal::Lsn;
 
 /// Takes each transaction as the definitions that it needs, `begin`, its events, and `end`.
 pub trait Output {
@@ -20,23 +19,20 @@ pub trait Output {
 
     /// Adds a transaction that says why the changes around it cannot be known.
     fn gap(&mut self, lsn: Lsn, end_lsn: Lsn, reason: String) -> disk::Result<()> {
-        let id = DefinitionId::default();
-        let none = Database {
-            oid: Oid::INVALID,
-            name: Name::default(),
-            encoding: Encoding::SQL_ASCII,
-            bytewise_collation: true,
-        };
-        self.define(&Definition::of_database(id, &none))?;
+        let (id, gap) = (
+            DefinitionId::default(),
+            Transaction::gap(lsn, end_lsn, reason),
+        );
+        self.define(&Definition::of_database(id, &gap.database))?;
         self.begin(Begin {
             lsn,
             end_lsn,
-            first_lsn: lsn,
-            xid: Xid::INVALID,
-            time: Timestamp::default(),
+            first_lsn: gap.first_lsn,
+            xid: gap.xid,
+            time: gap.time,
             database: id,
-            origin: None,
-            outcome: Outcome::Gap(reason),
+            origin: gap.origin,
+            outcome: gap.outcome,
         })?;
         self.end(end_lsn)
     }

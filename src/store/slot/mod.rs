@@ -195,6 +195,23 @@ impl Slots {
         self.0.unsaved.notify_one();
     }
 
+    /// Blocks. Makes these the slots, durably, and drops all others. None may be in use.
+    pub fn set_all(&self, wanted: Vec<(SlotName, Slot)>) -> anyhow::Result<()> {
+        let user = std::process::id();
+        for listed in self.list() {
+            if !wanted.iter().any(|(name, _)| *name == listed.name) {
+                self.try_acquire(&listed.name, user)?.remove()?;
+            }
+        }
+        for (name, slot) in wanted {
+            match self.entry(&name) {
+                Some(entry) => entry.live.send_modify(|live| live.slot = slot),
+                None => self.create(&name, slot, user)?.persist()?,
+            }
+        }
+        Ok(self.save()?)
+    }
+
     /// Waits until there may be something to save.
     pub async fn unsaved(&self) {
         let lazily = async {

@@ -158,6 +158,14 @@ impl Slot {
         if saw_orphans && self.condition == SlotState::Sound {
             self.condition = SlotState::SawOrphans { fork };
         }
+        self.cut_back(timeline, fork);
+    }
+
+    /// Moves a logical slot to `timeline`, on which the positions after `fork` stand for other WAL.
+    pub fn cut_back(&mut self, timeline: Timeline, fork: Lsn) {
+        let Some(logical) = &mut self.logical else {
+            return;
+        };
         let end = logical.announced.max(self.position);
         if end > fork {
             let stale = self.position;

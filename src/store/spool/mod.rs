@@ -8,6 +8,7 @@
 mod backfill;
 mod headroom;
 mod history;
+mod import;
 mod reader;
 mod recovery;
 mod snapshot;

@@ -1,6 +1,7 @@
 //! Reading the spool in order.
 
 use std::fs::File;
+use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::PoisonError;
@@ -8,7 +9,7 @@ use std::time::Duration;
 
 use super::{Head, PARTIAL, Spool, TimelineHistory};
 use crate::store::disk::{self, At};
-use crate::wal::{Lsn, Timeline};
+use crate::wal::{Lsn, Reader, Record, Timeline};
 
 /// Which position of the [`Head`] a reader stays behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +118,28 @@ impl SpoolReader {
         }
         self.position += length as u64;
         Ok(length)
+    }
+
+    /// Passes the records that `records` makes of the WAL before `end` to `each`, until that breaks.
+    pub fn scan(
+        mut self,
+        mut records: Reader,
+        end: Lsn,
+        mut each: impl FnMut(&Record) -> anyhow::Result<ControlFlow<()>>,
+    ) -> anyhow::Result<()> {
+        let mut buffer = vec![0; 256 << 10];
+        while self.position < end {
+            let wanted = end.since(self.position).min(buffer.len() as u64) as usize;
+            let read = self.read(&mut buffer[..wanted])?;
+            anyhow::ensure!(read > 0, "the WAL ends at {}, before {end}", self.position);
+            let mut input = &buffer[..read];
+            while let Some(record) = records.next(&mut input)? {
+                if each(&record)?.is_break() {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Blocks until [`Self::read`] has something to tell or `timeout` passes, and says which.

@@ -3,7 +3,10 @@
 mod nats_server;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::sync::Semaphore;
 
 pub use self::nats_server::{NatsLogin, NatsServer};
 use super::Filter;
@@ -41,6 +44,8 @@ pub struct PostgresConfig {
     pub workers: usize,
     /// Whether the rows that a source has at the start are copied.
     pub copy: bool,
+    /// A permit for each source that may copy at a time, under `max_copies`. Clones share them.
+    pub copy_turns: Option<Arc<Semaphore>>,
     pub follow_drops: bool,
     /// Whether it reads one source alone, whose sequences it then follows.
     pub single_source: bool,

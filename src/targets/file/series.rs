@@ -21,10 +21,10 @@ use crate::targets::FileConfig;
 use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::output::{BatchEnd, FeedOutput, Line, drive};
+use crate::targets::output::{BatchEnd, FeedOutput, Line, drive, write_gap};
 use crate::targets::slot::FeedPosition;
 use crate::targets::worker::{FeedProgress, Worker};
-use crate::wal::Timestamp;
+use crate::wal::{SystemId, Timestamp};
 
 /// The longest that a line or a new position waits to be synced. It bounds what a restart repeats.
 const SYNC_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,6 +38,8 @@ struct FileSeries<'a> {
     dir: PathBuf,
     /// The directory, which is locked.
     lock: File,
+    /// The source's present cluster.
+    cluster: SystemId,
     saved: StoredPosition,
     /// The open file, which is created with its first line.
     file: Option<OpenFile>,
@@ -55,7 +57,16 @@ struct FileSeries<'a> {
 pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
     let mut series = FileSeries::open(worker, config)?;
     let StoredPosition { timeline, lsn, .. } = series.saved;
-    let feed = Feed::open(worker, FeedPosition { timeline, lsn }, Audience::Reader).await?;
+    let (mut from, mut gap) = (FeedPosition { timeline, lsn }, None);
+    if series.saved.cluster != series.cluster {
+        let succession = worker.succeed(series.saved.cluster, from)?;
+        (from, gap) = (succession.position, succession.gap);
+    }
+    let feed = Feed::open(worker, from, Audience::Reader).await?;
+    if let Some(cause) = gap {
+        write_gap(worker, &mut series, from.lsn, &cause)?;
+        series.write_pending().map_err(disk_failure)?;
+    }
     series.save(feed.position())?;
     drive(worker, feed, series).await
 }
@@ -131,8 +142,6 @@ impl<'a> FileSeries<'a> {
         let stored = found.clone().unwrap_or_else(|| first.clone());
         if stored.target != first.target {
             return Err(taken(&format!("the target \"{}\"", stored.target)));
-        } else if stored.cluster != first.cluster {
-            return Err(taken("another cluster's changes"));
         }
         let unaccounted = |name: &&String| {
             let number = |suffix| name.strip_suffix(suffix)?.parse::<u64>().ok();
@@ -155,6 +164,7 @@ impl<'a> FileSeries<'a> {
             config,
             dir,
             lock,
+            cluster: first.cluster,
             file: None,
             pending: Vec::new(),
             length: stored.length,
@@ -216,6 +226,7 @@ impl<'a> FileSeries<'a> {
     fn save_position(&mut self, FeedPosition { timeline, lsn }: FeedPosition) -> disk::Result<()> {
         let now = Timestamp::now();
         let mut stored = StoredPosition {
+            cluster: self.cluster,
             timeline,
             lsn,
             length: self.complete_length,

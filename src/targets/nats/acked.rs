@@ -24,6 +24,7 @@ use crate::wal::Lsn;
 
 /// Far more than is published between two notes, but for the parts of one huge change.
 const MOST_READ_BACK: usize = 1 << 18;
+pub const GAP: &str = "the stream's last message is from before the source's change log starts, so the source may be another cluster now";
 
 pub struct AckedIds {
     path: PathBuf,
@@ -46,11 +47,18 @@ impl AckedIds {
         prefix: &str,
     ) -> Result<Self> {
         let (source, database) = (&worker.source, worker.slot.database());
-        let dir = source.dir.path().join("targets");
+        let dir = source.dir.targets();
         let path = dir.join(&worker.config.name);
         let remedy = "remove it and run waltee target retry, which may repeat some messages";
         let found = (NOTE_FORMAT.load(&path)).map_err(|error| Halt::stop(error, remedy))?;
         let found = found.filter(|it: &StoredNote| it.stream == config.stream);
+        if found.is_none() {
+            let last = stream.last(subjects).await.map_err(unavailable)?;
+            let last = last.and_then(|it| MessageId::parse(it.id.strip_prefix(prefix)?));
+            if last.is_some_and(|it| Some(it.lsn) < source.log.start()) {
+                worker.pass_gap(GAP.into())?;
+            }
+        }
         let mut note = found.unwrap_or(StoredNote {
             stream: config.stream.clone(),
             through: None,
@@ -84,9 +92,10 @@ impl AckedIds {
         }
 
         // The slot cannot tell of orphans that were published but not yet confirmed.
-        let history = source.spool.history();
+        let (history, ancestry) = (source.spool.history(), worker.ancestry()?);
         let undone_by = |id: &MessageId| {
-            let failover = source.failover_since(id.timeline, database);
+            let timeline = ancestry.own_timeline(id.timeline, id.lsn)?;
+            let failover = source.failover_since(timeline, database);
             failover.filter(|it| it.undid(id.lsn))
         };
         let is_orphan = |id: &MessageId| undone_by(id).is_some();
@@ -102,7 +111,7 @@ impl AckedIds {
             }
             if let Some(failover) = through.as_ref().and_then(undone_by) {
                 let lsn = Lsn(failover.fork.0.saturating_sub(1));
-                let timeline = history.timeline_at(lsn);
+                let timeline = ancestry.continued_timeline(lsn, &history);
                 through = Some(MessageId::new(timeline, lsn, Line::Commit, 0));
             }
             (note.through, note.sequence) = (through.map(MessageId::stored), stream.sequence);

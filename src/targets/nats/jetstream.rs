@@ -140,6 +140,16 @@ impl<'a> JetStream<'a> {
         subjects: &str,
     ) -> Result<Option<StoredMessage>> {
         let request = json!({"seq": sequence.saturating_add(1), "next_by_subj": subjects});
+        self.get(request, sequence).await
+    }
+
+    /// Returns the last message that fits `subjects`.
+    pub async fn last(&mut self, subjects: &str) -> Result<Option<StoredMessage>> {
+        self.get(json!({"last_by_subj": subjects}), 0).await
+    }
+
+    /// Returns the message that `request` asks for, which must come after `sequence`.
+    async fn get(&mut self, request: Value, sequence: u64) -> Result<Option<StoredMessage>> {
         let answer = self.call("MSG.GET", request).await?;
         if code(&answer) == Some(MESSAGE_NOT_FOUND) {
             return Ok(None);

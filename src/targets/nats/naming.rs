@@ -18,7 +18,8 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 /// the order of publication.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MessageId {
-    /// The timeline that wrote the transaction. After a failover, another may have the same `lsn`.
+    /// The timeline that wrote the transaction, counted on through upgrades. After a failover,
+    /// another may have the same `lsn`.
     pub timeline: Timeline,
     pub lsn: Lsn,
     pub ordinal: u64,
@@ -34,7 +35,7 @@ impl MessageId {
 
     pub fn new(timeline: Timeline, lsn: Lsn, line: Line, copy: u64) -> Self {
         let ordinal = match line {
-            Line::Begin => 0,
+            Line::Begin | Line::Gap => 0,
             Line::Change(_, ordinal) => ordinal,
             Line::Commit => Self::COMMIT,
         };
@@ -109,6 +110,7 @@ pub fn subjects(prefix: &str, txn: &Transaction, line: Line) -> Vec<String> {
     vec![match line {
         Line::Begin => format!("{prefix}.begin"),
         Line::Commit => format!("{prefix}.commit"),
+        Line::Gap => format!("{prefix}.gap"),
         Line::Change(change, _) => match *change {
             Change::Insert { table, .. } => of_table(table, "insert"),
             Change::Update { table, .. } => of_table(table, "update"),

@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::acked::AckedIds;
+use super::acked::{AckedIds, GAP};
 use super::jetstream::{JetStream, Message, Refusal, unavailable};
 use super::naming::{self, MessageId};
 use crate::change::Transaction;
-use crate::store::TimelineHistory;
+use crate::store::{Ancestry, TimelineHistory};
 use crate::targets::NatsConfig;
 use crate::targets::TargetState;
 use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
-use crate::targets::halt::{Halt, Result};
-use crate::targets::output::{BatchEnd, FeedOutput, Line, drive};
+use crate::targets::halt::{Halt, Result, Skippable};
+use crate::targets::output::{BatchEnd, FeedOutput, Line, drive, write_gap};
 use crate::targets::worker::{FeedProgress, Worker};
 
 /// A batch ends at this many messages or bytes.
@@ -46,6 +46,7 @@ struct Publisher<'a> {
     stream: JetStream<'a>,
     acked: AckedIds,
     history: TimelineHistory,
+    ancestry: Ancestry,
     subject_prefix: String,
     id_prefix: String,
     /// When `acked` was last saved, and how many messages were acknowledged since.
@@ -68,9 +69,10 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
     let subjects = format!("{subject_prefix}.>");
     let mut stream = JetStream::open(config, true).await.map_err(unavailable)?;
     let feed = Feed::open(worker, worker.slot.position(), Audience::Reader).await?;
-    let publisher = Publisher {
+    let mut publisher = Publisher {
         acked: AckedIds::open(worker, config, &mut stream, &subjects, &id_prefix).await?,
         history: worker.source.spool.history(),
+        ancestry: worker.ancestry()?,
         stream,
         subject_prefix,
         id_prefix,
@@ -83,12 +85,17 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
         acks: 0,
         unbatched_since: has_failed.then(Instant::now),
     };
+    if worker.skip.get() == Some(Skippable::Cluster) {
+        write_gap(worker, &mut publisher, feed.position().lsn, GAP)?;
+        publisher.flush(feed.progress(), BatchEnd::Stopped).await?;
+        worker.skip.set(None);
+    }
     drive(worker, feed, publisher).await
 }
 
 impl FeedOutput for Publisher<'_> {
     fn write(&mut self, txn: &Transaction, line: Line, json: &[u8]) -> Result<()> {
-        let timeline = self.history.timeline_at(txn.lsn);
+        let timeline = self.ancestry.continued_timeline(txn.lsn, &self.history);
         for (copy, subject) in (0..).zip(naming::subjects(&self.subject_prefix, txn, line)) {
             let id = MessageId::new(timeline, txn.lsn, line, copy);
             let text = self.id_text(id);

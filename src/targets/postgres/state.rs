@@ -9,6 +9,7 @@ use crate::apply::{ApplySession, BoundStatement, Params};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::slot::FeedPosition;
+use crate::targets::succession::Succession;
 use crate::targets::worker::{Pair, Worker};
 use crate::wal::{Lsn, Oid, Timeline};
 
@@ -145,21 +146,58 @@ impl StateTables<'_> {
         let row = rows
             .first()
             .ok_or_else(|| damaged("it takes no position"))?;
-        let stored: &str = get(row, 0)?;
+        let mut position = FeedPosition {
+            timeline: Timeline(get::<i64>(row, 1)?.try_into().map_err(damaged)?),
+            lsn: get::<&str>(row, 2)?.parse().map_err(damaged)?,
+        };
+        let (stored, basis) = (Basis(get(row, 0)?), Basis(basis));
         if stored != basis {
-            let cause = format!("the target was filled from \"{stored}\", not from \"{basis}\"");
-            let remedy = "undo that change, or give the target a new name";
-            return Err(Halt::stop(cause, remedy).or_recopy());
+            position = self
+                .rebase(worker, config, [stored, basis], position)
+                .await?;
         }
         Ok(PositionRow {
-            position: FeedPosition {
-                timeline: Timeline(get::<i64>(row, 1)?.try_into().map_err(damaged)?),
-                lsn: get::<&str>(row, 2)?.parse().map_err(damaged)?,
-            },
+            position,
             listed: get(row, 3)?,
             overwrite: get(row, 4)?,
             generation: get(row, 5)?,
         })
+    }
+
+    /// Moves the position from a former cluster to the present one, and records a gap between them.
+    async fn rebase(
+        &self,
+        worker: &Worker,
+        config: &PostgresConfig,
+        [stored, present]: [Basis; 2],
+        from: FeedPosition,
+    ) -> Result<FeedPosition> {
+        let ancestry = worker.ancestry()?;
+        let is_successor = |((system, database, mode), now): &((_, _, _), (_, _, _))| {
+            let fits = match (ancestry.find(*system), config.mode.is_mirror()) {
+                (Some(_), _) => *database == now.1,
+                // A mirror knows tables by their OIDs, so the cluster must look like an upgrade.
+                (None, true) => *database == now.1 && from.lsn <= worker.slot.position().lsn,
+                (None, false) => true,
+            };
+            *system != now.0 && *mode == now.2 && fits
+        };
+        let Some(((system, ..), _)) = stored.parts().zip(present.parts()).filter(is_successor)
+        else {
+            let (Basis(stored), Basis(present)) = (&stored, &present);
+            let cause = format!("the target was filled from \"{stored}\", not from \"{present}\"");
+            let remedy = "undo that change, or give the target a new name";
+            return Err(Halt::stop(cause, remedy).or_recopy());
+        };
+        let Succession { position, gap } = worker.succeed(system, from)?;
+        let sql = "WITH moved AS (UPDATE waltee.positions SET (basis, timeline, lsn) = ($4, $5, $6::text::pg_lsn) \
+                WHERE target = $1 AND source = $2 AND basis = $3 RETURNING lsn) \
+            INSERT INTO waltee.gaps SELECT $1, $2, now(), $7::text::pg_lsn, lsn, $8 FROM moved WHERE $8::text IS NOT NULL";
+        let timeline = i64::from(position.timeline.0);
+        let (to, from) = (position.lsn.to_string(), from.lsn.to_string());
+        let params: &Params = &[&stored.0, &present.0, &timeline, &to, &from, &gap];
+        self.query(sql, params).await?;
+        Ok(position)
     }
 
     pub async fn set_listed(&self, listed: Option<&str>) -> Result<()> {

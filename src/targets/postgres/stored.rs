@@ -40,6 +40,9 @@ pub const MIGRATIONS: [&str; 1] = [concat!("
         target text, source text, source_oid oid, name text NOT NULL, checked_at timestamptz NOT NULL,
         verdict text NOT NULL, source_rows bigint NOT NULL, differences bigint NOT NULL,
         PRIMARY KEY (target, source, source_oid));
+    CREATE TABLE waltee.gaps (
+        target text NOT NULL, source text NOT NULL, skipped_at timestamptz NOT NULL,
+        from_lsn pg_lsn NOT NULL, to_lsn pg_lsn NOT NULL, cause text NOT NULL);
 ", include_str!("large_objects.sql"))];
 
 stored! {
@@ -97,8 +100,15 @@ impl Basis {
         Self(format!("system {}, database {database}, {mode}", system.0))
     }
 
+    /// Returns the cluster, the database and the mode.
+    pub fn parts(&self) -> Option<(SystemId, &str, &str)> {
+        let (system, rest) = self.0.strip_prefix("system ")?.split_once(", ")?;
+        let (database, mode) = rest.split_once(", ")?;
+        Some((SystemId(system.parse().ok()?), database, mode))
+    }
+
     pub fn source_column(&self) -> Option<&str> {
-        self.0.splitn(3, ", ").nth(2)?.strip_prefix("mirror by ")
+        self.parts()?.2.strip_prefix("mirror by ")
     }
 }
 

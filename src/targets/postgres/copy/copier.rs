@@ -6,6 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::publish::publish;
+use super::queue::Turn;
 use super::round::{CopyRound, RoundResult};
 use crate::targets::feed::Feed;
 use crate::targets::halt::{Halt, Result, Retries};
@@ -26,6 +27,8 @@ pub struct Copier<'a> {
     worker: &'a Worker,
     pace: &'a mut CopyPace,
     phase: CopyPhase,
+    /// It is kept from a copy's first round until its tables are published.
+    turn: Option<Turn>,
     /// The pause before the next round.
     pause: Duration,
     /// When the first round of the present copy began.
@@ -40,6 +43,7 @@ pub struct CopyPace(FxHashMap<Oid, Instant>);
 enum CopyPhase {
     /// With a time, tables rest until then.
     Idle(Option<Instant>),
+    Queued(OwnedTask<Turn>),
     Running(OwnedTask<Result<RoundResult>>),
     Ended(Result<RoundResult>),
     /// The feed is on its way to the snapshot.
@@ -53,6 +57,7 @@ impl<'a> Copier<'a> {
             worker,
             pace,
             phase: CopyPhase::Idle(None),
+            turn: None,
             pause: Duration::ZERO,
             started: Instant::now(),
             retries: Retries::new(SHORTEST_PAUSE, LONGEST_PAUSE),
@@ -62,6 +67,10 @@ impl<'a> Copier<'a> {
     /// Waits until [`Self::advance`] has something to do. Cancel-safe.
     pub async fn due(&mut self) {
         match &mut self.phase {
+            CopyPhase::Queued(task) => {
+                self.turn = Some(task.join().await);
+                self.phase = CopyPhase::Idle(None);
+            }
             CopyPhase::Running(task) => self.phase = CopyPhase::Ended(task.join().await),
             CopyPhase::Idle(Some(rested)) => {
                 sleep_until(*rested).await;
@@ -99,7 +108,16 @@ impl<'a> Copier<'a> {
                         self.worker.status.send_if_modified(|it| {
                             std::mem::replace(&mut it.copying, copying.clone()) != copying
                         });
-                        self.phase = CopyPhase::Idle(rested.flatten());
+                        (self.phase, self.turn) = (CopyPhase::Idle(rested.flatten()), None);
+                        return Ok(published);
+                    }
+                    if let (Some(turns), None) = (layout.config.copy_turns.clone(), &self.turn) {
+                        let round = self.round(layout, position.lsn, None);
+                        let pause = std::mem::take(&mut self.pause);
+                        self.phase = CopyPhase::Queued(OwnedTask::spawn(async move {
+                            sleep(pause).await;
+                            round.turn(turns).await
+                        }));
                         return Ok(published);
                     }
                     // With no table to stream, nothing is gained by going on.
@@ -111,7 +129,7 @@ impl<'a> Copier<'a> {
                     self.start(layout, feed, None, !streams && self.pause.is_zero())
                 }
                 CopyPhase::Ended(Err(Halt::Waiting(reason))) => {
-                    self.pause = self.retries.failed(reason.clone());
+                    (self.pause, self.turn) = (self.retries.failed(reason.clone()), None);
                     (self.worker.status).send_modify(|status| {
                         status.copying.get_or_insert_default().waiting = Some(reason);
                     });
@@ -146,7 +164,7 @@ impl<'a> Copier<'a> {
                         Duration::ZERO
                     };
                     self.retries.reset();
-                    published = true;
+                    (published, self.turn) = (true, None);
                     CopyPhase::Idle(None)
                 }
                 waiting => {
@@ -167,7 +185,17 @@ impl<'a> Copier<'a> {
     ) -> CopyPhase {
         let from = feed.position().lsn;
         feed.set_limit(if pause_feed { from } else { Lsn::MAX });
-        let round = CopyRound {
+        let (round, pause) = (self.round(layout, from, only), self.pause);
+        CopyPhase::Running(OwnedTask::spawn(async move {
+            sleep(pause).await;
+            round.run().await
+        }))
+    }
+
+    /// Prepares a round, and shows the target as copying.
+    fn round(&self, layout: &MirrorLayout, from: Lsn, only: Option<FxHashSet<Oid>>) -> CopyRound {
+        (self.worker.status).send_modify(|status| _ = status.copying.get_or_insert_default());
+        CopyRound {
             source: self.worker.source.clone(),
             database: self.worker.config.database.clone(),
             layout: layout.clone(),
@@ -175,12 +203,6 @@ impl<'a> Copier<'a> {
             from,
             resting: self.pace.0.keys().copied().collect(),
             only,
-        };
-        (self.worker.status).send_modify(|status| _ = status.copying.get_or_insert_default());
-        let pause = self.pause;
-        CopyPhase::Running(OwnedTask::spawn(async move {
-            sleep(pause).await;
-            round.run().await
-        }))
+        }
     }
 }

@@ -12,6 +12,7 @@ mod chunk;
 mod copier;
 mod large_objects;
 mod publish;
+mod queue;
 mod round;
 
 pub use copier::{Copier, CopyPace};

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use futures_util::future::{join_all, try_join_all};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -62,10 +63,7 @@ impl CopyRound {
         let views = target.materialized_views().await?;
         listed.retain(|it| !views.contains(&it.lineage[0]));
         let present = listed.iter().map(|it| it.oid).collect();
-        listed.retain(|it| match self.layout.mapping(it.oid) {
-            Some(mapping) => mapping.state == TableState::Copying,
-            None => self.layout.copies_all(),
-        });
+        listed.retain(|it| self.wants(it.oid));
         let sql = "SELECT id FROM waltee.copies WHERE target = $1 AND source = $2 AND source_oid <> ALL ($3)";
         let keep: Vec<_> = listed.iter().map(|it| it.oid.0).collect();
         for unwanted in self.layout.owner.on(&target).query(sql, &[&keep]).await? {
@@ -109,6 +107,13 @@ impl CopyRound {
             tables,
             present,
         })
+    }
+
+    pub(super) fn wants(&self, table: Oid) -> bool {
+        match self.layout.mapping(table) {
+            Some(mapping) => mapping.state == TableState::Copying,
+            None => self.layout.copies_all(),
+        }
     }
 
     async fn connect(&self) -> Result<CopyReaders> {
@@ -206,8 +211,9 @@ impl CopyRound {
             tables,
             done: staged.map(size).sum(),
             total: chunks.iter().map(size).sum(),
-            waiting: None,
+            ..Copying::default()
         };
+        let (kept, started) = (progress.done, Instant::now());
         self.status
             .send_modify(|status| status.copying = Some(progress));
         let more = (1..standbys.len().min(chunks.len()))
@@ -231,8 +237,13 @@ impl CopyRound {
                         overtaken.push(table.oid);
                     }
                     let gained = chunk.digest.as_ref().map_or(size(chunk), |_| 0);
-                    (self.status)
-                        .send_modify(|it| it.copying.iter_mut().for_each(|it| it.done += gained));
+                    let note = |it: &mut Copying| {
+                        it.done += gained;
+                        let rate =
+                            it.done.saturating_sub(kept) as f64 / started.elapsed().as_secs_f64();
+                        it.bytes_per_second = rate as u64;
+                    };
+                    (self.status).send_modify(|it| it.copying.iter_mut().for_each(note));
                 }
                 Ok(overtaken)
             });
