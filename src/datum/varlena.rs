@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use super::input::VARHDRSZ;
 use super::{Input, Malformed, Result};
-use crate::wal::Oid;
+use crate::wal::{Oid, pglz_decompress};
 
 const VARHDRSZ_SHORT: usize = 1;
 const VARHDRSZ_EXTERNAL: usize = 2;
@@ -128,7 +128,7 @@ fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     }
     let mut value = vec![0; size];
     let written = match va_tcinfo >> VARLENA_EXTSIZE_BITS {
-        TOAST_PGLZ_COMPRESSION_ID => pglz::decompress_into(va_data, &mut value, true),
+        TOAST_PGLZ_COMPRESSION_ID => pglz_decompress(va_data, &mut value).map(|()| size),
         TOAST_LZ4_COMPRESSION_ID => lz4_flex::block::decompress_into(va_data, &mut value).ok(),
         _ => None,
     };

@@ -15,11 +15,13 @@ mod ids;
 mod lsn;
 mod major;
 mod page;
+mod pglz;
 mod prune;
 mod reader;
 mod record;
 mod xact;
 
+pub use self::pglz::pglz_decompress;
 pub use action::{Action, CheckpointRecord, LogicalMessage, RelationMap, WalLevel};
 pub use cluster::Cluster;
 pub use control::ControlFile;

@@ -6,7 +6,9 @@ use std::mem::offset_of;
 use zerocopy::transmute;
 
 use super::headers::*;
-use super::{InvalidWal, Lsn, Major, PAGE_SIZE, RelFile, SegmentSize, Xid, feature};
+use super::{
+    InvalidWal, Lsn, Major, PAGE_SIZE, RelFile, SegmentSize, Xid, feature, pglz_decompress,
+};
 
 /// The CRC covers the header up to itself.
 const XL_CRC: usize = offset_of!(XLogRecord, xl_crc);
@@ -218,7 +220,7 @@ impl Image<'_> {
                     .copy_from_slice(self.bytes);
                 self.bytes.len()
             }
-            Compression::Pglz => pglz::decompress_into(self.bytes, packed, true)?,
+            Compression::Pglz => pglz_decompress(self.bytes, packed).map(|()| size)?,
             Compression::Lz4 => lz4_flex::block::decompress_into(self.bytes, packed).ok()?,
             Compression::Zstd => zstd::bulk::decompress_to_buffer(self.bytes, packed).ok()?,
         };
