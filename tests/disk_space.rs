@@ -12,7 +12,7 @@ const DOCKET: &str = "CREATE TABLE docket (id int PRIMARY KEY, n int, note text)
 
 /// A cluster with one database, since a small disk brings many checkpoints of the catalog.
 /// A vacuum would image more pages between two checkpoints than such a disk holds.
-fn small_cluster() -> Cluster {
+pub fn small_cluster() -> Cluster {
     let primary = Cluster::with_small_segments().setting("autovacuum", "off");
     let primary = primary.start();
     for template in ["template0", "template1"] {

@@ -457,6 +457,22 @@ fn what_could_go_wrong_unnoticed_is_refused() {
 }
 
 #[test]
+fn a_write_to_a_large_object_brings_nothing_that_was_skipped_or_never_told() {
+    let mut site = Site::new(NEWEST, "SELECT lo_from_bytea(5, 'a long scan')");
+    let first = site.commit("DO $$ BEGIN PERFORM lo_from_bytea(6, 'untold'); END $$");
+    site.waltee.wait_until_decoded(&site.primary);
+    site.waltee.set("large_objects", true);
+    site.waltee.restart();
+    let mistake = site.commit("DO $$ BEGIN PERFORM lo_put(5, 0, 'XXXXXXXXXXX'); END $$");
+    site.commit("SELECT lo_put(5, 2, 'fine'), lo_put(6, 0, 'U')");
+    site.restore_before(&first);
+    let report = site.top_off(&["--skip-xid", &mistake]);
+    let objects = "SELECT oid, encode(lo_get(oid), 'escape') FROM pg_largeobject_metadata";
+    assert_eq!(site.restored.sql(objects).text(), "5|a fine scan");
+    assert!(report.contains("large object 6: left out"), "{report}");
+}
+
+#[test]
 fn large_objects_come_with_their_owners_or_are_reported_as_missing() {
     for is_on in [false, true] {
         let mut site = Site::new(

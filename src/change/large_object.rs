@@ -17,6 +17,7 @@ pub enum LargeObjectEvent {
         oid: Oid,
         offset: u64,
         data: Vec<u8>,
+        kept: Kept,
     },
     /// As `lo_truncate`, it may also lengthen the object.
     Truncate {
@@ -32,6 +33,37 @@ pub enum LargeObjectEvent {
     Fault {
         cause: String,
     },
+}
+
+/// How many bytes at each end of some pages are as they were before a write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Kept {
+    pub leading: u32,
+    pub trailing: u32,
+}
+
+impl Kept {
+    /// Compares two versions of a page.
+    pub fn between(old: &[u8], new: &[u8]) -> Self {
+        let is_same = |(old, new): &(&u8, &u8)| old == new;
+        let leading = old.iter().zip(new).take_while(is_same).count();
+        let backwards = old.iter().zip(new).skip(leading).rev();
+        let trailing = match old.len() == new.len() {
+            true => backwards.take_while(is_same).count(),
+            false => 0,
+        };
+        Self {
+            leading: leading as u32,
+            trailing: trailing as u32,
+        }
+    }
+
+    /// Returns the offset and the bytes of what has changed in `pages`, which start at `offset`.
+    pub fn changed(self, offset: u64, pages: &[u8]) -> (u64, &[u8]) {
+        let end = pages.len().saturating_sub(self.trailing as usize);
+        let changed = pages.get(self.leading as usize..end).unwrap_or_default();
+        (offset + u64::from(self.leading), changed)
+    }
 }
 
 impl LargeObjectEvent {

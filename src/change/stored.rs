@@ -86,9 +86,10 @@ stored! {
         name: Name, type_name: TypeName, type_modifier: i32, not_null: bool,
     };
 
+    struct Kept for change::Kept { leading: u32, trailing: u32 };
     enum LargeObjectEvent for change::LargeObjectEvent {
         Create { oid: Oid, owner: Name },
-        Write { oid: Oid, offset: u64, data: ByteBuf },
+        Write { oid: Oid, offset: u64, data: ByteBuf, kept: Kept },
         Truncate { oid: Oid, length: u64 },
         Unlink { oid: Oid },
         Undecoded,

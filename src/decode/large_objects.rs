@@ -11,7 +11,7 @@
 use super::chunk::Chunk;
 use super::pages::PageRows;
 use crate::catalog::View;
-use crate::change::{LOBLKSIZE, LargeObjectEvent};
+use crate::change::{Kept, LOBLKSIZE, LargeObjectEvent};
 use crate::datum::{Datum, HeapTuple, TypeLayout};
 use crate::store::entry::{self, Stamp};
 use crate::wal::{HeapOp, HeapRecord, LoggedTuple, Oid};
@@ -33,6 +33,7 @@ pub enum LargeObjectEdit {
         /// The length of the page that it updates.
         before: Option<u32>,
         data: Vec<u8>,
+        kept: Kept,
     },
     DeletePage {
         oid: Oid,
@@ -47,7 +48,7 @@ impl LargeObjectEdit {
             let old = || Chunk::parse(rows.old?);
             let before = match record.op {
                 HeapOp::Insert { .. } => None,
-                HeapOp::Update { .. } => Some(old()?.data.unpack().ok()?.len() as u32),
+                HeapOp::Update { .. } => Some(old()?.data.unpack().ok()?),
                 HeapOp::Delete { .. } => {
                     let (oid, pageno) = old().map(|it| (it.id, it.seq))?;
                     return Some(Self::DeletePage { oid, pageno });
@@ -55,11 +56,13 @@ impl LargeObjectEdit {
                 _ => return None,
             };
             let new = Chunk::parse(rows.new_tuple(record)?)?;
+            let data = new.data.unpack().ok()?;
             Some(Self::PutPage {
                 oid: new.id,
                 pageno: new.seq,
-                before,
-                data: new.data.unpack().ok()?.into(),
+                kept: Kept::between(before.as_deref().unwrap_or_default(), &data),
+                before: before.map(|it| it.len() as u32),
+                data: data.into(),
             })
         };
         edit().unwrap_or_else(|| Self::Event(fault(NO_PAGE)))
@@ -132,6 +135,7 @@ impl LargeObjectEvents {
                 pageno,
                 before,
                 data,
+                kept,
             } => {
                 let (offset, length) = (start_of(pageno), data.len());
                 let truncates = match before {
@@ -143,7 +147,7 @@ impl LargeObjectEvents {
                 if truncates {
                     self.truncate(stamp, oid, end, out);
                 } else {
-                    self.write(stamp, oid, offset, data, out);
+                    self.write(stamp, oid, offset, (data, kept), out);
                     self.last = Some((oid, Extent::Written(end)));
                 }
             }
@@ -210,23 +214,42 @@ impl LargeObjectEvents {
         self.last = Some((oid, Extent::Truncated(length)));
     }
 
-    fn write(&mut self, stamp: Stamp, oid: Oid, offset: u64, page: Vec<u8>, out: &mut Vec<u8>) {
+    /// A page that is as it was is left out, so that no write spans bytes that nothing wrote to.
+    fn write(
+        &mut self,
+        stamp: Stamp,
+        oid: Oid,
+        offset: u64,
+        (data, kept): (Vec<u8>, Kept),
+        out: &mut Vec<u8>,
+    ) {
+        if kept.changed(offset, &data).1.is_empty() {
+            return;
+        }
         if let Some((
             first,
             LargeObjectEvent::Write {
                 oid: of,
                 offset: start,
-                data,
+                data: earlier,
+                kept: around,
             },
         )) = &mut self.write
-            && (first.xid, *of, *start + data.len() as u64) == (stamp.xid, oid, offset)
-            && data.len() < LONGEST_WRITE
+            && (first.xid, *of, *start + earlier.len() as u64) == (stamp.xid, oid, offset)
+            && (around.trailing, kept.leading) == (0, 0)
+            && earlier.len() < LONGEST_WRITE
         {
-            return data.extend(page);
+            around.trailing = kept.trailing;
+            return earlier.extend(data);
         }
         self.end_write(out);
-        let data = page;
-        self.write = Some((stamp, LargeObjectEvent::Write { oid, offset, data }));
+        let event = LargeObjectEvent::Write {
+            oid,
+            offset,
+            data,
+            kept,
+        };
+        self.write = Some((stamp, event));
     }
 
     fn end_write(&mut self, out: &mut Vec<u8>) {

@@ -181,7 +181,7 @@ impl Decoder {
         earlier: impl FnOnce(Lsn) -> Result<R, E>,
     ) -> Result<Self, E> {
         state.transactions.count_memory();
-        (state.toast.files.open(&files.toast)).map_err(DecodeError::Disk)?;
+        (state.toast.files.open(&files.toast, state.position)).map_err(DecodeError::Disk)?;
         state.toast.set_scope(&settings.toast, &state.catalog);
         let reader = Reader::at_record(state.cluster, state.position);
         let mut core = Core {
@@ -321,7 +321,7 @@ impl Core {
                 self.store_page_images(&body, record.lsn, writer.unwrap_or_default())?;
             }
         }
-        if self.state.toast.is_on() {
+        if self.state.toast.follows_wal() {
             self.follow_toast(record, &body)?;
         }
         let stamp = Stamp {

@@ -75,7 +75,7 @@ impl Core {
             Plan::Table(_) | Plan::Undecided => {
                 let (rows, dir) = ((record, on_page), &self.files.toast);
                 let has_values =
-                    toast.is_on() && toast.resolve(rows, stamp.lsn, view, dir, &mut open.chunks)?;
+                    toast.is_on() && toast.resolve(rows, stamp.xid, view, dir, &mut open.chunks)?;
                 open.flush(catalog, top);
                 if let HeapOp::Delete {
                     is_partition_move: true,

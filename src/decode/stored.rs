@@ -9,7 +9,7 @@ use super::{
 };
 use crate::catalog::Viewer;
 use crate::catalog::stored::*;
-use crate::change::stored::{LargeObjectEvent, Prepared};
+use crate::change::stored::{Kept, LargeObjectEvent, Prepared};
 use crate::store::entry;
 use crate::store::stored::{Definition, Spilled, Stamp, ValuePlace};
 use crate::stored::{Cluster, RelFile, Stores, pin, stored};
@@ -154,15 +154,19 @@ stored! {
     enum RowOp for deferred::RowOp { Insert, Update, Delete };
     enum LargeObjectEdit for large_objects::LargeObjectEdit {
         Event(event: LargeObjectEvent),
-        PutPage { oid: Oid, pageno: u32, before: Option<u32>, data: ByteBuf },
+        PutPage { oid: Oid, pageno: u32, before: Option<u32>, data: ByteBuf, kept: Kept },
         DeletePage { oid: Oid, pageno: u32 },
     };
 
     struct ToastStore for toast::ToastStore {
-        scope: OldRows, tables: Vec<(RelFile, ToastTable)>, partial: Vec<(Xid, PartialValue)>,
-        written: Vec<(Xid, Vec<WrittenValue>)>, files: StoreFiles, misses: Vec<(String, Miss)>,
+        scope: OldRows, tables: Vec<(RelFile, ToastTable)>, open: Vec<(Xid, XactValues)>,
+        files: StoreFiles, misses: Vec<(String, Miss)>,
     }
-    transient { awaits_fill };
+    transient { awaits_fill, is_full };
+    struct XactValues for toast::XactValues {
+        partial: Option<PartialValue>, written: Vec<WrittenValue>, referred: Vec<Lsn>,
+        misses: Vec<(String, bool)>,
+    };
     enum FillState for toast::FillState { Unneeded, Wanted, Done };
     struct PartialValue for toast::PartialValue {
         file: RelFile, id: Oid, tid: (u32, u16), size: u64, is_copied: bool,
@@ -171,8 +175,8 @@ stored! {
         file: RelFile, id: Oid, tid: (u32, u16), is_deleted: bool,
     };
     struct StoreFiles for toast::StoreFiles {
-        live: Vec<Lsn>, released: Vec<(Lsn, Lsn)>, retired: Vec<(Lsn, Lsn)>, freed: u64,
-        is_recovered: bool,
+        live: Vec<Lsn>, released: Vec<Lsn>, retired: Vec<Lsn>, referred_until: Vec<(Lsn, Lsn)>,
+        freed: u64, is_recovered: bool,
     }
     transient { writer };
     struct Miss for toast::Miss { first: Lsn, last: Lsn, was_filled: bool };

@@ -93,7 +93,10 @@ impl Words {
             LargeObjectEvent::Create { owner, .. } => {
                 format!("CREATE LARGE OBJECT {oid}, owned by {}", self.text(owner))
             }
-            LargeObjectEvent::Write { offset, data, .. } => {
+            LargeObjectEvent::Write {
+                offset, data, kept, ..
+            } => {
+                let (offset, data) = kept.changed(*offset, data);
                 format!("WRITE LARGE OBJECT {oid}: {} bytes at {offset}", data.len())
             }
             LargeObjectEvent::Truncate { length, .. } => {

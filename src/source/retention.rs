@@ -226,8 +226,8 @@ impl Retention {
         holds: Lsn,
         spool: Lsn,
     ) -> disk::Result<bool> {
-        let (name, newest) = (&consumer.name, self.log.size_from(Lsn::MAX));
-        let held = self.log.size_from(holds).saturating_sub(newest);
+        let (name, newest) = (&consumer.name, self.log.needed_from(Lsn::MAX));
+        let held = self.log.needed_from(holds).saturating_sub(newest);
         let Some(cap) = self.max_size else {
             self.warn_if_idle(consumer, held);
             return Ok(true);

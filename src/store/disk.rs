@@ -73,6 +73,11 @@ impl Error {
         self.kind() == Some(ErrorKind::NotFound)
     }
 
+    /// Whether a file does not hold what was written to it.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. }) || self.is_missing() || self.is_cut_short()
+    }
+
     pub fn is_cut_short(&self) -> bool {
         self.kind() == Some(ErrorKind::UnexpectedEof)
     }

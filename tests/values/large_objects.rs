@@ -33,7 +33,7 @@ fn each_change_comes_in_its_transaction_and_other_plugins_stay_native() {
         {"op": "lo_create", "oid": 7, "owner": "clerk"},
         {"op": "lo_write", "oid": 7, "offset": 0, "data": {"hex": "7363616e"}},
         {"op": "insert", "schema": "public", "table": "t", "new": {"n": 1}},
-        {"op": "lo_write", "oid": 9, "offset": 0, "data": {"hex": "6f6464"}},
+        {"op": "lo_write", "oid": 9, "offset": 1, "data": {"hex": "64"}},
         {"op": "lo_truncate", "oid": 7, "length": 2},
         {"op": "lo_write", "oid": 7, "offset": 10240, "data": {"hex": "7a"}},
         {"op": "lo_truncate", "oid": 7, "length": 5000},

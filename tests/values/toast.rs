@@ -267,3 +267,89 @@ fn a_damaged_value_stops_its_reader() {
         "{refusal}"
     );
 }
+
+#[test]
+fn a_damaged_value_that_no_change_needs_is_read_again() {
+    let mut centre = Centre::start();
+    centre.waltee.set("toast", "fill");
+    centre.waltee.restart();
+    let (primary, waltee) = (&centre.primary, &centre.waltee);
+    primary.script(&format!(
+        "{LONG} {CASES} INSERT INTO cases VALUES (4, 0, long(40000))"
+    ));
+    waltee.wait_until_decoded(primary);
+    json().create_slot(waltee, "reader");
+    flip_byte(&files_under(&waltee.source_dir().join("toast"))[0], 100);
+    primary.sql("DELETE FROM cases WHERE id = 4");
+    waltee.wait_for_log("fails its checksum");
+    let expected = [update(primary, 1), update(primary, 2)];
+    assert_eq!(updates(changes(waltee, primary)), expected);
+}
+
+#[test]
+fn an_update_that_is_rolled_back_misses_nothing() {
+    let primary = primary();
+    primary.sql("CREATE TABLE other AS TABLE cases");
+    let waltee = Waltee::builder(&primary).set("toast", "fill").start();
+    json().create_slot(&waltee, "reader");
+    primary.script(
+        "BEGIN; SAVEPOINT s; UPDATE cases SET fee = 1; ROLLBACK TO s; UPDATE other SET fee = 1; COMMIT;",
+    );
+    wait_for_fault(&waltee, "toast_missing", "table public.other");
+    assert!(!waltee.log().contains("public.cases"), "{}", waltee.log());
+}
+
+#[test]
+fn an_open_transaction_keeps_no_value_that_it_does_not_refer_to() {
+    let primary = Cluster::builder().setting("autovacuum", "off").start();
+    let builder = Waltee::builder(&primary).set("toast", "fill");
+    let waltee = builder.set("keep_history", "0s").start();
+    primary.script(&format!(
+        "{LONG} CREATE TABLE t (n int); CREATE TABLE cases (brief text);
+         ALTER TABLE cases ALTER brief SET STORAGE external;"
+    ));
+    waltee.wait_until_decoded(&primary);
+    primary.sql("INSERT INTO cases VALUES (long(30000))");
+    waltee.wait_until_decoded(&primary);
+    json().create_slot(&waltee, "reader");
+    primary.script("INSERT INTO t VALUES (1); VACUUM FULL cases;");
+    let store = waltee.source_dir().join("toast");
+    wait_for_status(&waltee.data_dir(), "the copy", |it| {
+        it["sources"][0]["toast"]["values"] == 1
+    });
+    let mut open = primary.connect();
+    open.sql("BEGIN; INSERT INTO t VALUES (2)");
+    primary.sql("DROP TABLE cases");
+    wait_for_status(&waltee.data_dir(), "the drop", |it| {
+        it["sources"][0]["toast"]["values"] == 0
+    });
+    let mut units = json().read(&waltee, "reader", Lsn(0));
+    let end = primary.flush();
+    units.until(end);
+    units.finish(end);
+    wait_until("the store to empty", || size(store.clone()) == 0);
+}
+
+#[test]
+fn a_store_that_outgrows_the_disk_stops_nothing() {
+    let primary = crate::disk_space::small_cluster();
+    let builder = Waltee::builder(&primary).set("toast", "fill");
+    let (waltee, _disk) = Disk::start_small(builder.set("max_size", "4MiB"), 16 << 20);
+    waltee.wait_for_log("decoding from");
+    primary.script(&format!(
+        "{LONG} CREATE TABLE cases (id int PRIMARY KEY, fee int, brief text);
+         ALTER TABLE cases ALTER brief SET STORAGE external; CREATE TABLE sample AS SELECT long(1000);"
+    ));
+    for id in 0..200 {
+        primary.sql(&format!(
+            "INSERT INTO cases SELECT {id}, 0, long || '' FROM sample"
+        ));
+    }
+    waltee.wait_until_decoded(&primary);
+    json().create_slot(&waltee, "reader");
+    let (first, _) = (update(&primary, 0), update(&primary, 199));
+    let lines = changes(&waltee, &primary);
+    assert_eq!(lines[0]["new"], first);
+    assert_eq!(lines[1]["unchanged"], json!(["brief"]));
+    wait_for_fault(&waltee, "toast_missing", "no room");
+}

@@ -2,12 +2,13 @@
 //!
 //! A file that is more than half dead has its live values copied to the newest, and is *released*.
 //! Rows in open transactions may still refer to it. When those have ended it is *retired*: the
-//! change log removes it with the last of the changes from before then.
+//! change log removes it with the last change that refers to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
+use super::ToastStore;
 use crate::decode::Decoder;
 use crate::store::{RetiredFile, Spill, SpillWriter, ValuePlace, ValueReader, disk};
 use crate::wal::Lsn;
@@ -20,10 +21,10 @@ const MOST_SMALL_FILES: usize = 16;
 #[derive(Default)]
 pub struct StoreFiles {
     pub live: BTreeSet<Lsn>,
-    /// Each with the position at which it was released.
-    pub released: BTreeMap<Lsn, Lsn>,
-    /// Each with its [`RetiredFile::until`].
-    pub retired: BTreeMap<Lsn, Lsn>,
+    pub released: BTreeSet<Lsn>,
+    pub retired: BTreeSet<Lsn>,
+    /// The [`RetiredFile::until`] of each file that the change log has referred to.
+    pub referred_until: BTreeMap<Lsn, Lsn>,
     /// The bytes of the values that have gone since the files were last looked at.
     pub freed: u64,
     /// Whether a checkpoint has held this. If not, the directory is an earlier decoder's.
@@ -53,16 +54,17 @@ impl Default for ValueWriter {
 impl StoreFiles {
     /// Deals with the files that it does not know. Those from after a checkpoint go, as that part of
     /// the log does. The log that a new seed goes on from may refer to an earlier decoder's.
-    pub fn open(&mut self, dir: &Spill) -> disk::Result<()> {
+    pub fn open(&mut self, dir: &Spill, position: Lsn) -> disk::Result<()> {
         for key in dir.list()?.into_keys() {
             self.writer.last_key = key;
             if !self.is_recovered {
-                self.released.insert(key, Lsn::ZERO);
-            } else if !self.retired.contains_key(&key) && self.in_use().all(|it| it != key) {
+                self.released.insert(key);
+                self.referred_until.insert(key, position);
+            } else if !self.retired.contains(&key) && self.in_use().all(|it| it != key) {
                 dir.remove(key)?;
             }
         }
-        let known = self.in_use().chain(self.retired.keys().copied());
+        let known = self.in_use().chain(self.retired.iter().copied());
         self.writer.last_key = known.fold(self.writer.last_key, Lsn::max);
         self.is_recovered = true;
         Ok(())
@@ -70,7 +72,7 @@ impl StoreFiles {
 
     /// Returns the files that a checkpoint must name.
     pub fn in_use(&self) -> impl Iterator<Item = Lsn> {
-        self.live.iter().chain(self.released.keys()).copied()
+        self.live.union(&self.released).copied()
     }
 
     pub fn append(&mut self, value: &[u8], dir: &Spill) -> disk::Result<ValuePlace> {
@@ -96,6 +98,10 @@ impl StoreFiles {
             true => Ok(()),
             false => dir.sync(self.writer.unsynced.drain(..)),
         }
+    }
+
+    fn until(&self, key: Lsn) -> Lsn {
+        self.referred_until.get(&key).copied().unwrap_or_default()
     }
 
     /// Returns the files to release, with those first whose values take the least of `budget`.
@@ -131,78 +137,74 @@ impl Decoder {
 
     /// Whether [`Self::reclaim_toast`] has enough to do to be worth a checkpoint.
     pub fn has_toast_to_reclaim(&self) -> bool {
-        let files = &self.core.state.toast.files;
-        files.freed > files.writer.file_size / 16
-            || files.released.values().any(|&at| self.is_past(at))
+        let toast = &self.core.state.toast;
+        toast.files.freed > toast.files.writer.file_size / 16 || toast.retirable().next().is_some()
     }
 
-    /// Releases and retires files, and copies at most `budget` bytes for that. `close_log` returns a
-    /// position that all transactions so far lie before, and up to which the log can be trimmed.
-    pub fn reclaim_toast(
-        &mut self,
-        budget: u64,
-        close_log: impl FnOnce() -> disk::Result<Lsn>,
-    ) -> disk::Result<()> {
-        let files = &self.core.state.toast.files;
-        if files.freed > 0 || files.writer.newest.is_some() {
-            self.release_sparse_files(budget)?;
-        }
-        let released = self.core.state.toast.files.released.iter();
-        let unused = released.filter(|it| self.is_past(*it.1)).map(|it| *it.0);
-        let unused: Vec<_> = unused.collect();
+    /// Releases and retires files, and copies at most `budget` bytes for that. Returns the position
+    /// up to which the log must be fit to be trimmed, for retired files and misses to go.
+    pub fn reclaim_toast(&mut self, budget: u64) -> disk::Result<Lsn> {
         let toast = &mut self.core.state.toast;
-        // A miss is reported until the log is trimmed past it.
-        if !unused.is_empty() || !toast.misses.is_empty() {
-            let until = close_log()?;
-            for key in unused {
-                toast.files.released.remove(&key);
-                toast.files.retired.insert(key, until);
-            }
+        if toast.files.freed > 0 || toast.files.writer.newest.is_some() {
+            toast.release_sparse_files(budget, &self.core.files.toast)?;
         }
-        Ok(())
+        for key in Vec::from_iter(toast.retirable()) {
+            toast.files.released.remove(&key);
+            toast.files.retired.insert(key);
+        }
+        let files = toast.files.retired.iter().map(|&it| toast.files.until(it));
+        let misses = toast.misses.values().map(|it| it.last + 1);
+        Ok(files.chain(misses).max().unwrap_or_default())
     }
 
     /// Returns the retired files that no checkpoint names.
     pub fn retired_toast(&mut self) -> disk::Result<Vec<RetiredFile>> {
-        let (retired, pinned) = (&mut self.core.state.toast.files.retired, &self.core.pinned);
-        if retired.is_empty() {
+        let (files, pinned) = (&mut self.core.state.toast.files, &self.core.pinned);
+        if files.retired.is_empty() {
             return Ok(Vec::new());
         }
         let sizes = self.core.files.toast.list()?;
-        retired.retain(|key, _| sizes.contains_key(key));
-        let unpinned = retired.iter().filter(|it| !pinned.contains(it.0));
-        let file = |(&key, &until): (&Lsn, &Lsn)| {
-            let size = sizes[&key];
+        files.retired.retain(|key| sizes.contains_key(key));
+        (files.referred_until).retain(|key, _| sizes.contains_key(key));
+        let unpinned = files.retired.iter().filter(|it| !pinned.contains(it));
+        let file = |&key: &Lsn| {
+            let (size, until) = (sizes[&key], files.until(key));
             RetiredFile { key, size, until }
         };
         Ok(unpinned.map(file).collect())
     }
+}
 
-    /// Whether every transaction that had written by `position` has ended.
-    fn is_past(&self, position: Lsn) -> bool {
-        let mut open = self.core.state.transactions.iter();
-        open.all(|(_, open)| !open.wrote || open.first_lsn >= position)
+impl ToastStore {
+    /// Returns the released files that no open transaction refers to.
+    fn retirable(&self) -> impl Iterator<Item = Lsn> {
+        let is_unused = |key: &Lsn| self.open.values().all(|it| !it.referred.contains(key));
+        self.files.released.iter().copied().filter(is_unused)
     }
 
-    fn release_sparse_files(&mut self, budget: u64) -> disk::Result<()> {
-        let (state, dir) = (&mut self.core.state, &self.core.files.toast);
-        let (tables, files) = (&mut state.toast.tables, &mut state.toast.files);
+    fn release_sparse_files(&mut self, budget: u64, dir: &Spill) -> disk::Result<()> {
+        let values = || {
+            let tables = self.tables.iter();
+            tables.flat_map(|(&file, it)| it.iter().map(move |(id, place, _)| (file, id, place)))
+        };
         let mut live_bytes = FxHashMap::default();
-        for (_, place, _) in tables.values().flat_map(|it| it.iter()) {
+        for (.., place) in values() {
             *live_bytes.entry(place.file).or_default() += place.size_on_disk();
         }
-        let sparse = files.sparse(&live_bytes, &dir.list()?, budget);
-        (files.writer.newest).take_if(|it| sparse.contains(&it.spilled().key));
-        let places = tables.values_mut().flat_map(|it| it.places_mut());
-        let mut moving: Vec<_> = places.filter(|it| sparse.contains(&it.file)).collect();
-        moving.sort_unstable_by_key(|it| (it.file, it.offset));
+        let sparse = self.files.sparse(&live_bytes, &dir.list()?, budget);
+        let mut moving: Vec<_> = values().filter(|it| sparse.contains(&it.2.file)).collect();
+        moving.sort_unstable_by_key(|(.., place)| (place.file, place.offset));
+        (self.files.writer.newest).take_if(|it| sparse.contains(&it.spilled().key));
         let mut reader = ValueReader::new(dir.clone());
-        for place in moving {
-            *place = files.append(reader.read(*place)?, dir)?;
+        for (file, id, place) in moving {
+            if let Some(value) = self.read(&mut reader, (file, id), place)? {
+                let place = self.files.append(value, dir)?;
+                (self.tables.entry(file)).and_modify(|it| it.set_place(id, place));
+            }
         }
-        files.live.retain(|key| !sparse.contains(key));
-        (files.released).extend(sparse.into_iter().map(|key| (key, state.position)));
-        files.freed = 0;
+        self.files.live.retain(|key| !sparse.contains(key));
+        self.files.released.extend(sparse);
+        self.files.freed = 0;
         Ok(())
     }
 }

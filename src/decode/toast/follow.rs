@@ -1,6 +1,6 @@
 //! Keeping the store up with the WAL.
 
-use super::{PartialValue, Tid, ToastStore, WrittenValue};
+use super::{Miss, PartialValue, Tid, ToastStore, WrittenValue};
 use crate::decode::chunk::{Chunk, TOAST_MAX_CHUNK_SIZE};
 use crate::decode::plans::Plan;
 use crate::decode::{Core, DecodeError};
@@ -30,7 +30,7 @@ impl Core {
                     .sum::<u64>();
             }
         } else {
-            toast.apply(&Action::parse(record, body, major)?);
+            toast.apply(&Action::parse(record, body, major)?, record);
         }
         Ok(())
     }
@@ -96,7 +96,7 @@ impl Core {
             size: u64::from(chunk.seq) * TOAST_MAX_CHUNK_SIZE as u64 + chunk.data.len() as u64,
             is_copied,
         };
-        self.state.toast.partial.insert(xid, partial);
+        self.state.toast.open.entry(xid).or_default().partial = Some(partial);
         if let Some(open) = self
             .state
             .transactions
@@ -113,15 +113,19 @@ impl Core {
     fn store_partial(&mut self, xid: Xid) -> disk::Result<()> {
         let toast = &mut self.state.toast;
         let open = self.state.transactions.get(self.writer.top);
-        let Some((value, open)) = toast.partial.remove(&xid).zip(open) else {
+        let partial = toast.open.get_mut(&xid).and_then(|it| it.partial.take());
+        let Some((value, open)) = partial.zip(open) else {
             return Ok(());
         };
         let (file, id, tid) = (value.file, value.id, value.tid);
         let joined = open.chunks.values.get(&id);
-        if let Some(joined) = joined.filter(|it| it.len() as u64 == value.size) {
+        if let Some(joined) = joined.filter(|it| it.len() as u64 == value.size && !toast.is_full) {
             let place = toast.files.append(joined, &self.files.toast)?;
             toast.files.freed += toast.tables.entry(file).or_default().insert(id, place, tid);
             toast.note(xid, file, tid, false);
+        } else {
+            // If it began before the seed, a fill may have taken its first chunks for all of it.
+            toast.lose(file, id);
         }
         if value.is_copied {
             open.chunks.values.remove(&id);
@@ -141,18 +145,29 @@ impl ToastStore {
 
     fn note(&mut self, xid: Xid, file: RelFile, tid: Tid, is_deleted: bool) {
         if let Some(id) = self.tables.get(&file).and_then(|it| it.value_at(tid)) {
-            self.written.entry(xid).or_default().push(WrittenValue {
-                file,
-                id,
-                tid,
-                is_deleted,
-            });
+            self.open
+                .entry(xid)
+                .or_default()
+                .written
+                .push(WrittenValue {
+                    file,
+                    id,
+                    tid,
+                    is_deleted,
+                });
         }
     }
 
-    fn apply(&mut self, action: &Action) {
+    fn apply(&mut self, action: &Action, record: &Record) {
         match *action {
-            Action::Xact(ref xact) if xact.op != XactOp::Prepare => self.end(xact),
+            Action::Xact(ref xact) => {
+                if xact.op != XactOp::Abort {
+                    self.note_logged(xact, record);
+                }
+                if xact.op != XactOp::Prepare {
+                    self.end(xact);
+                }
+            }
             Action::SmgrCreate(file) | Action::SmgrTruncate(file, 0) => self.drop_table(file),
             Action::DbaseDrop {
                 db_id,
@@ -164,11 +179,26 @@ impl ToastStore {
         }
     }
 
+    /// Notes what the rows refer to and lack that `record` puts in the change log.
+    fn note_logged(&mut self, xact: &XactRecord, record: &Record) {
+        for open in xact.xids().filter_map(|xid| self.open.get(&xid)) {
+            let referred = open.referred.iter().map(|&key| (key, record.end));
+            self.files.referred_until.extend(referred);
+            for (table, &was_filled) in &open.misses {
+                let miss = Miss {
+                    first: record.lsn,
+                    last: record.lsn,
+                    was_filled,
+                };
+                self.misses.entry(table.clone()).or_insert(miss).last = record.lsn;
+            }
+        }
+    }
+
     fn end(&mut self, xact: &XactRecord) {
         let committed = xact.op == XactOp::Commit;
         for xid in xact.xids() {
-            self.partial.remove(&xid);
-            for value in self.written.remove(&xid).into_iter().flatten() {
+            for value in self.open.remove(&xid).into_iter().flat_map(|it| it.written) {
                 if let Some(table) = self.tables.get_mut(&value.file)
                     && value.is_deleted == committed
                     && table.value_at(value.tid) == Some(value.id)

@@ -13,30 +13,45 @@ mod follow;
 mod resolve;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
+use tracing::error;
 
 pub use self::files::StoreFiles;
 pub use self::fill::{FileSource, PAGES_PER_READ, ToastFill};
 pub use self::table::{FillState, Tid, ToastTable};
 use super::TableScope;
 use crate::catalog::{Catalog, View};
+use crate::store::{ValuePlace, ValueReader, disk};
 use crate::wal::{Lsn, Oid, RelFile, Xid};
 
 #[derive(Default)]
 pub struct ToastStore {
     pub(super) scope: TableScope,
     pub(super) tables: FxHashMap<RelFile, ToastTable>,
-    /// The value whose chunks each transaction or subtransaction is inserting.
-    pub(super) partial: FxHashMap<Xid, PartialValue>,
-    /// The values that each has inserted or deleted.
-    pub(super) written: FxHashMap<Xid, Vec<WrittenValue>>,
+    /// By the xid of each open transaction or subtransaction.
+    pub(super) open: FxHashMap<Xid, XactValues>,
     pub(super) files: StoreFiles,
     /// By the name of the table.
     pub(super) misses: BTreeMap<String, Miss>,
     /// Whether decoding stops for a value that a [`ToastFill`] may find.
     pub(super) awaits_fill: bool,
+    /// Whether values are left out, for lack of disk space.
+    pub(super) is_full: bool,
+}
+
+/// What one transaction or subtransaction has done with the store.
+#[derive(Default)]
+pub struct XactValues {
+    /// The value whose chunks it is inserting.
+    pub partial: Option<PartialValue>,
+    /// The values that it has inserted or deleted.
+    pub written: Vec<WrittenValue>,
+    /// The files that its rows refer to.
+    pub referred: BTreeSet<Lsn>,
+    /// The tables in which its updates lack values, each with its [`Miss::was_filled`].
+    pub misses: BTreeMap<String, bool>,
 }
 
 pub struct PartialValue {
@@ -59,6 +74,7 @@ pub struct WrittenValue {
 /// A table's updates that were left with values marked as unchanged.
 #[derive(Clone)]
 pub struct Miss {
+    /// The positions of their first and their last transaction.
     pub first: Lsn,
     pub last: Lsn,
     /// Whether the TOAST table had been read from a server's files by the first of them.
@@ -76,6 +92,12 @@ impl ToastStore {
     #[inline]
     pub fn is_on(&self) -> bool {
         !matches!(self.scope, TableScope::None)
+    }
+
+    /// Whether it needs to see the WAL. It may after it was turned off, until transactions end.
+    #[inline]
+    pub(super) fn follows_wal(&self) -> bool {
+        self.is_on() || !self.open.is_empty()
     }
 
     /// Returns the number of values, which may be some that await vacuum.
@@ -112,15 +134,48 @@ impl ToastStore {
         }
         self.files.freed += before.values().map(ToastTable::size).sum::<u64>();
         if !self.is_on() {
-            self.forget_transactions(|_| true);
+            // Rows that were decoded may still refer to files.
+            for open in self.open.values_mut() {
+                let referred = std::mem::take(&mut open.referred);
+                *open = XactValues {
+                    referred,
+                    ..XactValues::default()
+                };
+            }
             self.misses.clear();
         }
     }
 
     /// Forgets transactions that ended with no record. Their values go when they are pruned.
     pub(super) fn forget_transactions(&mut self, is_dead: impl Fn(Xid) -> bool) {
-        self.partial.retain(|&xid, _| !is_dead(xid));
-        self.written.retain(|&xid, _| !is_dead(xid));
+        self.open.retain(|&xid, _| !is_dead(xid));
+    }
+
+    /// Gives up a value that its table may still have, so that an update which needs it brings a fill.
+    fn lose(&mut self, file: RelFile, id: Oid) {
+        if let Some(table) = self.tables.get_mut(&file) {
+            self.files.freed += table.remove(id);
+            if table.fill == FillState::Done {
+                table.fill = FillState::Unneeded;
+            }
+        }
+    }
+
+    /// Returns a value's chunks, joined. One that is damaged is lost.
+    fn read<'a>(
+        &mut self,
+        reader: &'a mut ValueReader,
+        (file, id): (RelFile, Oid),
+        place: ValuePlace,
+    ) -> disk::Result<Option<&'a [u8]>> {
+        match reader.read(place) {
+            Err(cause) if cause.is_damage() => {
+                error!("{cause}; the value is read from the standby when an update needs it");
+                self.lose(file, id);
+                Ok(None)
+            }
+            read => read.map(Some),
+        }
     }
 
     fn drop_table(&mut self, file: RelFile) {

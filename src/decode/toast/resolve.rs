@@ -1,13 +1,13 @@
 //! Giving a row the values that it has out of line.
 
-use super::{FillState, Miss, ToastStore, covers};
+use super::{FillState, ToastStore, covers};
 use crate::catalog::{ExternalValue, View};
 use crate::decode::pages::PageRows;
 use crate::decode::render::ToastChunks;
 use crate::decode::{DecodeError, Decoder};
 use crate::names::spell;
 use crate::store::{Spill, ValueReader, ValueReference};
-use crate::wal::{HeapOp, HeapRecord, Lsn, Oid, RelFile};
+use crate::wal::{HeapOp, HeapRecord, Lsn, Oid, RelFile, Xid};
 
 impl ToastStore {
     /// Adds to `chunks` what the store has for a record's tuples, and returns whether no value is
@@ -16,7 +16,7 @@ impl ToastStore {
     pub(in crate::decode) fn resolve(
         &mut self,
         (record, rows): (&HeapRecord, PageRows),
-        lsn: Lsn,
+        xid: Xid,
         view: View,
         dir: &Spill,
         chunks: &mut ToastChunks,
@@ -30,29 +30,29 @@ impl ToastStore {
             let file = view.toast_file(record.file.db_oid, toast);
             let place = file.and_then(|file| self.tables.get(&file)?.get(id));
             let place = place.filter(|it| it.size as usize == pointer.stored_size());
-            match (place, place.and_then(|_| view.output_function(type_oid))) {
-                (Some(place), Some(output)) => {
-                    let compressed = pointer.is_compressed();
-                    let reference = ValueReference {
-                        place,
-                        compressed,
-                        output,
-                    };
-                    chunks.references.insert(id, reference.encode());
-                }
-                _ if chunks.is_whole(pointer) => {}
-                (Some(place), None) => {
-                    let joined = ValueReader::new(dir.clone()).read(place)?.to_vec();
-                    chunks.values.insert(id, joined);
-                }
-                (None, _) => {
-                    is_whole = false;
-                    // A delete's chunks follow it in the WAL.
-                    if matches!(record.op, HeapOp::Update { .. })
-                        && covers(&self.scope, view, toast)
-                    {
-                        self.miss(file, toast, lsn, view)?;
-                    }
+            if let Some(place) = place
+                && let Some(output) = view.output_function(type_oid)
+            {
+                let compressed = pointer.is_compressed();
+                let reference = ValueReference {
+                    place,
+                    compressed,
+                    output,
+                };
+                chunks.references.insert(id, reference.encode());
+                (self.open.entry(xid).or_default().referred).insert(place.file);
+            } else if chunks.is_whole(pointer) {
+                // It came with the row.
+            } else if let Some((file, place)) = file.zip(place)
+                && let Some(joined) =
+                    self.read(&mut ValueReader::new(dir.clone()), (file, id), place)?
+            {
+                chunks.values.insert(id, joined.to_vec());
+            } else {
+                is_whole = false;
+                // A delete's chunks follow it in the WAL.
+                if matches!(record.op, HeapOp::Update { .. }) && covers(&self.scope, view, toast) {
+                    self.miss(file, toast, xid, view)?;
                 }
             }
         }
@@ -63,7 +63,7 @@ impl ToastStore {
         &mut self,
         file: Option<RelFile>,
         toast: Oid,
-        lsn: Lsn,
+        xid: Xid,
         view: View,
     ) -> Result<(), DecodeError> {
         let was_filled = file.is_none_or(|file| {
@@ -79,13 +79,8 @@ impl ToastStore {
             spell(&[&it.0, &it.1])
         });
         let database = view.database().map(|it| it.name).unwrap_or_default();
-        let miss = Miss {
-            first: lsn,
-            last: lsn,
-            was_filled,
-        };
         let name = format!("{name} in database \"{database}\"");
-        self.misses.entry(name).or_insert(miss).last = lsn;
+        (self.open.entry(xid).or_default().misses).insert(name, was_filled);
         Ok(())
     }
 }
@@ -94,6 +89,11 @@ impl Decoder {
     /// Sets whether decoding stops with [`DecodeError::Unfilled`], or goes on without a value.
     pub fn await_fills(&mut self, waits: bool) {
         self.core.state.toast.awaits_fill = waits;
+    }
+
+    /// Sets whether the store leaves out the values that come from now on.
+    pub fn set_toast_full(&mut self, is_full: bool) {
+        self.core.state.toast.is_full = is_full;
     }
 
     pub fn forget_misses_before(&mut self, position: Lsn) {

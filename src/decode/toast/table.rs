@@ -56,8 +56,8 @@ impl ToastTable {
         (self.values.iter()).map(|(&id, &(place, tid))| (id, place, tid))
     }
 
-    pub fn places_mut(&mut self) -> impl Iterator<Item = &mut ValuePlace> {
-        self.values.values_mut().map(|it| &mut it.0)
+    pub fn set_place(&mut self, id: Oid, place: ValuePlace) {
+        self.values.entry(id).and_modify(|it| it.0 = place);
     }
 
     /// Adds a value in place of any that had its OID or its TID, and so is dead.

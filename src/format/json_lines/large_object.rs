@@ -11,8 +11,11 @@ pub fn write(event: &LargeObjectEvent, writer: ValueWriter, line: &mut Object) {
     }
     match event {
         LargeObjectEvent::Create { owner, .. } => writer.text(owner, line.member("owner")),
-        LargeObjectEvent::Write { offset, data, .. } => {
-            line.number("offset", *offset);
+        LargeObjectEvent::Write {
+            offset, data, kept, ..
+        } => {
+            let (offset, data) = kept.changed(*offset, data);
+            line.number("offset", offset);
             hex(data, line.member("data"));
         }
         LargeObjectEvent::Truncate { length, .. } => line.number("length", *length),

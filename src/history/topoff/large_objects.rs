@@ -68,10 +68,19 @@ pub fn statements(event: &LargeObjectEvent, encoding: Encoding) -> Vec<BoundStat
                 Vec::new(),
             ),
         ],
-        LargeObjectEvent::Write { oid, offset, data } => vec![statement(
-            "SELECT lo_put(($1::text[])[1]::oid, $1[2]::bigint, ($2::bytea[])[1])",
-            vec![numbers(oid, offset), TextArray::from_iter([data])],
-        )],
+        // The rest of its pages may hold what a skipped transaction wrote.
+        LargeObjectEvent::Write {
+            oid,
+            offset,
+            data,
+            kept,
+        } => {
+            let (offset, data) = kept.changed(*offset, data);
+            vec![statement(
+                "SELECT lo_put(($1::text[])[1]::oid, $1[2]::bigint, ($2::bytea[])[1])",
+                vec![numbers(oid, &offset), TextArray::from_iter([data])],
+            )]
+        }
         LargeObjectEvent::Truncate { oid, length } => vec![statement(
             &format!(
                 "SELECT lo_truncate64(fd, $1[2]::bigint), lo_close(fd) FROM lo_open(($1::text[])[1]::oid, {FOR_WRITING}) fd"

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 
 use super::keys::KeyColumns;
 use super::large_objects;
@@ -19,7 +19,10 @@ use crate::apply::{
     ApplySession, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, list,
     literal, merge, qualified, statements,
 };
-use crate::change::{Column, Context, OldRow, RowChange, SchemaChange, SchemaEvent, Table, Value};
+use crate::change::{
+    Column, Context, LargeObjectEvent, OldRow, RowChange, SchemaChange, SchemaEvent, Table,
+    Transaction, Value,
+};
 use crate::datum::Encoding;
 use crate::history::LogHistory;
 use crate::names::utf8;
@@ -66,6 +69,8 @@ struct Uncommitted {
     /// The tables that are written to, and how many locks that takes.
     locked: HashSet<u32>,
     locks: usize,
+    /// Whether each large object that it has met exists, once the unsent statements have run.
+    large_objects: HashMap<Oid, bool>,
     reports: Vec<String>,
 }
 
@@ -115,13 +120,8 @@ impl<'a> TopoffWriter<'a> {
                     TopoffStep::Truncate(tables) => self.truncate(tables, encoding).await?,
                     TopoffStep::LargeObject { event, report } => {
                         self.batch.reports.extend(report);
-                        for statement in event
-                            .iter()
-                            .flat_map(|it| large_objects::statements(it, encoding))
-                        {
-                            (self.batch.changes, self.batch.locks) =
-                                (self.batch.changes + 1, self.batch.locks + 1);
-                            self.batch.push(statement)?;
+                        if let Some(event) = event {
+                            self.apply_large_object(event, txn).await?;
                         }
                     }
                     TopoffStep::Ddl(event) => self.check_created(event, encoding).await?,
@@ -281,6 +281,38 @@ impl<'a> TopoffWriter<'a> {
             sql: format!("TRUNCATE {}", list(names)),
             ..BoundStatement::default()
         })
+    }
+
+    /// An object may be missing because it was created while `large_objects` was off.
+    async fn apply_large_object(
+        &mut self,
+        event: &LargeObjectEvent,
+        txn: &Transaction,
+    ) -> Result<()> {
+        let oid = event.oid().map_err(|cause| anyhow!("{cause}"))?;
+        let exists = match (event, self.batch.large_objects.get(&oid)) {
+            (LargeObjectEvent::Create { .. }, _) => true,
+            (_, Some(&exists)) => exists,
+            (_, None) => {
+                let find = "SELECT FROM pg_largeobject_metadata WHERE oid = $1";
+                let exists = self.session.execute(find, &[&oid.0]).await? > 0;
+                let (xid, lsn) = (txn.xid, txn.lsn);
+                self.batch.reports.extend((!exists).then(|| format!(
+                    "transaction {xid} at {lsn} changes large object {oid}: left out, since the restored database does not have it"
+                )));
+                exists
+            }
+        };
+        let stays = exists && !matches!(event, LargeObjectEvent::Unlink { .. });
+        self.batch.large_objects.insert(oid, stays);
+        if exists {
+            for statement in large_objects::statements(event, txn.database.encoding) {
+                self.batch.changes += 1;
+                self.batch.locks += 1;
+                self.batch.push(statement)?;
+            }
+        }
+        Ok(())
     }
 
     /// The rows of `CREATE TABLE AS` are in the history, and would be there twice.

@@ -173,17 +173,26 @@ impl<'a> Run<'a> {
     /// restart consumers may have been sent any of it, so its orphans must all be found.
     fn finish_timeline(&mut self) -> Result<()> {
         let Decoding { spool, dir, .. } = self.source;
-        self.decoder.restart_record();
-        self.decoder.await_fills(false);
+        let (timeline, mut filler) = (self.timeline, Filler::new(self.source));
+        filler.prepare(self, timeline)?;
         let Some(history) = spool.history_of(self.timeline) else {
             return Ok(());
         };
-        let mut wal = Archive::new(vec![dir.wal()], spool.cluster(), history, self.position());
+        let reopen = |decoder: &mut Decoder| {
+            decoder.restart_record();
+            let position = decoder.state().position();
+            Archive::new(vec![dir.wal()], spool.cluster(), history.clone(), position)
+        };
+        let mut wal = reopen(&mut self.decoder);
         loop {
             let read = wal.read(&mut self.buffer)?;
             match self.decoder.decode(&self.buffer[..read], &mut self.log) {
                 Ok(()) if read > 0 => {}
                 Ok(()) | Err(DecodeError::Wal(_)) => return Ok(()),
+                Err(DecodeError::Unfilled) => {
+                    filler.unblock(self, timeline)?;
+                    wal = reopen(&mut self.decoder);
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -243,7 +252,8 @@ impl<'a> Run<'a> {
             }
             self.decoder.compact_pages(headroom.space().room() / 4)?;
         }
-        (self.decoder).reclaim_toast(headroom.space().room() / 4, || self.log.close_file())?;
+        let unneeded = self.decoder.reclaim_toast(headroom.space().room() / 4)?;
+        self.log.close_before(unneeded)?;
         let checkpoint = Checkpoint {
             position: self.position(),
             timeline: self.timeline,

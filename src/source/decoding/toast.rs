@@ -31,6 +31,10 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 const REST_FACTOR: u32 = 10;
 /// A restart reads at most this much again, beyond the table that it was in.
 const CHECKPOINT_DISTANCE: u64 = 256 << 20;
+/// The store leaves this many times the room that decoding needs.
+const ROOM_FACTOR: u64 = 4;
+const NO_ROOM: &str =
+    "the disk has no room for them; enlarge it, or leave tables out of toast_tables";
 
 /// How the TOAST store stands.
 #[derive(Clone, Default)]
@@ -98,7 +102,11 @@ impl<'a> Filler<'a> {
     /// Comes before each batch of WAL, and makes a fill if one is due.
     pub fn prepare(&mut self, owner: &mut impl DecoderOwner, timeline: Timeline) -> Result<()> {
         let decoder = owner.decoder();
-        if self.source.standby.is_none() || !decoder.state().toast().is_on() {
+        if !decoder.state().toast().is_on() {
+            return Ok(());
+        }
+        decoder.set_toast_full(!self.source.has_room_for_toast());
+        if self.source.standby.is_none() {
             return Ok(());
         }
         let now = Instant::now();
@@ -120,7 +128,12 @@ impl<'a> Filler<'a> {
     /// Returns whether it succeeded. Only waltee's own disk, or a stop, makes it fail.
     fn attempt(&mut self, owner: &mut impl DecoderOwner, timeline: Timeline) -> Result<bool> {
         let (source, started) = (self.source, Instant::now());
-        let outcome = source.fill(owner, timeline);
+        let followed = source.spool.head().timeline;
+        let mut outcome = source.fill(owner, timeline);
+        if outcome.is_err() && source.spool.head().timeline != followed {
+            source.remove_toast_pages()?;
+            outcome = source.fill(owner, timeline);
+        }
         source.toast.send_modify(|it| it.filling = None);
         source.remove_toast_pages()?;
         owner.decoder().await_fills(outcome.is_ok());
@@ -168,9 +181,9 @@ impl Decoding {
         let describe = |(table, miss): (&String, &Miss)| {
             let why = match (miss.was_filled, &self.standby) {
                 (true, _) => "the standby no longer had them when its files were read",
-                (false, Some(_)) => "the standby's files could not be read then",
+                (false, Some(_)) => "they could not be read from the standby's files then",
                 (false, None) => {
-                    "they are older than the setting, and the source has no standby to read them from; set standby"
+                    "they are older than the setting or the disk had no room for them, and the source has no standby to read them from; set standby"
                 }
             };
             let what = miss.describe(table);
@@ -189,10 +202,18 @@ impl Decoding {
         }
     }
 
+    /// The store cannot be trimmed, so it must leave room for the WAL and the changes, which can.
+    fn has_room_for_toast(&self) -> bool {
+        let space = self.headroom.adjust();
+        let logs = || self.spool.size_from(Lsn::ZERO) + self.log.size_from(Lsn::ZERO);
+        !space.is_low() || space.room().saturating_add(logs()) >= ROOM_FACTOR * space.needed
+    }
+
     fn fill(&self, owner: &mut impl DecoderOwner, timeline: Timeline) -> Result<()> {
         if owner.decoder().state().toast().unfilled().next().is_none() {
             return Ok(());
         }
+        ensure!(self.has_room_for_toast(), NO_ROOM);
         // A fill may take long, so receiving does not wait for the decoder meanwhile.
         self.headroom.set_decoded(None);
         let (mut files, redo) = self.open_standby(owner.decoder(), timeline)?;
@@ -218,6 +239,12 @@ impl Decoding {
         timeline: Timeline,
     ) -> Result<(StandbyFiles<'_>, Lsn)> {
         let (state, major) = (decoder.state(), self.spool.cluster().major);
+        // The standby's pages go on along the newest timeline.
+        let (newest, fork) = (self.spool.head().timeline, self.spool.fork_from(timeline));
+        ensure!(
+            timeline == newest || fork.is_some_and(|it| it >= state.position()),
+            "a failover has taken back the WAL that is being decoded"
+        );
         let open = async {
             let standby = self.standby.as_ref().context("there is none")?;
             let opened = timeout(PATIENCE, FileServer::open(standby, &self.spool)).await;
@@ -226,9 +253,13 @@ impl Decoding {
             let paths: Vec<_> = state.toast().unfilled().map(path).collect();
             // A database that was copied has no pages in the WAL, so the standby should have it.
             let (started, mut backoff) = (Instant::now(), Backoff::new(TICK / 20, TICK));
-            while server.replayed().await? + 7 < state.position() && started.elapsed() < PATIENCE {
+            let is_behind = loop {
+                let is_behind = server.replayed().await? + 7 < state.position();
+                if !is_behind || started.elapsed() >= PATIENCE {
+                    break is_behind;
+                }
                 backoff.wait().await;
-            }
+            };
             let parts = server.count_parts(&paths, READ_SIZE, RELSEG_SIZE / PAGES_PER_READ);
             let filling = Filling {
                 redo: control.redo.min(state.redo()),
@@ -240,18 +271,18 @@ impl Decoding {
             self.primary.backfill(filling.redo).await.context(
                 "that takes the WAL since its last restartpoint, which CHECKPOINT on the primary and then on the standby moves on",
             )?;
-            anyhow::Ok((server, control.catalog_version, filling.redo))
+            let files = StandbyFiles {
+                source: self,
+                server,
+                catalog_version: control.catalog_version,
+                is_behind,
+                wal: self.spool.reader(newest, filling.redo, Follow::Flushed),
+                timeline: newest,
+                bytes: 0,
+            };
+            Ok((files, filling.redo))
         };
-        let (server, catalog_version, redo) = self.block_on(open).context("stopped")??;
-        let files = StandbyFiles {
-            source: self,
-            server,
-            catalog_version,
-            wal: self.spool.reader(timeline, redo, Follow::Flushed),
-            timeline,
-            bytes: 0,
-        };
-        Ok((files, redo))
+        self.block_on(open).context("stopped")?
     }
 }
 
@@ -259,6 +290,8 @@ struct StandbyFiles<'a> {
     source: &'a Decoding,
     server: FileServer,
     catalog_version: u32,
+    /// Whether it had yet to replay what is decoded, so that a file may be missing for now.
+    is_behind: bool,
     wal: SpoolReader,
     timeline: Timeline,
     bytes: u64,
@@ -266,12 +299,17 @@ struct StandbyFiles<'a> {
 
 impl FileSource for StandbyFiles<'_> {
     fn read_pages(&mut self, file: RelFile, first: BlockNumber) -> Result<(Vec<u8>, Lsn)> {
+        ensure!(self.source.has_room_for_toast(), NO_ROOM);
         let major = self.source.spool.cluster().major;
         let path = segment_path(major, self.catalog_version, file, first / RELSEG_SIZE);
         let read = async {
             let offset = (first % RELSEG_SIZE) as usize * PAGE_SIZE;
             let pages = self.server.read(&path, offset, READ_SIZE).await;
             let pages = pages.with_context(|| format!("cannot read {path}"))?;
+            ensure!(
+                pages.is_some() || first > 0 || !self.is_behind,
+                "it has yet to replay the WAL that makes {path}"
+            );
             anyhow::Ok((pages.unwrap_or_default(), self.server.position().await?))
         };
         let (pages, ahead) = self.source.block_on(read).context("stopped")??;
@@ -288,7 +326,7 @@ impl FileSource for StandbyFiles<'_> {
         (self.wal).wait_unless(PATIENCE, || self.source.stop.is_cancelled());
         let read = self.wal.read(buffer)?;
         ensure!(
-            self.wal.timeline() == self.timeline,
+            self.source.spool.head().timeline == self.timeline,
             "the primary changed its timeline"
         );
         ensure!(read > 0, "it has WAL that waltee has not received");

@@ -79,7 +79,6 @@ impl Replay {
         let earlier = move |_seeds_start| anyhow::Ok(read_earlier);
         let mut decoder = Decoder::new(self.state, files, settings, earlier)?;
         decoder.await_fills(tables.is_some());
-        fill_toast(&mut decoder, tables)?;
         let mut output = Bypass::new(recipient, toast.clone());
         let (mut buffer, mut trimmed) = (vec![0; BATCH], decoder.state().position());
         loop {
@@ -94,7 +93,7 @@ impl Replay {
             if outcome.is_ok() && position.since(trimmed) > TRIM_DISTANCE {
                 trimmed = position;
                 decoder.trim_pages(Lsn(trimmed.0.saturating_sub(PAGES_REACH)), Lsn::MAX);
-                decoder.reclaim_toast(u64::MAX, || Ok(position))?;
+                decoder.reclaim_toast(u64::MAX)?;
                 decoder.pin(Default::default())?;
                 (decoder.retired_toast()?.iter()).try_for_each(|it| toast.remove(it.key))?;
             }
@@ -103,7 +102,7 @@ impl Replay {
                 (Ok(()), _) => break,
                 (Err(DecodeError::Wal(invalid)), _) => break self.wal.check_end(invalid)?,
                 (Err(DecodeError::Unfilled), Some(backup)) => {
-                    fill_toast(&mut decoder, tables)?;
+                    fill_toast(&mut decoder, backup)?;
                     decoder.restart_record();
                     self.wal = backup.wal_from(position)?;
                 }
@@ -120,11 +119,7 @@ impl Replay {
 }
 
 /// Reads the TOAST tables that want it from the backup.
-fn fill_toast(decoder: &mut Decoder, tables: Option<&dyn TableFiles>) -> Result<()> {
-    let Some(tables) = tables.filter(|_| decoder.state().toast().unfilled().next().is_some())
-    else {
-        return Ok(());
-    };
+fn fill_toast(decoder: &mut Decoder, tables: &dyn TableFiles) -> Result<()> {
     let (scratch, (mut files, redo)) = (tempfile::tempdir()?, tables.open()?);
     let mut fill = ToastFill::new(
         decoder,

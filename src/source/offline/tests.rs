@@ -64,7 +64,7 @@ fn decode(name: &str, settings: &DecoderSettings, mut rng: Option<Rng>) -> Vec<S
         match rng.as_mut().map(|rng| rng.u16(..1000)) {
             Some(0..3) => {
                 decoder.compact_pages(u64::MAX).unwrap();
-                (decoder.reclaim_toast(u64::MAX, || writer.close_file())).unwrap();
+                (writer.close_before(decoder.reclaim_toast(u64::MAX).unwrap())).unwrap();
                 let checkpoint = Checkpoint {
                     position: decoder.state().position(),
                     timeline,

@@ -136,6 +136,14 @@ impl ChangeLog {
         own + state.retired_size(first)
     }
 
+    /// Returns what [`Self::size_from`] does, less the values that only changes before `from` need.
+    pub fn needed_from(&self, from: Lsn) -> u64 {
+        let size = self.size_from(from);
+        let state = self.state();
+        let first = state.file_at(from).unwrap_or_default();
+        size.saturating_sub(state.retired_size(first) - state.retired_size(from.max(first)))
+    }
+
     /// Returns how much of the TOAST store [`Self::size_from`] counts as the log's.
     pub fn retired_size(&self) -> u64 {
         self.state().retired_size(Lsn::ZERO)
@@ -201,8 +209,8 @@ impl ChangeLog {
 }
 
 impl State {
-    fn retired_size(&self, first_file: Lsn) -> u64 {
-        let needed = self.retired.iter().filter(|it| it.until > first_file);
+    fn retired_size(&self, from: Lsn) -> u64 {
+        let needed = self.retired.iter().filter(|it| it.until > from);
         needed.map(|it| it.size).sum()
     }
 

@@ -115,9 +115,11 @@ impl LogWriter {
         self.file_size = self.file_size.min(max_size / 16).max(BLOCK_SIZE as u64);
     }
 
-    /// Makes all that was appended fit to be trimmed, and returns the position where that ends. It
-    /// is called between transactions.
-    pub fn close_file(&mut self) -> disk::Result<Lsn> {
+    /// Makes the transactions before `position` fit to be trimmed. It is called between transactions.
+    pub fn close_before(&mut self, position: Lsn) -> disk::Result<()> {
+        if position <= self.name {
+            return Ok(());
+        }
         self.file.flush()?;
         let (mut reader, mut end) = (BlockReader::open(self.file.path().to_owned())?, None);
         while reader.advance(self.file.length())? {
@@ -129,8 +131,7 @@ impl LogWriter {
                 }
             }
         }
-        end.map_or(Ok(()), |end| self.start_file(end))?;
-        Ok(self.name)
+        end.map_or(Ok(()), |end| self.start_file(end))
     }
 
     /// Goes on in a new file, after the transaction that ends at `name`.

@@ -64,8 +64,13 @@ impl Pair {
 }
 
 impl StateOwner {
-    /// Returns the statements that make a change. For one that is not known, they begin a new copy.
-    pub fn change_large_object(&self, event: &LargeObjectEvent) -> Vec<BoundStatement> {
+    /// Returns the statements that make a change. One that is not known leaves every object
+    /// stale, and if the target `copies`, begins a new copy.
+    pub fn change_large_object(
+        &self,
+        event: &LargeObjectEvent,
+        copies: bool,
+    ) -> Vec<BoundStatement> {
         let (position, pages) = match *event {
             LargeObjectEvent::Write {
                 offset, ref data, ..
@@ -125,18 +130,18 @@ impl StateOwner {
                 delete_pages,
             ),
             LargeObjectEvent::Undecoded | LargeObjectEvent::Fault { .. } => {
-                return vec![self.recopy_large_objects()];
+                return vec![self.outdate_large_objects(copies)];
             }
         };
         vec![statement(first, None), statement(second, pages)]
     }
 
-    /// Returns the statement that has them all copied again, if they are followed.
-    pub fn recopy_large_objects(&self) -> BoundStatement {
+    /// Returns the statement that makes them all stale, and with `copies` has them copied again.
+    pub fn outdate_large_objects(&self, copies: bool) -> BoundStatement {
         BoundStatement {
             sql: format!(
                 "WITH stale AS (UPDATE waltee.large_objects SET whole = false WHERE {OWNER} AND whole) \
-                UPDATE waltee.large_object_copies SET next_oid = 0, next_page = 0 WHERE {OWNER}"
+                UPDATE waltee.large_object_copies SET next_oid = 0, next_page = 0 WHERE {OWNER} AND {copies}"
             ),
             arrays: vec![[&self.target, &self.source].into_iter().collect()],
             expected_rows: None,
@@ -148,18 +153,19 @@ impl StateTables<'_> {
     /// Brings what is stored in line with the settings, and shows whether a copy is due. Objects that
     /// the target no longer asks for are removed, and those that the source no longer tells of stay.
     pub async fn open_large_objects(&self, pair: &Pair, copies: bool) -> Result<()> {
-        const OWN: &str = "target = $1 AND source = $2";
+        let own = "target = $1 AND source = $2";
         if pair.has_large_objects() {
-            let sql = "INSERT INTO waltee.large_object_copies VALUES ($1, $2, CASE WHEN $3 THEN 0::oid END, 0) ON CONFLICT DO NOTHING";
-            self.query(sql, &[&copies]).await?;
+            let sql = "INSERT INTO waltee.large_object_copies VALUES ($1, $2, $3, CASE WHEN $4 THEN 0::oid END, 0) \
+                ON CONFLICT (target, source) DO UPDATE SET database = excluded.database";
+            self.query(sql, &[&pair.config.database, &copies]).await?;
         } else {
-            let sql = format!("DELETE FROM waltee.large_object_copies WHERE {OWN} RETURNING 1");
+            let sql = format!("DELETE FROM waltee.large_object_copies WHERE {own} RETURNING 1");
             let was_followed = !self.query(&sql, &[]).await?.is_empty();
             let sql = match pair.config.filter.omits_large_objects {
                 true => format!(
-                    "WITH pages AS (DELETE FROM waltee.large_object_pages WHERE {OWN}) DELETE FROM waltee.large_objects WHERE {OWN}"
+                    "WITH pages AS (DELETE FROM waltee.large_object_pages WHERE {own}) DELETE FROM waltee.large_objects WHERE {own}"
                 ),
-                false => format!("UPDATE waltee.large_objects SET whole = false WHERE {OWN}"),
+                false => format!("UPDATE waltee.large_objects SET whole = false WHERE {own}"),
             };
             if was_followed || pair.config.filter.omits_large_objects {
                 self.query(&sql, &[]).await?;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::copy::{Copier, CopyPace};
 use super::layout::{Arrival, MirrorLayout, require_table};
@@ -25,6 +25,7 @@ use crate::format::position;
 use crate::names::utf8;
 use crate::targets::feed::{Feed, require_decoded};
 use crate::targets::halt::{Halt, Result};
+use crate::targets::status::TargetStatus;
 use crate::targets::worker::Worker;
 use crate::wal::Oid;
 
@@ -37,8 +38,9 @@ pub struct Mirror<'a> {
     /// are ignored, because the table is out of scope or stopped, or a copy will bring them.
     tables: FxHashMap<Oid, (Arc<Table>, Option<Rc<MirroredTable>>)>,
     batch: NetBatch,
-    /// The statements that change large objects, in order, and their size.
-    large_objects: (Vec<BoundStatement>, usize),
+    /// The statements that change large objects, in order.
+    large_objects: Vec<BoundStatement>,
+    large_object_bytes: usize,
     deferred: Option<Deferred>,
     encoding: Encoding,
 }
@@ -73,7 +75,8 @@ impl<'a> Mirror<'a> {
             stopped: StoppedTables::default(),
             tables: FxHashMap::default(),
             batch: NetBatch::default(),
-            large_objects: Default::default(),
+            large_objects: Vec::new(),
+            large_object_bytes: 0,
             deferred: None,
             encoding: Encoding::UTF8,
         }
@@ -139,15 +142,23 @@ impl<'a> Mirror<'a> {
         if self.layout.resuming.is_some() || !self.worker.has_large_objects() {
             return;
         }
-        if let Err(cause) = event.oid()
-            && (self.worker.status)
-                .send_if_modified(|it| !std::mem::replace(&mut it.copies_large_objects, true))
-        {
-            info!("the large objects are stale until they are copied again: {cause}");
+        let copies = self.layout.copies_all();
+        match event.oid() {
+            Err(cause) if copies => {
+                let start =
+                    |it: &mut TargetStatus| !std::mem::replace(&mut it.copies_large_objects, true);
+                if self.worker.status.send_if_modified(start) {
+                    info!("the large objects are stale until they are copied again: {cause}");
+                }
+            }
+            Err(cause) => {
+                warn!("the large objects are stale until waltee target verify --repair: {cause}")
+            }
+            Ok(_) => {}
         }
-        for statement in self.layout.owner.change_large_object(event) {
-            self.large_objects.1 += statement.size();
-            self.large_objects.0.push(statement);
+        for statement in self.layout.owner.change_large_object(event, copies) {
+            self.large_object_bytes += statement.size();
+            self.large_objects.push(statement);
         }
     }
 
@@ -398,7 +409,7 @@ impl ApplySink for Mirror<'_> {
     }
 
     fn buffered_bytes(&self) -> usize {
-        self.batch.size() + self.large_objects.1
+        self.batch.size() + self.large_object_bytes
     }
 
     fn buffered_locks(&self) -> usize {
@@ -408,7 +419,8 @@ impl ApplySink for Mirror<'_> {
     fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements> {
         let batch = std::mem::take(&mut self.batch);
         let mut statements = batch.into_statements(|hash| pipeline.is_in_flight(hash))?;
-        (statements.dependent).extend(std::mem::take(&mut self.large_objects).0);
+        statements.dependent.append(&mut self.large_objects);
+        self.large_object_bytes = 0;
         Ok(statements)
     }
 

@@ -178,7 +178,7 @@ async fn recopy_all(
     state.session.script("BEGIN").await?;
     state.query(lock, &[]).await?;
     state.query(sql, params).await?;
-    let BoundStatement { sql, arrays, .. } = state.owner.recopy_large_objects();
+    let BoundStatement { sql, arrays, .. } = state.owner.outdate_large_objects(true);
     state.session.execute(&sql, &[&arrays[0]]).await?;
     state.session.script("COMMIT").await?;
     worker.slot.reset(database, FeedPosition { timeline, lsn })
