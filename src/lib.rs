@@ -8,6 +8,7 @@ mod alerts;
 mod backoff;
 mod datum;
 mod stored;
+mod text;
 mod wal;
 mod wire;
 

@@ -29,6 +29,7 @@ pub use statement::{BoundStatement, TextArray};
 pub use table::{TargetColumn, TargetTable};
 pub use types::{COLUMN_TYPE, column_type, describe_type, split_modifier};
 pub use values::{
-    as_at_source, fields_type, parameter_rows, printed, reshape, same_fields, transfer_encoding,
+    as_at_source, fields_type, moved_value, parameter_rows, printed, reshape, same_fields,
+    source_text, transfer_encoding,
 };
 pub use writes::{apply_alone, merge, statements};

@@ -1,7 +1,7 @@
 //! SQL that turns a value of one type into the text of another.
 
-use super::list;
 use super::types::split_modifier;
+use super::{TargetColumn, list};
 use crate::change::DataType;
 use crate::datum::Encoding;
 
@@ -32,6 +32,22 @@ pub fn parameter_rows(count: usize, encoding: Encoding) -> String {
 /// Returns what the value's output function prints. A cast to `text` may give something else.
 pub fn printed(value: &str) -> String {
     format!("(CASE num_nulls({value}) WHEN 0 THEN format('%s', {value}) END)")
+}
+
+/// Returns [`as_at_source`], or else the value's own text.
+pub fn source_text(value: &str, held: &DataType, source: &DataType) -> String {
+    as_at_source(value, held, source).unwrap_or_else(|| printed(value))
+}
+
+/// Returns a source's `value`, which the target keeps as the type `held`, as one for `column`.
+pub fn moved_value(
+    value: &str,
+    held: &DataType,
+    source: &DataType,
+    column: &TargetColumn,
+) -> String {
+    let text = reshape(&source_text(value, held, source), source, &column.data_type);
+    format!("{text}::{}", column.cast_type)
 }
 
 /// Returns the text that a source printed for a `value` which the target keeps as the type `held`,

@@ -25,6 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+use crate::text::one_line;
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {
@@ -88,7 +90,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let message = format!("{error:#}").replace(char::is_control, " ");
+            let message = one_line(error);
             match arguments.log_format {
                 LogFormat::Text => eprintln!("waltee: {message}"),
                 LogFormat::Json => tracing::error!("{message}"),

@@ -20,6 +20,7 @@ use super::messages::{self, Resume, Token, Welcome};
 use super::session::Session;
 use super::{Address, EdgeKey, at_centre, handshake};
 use crate::backoff::Backoff;
+use crate::text::one_line;
 use crate::wire::Socket;
 
 const BUFFER: usize = 128 << 10;
@@ -84,9 +85,7 @@ impl Dialler {
                     let answer = answer.to_vec();
                     Ok((link, answer))
                 }
-                (FrameKind::Refusal, why) => Err(anyhow!(
-                    String::from_utf8_lossy(why).replace(char::is_control, " ")
-                )),
+                (FrameKind::Refusal, why) => Err(anyhow!(one_line(String::from_utf8_lossy(why)))),
                 (kind, _) => Err(anyhow!("the edge answered with a frame of kind {kind:?}")),
             },
         )

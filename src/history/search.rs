@@ -12,6 +12,7 @@ use crate::datum::Encoding;
 use crate::format::{LineWriter, Redactor, TableCache, types};
 use crate::names::{Redaction, encode, utf8};
 use crate::store::{Entry, Extras};
+use crate::text::one_line;
 use crate::wal::Lsn;
 use crate::wire::parse_bool;
 
@@ -201,11 +202,7 @@ impl Printer<'_> {
         }
         if let Some(context) = txn.context.as_ref().filter(|_| self.context != txn.context) {
             let json = String::from_utf8_lossy(context.json());
-            writeln!(
-                self.text,
-                "  CONTEXT {}",
-                json.replace(char::is_control, " ")
-            )?;
+            writeln!(self.text, "  CONTEXT {}", one_line(json))?;
             self.context = Some(context.clone());
         }
         Ok(writeln!(self.text, "  {}", words.change(&event.change))?)

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 
+use crate::text::one_line;
+
 /// A schema, and a name in it.
 pub type QualifiedName = (String, String);
 
@@ -217,7 +219,7 @@ impl fmt::Display for Unmatched {
             Some((_, name)) => format!("{text}; the nearest name is {name}"),
             None => text.clone(),
         };
-        f.write_str(&line.replace(char::is_control, " "))
+        f.write_str(&one_line(line))
     }
 }
 

@@ -11,6 +11,7 @@ use crate::alerts::AlertKind;
 use crate::source::{Overview, Phase, SourceState};
 use crate::store::{LogStatus, SlotState, SourceDir, disk};
 use crate::targets::{TargetState, TargetStatus, Verdict};
+use crate::text::one_line;
 use crate::upstream::ReceiverState;
 
 /// How long a sync, or the wait for a standby, may take before it is a fault.
@@ -259,6 +260,6 @@ fn fault(kind: Kind, severity: Health, message: String) -> Fault {
         kind,
         severity,
         consumer: None,
-        message: message.replace(char::is_control, " "),
+        message: one_line(message),
     }
 }

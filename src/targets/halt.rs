@@ -10,6 +10,7 @@ use crate::backoff::Backoff;
 use crate::change::{Row, Table, Value};
 use crate::names::{Lineage, QualifiedName};
 use crate::store::CursorError;
+use crate::text::one_line;
 use crate::wal::{Lsn, Oid, Timeline, Xid};
 
 pub type Result<T, E = Halt> = std::result::Result<T, E>;
@@ -242,10 +243,6 @@ impl fmt::Display for Stop {
         }
         write!(f, "{}; {}", self.cause, self.remedy)
     }
-}
-
-fn one_line(text: impl fmt::Display) -> String {
-    format!("{text:#}").replace(char::is_control, " ")
 }
 
 /// Names a row by its key, such as `(id)=(7)`.

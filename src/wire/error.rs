@@ -2,6 +2,8 @@
 
 use super::frame::{Frame, ProtocolError};
 
+use crate::text::one_line;
+
 /// The five-character class of an error, on which clients branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SqlState([u8; 5]);
@@ -89,7 +91,7 @@ impl SqlError {
         let detail = detail.map(|it| format!(" ({})", it.trim_end_matches('.')));
         let message = format!("{message}{}", detail.unwrap_or_default());
         let state = SqlState::from_code(code);
-        Self::new(state, message.replace(char::is_control, " "))
+        Self::new(state, one_line(message))
     }
 }
 

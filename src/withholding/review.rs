@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::names::{
     Entry, EntryState, Inventory, NameHistory, Position, Setting, TableNames, TableState, spell,
 };
+use crate::text::one_line;
 use crate::wal::Lsn;
 
 /// A fault lists this many of the tables or columns that an entry has followed.
@@ -85,7 +86,6 @@ pub fn faults(
             ));
         }
     }
-    let one_line = |it: String| it.replace(char::is_control, " ");
     [held, others].map(|all| all.into_iter().map(one_line).collect())
 }
 

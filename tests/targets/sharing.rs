@@ -164,7 +164,8 @@ fn rows_that_move_to_a_new_name_keep_their_readers_and_policies() {
     );
     hub.central.sql(
         "CREATE ROLE clerk; GRANT SELECT (county, status) ON cases TO clerk; CREATE INDEX ON cases (lower(status));
-        ALTER TABLE cases ENABLE ROW LEVEL SECURITY; CREATE POLICY unsealed ON cases FOR SELECT USING (status <> 'sealed')",
+        ALTER TABLE cases ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+        CREATE POLICY unsealed ON cases FOR SELECT USING (status <> 'sealed')",
     );
     dane(&hub).sql("ALTER TABLE cases RENAME TO matters");
     assert_equal(&hub);
@@ -185,6 +186,8 @@ fn rows_that_move_to_a_new_name_keep_their_readers_and_policies() {
         "SELECT count(*) FROM pg_indexes WHERE tablename = 'matters'",
         "2",
     );
+    let forced = "SELECT relforcerowsecurity FROM pg_class WHERE relname = 'matters'";
+    assert_central(&hub, forced, "t");
 }
 
 #[test]

@@ -14,6 +14,7 @@ use crate::cli::operator::{DataDirFlags, sources};
 use crate::control::ControlRequest;
 use crate::targets::Verdict;
 use crate::targets::verify::{Finding, RowDifference, TableOutcome, VerifyRequest};
+use crate::text::one_line;
 
 /// How often progress is told where there is no terminal.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
@@ -49,8 +50,7 @@ pub fn run(arguments: Arguments, data_dir: DataDirFlags, source: Option<&str>) -
         .path()
         .and_then(|root| verify(&root, arguments, source));
     ExitCode::from(
-        match verdict.inspect_err(|error| eprintln!("waltee: {}", one_line(&format!("{error:#}"))))
-        {
+        match verdict.inspect_err(|error| eprintln!("waltee: {}", one_line(error))) {
             Ok(Verdict::Equal) => 0,
             Ok(Verdict::Different) => 1,
             Ok(Verdict::Unknown) | Err(_) => 2,
@@ -116,7 +116,7 @@ impl Printer {
                 tables,
                 rows,
             } => {
-                let message = one_line(&format!("{}: {table}, {rows} rows read", self.source));
+                let message = one_line(format!("{}: {table}, {rows} rows read", self.source));
                 if !io::stderr().is_terminal() && self.told.elapsed() >= PROGRESS_INTERVAL {
                     eprintln!("{done} of {tables} tables, {message}");
                     self.told = Instant::now();
@@ -169,7 +169,7 @@ impl Printer {
         let line = if self.json {
             value.to_string()
         } else {
-            one_line(&format!("{}: {text}", self.source))
+            one_line(format!("{}: {text}", self.source))
         };
         self.bar.suspend(|| writeln!(io::stdout(), "{line}"))
     }
@@ -203,8 +203,4 @@ fn describe_table(it: &TableOutcome) -> String {
         "{}: {} at {}{counts}{problem}",
         it.table, it.verdict, it.position
     )
-}
-
-fn one_line(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

@@ -27,6 +27,7 @@ use self::writer::TopoffWriter;
 use super::LogHistory;
 use super::words::{self, count};
 use crate::apply::ApplySession;
+use crate::text::one_line;
 
 /// Reports on the standard output. It fails if it stops short of the end.
 pub async fn run(history: &LogHistory, options: &TopoffOptions) -> Result<()> {
@@ -61,7 +62,7 @@ pub async fn run(history: &LogHistory, options: &TopoffOptions) -> Result<()> {
             outcome => break outcome,
         }
     };
-    let outcome = outcome.map_err(|error| format!("{error:#}").replace(char::is_control, " "));
+    let outcome = outcome.map_err(one_line);
     outcome.map_err(|error| anyhow!("{error}; what came before is applied, so mend that in the restored database and run this again, or add the transaction to --skip-xid"))?;
     if stop.is_some() {
         survey = Survey::take(&plan, false)?;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::server::CheckedServer;
 use crate::ops::fleet;
 use crate::ops::report::Health;
+use crate::text::one_line;
 use crate::upstream::Conninfo;
 
 /// Among more servers than this, those with no problem share their lines too.
@@ -65,7 +66,7 @@ impl Findings {
     }
 
     fn add(&mut self, severity: Health, lines: &[&dyn fmt::Display]) {
-        let clean = |line: &&dyn fmt::Display| line.to_string().replace(char::is_control, " ");
+        let clean = |line: &&dyn fmt::Display| one_line(line);
         let lines: Vec<_> = lines.iter().map(clean).collect();
         let finding = (severity, lines.join("\n    "));
         if !self.problems.contains(&finding) {

@@ -12,6 +12,7 @@ use crate::apply::{Params, literal, quote};
 use crate::names::QualifiedName;
 use crate::stored::Stores;
 use crate::targets::halt::{Result, Skippable, Stop};
+use crate::text::one_line;
 use crate::wal::{Lsn, Oid};
 
 const MAPPINGS: &str = "SELECT source_oid, to_jsonb(state)::text, lineage::text, schema_name, \
@@ -111,7 +112,7 @@ impl TableMapping {
         Some(Stop {
             xid: stop.transaction.map(|it| it.1),
             skippable: stop.transaction.map(|it| Skippable::Transaction(it.0)),
-            table: Some(self.name().replace(char::is_control, " ")),
+            table: Some(one_line(self.name())),
             row: stop.row.clone(),
             ..Stop::new(&stop.cause, &stop.remedy)
         })

@@ -12,6 +12,7 @@ use super::pipeline::{BatchStatements, Pipeline};
 use super::stored::TableState;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::{FeedProgress, Worker};
+use crate::text::one_line;
 use crate::wal::{Lsn, Oid};
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -89,9 +90,7 @@ pub fn report_stale(worker: &Worker, layout: &MirrorLayout) {
         .values()
         .filter(is_stale)
         .filter(|it| it.details.holds_rows);
-    let mut stale: Vec<_> = stale
-        .map(|it| it.name().replace(char::is_control, " "))
-        .collect();
+    let mut stale: Vec<_> = stale.map(|it| one_line(it.name())).collect();
     let mut stopped: Vec<_> = layout
         .tables
         .values()

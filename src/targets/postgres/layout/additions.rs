@@ -9,6 +9,7 @@ use crate::targets::halt::Result;
 
 /// The statements that give the table `$2` the row security, policies and grants of the table `$1`.
 const ACCESS: &str = "SELECT format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', $2::text) FROM pg_class WHERE oid = $1 AND relrowsecurity
+    UNION ALL SELECT format('ALTER TABLE %s FORCE ROW LEVEL SECURITY', $2::text) FROM pg_class WHERE oid = $1 AND relforcerowsecurity
     UNION ALL SELECT format('CREATE POLICY %I ON %s AS %s FOR %s TO %s %s %s', policyname, $2, permissive, cmd,
             (SELECT string_agg(quote_ident(it), ', ') FROM unnest(roles) it), 'USING (' || qual || ')', 'WITH CHECK (' || with_check || ')')
         FROM pg_policies WHERE format('%I.%I', schemaname, tablename)::regclass = $1

@@ -5,7 +5,7 @@
 
 use super::editor::{LayoutEditor, require_table};
 use super::family::{Family, find_column};
-use crate::apply::{TargetColumn, TargetTable, as_at_source, printed, quote, reshape, same_fields};
+use crate::apply::{TargetColumn, TargetTable, printed, quote, reshape, same_fields, source_text};
 use crate::change::DataType;
 use crate::targets::halt::{Halt, Result, Stop};
 use crate::targets::postgres::mapping::{Sharer, TableMapping};
@@ -237,14 +237,7 @@ impl LayoutEditor<'_> {
             after = "DROP FUNCTION waltee.reshaped;";
             format!("waltee.reshaped({name})::{}", to.unlimited())
         };
-        let collation = "SELECT ' COLLATE ' || attcollation::regcollation FROM pg_attribute JOIN pg_type t ON t.oid = atttypid \
-            WHERE attrelid = $1 AND attnum = $2 AND attcollation <> typcollation \
-            AND (SELECT typcollation <> 0 FROM pg_type WHERE oid = to_regtype($3))";
-        let collation = self
-            .session
-            .texts(collation, &[&home.oid, &column.number, &declared])
-            .await?
-            .concat();
+        let collation = self.collate_clause(home, column, declared).await?;
         self.retire_type(&column.data_type);
         self.outdates_others = true;
         let (family, action) = (
@@ -252,6 +245,23 @@ impl LayoutEditor<'_> {
             format!("ALTER {name} TYPE {declared}{collation} USING {using}"),
         );
         Ok(before + &family.alter_column(&column.name, &action) + after)
+    }
+
+    /// Returns what keeps a column's own collation when it gets the type `declared`.
+    pub(super) async fn collate_clause(
+        &self,
+        home: &TargetTable,
+        column: &TargetColumn,
+        declared: &str,
+    ) -> Result<String> {
+        let sql = "SELECT ' COLLATE ' || attcollation::regcollation FROM pg_attribute JOIN pg_type t ON t.oid = atttypid \
+            WHERE attrelid = $1 AND attnum = $2 AND attcollation <> typcollation \
+            AND (SELECT typcollation <> 0 FROM pg_type WHERE oid = to_regtype($3))";
+        let clause = self
+            .session
+            .texts(sql, &[&home.oid, &column.number, &declared])
+            .await?;
+        Ok(clause.concat())
     }
 
     /// Gives each column that the source has retyped that very type, if all its sources now have it.
@@ -284,7 +294,7 @@ impl LayoutEditor<'_> {
             let exact = self.provide_type(source).await?;
             if exact.declared() != held.declared() {
                 let value = quote(&column.name);
-                let text = as_at_source(&value, held, &exact).unwrap_or_else(|| printed(&value));
+                let text = source_text(&value, held, &exact);
                 let sql = self
                     .retyping(&home, column, &exact, &exact.declared(), text)
                     .await?;

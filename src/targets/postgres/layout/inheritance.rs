@@ -206,8 +206,12 @@ impl LayoutEditor<'_> {
             ))
             .await?;
         }
+        let collation = self
+            .collate_clause(table, own, &theirs.declared_type)
+            .await?;
+        self.retire_type(&own.data_type);
         let action = format!(
-            "ALTER {name} TYPE {} USING ({text} END)::{}",
+            "ALTER {name} TYPE {}{collation} USING ({text} END)::{}",
             theirs.declared_type, theirs.cast_type
         );
         self.outdates_others = true;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::editor::{LayoutEditor, require_table};
 use super::family::Family;
-use crate::apply::{TargetTable, as_at_source, printed, quote, reshape};
+use crate::apply::{TargetTable, moved_value, quote};
 use crate::targets::halt::Result;
 use crate::targets::postgres::mapping::TableMapping;
 use crate::wal::Oid;
@@ -231,14 +231,8 @@ impl LayoutEditor<'_> {
                 require_table(self.session, &table.target).await?,
                 quote(&from),
             );
-            let text =
-                as_at_source(&value, &held.data_type, &source).unwrap_or_else(|| printed(&value));
             let column = target.require(&to)?;
-            let value = format!(
-                "{}::{}",
-                reshape(&text, &source, &column.data_type),
-                column.cast_type
-            );
+            let value = moved_value(&value, &held.data_type, &source, column);
             if !column.generated {
                 self.set_own_rows(&target, &to, &value, "true").await?;
             }

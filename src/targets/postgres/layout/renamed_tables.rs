@@ -3,7 +3,7 @@
 use super::editor::{LayoutEditor, require_table};
 use super::keys::INDEX_PREFIX;
 use super::tables::Arrival;
-use crate::apply::{TargetTable, as_at_source, printed, qualified, quote, reshape};
+use crate::apply::{TargetTable, moved_value, qualified, quote};
 use crate::names::QualifiedName;
 use crate::targets::halt::Result;
 use crate::targets::postgres::mapping::TableMapping;
@@ -232,16 +232,7 @@ impl LayoutEditor<'_> {
                 &table.details.types[name],
                 quote(&held.name),
             );
-            let text =
-                as_at_source(&value, &held.data_type, source).unwrap_or_else(|| printed(&value));
-            values.push((
-                column,
-                format!(
-                    "{}::{}",
-                    reshape(&text, source, &column.data_type),
-                    column.cast_type
-                ),
-            ));
+            values.push((column, moved_value(&value, &held.data_type, source, column)));
         }
         self.run(&to.insert_select(
             values,

@@ -13,6 +13,7 @@ use crate::targets::halt::Result;
 use crate::targets::postgres::state::{StateOwner, damaged, get};
 use crate::targets::worker::Pair;
 use crate::targets::{PostgresConfig, TableCheck, Verdict};
+use crate::text::one_line;
 use crate::wal::Oid;
 
 const COLUMNS: &str =
@@ -91,7 +92,7 @@ pub async fn load(pair: &Pair, session: &ApplySession) -> Result<()> {
 fn check(row: &Row) -> Result<(Oid, TableCheck)> {
     let count = |index| get::<i64>(row, index).map(i64::unsigned_abs);
     let verdict = serde_json::from_str(get(row, 3)?).map_err(damaged)?;
-    let table = get::<&str>(row, 1)?.replace(char::is_control, " ");
+    let table = one_line(get::<&str>(row, 1)?);
     Ok((
         Oid(get(row, 0)?),
         TableCheck {
