@@ -18,6 +18,7 @@ mod edge {
 #[path = "../src/wal/mod.rs"]
 mod wal;
 
+mod audit;
 mod backlog;
 mod consumers;
 mod decoding;
@@ -58,6 +59,10 @@ fn main() -> ExitCode {
         Some("snapshots") => snapshots::measure(),
         Some("target") => target::measure(),
         Some("values") => values::measure(),
+        Some("row-as-of") => audit::measure_row_as_of(),
+        Some("triggers") => audit::measure_triggers(),
+        Some("command") => audit::measure_command(),
+        Some("store") => audit::store(&names[0]).unwrap(),
         Some("verify") => verify::measure(),
         Some("old-rows") => old_rows::measure(),
         Some(other) => {

@@ -4,6 +4,7 @@
 
 mod support;
 
+mod audit;
 mod back_pressure;
 mod bad_input;
 mod catalog;
@@ -16,6 +17,7 @@ mod edge;
 mod encodings;
 mod failover;
 mod faults;
+mod feeds;
 mod file_target;
 mod harness;
 mod history;

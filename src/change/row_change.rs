@@ -7,7 +7,7 @@ use super::row::{Row, Treatment};
 use super::schema::{SchemaChange, SchemaEvent};
 use super::table::{Column, Table};
 use crate::datum::{Encoding, Name};
-use crate::names::utf8;
+use crate::names::{QualifiedName, utf8};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -145,6 +145,25 @@ impl SchemaEvent {
     /// Returns the table's own name, since the event tells of no partitioned table above it.
     pub fn names(&self, encoding: Encoding) -> [(String, String); 1] {
         [(utf8(&self.schema, encoding), utf8(&self.name, encoding))]
+    }
+
+    /// Returns the partitioned tables that are above the event's table after it.
+    pub fn ancestors(&self, encoding: Encoding) -> Vec<QualifiedName> {
+        let text = |schema: &Name, name: &Name| (utf8(schema, encoding), utf8(name, encoding));
+        match (&self.change, &self.details.ancestors[..]) {
+            (SchemaChange::PartitionDetached { .. }, _) => Vec::new(),
+            (
+                SchemaChange::PartitionAttached {
+                    parent_schema,
+                    parent,
+                },
+                [],
+            ) => vec![text(parent_schema, parent)],
+            (_, all) => all
+                .iter()
+                .map(|(schema, name)| text(schema, name))
+                .collect(),
+        }
     }
 
     /// Returns what is left of the event with only the columns that `keeps` accepts. That is

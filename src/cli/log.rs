@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 
 use super::operator::{DataDirFlags, sources};
+use crate::format::Template;
 use crate::history::{LogHistory, Query};
 
 /// Search the retained history of changes
@@ -18,6 +19,9 @@ pub struct Arguments {
     /// Print JSON lines
     #[arg(long)]
     json: bool,
+    /// Print what a target's template makes of the JSON lines
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    template: Option<PathBuf>,
 }
 
 // Where the history is.
@@ -37,9 +41,25 @@ impl SourceFlags {
         let sources = sources(&root, self.source.as_deref())?;
         Ok((root, sources))
     }
+
+    /// Opens the history of the one source that is meant.
+    pub(super) fn open_one(self) -> Result<LogHistory> {
+        let (root, sources) = self.find()?;
+        let [source] = &sources[..] else {
+            bail!("choose a source with --source: {}", sources.join(", "));
+        };
+        LogHistory::open(&root, source)
+    }
 }
 
-pub fn run(Arguments { flags, query, json }: Arguments) -> Result<()> {
+pub fn run(
+    Arguments {
+        flags,
+        query,
+        json,
+        template,
+    }: Arguments,
+) -> Result<()> {
     let Query {
         from,
         to,
@@ -52,6 +72,7 @@ pub fn run(Arguments { flags, query, json }: Arguments) -> Result<()> {
         since <= until || until.is_none(),
         "--since is after --until"
     );
+    let template = template.as_deref().map(Template::load).transpose()?;
     let (root, sources) = flags.find()?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let (mut found, mut histories, mut failures) = (0, Vec::new(), Vec::new());
@@ -60,7 +81,7 @@ pub fn run(Arguments { flags, query, json }: Arguments) -> Result<()> {
             if let Some(start) = history.shortfall(from, since)? {
                 eprintln!("waltee: source {source} keeps no history from before {start}");
             }
-            let printed = query.print(&history, json, &mut out);
+            let printed = query.print(&history, json, template.as_ref(), &mut out);
             histories.push(history);
             out.flush()?;
             printed

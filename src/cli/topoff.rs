@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::log::SourceFlags;
-use crate::history::parse_xid;
-use crate::history::{LogHistory, topoff};
+use crate::history::{parse_xid, topoff};
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Xid};
 
@@ -41,10 +40,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let into = Conninfo::parse(&arguments.into, Path::new("")).context("--into")?;
-    let (root, sources) = arguments.source.find()?;
-    let [source] = &sources[..] else {
-        bail!("choose a source with --source: {}", sources.join(", "));
-    };
+    let history = arguments.source.open_one()?;
     let options = topoff::TopoffOptions {
         database: (arguments.database).unwrap_or_else(|| into.database().to_owned()),
         into,
@@ -54,7 +50,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ddl_done: arguments.ddl_done,
         dry_run: arguments.dry_run,
     };
-    let history = LogHistory::open(&root, source)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

@@ -10,7 +10,7 @@ use super::section::Section;
 use super::values;
 
 /// Keys that name a file which is read once, so that its content counts as theirs.
-const FILE_KEYS: &[&str] = &["tls_cert", "tls_key"];
+const FILE_KEYS: &[&str] = &["tls_cert", "tls_key", "template"];
 
 /// A digest of each key of a section. Comments, layout and the order of keys do not count.
 type Digests = BTreeMap<String, Vec<u8>>;
@@ -70,7 +70,7 @@ fn digests(section: &Section, base: &Path) -> Digests {
     let digest = |(key, value): (&str, String)| {
         let mut digest = Context::new(&SHA256);
         digest.update(value.as_bytes());
-        // An unreadable file is reported when the port loads it.
+        // An unreadable file is reported by whatever loads it.
         if FILE_KEYS.contains(&key)
             && let Ok(Some(path)) = section.text(key, |text| values::path(text, base))
         {

@@ -130,6 +130,21 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// Reads a list of strings in which spaces count.
+    pub fn words(&self, key: &str) -> Result<Option<Vec<String>>> {
+        let shape = || {
+            anyhow!(
+                "write the program and each argument in quotes of its own, as [\"/bin/to-jms\", \"--queue\", \"tran\"]; no shell reads it"
+            )
+        };
+        self.get(key, |value| {
+            let items = value.as_array().ok_or_else(shape)?.iter();
+            items
+                .map(|it| it.get_ref().as_str().map(Into::into).ok_or_else(shape))
+                .collect()
+        })
+    }
+
     /// Reads a table whose every entry is a value or a list of them. Spaces in the values count.
     pub fn lists<T>(
         &self,

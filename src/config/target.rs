@@ -1,6 +1,7 @@
 //! The sections `[targets.NAME]`.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,10 +10,12 @@ use tokio::sync::Semaphore;
 use super::section::Section;
 use super::values;
 use crate::change::Operation;
+use crate::format::Template;
 use crate::names::Pattern;
 use crate::targets::filter::ColumnCondition;
 use crate::targets::{
-    FileConfig, Filter, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind,
+    CommandConfig, FileConfig, Filter, NatsConfig, PostgresConfig, PostgresMode, TargetConfig,
+    TargetKind,
 };
 use crate::upstream::Conninfo;
 
@@ -28,6 +31,7 @@ const COMMON_KEYS: &[&str] = &[
     "where",
     "deliver",
     "large_objects",
+    "baseline",
 ];
 
 const POSTGRES_KEYS: &[&str] = &[
@@ -41,8 +45,15 @@ const POSTGRES_KEYS: &[&str] = &[
     "follow_drops",
     "verify_every",
 ];
-const FILE_KEYS: &[&str] = &["directory", "rotate_size", "rotate_after"];
-const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject"];
+const FILE_KEYS: &[&str] = &[
+    "directory",
+    "rotate_size",
+    "rotate_after",
+    "extension",
+    "template",
+];
+const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject", "template"];
+const COMMAND_KEYS: &[&str] = &["command", "timeout", "template"];
 
 /// Reads the target `name`. Relative paths start from `base`, and `all` names every source.
 pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<TargetConfig> {
@@ -55,10 +66,10 @@ pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<
         Ok(text.to_owned())
     })?;
     let kind = section.required("kind", |text| {
-        let known = ["postgres", "file", "nats"]
+        let known = ["postgres", "file", "nats", "command"]
             .into_iter()
             .find(|&it| it == text);
-        known.context("choose among \"postgres\", \"file\", \"nats\"")
+        known.context("choose among \"postgres\", \"file\", \"nats\", \"command\"")
     })?;
     let expect = |keys| {
         section.expect(
@@ -71,12 +82,22 @@ pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<
     let kind = match kind {
         "postgres" => expect(POSTGRES_KEYS).and_then(|()| postgres(section, base, several_sources)),
         "file" => expect(FILE_KEYS).and_then(|()| file(section, base)),
-        _ => expect(NATS_KEYS).and_then(|()| nats(section, base, name)),
+        "nats" => expect(NATS_KEYS).and_then(|()| nats(section, base, name)),
+        _ => expect(COMMAND_KEYS).and_then(|()| command(section, base)),
     };
+    let (kind, baseline) = (kind?, section.flag("baseline")?);
+    if baseline.is_some() && matches!(&kind, TargetKind::Postgres(it) if it.mode.is_mirror()) {
+        return Err(section.error("baseline needs mode = \"history\"; a mirror has copy"));
+    }
+    let template = section.text("template", |text| {
+        Template::load(&values::path(text, base)?)
+    })?;
     Ok(TargetConfig {
         name: name.to_owned(),
         slot,
-        kind: kind?,
+        kind,
+        baseline: baseline.unwrap_or_default(),
+        template: template.map(Arc::new),
         database: section.required("database", values::name)?,
         sources: not_empty(section, "sources", sources)?,
         filter: filter(section)?,
@@ -167,10 +188,47 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Tar
 
 fn file(section: &Section, base: &Path) -> Result<TargetKind> {
     let rotate_after = section.text("rotate_after", values::duration)?;
+    let extension = section.text("extension", |text| {
+        let text = text.trim_start_matches('.');
+        let is_plain =
+            (1..=16).contains(&text.len()) && text.chars().all(|it| it.is_ascii_alphanumeric());
+        ensure!(
+            is_plain,
+            "write up to 16 letters and digits, such as \"csv\""
+        );
+        Ok(text.to_owned())
+    })?;
     Ok(TargetKind::File(FileConfig {
+        extension: extension.unwrap_or_else(|| "jsonl".into()),
         directory: section.required("directory", |text| values::path(text, base))?,
         rotate_size: (section.text("rotate_size", values::size)?).unwrap_or(128 << 20),
         rotate_after: rotate_after.unwrap_or(Duration::from_secs(3600)),
+    }))
+}
+
+fn command(section: &Section, base: &Path) -> Result<TargetKind> {
+    let words = section
+        .words("command")?
+        .ok_or_else(|| section.lacks("command"))?;
+    let first = words.split_first().filter(|it| !it.0.is_empty());
+    let (program, arguments) = first.ok_or_else(|| section.error("command names no program"))?;
+    let timeout = section.text("timeout", |text| {
+        let timeout = values::duration(text)?;
+        ensure!(
+            (1..=86_400_000).contains(&timeout.as_millis()),
+            "write a time up to a day"
+        );
+        Ok(timeout)
+    })?;
+    let directory = std::path::absolute(base.join("."))?;
+    Ok(TargetKind::Command(CommandConfig {
+        program: match program.contains('/') {
+            true => values::path(program, &directory)?,
+            false => program.into(),
+        },
+        arguments: arguments.to_vec(),
+        directory,
+        timeout: timeout.unwrap_or(Duration::from_secs(30)),
     }))
 }
 

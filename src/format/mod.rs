@@ -16,6 +16,7 @@ mod plugin;
 mod redact;
 mod row_filter;
 mod sink;
+mod template;
 mod test_decoding;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub use naming::{NameReader, note_names, position, project};
 pub use options::Consumer;
 pub use redact::Redactor;
 pub use sink::{Lines, Sink};
+pub use template::Template;
 pub use text::format_type;
 
 use crate::wire::{SqlError, SqlState};

@@ -9,12 +9,12 @@ use super::query::{KeyValue, Query};
 use super::words::{self, Words, is_key};
 use crate::change::{self, Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
 use crate::datum::Encoding;
-use crate::format::{LineWriter, Redactor, TableCache, types};
+use crate::format::{LineWriter, Redactor, TableCache, Template, types};
 use crate::names::{Redaction, encode, utf8};
 use crate::store::{Entry, Extras};
 use crate::text::one_line;
 use crate::wal::Lsn;
-use crate::wire::parse_bool;
+use crate::wire::{SqlError, parse_bool};
 
 /// For each `--key`, its column's index and the texts that match, in the database's encoding.
 /// It is `None` if no change to the table can match.
@@ -23,7 +23,13 @@ type RowTest = Option<Vec<(usize, Vec<Vec<u8>>)>>;
 impl Query {
     /// Prints the changes that match, in commit order, and returns how many there were. A gap is
     /// always printed, and so is an undecodable change that might match.
-    pub fn print(&self, history: &LogHistory, json: bool, out: &mut impl Write) -> Result<u64> {
+    pub fn print(
+        &self,
+        history: &LogHistory,
+        json: bool,
+        template: Option<&Template>,
+        out: &mut impl Write,
+    ) -> Result<u64> {
         let cursor = (history.log).cursor(self.from.unwrap_or_default().max(history.start));
         let mut cursor = cursor.with(Extras {
             early_context: true,
@@ -31,7 +37,9 @@ impl Query {
         });
         let mut printer = Printer {
             history,
-            json: json.then(|| LineWriter::new(&history.source, history.cluster.major)),
+            template,
+            json: (json || template.is_some())
+                .then(|| LineWriter::new(&history.source, history.cluster.major)),
             context: None,
             text: Vec::new(),
         };
@@ -155,6 +163,7 @@ impl Query {
 struct Printer<'a> {
     history: &'a LogHistory,
     json: Option<LineWriter>,
+    template: Option<&'a Template>,
     /// The last context that the text has shown for the current transaction.
     context: Option<change::Context>,
     /// It holds whole lines, unless a method has failed.
@@ -164,14 +173,16 @@ struct Printer<'a> {
 impl Printer<'_> {
     fn gap(&mut self, lsn: Lsn, cause: &str) -> Result<()> {
         let source = &self.history.source;
-        match &self.json {
-            Some(json) => json.gap(lsn, cause, &mut self.text),
-            None => write!(
-                self.text,
-                "{source}: changes may be missing from {lsn} on: {cause}"
-            )?,
+        let words = format!("{source}: changes may be missing from {lsn} on: {cause}");
+        match (&self.json, self.template) {
+            (Some(json), None) => {
+                json.gap(lsn, cause, &mut self.text);
+                self.text.push(b'\n');
+            }
+            // A feed would stop here, and a template might make nothing of the line.
+            (_, Some(_)) => eprintln!("waltee: {words}"),
+            (None, None) => writeln!(self.text, "{words}")?,
         }
-        self.text.push(b'\n');
         Ok(())
     }
 
@@ -179,12 +190,11 @@ impl Printer<'_> {
         let transactional = txn.outcome != Outcome::Message;
         if let Some(json) = &mut self.json {
             if first && transactional {
-                json.begin(txn, &mut self.text)?;
-                self.text.push(b'\n');
+                push_line(self.template, &mut self.text, |out| json.begin(txn, out))?;
             }
-            json.event(txn, event, ordinal, &mut self.text)?;
-            self.text.push(b'\n');
-            return Ok(());
+            return push_line(self.template, &mut self.text, |out| {
+                json.event(txn, event, ordinal, out)
+            });
         }
         let words = Words {
             encoding: txn.database.encoding,
@@ -210,9 +220,20 @@ impl Printer<'_> {
 
     fn end(&mut self, txn: &Transaction) -> Result<()> {
         if let (Some(json), true) = (&self.json, txn.outcome != Outcome::Message) {
-            json.commit(txn, &mut self.text)?;
-            self.text.push(b'\n');
+            push_line(self.template, &mut self.text, |out| json.commit(txn, out))?;
         }
         Ok(())
     }
+}
+
+/// Appends the JSON line that `write` gives, or what the template makes of that.
+fn push_line(
+    template: Option<&Template>,
+    text: &mut Vec<u8>,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<(), SqlError>,
+) -> Result<()> {
+    let start = text.len();
+    write(text)?;
+    text.push(b'\n');
+    template.map_or(Ok(()), |it| it.render(&text.split_off(start), text))
 }

@@ -116,6 +116,7 @@ impl Source {
             directory: directory_reader.clone(),
             redaction: config.redaction.clone(),
             withholding: withholding.clone(),
+            primary: primary.clone(),
             standby: config.standby.clone(),
             large_objects: config.decoding.large_objects,
             max_size: config.max_size,

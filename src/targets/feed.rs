@@ -1,6 +1,7 @@
 //! The change log as one target sees it: the committed transactions of its database, less what
 //! the source excludes and the target's filter leaves out.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -9,7 +10,9 @@ use super::filter::{Audience, EventFilter};
 use super::halt::{Halt, Result, Skippable};
 use super::slot::FeedPosition;
 use super::worker::{FeedProgress, Worker};
-use crate::change::{Change, Event, OldRow, Outcome, Row, Table, Transaction, Value};
+use crate::change::{
+    Change, Event, LargeObjectEvent, OldRow, Outcome, Row, Table, Transaction, Value,
+};
 use crate::names::Pattern;
 use crate::store::{Cursor, Entry, Extras, LogHead, LogRead, LogStatus, TimelineCursor};
 use crate::wal::{Lsn, Oid, Timestamp};
@@ -18,9 +21,21 @@ use crate::wal::{Lsn, Oid, Timestamp};
 #[derive(Clone, Copy, Debug)]
 pub enum FeedItem<'a> {
     /// The number counts the transaction's events from one, including those that are filtered
-    /// out. For [`Audience::Reader`], the event has passed [`require_decoded`].
+    /// out. Except for a mirror, an event that a reader would get too has passed [`require_decoded`].
     Event(&'a Transaction, Event<'a>, u64),
     End(&'a Transaction),
+    /// For [`Audience::Audit`], it ends a transaction or a gap of which an operator has skipped anything.
+    Skipped(&'a Transaction, &'a Omission),
+}
+
+/// What was left out of a transaction.
+#[derive(Debug, Default)]
+pub struct Omission {
+    pub tables: BTreeSet<Oid>,
+    /// Whether it had DDL, or a change to a table that is not known.
+    pub concerns_any_table: bool,
+    /// The number of the transaction's last event.
+    pub events: u64,
 }
 
 pub struct Feed<'a> {
@@ -46,6 +61,7 @@ struct CurrentTransaction {
     delivered: bool,
     /// The tables whose changes in it an operator said to skip.
     skipped: Vec<Pattern>,
+    omission: Option<Omission>,
     events: u64,
 }
 
@@ -75,7 +91,7 @@ impl<'a> Feed<'a> {
         let cursor = cursor.with(Extras {
             internal_events: audience != Audience::Reader,
             early_context: audience != Audience::Mirror,
-            undecoded_large_objects: audience == Audience::Mirror,
+            undecoded_large_objects: audience != Audience::Reader,
         });
         let event_filter =
             |filter, to| EventFilter::of(Arc::new(filter), source.redaction.clone(), to);
@@ -143,15 +159,29 @@ impl<'a> Feed<'a> {
                 let skips = self.worker.table_skips.borrow();
                 let skips = skips.iter().filter(|it| it.0 == txn.lsn);
                 current.skipped.extend(skips.map(|it| it.1.clone()));
+                let is_skipped = is_skipped(self.worker, txn) || !current.skipped.is_empty();
+                current.omission =
+                    (is_skipped && self.audience == Audience::Audit).then(Omission::default);
                 (self.worker.source.withholding.cover(txn.lsn)).map_err(Halt::waiting)?;
                 current.wanted = should_read(self.worker, self.database, txn)?
                     && (self.lookahead.as_mut()).map_or(Ok(true), |it| it.matches(txn.lsn))?;
                 Ok(())
             }
             Entry::Event(txn, event) => {
-                current.events += 1;
-                // A mirror follows these even in transactions whose rows it does not want.
-                let follows_schema = self.audience == Audience::Mirror
+                // An event that a reader does not get shares its number with the next, which keeps the reader's.
+                let is_internal = match event.change {
+                    Change::Schema(it) => it.is_internal(),
+                    Change::LargeObject(it) => *it == LargeObjectEvent::Undecoded,
+                    _ => false,
+                };
+                let number = current.events + 1;
+                current.events += u64::from(!is_internal);
+                if let Some(omission) = &mut current.omission {
+                    omission.note(self.worker, &current.skipped, txn, event.change);
+                    omission.events = number;
+                }
+                // These are followed even in transactions whose rows are not wanted.
+                let follows_schema = self.audience != Audience::Reader
                     && matches!(event.change, Change::Schema(_) | Change::LargeObject(_))
                     && should_read(self.worker, self.database, txn)?;
                 if !current.wanted && !follows_schema {
@@ -162,13 +192,16 @@ impl<'a> Feed<'a> {
                     return Ok(());
                 };
                 let filtered = self.filter.apply(txn, &event, |event| {
-                    if self.audience == Audience::Reader {
+                    if self.audience != Audience::Mirror && !is_internal {
                         require_decoded(&event.change)?;
                     }
                     current.delivered = true;
-                    deliver(FeedItem::Event(txn, *event, current.events))
+                    deliver(FeedItem::Event(txn, *event, number))
                 });
                 filtered.map_err(|halt| halt.in_transaction(txn.lsn, txn.xid))
+            }
+            Entry::End(txn) if current.omission.is_some() => {
+                (current.omission.take()).map_or(Ok(()), |it| deliver(FeedItem::Skipped(txn, &it)))
             }
             Entry::End(txn) if current.delivered => {
                 deliver(FeedItem::End(txn)).map_err(|it| it.in_transaction(txn.lsn, txn.xid))?;
@@ -220,6 +253,31 @@ impl Lookahead {
     }
 }
 
+impl Omission {
+    /// Takes note of what is left out of a change, either with its transaction or with the `skipped` tables.
+    fn note(&mut self, worker: &Worker, skipped: &[Pattern], txn: &Transaction, change: Change) {
+        let is_whole = is_skipped(worker, txn);
+        let tables = change
+            .tables()
+            .iter()
+            .filter(|it| is_whole || is_among(skipped, txn, it));
+        self.tables.extend(tables.map(|it| it.oid));
+        self.concerns_any_table |= is_whole
+            && matches!(
+                change,
+                Change::Schema(_) | Change::Fault { table: None, .. }
+            );
+    }
+}
+
+fn is_skipped(worker: &Worker, txn: &Transaction) -> bool {
+    worker.skip.get() == Some(Skippable::Transaction(txn.lsn))
+}
+
+fn is_among(patterns: &[Pattern], txn: &Transaction, table: &Table) -> bool {
+    (patterns.iter()).any(|it| it.matches_table(&table.names(txn.database.encoding)))
+}
+
 /// Returns what is left of the event without the changes to the `skipped` tables.
 #[inline]
 fn without<'a>(
@@ -231,17 +289,12 @@ fn without<'a>(
     if skipped.is_empty() || event.change.tables().is_empty() {
         return Some(event);
     }
-    let is_skipped = |it: &Table| {
-        skipped
-            .iter()
-            .any(|name| name.matches_table(&it.names(txn.database.encoding)))
-    };
     kept.extend(
         event
             .change
             .tables()
             .iter()
-            .filter(|it| !is_skipped(it))
+            .filter(|it| !is_among(skipped, txn, it))
             .cloned(),
     );
     let change = match event.change {
@@ -255,7 +308,7 @@ fn without<'a>(
 fn should_read(worker: &Worker, database: Oid, txn: &Transaction) -> Result<bool> {
     let (name, skippable) = (&worker.config.database, Skippable::Transaction(txn.lsn));
     match &txn.outcome {
-        _ if worker.skip.get() == Some(skippable) => Ok(false),
+        _ if is_skipped(worker, txn) => Ok(false),
         Outcome::Gap(cause) => {
             let cause = format!("the WAL cannot be decoded from {} on: {cause}", txn.lsn);
             let remedy = "changes may be missing there: go on without them with waltee target skip";

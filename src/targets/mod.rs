@@ -6,6 +6,8 @@
 //! once, after a pause, or when an operator says so. Nothing is kept from one call to the next, so
 //! every failure is recovered from as a crash is.
 
+mod baseline;
+mod command;
 mod config;
 pub mod control;
 mod feed;
@@ -13,6 +15,7 @@ mod file;
 pub mod filter;
 mod halt;
 mod hold;
+mod lines;
 mod nats;
 mod output;
 mod postgres;
@@ -21,10 +24,13 @@ mod running;
 mod slot;
 mod source;
 mod status;
+mod stored;
 mod succession;
 mod worker;
 
-pub use config::{FileConfig, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind};
+pub use config::{
+    CommandConfig, FileConfig, NatsConfig, PostgresConfig, PostgresMode, TargetConfig, TargetKind,
+};
 pub use filter::Filter;
 pub use halt::Halt;
 pub use postgres::{schema, verify};

@@ -9,9 +9,9 @@ use tracing::{error, info, warn};
 use super::control::Order;
 use super::halt::{Halt, NOTHING_TO_SKIP, Result, Retries, Skippable};
 use super::slot::{FeedPosition, TargetSlot};
-use super::status::TargetState;
+use super::status::{Copying, TargetState};
 use super::worker::{Pair, Worker};
-use super::{TargetConfig, TargetKind, TargetStatus, file, nats, postgres};
+use super::{TargetConfig, TargetKind, TargetStatus, command, file, nats, postgres};
 use crate::names::Pattern;
 use crate::wal::Lsn;
 
@@ -68,10 +68,15 @@ async fn run_once(worker: &Worker) -> Result<Infallible> {
     let withholding = &worker.source.withholding;
     withholding.reviewed().await;
     withholding.cover(Lsn::MAX).map_err(Halt::waiting)?;
+    // It does not show as streaming before it is known that no baseline is due.
+    if worker.config.baseline {
+        (worker.status).send_modify(|it| it.copying = Some(Copying::default()));
+    }
     match &worker.config.kind {
         TargetKind::Postgres(config) => postgres::run(worker, config).await,
         TargetKind::File(config) => file::run(worker, config).await,
         TargetKind::Nats(config) => nats::run(worker, config).await,
+        TargetKind::Command(config) => command::run(worker, config).await,
     }
 }
 
@@ -81,8 +86,16 @@ async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
         Order::Skip => skip(worker, None).await?,
         Order::SkipTable(table) => skip(worker, Some(Pattern::of_stored(&table))).await?,
         Order::Recopy(table) => {
-            let config = (worker.config.mirror()).ok_or("this kind of target holds no copy")?;
-            let ordered = postgres::recopy(worker, config, table.as_deref()).await;
+            let ordered = match &worker.config.kind {
+                TargetKind::Postgres(config) if config.mode.is_mirror() => {
+                    postgres::recopy(worker, config, table.as_deref()).await
+                }
+                TargetKind::Postgres(config) if worker.config.baseline => {
+                    postgres::request_baseline(worker, config, table.as_deref()).await
+                }
+                TargetKind::Postgres(_) => return Err("set baseline = true for it first".into()),
+                _ => return Err("this kind of target holds no copy".into()),
+            };
             ordered.map_err(|halt| halt.to_string())?;
             let what = table.as_deref().unwrap_or("every table");
             info!("an operator asks for a new copy of {what}");

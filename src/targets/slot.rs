@@ -4,7 +4,8 @@
 //! target durably has, and may lag behind that.
 
 use super::halt::{Halt, Result, Skippable};
-use super::{TargetConfig, TargetSource};
+use super::stored::BaselineState;
+use super::{TargetConfig, TargetKind, TargetSource};
 use crate::store::{Lease, Slot, SlotError, SlotState};
 use crate::wal::{Lsn, Oid, Timeline};
 
@@ -35,6 +36,10 @@ impl TargetSlot {
                 let lsn = (first.lsn.min(fork)).max(source.log.start().unwrap_or_default());
                 let database = source.database_oid(&config.database)?;
                 let slot = new_slot(database, FeedPosition { timeline, lsn });
+                if config.baseline && !matches!(config.kind, TargetKind::Postgres(_)) {
+                    (BaselineState::DueFirst(lsn).save(&source.dir, &config.name))
+                        .map_err(Halt::waiting)?;
+                }
                 let lease = slots.create(name, slot, pid).map_err(Halt::waiting)?;
                 lease.persist().map_err(Halt::waiting)?;
                 lease
@@ -68,6 +73,34 @@ impl TargetSlot {
             (slot.timeline, slot.position) = (position.timeline, position.lsn.min(retained));
             slot.send(position.lsn, position.lsn);
         });
+    }
+
+    /// Notes that the transactions before `end` are about to reach a reader that keeps no position, so
+    /// that a failover which undoes one is noticed, even after a crash. It may block on the disk.
+    pub fn note_sending(&self, end: Lsn) -> Result<()> {
+        let was_streaming = self.0.update_in_memory(|slot| {
+            let was_streaming = slot.is_streaming();
+            slot.send(end, end);
+            slot.set_streaming(true);
+            was_streaming
+        });
+        match was_streaming {
+            true => Ok(()),
+            false => self.0.save().map_err(Halt::waiting),
+        }
+    }
+
+    pub fn end_sending(&self) {
+        self.0.update(|slot| slot.set_streaming(false));
+    }
+
+    /// Takes the slot through the failovers that came while it was sending.
+    pub async fn follow_failovers(&self, source: &TargetSource) -> Result<()> {
+        let timeline = source.readable_log().await?.timeline;
+        if let Some(it) = source.failover_since(self.position().timeline, self.database()) {
+            (self.0).update(|slot| slot.follow(timeline, it.fork, it.first_orphan));
+        }
+        Ok(())
     }
 
     /// Starts the slot anew, even if it was lost. It blocks on the disk.

@@ -8,7 +8,7 @@ use super::halt::{Halt, Result};
 use crate::catalog::Directory;
 use crate::names::Redaction;
 use crate::store::{ChangeLog, Failover, LogHead, LogStatus, Slots, SourceDir, Spool};
-use crate::upstream::Conninfo;
+use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Oid, Timeline};
 use crate::withholding::Withholding;
 
@@ -19,6 +19,7 @@ pub struct TargetSource {
     pub log: ChangeLog,
     pub slots: Slots,
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
+    pub primary: Primary,
     pub standby: Option<Conninfo>,
     pub large_objects: bool,
     pub max_size: Option<u64>,

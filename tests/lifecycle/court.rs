@@ -159,6 +159,20 @@ impl Court {
         assert_eq!(found, [ids; 3]);
     }
 
+    /// Returns the text of an entry of `docket` as the audit table has it now, or why that cannot know.
+    pub fn audited_entry(&self, id: u64) -> String {
+        let sql = format!(
+            "SELECT waltee.row_as_of('default', 'public.docket', '{id}', now()) ->> 'entry'"
+        );
+        let answer = self.central.connect().try_sql(&sql);
+        answer.map_or_else(|error| error.to_string(), |rows| rows.text())
+    }
+
+    /// Returns the audit table's entries that concern the source as a whole.
+    pub fn audited_breaks(&self) -> String {
+        (self.central).value("SELECT operation FROM waltee.history WHERE table_name = ''")
+    }
+
     /// Waits until the mirror and the subscriber have the rows of `primary`.
     #[track_caller]
     pub fn assert_mirrored(&self, primary: &Cluster) {

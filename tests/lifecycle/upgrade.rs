@@ -96,6 +96,13 @@ fn carry_all_consumers(options: &[&str], is_running: bool) {
     court.assert_mirrored(&primary);
     assert_eq!(court.first_versions(), versions);
     assert_eq!(court.central.value("SELECT count(*) FROM waltee.gaps"), "0");
+    let upgrades = (majors().len() - 1).max(1);
+    let breaks = court.audited_breaks();
+    assert!(
+        (1..=upgrades).any(|it| breaks == vec!["cluster_adopted"; it].join("\n")),
+        "{breaks}"
+    );
+    assert_eq!(court.audited_entry(2), primary.value("SELECT md5('2')"));
     run(&mut waltee.tool(&["target", "verify", "cir"]));
     let found = run(&mut waltee.tool(&["log", "--table", "docket"]));
     assert_eq!(found.matches("INSERT").count(), all.len(), "{found}");
@@ -266,6 +273,8 @@ fn it_is_taken_back_and_done_again_after_a_failover() {
     assert_eq!(read_ids(&waltee, "queue", &new), [4]);
     let audited = "SELECT string_agg(new_row->>'id', ' ' ORDER BY lsn) FROM waltee.history WHERE table_name = 'docket'";
     central.wait_for_value(audited, "2 3 4");
+    let breaks = "SELECT DISTINCT operation FROM waltee.history WHERE table_name = ''";
+    assert_eq!(central.value(breaks), "cluster_adopted");
 }
 
 #[test]
@@ -325,6 +334,11 @@ fn without_the_old_directory_each_kind_of_target_skips_and_records_the_gap() {
     waltee.restart();
     new.sql(Filing::ONE);
     court.assert_logged(&[1, 2, 3]);
+    assert_eq!(court.audited_breaks(), "gap");
+    assert_eq!(court.audited_entry(3), new.value("SELECT md5('3')"));
+    for unknown in [1, 100] {
+        assert!(court.audited_entry(unknown).contains("has a gap"));
+    }
     for lines in court.feeds() {
         assert_eq!(lines.iter().filter(|it| it["op"] == "gap").count(), 1);
     }

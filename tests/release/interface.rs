@@ -135,6 +135,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
     let tls = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     fs::write(fleet.path("tls.crt"), tls.cert.pem()).unwrap();
     fs::write(fleet.path("tls.key"), tls.signing_key.serialize_pem()).unwrap();
+    fs::write(fleet.path("line.txt"), "{{ op }}\n").unwrap();
     fs::copy(&edge.key_file, fleet.path("edge.key")).unwrap();
     let (standby, edge) = (standby.conninfo(), format!("127.0.0.1:{}", edge.port()));
     fleet.add_source("dane", primary);
@@ -175,12 +176,20 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         conninfo = audit
         mode = "history"
         history_table = "public.changes"
+        baseline = false
 
         [file]
         kind = "file"
         directory = "trail"
         rotate_size = "1MB"
         rotate_after = "90min"
+        extension = "txt"
+        template = "line.txt"
+
+        [command]
+        kind = "command"
+        command = ["sed", "--unbuffered", "--quiet", "s/.*\"op\":\"commit\".*/ok/p"]
+        timeout = "2min"
 
         [nats]
         kind = "nats"

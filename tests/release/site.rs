@@ -169,7 +169,7 @@ impl Site {
         let query = "SELECT row_to_json(h) FROM (
             SELECT source, lsn, ordinal, xid, committed_at, operation AS op, schema_name AS schema,
                 table_name AS table, old_row AS old, new_row AS new
-            FROM waltee.history ORDER BY lsn, ordinal) h";
+            FROM waltee.history WHERE operation IN ('insert', 'update', 'delete', 'truncate') ORDER BY lsn, ordinal) h";
         json_lines(&self.database("audit").value(query))
     }
 

@@ -183,8 +183,10 @@ fn history_has_each_change_once() {
     hub.settle("audit");
     let sql = "SELECT source, operation, table_name, old_row, left(new_row::text, 48) \
         FROM waltee.history WHERE committed_at > now() - interval '1h' ORDER BY lsn, ordinal";
-    let expected = r#"dane|insert|cases||{"status": "c4ca4238a0b923820dcc509a6f75849bc81e
+    let expected = r#"dane|table_created|cases||
+dane|insert|cases||{"status": "c4ca4238a0b923820dcc509a6f75849bc81e
 dane|update|cases|{"case_no": "1"}|{"case_no": "2"}
+dane|key_changed|cases||
 dane|insert|cases||{"status": "say \"open\"", "case_no": "3"}
 dane|update|cases|{"status": "say \"open\"", "case_no": "3"}|{"status": null, "case_no": "3"}
 dane|truncate|cases||"#;

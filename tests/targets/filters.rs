@@ -48,7 +48,7 @@ fn a_filter_gives_the_matching_changes_or_their_whole_transactions() {
         hub.settle(name);
         let sql = format!(
             "SELECT string_agg(concat_ws(' ', operation, table_name, coalesce(new_row, old_row) ->> 'id'), \
-            ', ' ORDER BY lsn, ordinal) FROM audit.{name}"
+            ', ' ORDER BY lsn, ordinal) FROM audit.{name} WHERE detail IS NULL"
         );
         assert_central(&hub, &sql, expected);
     }
@@ -105,7 +105,11 @@ fn a_value_that_cannot_be_printed_stops_only_the_targets_that_need_it() {
         assert!(line.contains(part), "{line}");
     }
     hub.settle("audit");
-    assert_central(&hub, "SELECT new_row FROM waltee.history", r#"{"id": "1"}"#);
+    assert_central(
+        &hub,
+        "SELECT new_row FROM waltee.history WHERE operation = 'insert'",
+        r#"{"id": "1"}"#,
+    );
     hub.stop();
     hub.source_keys = "hex_types = ['seg']".into();
     hub.start();

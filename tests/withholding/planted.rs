@@ -226,7 +226,13 @@ fn no_planted_secret_reaches_a_format_a_target_the_log_or_a_page() {
         let script: String = (0..scaled(30)).map(|_| workload.step() + "\n").collect();
         match round {
             1 => stop(&mut fleet, Signal::SIGKILL),
-            2 => add_database(&mut fleet, "copied", ""),
+            2 => {
+                add_database(&mut fleet, "copied", "");
+                add_database(&mut fleet, "baselined", "mode = 'history'\nbaseline = true");
+                let keys =
+                    format!("kind = 'file'\ndirectory = 'started'\nbaseline = true\n{filter}");
+                add_target(&mut fleet, "started", &keys);
+            }
             3 => create_slots(&fleet, "late"),
             _ => {}
         }
@@ -255,7 +261,7 @@ fn no_planted_secret_reaches_a_format_a_target_the_log_or_a_page() {
         };
         (name.to_owned(), wait_for(name, read))
     };
-    for name in ["mirror", "copied", "audit"] {
+    for name in ["mirror", "copied", "audit", "baselined"] {
         // pg_dump fails if the target renames a table under it, and is then run again.
         outputs.push(settled(name, &|| {
             let dump = central.program("pg_dump").arg(name).output().unwrap();
@@ -271,16 +277,15 @@ fn no_planted_secret_reaches_a_format_a_target_the_log_or_a_page() {
             .map(|it| format!("{} {}\n", it.subject, it.body.escape_ascii()))
             .collect()
     }));
+    let written = |name: &str| {
+        let files = files_under(&fleet.path(name)).into_iter();
+        String::from_iter(files.filter_map(|it| fs::read_to_string(it).ok()))
+    };
+    outputs.push(settled("started", &|| written("started")));
     for (name, text) in &outputs {
         assert_lacks(name, text, FILTERED);
     }
-    outputs.push(settled("trail", &|| {
-        let files = files_under(&fleet.path("trail"));
-        files
-            .iter()
-            .filter_map(|it| fs::read_to_string(it).ok())
-            .collect()
-    }));
+    outputs.push(settled("trail", &|| written("trail")));
     for (name, format) in formats() {
         for slot in ["early", "late"].map(|when| format!("{when}_{name}")) {
             let text = streamed(&format, fleet.source("dane"), &slot, end);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::row::Labels;
 use super::values::ValueWriter;
 use super::{large_object, schema};
-use crate::change::{Change, Event, Outcome, SchemaChange, Table, Transaction};
+use crate::change::{Change, Event, Outcome, SchemaChange, SchemaEvent, Table, Transaction};
+use crate::datum::Encoding;
 use crate::format::cache::TableCache;
 use crate::format::errors::Result;
 use crate::format::json::{self, Object};
@@ -19,6 +20,8 @@ pub const VERSION: u8 = 1;
 pub struct LineWriter {
     major: Major,
     pub(super) with_types: bool,
+    /// Whether the lines are of rows that were there already.
+    pub is_baseline: bool,
     tables: TableCache<Labels>,
     source: Option<Arc<str>>,
 }
@@ -38,6 +41,7 @@ impl LineWriter {
         Self {
             major,
             with_types: false,
+            is_baseline: false,
             tables: TableCache::default(),
             source: None,
         }
@@ -60,6 +64,21 @@ impl LineWriter {
     /// Returns the `op` of a schema event's line.
     pub fn schema_op(change: &SchemaChange) -> &'static str {
         schema::op(change)
+    }
+
+    /// Returns the members of a schema event's line that tell what happened to its table.
+    pub fn schema_detail(
+        event: &SchemaEvent,
+        encoding: Encoding,
+        major: Major,
+    ) -> Result<serde_json::Value> {
+        let mut json = Vec::new();
+        schema::write_change(
+            event,
+            ValueWriter { encoding, major },
+            &mut Object::new(&mut json),
+        )?;
+        Ok(serde_json::from_slice(&json).unwrap_or_default())
     }
 
     fn writer(&self, txn: &Transaction) -> ValueWriter {
@@ -97,7 +116,7 @@ impl LineWriter {
             }
             object.plain("lsn", origin.lsn);
         }
-        write_context(txn, &mut line);
+        write_marks(txn, self.is_baseline, &mut line);
         Ok(())
     }
 
@@ -124,7 +143,7 @@ impl LineWriter {
                     json::write_time(txn.time, line.member("time"));
                 }
             }
-            write_context(txn, &mut line);
+            write_marks(txn, self.is_baseline, &mut line);
             Ok(line)
         };
         let (op, table, old, new) = match event.change {
@@ -173,7 +192,10 @@ impl LineWriter {
     }
 }
 
-fn write_context(txn: &Transaction, line: &mut Object) {
+fn write_marks(txn: &Transaction, is_baseline: bool, line: &mut Object) {
+    if is_baseline {
+        line.boolean("baseline", true);
+    }
     if let Some(context) = &txn.context {
         line.member("context").extend_from_slice(context.json());
     }

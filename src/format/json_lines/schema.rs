@@ -23,6 +23,12 @@ pub fn op(change: &SchemaChange) -> &'static str {
 }
 
 pub fn write(event: &SchemaEvent, writer: ValueWriter, line: &mut Object) -> Result {
+    writer.table(&event.schema, &event.name, line)?;
+    line.number("oid", event.table.0);
+    write_change(event, writer, line)
+}
+
+pub fn write_change(event: &SchemaEvent, writer: ValueWriter, line: &mut Object) -> Result {
     let names = |names: &[Name], out: &mut _| {
         json::array(names, ",", out, |name, out| writer.name(name, out))
     };
@@ -35,8 +41,6 @@ pub fn write(event: &SchemaEvent, writer: ValueWriter, line: &mut Object) -> Res
         object.boolean("not_null", column.not_null);
         Ok(())
     };
-    writer.table(&event.schema, &event.name, line)?;
-    line.number("oid", event.table.0);
     match &event.change {
         SchemaChange::TableCreated {
             columns,

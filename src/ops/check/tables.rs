@@ -55,6 +55,7 @@ pub async fn check(
     }
     let copies = match &target.kind {
         TargetKind::Postgres(postgres) if postgres.mode.is_mirror() => postgres.copy,
+        _ if target.baseline => true,
         _ => return Ok(Vec::new()),
     };
     let copier = source.standby.as_ref().filter(|_| copies);
@@ -62,7 +63,10 @@ pub async fn check(
         let problem = format!("target {name} copies its tables from a standby, and there is none");
         findings.error(
             problem,
-            "set the source's key standby, or the target's copy = false",
+            format!(
+                "set the source's key standby, or the target's {} = false",
+                if target.baseline { "baseline" } else { "copy" }
+            ),
         );
     }
     let server = match copier {
@@ -97,7 +101,7 @@ pub async fn check(
                 .or_default()
                 .push(qualified.clone());
         }
-        if !row.try_get::<_, bool>(5)? {
+        if !target.baseline && !row.try_get::<_, bool>(5)? {
             findings.warning(
                 format!("{qualified} has no key, so an UPDATE or DELETE there stops a target"),
                 format!("ALTER TABLE {qualified} REPLICA IDENTITY FULL; {place}"),
@@ -110,7 +114,7 @@ pub async fn check(
                 format!("ALTER ROLE {role} BYPASSRLS; -- on the primary"),
             );
         }
-        tables.push((schema, table));
+        tables.extend((!target.baseline).then_some((schema, table)));
     }
     for (schema, mut names) in unreadable {
         names.sort();

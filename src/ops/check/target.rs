@@ -38,6 +38,10 @@ pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) 
             directory(&config.directory, &mut findings);
             Ok(())
         }
+        TargetKind::Command(config) => {
+            program(&config.program, &mut findings);
+            Ok(())
+        }
         TargetKind::Nats(config) => {
             if let Err(error) = config.probe().await {
                 let fix = "see to the server, or correct the target's url";
@@ -48,6 +52,20 @@ pub async fn check(target: &TargetConfig, sources: usize, tables: &[TableName]) 
     };
     findings.unless_failed(outcome);
     findings
+}
+
+/// Looks for the program as the system will, and does not run it.
+fn program(path: &Path, findings: &mut Findings) {
+    let directories = std::env::var_os("PATH").unwrap_or_default();
+    // An absolute path replaces the directory that it is joined to.
+    let mut candidates = std::env::split_paths(&directories).map(|it| it.join(path));
+    if !candidates.any(|it| it.is_file() && access(&it, AccessFlags::X_OK).is_ok()) {
+        let problem = format!("this user cannot run {}", path.display());
+        findings.error(
+            problem,
+            "make it executable, or correct the target's command",
+        );
+    }
 }
 
 /// Checks the nearest directory that exists, since the rest of the path will be created.

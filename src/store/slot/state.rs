@@ -131,7 +131,7 @@ impl Slot {
         }
     }
 
-    pub(super) fn is_streaming(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         self.logical.as_ref().is_some_and(|it| it.streaming)
     }
 

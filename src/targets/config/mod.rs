@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 
 pub use self::nats_server::{NatsLogin, NatsServer};
 use super::Filter;
+use crate::format::Template;
 use crate::store::SlotName;
 use crate::upstream::Conninfo;
 
@@ -24,6 +25,10 @@ pub struct TargetConfig {
     /// `None` stands for all.
     pub sources: Option<Vec<String>>,
     pub filter: Filter,
+    /// Whether a feed or an audit table gets the rows that are there already.
+    pub baseline: bool,
+    /// What a feed makes of each JSON line.
+    pub template: Option<Arc<Template>>,
     pub kind: TargetKind,
 }
 
@@ -32,6 +37,7 @@ pub enum TargetKind {
     Postgres(Box<PostgresConfig>),
     File(FileConfig),
     Nats(NatsConfig),
+    Command(CommandConfig),
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +73,19 @@ pub struct FileConfig {
     pub directory: PathBuf,
     pub rotate_size: u64,
     pub rotate_after: Duration,
+    /// That of a finished file.
+    pub extension: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct CommandConfig {
+    /// A bare name is looked for on `PATH`.
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+    /// Where it runs.
+    pub directory: PathBuf,
+    /// How long it may take over a transaction.
+    pub timeout: Duration,
 }
 
 #[derive(Clone, Debug)]

@@ -37,8 +37,12 @@ impl OpenFile {
             let problem = format!("it ends there, though {length} bytes were synced");
             return Err(disk::Error::damaged(&this.path, found, problem));
         }
-        let found = this.tail_checksum(length)?;
-        if tail_checksum.is_some_and(|it| it != found) {
+        // Version 1 has no checksum, and no template whose text might end within a line.
+        let is_as_synced = match tail_checksum {
+            Some(checksum) => this.tail_checksum(length)? == checksum,
+            None => this.tail(length)?.ends_with(b"\n"),
+        };
+        if !is_as_synced {
             let problem = "the lines before that are not the ones that were synced";
             return Err(disk::Error::damaged(&this.path, length, problem));
         }
@@ -63,19 +67,16 @@ impl OpenFile {
         Ok(self.metadata()?.len() == length && has_path(&self.file, &self.path)?)
     }
 
-    /// Returns the CRC-32C of the last bytes before `length`, where a line must end.
+    /// Returns the CRC-32C of the last bytes before `length`.
     pub fn tail_checksum(&self, length: u64) -> disk::Result<u32> {
+        Ok(crc_fast::crc32_iscsi(&self.tail(length)?))
+    }
+
+    fn tail(&self, length: u64) -> disk::Result<Vec<u8>> {
         let size = length.min(TAIL_SIZE);
         let mut tail = vec![0; size as usize];
         (self.file.read_exact_at(&mut tail, length - size)).at("read", &self.path)?;
-        match tail.last() {
-            None | Some(b'\n') => Ok(crc_fast::crc32_iscsi(&tail)),
-            _ => Err(disk::Error::damaged(
-                &self.path,
-                length,
-                "no line ends there",
-            )),
-        }
+        Ok(tail)
     }
 
     /// If the file was moved or removed, copies its first `length` bytes back from the descriptor.

@@ -21,14 +21,14 @@ use crate::targets::FileConfig;
 use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
 use crate::targets::halt::{Halt, Result};
-use crate::targets::output::{BatchEnd, FeedOutput, Line, drive, write_gap};
+use crate::targets::lines::{BatchEnd, FeedOutput, Line, LineFeeder};
+use crate::targets::output::drive;
 use crate::targets::slot::FeedPosition;
 use crate::targets::worker::{FeedProgress, Worker};
 use crate::wal::{SystemId, Timestamp};
 
 /// The longest that a line or a new position waits to be synced. It bounds what a restart repeats.
 const SYNC_INTERVAL: Duration = Duration::from_millis(500);
-const FINISHED: &str = ".jsonl";
 const OPEN: &str = ".jsonl.open";
 /// Lines are written when this much has gathered.
 const WRITE_SIZE: usize = 256 << 10;
@@ -47,6 +47,7 @@ struct FileSeries<'a> {
     /// The file's length with `pending`, and its length up to the end of the last transaction.
     length: u64,
     complete_length: u64,
+    has_baseline: bool,
     synced_at: Instant,
     /// Whether a sync is to follow the current transaction.
     sync_due: bool,
@@ -64,7 +65,7 @@ pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
     }
     let feed = Feed::open(worker, from, Audience::Reader).await?;
     if let Some(cause) = gap {
-        write_gap(worker, &mut series, from.lsn, &cause)?;
+        LineFeeder::new(worker).write_gap(from.lsn, &cause, &mut series)?;
         series.write_pending().map_err(disk_failure)?;
     }
     series.save(feed.position())?;
@@ -72,16 +73,19 @@ pub async fn run(worker: &Worker, config: &FileConfig) -> Result<Infallible> {
 }
 
 impl FeedOutput for FileSeries<'_> {
-    fn write(&mut self, _: &Transaction, _: Line, json: &[u8]) -> Result<()> {
-        self.pending.extend_from_slice(json);
-        self.pending.push(b'\n');
-        self.length += json.len() as u64 + 1;
+    fn write(&mut self, _: &Transaction, _: Line, text: &[u8]) -> Result<()> {
+        self.pending.extend_from_slice(text);
+        self.length += text.len() as u64;
         if self.pending.len() < WRITE_SIZE {
             return Ok(());
         }
         let written = self.write_pending();
         self.failed = written.is_err();
         written.map_err(disk_failure)
+    }
+
+    fn has_baseline(&self) -> Option<bool> {
+        Some(self.has_baseline)
     }
 
     fn end_transaction(&mut self, _: &Transaction) {
@@ -99,7 +103,8 @@ impl FeedOutput for FileSeries<'_> {
         }
         self.write_pending().map_err(disk_failure)?;
         self.sync_due |= self.synced_at.elapsed() >= SYNC_INTERVAL;
-        if end != BatchEnd::Stopped && !self.is_full(end == BatchEnd::InTransaction) {
+        self.has_baseline |= end == BatchEnd::Baseline;
+        if !end.must_be_durable() && !self.is_full(end == BatchEnd::InTransaction) {
             return Ok(None);
         }
         self.save(read.position)?;
@@ -137,6 +142,7 @@ impl<'a> FileSeries<'a> {
             length: 0,
             begun: None,
             tail_checksum: None,
+            has_baseline: false,
         };
         let found = StoredPosition::load(&dir.join(POSITION_FILE)).map_err(disk_failure)?;
         let stored = found.clone().unwrap_or_else(|| first.clone());
@@ -144,8 +150,8 @@ impl<'a> FileSeries<'a> {
             return Err(taken(&format!("the target \"{}\"", stored.target)));
         }
         let unaccounted = |name: &&String| {
-            let number = |suffix| name.strip_suffix(suffix)?.parse::<u64>().ok();
-            number(FINISHED).is_some_and(|it| it >= stored.number)
+            let number = |suffix: &str| name.strip_suffix(suffix)?.parse::<u64>().ok();
+            number(&format!(".{}", config.extension)).is_some_and(|it| it >= stored.number)
                 || number(OPEN).is_some_and(|it| it > stored.number || found.is_none())
         };
         if let Some(name) = disk::list(&dir)
@@ -169,6 +175,7 @@ impl<'a> FileSeries<'a> {
             pending: Vec::new(),
             length: stored.length,
             complete_length: stored.length,
+            has_baseline: stored.has_baseline,
             saved: stored,
             synced_at: Instant::now(),
             sync_due: false,
@@ -201,8 +208,8 @@ impl<'a> FileSeries<'a> {
         if let Some(file) = &mut self.file
             && !file.is_intact(length).map_err(disk_failure)?
         {
-            let path = path.display();
-            warn!("{path} was moved, removed or changed while open; take only *{FINISHED} files");
+            let (path, extension) = (path.display(), &self.config.extension);
+            warn!("{path} was moved, removed or changed while open; take only *.{extension} files");
             file.restore(self.saved.length).map_err(disk_failure)?;
             return Err(Halt::Retry);
         }
@@ -230,6 +237,7 @@ impl<'a> FileSeries<'a> {
             timeline,
             lsn,
             length: self.complete_length,
+            has_baseline: self.has_baseline,
             begun: self
                 .saved
                 .begun
@@ -298,7 +306,8 @@ impl<'a> FileSeries<'a> {
     }
 
     fn finish(&self, number: u64) -> disk::Result<()> {
-        disk::rename(&self.path(number, OPEN), &self.path(number, FINISHED))
+        let finished = self.path(number, &format!(".{}", self.config.extension));
+        disk::rename(&self.path(number, OPEN), &finished)
     }
 
     fn path(&self, number: u64, suffix: &str) -> PathBuf {

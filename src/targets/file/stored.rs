@@ -25,13 +25,15 @@ pub struct StoredPosition {
     pub begun: Option<Timestamp>,
     /// The CRC-32C of that file's last bytes before `length`. Version 1 ends before this field.
     pub tail_checksum: Option<u32>,
+    /// Whether the lines before `lsn` include a baseline.
+    pub has_baseline: bool,
 }
 
 impl StoredPosition {
     pub fn load(path: &Path) -> disk::Result<Option<Self>> {
-        const NONE: &[u8] = &[0];
+        const NONE_AND_FALSE: &[u8] = &[0, 0];
         POSITION_FORMAT.load_with(path, |version, body| match version {
-            1 => postcard::from_bytes(&[body, NONE].concat()).ok(),
+            1 => postcard::from_bytes(&[body, NONE_AND_FALSE].concat()).ok(),
             _ => postcard::from_bytes(body).ok(),
         })
     }

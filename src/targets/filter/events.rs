@@ -8,7 +8,7 @@ use crate::change::{
     SchemaDetails, SchemaEvent, Table, Transaction, Treatment, Value,
 };
 use crate::datum::Encoding;
-use crate::format::{NameReader, Redactor, TableCache, project};
+use crate::format::{NameReader, Redactor, TableCache, has_left, project};
 use crate::names::{Redaction, TableNames, encode, utf8};
 use crate::targets::Halt;
 
@@ -18,6 +18,9 @@ pub enum Audience {
     /// They are read one by one. An update that takes its row out of `where` has the old key and a
     /// new row with no values, and one that brings its row in has no old row.
     Reader,
+    /// They make an audit trail. Rows come as for a reader, and also those that [`may_have_left`].
+    /// Schema events come as for a mirror.
+    Audit,
     /// They keep a copy of the matching rows. An update that leaves its row unmatched becomes a
     /// delete, and one that brings a whole old row to match, an insert. One that cannot be tested
     /// becomes a rewrite of its table. Schema events and what
@@ -68,7 +71,7 @@ impl EventFilter {
         if self.names.advance(txn, event) {
             self.tables = TableCache::default();
         }
-        if audience == Audience::Mirror && may_exclude(event.change) {
+        if audience != Audience::Reader && may_exclude(event.change) {
             self.redactor.pass_over(txn, event);
             return deliver(event);
         }
@@ -101,6 +104,14 @@ impl EventFilter {
     }
 }
 
+/// Whether it is an update whose row does not meet `where` afterwards, and may have done so before. Its old
+/// row has no values, and of its new one nothing may be shown but the key, which is the old one.
+pub fn may_have_left(change: RowChange) -> bool {
+    change
+        .old
+        .is_some_and(|old| has_left(change.table, old.row()))
+}
+
 /// Whether the change may put under `exclude` what a mirror holds, which it must then let go of.
 fn may_exclude(change: Change) -> bool {
     matches!(change, Change::Schema(event) if matches!(
@@ -127,7 +138,7 @@ fn apply_to_other(
             change.truncating(&tables).map_or(Ok(()), deliver)
         }
         Change::Fault { table, .. } if table.is_none_or(selected) => deliver(change),
-        Change::Schema(_) if audience == Audience::Mirror => deliver(change),
+        Change::Schema(_) if audience != Audience::Reader => deliver(change),
         Change::LargeObject(_) if !filter.omits_large_objects => deliver(change),
         _ if filter.is_about_rows() => Ok(()),
         Change::Schema(schema) if filter.selects(&schema.names(encoding)) => {
@@ -206,7 +217,7 @@ impl TableFilter {
                     change.new = Some(Row::write(new.filled_from(old), &mut filled));
                 }
             }
-            (Some(true), Some(false), Audience::Reader) => {
+            (Some(true), Some(false), Audience::Reader | Audience::Audit) => {
                 change.old = old.map(|it| key_of(table, it).unwrap_or(it));
                 change.new = None;
                 let mut left =
@@ -214,14 +225,14 @@ impl TableFilter {
                 left.new = Some(Row::write(std::iter::empty(), &mut filled));
                 return deliver(left.into());
             }
-            (Some(false), Some(true), Audience::Reader) => {
+            (Some(false), Some(true), Audience::Reader | Audience::Audit) => {
                 change.old = None;
                 if let (Some(OldRow::Whole(old)), Some(new)) = (old, new) {
                     change.new = Some(Row::write(new.filled_from(old), &mut filled));
                 }
             }
             // Its old values are not known to have matched.
-            (None, Some(true) | None, Audience::Reader) => {
+            (None, Some(true) | None, Audience::Reader | Audience::Audit) => {
                 change.old = old.and_then(|it| key_of(table, it));
             }
             (_, Some(true), _) => {}
@@ -233,6 +244,15 @@ impl TableFilter {
                 (change.operation, change.old, change.new) = (Operation::Delete, old.or(key), None);
             }
             _ if self.passes_unmatched => {}
+            (None, Some(false), Audience::Audit) if change.operation == Operation::Update => {
+                change.new = old.map(OldRow::row).or(new);
+                change.old = Some(OldRow::Key(Row::write(std::iter::empty(), &mut filled)));
+                return deliver(
+                    (self.projection.as_ref())
+                        .map_or(change, |it| it.apply(change, buffers))
+                        .into(),
+                );
+            }
             _ => return Ok(()),
         }
         match &self.projection {

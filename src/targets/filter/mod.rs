@@ -3,5 +3,5 @@
 mod events;
 mod rules;
 
-pub use events::{Audience, EventFilter};
+pub use events::{Audience, EventFilter, may_have_left};
 pub use rules::{ColumnCondition, Filter};

@@ -18,7 +18,7 @@ use super::stored::{NOTE_FORMAT, StoredNote};
 use crate::store::disk;
 use crate::targets::NatsConfig;
 use crate::targets::halt::{Halt, Result, Skippable};
-use crate::targets::output::Line;
+use crate::targets::lines::Line;
 use crate::targets::worker::Worker;
 use crate::wal::Lsn;
 

@@ -8,7 +8,7 @@ use super::stored::StoredMessageId;
 use crate::change::{Change, Table, Transaction};
 use crate::format::LineWriter;
 use crate::names::utf8;
-use crate::targets::output::Line;
+use crate::targets::lines::Line;
 use crate::wal::{Lsn, Timeline};
 
 /// All that could split a token, be a wildcard, or end a line of the protocol, and `%` itself.

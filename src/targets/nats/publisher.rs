@@ -20,7 +20,8 @@ use crate::targets::TargetState;
 use crate::targets::feed::Feed;
 use crate::targets::filter::Audience;
 use crate::targets::halt::{Halt, Result, Skippable};
-use crate::targets::output::{BatchEnd, FeedOutput, Line, drive, write_gap};
+use crate::targets::lines::{BatchEnd, FeedOutput, Line, LineFeeder};
+use crate::targets::output::drive;
 use crate::targets::worker::{FeedProgress, Worker};
 
 /// A batch ends at this many messages or bytes.
@@ -86,7 +87,7 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
         unbatched_since: has_failed.then(Instant::now),
     };
     if worker.skip.get() == Some(Skippable::Cluster) {
-        write_gap(worker, &mut publisher, feed.position().lsn, GAP)?;
+        LineFeeder::new(worker).write_gap(feed.position().lsn, GAP, &mut publisher)?;
         publisher.flush(feed.progress(), BatchEnd::Stopped).await?;
         worker.skip.set(None);
     }
@@ -94,6 +95,8 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
 }
 
 impl FeedOutput for Publisher<'_> {
+    const LINE_END: &'static [u8] = b"";
+
     fn write(&mut self, txn: &Transaction, line: Line, json: &[u8]) -> Result<()> {
         let timeline = self.ancestry.continued_timeline(txn.lsn, &self.history);
         for (copy, subject) in (0..).zip(naming::subjects(&self.subject_prefix, txn, line)) {
@@ -121,7 +124,7 @@ impl FeedOutput for Publisher<'_> {
             }
         }
         let due = self.unsaved >= SAVE_MESSAGES || self.saved_at.elapsed() >= SAVE_INTERVAL;
-        if due || end == BatchEnd::Stopped {
+        if due || end.must_be_durable() {
             self.acked.save_all(self.stream.sequence)?;
             (self.saved_at, self.unsaved) = (Instant::now(), 0);
         }

@@ -115,7 +115,7 @@ async fn attempt(
     attempts.reached = Lsn::ZERO;
     let (session, owner) = (state::connect(config).await?, StateOwner::of(worker));
     let start = owner.on(&session).load(worker, config).await?;
-    let (mut tables, mut audience) = (Vec::new(), Audience::Reader);
+    let (mut tables, mut audience) = (Vec::new(), Audience::Audit);
     if config.mode.is_mirror() {
         if worker.retry_tables.get() {
             orders::retry_tables(&owner.on(&session)).await?;
@@ -149,7 +149,14 @@ async fn attempt(
                 applier.run(mirror).await
             }
             PostgresMode::History(table) => {
-                let sink = AuditTable::open(worker, table, &mut applier.pipeline).await?;
+                let sink = AuditTable::open(
+                    worker,
+                    table,
+                    start.position,
+                    &applier.feed,
+                    &mut applier.pipeline,
+                )
+                .await?;
                 applier.run(sink).await
             }
         }
@@ -317,6 +324,10 @@ impl<'a> Applier<'a> {
                         }
                     }
                     FeedItem::End(txn) => ended = Some((txn.lsn, txn.xid)),
+                    FeedItem::Skipped(txn, omission) => {
+                        sink.skip(txn, omission);
+                        ended = Some((txn.lsn, txn.xid));
+                    }
                 }
                 Ok(())
             })?;
@@ -348,7 +359,8 @@ impl<'a> Applier<'a> {
     }
 
     async fn commit(&mut self, sink: &mut impl ApplySink) -> Result<()> {
-        let statements = sink.take_statements(&self.pipeline)?;
+        let mut statements = sink.take_statements(&self.pipeline)?;
+        (statements.dependent).extend(sink.closing_statement(self.feed.position()));
         self.committed_at = Instant::now();
         self.pipeline.commit(statements, self.feed.progress()).await
     }

@@ -29,5 +29,7 @@ mod types;
 pub mod verify;
 
 pub use applier::run;
+pub use audit::request_baseline;
 pub use jobs::start_jobs;
 pub use orders::{recopy, skip_tables};
+pub use standby::Baseline;

@@ -90,6 +90,10 @@ impl Scope {
             && (in_key || self.filter.keeps(table, column))
     }
 
+    pub fn has_conditions(&self, table: &TableNames) -> bool {
+        self.filter.conditions_on(table).next().is_some()
+    }
+
     /// Whether `where` tests the column, which the table has now or had until now.
     pub fn tests(&self, table: &TableNames, column: &str) -> bool {
         (self.filter.tests(table, &[column.to_owned()]).iter()).any(|(index, _)| index.is_some())

@@ -1,9 +1,11 @@
 //! What differs between a mirror and an audit table.
 
 use super::pipeline::{BatchStatements, Pipeline};
+use crate::apply::BoundStatement;
 use crate::change::{Event, Transaction};
-use crate::targets::feed::Feed;
+use crate::targets::feed::{Feed, Omission};
 use crate::targets::halt::Result;
+use crate::targets::slot::FeedPosition;
 
 /// Buffers events, and turns them into statements.
 pub trait ApplySink {
@@ -17,6 +19,9 @@ pub trait ApplySink {
         one_by_one: bool,
     ) -> Result<bool>;
 
+    /// Takes note of a transaction or a gap that was skipped, in whole or in part.
+    fn skip(&mut self, _: &Transaction, _: &Omission) {}
+
     async fn apply_deferred(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()>;
 
     fn buffered_bytes(&self) -> usize;
@@ -28,6 +33,11 @@ pub trait ApplySink {
 
     /// Empties the buffer.
     fn take_statements(&mut self, pipeline: &Pipeline) -> Result<BatchStatements>;
+
+    /// Returns a statement that is to commit with the move to this position.
+    fn closing_statement(&self, _: FeedPosition) -> Option<BoundStatement> {
+        None
+    }
 
     /// Executes what is buffered, in the pipeline's open transaction.
     async fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Result<()> {

@@ -4,7 +4,7 @@ use super::editor::{LayoutEditor, MirrorLayout};
 use super::tables::Arrival;
 use crate::change::{DataType, ReplicaIdentity, SchemaChange, SchemaColumn, SchemaEvent};
 use crate::datum::{Encoding, Name};
-use crate::names::{QualifiedName, utf8};
+use crate::names::utf8;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::mapping::TableMapping;
 use crate::targets::postgres::scope::{ScopedColumn, ScopedTable};
@@ -71,7 +71,7 @@ impl LayoutEditor<'_> {
             SchemaChange::PartitionAttached { .. } | SchemaChange::PartitionDetached { .. } => {
                 lineage = [name]
                     .into_iter()
-                    .chain(ancestors(event, encoding))
+                    .chain(event.ancestors(encoding))
                     .collect();
             }
             SchemaChange::TableRewritten { .. } => self.outdate(&mut table),
@@ -224,7 +224,7 @@ impl LayoutEditor<'_> {
                 old_name,
             } => ((utf8(old_schema, encoding), utf8(old_name, encoding)), None),
             SchemaChange::PartitionAttached { .. } | SchemaChange::PartitionDetached { .. } => {
-                (name.clone(), Some(ancestors(event, encoding)))
+                (name.clone(), Some(event.ancestors(encoding)))
             }
             SchemaChange::TableDropped
                 if self.config.follow_drops
@@ -240,7 +240,7 @@ impl LayoutEditor<'_> {
         let partitions: Vec<_> = self.tables.values().filter(is_below).cloned().collect();
         let lineage: Vec<_> = [name.clone()]
             .into_iter()
-            .chain(ancestors(event, encoding))
+            .chain(event.ancestors(encoding))
             .collect();
         let was_selected = self.scope.selects(event.table, std::slice::from_ref(&old));
         if old != name && was_selected {
@@ -292,24 +292,5 @@ impl LayoutEditor<'_> {
             }
         }
         self.save(&table).await
-    }
-}
-
-/// Returns the partitioned tables that are above the event's table after it.
-fn ancestors(event: &SchemaEvent, encoding: Encoding) -> Vec<QualifiedName> {
-    let text = |schema: &Name, name: &Name| (utf8(schema, encoding), utf8(name, encoding));
-    match (&event.change, &event.details.ancestors[..]) {
-        (SchemaChange::PartitionDetached { .. }, _) => Vec::new(),
-        (
-            SchemaChange::PartitionAttached {
-                parent_schema,
-                parent,
-            },
-            [],
-        ) => vec![text(parent_schema, parent)],
-        (_, all) => all
-            .iter()
-            .map(|(schema, name)| text(schema, name))
-            .collect(),
     }
 }

@@ -15,7 +15,7 @@ use crate::wal::Oid;
 const TABLES: &str = "SELECT c.oid, n.nspname::text, c.relname::text, c.relkind = 'p', c.relfilenode,
         (SELECT i.inhparent FROM pg_inherits i WHERE i.inhrelid = c.oid AND c.relispartition),
         c.relispopulated, coalesce(pg_get_expr(c.relpartbound, 0), ''),
-        coalesce(CASE WHEN c.relkind = 'p' AND c.relispartition THEN pg_get_partkeydef(c.oid) END, '')
+        coalesce(CASE WHEN c.relkind = 'p' AND c.relispartition THEN pg_get_partkeydef(c.oid) END, ''), c.relpages::oid
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'm') AND c.relpersistence = 'p' OR c.relkind = 'p' ORDER BY c.oid";
 
@@ -44,6 +44,9 @@ const DEEPEST: usize = 64;
 pub struct ListedTable {
     pub oid: Oid,
     pub lineage: Vec<QualifiedName>,
+    /// The OIDs of the partitioned tables above it, nearest first.
+    pub ancestors: Vec<Oid>,
+    pub(super) estimated_pages: u64,
     pub(super) file: u32,
     /// A materialized view may have no rows yet.
     pub(super) is_populated: bool,
@@ -69,6 +72,8 @@ pub async fn tables(standby: &CopyReader, scope: &Scope) -> Result<Vec<ListedTab
         ListedTable {
             oid: Oid(row.get(0)),
             lineage: lineage().map(|row| (row.get(1), row.get(2))).collect(),
+            ancestors: lineage().skip(1).map(|row| Oid(row.get(0))).collect(),
+            estimated_pages: row.get::<_, u32>(9).into(),
             file: row.get(4),
             is_populated: row.get(6),
             partitioning: lineage()
@@ -90,6 +95,8 @@ impl ListedTable {
         Self {
             oid: Oid::LARGE_OBJECT_RELATION,
             lineage: vec![("pg_catalog".into(), "pg_largeobject".into())],
+            ancestors: Vec::new(),
+            estimated_pages: 0,
             file: 0,
             is_populated: true,
             partitioning: Vec::new(),

@@ -126,7 +126,7 @@ impl CopyPlan {
                 let cause = format!(
                     "column \"{name}\" streams as its stored bytes, which the standby cannot print"
                 );
-                let remedy = "leave it out with the target's columns or the source's exclude, or set copy = false";
+                let remedy = "leave it out with the target's columns or the source's exclude, or set copy or baseline to false";
                 return Err(Halt::stop(cause, remedy));
             }
         }

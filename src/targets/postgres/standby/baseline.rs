@@ -1,0 +1,284 @@
+//! A source's existing rows as of one position, in the form that its changes have.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use tokio::time::timeout;
+
+use super::listing::{ListedTable, tables};
+use super::plan::CopyPlan;
+use super::reader::{CopyReader, CopyReaders, standby_failure};
+use crate::apply::{list, literal, printed, quote};
+use crate::change::{
+    BaseType, Column, DataType, Database, Operation, Outcome, ReplicaIdentity, Row, Table,
+    TableKind, Value,
+};
+use crate::datum::{Encoding, Name, TypeName};
+use crate::format::types;
+use crate::names::{QualifiedName, encode};
+use crate::store::Entry;
+use crate::targets::TargetSource;
+use crate::targets::halt::{Halt, Result};
+use crate::targets::postgres::scope::{Scope, ScopedColumn};
+use crate::targets::slot::FeedPosition;
+use crate::targets::status::Copying;
+use crate::targets::worker::Worker;
+use crate::upstream::Conninfo;
+use crate::wal::{Lsn, Oid, PAGE_SIZE, Timestamp};
+
+/// A table is locked for this many pages at a time, so that the standby can replay DDL in between.
+const PAGES: u64 = 256;
+/// Rows are read by their pages, and so always in the same order.
+const BY_PAGES: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off; \
+    SET LOCAL max_parallel_workers_per_gather = 0; SAVEPOINT baseline";
+/// How long the decoder may take to reach the primary's position.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A snapshot at the standby, which has every transaction before `position` and no other.
+pub struct Baseline<'a> {
+    worker: &'a Worker,
+    standby: &'a Conninfo,
+    reader: CopyReader,
+    scope: Scope,
+    pub position: FeedPosition,
+    /// When it was taken.
+    pub time: Timestamp,
+    pub database: Database,
+    /// The tables that are in scope, the smallest first: those are the likeliest to be truncated meanwhile.
+    pub tables: Vec<ListedTable>,
+}
+
+pub struct BaselineTable {
+    pub plan: CopyPlan,
+    /// It has the names, the key, and as much of the types as JSON tells apart.
+    pub table: Arc<Table>,
+}
+
+impl<'a> Baseline<'a> {
+    /// Takes the snapshot, at `from` or later.
+    pub async fn take(worker: &'a Worker, from: FeedPosition) -> Result<Self> {
+        let missing = "a baseline is read from a standby; set standby for the source";
+        let standby = worker
+            .source
+            .standby
+            .as_ref()
+            .ok_or_else(|| Halt::waiting(missing))?;
+        let mut readers = CopyReaders::open(standby, &worker.config.database, 1).await?;
+        let mut position = readers.snapshot(&worker.source, from.lsn).await?;
+        let (time, reader) = (Timestamp::now(), readers.0.remove(0));
+        if position.timeline != from.timeline {
+            return Err(Halt::Retry);
+        }
+        position.lsn = position.lsn.max(from.lsn);
+        reader.script(BY_PAGES).await?;
+        let (scope, encoding) = (Scope::of(worker, position.lsn), reader.encoding().await?);
+        let own = "SELECT oid FROM pg_database WHERE datname = current_database()";
+        let oid = Oid(reader.query_one(own, &[]).await?.get(0));
+        if oid != worker.slot.database() {
+            return Err(Halt::waiting(
+                "at the standby, the target's database is another than the one that it reads",
+            ));
+        }
+        let mut tables = tables(&reader, &scope).await?;
+        tables.sort_by_key(|it| it.estimated_pages);
+        Ok(Self {
+            worker,
+            standby,
+            reader,
+            scope,
+            position,
+            time,
+            database: Database {
+                oid,
+                name: name(&worker.config.database, encoding),
+                encoding,
+                bytewise_collation: false,
+            },
+            tables,
+        })
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.reader.0.is_closed()
+    }
+
+    /// Shows in the status that these tables are to be read.
+    pub fn show_total<'t>(&self, tables: impl ExactSizeIterator<Item = &'t ListedTable>) {
+        let progress = Copying {
+            tables: tables.len(),
+            total: tables.map(|it| it.estimated_pages * PAGE_SIZE as u64).sum(),
+            ..Copying::default()
+        };
+        self.worker
+            .status
+            .send_modify(|it| it.copying = Some(progress));
+    }
+
+    pub async fn plan(&self, listed: &ListedTable) -> Result<BaselineTable> {
+        // The last table may have failed.
+        self.reader.script("ROLLBACK TO baseline").await?;
+        let plan = CopyPlan::new(listed, &self.reader, &self.scope).await?;
+        let plan = plan.ok_or_else(|| overtaken(&listed.lineage[0]))?;
+        let (definition, encoding) = (&plan.definition, self.database.encoding);
+        let mut parent = None;
+        for (names, &oid) in listed.lineage[1..].iter().zip(&listed.ancestors).rev() {
+            let kind = TableKind::Partitioned;
+            parent = Some(Arc::new(Table {
+                kind,
+                parent,
+                ..bare_table(oid, names, encoding)
+            }));
+        }
+        let describe = |(number, it): (i16, &ScopedColumn)| {
+            column(number, it, definition.key.contains(&it.name), encoding)
+        };
+        let table = Arc::new(Table {
+            columns: (1..).zip(&definition.columns).map(describe).collect(),
+            parent,
+            ..bare_table(listed.oid, &listed.lineage[0], encoding)
+        });
+        Ok(BaselineTable { plan, table })
+    }
+
+    /// Gives `each` row that the filter would deliver as an insert.
+    pub async fn read(
+        &self,
+        BaselineTable { plan, .. }: &BaselineTable,
+        mut each: impl AsyncFnMut(Row<'_>) -> Result<()>,
+    ) -> Result<()> {
+        // As bytes, values come in the database's encoding, like those of the change log.
+        let encoding = literal(self.database.encoding.name());
+        let value =
+            |it: &ScopedColumn| format!("convert_to({}, {encoding})", printed(&quote(&it.name)));
+        let (values, mut buffer) = (list(plan.definition.columns.iter().map(value)), Vec::new());
+        let pages = plan.pages * u64::from(self.scope.filter.allows(Operation::Insert));
+        for first in (0..pages).step_by(PAGES as usize) {
+            if !self.reader.lock(&plan.table).await? {
+                return Err(overtaken(&plan.definition.lineage[0]));
+            }
+            let end = (first + PAGES).min(pages);
+            let sql = format!(
+                "SELECT {values} FROM {} AND ctid >= '({first},0)' AND ctid < '({end},0)'",
+                plan.rows()
+            );
+            let rows = self.reader.0.query_raw(&sql, [""; 0]).await;
+            let mut rows = pin!(rows.map_err(standby_failure)?);
+            while let Some(row) = rows.try_next().await.map_err(standby_failure)? {
+                let values = (0..row.len()).map(|it| row.get::<_, Option<&[u8]>>(it));
+                each(Row::write(
+                    values.map(|it| it.map_or(Value::Null, Value::Text)),
+                    &mut buffer,
+                ))
+                .await?;
+            }
+            self.reader.unlock().await?;
+            self.worker.status.send_modify(|status| {
+                let progress = status.copying.get_or_insert_default();
+                progress.done += (end - first) * PAGE_SIZE as u64;
+                progress.total = progress.total.max(progress.done);
+            });
+        }
+        if plan.has_user_types() {
+            let today = CopyReader::open(self.standby, &self.worker.config.database).await?;
+            if !plan.prints_as_planned(&today).await? {
+                return Err(overtaken(&plan.definition.lineage[0]));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns `time`, or else the last moment before the first commit from `lsn` on. It asks the primary
+/// whether there has been one, unless the log has it.
+pub async fn moment_before(source: &TargetSource, lsn: Lsn, time: Timestamp) -> Result<Timestamp> {
+    let (mut cursor, mut heads, mut end) = (source.log.cursor(lsn), source.log.head(), None);
+    let search = async {
+        loop {
+            heads.mark_unchanged();
+            while let Some(entry) = cursor.next()? {
+                if let Entry::Begin(txn) = entry
+                    && matches!(txn.outcome, Outcome::Commit | Outcome::CommitPrepared(_))
+                {
+                    return Ok(Some(time.min(Timestamp(txn.time.0.saturating_sub(1)))));
+                }
+            }
+            match end {
+                None => match source.primary.position().await {
+                    None => return Ok::<_, Halt>(None),
+                    known => end = known,
+                },
+                Some(end) if cursor.position() >= end => return Ok(Some(time)),
+                Some(_) => drop(heads.changed().await),
+            }
+        }
+    };
+    let found = timeout(PATIENCE, search).await.unwrap_or(Ok(None))?;
+    found.ok_or_else(|| Halt::waiting(format!("the primary has not told what follows {lsn}")))
+}
+
+fn overtaken((schema, name): &QualifiedName) -> Halt {
+    Halt::waiting(format!(
+        "{schema}.{name} was altered or truncated while its baseline was read"
+    ))
+}
+
+/// The server has converted the name from its encoding, so the way back is there.
+fn name(text: &str, encoding: Encoding) -> Name {
+    encode(text, encoding).map_or_else(|| text.into(), |it| Name::from(&it[..]))
+}
+
+fn bare_table(oid: Oid, names: &QualifiedName, encoding: Encoding) -> Table {
+    Table {
+        oid,
+        schema: name(&names.0, encoding),
+        name: name(&names.1, encoding),
+        kind: TableKind::Ordinary,
+        replica_identity: ReplicaIdentity::Default,
+        full_old_rows: false,
+        deferrable_key: false,
+        user_types: Default::default(),
+        columns: Vec::new(),
+        parent: None,
+        listings: Vec::new(),
+        schema_listings: Vec::new(),
+        publications: Vec::new(),
+    }
+}
+
+fn column(number: i16, column: &ScopedColumn, in_key: bool, encoding: Encoding) -> Column {
+    let (oid, type_name) = match column.data_type.as_ref().map(DataType::declared).as_deref() {
+        Some("boolean") => (types::BOOL, "bool"),
+        Some("smallint") => (types::INT2, "int2"),
+        Some("integer") => (types::INT4, "int4"),
+        Some("oid") => (types::OID, "oid"),
+        Some("real") => (types::FLOAT4, "float4"),
+        Some("double precision") => (types::FLOAT8, "float8"),
+        _ => (types::TEXT, "text"),
+    };
+    let (schema, type_name) = (Name::from("pg_catalog"), Name::from(type_name));
+    Column {
+        number,
+        name: name(&column.name, encoding),
+        type_oid: oid,
+        type_modifier: -1,
+        type_name: TypeName {
+            oid,
+            schema: schema.clone(),
+            name: type_name.clone(),
+            array: false,
+            modifier_output: None,
+        },
+        base_type: BaseType {
+            oid,
+            schema,
+            name: type_name,
+        },
+        domain_over: None,
+        not_null: false,
+        generated: None,
+        in_identity_index: in_key,
+        in_primary_key: in_key,
+    }
+}

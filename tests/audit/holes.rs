@@ -1,0 +1,159 @@
+//! What the trail lacks is an entry, and no answer is given across it.
+
+use super::*;
+
+const CASES: &str =
+    "CREATE TABLE cases (id int PRIMARY KEY, fee int); CREATE TABLE rooms (id int PRIMARY KEY)";
+
+fn case(audit: &mut Audit, id: u32) -> Sample {
+    audit.sample("cases", &format!(r#"{{"id": {id}}}"#))
+}
+
+#[test]
+fn a_skip_a_rewrite_and_a_gap_are_entries_and_end_what_is_known() {
+    let mut audit = Audit::start("SELECT", "");
+    audit.source.sql(&format!(
+        "{CASES}; INSERT INTO cases VALUES (1, 1), (2, 2); INSERT INTO rooms VALUES (1)"
+    ));
+    let mut known = vec![case(&mut audit, 1), case(&mut audit, 9)];
+    audit
+        .hub
+        .central
+        .sql("ALTER TABLE waltee.history ADD CHECK (new_row ->> 'fee' <> '666')");
+    audit.source.sql("UPDATE cases SET fee = 666 WHERE id = 1");
+    audit.hub.wait_for_state("audit", "dane", "stopped");
+    run(&mut audit.hub.target("skip audit --source dane"));
+    audit.source.sql("UPDATE cases SET fee = 3 WHERE id = 2");
+    let skipped = case(&mut audit, 1);
+    known.extend([case(&mut audit, 2), audit.sample("rooms", r#"{"id": 1}"#)]);
+    audit
+        .source
+        .sql("ALTER TABLE cases ALTER fee TYPE bigint USING fee + 1");
+    let rewritten = case(&mut audit, 2);
+    audit.source.sql("INSERT INTO rooms VALUES (3)");
+    audit.settle();
+
+    // The target goes on from a later position than the trail's.
+    audit.hub.stop();
+    audit.source.sql("DELETE FROM rooms");
+    let (lost, end) = (
+        audit.sample("rooms", r#"{"id": 1}"#),
+        audit.hub.counties[0].primary.flush(),
+    );
+    audit
+        .hub
+        .central
+        .sql(&format!("UPDATE waltee.positions SET lsn = '{end}'"));
+    audit.source.sql("INSERT INTO rooms VALUES (2)");
+    known.push(audit.sample("rooms", r#"{"id": 2}"#));
+    audit.hub.start();
+    audit.settle();
+
+    audit.assert_knows(&known);
+    audit.assert_doubts(&skipped, "was skipped");
+    audit.assert_doubts(&rewritten, "was rewritten");
+    audit.assert_doubts(&lost, "has a gap");
+    assert_eq!(
+        audit.entries(
+            "operation, detail -> 'tables'",
+            "row_key IS NULL AND operation <> 'table_created'"
+        ),
+        "skipped|[\"public.cases\"]\ncolumn_retyped|\ntable_rewritten|\ngap|"
+    );
+}
+
+#[test]
+fn what_a_failover_took_back_is_an_entry_and_counts_no_longer() {
+    let mut audit = Audit::start(
+        &format!("{CASES}; INSERT INTO cases VALUES (1, 1), (2, 2)"),
+        "baseline = true",
+    );
+    let mut known = vec![case(&mut audit, 1)];
+    let county = &mut audit.hub.counties[0];
+    let mut heir = county.standby.take().unwrap();
+    heir.catch_up_with(&county.primary);
+    heir.stop();
+    let orphan = audit.source.value("ALTER TABLE cases RENAME fee TO cost; UPDATE cases SET cost = 0 WHERE id = 1 RETURNING xmin");
+    let undone = case(&mut audit, 1);
+    audit.settle();
+    audit.hub.stop();
+    heir.start_again();
+    heir.promote();
+    audit.source = heir.connect();
+    audit.hub.counties[0].primary = heir;
+    audit.hub.sections = audit.hub.sections.replace("baseline = true", "");
+    audit.source.sql("UPDATE cases SET fee = 20 WHERE id = 2");
+    known.extend([case(&mut audit, 1), case(&mut audit, 2)]);
+    audit.hub.start();
+    audit.hub.wait_for_state("audit", "dane", "stopped");
+    run(&mut audit.hub.target("skip audit --source dane"));
+    // The old timeline's position may lie beyond the new one's end.
+    let resumed = "SELECT count(*) FROM waltee.history WHERE new_row ->> 'fee' = '20'";
+    audit.hub.central.wait_for_value(resumed, "1");
+    audit.assert_knows(&known);
+    audit.assert_doubts(&undone, "a failover has taken back");
+    assert_eq!(audit.entries("xid", "operation = 'taken_back'"), orphan);
+}
+
+#[test]
+fn a_change_to_a_large_object_is_an_entry_even_where_it_is_not_decoded() {
+    let mut audit = Audit::start(CASES, "");
+    let file = |id| format!("INSERT INTO cases VALUES ({id}, lo_from_bytea({id}, 'scan')::int)");
+    audit.source.sql(&file(101));
+    audit.settle();
+    audit.hub.stop();
+    audit.hub.source_keys = "large_objects = true".into();
+    audit.hub.start();
+    audit
+        .source
+        .sql(&format!("{}; SELECT lo_unlink(101)", file(102)));
+    audit.settle();
+    assert_eq!(
+        audit.entries(
+            "operation, detail - 'cause'",
+            "operation <> 'table_created'"
+        ),
+        r#"lo_changed|{}
+insert|
+lo_create|{"oid": 102}
+lo_write|{"oid": 102, "length": 4, "offset": 0}
+insert|
+lo_unlink|{"oid": 101}"#
+    );
+    // The unnumbered event leaves the insert the position that it has in a feed.
+    assert_eq!(audit.entries("ordinal", "new_row ->> 'id' = '101'"), "1");
+}
+
+#[test]
+fn a_baseline_follows_whatever_changes_rows_without_telling_them() {
+    let mut audit = Audit::start(
+        "CREATE TYPE mood AS ENUM ('calm'); CREATE UNLOGGED TABLE rooms (id int PRIMARY KEY, fee int);
+         CREATE TABLE cases (id int PRIMARY KEY, mood mood); INSERT INTO cases VALUES (1, 'calm'); INSERT INTO rooms VALUES (1, 1)",
+        "baseline = true",
+    );
+    let mut known = Vec::new();
+    for sql in [
+        "ALTER TYPE mood RENAME VALUE 'calm' TO 'still'",
+        "ALTER TABLE cases ADD fee serial",
+    ] {
+        audit.source.sql(sql);
+        known.push(case(&mut audit, 1));
+        audit.settle();
+    }
+    audit
+        .source
+        .sql("ALTER TABLE cases REPLICA IDENTITY NOTHING; UPDATE cases SET id = 2");
+    let unidentified = case(&mut audit, 1);
+    audit.settle();
+    audit
+        .source
+        .sql("ALTER TABLE cases REPLICA IDENTITY DEFAULT; ALTER TABLE rooms SET LOGGED");
+    known.extend([
+        case(&mut audit, 1),
+        case(&mut audit, 2),
+        audit.sample("rooms", r#"{"id": 1}"#),
+    ]);
+    audit.settle();
+    audit.assert_knows(&known);
+    audit.assert_doubts(&unidentified, "do not tell their rows");
+}
