@@ -49,6 +49,7 @@ mod test_decoding;
 mod topoff;
 mod tutorial;
 mod types;
+mod undo;
 mod unknown_types;
 mod upstream;
 mod values;

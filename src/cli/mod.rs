@@ -17,6 +17,7 @@ mod slot;
 mod status;
 mod target;
 mod topoff;
+mod undo;
 
 use std::process::ExitCode;
 
@@ -53,6 +54,7 @@ enum Command {
     Slot(slot::Arguments),
     Target(target::Arguments),
     Log(log::Arguments),
+    Undo(undo::Arguments),
     Topoff(topoff::Arguments),
     Record(record::Arguments),
     Replay(replay::Arguments),
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Log(arguments) => log::run(arguments),
+        Command::Undo(arguments) => undo::run(arguments),
         Command::Topoff(arguments) => topoff::run(arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),

@@ -1,6 +1,6 @@
-//! The retained change log as a record of the past: searched, or applied to a restored database.
+//! The retained change log as a record of the past: searched, undone, or applied to a restored database.
 //!
-//! Both read the files directly, so they work whether or not waltee is running.
+//! All read the files directly, so they work whether or not waltee is running.
 
 mod context;
 mod log;
@@ -8,6 +8,7 @@ mod query;
 mod search;
 mod time;
 pub mod topoff;
+pub mod undo;
 mod words;
 
 pub use log::LogHistory;

@@ -150,7 +150,7 @@ impl Words {
         format!("{}={}", self.text(&column.name), self.value(value))
     }
 
-    fn value(self, value: Value) -> String {
+    pub fn value(self, value: Value) -> String {
         match value {
             Value::Null => "NULL".to_owned(),
             Value::Unchanged => "(unchanged)".to_owned(),
