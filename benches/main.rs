@@ -20,6 +20,7 @@ mod wal;
 
 mod audit;
 mod backlog;
+mod clients;
 mod consumers;
 mod decoding;
 mod fleet;
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
         Some("scaling") => decoding::measure_scaling(&workloads),
         Some("link") => link::measure(&names),
         Some("fleet") => fleet::measure(),
+        Some("clients") => clients::measure(),
         Some("consumers") => consumers::measure(),
         Some("memory") => memory::measure(),
         Some("snapshots") => snapshots::measure(),

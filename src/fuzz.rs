@@ -9,10 +9,12 @@ use tokio_util::sync::CancellationToken;
 use crate::catalog::Seed;
 use crate::change::{Database, Outcome, sample};
 use crate::datum::{
-    Context, Encoding, Field, HeapTuple, ObjectKind, ObjectNames, Scalar, Shape, Type, TypeLayout,
+    BinaryForm, Context, Conversion, Encoding, Field, HeapTuple, ObjectKind, ObjectNames, Scalar,
+    Shape, Type, TypeLayout,
 };
 pub use crate::edge::fuzz::link;
 use crate::format::{self, Consumer, Lines};
+pub use crate::serve::fuzz::sql;
 use crate::store::entry::{Begin, Definition, DefinitionId};
 use crate::store::{ChangeLog, Entry, LogWriter, Output};
 use crate::wal::{
@@ -98,11 +100,40 @@ pub fn datum(mut input: &[u8]) {
         names: &Names,
     };
     black_box(ty.print(input, &context, &mut Vec::new()).ok());
+    let (text, residue) = input.split_at(input.len() * usize::from(choice) / 255);
+    if let Ok(conversion) = Conversion::new(Encoding::UTF8, Encoding::UTF8) {
+        let form = binary_form(&ty, usize::from(choice));
+        black_box(form.send(text, residue, conversion, &mut Vec::new()).ok());
+    }
     if let Ok(tuple) = HeapTuple::from_infomask(input) {
         let mut fields = tuple.fields();
         while let Ok(Some(stored)) = fields.read(ty.layout) {
             black_box(stored.unpack().ok());
         }
+    }
+}
+
+/// Returns a form that nests as `ty` does, around any scalar that can be sent.
+fn binary_form(ty: &Type, choice: usize) -> BinaryForm {
+    static SCALARS: LazyLock<Vec<BinaryForm>> = LazyLock::new(|| {
+        let literals = include_str!("datum/send/scalar.rs").split('"');
+        literals.filter_map(BinaryForm::of_scalar).collect()
+    });
+    let inner = |ty: &Type| binary_form(ty, choice).into();
+    let scalar = || SCALARS[choice % SCALARS.len()].clone();
+    match &ty.shape {
+        Shape::Scalar(_) | Shape::Enum(_) => scalar(),
+        &Shape::Array {
+            ref element,
+            delimiter,
+        } => BinaryForm::Array {
+            element_type: Oid(1),
+            delimiter,
+            element: inner(element),
+        },
+        Shape::Composite(fields) => BinaryForm::Composite(vec![(Oid(1), scalar()); fields.len()]),
+        Shape::Range(bound) => BinaryForm::Range(inner(bound)),
+        Shape::Multirange(bound) => BinaryForm::Multirange(inner(bound)),
     }
 }
 
@@ -257,6 +288,7 @@ mod tests {
                 super::wire,
                 super::change_log,
                 super::link,
+                super::sql,
             ] {
                 target(&input);
             }

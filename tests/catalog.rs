@@ -44,7 +44,7 @@ fn the_catalog_is_read_from_the_standby_or_else_from_the_primary() {
 
 #[test]
 fn an_old_prepared_transaction_is_named_and_its_ddl_counts_once_it_commits() {
-    for major in majors() {
+    for major in server_majors() {
         let mut primary = Cluster::builder().major(major).start();
         primary.sql(TABLE);
         // The lock makes the updated row's xmax a multixact, and the restart puts that on disk.

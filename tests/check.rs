@@ -26,7 +26,7 @@ fn assert_clean(fleet: &Fleet) {
 
 #[test]
 fn its_fixes_make_a_primary_fit() {
-    for major in majors() {
+    for major in server_majors() {
         let mut primary = (Cluster::builder()
             .major(major)
             .setting("wal_level", "minimal"))

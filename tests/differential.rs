@@ -19,7 +19,7 @@ VACUUM FULL pgbench_tellers;";
 
 #[test]
 fn pgbench_with_concurrent_ddl_feeds_a_standby_and_both_formats_over_one_stream() {
-    for major in majors() {
+    for major in server_majors() {
         let primary = Cluster::builder().major(major).start();
         run(primary.program("pgbench").args(["--initialize", "--quiet"]));
         primary.sql(
@@ -62,7 +62,7 @@ fn pgbench_with_concurrent_ddl_feeds_a_standby_and_both_formats_over_one_stream(
 #[test]
 fn random_interleavings() {
     let mut rng = rng();
-    for major in majors() {
+    for major in server_majors() {
         let primary = Cluster::builder().major(major).start();
         let mut workload = Interleaving::new(&primary, rng.fork());
         let waltee = Waltee::start(&primary);
@@ -119,7 +119,7 @@ fn a_catalog_seeded_amid_random_work_is_exact() {
 
 #[test]
 fn databases_are_created_renamed_moved_and_dropped_while_streaming() {
-    for major in majors() {
+    for major in server_majors() {
         let primary = Cluster::builder().major(major).start();
         let waltee = Waltee::start(&primary);
         // A database may be younger than a waltee that is still starting.

@@ -12,13 +12,18 @@ use crate::support::*;
 const OWN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sql");
 const TEMPLATE: &str = "workload";
 
-/// `scripts/differential` names another directory in `WALTEE_SQL`.
+/// `scripts/differential` names another directory in `WALTEE_SQL`. From 19 on, native decoding
+/// also works if `WALTEE_WAL_LEVEL` is `replica`.
 #[test]
 fn sql_files_decode_as_natively() {
     let directory = env::var_os("WALTEE_SQL").map_or(OWN.into(), PathBuf::from);
     let mut differing = Vec::new();
-    for major in majors() {
-        let run = Run::new(Cluster::builder().major(major), built_in_formats());
+    let wal_level = env::var("WALTEE_WAL_LEVEL").unwrap_or("logical".into());
+    for major in server_majors() {
+        let cluster = Cluster::builder()
+            .major(major)
+            .setting("wal_level", &wal_level);
+        let run = Run::new(cluster, built_in_formats());
         differing.extend(run.compare(&directory, |_| true));
     }
     assert!(differing.is_empty(), "differences in {differing:#?}");

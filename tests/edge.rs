@@ -48,7 +48,7 @@ fn assert_refused(waltee: WalteeBuilder, expected: &str) {
 
 #[test]
 fn the_seed_the_stream_and_a_base_backup_travel_compressed_and_encrypted() {
-    for major in majors() {
+    for major in server_majors() {
         let primary = Cluster::with_small_segments().major(major).start();
         let inside = Wan::to(&primary);
         let mut edge = Edge::start(&inside);

@@ -89,7 +89,7 @@ fn every_character_of_every_encoding_reaches_a_client_as_native_sends_it() {
 
 #[test]
 fn names_and_values_of_a_database_in_another_encoding() {
-    for major in majors() {
+    for major in server_majors() {
         for (name, encoding, word) in [
             ("west", "WIN1252", "dépôt€"),
             ("east", "EUC_JP", "裁判ｼｮ丂"),

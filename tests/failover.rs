@@ -49,7 +49,7 @@ fn wait_for_switch(waltee: &Waltee, promoted: &Cluster) -> Lsn {
 
 #[test]
 fn slots_and_other_standbys_continue_on_the_promoted_standby() {
-    for major in majors() {
+    for major in server_majors() {
         let mut primary = primary(major);
         let mut waltee = Waltee::start(&primary);
         let (promoted, other) = (primary.standby(&waltee), primary.standby(&waltee));

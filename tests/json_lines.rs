@@ -107,7 +107,7 @@ fn rows_keep_every_digit_and_tell_unchanged_from_null() {
 
 #[test]
 fn schema_events_come_in_order_among_the_changes() {
-    for major in majors() {
+    for major in server_majors() {
         let mut reader = Reader::start(major, Format::new("waltee").option("include-types", "on"));
         let insert = |table, name: &str| {
             json!({"op": "insert", "table": table, "types": {"id": "integer", name: "character varying(9)"},

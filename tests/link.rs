@@ -56,7 +56,7 @@ fn cost_of_round(primary: &Cluster, wan: &Wan, waltee: &Waltee) -> [u64; 3] {
 
 #[test]
 fn cached_pages_hardly_cross_again_even_after_both_ends_are_killed() {
-    for major in majors() {
+    for major in server_majors() {
         let (primary, dir) = (
             primary(Cluster::with_small_segments().major(major)),
             scratch(),

@@ -53,7 +53,7 @@ fn assert_same(native: &[String], ours: &[String]) {
 
 #[test]
 fn the_changes_are_those_of_native_decoding_across_kills_and_a_failover() {
-    for major in majors() {
+    for major in server_majors() {
         let (keys, whole) = (native(major, "DEFAULT"), native(major, "FULL"));
         for (wal_level, old_rows, native) in [
             ("replica", "identity", &keys),

@@ -41,7 +41,7 @@ fn each(publications: &[&str]) -> Vec<Format> {
 
 #[test]
 fn every_protocol_version_and_option() {
-    for major in majors() {
+    for major in server_majors() {
         let (primary, waltee) = servers(major);
         primary.sql(r#"CREATE PUBLICATION "All" FOR ALL TABLES"#);
         let version = |version| Format::pgoutput(r#""All""#).option("proto_version", version);
@@ -100,7 +100,7 @@ fn a_transaction_prepared_before_two_phase_was_turned_on_is_sent_at_its_commit()
 
 #[test]
 fn publications_apply_as_of_each_change() {
-    for major in majors() {
+    for major in server_majors() {
         let (primary, waltee) = servers(major);
         primary.sql(
             "CREATE TABLE civil (id int PRIMARY KEY); CREATE TABLE traffic (id int PRIMARY KEY);
@@ -128,7 +128,7 @@ fn publications_apply_as_of_each_change() {
 
 #[test]
 fn partitions_are_published_as_themselves_or_as_an_ancestor() {
-    for major in majors() {
+    for major in server_majors() {
         let (primary, waltee) = servers(major);
         primary.sql(
             "CREATE SCHEMA archive;
@@ -195,7 +195,7 @@ fn partitions_are_published_as_themselves_or_as_an_ancestor() {
 
 #[test]
 fn column_lists_and_generated_columns() {
-    for major in majors().into_iter().filter(|&major| major >= 15) {
+    for major in server_majors().into_iter().filter(|&major| major >= 15) {
         let (primary, waltee) = servers(major);
         primary.sql(
             "CREATE TYPE stage AS ENUM ('filed');
@@ -238,7 +238,7 @@ fn assert_same_refusal(primary: &Cluster, waltee: &Waltee, twins: &Twins) {
 
 #[test]
 fn a_missing_publication_is_an_error_before_18() {
-    for major in majors() {
+    for major in server_majors() {
         let (primary, waltee) = servers(major);
         primary.sql("CREATE TABLE docket (id int)");
         let mut twins = Twins::new(&primary, &waltee, Format::pgoutput("late"));

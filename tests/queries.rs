@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use crate::support::*;
 
 /// Sends one statement by the extended protocol, without a Sync.
-fn extended(client: &mut Client, name: &str, sql: Option<&str>, parameters: &[&str]) {
+pub fn extended(client: &mut Client, name: &str, sql: Option<&str>, parameters: &[&str]) {
     if let Some(sql) = sql {
         let parse = format!("{name}\0{sql}\0\0\0");
         client.send(b'P', parse.as_bytes()).unwrap();
@@ -25,7 +25,7 @@ fn extended(client: &mut Client, name: &str, sql: Option<&str>, parameters: &[&s
     }
 }
 
-fn sync(client: &mut Client) -> Result<Rows, Error> {
+pub fn sync(client: &mut Client) -> Result<Rows, Error> {
     client.send(b'S', b"").unwrap();
     client.results()
 }
@@ -323,7 +323,7 @@ const ABOUT_SLOTS: &[&str] = &[
 
 #[test]
 fn slots_answer_to_sql_as_the_primarys_do() {
-    for major in majors() {
+    for major in server_majors() {
         let mut centre = Centre::of(Cluster::builder().major(major));
         centre.standby.set("wal_level", "replica");
         centre.standby.restart();
@@ -365,13 +365,132 @@ fn slots_answer_to_sql_as_the_primarys_do() {
         extended(&mut client, "drop", None, &twin[..1]);
         extended(&mut client, "find", None, &twin);
         assert_eq!(sync(&mut client).unwrap().tags, ["SELECT 1", "SELECT 0"]);
-
-        for refused in [
-            "SELECT pg_create_physical_replication_slot('stray')",
-            "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots",
-        ] {
-            assert_eq!(client.error(refused).code, "0A000");
-        }
         assert_eq!(centre.standby.value("TABLE pg_replication_slots"), "");
+    }
+}
+
+#[test]
+fn the_port_passes_the_tests_for_a_primary() {
+    let centre = Centre::start();
+    let (primary, waltee) = (&centre.primary, &centre.waltee);
+    for mut clients in [
+        [primary.connect(), waltee.connect()],
+        [primary.logical(), waltee.logical()],
+    ] {
+        for sql in [
+            "show transaction_read_only",
+            "SELECT current_setting('transaction_read_only'), pg_catalog.current_setting('IN_HOT_STANDBY', true)",
+            "SELECT name, setting FROM pg_settings WHERE name IN ('in_hot_standby', 'transaction_read_only', 'work_mem') ORDER BY 1",
+            "SHOW in_hot_standby",
+            "BEGIN READ ONLY; SELECT 1",
+            "SHOW transaction_read_only",
+            "COMMIT; BEGIN; SHOW transaction_read_only",
+            "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ WRITE, DEFERRABLE",
+            "SELECT pg_export_snapshot() IS NULL",
+            "COMMIT; SET default_transaction_read_only = on",
+            "SHOW transaction_read_only",
+        ] {
+            let [native, ours] = clients.each_mut().map(|client| client.sql(sql));
+            assert_eq!(ours, native, "{sql}");
+        }
+    }
+    let [native, ours] = [primary.connect(), waltee.connect()].map(|mut client| {
+        extended(&mut client, "", Some("SHOW transaction_read_only"), &[]);
+        sync(&mut client).unwrap()
+    });
+    assert_eq!(ours, native);
+}
+
+#[test]
+fn creating_what_exists_fails_as_on_the_primary() {
+    let centre = Centre::start();
+    let (primary, waltee) = (&centre.primary, &centre.waltee);
+    primary.sql(
+        "CREATE SCHEMA \"Civil\"; CREATE TABLE \"Civil\".\"it's\" (id int PRIMARY KEY); CREATE TABLE docket (id int);
+         CREATE TABLE other (); CREATE TYPE stage AS ENUM (); CREATE ROLE clerk LOGIN REPLICATION;
+         CREATE PUBLICATION \"Pub\" FOR TABLE docket, \"Civil\".\"it's\"; CREATE PUBLICATION wide FOR TABLES IN SCHEMA \"Civil\";
+         CREATE TRIGGER same BEFORE UPDATE ON docket FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+    );
+    let mut clients = [primary.connect(), waltee.connect()];
+    for sql in [
+        "CREATE PUBLICATION \"Pub\" WITH (publish = 'insert')",
+        "SET statement_timeout = 90000; create /* ; */ publication WIDE for all tables;",
+        "ALTER PUBLICATION \"Pub\" ADD TABLE public.docket",
+        "ALTER PUBLICATION \"Pub\" ADD TABLE other WHERE (1 IN (1, 2)), ONLY \"Civil\" . \"it's\" (id), TABLE docket",
+        "ALTER PUBLICATION wide ADD TABLE other, TABLES IN SCHEMA public, \"Civil\"",
+        "CREATE TABLE docket (n int)",
+        "CREATE UNLOGGED SEQUENCE \"Civil\".\"it's\"",
+        "CREATE UNIQUE INDEX CONCURRENTLY \"it's_pkey\" ON \"Civil\".\"it's\" (id)",
+        "CREATE SCHEMA \"Civil\"",
+        "CREATE TYPE stage AS ENUM ('filed')",
+        "CREATE EXTENSION plpgsql",
+        "CREATE USER clerk",
+        "CREATE DATABASE template1",
+        "ALTER TABLE ONLY docket ADD COLUMN id text",
+        "CREATE TRIGGER same BEFORE UPDATE ON docket FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+    ] {
+        let [native, ours] = clients.each_mut().map(|client| client.error(sql));
+        assert_eq!(
+            (ours.code, ours.message),
+            (native.code, native.message),
+            "{sql}"
+        );
+    }
+    let [_, mut client] = clients;
+    extended(&mut client, "", Some("CREATE PUBLICATION wide"), &[]);
+    assert_eq!(sync(&mut client).unwrap_err().code, "42710");
+    // A client must not take for success what would have done something, or failed otherwise.
+    for sql in [
+        "CREATE PUBLICATION pub",
+        "CREATE TABLE IF NOT EXISTS docket ()",
+        "CREATE TABLE \"Civil\".docket ()",
+        "ALTER PUBLICATION \"Pub\" ADD TABLE other",
+        "ALTER PUBLICATION \"Pub\" ADD TABLE docket, missing",
+        "SET ROLE clerk; CREATE PUBLICATION wide",
+        "SET ROLE clerk; ALTER PUBLICATION \"Pub\" ADD TABLE docket",
+    ] {
+        assert_eq!(client.error(sql).code, "25006", "{sql}");
+    }
+}
+
+#[test]
+fn a_query_sees_what_committed_before_a_position_that_the_port_gave() {
+    let centre = Centre::start();
+    centre.primary.sql("CREATE TABLE tick (n int)");
+    let (primary, standby) = (&centre.primary, &centre.standby);
+    let mut client = centre.waltee.logical();
+    client.sql("TABLE tick");
+    for (number, report) in [
+        "SELECT pg_current_wal_lsn()",
+        "IDENTIFY_SYSTEM",
+        "CREATE_REPLICATION_SLOT audit LOGICAL pgoutput NOEXPORT_SNAPSHOT",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        primary.sql("INSERT INTO tick VALUES (1)");
+        if number == 0 {
+            let end = primary.flush();
+            assert!(Lsn::parse(&client.value(report)) >= end);
+            continue;
+        }
+        standby.sql("SELECT pg_wal_replay_pause()");
+        standby.wait_for_value("SELECT pg_get_wal_replay_pause_state()", "paused");
+        primary.sql("INSERT INTO tick VALUES (2)");
+        standby.wait_for_value(
+            &format!("SELECT pg_last_wal_receive_lsn() >= '{}'", primary.flush()),
+            "t",
+        );
+        client.sql(report);
+        client.send(b'Q', b"SELECT count(*) FROM tick\0").unwrap();
+        assert_eq!(
+            client.receive_within(Duration::from_millis(200)).unwrap(),
+            None
+        );
+        standby.sql("SELECT pg_wal_replay_resume()");
+        assert_eq!(
+            client.results().unwrap().text(),
+            primary.value("SELECT count(*) FROM tick")
+        );
     }
 }

@@ -92,7 +92,7 @@ const CONDITIONS: &[&str] = &[
 ];
 
 fn filtering_majors() -> impl Iterator<Item = u32> {
-    majors().into_iter().filter(|&major| major >= 15)
+    server_majors().into_iter().filter(|&major| major >= 15)
 }
 
 /// Gives each filter a table of its own, all in one publication, and compares what `work` sends.

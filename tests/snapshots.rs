@@ -72,7 +72,7 @@ impl Drop for Stop<'_> {
 
 #[test]
 fn copies_that_start_at_once_under_load_are_each_exact() {
-    for major in majors() {
+    for major in server_majors() {
         let centre = Centre::of(Cluster::builder().major(major).initdb("--wal-segsize=1"));
         let (primary, waltee, stopped) = (&centre.primary, &centre.waltee, AtomicBool::new(false));
         primary.sql(DOCKET);
@@ -118,7 +118,7 @@ fn copies_that_start_at_once_under_load_are_each_exact() {
 
 #[test]
 fn many_open_subtransactions_leak_into_no_copy() {
-    for major in majors() {
+    for major in server_majors() {
         let centre = Centre::of(Cluster::builder().major(major));
         let (primary, waltee) = (&centre.primary, &centre.waltee);
         primary.sql(DOCKET);

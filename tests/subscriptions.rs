@@ -37,7 +37,7 @@ fn wait_for_slots(centre: &Centre, expected: &str) {
 
 #[test]
 fn a_copy_under_load_survives_a_crash_on_either_side_and_stays_off_the_primary() {
-    for major in majors() {
+    for major in server_majors() {
         let logging = Cluster::builder().setting("log_connections", "on");
         let mut centre = Centre::of(logging.major(major));
         let mut subscriber = Cluster::builder().major(major).start();
@@ -63,6 +63,11 @@ fn a_copy_under_load_survives_a_crash_on_either_side_and_stays_off_the_primary()
 
         subscribe(&subscriber, &centre, "");
         subscriber.wait_for_value(at_gate, "1");
+        // A subscriber drops a copy's slot before it has stored that the copy is done, and never
+        // recovers from a crash in between.
+        let unready = "SELECT count(*) FROM pg_subscription_rel WHERE srsubstate <> 'r'";
+        subscriber.wait_for_value(unready, "1");
+        subscriber.sql("CHECKPOINT");
         subscriber.crash();
         subscriber.start_again();
         subscriber.wait_for_value(at_gate, "1");
@@ -70,7 +75,6 @@ fn a_copy_under_load_survives_a_crash_on_either_side_and_stays_off_the_primary()
         centre.waltee.kill();
         subscriber.sql("UPDATE gate SET shut = false");
         centre.waltee.start_again();
-        let unready = "SELECT count(*) FROM pg_subscription_rel WHERE srsubstate <> 'r'";
         subscriber.wait_for_value(unready, "0");
 
         drop(load);
@@ -94,11 +98,11 @@ fn a_copy_under_load_survives_a_crash_on_either_side_and_stays_off_the_primary()
 
 #[test]
 fn subscribers_of_any_major_have_their_options_and_refresh() {
-    for publisher in majors() {
+    for publisher in server_majors() {
         let centre = Centre::of(Cluster::builder().major(publisher));
         let primary = &centre.primary;
         publish(&centre);
-        for major in majors() {
+        for major in server_majors() {
             let subscriber = Cluster::builder().major(major).start();
             let [first, second] = ["docket", "filing"].map(|name| format!("{name}_{major}"));
             let create = |table: &str| {

@@ -4,7 +4,7 @@ use crate::support::*;
 
 #[test]
 fn every_option_gives_what_native_gives() {
-    for major in majors() {
+    for major in server_majors() {
         let primary = Cluster::builder().major(major).start();
         let waltee = Waltee::start(&primary);
         let plain = || Format::new("test_decoding");

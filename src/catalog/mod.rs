@@ -69,7 +69,8 @@ pub enum CatalogError {
 
 pub struct Catalog {
     major: Major,
-    /// Whether the primary runs at `wal_level=logical`.
+    /// Whether the primary runs at `wal_level=logical`. What `effective_wal_level` adds to some
+    /// transactions does not count, since no record tells which those are.
     logical: bool,
     pages: CatalogPages,
     versions: Versions,

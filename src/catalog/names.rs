@@ -37,6 +37,10 @@ impl View<'_> {
                 return Some(());
             }
             ObjectKind::Namespace => ((PG_CATALOG_NAMESPACE, self.schema_name(oid)?), true),
+            ObjectKind::Database => (
+                (PG_CATALOG_NAMESPACE, self.get::<PgDatabase>(oid)?.datname),
+                true,
+            ),
             ObjectKind::Class => self
                 .get(oid)
                 .map(|it: PgClass| ((it.relnamespace, it.relname), true))?,

@@ -10,7 +10,7 @@ use super::pages::CatalogEdit;
 use super::rows::*;
 use super::types::Attribute;
 use super::view::View;
-use crate::change::{Column, Generated, Listing, ReplicaIdentity, Table, TableKind};
+use crate::change::{Column, Generated, Listing, Publication, ReplicaIdentity, Table, TableKind};
 use crate::datum::Datum;
 use crate::wal::{Oid, RelFile, feature};
 
@@ -143,11 +143,27 @@ impl<'a> View<'a> {
             .filter(|row| !row.attisdropped)
             .collect();
         let user_type = |row: &PgAttribute| Some((row.attnum, self.user_type(row)?));
+        // Rows come only from the table itself, and not from those above it.
+        let binary_form =
+            |row: &PgAttribute| Some((row.attnum, self.binary_form(row.atttypid, 0)?));
+        let sent = live.iter().filter(|_| depth == 0);
         let parent = match self.partitioned_parent(&class) {
             Some(parent) => Some(Arc::new(self.table(parent, depth + 1)?)),
             None => None,
         };
-        let listings = self.under(oid).map(|row| self.listing(row));
+        let listed = self.under(oid).filter(|it: &PgPublicationRel| !it.prexcept);
+        let listings = listed.map(|row| self.listing(row));
+        // `EXCEPT` names only tables that are no partitions, and holds for all below them.
+        let root = parent.as_ref().map_or(oid, |it| it.root().oid);
+        let publication = |row: PgPublication| {
+            let mut rows = self.under::<PgPublicationRel>(root);
+            let is_excepted = rows.any(|it| it.prexcept && it.prpubid == row.oid);
+            let publication = row.describe();
+            Publication {
+                all_tables: publication.all_tables && !is_excepted,
+                ..publication
+            }
+        };
         let schema_listings = self.under::<PgPublicationNamespace>(class.relnamespace);
         Some(Table {
             oid,
@@ -162,13 +178,14 @@ impl<'a> View<'a> {
             full_old_rows: false,
             deferrable_key: keys.primary_is_deferrable && keys.identity.is_empty(),
             user_types: live.iter().filter_map(user_type).collect(),
+            binary_forms: sent.filter_map(binary_form).collect(),
             columns: (live.iter())
                 .map(|row| self.column(row, &keys))
                 .collect::<Option<_>>()?,
             parent,
             listings: listings.collect::<Option<_>>()?,
             schema_listings: schema_listings.map(|it| it.pnpubid).collect(),
-            publications: self.all().map(PgPublication::describe).collect(),
+            publications: self.all().map(publication).collect(),
         })
     }
 

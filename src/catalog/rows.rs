@@ -47,7 +47,7 @@ catalogs! {
         skip typispreferred: bool, skip typisdefined: bool, pub typdelim: char, pub typrelid: oid,
         pub typsubscript: regproc, pub typelem: oid, skip typarray: oid,
         skip typinput: regproc, pub typoutput: regproc, skip typreceive: regproc,
-        skip typsend: regproc, skip typmodin: regproc, pub typmodout: regproc,
+        pub typsend: regproc, skip typmodin: regproc, pub typmodout: regproc,
         skip typanalyze: regproc, pub typalign: char, pub typstorage: char, skip typnotnull: bool,
         pub typbasetype: oid, pub typtypmod: int4,
     }
@@ -80,12 +80,14 @@ catalogs! {
     }
     PgPublication in Publication {
         pub oid: oid, pub pubname: name, skip pubowner: oid, pub puballtables: bool,
+        skip puballsequences: bool = 19..,
         pub pubinsert: bool, pub pubupdate: bool, pub pubdelete: bool, pub pubtruncate: bool,
         pub pubviaroot: bool,
         pub pubgencols: char = 18..,
     }
     PgPublicationRel in PublicationRel {
         skip oid: oid, pub prpubid: oid, pub prrelid: oid,
+        pub prexcept: bool = 19..,
         pub prqual: pg_node_tree = 15..,
         pub prattrs: int2vector = 15..,
     }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::files::ServerFiles;
 use super::tuple::{Hint, Tuple};
 use crate::wal::headers::{MultiXactId, MultiXactStatusForUpdate};
-use crate::wal::{PAGE_SIZE, Xid};
+use crate::wal::{PAGE_SIZE, Xid, feature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XactStatus {
@@ -99,6 +99,8 @@ impl RecentXacts {
     }
 }
 
+const MEMBERS: &str = "pg_multixact/members";
+
 /// How transactions stand at the end of a seed: from `pg_xact`, `pg_multixact` and the WAL since.
 pub struct CommitLog<'a> {
     files: &'a ServerFiles,
@@ -166,7 +168,10 @@ impl<'a> CommitLog<'a> {
     ) -> Option<[u8; N]> {
         const SLRU_PAGES_PER_SEGMENT: usize = 32;
         const SEGMENT: usize = PAGE_SIZE * SLRU_PAGES_PER_SEGMENT;
-        let path = format!("{dir}/{:04X}", offset / SEGMENT);
+        let has_long_names =
+            dir == MEMBERS && self.files.major.has(feature::WIDE_MULTIXACT_OFFSETS);
+        let digits = if has_long_names { 15 } else { 4 };
+        let path = format!("{dir}/{:0digits$X}", offset / SEGMENT);
         let Some(file) = self.files.get(&path) else {
             self.unread.insert(path);
             return None;
@@ -185,12 +190,22 @@ impl<'a> CommitLog<'a> {
         const MEMBERGROUP_SIZE: usize = MEMBERS_PER_MEMBERGROUP * (1 + size_of::<Xid>());
         const MEMBERGROUPS_PER_PAGE: usize = PAGE_SIZE / MEMBERGROUP_SIZE;
         const MAX_BACKENDS: u32 = 1 << 18;
-        const MEMBERS: &str = "pg_multixact/members";
-        let entry = multixact as usize * size_of::<u32>();
-        let first = u32::from_le_bytes(self.slru("pg_multixact/offsets", entry, true)?);
+        const OFFSETS: &str = "pg_multixact/offsets";
+        let entry = |size| multixact as usize * size;
+        let (first, last) = match self.files.major.has(feature::WIDE_MULTIXACT_OFFSETS) {
+            // No server lives to make more members, and a greater number could overflow here.
+            true => (
+                u64::from_le_bytes(self.slru(OFFSETS, entry(size_of::<u64>()), true)?),
+                u64::MAX >> 8,
+            ),
+            false => (
+                u32::from_le_bytes(self.slru(OFFSETS, entry(size_of::<u32>()), true)?).into(),
+                u32::MAX.into(),
+            ),
+        };
         // A tuple's header says that the multixact has an updater, so the search ends within it.
         for member in (0..MAX_BACKENDS).filter(|_| first != 0) {
-            let member = first.wrapping_add(member) as usize;
+            let member = (first.wrapping_add(member.into()) & last) as usize;
             let (group, within) = (
                 member / MEMBERS_PER_MEMBERGROUP,
                 member % MEMBERS_PER_MEMBERGROUP,

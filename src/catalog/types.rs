@@ -7,7 +7,8 @@ use super::rows::{PgAttribute, PgEnum, PgProc, PgRange, PgType};
 use super::view::View;
 use crate::change::{BaseType, DataType};
 use crate::datum::{
-    ArrayElement, Field, OutputFunction, Scalar, Shape, Type, TypeLayout, TypeName, array_elements,
+    ArrayElement, BinaryForm, Field, OutputFunction, Scalar, Shape, Type, TypeLayout, TypeName,
+    array_elements,
 };
 use crate::wal::Oid;
 
@@ -119,6 +120,40 @@ impl<'a> View<'a> {
             typdelim: view.get::<PgType>(row.typelem)?.typdelim,
         };
         OutputFunction::new(view.symbol(base.typoutput)?, Some(element))
+    }
+
+    /// Returns `None` if the type is sent as text: because it, or one inside it, has no send
+    /// function, or one that waltee does not know to go with its output function.
+    pub(super) fn binary_form(self, oid: Oid, depth: usize) -> Option<BinaryForm> {
+        let row = self
+            .under_domains(oid)
+            .filter(|_| depth < DataType::MAX_DEPTH)?;
+        let (output, send) = (self.symbol(row.typoutput)?, self.symbol(row.typsend)?);
+        if output.strip_suffix(b"out")? != send.strip_suffix(b"send")? {
+            return None;
+        }
+        let inner = |oid| self.binary_form(oid, depth + 1);
+        let bounds = |range| inner(self.get::<PgRange>(range)?.rngsubtype).map(Box::new);
+        Some(match send {
+            b"array_send" => BinaryForm::Array {
+                element_type: row.typelem,
+                delimiter: self.get::<PgType>(row.typelem)?.typdelim,
+                element: inner(row.typelem)?.into(),
+            },
+            b"record_send" => {
+                let live = self
+                    .attributes(row.typrelid.valid()?)
+                    .filter(|it| !it.attisdropped);
+                let field = |it: PgAttribute| Some((it.atttypid, inner(it.atttypid)?));
+                BinaryForm::Composite(live.map(field).collect::<Option<_>>()?)
+            }
+            b"range_send" => BinaryForm::Range(bounds(row.oid)?),
+            b"multirange_send" => {
+                let range = self.find(IndexId::RangeByMultirange, row.oid.0).next()?;
+                BinaryForm::Multirange(bounds(range)?)
+            }
+            symbol => BinaryForm::of_scalar(str::from_utf8(symbol).ok()?)?,
+        })
     }
 
     fn under_domains(self, oid: Oid) -> Option<PgType<'a>> {

@@ -17,7 +17,7 @@ pub use context::Context;
 pub use data_type::DataType;
 pub use event::{Change, Event, OldRow};
 pub use large_object::{Kept, LOBLKSIZE, LargeObjectEvent};
-pub use row::{Row, RowWriter, Treatment, Value, expand, print_raw_from};
+pub use row::{Row, RowWriter, Treatment, Value, WithResidue, expand, print_raw_from};
 pub use row_change::{Operation, Projection, RowChange};
 pub use schema::{SchemaChange, SchemaColumn, SchemaDetails, SchemaEvent};
 pub use table::{

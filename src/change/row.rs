@@ -2,11 +2,15 @@
 
 use std::convert::Infallible;
 
-use crate::datum::write_bytea;
+use crate::datum::{Residue, write_bytea};
 
 const NULL: u8 = b'n';
 const UNCHANGED: u8 = b'u';
 const TEXT: u8 = b't';
+/// A text, and then its [`Residue`].
+const WITH_RESIDUE: u8 = b'w';
+/// What a type's send function gives. Only pgoutput's messages hold one.
+const BINARY: u8 = b'b';
 const OPAQUE: u8 = b'x';
 /// A `bytea` as it is stored, at half the size of its text. No [`Row`] holds one: see [`expand`].
 const RAW_BYTEA: u8 = b'b';
@@ -18,7 +22,11 @@ const REFERENCE: u8 = b'r';
 pub struct Row<'a> {
     bytes: &'a [u8],
     opaque: bool,
+    has_residue: bool,
 }
+
+/// A value, and the bytes of its [`Residue`], which are none for nearly all.
+pub type WithResidue<'a> = (Value<'a>, &'a [u8]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Value<'a> {
@@ -48,15 +56,28 @@ impl<'a> Row<'a> {
         if usize::from(u16::from_be_bytes(*count)) != columns {
             return None;
         }
-        let mut opaque = false;
+        let (mut opaque, mut has_residue) = (false, false);
         for _ in 0..columns {
-            opaque |= matches!(take_value(&mut rest)?, Value::Opaque(_));
+            let (value, residue) = take_value(&mut rest)?;
+            opaque |= matches!(value, Value::Opaque(_));
+            has_residue |= !residue.is_empty();
         }
         let bytes = &bytes[..bytes.len() - rest.len()];
-        Some((Self { bytes, opaque }, rest))
+        Some((
+            Self {
+                bytes,
+                opaque,
+                has_residue,
+            },
+            rest,
+        ))
     }
 
     pub fn values(self) -> impl Iterator<Item = Value<'a>> + Clone {
+        self.with_residues().map(|it| it.0)
+    }
+
+    pub fn with_residues(self) -> impl Iterator<Item = WithResidue<'a>> + Clone {
         let mut rest = &self.bytes[2..];
         std::iter::from_fn(move || take_value(&mut rest))
     }
@@ -65,64 +86,82 @@ impl<'a> Row<'a> {
         self.opaque
     }
 
-    /// Returns the row as pgoutput's TupleData, unless it has an opaque value.
+    /// Returns the row as pgoutput's TupleData, unless it has an opaque value or a residue.
     #[inline]
     pub fn as_tuple_data(&self) -> Option<&'a [u8]> {
-        (!self.opaque).then_some(self.bytes)
+        (!self.opaque && !self.has_residue).then_some(self.bytes)
     }
 
     /// Replaces the content of `out` by a row of `values`.
     pub fn write<'v>(values: impl Iterator<Item = Value<'v>>, out: &'a mut Vec<u8>) -> Self {
-        Self::write_treated(values.map(|value| (value, Treatment::Keep)), out)
+        Self::write_treated(values.map(|value| ((value, &[][..]), Treatment::Keep)), out)
     }
 
     /// Replaces the content of `out` by this row, with each column treated as given.
     #[inline]
     pub fn project<'b>(self, treatments: &[Treatment], out: &'b mut Vec<u8>) -> Row<'b> {
-        Row::write_treated(self.values().zip(treatments.iter().copied()), out)
+        Row::write_treated(self.with_residues().zip(treatments.iter().copied()), out)
     }
 
     /// Returns the values, with each unchanged one taken from `before` if that holds it. A NULL
     /// there stands for a column that an old key leaves out, since no NULL is stored out of line.
     pub fn filled_from(self, before: Self) -> impl Iterator<Item = Value<'a>> + Clone {
-        self.values().zip(before.values()).map(|pair| match pair {
-            (Value::Unchanged, before) if before != Value::Null => before,
+        self.filled_with_residues(before).map(|it| it.0)
+    }
+
+    pub fn filled_with_residues(
+        self,
+        before: Self,
+    ) -> impl Iterator<Item = WithResidue<'a>> + Clone {
+        (self.with_residues().zip(before.with_residues())).map(|pair| match pair {
+            ((Value::Unchanged, _), before) if before.0 != Value::Null => before,
             (value, _) => value,
         })
     }
 
     #[inline]
     fn write_treated<'v>(
-        values: impl Iterator<Item = (Value<'v>, Treatment)>,
+        values: impl Iterator<Item = (WithResidue<'v>, Treatment)>,
         out: &'a mut Vec<u8>,
     ) -> Self {
         out.clear();
         let (mut writer, mut count, mut opaque) = (RowWriter::new(out, 0), 0_u16, false);
+        let mut has_residue = false;
         for pair in values {
             match pair {
                 (_, Treatment::Omit) => continue,
-                (Value::Opaque(bytes), Treatment::Hex) => writer.push_hex(bytes),
+                ((Value::Opaque(bytes), _), Treatment::Hex) => writer.push_hex(bytes),
                 (value, _) => {
-                    opaque |= matches!(value, Value::Opaque(_));
-                    writer.push(value);
+                    opaque |= matches!(value.0, Value::Opaque(_));
+                    has_residue |= !value.1.is_empty();
+                    writer.push_with_residue(value);
                 }
             }
             count += 1;
         }
         out[..2].copy_from_slice(&count.to_be_bytes());
-        Self { bytes: out, opaque }
+        Self {
+            bytes: out,
+            opaque,
+            has_residue,
+        }
     }
 }
 
 #[inline]
-fn take_value<'a>(bytes: &mut &'a [u8]) -> Option<Value<'a>> {
-    match *bytes.split_off_first()? {
-        TEXT => take_content(bytes).map(Value::Text),
-        NULL => Some(Value::Null),
-        UNCHANGED => Some(Value::Unchanged),
-        OPAQUE => take_content(bytes).map(Value::Opaque),
-        _ => None,
-    }
+fn take_value<'a>(bytes: &mut &'a [u8]) -> Option<WithResidue<'a>> {
+    let value = match *bytes.split_off_first()? {
+        TEXT => Value::Text(take_content(bytes)?),
+        NULL => Value::Null,
+        UNCHANGED => Value::Unchanged,
+        OPAQUE => Value::Opaque(take_content(bytes)?),
+        WITH_RESIDUE => {
+            let text = Value::Text(take_content(bytes)?);
+            return Some((text, take_content(bytes).filter(|it| !it.is_empty())?));
+        }
+        _ => return None,
+    };
+    Some((value, &[]))
 }
 
 #[inline]
@@ -153,7 +192,7 @@ pub fn expand(
                     rest = packed;
                     resolve(take_content(&mut rest)?, &mut row)?;
                 }
-                _ => row.push(take_value(&mut rest)?),
+                _ => row.push_with_residue(take_value(&mut rest)?),
             }
         }
         rows = rest;
@@ -195,6 +234,13 @@ impl<'a> RowWriter<'a> {
         }
     }
 
+    #[inline]
+    fn push_with_residue(&mut self, (value, residue): WithResidue) {
+        let start = self.0.len();
+        self.push(value);
+        self.add_residue(start, residue);
+    }
+
     /// Appends bytes as a `bytea` prints.
     pub fn push_hex(&mut self, bytes: &[u8]) {
         let Ok(()) = self.print(|out| {
@@ -216,9 +262,45 @@ impl<'a> RowWriter<'a> {
     /// Appends the text that `print` writes, in place.
     #[inline]
     pub fn print<E>(&mut self, print: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
-        self.0.extend_from_slice(&[TEXT, 0, 0, 0, 0]);
+        self.write_content(TEXT, print)
+    }
+
+    /// As [`Self::print`], for a text that may leave something out.
+    #[inline]
+    pub fn print_with_residue<E>(
+        &mut self,
+        print: impl FnOnce(&mut Vec<u8>, &mut Residue) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (start, mut residue) = (self.0.len(), Residue::default());
+        self.print(|out| print(out, &mut residue))?;
+        self.add_residue(start, &residue.bytes);
+        Ok(())
+    }
+
+    /// Appends the binary form that `send` writes, in place.
+    pub fn send<E>(&mut self, send: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
+        self.write_content(BINARY, send)
+    }
+
+    /// Adds a residue, if there is one, to the text that was appended at `start`.
+    #[inline]
+    fn add_residue(&mut self, start: usize, residue: &[u8]) {
+        if !residue.is_empty() {
+            self.0[start] = WITH_RESIDUE;
+            self.0.extend((residue.len() as u32).to_be_bytes());
+            self.0.extend_from_slice(residue);
+        }
+    }
+
+    #[inline]
+    fn write_content<E>(
+        &mut self,
+        tag: u8,
+        write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.0.extend_from_slice(&[tag, 0, 0, 0, 0]);
         let start = self.0.len();
-        print(self.0)?;
+        write(self.0)?;
         let length = (self.0.len() - start) as u32;
         self.0[start - 4..][..4].copy_from_slice(&length.to_be_bytes());
         Ok(())

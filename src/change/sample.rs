@@ -56,6 +56,7 @@ pub fn table(oid: u32, name: &str, columns: &[&str]) -> Arc<Table> {
         full_old_rows: false,
         deferrable_key: false,
         user_types: Default::default(),
+        binary_forms: Default::default(),
         replica_identity: ReplicaIdentity::Default,
         columns: columns.iter().enumerate().map(column).collect(),
         parent: None,

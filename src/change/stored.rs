@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::change;
-use crate::datum::{Encoding, Name};
+use crate::datum::{self, Encoding, Name};
 use crate::stored::{TypeName, stored};
 use crate::wal::{Lsn, Oid, Timestamp};
 
@@ -12,7 +12,7 @@ stored! {
     struct Table for change::Table {
         oid: Oid, schema: Name, name: Name, kind: TableKind, replica_identity: ReplicaIdentity,
         full_old_rows: bool, deferrable_key: bool, user_types: Vec<(i16, DataType)>,
-        columns: Vec<Column>, parent: Option<Box<Table>>,
+        binary_forms: Vec<(i16, BinaryForm)>, columns: Vec<Column>, parent: Option<Box<Table>>,
         listings: Vec<Listing>, schema_listings: Vec<Oid>, publications: Vec<Publication>,
     };
     enum TableKind for change::TableKind { Ordinary, Partitioned, MaterializedView };
@@ -30,6 +30,13 @@ stored! {
         Composite { name: (String, String), fields: Vec<(String, DataType)> },
         Range { name: (String, String), subtype: Box<DataType>, multirange: (String, String) },
         Multirange(range: Box<DataType>),
+    };
+    enum BinaryForm for datum::BinaryForm {
+        Scalar(symbol: String),
+        Array { element_type: Oid, delimiter: u8, element: Box<BinaryForm> },
+        Composite(fields: Vec<(Oid, BinaryForm)>),
+        Range(bound: Box<BinaryForm>),
+        Multirange(bound: Box<BinaryForm>),
     };
     struct BaseType for change::BaseType { oid: Oid, schema: Name, name: Name };
     enum Generated for change::Generated { Stored, Virtual };
@@ -126,6 +133,7 @@ impl TableV1 {
             full_old_rows: false,
             deferrable_key: false,
             user_types: Vec::new(),
+            binary_forms: Vec::new(),
             columns: self.columns,
             parent: self.parent.map(|parent| Box::new(parent.migrate())),
             listings: self.listings,

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::DataType;
-use crate::datum::{Name, TypeName};
+use crate::datum::{BinaryForm, Name, TypeName};
 use crate::wal::Oid;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub struct Table {
     pub deferrable_key: bool,
     /// The types that are not built in, by their columns' numbers. Version 1 of the log has none.
     pub user_types: BTreeMap<i16, DataType>,
+    /// How the columns that can be sent in binary are, by their numbers. Version 1 has none.
+    pub binary_forms: BTreeMap<i16, BinaryForm>,
     /// The columns that are not dropped, in order. A row has one value for each.
     pub columns: Vec<Column>,
     /// The partitioned table of which this is a partition.
@@ -89,6 +91,7 @@ pub enum Generated {
 pub struct Publication {
     pub oid: Oid,
     pub name: Name,
+    /// `FOR ALL TABLES`, unless its `EXCEPT` leaves out the table whose definition this is part of.
     pub all_tables: bool,
     pub actions: Actions,
     pub via_partition_root: bool,

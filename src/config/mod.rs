@@ -20,7 +20,7 @@ use self::target::TOP_KEYS;
 pub use self::values::size as parse_size;
 use crate::decode::{DecoderSettings, TableScope};
 use crate::names::{Pattern, Redaction};
-use crate::serve::{Access, TlsFiles};
+use crate::serve::{Access, TlsFiles, Writes};
 use crate::store::SlotName;
 use crate::targets::TargetConfig;
 use crate::upstream::Conninfo;
@@ -36,6 +36,7 @@ const SOURCE_KEYS: &[&str] = &[
     "keep_history",
     "max_size",
     "trust_loopback",
+    "writes",
     "tls_cert",
     "tls_key",
     "allow",
@@ -189,6 +190,7 @@ impl SourceConfig {
                 allow_plaintext: false,
                 trust_loopback: false,
                 max_connections: 200,
+                writes: Writes::Refuse,
             },
             slot: "waltee".parse()?,
             wait_for_standby: false,
@@ -247,6 +249,10 @@ impl SourceConfig {
                 allow_plaintext: section.flag("allow_plaintext")?.unwrap_or_default(),
                 trust_loopback: section.flag("trust_loopback")?.unwrap_or_default(),
                 max_connections: max_connections.unwrap_or(default.access.max_connections),
+                writes: match section.either("writes", "refuse", "primary")? {
+                    true => Writes::Primary,
+                    false => Writes::Refuse,
+                },
             },
             redaction,
             ..default

@@ -59,6 +59,12 @@ impl<'a> ArrayType<'a> {
         })
     }
 
+    /// Returns whether it still has a bitmap though no element is NULL any more.
+    pub fn has_spare_bitmap(&self) -> bool {
+        !self.nullbitmap.is_empty()
+            && !(self.unread.clone()).any(|it| att_isnull(it, self.nullbitmap))
+    }
+
     /// Returns the lower bound and the length of each dimension.
     pub fn dimensions(&self) -> impl Iterator<Item = (i32, u32)> + Clone + use<'a> {
         let pairs = self.lbound.iter().zip(self.dims);

@@ -20,6 +20,7 @@ pub enum ObjectKind {
     Class,
     Collation,
     Config,
+    Database,
     Dictionary,
     Namespace,
     /// `regoper`: without the operand types.

@@ -46,6 +46,10 @@ impl Conversion {
         Ok(Self { from, to, method })
     }
 
+    pub fn target(self) -> Encoding {
+        self.to
+    }
+
     /// Returns whether all bytes pass as they are.
     pub fn is_copy(self) -> bool {
         matches!(self.method, Method::Copy)

@@ -47,8 +47,8 @@ impl Encoding {
             .map_or("unknown", |names| names[0])
     }
 
-    /// Returns the length of the character that starts with `first`, as `pg_mblen` does, in an
-    /// encoding that a database can have. In all of those, a byte below 0x80 is ASCII.
+    /// Returns the length of the character that starts with `first`, as `pg_mblen` does. Four bytes
+    /// of GB18030 count as two characters.
     pub fn char_length(self, first: u8) -> usize {
         match (self.name(), first) {
             (_, ..=0x7F) => 1,
@@ -58,6 +58,8 @@ impl Encoding {
             ("EUC_TW", 0x8E) => 4,
             ("EUC_JP" | "EUC_JIS_2004" | "EUC_KR" | "EUC_TW", 0x8F) => 3,
             ("EUC_JP" | "EUC_JIS_2004" | "EUC_KR" | "EUC_TW" | "EUC_CN", _) => 2,
+            ("SJIS" | "SHIFT_JIS_2004", 0xA1..=0xDF) => 1,
+            ("SJIS" | "SHIFT_JIS_2004" | "BIG5" | "GBK" | "UHC" | "GB18030" | "JOHAB", _) => 2,
             ("MULE_INTERNAL", 0x81..=0x8D) => 2,
             ("MULE_INTERNAL", 0x90..=0x9B) => 3,
             ("MULE_INTERNAL", 0x9C..=0x9D) => 4,

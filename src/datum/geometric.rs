@@ -1,10 +1,14 @@
 //! The geometric types (`utils/geo_decls.h`), and `cube` (`contrib/cube/cubedata.h`).
 
 use super::float::float8;
+use super::residue::float8s;
 use super::{Input, Result, write};
 
 const SIZE_OF_BOX: usize = 4 * size_of::<f64>();
-const POINT_BIT: u32 = 0x8000_0000;
+/// The sizes of the fields before the points.
+pub const PATH_HEADER: usize = 3 * size_of::<u32>();
+pub const POLYGON_HEADER: usize = size_of::<u32>() + SIZE_OF_BOX;
+pub const POINT_BIT: u32 = 0x8000_0000;
 const DIM_MASK: u32 = 0x7FFF_FFFF;
 
 /// Prints `pattern`, with the next stored `double precision` in place of each `#`.
@@ -55,4 +59,18 @@ pub fn cube(mut input: Input, out: &mut Vec<u8>) -> Result {
         out.push(b')');
         Ok(())
     })
+}
+
+/// Returns a cube's coordinates if it stores a corner that it does not print, or an unusual NaN.
+pub fn omitted_of_cube(value: &[u8]) -> Option<&[u8]> {
+    let (header, coordinates) = value.split_first_chunk()?;
+    let (first, second) = coordinates.split_at(coordinates.len() / 2);
+    let numbers = |corner: &[u8]| {
+        Vec::from_iter(corner.as_chunks().0.iter().copied().map(f64::from_le_bytes))
+    };
+    let has_both = u32::from_le_bytes(*header) & POINT_BIT == 0;
+    match has_both && numbers(first) == numbers(second) {
+        true => Some(coordinates),
+        false => float8s::<0>(coordinates),
+    }
 }

@@ -291,6 +291,14 @@ const ITEM_TYPES: &[Kind] = &[
     Kind::Call(".time_tz(", 1, ")"),      // jpiTimeTz
     Kind::Call(".timestamp(", 1, ")"),    // jpiTimestamp
     Kind::Call(".timestamp_tz(", 1, ")"), // jpiTimestampTz
+    Kind::Call(".replace(", 2, ")"),      // jpiStrReplace
+    Kind::Word(".lower()"),               // jpiStrLower
+    Kind::Word(".upper()"),               // jpiStrUpper
+    Kind::Call(".ltrim(", 1, ")"),        // jpiStrLtrim
+    Kind::Call(".rtrim(", 1, ")"),        // jpiStrRtrim
+    Kind::Call(".btrim(", 1, ")"),        // jpiStrBtrim
+    Kind::Word(".initcap()"),             // jpiStrInitcap
+    Kind::Call(".split_part(", 2, ")"),   // jpiStrSplitPart
 ];
 
 impl Kind {

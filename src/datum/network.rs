@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::{Input, Malformed, Result, write};
 
-const PGSQL_AF_INET: u8 = 2;
-const PGSQL_AF_INET6: u8 = 3;
+pub const PGSQL_AF_INET: u8 = 2;
+pub const PGSQL_AF_INET6: u8 = 3;
 
 /// Prints an `inet_struct`. Only `cidr` shows a prefix length that covers the whole address.
 pub fn inet(mut input: Input, is_cidr: bool, out: &mut Vec<u8>) -> Result {

@@ -4,17 +4,17 @@ use super::{Input, Malformed, Result, write};
 
 // These are in `utils/adt/numeric.c`, and in no header.
 const NBASE: u16 = 10_000;
-const DEC_DIGITS: u16 = 4;
+pub const DEC_DIGITS: u16 = 4;
 const NUMERIC_SIGN_MASK: u16 = 0xC000;
-const NUMERIC_NEG: u16 = 0x4000;
+pub const NUMERIC_NEG: u16 = 0x4000;
 const NUMERIC_SHORT: u16 = 0x8000;
-const NUMERIC_SPECIAL: u16 = 0xC000;
-const NUMERIC_PINF: u16 = 0xD000;
-const NUMERIC_NINF: u16 = 0xF000;
+pub const NUMERIC_SPECIAL: u16 = 0xC000;
+pub const NUMERIC_PINF: u16 = 0xD000;
+pub const NUMERIC_NINF: u16 = 0xF000;
 const NUMERIC_DSCALE_MASK: u16 = 0x3FFF;
 const NUMERIC_SHORT_SIGN_MASK: u16 = 0x2000;
-const NUMERIC_SHORT_DSCALE_MASK: u16 = 0x1F80;
-const NUMERIC_SHORT_DSCALE_SHIFT: u16 = 7;
+pub const NUMERIC_SHORT_DSCALE_MASK: u16 = 0x1F80;
+pub const NUMERIC_SHORT_DSCALE_SHIFT: u16 = 7;
 const NUMERIC_SHORT_WEIGHT_SIGN_MASK: u16 = 0x0040;
 const NUMERIC_SHORT_WEIGHT_MASK: u16 = 0x003F;
 

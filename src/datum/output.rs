@@ -1,7 +1,8 @@
 //! Types that can be printed with no catalog, so that a reader of the change log can print them.
 
 use super::{
-    Context, Malformed, Name, ObjectKind, ObjectNames, Result, Scalar, Shape, Type, TypeLayout,
+    Context, Malformed, Name, ObjectKind, ObjectNames, Residue, Result, Scalar, Shape, Type,
+    TypeLayout,
 };
 use crate::wal::{Major, Oid};
 
@@ -29,28 +30,29 @@ impl OutputFunction {
     }
 
     /// Appends the text of `value`, which is unpacked and has no length header.
-    pub fn print(&self, value: &[u8], out: &mut Vec<u8>) -> Result {
+    pub fn print(&self, value: &[u8], out: &mut Vec<u8>, residue: &mut Residue) -> Result {
         let scalar = scalar(&self.symbol).ok_or(Malformed("its type is not known"))?;
         let context = Context {
             major: Major::NEWEST,
             names: &NoNames,
         };
+        let shape = Shape::Scalar(scalar);
         let Some(element) = self.element else {
-            return scalar.print(value, &context, out);
+            let layout = TypeLayout::BYTEA;
+            return Type { layout, shape }.print_with_residue(value, &context, out, residue);
         };
         let (layout, delimiter) = (
             TypeLayout::new(element.typlen, element.typalign),
             element.typdelim,
         );
-        let shape = Shape::Scalar(scalar);
         let element = Type { layout, shape }.into();
         let shape = Shape::Array { element, delimiter };
-        Type { layout, shape }.print(value, &context, out)
+        Type { layout, shape }.print_with_residue(value, &context, out, residue)
     }
 }
 
 fn scalar(symbol: &[u8]) -> Option<Scalar> {
-    Scalar::with_output_function(symbol).filter(|it| !matches!(it, Scalar::InContext(_)))
+    Scalar::with_output_function(symbol).filter(|it| !matches!(it, Scalar::InContext(..)))
 }
 
 struct NoNames;

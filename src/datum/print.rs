@@ -4,40 +4,63 @@
 use super::array::{ArrayType, MAXDIM};
 use super::input::VARHDRSZ;
 use super::quote::Quoting;
-use super::{Context, Field, HeapTuple, Input, Malformed, Result, Shape, Type, write};
+use super::{Context, Field, HeapTuple, Input, Malformed, Residue, Result, Shape, Type, write};
 use crate::wal::Oid;
 
 /// Each level at least doubles the quotes of the one around it, so PostgreSQL runs out of memory
 /// long before it prints a value this deep.
-const MAX_DEPTH: u8 = 100;
+pub(super) const MAX_DEPTH: u8 = 100;
 
 // `utils/rangetypes.h`
-const RANGE_EMPTY: u8 = 0x01;
-const RANGE_LB_INC: u8 = 0x02;
-const RANGE_UB_INC: u8 = 0x04;
-const RANGE_LB_INF: u8 = 0x08;
-const RANGE_UB_INF: u8 = 0x10;
+pub(super) const RANGE_EMPTY: u8 = 0x01;
+pub(super) const RANGE_LB_INC: u8 = 0x02;
+pub(super) const RANGE_UB_INC: u8 = 0x04;
+pub(super) const RANGE_LB_INF: u8 = 0x08;
+pub(super) const RANGE_UB_INF: u8 = 0x10;
 
 impl Type {
     /// Appends the text of `value`, which is unpacked and has no length header.
     #[inline(always)]
     pub fn print(&self, value: &[u8], context: &Context, out: &mut Vec<u8>) -> Result {
-        Printer { context, depth: 0 }.value(self, value, out)
+        self.print_with_residue(value, context, out, &mut Residue::default())
+    }
+
+    /// As [`Self::print`], and adds to `residue` what the text leaves out.
+    #[inline(always)]
+    pub fn print_with_residue(
+        &self,
+        value: &[u8],
+        context: &Context,
+        out: &mut Vec<u8>,
+        residue: &mut Residue,
+    ) -> Result {
+        let mut printer = Printer {
+            context,
+            residue,
+            depth: 0,
+        };
+        printer.value(self, value, out)
     }
 }
 
 /// Prints values that lie within `depth` containers.
-#[derive(Clone, Copy)]
 struct Printer<'a> {
     context: &'a Context<'a>,
+    residue: &'a mut Residue,
     depth: u8,
 }
 
 impl Printer<'_> {
     #[inline(always)]
-    fn value(self, ty: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
+    fn value(&mut self, ty: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
+        self.residue.next_part();
         match &ty.shape {
-            Shape::Scalar(scalar) => scalar.print(value, self.context, out),
+            Shape::Scalar(scalar) => {
+                if let Some(omitted) = scalar.omitted(value) {
+                    self.residue.keep(omitted);
+                }
+                scalar.print(value, self.context, out)
+            }
             Shape::Enum(labels) => {
                 let label = labels.get(&Oid(Input(value).u32()?));
                 out.extend_from_slice(label.ok_or(Malformed("an enum value has no label"))?);
@@ -50,12 +73,15 @@ impl Printer<'_> {
         }
     }
 
-    fn array(self, element: &Type, delimiter: u8, value: &[u8], out: &mut Vec<u8>) -> Result {
+    fn array(&mut self, element: &Type, delimiter: u8, value: &[u8], out: &mut Vec<u8>) -> Result {
         let start = out.len();
         let array = ArrayType::read(value, element.layout)?;
         if array.unread.is_empty() {
             out.extend_from_slice(b"{}");
             return Ok(());
+        }
+        if array.has_spare_bitmap() {
+            self.residue.keep(&[]);
         }
         let dimensions = array.dimensions();
         if dimensions.clone().any(|(lower, _)| lower != 1) {
@@ -99,7 +125,7 @@ impl Printer<'_> {
     }
 
     /// Prints a `HeapTupleHeaderData` with `DatumTupleFields` (`access/htup_details.h`).
-    fn composite(self, fields: &[Field], mut input: Input, out: &mut Vec<u8>) -> Result {
+    fn composite(&mut self, fields: &[Field], mut input: Input, out: &mut Vec<u8>) -> Result {
         let (_datum_typmod, _datum_typeid) = (input.i32()?, input.u32()?);
         let (_t_ctid_blkid, _t_ctid_posid) = (input.u32()?, input.u16()?);
         let mut stored = HeapTuple::from_infomask(input.0)?.fields();
@@ -129,7 +155,7 @@ impl Printer<'_> {
     }
 
     /// Prints a `RangeType`: `rangetypid`, the bounds that the range has, and a byte of flags.
-    fn range(self, bound: &Type, mut input: Input, out: &mut Vec<u8>) -> Result {
+    fn range(&mut self, bound: &Type, mut input: Input, out: &mut Vec<u8>) -> Result {
         let _rangetypid = input.u32()?;
         let bounds = input.take(input.0.len().saturating_sub(1))?;
         self.bounds(bound, input.u8()?, bounds, &mut 0, out)
@@ -137,7 +163,7 @@ impl Printer<'_> {
 
     /// Prints a `MultirangeType` (`utils/multirangetypes.h`). Its items locate all ranges but the
     /// first, and are not needed here, since each range is aligned and follows the one before.
-    fn multirange(self, bound: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
+    fn multirange(&mut self, bound: &Type, value: &[u8], out: &mut Vec<u8>) -> Result {
         let mut input = Input(value);
         let (_multirangetypid, range_count) = (input.u32()?, input.count()?);
         let _items = input.items::<{ size_of::<u32>() }>(range_count.saturating_sub(1))?;
@@ -155,7 +181,7 @@ impl Printer<'_> {
     }
 
     fn bounds(
-        self,
+        &mut self,
         ty: &Type,
         flags: u8,
         data: &[u8],
@@ -184,12 +210,14 @@ impl Printer<'_> {
 
     /// Prints a value inside the container, in quotes if it needs them.
     #[inline]
-    fn part(self, ty: &Type, value: &[u8], quoting: Quoting, out: &mut Vec<u8>) -> Result {
+    fn part(&mut self, ty: &Type, value: &[u8], quoting: Quoting, out: &mut Vec<u8>) -> Result {
         if self.depth >= MAX_DEPTH {
             return Err(Malformed("a value is nested too deeply"));
         }
-        let (start, depth) = (out.len(), self.depth + 1);
-        Self { depth, ..self }.value(ty, value, out)?;
+        let start = out.len();
+        self.depth += 1;
+        self.value(ty, value, out)?;
+        self.depth -= 1;
         quoting.apply(start, out)
     }
 }

@@ -3,6 +3,7 @@
 use super::array::ArrayType;
 use super::extension::{hstore, ltree, pgvector, postgis};
 use super::geometric::{self, fill};
+use super::residue::{self, Omits, everything, float8s, nothing};
 use super::system::{self, object};
 use super::{
     Context, Input, Malformed, ObjectKind as Kind, Result, TypeLayout, float, jsonb, jsonpath,
@@ -22,14 +23,16 @@ pub enum Scalar {
     Bytea,
     /// A type whose text depends on the value alone.
     Plain(fn(Input, &mut Vec<u8>) -> Result),
+    /// One of those, whose text may leave something out.
+    Lossy(fn(Input, &mut Vec<u8>) -> Result, Omits),
     /// A type whose text depends on the major or on the catalog too.
-    InContext(fn(Input, &Context, &mut Vec<u8>) -> Result),
+    InContext(fn(Input, &Context, &mut Vec<u8>) -> Result, Omits),
 }
 
 impl Scalar {
     /// Returns the type whose output function has this C symbol (`pg_proc.prosrc`).
     pub fn with_output_function(symbol: &[u8]) -> Option<Self> {
-        use Scalar::{InContext, Plain};
+        use Scalar::{InContext, Lossy, Plain};
         Some(match symbol {
             b"int4out" => Self::Int4,
             b"int8out" => Self::Int8,
@@ -40,57 +43,90 @@ impl Scalar {
             b"boolout" => Plain(bool),
             b"int2out" => Plain(int2),
             b"oidout" | b"xidout" | b"cidout" => Plain(oid),
-            b"xid8out" => Plain(|mut v, out| v.u64().map(|it| write::integer(it, out))),
-            b"float4out" => Plain(|mut v, out| v.f32().map(|it| float::float4(it, out))),
-            b"float8out" => Plain(|mut v, out| v.f64().map(|it| float::float8(it, out))),
+            b"xid8out" | b"oid8out" => {
+                Plain(|mut v, out| v.u64().map(|it| write::integer(it, out)))
+            }
+            b"float4out" => Lossy(
+                |mut v, out| v.f32().map(|it| float::float4(it, out)),
+                residue::float4,
+            ),
+            b"float8out" => Lossy(
+                |mut v, out| v.f64().map(|it| float::float8(it, out)),
+                float8s::<0>,
+            ),
             b"numeric_out" => Plain(numeric::numeric),
             b"cash_out" => Plain(|mut v, out| v.i64().map(|it| numeric::money(it, out))),
             b"nameout" => Plain(|mut v, out| v.c_string().map(|it| out.extend_from_slice(it))),
-            b"charout" => InContext(|mut v, cx, out| v.u8().map(|it| char(it, cx.major, out))),
+            b"charout" => InContext(
+                |mut v, cx, out| v.u8().map(|it| char(it, cx.major, out)),
+                nothing,
+            ),
             b"uuid_out" => Plain(|mut v, out| v.array().map(|it| uuid(it, out))),
             b"date_out" => Plain(|mut v, out| v.i32().map(|it| time::date(it, out))),
             b"time_out" => Plain(|mut v, out| v.u64().map(|it| time::time(it, out))),
             b"timetz_out" => Plain(time::timetz),
             b"timestamp_out" => Plain(|v, out| timestamp(v).map(|it| time::timestamp(it, out))),
             b"timestamptz_out" => Plain(|v, out| timestamp(v).map(|it| time::timestamptz(it, out))),
-            b"interval_out" => InContext(|v, cx, out| time::interval(v, cx.major, out)),
+            b"interval_out" => InContext(|v, cx, out| time::interval(v, cx.major, out), nothing),
             b"jsonb_out" => Plain(jsonb::jsonb),
             b"int2vectorout" => Plain(|v, out| vector(v, TypeLayout::INT2, int2, out)),
             b"oidvectorout" => Plain(|v, out| vector(v, TypeLayout::INT4, oid, out)),
-            b"regclassout" => InContext(|v, cx, out| object(Kind::Class, v, cx, out)),
-            b"regcollationout" => InContext(|v, cx, out| object(Kind::Collation, v, cx, out)),
-            b"regconfigout" => InContext(|v, cx, out| object(Kind::Config, v, cx, out)),
-            b"regdictionaryout" => InContext(|v, cx, out| object(Kind::Dictionary, v, cx, out)),
-            b"regnamespaceout" => InContext(|v, cx, out| object(Kind::Namespace, v, cx, out)),
-            b"regoperout" => InContext(|v, cx, out| object(Kind::Oper, v, cx, out)),
-            b"regoperatorout" => InContext(|v, cx, out| object(Kind::Operator, v, cx, out)),
-            b"regprocout" => InContext(|v, cx, out| object(Kind::Proc, v, cx, out)),
-            b"regprocedureout" => InContext(|v, cx, out| object(Kind::Procedure, v, cx, out)),
-            b"regroleout" => InContext(|v, cx, out| object(Kind::Role, v, cx, out)),
-            b"regtypeout" => InContext(|v, cx, out| object(Kind::Type, v, cx, out)),
-            b"jsonpath_out" => InContext(|v, cx, out| jsonpath::jsonpath(v, cx.major, out)),
-            b"xml_out" => Plain(xml::xml),
+            b"regclassout" => InContext(|v, cx, out| object(Kind::Class, v, cx, out), everything),
+            b"regcollationout" => {
+                InContext(|v, cx, out| object(Kind::Collation, v, cx, out), everything)
+            }
+            b"regconfigout" => InContext(|v, cx, out| object(Kind::Config, v, cx, out), everything),
+            b"regdatabaseout" => {
+                InContext(|v, cx, out| object(Kind::Database, v, cx, out), everything)
+            }
+            b"regdictionaryout" => InContext(
+                |v, cx, out| object(Kind::Dictionary, v, cx, out),
+                everything,
+            ),
+            b"regnamespaceout" => {
+                InContext(|v, cx, out| object(Kind::Namespace, v, cx, out), everything)
+            }
+            b"regoperout" => InContext(|v, cx, out| object(Kind::Oper, v, cx, out), everything),
+            b"regoperatorout" => {
+                InContext(|v, cx, out| object(Kind::Operator, v, cx, out), everything)
+            }
+            b"regprocout" => InContext(|v, cx, out| object(Kind::Proc, v, cx, out), everything),
+            b"regprocedureout" => {
+                InContext(|v, cx, out| object(Kind::Procedure, v, cx, out), everything)
+            }
+            b"regroleout" => InContext(|v, cx, out| object(Kind::Role, v, cx, out), everything),
+            b"regtypeout" => InContext(|v, cx, out| object(Kind::Type, v, cx, out), everything),
+            b"jsonpath_out" => {
+                InContext(|v, cx, out| jsonpath::jsonpath(v, cx.major, out), nothing)
+            }
+            b"xml_out" => Lossy(xml::xml, xml::omitted),
             b"bit_out" | b"varbit_out" => Plain(bits),
-            b"point_out" => Plain(|mut v, out| fill(b"(#,#)", &mut v, out)),
-            b"line_out" => Plain(|mut v, out| fill(b"{#,#,#}", &mut v, out)),
-            b"lseg_out" => Plain(|mut v, out| fill(b"[(#,#),(#,#)]", &mut v, out)),
-            b"box_out" => Plain(|mut v, out| fill(b"(#,#),(#,#)", &mut v, out)),
-            b"circle_out" => Plain(|mut v, out| fill(b"<(#,#),#>", &mut v, out)),
-            b"path_out" => Plain(geometric::path),
-            b"poly_out" => Plain(geometric::polygon),
+            b"point_out" => Lossy(|mut v, out| fill(b"(#,#)", &mut v, out), float8s::<0>),
+            b"line_out" => Lossy(|mut v, out| fill(b"{#,#,#}", &mut v, out), float8s::<0>),
+            b"lseg_out" => Lossy(
+                |mut v, out| fill(b"[(#,#),(#,#)]", &mut v, out),
+                float8s::<0>,
+            ),
+            b"box_out" => Lossy(|mut v, out| fill(b"(#,#),(#,#)", &mut v, out), float8s::<0>),
+            b"circle_out" => Lossy(|mut v, out| fill(b"<(#,#),#>", &mut v, out), float8s::<0>),
+            b"path_out" => Lossy(geometric::path, float8s::<{ geometric::PATH_HEADER }>),
+            b"poly_out" => Lossy(geometric::polygon, float8s::<{ geometric::POLYGON_HEADER }>),
             b"inet_out" => Plain(|v, out| network::inet(v, false, out)),
             b"cidr_out" => Plain(|v, out| network::inet(v, true, out)),
             b"macaddr_out" => Plain(network::macaddr::<6>),
             b"macaddr8_out" => Plain(network::macaddr::<8>),
             b"tsvectorout" => Plain(text_search::tsvector),
-            b"tsqueryout" => Plain(text_search::tsquery),
-            b"aclitemout" => InContext(system::aclitem),
-            b"pg_lsn_out" => Plain(|mut v, out| v.u64().map(|it| system::lsn(it, out))),
+            b"tsqueryout" => Lossy(text_search::tsquery, everything),
+            b"aclitemout" => InContext(system::aclitem, nothing),
+            b"pg_lsn_out" => InContext(
+                |mut v, cx, out| v.u64().map(|it| system::lsn(it, cx.major, out)),
+                nothing,
+            ),
             b"tidout" => Plain(system::tid),
             b"pg_snapshot_out" => Plain(system::snapshot),
-            b"pg_ndistinct_out" => Plain(system::ndistinct),
-            b"pg_dependencies_out" => Plain(system::dependencies),
-            b"cube_out" => Plain(geometric::cube),
+            b"pg_ndistinct_out" => InContext(system::ndistinct, everything),
+            b"pg_dependencies_out" => InContext(system::dependencies, everything),
+            b"cube_out" => Lossy(geometric::cube, geometric::omitted_of_cube),
             b"hstore_out" => Plain(hstore::hstore),
             b"ltree_out" => Plain(ltree::ltree),
             b"lquery_out" => Plain(ltree::lquery),
@@ -110,10 +146,19 @@ impl Scalar {
             Self::Int8 => write::signed(Input(value).i64()?, out),
             Self::Text => out.extend_from_slice(value),
             Self::Bytea => bytea(value, out),
-            Self::Plain(print) => return print(Input(value), out),
-            Self::InContext(print) => return print(Input(value), context, out),
+            Self::Plain(print) | Self::Lossy(print, _) => return print(Input(value), out),
+            Self::InContext(print, _) => return print(Input(value), context, out),
         }
         Ok(())
+    }
+
+    /// Returns what the text of `value` leaves out, if anything.
+    #[inline(always)]
+    pub(super) fn omitted(self, value: &[u8]) -> Option<&[u8]> {
+        match self {
+            Self::Lossy(_, omits) | Self::InContext(_, omits) => omits(value),
+            _ => None,
+        }
     }
 }
 

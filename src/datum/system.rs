@@ -2,7 +2,7 @@
 //! and extended statistics.
 
 use super::{Context, Input, ObjectKind, Result, quote_identifier, write};
-use crate::wal::{Oid, feature};
+use crate::wal::{Major, Oid, feature};
 
 // `utils/acl.h`
 const ACL_ID_PUBLIC: Oid = Oid(0);
@@ -54,10 +54,13 @@ fn acl_role(role: Oid, context: &Context, out: &mut Vec<u8>) {
     }
 }
 
-pub fn lsn(lsn: u64, out: &mut Vec<u8>) {
+pub fn lsn(lsn: u64, major: Major, out: &mut Vec<u8>) {
     write::hex_number((lsn >> 32) as u32, write::UPPER_HEX, out);
     out.push(b'/');
-    write::hex_number(lsn as u32, write::UPPER_HEX, out);
+    match major.has(feature::PADDED_LSNS) {
+        true => write::hex_with(b'A', &(lsn as u32).to_be_bytes(), out),
+        false => write::hex_number(lsn as u32, write::UPPER_HEX, out),
+    }
 }
 
 /// Prints an `ItemPointerData` (`storage/itemptr.h`).
@@ -79,40 +82,55 @@ pub fn snapshot(mut input: Input, out: &mut Vec<u8>) -> Result {
     write::integers(xip, b",", out)
 }
 
-/// Prints an `MVNDistinct` (`statistics/statistics.h`): `{"1, 2": 11}`.
-pub fn ndistinct(input: Input, out: &mut Vec<u8>) -> Result {
-    statistics(input, out, |input, out| {
+/// Prints an `MVNDistinct` (`statistics/statistics.h`): `{"1, 2": 11}`, or from 19 on
+/// `[{"attributes": [1, 2], "ndistinct": 11}]`.
+pub fn ndistinct(input: Input, context: &Context, out: &mut Vec<u8>) -> Result {
+    statistics(input, context, out, |input, as_array, out| {
         let (ndistinct, nattributes) = (input.f64()?, input.count()?);
         attributes(input, nattributes, out)?;
-        out.extend_from_slice(b"\": ");
-        write::integer(ndistinct as i32, out);
-        Ok(())
+        let ndistinct = ndistinct as i32;
+        Ok(match as_array {
+            true => format!("], \"ndistinct\": {ndistinct}}}"),
+            false => format!("\": {ndistinct}"),
+        })
     })
 }
 
-/// Prints an `MVDependencies`: `{"1, 2 => 3": 0.500000}`.
-pub fn dependencies(input: Input, out: &mut Vec<u8>) -> Result {
-    statistics(input, out, |input, out| {
+/// Prints an `MVDependencies`: `{"1, 2 => 3": 0.500000}`, or from 19 on
+/// `[{"attributes": [1, 2], "dependency": 3, "degree": 0.500000}]`.
+pub fn dependencies(input: Input, context: &Context, out: &mut Vec<u8>) -> Result {
+    statistics(input, context, out, |input, as_array, out| {
         let (degree, nattributes) = (input.f64()?, usize::from(input.u16()?));
         attributes(input, nattributes.saturating_sub(1), out)?;
-        out.extend_from_slice(format!(" => {}\": {degree:.6}", input.i16()?).as_bytes());
-        Ok(())
+        let dependency = input.i16()?;
+        Ok(match as_array {
+            true => format!("], \"dependency\": {dependency}, \"degree\": {degree:.6}}}"),
+            false => format!(" => {dependency}\": {degree:.6}"),
+        })
     })
 }
 
-/// `item` prints one item, but for the quote that opens its key.
+/// `item` prints the attributes with which one item starts, and returns the rest of its text.
 fn statistics(
     mut input: Input,
+    context: &Context,
     out: &mut Vec<u8>,
-    item: impl Fn(&mut Input, &mut Vec<u8>) -> Result,
+    item: impl Fn(&mut Input, bool, &mut Vec<u8>) -> Result<String>,
 ) -> Result {
     let (_magic, _type, nitems) = (input.u32()?, input.u32()?, input.count()?);
-    out.push(b'{');
+    let as_array = context.major.has(feature::STATISTICS_AS_JSON_ARRAYS);
+    let ([open, close], opening) = match as_array {
+        true => (*b"[]", "{\"attributes\": ["),
+        false => (*b"{}", "\""),
+    };
+    out.push(open);
     write::list(0..nitems, b", ", out, |_, out| {
-        out.push(b'"');
-        item(&mut input, out)
+        out.extend_from_slice(opening.as_bytes());
+        let rest = item(&mut input, as_array, out)?;
+        out.extend_from_slice(rest.as_bytes());
+        Ok(())
     })?;
-    out.push(b'}');
+    out.push(close);
     Ok(())
 }
 

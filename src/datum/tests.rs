@@ -34,7 +34,8 @@ fn print_in(major: Major, ty: &Type, value: &[u8]) -> Result<String> {
 }
 
 fn print(ty: &Type, value: &[u8]) -> Result<String> {
-    print_in(Major::NEWEST, ty, value)
+    // The samples are from servers of this major.
+    print_in(Major(18), ty, value)
 }
 
 fn unhex(text: &str) -> Vec<u8> {
@@ -201,4 +202,29 @@ fn containers_nest_only_so_deep() {
         print(&ty, &stored),
         Err(Malformed("a value is nested too deeply"))
     );
+}
+
+/// The expected bytes follow `vector_send`, `halfvec_send`, `sparsevec_send` and `LWGEOM_send`.
+#[test]
+fn the_types_of_extensions_that_no_test_server_has_are_sent_in_binary() {
+    let conversion = Conversion::new(Encoding::UTF8, Encoding::UTF8).unwrap();
+    for (symbol, text, sent) in [
+        ("vector_send", "[1,-0.5]", "000200003f800000bf000000"),
+        (
+            "halfvec_send",
+            "[1,-5.9604645e-08,65504]",
+            "000300003c0080017bff",
+        ),
+        (
+            "sparsevec_send",
+            "{1:2,3:-0.5}/5",
+            "000000050000000200000000000000000000000240000000bf000000",
+        ),
+        ("LWGEOM_send", "01070000A0", "01070000a0"),
+    ] {
+        let (form, mut out) = (BinaryForm::of_scalar(symbol).unwrap(), Vec::new());
+        form.send(text.as_bytes(), &[], conversion, &mut out)
+            .unwrap();
+        assert_eq!(out, unhex(sent), "{symbol}");
+    }
 }

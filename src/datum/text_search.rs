@@ -6,16 +6,16 @@ use super::{Input, Malformed, Result, write};
 // The widths of the bit fields of `WordEntry`, `WordEntryPos` and `QueryOperand`, lowest first.
 const WORD_HASPOS_BITS: u32 = 1;
 const WORD_LEN_BITS: u32 = 11;
-const WEP_POS_BITS: u32 = 14;
-const OPERAND_LENGTH_BITS: u32 = 12;
+pub const WEP_POS_BITS: u32 = 14;
+pub const OPERAND_LENGTH_BITS: u32 = 12;
 
-const SIZE_OF_QUERY_ITEM: usize = 12;
-const QI_VAL: u8 = 1;
+pub const SIZE_OF_QUERY_ITEM: usize = 12;
+pub const QI_VAL: u8 = 1;
 const QI_OPR: u8 = 2;
 const OP_NOT: u8 = 1;
 const OP_AND: u8 = 2;
 const OP_OR: u8 = 3;
-const OP_PHRASE: u8 = 4;
+pub const OP_PHRASE: u8 = 4;
 
 /// The bits of a `QueryOperand`'s `weight`.
 const WEIGHTS: &[(u8, u8)] = &[(1 << 3, b'A'), (1 << 2, b'B'), (1 << 1, b'C'), (1, b'D')];
@@ -81,7 +81,7 @@ pub fn tsquery(mut input: Input, out: &mut Vec<u8>) -> Result {
 }
 
 /// Returns the lowest `width` bits of `word`, and those above them.
-fn split_bits(word: u32, width: u32) -> (usize, usize) {
+pub fn split_bits(word: u32, width: u32) -> (usize, usize) {
     (
         (word & ((1 << width) - 1)) as usize,
         (word >> width) as usize,

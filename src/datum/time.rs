@@ -4,16 +4,16 @@ use super::write::two_digits;
 use super::{Input, Result, write};
 use crate::wal::{Major, Timestamp, feature};
 
-const USECS_PER_SEC: u64 = 1_000_000;
+pub const USECS_PER_SEC: u64 = 1_000_000;
 const USECS_PER_HOUR: u64 = 3600 * USECS_PER_SEC;
-const USECS_PER_DAY: i64 = 24 * USECS_PER_HOUR as i64;
+pub const USECS_PER_DAY: i64 = 24 * USECS_PER_HOUR as i64;
 
-const DATEVAL_NOBEGIN: i32 = i32::MIN;
-const DATEVAL_NOEND: i32 = i32::MAX;
-const DT_NOBEGIN: i64 = i64::MIN;
-const DT_NOEND: i64 = i64::MAX;
-const INTERVAL_NOBEGIN: (i64, i32, i32) = (i64::MIN, i32::MIN, i32::MIN);
-const INTERVAL_NOEND: (i64, i32, i32) = (i64::MAX, i32::MAX, i32::MAX);
+pub const DATEVAL_NOBEGIN: i32 = i32::MIN;
+pub const DATEVAL_NOEND: i32 = i32::MAX;
+pub const DT_NOBEGIN: i64 = i64::MIN;
+pub const DT_NOEND: i64 = i64::MAX;
+pub const INTERVAL_NOBEGIN: (i64, i32, i32) = (i64::MIN, i32::MIN, i32::MIN);
+pub const INTERVAL_NOEND: (i64, i32, i32) = (i64::MAX, i32::MAX, i32::MAX);
 
 pub fn date(days: i32, out: &mut Vec<u8>) {
     match days {

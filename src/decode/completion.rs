@@ -11,7 +11,7 @@ use crate::catalog::{Catalog, Viewer};
 use crate::store::entry::{self, LoggedEvent, Stamp};
 use crate::store::{Output, disk};
 use crate::stored::Stores;
-use crate::wal::{LoggedTuple, Lsn, Oid, XactRecord};
+use crate::wal::{LoggedTuple, Lsn, Oid, XactRecord, feature};
 
 /// Takes a transaction's events in WAL order, and passes them on to the log.
 pub struct Completion<'a> {
@@ -24,6 +24,10 @@ pub struct Completion<'a> {
     /// The position just after the last deferred DDL.
     ddl_end: Lsn,
     truncations: Truncations,
+    /// The transaction was logged as at `logical`, so it has an event for each `TRUNCATE` already.
+    pub logs_truncates: bool,
+    /// The table of the transaction's `REPACK CONCURRENTLY`.
+    repacked: Option<Oid>,
     large_objects: LargeObjectEvents,
     /// The validity of the last deferred row, and the one that stands for it among the plans.
     validity: Option<(Validity, Validity)>,
@@ -49,6 +53,8 @@ impl<'a> Completion<'a> {
             ddl_end: Lsn::ZERO,
             truncations: Truncations::default(),
             large_objects: LargeObjectEvents::default(),
+            logs_truncates: false,
+            repacked: None,
             validity: None,
             events: Vec::new(),
         }
@@ -91,6 +97,13 @@ impl<'a> Completion<'a> {
                 }
                 self.ddl_end = stamp.lsn + 1;
             }
+            // A rewrite that computes rows locks its table before it writes the first.
+            Deferred::Recomputed { table, .. }
+                if catalog.major().has(feature::REPACK_CONCURRENTLY)
+                    && (self.repacked == Some(table) || !self.truncations.is_locked(table)) =>
+            {
+                self.repacked = Some(table);
+            }
             Deferred::Recomputed { database, table } => {
                 (self.alterations).note_recomputed(
                     catalog,
@@ -102,6 +115,7 @@ impl<'a> Completion<'a> {
                 );
             }
             Deferred::Lock { table } => self.truncations.lock(table, stamp.lsn),
+            Deferred::Truncate { .. } if self.logs_truncates => {}
             Deferred::Truncate { database, table } => {
                 self.alterations.flush(catalog, after, &mut self.events);
                 if !self.events.is_empty() || !self.truncations.continues_with(table, stamp) {

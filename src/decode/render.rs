@@ -240,7 +240,9 @@ fn write(
             shape: Shape::Scalar(Scalar::Bytea),
             ..
         }) if RAW_BYTEA_SIZES.contains(&bytes.len()) => row.push_raw_bytea(bytes),
-        Some(ty) => row.print(|out| ty.print(bytes, context, out))?,
+        Some(ty) => row.print_with_residue(|out, residue| {
+            ty.print_with_residue(bytes, context, out, residue)
+        })?,
         None => row.push(Value::Opaque(bytes)),
     }
     Ok(())

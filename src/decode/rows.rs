@@ -112,6 +112,8 @@ impl Core {
                 (on_page.new_tuples(record)).for_each(|chunk| open.chunks.add(chunk));
                 return Ok(());
             }
+            // Only `REPACK CONCURRENTLY` deletes from a new file, and it computes nothing.
+            Plan::Rewrite(_) if is_delete => {}
             &Plan::Rewrite(table) if logical => {
                 (open.alterations).note_recomputed(
                     catalog,

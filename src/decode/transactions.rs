@@ -169,6 +169,7 @@ impl Transactions {
             (open.first_lsn, open.spill_key) = (lsn, lsn);
             open
         });
+        open.first_lsn = open.first_lsn.min(lsn);
         open.runs.extend(run);
         Writer { xid, top }
     }
@@ -192,12 +193,15 @@ impl Transactions {
         lsn: Lsn,
         spill: &Spill,
     ) -> disk::Result<()> {
+        // The record that ties them may belong to none of them, and then starts nothing.
+        let first_lsn = self.get(top).map_or(Lsn::MAX, |it| it.first_lsn);
         subtransactions
             .iter()
             .for_each(|&xid| _ = self.note_record(xid, Some(top), lsn));
         let Some(mut parent) = self.open.remove(&top) else {
             return Ok(());
         };
+        parent.first_lsn = first_lsn;
         let children = || {
             subtransactions
                 .iter()

@@ -33,6 +33,10 @@ impl Truncations {
         self.locks.entry(table).or_insert(lsn);
     }
 
+    pub fn is_locked(&self, table: Oid) -> bool {
+        self.locks.contains_key(&table)
+    }
+
     /// Whether `table` can be of the same statement as those before it.
     pub fn continues_with(&self, table: Oid, stamp: Stamp) -> bool {
         self.statement.as_ref().is_some_and(|it| {

@@ -8,7 +8,9 @@ use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
 use crate::store::{Output, Spill, disk};
-use crate::wal::{LogicalMessage, Lsn, Record, Timestamp, WalLevel, XactOp, XactRecord, Xid};
+use crate::wal::{
+    LogicalMessage, Lsn, Record, Timestamp, WalLevel, XactOp, XactRecord, Xid, feature,
+};
 
 impl Core {
     /// Decodes a commit, an abort or a prepare.
@@ -177,6 +179,12 @@ impl Core {
         } else if open.has_subtransactions() || self.state.deferring.contains(xact.xid) {
             let counter = &mut self.state.counter;
             let mut completion = Completion::new(xact, catalog, &mut self.plans, counter, log);
+            if !catalog.is_logical() && catalog.major().has(feature::EFFECTIVE_WAL_LEVEL) {
+                merge::in_order(open.buffers(), &self.files.spill, |event| {
+                    completion.logs_truncates |= event.is_truncate();
+                    Ok(())
+                })?;
+            }
             // The subtransactions that the record does not list have aborted.
             merge::in_order(open.buffers(), &self.files.spill, |event| {
                 match xact.includes(event.stamp.xid) {

@@ -1,7 +1,7 @@
 //! Why a stream stops. The change log keeps the bytes, so it resumes once the cause is gone.
 
 use crate::change::{Column, Table};
-use crate::datum::EncodingError;
+use crate::datum::{EncodingError, SendError};
 use crate::wal::Lsn;
 use crate::wire::{SqlError, SqlState};
 
@@ -50,6 +50,19 @@ pub fn in_column(error: SqlError, table: &Table, column: &Column, lsn: Lsn) -> S
     let name = &column.name;
     let message = format!("{error} (column \"{name}\" of table {table} at {lsn})");
     SqlError::new(error.state, message)
+}
+
+impl From<SendError> for SqlError {
+    fn from(error: SendError) -> Self {
+        match error {
+            SendError::Encoding(error) => error.into(),
+            SendError::Malformed => {
+                let message =
+                    format!("cannot send a value in binary: {error}; turn the option binary off");
+                Self::new(SqlState::DATA_CORRUPTED, message)
+            }
+        }
+    }
 }
 
 impl From<EncodingError> for SqlError {

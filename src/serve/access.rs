@@ -26,6 +26,15 @@ pub struct Access {
     pub allow_plaintext: bool,
     pub trust_loopback: bool,
     pub max_connections: usize,
+    pub writes: Writes,
+}
+
+/// What becomes of SQL that a standby cannot run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Writes {
+    #[default]
+    Refuse,
+    Primary,
 }
 
 /// `tls_cert` and `tls_key`, both in PEM.
@@ -142,6 +151,7 @@ mod tests {
             allow_plaintext: false,
             trust_loopback: true,
             max_connections: 1,
+            writes: Writes::Refuse,
         };
         let [local, near, far] = ["::ffff:127.0.0.1", "::ffff:192.0.2.7", "198.51.100.7"]
             .map(|address| address.parse().unwrap());

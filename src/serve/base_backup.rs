@@ -3,6 +3,7 @@
 use postgres_protocol::message::frontend;
 use tracing::info;
 
+use super::activity::SenderState;
 use super::{ClientSession, Failure};
 use crate::wire::{CommandOption, Connection, Frame, ProtocolError, SqlState};
 
@@ -22,6 +23,7 @@ impl ClientSession {
             return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
         info!("passing a base backup through");
+        self.permit.activity.set_state(SenderState::Backup);
         let mut primary = self.pass_through(query).await?;
         frontend::terminate(primary.outbox.buffer());
         primary.outbox.close().await.ok();

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Failure;
+use super::activity::{Activity, SenderState};
 use crate::wal::{Lsn, Timestamp};
 use crate::wire::{
     Connection, Frame, FromReceiver, HotStandbyFeedback, Keepalive, ProtocolError, SqlState,
@@ -23,6 +24,7 @@ const LIVENESS_BACKLOG: usize = 64 << 10;
 /// A connection in the CopyBoth state.
 pub struct CopyStream<'a> {
     connection: &'a mut Connection,
+    activity: &'a Activity,
     timeout: Option<Duration>,
     /// Everything before this is sent or queued.
     sent: Lsn,
@@ -49,10 +51,18 @@ pub enum ClientEvent {
 
 impl<'a> CopyStream<'a> {
     /// Starts a stream at `start`. A client that is silent for `timeout` is cut off.
-    pub fn open(connection: &'a mut Connection, start: Lsn, timeout: Option<Duration>) -> Self {
+    pub fn open(
+        connection: &'a mut Connection,
+        activity: &'a Activity,
+        start: Lsn,
+        timeout: Option<Duration>,
+    ) -> Self {
+        activity.set_state(SenderState::Catchup);
+        activity.note_sent(start);
         backend::copy_both_response(connection.outbox.buffer());
         Self {
             connection,
+            activity,
             timeout,
             sent: start,
             announced: Lsn::ZERO,
@@ -77,6 +87,12 @@ impl<'a> CopyStream<'a> {
     pub fn send(&mut self, messages: Bytes, sent: Lsn) {
         self.connection.outbox.push(messages);
         self.sent = self.sent.max(sent);
+        self.activity.note_sent(self.sent);
+    }
+
+    /// Notes that the stream has sent all that there was.
+    pub fn note_caught_up(&self) {
+        self.activity.set_state(SenderState::Streaming);
     }
 
     /// Goes back to `fork` if the stream had passed it.
@@ -130,12 +146,17 @@ impl<'a> CopyStream<'a> {
         match frame.tag {
             b'd' => match FromReceiver::parse(&frame.body)? {
                 FromReceiver::Status(status) => {
+                    self.activity.note_reply(&status);
                     if status.reply_requested {
                         self.pending_keepalive.get_or_insert(false);
                     }
                     Ok(ClientEvent::Status(status))
                 }
                 FromReceiver::Feedback(feedback) => Ok(ClientEvent::Feedback(feedback)),
+                FromReceiver::PrimaryStatusRequest => {
+                    let message = "retain_dead_tuples needs to know which transactions are committing, which only the primary does; disable the subscription, set retain_dead_tuples = false, and enable it";
+                    Err(Failure::fatal(SqlState::FEATURE_NOT_SUPPORTED, message))
+                }
             },
             b'c' => {
                 self.end();

@@ -12,6 +12,7 @@ use super::pump::{Batch, Pump};
 use super::shared::check_running;
 use super::slots::save_if_room;
 use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking, timelines};
+use crate::datum::{Encoding, Name};
 use crate::format::{self, Encoder};
 use crate::store::{Lease, LogRead, SlotName};
 use crate::wal::Lsn;
@@ -24,23 +25,23 @@ impl ClientSession {
         requested: Lsn,
         options: Vec<CommandOption>,
     ) -> Result<(), Failure> {
-        let database = self.database()?.oid;
-        let lease = self.acquire(name).await?;
-        let fault = match lease.slot().logical {
-            Some(logical) if logical.database == database => None,
-            Some(_) => Some("was not created in this database"),
-            None => Some("is physical, and cannot be used for logical decoding"),
-        };
-        if let Some(fault) = fault {
-            let message = format!("replication slot \"{name}\" {fault}");
-            return Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message));
-        }
+        let lease = self.acquire_logical(name).await?;
         let timeline = self.readable_log().await?.timeline;
         let shared = self.shared.clone();
         lease.update_in_memory(|slot| slot.set_streaming(true));
         timelines::follow_lease(&shared, &lease, timeline).await?;
         let start = lease.update_in_memory(|slot| slot.start(requested));
-        let encoder = self.encoder(&lease, start, options).map_err(Failure::from);
+        let text = |value: Vec<u8>| String::from_utf8_lossy(&value).into_owned();
+        let pair = |it: CommandOption| (it.name, it.value.map(text));
+        let options: Vec<_> = options.into_iter().map(pair).collect();
+        let settings = &self.login.settings;
+        let reader = (
+            settings.client_encoding(),
+            settings.search_path(&self.login.user),
+        );
+        let encoder = self
+            .encoder(&lease, start, &options, reader)
+            .map_err(Failure::from);
         let encoder = encoder.inspect_err(|failure| failure.record(&lease, start))?;
         save_if_room(&lease).await?;
 
@@ -59,30 +60,39 @@ impl ClientSession {
         Ok(())
     }
 
+    /// Takes a slot from which this session can decode.
+    pub(super) async fn acquire_logical(&self, name: &SlotName) -> Result<Arc<Lease>, Failure> {
+        let database = self.database()?.oid;
+        let lease = self.acquire(name).await?;
+        let fault = match lease.slot().logical {
+            Some(logical) if logical.database == database => return Ok(lease),
+            Some(_) => "was not created in this database",
+            None => "is physical, and cannot be used for logical decoding",
+        };
+        let message = format!("replication slot \"{name}\" {fault}");
+        Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message))
+    }
+
     /// Turns the slot to two-phase if the options ask for that and are sound.
-    fn encoder(
+    pub(super) fn encoder(
         &self,
         lease: &Lease,
         start: Lsn,
-        options: Vec<CommandOption>,
+        options: &[(String, Option<String>)],
+        (client_encoding, search_path): (Encoding, Vec<Name>),
     ) -> Result<Encoder, SqlError> {
-        let text = |value: Vec<u8>| String::from_utf8_lossy(&value).into_owned();
-        let pair = |it: CommandOption| (it.name, it.value.map(text));
-        let options: Vec<_> = options.into_iter().map(pair).collect();
         let (plugin, two_phase) =
             (lease.slot().logical.map(|it| (it.plugin, it.two_phase))).unwrap_or_default();
-        let two_phase =
-            two_phase.or(format::asks_for_two_phase(&plugin, &options).then_some(start));
-        let settings = &self.login.settings;
+        let two_phase = two_phase.or(format::asks_for_two_phase(&plugin, options).then_some(start));
         let session = format::Consumer {
             major: self.shared.spool.cluster().major,
             database: Some(self.database()?.oid),
-            client_encoding: Some(settings.client_encoding()),
-            search_path: settings.search_path(&self.login.user),
+            client_encoding: Some(client_encoding),
+            search_path,
             redaction: self.shared.redaction.clone(),
             two_phase_from: two_phase,
         };
-        let encoder = format::open(&plugin, &options, session)?;
+        let encoder = format::open(&plugin, options, session)?;
         lease.update_in_memory(|slot| slot.logical.as_mut().map(|it| it.two_phase = two_phase));
         Ok(encoder)
     }
@@ -109,6 +119,7 @@ impl LogicalSender<'_> {
                 LogRead::More => continue,
                 LogRead::CaughtUp => {
                     running?;
+                    self.stream.note_caught_up();
                     self.serve_until(heads.changed()).await?.map(|_| pump)
                 }
                 LogRead::Switched => self.switch(shared, pump).await?,
@@ -150,6 +161,7 @@ impl LogicalSender<'_> {
         let silent = batch.messages.is_empty();
         self.lease
             .update_in_memory(|slot| slot.send(batch.delivered, batch.through));
+        (self.lease).count(batch.transactions, batch.messages.len() as u64);
         self.stream.send(batch.messages.into(), batch.through);
         if silent || !matches!(batch.end, Ok(LogRead::More)) {
             self.stream.announce();

@@ -1,7 +1,7 @@
 //! From an accepted socket to a client that has logged in.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,11 +13,12 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::access::Tls;
+use super::activity::Sender;
 use super::connections::{Connections, MAX_LOGGING_IN, Permit};
 use super::own_login::{OwnLogin, OwnPassword};
 use super::settings::SessionSettings;
 use super::shared::explain;
-use super::{Access, Failure, Shared, roles};
+use super::{Access, Failure, Shared, Writes, roles};
 use crate::catalog::Directory;
 use crate::change::Database;
 use crate::datum::Name;
@@ -63,6 +64,7 @@ pub struct LoggedIn {
     pub requested: Vec<(String, String)>,
     /// The key from the client's password, if it showed one and there is a standby to use it on.
     pub key: Option<ClientKey>,
+    pub writes: Writes,
 }
 
 /// A client's proven identity, and the roles against which it was checked.
@@ -75,15 +77,16 @@ impl Authenticator {
             shared,
             access,
             tls,
-            connections: Connections::default(),
+            connections: Connections::new(u32::from_ne_bytes(random()?)),
             decoy_secret,
             own_login: OwnLogin::default(),
         })
     }
 
-    pub fn register(&self, peer: IpAddr) -> Option<Permit> {
+    pub fn register(&self, peer: SocketAddr) -> Option<Permit> {
         let secret = u32::from_ne_bytes(random().ok()?);
-        self.connections.register(secret, self.access.allows(peer))
+        self.connections
+            .register(peer, secret, self.access.allows(peer.ip()))
     }
 
     /// Logs a client in, or returns `None` if it came only to cancel a command. `opened` gets the
@@ -109,10 +112,13 @@ impl Authenticator {
         let Some((startup, key, directory)) = identified else {
             return Ok(None);
         };
-        let superuser = match &directory {
-            Some(directory) => roles::admit(directory, &startup.user)?.superuser,
-            None => false,
-        };
+        let admit = |directory| roles::admit(directory, &startup.user);
+        let role = directory.as_deref().map(admit).transpose()?;
+        let superuser = role.is_some_and(|it| it.superuser);
+        permit.activity.update(|status| {
+            (status.user, status.role) = (startup.user.clone(), role.map(|it| it.oid));
+            status.sender = (startup.mode != ReplicationMode::Ordinary).then(Sender::default);
+        });
         permit.mark_logged_in(startup.mode, self.access.max_connections)?;
         let database = match startup.mode {
             ReplicationMode::Physical => None,
@@ -120,6 +126,7 @@ impl Authenticator {
                 Some(self.database(&startup).await?)
             }
         };
+        (permit.activity).update(|status| status.database = database.as_ref().map(|it| it.oid));
         let has_sql = database.is_some() && self.shared.standby.is_some();
         let profile = self.shared.primary.profile.borrow();
         Ok(Some(LoggedIn {
@@ -132,6 +139,7 @@ impl Authenticator {
             )?,
             key: key.filter(|_| has_sql),
             requested: startup.settings,
+            writes: self.access.writes,
             user: startup.user,
             mode: startup.mode,
             database,

@@ -5,6 +5,7 @@
 //! the rest to the standby.
 
 mod access;
+mod activity;
 mod base_backup;
 mod connections;
 mod copy_stream;
@@ -27,11 +28,13 @@ mod standbys;
 mod stored;
 mod timelines;
 
-pub use self::access::{Access, TlsFiles};
+pub use self::access::{Access, TlsFiles, Writes};
 use self::copy_stream::{ClientEvent, CopyStream};
 use self::failure::{Failure, blocking};
 pub use self::operator::{LogicalOptions, SlotPosition, SlotRequest};
 pub use self::port::Port;
 use self::session::ClientSession;
 pub use self::shared::Shared;
+#[cfg(any(fuzzing, test))]
+pub use self::sql::fuzz;
 pub use self::standbys::Standbys;

@@ -142,6 +142,9 @@ impl PhysicalSender<'_> {
                 self.send(head.relayed.min(end)).await?;
                 self.apply_status();
             }
+            if self.stream.sent() >= head.relayed {
+                self.stream.note_caught_up();
+            }
             let idle = self.stream.has_room();
             tokio::select! {
                 biased;

@@ -76,8 +76,8 @@ async fn accept(
     loop {
         match listener.accept().await {
             Ok((socket, peer)) => {
-                if let Some(permit) = authenticator.register(peer.ip()) {
-                    let span = info_span!("client", pid = permit.key.process, %peer);
+                if let Some(permit) = authenticator.register(peer) {
+                    let span = info_span!("client", pid = permit.activity.id, %peer);
                     let serve_client = serve_client(authenticator.clone(), socket, peer, permit);
                     sessions.spawn(serve_client.instrument(span));
                 }
@@ -126,11 +126,16 @@ async fn serve_client(
     };
     let (connection, outcome) = match (opened, logged_in) {
         (Some(connection), Ok(Some(login))) => {
+            let terminated = permit.activity.terminated.clone();
             let mut session =
                 ClientSession::new(connection, authenticator.shared.clone(), login, permit);
             let outcome = tokio::select! {
                 outcome = session.run() => outcome,
                 () = stop.cancelled() => Err(shutting_down()),
+                () = terminated.cancelled() => {
+                    let message = "terminating connection due to administrator command";
+                    Err(Failure::fatal(SqlState::ADMIN_SHUTDOWN, message))
+                }
             };
             (Some(session.connection), outcome)
         }

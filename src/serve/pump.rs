@@ -1,9 +1,10 @@
-//! Encoding the change log as XLogData messages, a batch at a time. It blocks on the disk.
+//! Encoding the change log as messages, a batch at a time. It blocks on the disk.
 
 use super::{Failure, Shared};
+use crate::change::Outcome;
 use crate::format::{Encoder, Sink};
 use crate::store::{CursorError, Entry, Extras, LogRead, TimelineCursor};
-use crate::wal::{Lsn, Timeline, Timestamp};
+use crate::wal::{Lsn, Timeline, Timestamp, Xid};
 use crate::wire::{SqlState, XLogData};
 use crate::withholding::Withholding;
 
@@ -23,8 +24,22 @@ pub struct Pump {
     estimate: usize,
 }
 
+/// A sink that frames messages for one kind of reader.
+pub trait Framing: Sink {
+    /// Takes note that the messages since the last call are of one entry of the log, which is at
+    /// `lsn` and of `xid`.
+    fn end_entry(&mut self, _lsn: Lsn, _xid: Xid) {}
+
+    /// Returns whether the reader wants no further transaction.
+    fn is_satisfied(&self) -> bool {
+        false
+    }
+}
+
 pub struct Batch {
     pub messages: Vec<u8>,
+    /// How many transactions end in them.
+    pub transactions: u64,
     /// With these messages, every transaction before this is sent.
     pub through: Lsn,
     /// The end of the last transaction of which they hold anything, or zero.
@@ -33,6 +48,7 @@ pub struct Batch {
     pub end: Result<LogRead, Failure>,
 }
 
+/// XLogData messages.
 struct Messages {
     buffer: Vec<u8>,
     time: Timestamp,
@@ -56,26 +72,51 @@ impl Pump {
         Self::new(shared, self.encoder, timeline, start)
     }
 
+    /// Makes the log seem to end with the last transaction whose commit starts before `limit`.
+    pub fn set_limit(&mut self, limit: Lsn) {
+        self.cursor.set_limit(limit);
+    }
+
+    pub fn is_at_limit(&self) -> bool {
+        self.cursor.position() >= self.cursor.limit()
+    }
+
+    /// Returns the next batch for a stream.
     pub fn batch(&mut self) -> Batch {
         let mut messages = Messages {
             buffer: Vec::with_capacity(self.estimate),
             time: Timestamp::now(),
         };
-        let mut delivered = Lsn::ZERO;
-        let end = self.fill(&mut messages, &mut delivered);
-        self.estimate = messages.buffer.len().min(BATCH_SIZE) * 9 / 8;
+        let batch = self.batch_in(&mut messages);
+        self.estimate = batch.messages.len().min(BATCH_SIZE) * 9 / 8;
+        batch
+    }
+
+    /// Returns the next batch, which it takes out of the buffer of `out`.
+    pub fn batch_in(&mut self, out: &mut impl Framing) -> Batch {
+        let (mut delivered, mut transactions) = (Lsn::ZERO, 0);
+        let end = self.fill(out, &mut delivered, &mut transactions);
         Batch {
-            messages: messages.buffer,
+            messages: std::mem::take(out.buffer()),
+            transactions,
             through: self.cursor.position(),
             delivered,
             end,
         }
     }
 
-    fn fill(&mut self, out: &mut Messages, delivered: &mut Lsn) -> Result<LogRead, Failure> {
+    fn fill(
+        &mut self,
+        out: &mut impl Framing,
+        delivered: &mut Lsn,
+        transactions: &mut u64,
+    ) -> Result<LogRead, Failure> {
         for _ in 0..BATCH_ENTRIES {
+            if out.is_satisfied() && !self.cursor.is_in_transaction() {
+                self.cursor.set_limit(self.cursor.position());
+            }
             let read = self.cursor.read(|entry| {
-                let before = out.buffer.len();
+                let before = out.buffer().len();
                 let (txn, encoded) = match entry {
                     Entry::Event(txn, ref event) => (txn, self.encoder.event(txn, event, out)),
                     Entry::Begin(txn) => {
@@ -84,17 +125,28 @@ impl Pump {
                     }
                     Entry::End(txn) => (txn, self.encoder.end(txn, out)),
                 };
-                let size = out.buffer.len() - before;
+                let size = out.buffer().len() - before;
                 if size > LARGEST_MESSAGE {
-                    out.buffer.truncate(before);
+                    out.buffer().truncate(before);
                     return Err(too_large(txn.lsn));
                 }
                 if size > 0 {
                     *delivered = txn.end_lsn;
                 }
+                match entry {
+                    Entry::Begin(_) => out.end_entry(txn.first_lsn, txn.xid),
+                    Entry::Event(_, event) if txn.outcome == Outcome::Message => {
+                        out.end_entry(event.lsn, event.xid)
+                    }
+                    Entry::Event(_, event) => out.end_entry(event.lsn, txn.xid),
+                    Entry::End(_) => {
+                        out.end_entry(txn.end_lsn, txn.xid);
+                        *transactions += u64::from(*delivered == txn.end_lsn);
+                    }
+                }
                 Ok(encoded?)
             })?;
-            if read != LogRead::More || out.buffer.len() >= BATCH_SIZE {
+            if read != LogRead::More || out.buffer().len() >= BATCH_SIZE {
                 return Ok(read);
             }
         }
@@ -124,6 +176,8 @@ fn too_large(lsn: Lsn) -> Failure {
     );
     Failure::error(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
 }
+
+impl Framing for Messages {}
 
 impl Sink for Messages {
     fn buffer(&mut self) -> &mut Vec<u8> {

@@ -61,7 +61,7 @@ pub fn connect(directory: &Directory, user: &Name, name: &Name) -> Result<Databa
     Err(SqlError::new(state, message))
 }
 
-fn find<'a>(directory: &'a Directory, user: &Name) -> Option<&'a Role> {
+pub fn find<'a>(directory: &'a Directory, user: &Name) -> Option<&'a Role> {
     directory.roles.iter().find(|role| role.name == *user)
 }
 

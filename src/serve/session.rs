@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
+use super::activity::SenderState;
 use super::connections::Permit;
 use super::login::LoggedIn;
 use super::settings::SessionSettings;
@@ -14,7 +15,7 @@ use super::sql::{Backend, Outcome, Relay, check_statement_count};
 use super::{CopyStream, Failure, Shared};
 use crate::datum::{Conversion, Encoding};
 use crate::store::Lease;
-use crate::wal::{Lsn, feature};
+use crate::wal::{Lsn, Timeline, feature};
 use crate::wire::backend::ColumnType::{Int4, Int8, Text};
 use crate::wire::backend::{self, ColumnType, Severity, TransactionStatus};
 use crate::wire::{
@@ -39,6 +40,9 @@ pub struct ClientSession {
     pub relay: Option<Relay>,
     /// The session there that keeps an exported snapshot alive.
     pub exporter: Option<Backend>,
+    /// A position that the client knows of and the spool may not have yet. Its next query waits
+    /// for that.
+    pub reported: Option<(Timeline, Lsn)>,
     pub permit: Permit,
 }
 
@@ -57,13 +61,18 @@ impl ClientSession {
             backup: None,
             relay: None,
             exporter: None,
+            reported: None,
             permit,
         }
     }
 
-    /// Returns the number that stands for a backend's process id.
+    /// Returns the session's number.
     pub fn id(&self) -> u32 {
-        self.permit.key.process
+        self.permit.activity.id
+    }
+
+    pub fn note_reported(&mut self, timeline: Timeline, position: Lsn) {
+        self.reported = self.reported.max(Some((timeline, position)));
     }
 
     /// Serves the client until it leaves.
@@ -71,6 +80,7 @@ impl ClientSession {
         self.connection.inbox.limit = MESSAGE_LIMIT;
         if self.relays_everything() {
             self.open_relay().await?;
+            self.permit.set_key_process(self.permit.activity.pid());
         }
         backend::backend_key_data(self.connection.outbox.buffer(), self.permit.key);
         self.ready();
@@ -116,7 +126,7 @@ impl ClientSession {
         self.connection.outbox.flush().await?;
         self.connection.shrink();
         if let Some(relay) = &mut self.relay {
-            relay.backend.session.connection.shrink();
+            relay.shrink();
         }
         self.next_message().await
     }
@@ -129,7 +139,7 @@ impl ClientSession {
         tokio::select! {
             biased;
             outcome = work => outcome,
-            () = self.permit.cancel.notified() => Err(cancelled()),
+            () = self.permit.activity.cancel.notified() => Err(cancelled()),
             closed = self.connection.inbox.closed() => Err(closed.into()),
         }
     }
@@ -145,7 +155,7 @@ impl ClientSession {
     /// Enters the CopyBoth state.
     pub fn stream(&mut self, start: Lsn) -> CopyStream<'_> {
         let timeout = self.login.settings.sender_timeout();
-        CopyStream::open(&mut self.connection, start, timeout)
+        CopyStream::open(&mut self.connection, &self.permit.activity, start, timeout)
     }
 
     /// Sends a result of one row.
@@ -179,6 +189,7 @@ impl ClientSession {
             let (tag, body) = (b'S', Default::default());
             self.relay(&Frame { tag, body }).await?;
         }
+        self.settle_relay().await?;
         self.ready();
         Ok(())
     }
@@ -187,6 +198,12 @@ impl ClientSession {
         let transaction = self.finish_relay();
         if !self.relays_everything() {
             self.login.settings.report(self.connection.outbox.buffer());
+            let (activity, name) = (
+                &self.permit.activity,
+                self.login.settings.application_name(),
+            );
+            activity.set_state(SenderState::Startup);
+            activity.update(|status| name.clone_into(&mut status.application_name));
         }
         backend::ready_for_query(self.connection.outbox.buffer(), transaction);
     }
@@ -226,12 +243,10 @@ impl ClientSession {
             Ok(Some(ReplicationCommand::Show(name))) => Some(vec![SettingStatement::Show(name)]),
             Ok(Some(command)) => {
                 debug!("{command:?}");
-                // A command may be dropped at any await, so it queues only whole messages.
-                let cancel = self.permit.cancel.clone();
-                return tokio::select! {
-                    outcome = self.command(command, query) => outcome.map(|()| Outcome::Done),
-                    () = cancel.notified() => Err(cancelled()),
-                };
+                return self
+                    .run_command(command, query)
+                    .await
+                    .map(|()| Outcome::Done);
             }
             Err(_) if self.relays() && text.starts_with(b"SHOW") => None,
             Err(error) => return Err(error.into()),
@@ -266,6 +281,7 @@ impl ClientSession {
             {
                 false
             }
+            SettingStatement::Show(name) if name == "transaction_read_only" => self.relay.is_none(),
             SettingStatement::Show(name) => self.login.settings.get(name).is_some(),
             SettingStatement::Set(name, _)
             | SettingStatement::Reset(name)
@@ -295,19 +311,36 @@ impl ClientSession {
     }
 
     /// `query` is the command as the client sent it.
-    async fn command(&mut self, command: ReplicationCommand, query: &[u8]) -> Result<(), Failure> {
+    async fn run_command(
+        &mut self,
+        command: ReplicationCommand,
+        query: &[u8],
+    ) -> Result<(), Failure> {
         if self.transaction() == TransactionStatus::Failed {
             let message =
                 "current transaction is aborted, commands ignored until end of transaction block";
             return Err(Failure::error(SqlState::IN_FAILED_TRANSACTION, message));
         }
+        // A stream has no use for the session on the standby, whose state must last all the same.
+        let mut waiting = None;
         if let ReplicationCommand::StartLogical { .. } | ReplicationCommand::StartPhysical { .. } =
             command
         {
             self.outside_transaction("START_REPLICATION")?;
-            // A stream takes none of the standby's connections.
-            self.relay = None;
+            waiting = self.relay.take();
         }
+        let activity = self.permit.activity.clone();
+        // A command may be dropped at any await, so it queues only whole messages.
+        let outcome = tokio::select! {
+            outcome = self.command(command, query) => outcome,
+            () = activity.cancel.notified() => Err(cancelled()),
+            lost = Relay::watch(&mut waiting, &activity) => Err(lost),
+        };
+        self.relay = self.relay.take().or(waiting);
+        outcome
+    }
+
+    async fn command(&mut self, command: ReplicationCommand, query: &[u8]) -> Result<(), Failure> {
         match command {
             ReplicationCommand::IdentifySystem => self.identify_system(),
             ReplicationCommand::Show(name) => self.statement(SettingStatement::Show(name)),
@@ -422,7 +455,7 @@ impl ClientSession {
     }
 }
 
-fn cancelled() -> Failure {
+pub fn cancelled() -> Failure {
     let message = "canceling statement due to user request";
     Failure::error(SqlState::QUERY_CANCELED, message)
 }

@@ -104,7 +104,11 @@ impl SessionSettings {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        let name = name.to_ascii_lowercase();
+        let mut name = name.to_ascii_lowercase();
+        // Drivers ask this to tell a primary from a standby.
+        if name == "transaction_read_only" {
+            name.insert_str(0, "default_");
+        }
         Some(self.fixed.get(&name).or(self.current.get(&name))?)
     }
 
@@ -220,13 +224,17 @@ impl SessionSettings {
     }
 
     pub fn search_path(&self, user: &Name) -> Vec<Name> {
-        let schemas = self.get("search_path").and_then(schemas);
-        let resolve = |name: &String| match name.as_str() {
-            "$user" => user.clone(),
-            name => name.into(),
-        };
-        schemas.iter().flatten().map(resolve).collect()
+        resolve_search_path(self.get("search_path").unwrap_or_default(), user)
     }
+}
+
+/// Returns the schemas that a value of `search_path` names for `user`.
+pub fn resolve_search_path(path: &str, user: &Name) -> Vec<Name> {
+    let resolve = |name: &String| match name.as_str() {
+        "$user" => user.clone(),
+        name => name.into(),
+    };
+    schemas(path).iter().flatten().map(resolve).collect()
 }
 
 fn printing(name: &str) -> Option<(&'static str, &'static str)> {

@@ -16,6 +16,9 @@ use crate::wal::{Lsn, Timeline};
 use crate::wire::{SqlError, SqlState};
 use crate::withholding::Withholding;
 
+/// How long SQL waits for WAL that the primary has and waltee has not.
+const WAL_WAIT: Duration = Duration::from_secs(2);
+
 pub struct Shared {
     pub dir: SourceDir,
     pub primary: Primary,
@@ -95,6 +98,24 @@ impl Shared {
             // The log holds the sender, so the channel cannot close.
             let _ = heads.changed().await;
         }
+    }
+
+    /// Gives the WAL that the primary has by now a moment to reach the spool.
+    pub(super) async fn receive_wal(&self) {
+        let (_, end) = self.wal_end().await;
+        let mut heads = self.spool.watch();
+        let _ = timeout(WAL_WAIT, heads.wait_for(|head| head.written >= end)).await;
+    }
+
+    /// Returns the end of the last whole record in the spool.
+    pub(super) async fn last_record_end(&self) -> anyhow::Result<Lsn> {
+        let head = self.spool.head();
+        if self.log.head().borrow().decoded == head.written {
+            return Ok(head.written);
+        }
+        self.spool
+            .last_record_end(head.timeline, head.written)
+            .await
     }
 
     /// Returns the end of the primary's WAL, or of the spool if the primary is out of reach.

@@ -12,7 +12,7 @@ use super::{ClientSession, Failure, blocking};
 use crate::change::Database;
 use crate::format;
 use crate::store::{Lease, LogHead, Slot, SlotError, SlotName, SlotState, Slots};
-use crate::wal::Lsn;
+use crate::wal::{Lsn, Timeline};
 use crate::wire::backend::ColumnType::{Int8, Text};
 use crate::wire::{CommandOption, SqlError, SqlState};
 
@@ -35,8 +35,28 @@ impl ClientSession {
     pub async fn acquire(&self, name: &SlotName) -> Result<Arc<Lease>, SlotError> {
         match self.temporary.iter().find(|lease| lease.name() == name) {
             Some(own) => Ok(own.clone()),
-            None => Ok(acquire(&self.shared.slots, name, self.id()).await?.into()),
+            None => match acquire(&self.shared.slots, name, self.id()).await {
+                Err(SlotError::InUse(name, id)) => {
+                    Err(SlotError::InUse(name, self.permit.pid_of(id)))
+                }
+                acquired => Ok(acquired?.into()),
+            },
         }
+    }
+
+    /// Keeps a new slot: for good, or until the session ends if it is `temporary`.
+    pub(super) async fn keep_slot(&mut self, lease: Lease, temporary: bool) -> Result<(), Failure> {
+        let (name, slot) = (lease.name().clone(), lease.slot());
+        if slot.logical.is_some() {
+            self.note_reported(slot.timeline, slot.position);
+        }
+        if temporary {
+            self.temporary.push(lease.into());
+        } else {
+            blocking(move || lease.persist()).await?;
+            info!("created slot {name}");
+        }
+        Ok(())
     }
 
     /// Returns the database of a connection that is fit for logical decoding.
@@ -69,16 +89,13 @@ impl ClientSession {
     ) -> Result<(), Failure> {
         let (lease, snapshot) = match &plugin {
             Some(plugin) => self.create_logical(name, plugin, options).await?,
-            None => (self.create_physical(name, options)?, None),
+            None => {
+                let reserve = Options::parse(options, &["reserve_wal"])?.reserve_wal;
+                (self.create_physical(name, reserve == Some(true))?, None)
+            }
         };
-        let lease = Arc::new(lease);
         let slot = lease.slot();
-        if temporary {
-            self.temporary.push(lease);
-        } else {
-            blocking(move || lease.persist()).await?;
-            info!("created slot {name}");
-        }
+        self.keep_slot(lease, temporary).await?;
         let consistent_point = slot.logical.map_or(Lsn::ZERO, |_| slot.position);
         self.row(&[
             ("slot_name", Text, Some(name.to_string())),
@@ -90,16 +107,25 @@ impl ClientSession {
         Ok(())
     }
 
-    fn create_physical(
+    pub(super) fn create_physical(
         &self,
         name: &SlotName,
-        options: &[CommandOption],
+        reserve: bool,
     ) -> Result<Lease, SqlError> {
-        let reserve = Options::parse(options, &["reserve_wal"])?.reserve_wal == Some(true);
         let spool = &self.shared.spool;
         let position = if reserve { spool.start() } else { Lsn::ZERO };
         let slot = Slot::physical(spool.head().timeline, position);
         Ok(self.shared.slots.create(name, slot, self.id())?)
+    }
+
+    /// Returns the earliest position at which a logical slot that is created now may start.
+    pub(super) async fn start_of_new_slot(&mut self) -> Result<(Timeline, Lsn), Failure> {
+        check_running(&self.readable_log().await?)?;
+        let (timeline, end) = self.shared.wal_end().await;
+        Ok((
+            timeline,
+            end.max(self.shared.log.start().unwrap_or_default()),
+        ))
     }
 
     /// Returns the slot's lease, and the name of the snapshot if one is exported.
@@ -121,8 +147,7 @@ impl ClientSession {
         // The slot exists before its position is chosen, so that nothing after that is trimmed.
         let at = |timeline, position| Slot::logical(timeline, position, database, plugin.into());
         let lease = (self.shared.slots).create(name, at(head.timeline, head.decoded), self.id())?;
-        let (timeline, end) = self.shared.wal_end().await;
-        let from = end.max(self.shared.log.start().unwrap_or_default());
+        let (timeline, from) = self.start_of_new_slot().await?;
         let ((timeline, position), exported) = match snapshot {
             SnapshotAction::Nothing => ((timeline, from), None),
             SnapshotAction::Use => (self.use_snapshot(from).await?, None),

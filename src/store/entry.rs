@@ -340,6 +340,10 @@ impl LoggedEvent<'_> {
         (self.stamp.lsn, self.entry[0] != tag::MESSAGE)
     }
 
+    pub fn is_truncate(&self) -> bool {
+        self.entry[0] == tag::TRUNCATE
+    }
+
     #[inline]
     pub fn deferred<T: DeserializeOwned>(&self) -> Option<T> {
         postcard::from_bytes(self.body_if(tag::DEFERRED)?).ok()

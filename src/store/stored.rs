@@ -85,4 +85,4 @@ pin!(secret: LOGIN_SECRET, [u8; 32]);
 pin!(profile: PROFILE, Profile);
 pin!(spool: SPOOL, SpoolManifest);
 pin!(fork: FORK, Fork);
-pin!(entries: ENTRIES, TableKind, ReplicaIdentity, Generated, Outcome, SchemaChange, DataType, Table, TableV1, Database, BeginTail, SchemaEvent, SchemaEventV1, LargeObjectEvent, ValueReference);
+pin!(entries: ENTRIES, TableKind, ReplicaIdentity, Generated, Outcome, SchemaChange, DataType, BinaryForm, Table, TableV1, Database, BeginTail, SchemaEvent, SchemaEventV1, LargeObjectEvent, ValueReference);

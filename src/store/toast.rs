@@ -101,7 +101,8 @@ impl ValueReader {
             false => Datum::Plain(stored),
         };
         let value = stored.unpack().map_err(Unresolved::Value)?;
-        (row.print(|out| reference.output.print(&value, out))).map_err(Unresolved::Value)
+        (row.print_with_residue(|out, residue| reference.output.print(&value, out, residue)))
+            .map_err(Unresolved::Value)
     }
 
     /// Gives back the last value's memory, and lets its file be freed.

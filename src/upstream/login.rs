@@ -157,7 +157,7 @@ pub(super) async fn authenticate(
             "it wants a password, and the client was let in without one; turn trust_loopback off, or trust the role in the standby's pg_hba.conf"
         ),
         (_, Credential::Client(Some(_))) => bail!(
-            "it wants the password itself, which waltee never learns; use scram-sha-256 in the standby's pg_hba.conf"
+            "it wants the password itself, which waltee never learns; use scram-sha-256 in its pg_hba.conf"
         ),
     }
     match next_request(&mut connection).await? {

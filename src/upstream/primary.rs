@@ -9,8 +9,8 @@ use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Conninfo;
 use super::session::{ReplicationSession, StreamEvent, receive};
+use super::{ClientLogin, Conninfo, UserSession};
 use crate::store::{Backfill, Profile, Spool};
 use crate::wal::{Cluster, Lsn, Timestamp};
 use crate::wire::{FromSender, StatusUpdate};
@@ -147,6 +147,22 @@ impl Primary {
             Ok(())
         };
         ReplicationSession::open(self.conninfo(), check_host).await
+    }
+
+    /// Logs in as `login`, on a host whose WAL is the spool's.
+    pub async fn log_in(&self, login: &ClientLogin) -> Result<UserSession> {
+        // The primary may trust waltee's address, or the edge's, with any role.
+        ensure!(
+            login.key.is_some(),
+            "a client that gave no password may not write; turn trust_loopback off"
+        );
+        let checked = self.connect().await?;
+        let mut servers = self.conninfo.servers.iter();
+        let server = servers.find(|it| it.to_string() == checked.server).cloned();
+        checked.close().await;
+        let server = server.context("the primary's host is not known")?;
+        let session = UserSession::open(self.conninfo.clone(), server, login).await;
+        session.with_context(|| format!("cannot log in to the primary as \"{}\"", login.user))
     }
 
     /// Makes the spool reach back to `from`, with WAL that the primary still has. The caller

@@ -11,7 +11,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::connect::Channel;
 use super::conninfo::Host;
-use super::{ClientLogin, Conninfo, StandbySession};
+use super::{ClientLogin, Conninfo, UserSession};
 use crate::backoff::Backoff;
 use crate::store::{Progress, SnapshotTaker};
 use crate::wal::{Lsn, SystemId};
@@ -45,9 +45,9 @@ impl Standby {
     }
 
     /// Logs in as `login`, on the host that is being watched.
-    pub async fn log_in(&self, login: &ClientLogin) -> Result<StandbySession> {
+    pub async fn log_in(&self, login: &ClientLogin) -> Result<UserSession> {
         let server = self.own_session().await?.server.clone();
-        let session = StandbySession::open(self.conninfo.clone(), server, login).await;
+        let session = UserSession::open(self.conninfo.clone(), server, login).await;
         session.with_context(|| format!("cannot log in to the standby as \"{}\"", login.user))
     }
 

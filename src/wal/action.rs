@@ -116,6 +116,21 @@ impl WalLevel {
     }
 }
 
+impl CheckpointRecord {
+    fn new<Levels, Offset>(checkpoint: CheckPoint<Levels, Offset>, shutdown: bool) -> Self {
+        Self {
+            shutdown,
+            redo: checkpoint.redo,
+            full_page_writes: checkpoint.fullPageWrites != 0,
+            // `XidFromFullTransactionId`.
+            next_xid: Xid(checkpoint.nextXid as u32),
+            next_oid: checkpoint.nextOid,
+            oldest_xid: checkpoint.oldestXid,
+            oldest_active_xid: Some(checkpoint.oldestActiveXid).filter(|xid| xid.is_normal()),
+        }
+    }
+}
+
 impl RelationMap {
     pub fn parse(mut file: &[u8]) -> Option<Self> {
         let header = take::<RelMapFile>(&mut file).filter(|it| it.magic == RELMAPPER_FILEMAGIC)?;
@@ -180,16 +195,10 @@ fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Acti
             })
         }
         (RM_XLOG_ID, XLOG_CHECKPOINT_SHUTDOWN | XLOG_CHECKPOINT_ONLINE) => {
-            let checkpoint: CheckPoint = take(input)?;
-            Action::Checkpoint(CheckpointRecord {
-                shutdown: info == XLOG_CHECKPOINT_SHUTDOWN,
-                redo: checkpoint.redo,
-                full_page_writes: checkpoint.fullPageWrites != 0,
-                // `XidFromFullTransactionId`.
-                next_xid: Xid(checkpoint.nextXid as u32),
-                next_oid: checkpoint.nextOid,
-                oldest_xid: checkpoint.oldestXid,
-                oldest_active_xid: Some(checkpoint.oldestActiveXid).filter(|xid| xid.is_normal()),
+            let shutdown = info == XLOG_CHECKPOINT_SHUTDOWN;
+            Action::Checkpoint(match major.has(feature::EFFECTIVE_WAL_LEVEL) {
+                true => CheckpointRecord::new(take::<CheckPoint19>(input)?, shutdown),
+                false => CheckpointRecord::new(take::<CheckPoint14>(input)?, shutdown),
             })
         }
         (RM_XLOG_ID, XLOG_BACKUP_END) => Action::BackupEnd(take(input)?),
@@ -222,8 +231,11 @@ fn parse_rare(rmid: u8, info: u8, mut input: &[u8], major: Major) -> Option<Acti
             tablespace_ids: to_vec(take_counted(input)?),
         },
         (RM_MULTIXACT_ID, XLOG_MULTIXACT_CREATE_ID) => {
-            let xl_multixact_create { mid, nmembers, .. } = take(input)?;
-            let members = to_vec::<MultiXactMember>(take_array(input, nmembers as usize)?);
+            let mid = match major.has(feature::WIDE_MULTIXACT_OFFSETS) {
+                true => take::<xl_multixact_create<u64>>(input)?.mid,
+                false => take::<xl_multixact_create<u32>>(input)?.mid,
+            };
+            let members = to_vec::<MultiXactMember>(take_counted(input)?);
             let updater = members
                 .iter()
                 .find(|it| it.status > MultiXactStatusForUpdate);

@@ -1,6 +1,6 @@
 //! `global/pg_control`, as far as decoding needs it.
 
-use super::headers::{ControlFileData, take};
+use super::headers::{CheckPoint14, CheckPoint19, ControlFileData, PG_CONTROL_VERSION_19, take};
 use super::{Lsn, SystemId, WalLevel};
 
 #[derive(Clone, Copy, Debug)]
@@ -15,14 +15,21 @@ pub struct ControlFile {
 }
 
 impl ControlFile {
-    pub fn parse(mut file: &[u8]) -> Option<Self> {
-        let data: ControlFileData = take(&mut file)?;
-        Some(Self {
+    pub fn parse(file: &[u8]) -> Option<Self> {
+        let older: ControlFileData<CheckPoint14, ()> = take(&mut &*file)?;
+        match older.pg_control_version {
+            ..PG_CONTROL_VERSION_19 => Some(Self::of(older)),
+            _ => take(&mut &*file).map(Self::of::<CheckPoint19, u32>),
+        }
+    }
+
+    fn of<CheckPoint, Pages>(data: ControlFileData<CheckPoint, Pages>) -> Self {
+        Self {
             system_identifier: SystemId(data.system_identifier),
             catalog_version_no: data.catalog_version_no,
             min_recovery_point: data.minRecoveryPoint,
             wal_level: WalLevel::new(data.wal_level),
             xlog_seg_size: data.xlog_seg_size,
-        })
+        }
     }
 }

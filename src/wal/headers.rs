@@ -44,11 +44,11 @@ pub fn take_counted<'a, T: FromBytes + Immutable>(
 }
 
 macro_rules! c_structs {
-    ($($(#[$attribute:meta])* struct $name:ident $(<$part:ident>)? { $($field:ident: $type:ty),* $(,)? })*) => {$(
+    ($($(#[$attribute:meta])* struct $name:ident $(<$($part:ident),+>)? { $($field:ident: $type:ty),* $(,)? })*) => {$(
         #[derive(Clone, Copy, FromBytes, Immutable)]
         #[repr(C)]
         $(#[$attribute])*
-        pub struct $name $(<$part>)? { $(pub $field: $type),* }
+        pub struct $name $(<$($part),+>)? { $(pub $field: $type),* }
     )*};
 }
 
@@ -79,6 +79,8 @@ c_structs! {
 pub const XLP_FIRST_IS_CONTRECORD: u16 = 0x0001;
 pub const XLP_LONG_HEADER: u16 = 0x0002;
 pub const XLP_FIRST_IS_OVERWRITE_CONTRECORD: u16 = 0x0008;
+/// From `feature::NO_BKP_REMOVABLE` on, this is the bit of the flag above.
+pub const XLP_BKP_REMOVABLE: u16 = 0x0004;
 
 // access/xlog.h
 pub const WAL_LEVEL_REPLICA: i32 = 1;
@@ -125,25 +127,31 @@ pub const RM_LOGICALMSG_ID: u8 = 21;
 
 // catalog/pg_control.h
 c_structs! {
-    /// From 17 on, `wal_level` lies in the padding after `fullPageWrites`.
-    struct CheckPoint {
-        redo: Lsn, ThisTimeLineID: u32, PrevTimeLineID: u32, fullPageWrites: Bool, nextXid: u64,
-        nextOid: Oid, nextMulti: MultiXactId, nextMultiOffset: u32, oldestXid: Xid,
+    /// `levels` is `wal_level` and `logicalDecodingEnabled`. Before 19 it is nothing, since
+    /// `wal_level` alone lies in the padding after `fullPageWrites`.
+    struct CheckPoint<Levels, MultiXactOffset> {
+        redo: Lsn, ThisTimeLineID: u32, PrevTimeLineID: u32, fullPageWrites: Bool, levels: Levels,
+        nextXid: u64, nextOid: Oid, nextMulti: MultiXactId, nextMultiOffset: MultiXactOffset,
+        oldestXid: Xid,
         oldestXidDB: Oid, oldestMulti: MultiXactId, oldestMultiDB: Oid, time: i64,
         oldestCommitTsXid: Xid, newestCommitTsXid: Xid, oldestActiveXid: Xid,
     }
-    /// The fields after `xlog_seg_size` are left out.
-    struct ControlFileData {
+    /// The fields after `xlog_seg_size` are left out. `slru_pages_per_segment` is nothing before 19.
+    struct ControlFileData<CheckPoint, Pages> {
         system_identifier: u64, pg_control_version: u32, catalog_version_no: u32, state: i32,
         time: i64, checkPoint: Lsn, checkPointCopy: CheckPoint, unloggedLSN: Lsn,
         minRecoveryPoint: Lsn, minRecoveryPointTLI: u32, backupStartPoint: Lsn,
         backupEndPoint: Lsn, backupEndRequired: Bool, wal_level: i32, wal_log_hints: Bool,
         MaxConnections: i32, max_worker_processes: i32, max_wal_senders: i32,
         max_prepared_xacts: i32, max_locks_per_xact: i32, track_commit_timestamp: Bool,
-        maxAlign: u32, floatFormat: f64, blcksz: u32, relseg_size: u32, xlog_blcksz: u32,
-        xlog_seg_size: u32,
+        maxAlign: u32, floatFormat: f64, blcksz: u32, relseg_size: u32,
+        slru_pages_per_segment: Pages, xlog_blcksz: u32, xlog_seg_size: u32,
     }
 }
+pub type CheckPoint14 = CheckPoint<(), u32>;
+pub type CheckPoint19 = CheckPoint<[u32; 2], u64>;
+/// The least `PG_CONTROL_VERSION` of 19.
+pub const PG_CONTROL_VERSION_19: u32 = 1900;
 pub const XLOG_CHECKPOINT_SHUTDOWN: u8 = 0x00;
 pub const XLOG_CHECKPOINT_ONLINE: u8 = 0x10;
 pub const XLOG_SWITCH: u8 = 0x40;
@@ -352,7 +360,8 @@ pub const XLOG_DBASE_DROP: u8 = 0x20;
 
 // access/multixact.h
 c_structs! {
-    struct xl_multixact_create { mid: MultiXactId, moff: u32, nmembers: u32 }
+    /// `nmembers` is left to the parser, with the members.
+    struct xl_multixact_create<MultiXactOffset> { mid: MultiXactId, moff: MultiXactOffset }
     struct MultiXactMember { xid: Xid, status: u32 }
 }
 pub const XLOG_MULTIXACT_CREATE_ID: u8 = 0x20;

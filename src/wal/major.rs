@@ -7,12 +7,13 @@ use super::Major;
 
 /// The majors that waltee decodes, oldest first, each with its `XLOG_PAGE_MAGIC`
 /// (`access/xlog_internal.h`).
-const DECODED: [(u16, u16); 5] = [
+const DECODED: [(u16, u16); 6] = [
     (14, 0xD10D),
     (15, 0xD110),
     (16, 0xD113),
     (17, 0xD116),
     (18, 0xD118),
+    (19, 0xD122),
 ];
 
 /// A difference between majors: the first that has it.
@@ -43,6 +44,15 @@ pub mod feature {
     pub const PRUNE_FREEZE: Feature = Feature(17);
     /// `xl_heap_prune` has 16 bits of flags, and no `reason`.
     pub const WIDE_PRUNE_FLAGS: Feature = Feature(19);
+    /// `XLP_BKP_REMOVABLE` is gone, and `XLP_FIRST_IS_OVERWRITE_CONTRECORD` has its bit.
+    pub const NO_BKP_REMOVABLE: Feature = Feature(19);
+    /// `MultiXactOffset` has 64 bits, and the files of members have long names.
+    pub const WIDE_MULTIXACT_OFFSETS: Feature = Feature(19);
+    /// At `wal_level = replica`, a transaction is logged as at `logical` if a logical slot exists
+    /// when it begins. `CheckPoint` tells whether one does.
+    pub const EFFECTIVE_WAL_LEVEL: Feature = Feature(19);
+    /// A table's new file may be written while the table is not locked.
+    pub const REPACK_CONCURRENTLY: Feature = Feature(19);
 
     // The catalog.
 
@@ -64,6 +74,10 @@ pub mod feature {
     /// The SQL/JSON query functions, `json` and `merge_action` are keywords.
     pub const JSON_QUERY_KEYWORDS: Feature = Feature(17);
     pub const INFINITE_INTERVALS: Feature = Feature(17);
+    /// `pg_lsn` prints its lower half with eight digits.
+    pub const PADDED_LSNS: Feature = Feature(19);
+    /// `pg_ndistinct` and `pg_dependencies` print as arrays of JSON objects.
+    pub const STATISTICS_AS_JSON_ARRAYS: Feature = Feature(19);
 
     // Output plugins.
 
@@ -96,7 +110,7 @@ impl Major {
         DECODED.into_iter().map(|(number, _)| Self(number))
     }
 
-    /// Names the majors that waltee decodes, for a message: "14 to 18".
+    /// Names the majors that waltee decodes, for a message: "14 to 19".
     pub fn decoded_range() -> String {
         format!("{} to {}", Self::OLDEST, Self::NEWEST)
     }

@@ -1,7 +1,7 @@
 //! A stream of WAL bytes to whole, checked records.
 
 use super::headers::*;
-use super::{Cluster, InvalidWal, Lsn, PAGE_SIZE, Record};
+use super::{Cluster, InvalidWal, Lsn, PAGE_SIZE, Record, feature};
 
 const RECORD_HEADER: usize = size_of::<XLogRecord>();
 /// The size of `xl_tot_len`, which never spans pages but may span inputs.
@@ -156,7 +156,11 @@ impl Reader {
         self.page_header.clear();
 
         // The server crashed before it wrote the rest of the record, and began anew here.
-        if header.xlp_info & XLP_FIRST_IS_OVERWRITE_CONTRECORD != 0 {
+        let overwrites = match self.cluster.major.has(feature::NO_BKP_REMOVABLE) {
+            true => XLP_BKP_REMOVABLE,
+            false => XLP_FIRST_IS_OVERWRITE_CONTRECORD,
+        };
+        if header.xlp_info & overwrites != 0 {
             self.start = None;
         }
         let found = match header.xlp_info & XLP_FIRST_IS_CONTRECORD {

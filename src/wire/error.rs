@@ -13,6 +13,7 @@ impl SqlState {
     pub const CONNECTION_FAILURE: Self = Self(*b"08006");
     pub const PROTOCOL_VIOLATION: Self = Self(*b"08P01");
     pub const FEATURE_NOT_SUPPORTED: Self = Self(*b"0A000");
+    pub const NULL_VALUE_NOT_ALLOWED: Self = Self(*b"22004");
     pub const CHARACTER_NOT_IN_REPERTOIRE: Self = Self(*b"22021");
     pub const INVALID_PARAMETER_VALUE: Self = Self(*b"22023");
     pub const UNTRANSLATABLE_CHARACTER: Self = Self(*b"22P05");
@@ -27,8 +28,13 @@ impl SqlState {
     pub const SYNTAX_ERROR: Self = Self(*b"42601");
     pub const INVALID_NAME: Self = Self(*b"42602");
     pub const NAME_TOO_LONG: Self = Self(*b"42622");
+    pub const DUPLICATE_COLUMN: Self = Self(*b"42701");
     pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const DUPLICATE_OBJECT: Self = Self(*b"42710");
+    pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
+    pub const DUPLICATE_DATABASE: Self = Self(*b"42P04");
+    pub const DUPLICATE_SCHEMA: Self = Self(*b"42P06");
+    pub const DUPLICATE_TABLE: Self = Self(*b"42P07");
     pub const TOO_MANY_CONNECTIONS: Self = Self(*b"53300");
     pub const CONFIGURATION_LIMIT_EXCEEDED: Self = Self(*b"53400");
     pub const PROGRAM_LIMIT_EXCEEDED: Self = Self(*b"54000");

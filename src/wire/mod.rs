@@ -16,7 +16,7 @@ pub use command::{CommandOption, ReplicationCommand};
 pub use connection::{Connection, Socket};
 pub use error::{SqlError, SqlState};
 pub use frame::{Frame, ProtocolError, write as write_frame};
-pub use lexer::Token;
+pub use lexer::{Dialect, Token};
 pub use startup::{CancelKey, ReplicationMode, Startup, StartupPacket, parse_bool};
 pub use statement::SettingStatement;
 pub use streaming::{

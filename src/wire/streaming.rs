@@ -20,6 +20,8 @@ pub enum FromSender {
 pub enum FromReceiver {
     Status(StatusUpdate),
     Feedback(HotStandbyFeedback),
+    /// A subscriber with `retain_dead_tuples` asks which transactions are committing.
+    PrimaryStatusRequest,
 }
 
 /// The header of a stretch of WAL, or of one message of an output plugin.
@@ -97,6 +99,7 @@ impl FromReceiver {
                 xmin: EpochXid::parse(&mut body)?,
                 catalog_xmin: EpochXid::parse(&mut body)?,
             })),
+            b'p' => Ok(Self::PrimaryStatusRequest),
             tag => Err(ProtocolError::Unexpected(tag)),
         }
     }

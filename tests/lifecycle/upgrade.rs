@@ -10,9 +10,13 @@ fn adopt(waltee: &Waltee, options: &[&str]) -> std::process::Command {
     command
 }
 
-/// The oldest major's primary, with an entry that the slot `queue` has yet to confirm.
 fn old_county(cluster: ClusterBuilder) -> (Cluster, Waltee) {
-    let primary = cluster.major(majors()[0]).start();
+    county(cluster.major(majors()[0]))
+}
+
+/// A primary with an entry that the slot `queue` has yet to confirm.
+fn county(cluster: ClusterBuilder) -> (Cluster, Waltee) {
+    let primary = cluster.start();
     primary.sql(DOCKET);
     let waltee = Waltee::start(&primary);
     Format::test_decoding().create_slot(&waltee, "queue");
@@ -124,9 +128,21 @@ fn every_consumer_goes_on_through_upgrades_by_link_while_waltee_is_stopped() {
 
 #[test]
 fn writes_and_ddl_from_before_the_adoption_are_decoded_as_natively() {
-    let (mut old, waltee) = old_county(Cluster::builder());
+    assert_adopted_and_decoded_as_natively(majors()[0], Cluster::builder());
+}
+
+/// This step changes the layout of checkpoints, of `pg_control` and of multixacts.
+#[test]
+fn postgres_19_is_adopted_from_18() {
+    assert_adopted_and_decoded_as_natively(18, Cluster::builder().major(19));
+}
+
+fn assert_adopted_and_decoded_as_natively(from: u32, to: ClusterBuilder) {
+    let (mut old, waltee) = county(Cluster::builder().major(from));
     old.sql("CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE gone (m mood, note text)");
-    let new = upgraded(&mut old);
+    old.stop();
+    let mut new = old.upgrade(to.fresh(), &[]);
+    new.start_again();
     new.sql("SELECT pg_create_logical_replication_slot('native', 'test_decoding')");
     new.script(
         "INSERT INTO gone VALUES ('calm', 'before'); ALTER TABLE gone RENAME note TO remark;

@@ -151,6 +151,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         allow = ["127.0.0.0/8"]
         allow_plaintext = false
         max_connections = 50
+        writes = "primary"
         exclude = ["public.sealed", "public.party.ssn"]
         hex_types = ["public.seg"]
         old_rows = "full"

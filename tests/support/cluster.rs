@@ -10,11 +10,14 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use super::postgres::Server;
-use super::{Client, Endpoint, Installation, Lsn, Rows, run, wait_until};
+use super::{Client, Endpoint, Error, Installation, Lsn, Rows, run, wait_until};
 
-pub const MAJORS: [u32; 5] = [14, 15, 16, 17, 18];
+pub const MAJORS: [u32; 6] = [14, 15, 16, 17, 18, 19];
 pub const OLDEST: u32 = MAJORS[0];
-pub const NEWEST: u32 = MAJORS[MAJORS.len() - 1];
+/// The newest major whose client programs can be installed too.
+pub const NEWEST: u32 = 18;
+/// The newest major of all.
+pub const NEWEST_SERVER: u32 = MAJORS[MAJORS.len() - 1];
 
 const SETTINGS: &[(&str, &str)] = &[
     ("max_prepared_transactions", "16"),
@@ -27,11 +30,20 @@ const SETTINGS: &[(&str, &str)] = &[
 
 /// The majors on which version-dependent tests run: `WALTEE_MAJORS`, or the oldest and newest.
 pub fn majors() -> Vec<u32> {
+    chosen_or([OLDEST, NEWEST])
+}
+
+/// As [`majors`], for tests that need no client program but psql, pgbench and pg_recvlogical.
+pub fn server_majors() -> Vec<u32> {
+    chosen_or([OLDEST, NEWEST_SERVER])
+}
+
+fn chosen_or(usual: [u32; 2]) -> Vec<u32> {
     match std::env::var("WALTEE_MAJORS") {
         Ok(list) => (list.split([' ', ',']).filter(|major| !major.is_empty()))
             .map(|major| major.parse().expect("WALTEE_MAJORS lists numbers"))
             .collect(),
-        Err(_) => vec![OLDEST, NEWEST],
+        Err(_) => usual.into(),
     }
 }
 
@@ -221,7 +233,10 @@ impl Cluster {
     /// A running standby, made by `pg_basebackup -R` from `upstream`: this cluster, or waltee.
     #[track_caller]
     pub fn standby(&self, upstream: &impl Endpoint) -> Self {
-        let mut standby = self.backup(upstream, &["--write-recovery-conf"]);
+        let mut standby = match self.server.installation.has("pg_basebackup") {
+            true => self.backup(upstream, &["--write-recovery-conf"]),
+            false => self.standby_by_command(upstream),
+        };
         standby.start_again();
         standby
     }
@@ -244,11 +259,16 @@ impl Cluster {
             new = new.initdb("--no-data-checksums");
         }
         let mut new = new.create();
-        let mut upgrade = new.server_program("pg_upgrade");
-        upgrade.args(["--username=postgres"]).args(options);
-        upgrade.args((new.major >= 15).then_some("--no-sync"));
-        upgrade.arg("-b").arg(&self.server.installation.bin);
-        run(upgrade.arg("-d").arg(self.data()).arg("-D").arg(new.data()));
+        if new.server.installation.has("pg_upgrade") {
+            let mut upgrade = new.server_program("pg_upgrade");
+            upgrade.args(["--username=postgres"]).args(options);
+            upgrade.args((new.major >= 15).then_some("--no-sync"));
+            upgrade.arg("-b").arg(&self.server.installation.bin);
+            run(upgrade.arg("-d").arg(self.data()).arg("-D").arg(new.data()));
+        } else {
+            assert_eq!(options, [""; 0], "these need the real pg_upgrade");
+            super::upgrade::upgrade(self, &new);
+        }
         new.swap_ports(self);
         new
     }
@@ -335,6 +355,36 @@ impl Cluster {
         self.server.log()
     }
 
+    /// Does what `pg_basebackup --write-recovery-conf` does, for a cluster with no tablespaces.
+    #[track_caller]
+    fn standby_by_command(&self, upstream: &impl Endpoint) -> Self {
+        let (mut client, mut archive) = (upstream.physical(), tempfile::tempfile().unwrap());
+        (client.send(b'Q', b"BASE_BACKUP (CHECKPOINT 'fast', WAL, WAIT false)\0")).unwrap();
+        loop {
+            match client.receive().unwrap() {
+                (b'd', body) if body[0] == b'd' => archive.write_all(&body[1..]).unwrap(),
+                (b'E', body) => panic!("{}", Error::parse(&body)),
+                (b'Z', _) => break,
+                _ => {}
+            }
+        }
+        archive.rewind().unwrap();
+        let (server, major) = (
+            Server::new(self.server.installation.clone()).unwrap(),
+            self.major,
+        );
+        let standby = Self { server, major };
+        run(Command::new("tar")
+            .arg("-xC")
+            .arg(standby.directory("data"))
+            .stdin(archive));
+        standby.write_file("standby.signal", "");
+        let settings = fs::read_to_string(standby.data().join("postgresql.auto.conf")).unwrap();
+        let settings = format!("{settings}primary_conninfo = '{}'\n", upstream.conninfo());
+        standby.write_file("postgresql.auto.conf", settings);
+        standby
+    }
+
     /// Reloads, and waits until new connections see the result.
     #[track_caller]
     fn reload(&self) {
@@ -365,7 +415,7 @@ pub(super) fn flush(primary: &impl Endpoint) -> Lsn {
     Lsn::parse(result.get("lsn").unwrap())
 }
 
-fn aim(mut command: Command, server: &impl Endpoint) -> Command {
+pub(super) fn aim(mut command: Command, server: &impl Endpoint) -> Command {
     command.env("PGHOST", "127.0.0.1");
     command.env("PGPORT", server.port().to_string());
     command.envs([("PGUSER", "postgres"), ("PGDATABASE", "postgres")]);

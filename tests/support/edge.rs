@@ -72,6 +72,13 @@ impl Edge {
             .set("edge_key_file", self.key_file.display().to_string())
     }
 
+    /// Has a waltee reach its primary as [`Self::waltee`] does, from its next start on.
+    pub fn lead(&self, waltee: &mut Waltee, way: &impl Endpoint) {
+        waltee.set("primary", self.conninfo_with(""));
+        waltee.set("edge", format!("127.0.0.1:{}", way.port()));
+        waltee.set("edge_key_file", self.key_file.display().to_string());
+    }
+
     /// The `primary` of [`Self::waltee`], with more options.
     pub fn conninfo_with(&self, more: &str) -> String {
         let port = self.nowhere.number;

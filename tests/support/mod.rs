@@ -29,6 +29,7 @@ mod raw;
 mod spool;
 mod stream;
 mod twins;
+mod upgrade;
 mod waltee;
 mod wan;
 
@@ -39,7 +40,8 @@ use std::{env, thread};
 pub use centre::Centre;
 pub use client::{Client, Endpoint, Error, Login, Rows};
 pub use cluster::{
-    Cluster, ClusterBuilder, MAJORS, NEWEST, OLDEST, copy_tree, installation, majors,
+    Cluster, ClusterBuilder, MAJORS, NEWEST, NEWEST_SERVER, OLDEST, copy_tree, installation,
+    majors, server_majors,
 };
 pub use disk::Disk;
 pub use edge::{Edge, keygen};

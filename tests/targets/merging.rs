@@ -20,7 +20,8 @@ fn three_majors_under_pgbench_merge_exactly_through_crashes_ddl_and_truncate() {
         run(primary.program("pgbench").args(["--initialize", "--quiet"]));
         primary
     });
-    let mut hub = Hub::new(primaries, Cluster::start()).with_standbys();
+    let central = Cluster::builder().major(NEWEST_SERVER).start();
+    let mut hub = Hub::new(primaries, central).with_standbys();
     let load = |county: &County| {
         let mut pgbench = county.primary.program("pgbench");
         // In the simple protocol, statements outlive the changes of type below.

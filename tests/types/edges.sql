@@ -125,7 +125,23 @@ CALL keep('lquery', '*', 'a', '!a|b*@%.eighteig|c%', '*{0}.*{2}.*{2,}.*{,3}.*{2,
     'a{,}.b{0}.c{1}.!d{2,}.e{,3}.f|g{2,3}');
 CALL keep('ltxtquery', 'a', 'a%@* & !b', '!!a', '!(a | b)', '!(a & b)', 'a | b | c', 'a & (b | c) & (d & e)');
 
+SELECT since(19) AS since_19 \gset
+\if :since_19
+CALL keep('oid8', '0', '4294967296', '18446744073709551615');
+INSERT INTO of_jsonpath (value) VALUES ('$.replace("a", "\"").lower().upper().initcap().split_part("b", -1)'),
+    ('$.ltrim().ltrim("a").rtrim().rtrim("b").btrim().btrim("c")');
+\endif
+
 -- Values that no text gives.
+CREATE TABLE signed_nans AS
+    SELECT -'NaN'::float4 AS small, nan, ARRAY[[1, nan], ['NaN'::float8, NULL]] AS list, point(nan, 1), cube(nan),
+           cube('{1}'::float8[], '{1}'::float8[]) AS corners, polygon(box(point(0, 0), point(1, nan))), path(polygon(box(point(0, 0), point(1, nan))))
+    FROM (SELECT -'NaN'::float8 AS nan) given;
+CREATE TABLE spare_bitmaps (list int[], lists page_counts[]);
+DO $$DECLARE list int[] := '{1,NULL}'; BEGIN
+    list[2] := 2;
+    INSERT INTO spare_bitmaps VALUES (list, ARRAY['{3}'::page_counts, list::page_counts]);
+END$$;
 CREATE TABLE high_chars AS SELECT n::"char" FROM generate_series(-128, 127) n;
 CREATE TABLE trees AS SELECT ev_action FROM pg_rewrite WHERE ev_class = 'pg_roles'::regclass;
 CREATE TABLE correlated AS SELECT n % 7 a, n % 3 b, n % 21 c, n / 50 d FROM generate_series(1, 300) n;

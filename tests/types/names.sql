@@ -30,10 +30,13 @@ CALL keep('regcollation', '0', '4000000000', '"C"', '"default"', '"Branch 2".byt
 CALL keep('regconfig', '0', '4000000000', 'english', '"Branch 2".legal');
 CALL keep('regdictionary', '0', '4000000000', 'english_stem', '"Branch 2"."Terms"');
 CALL keep('regrole', '0', '4000000000', 'clerk', '"Deputy"', '"user"', '"the ""§"" role"');
+-- It has no send function, so PostgreSQL fails to send an array of it in binary.
+ALTER PUBLICATION everything SET (publish = '');
 CALL keep('aclitem', '=/clerk', '=r/clerk', '"Deputy"=a*r*w*d*D*x*t*X*U*C*T*c*/"user"',
     '"the ""§"" role"=Ur*/"the ""§"" role"', CASE WHEN since(15) THEN 'clerk=sA*/clerk' END,
     CASE WHEN since(17) THEN 'clerk=m*/clerk' END);
 INSERT INTO of_aclitem (value) VALUES (makeaclitem(4000000000, 4000000001, 'SELECT', false));
+ALTER PUBLICATION everything SET (publish = 'insert');
 
 -- A name is that of the moment, also within a transaction, and a dropped object has none.
 CREATE TABLE mentions (relation regclass, function regproc, type regtype, role regrole, privilege aclitem);
@@ -50,3 +53,9 @@ DROP TABLE appeals."order";
 DROP FUNCTION appeals.fee(int, text[]);
 DROP ROLE "court clerk";
 UPDATE mentions SET role = role;
+
+SELECT since(19) AS since_19 \gset
+\if :since_19
+CREATE DATABASE "Dane county";
+CALL keep('regdatabase', '-', 'postgres', '"Dane county"', '4000000000');
+\endif

@@ -34,3 +34,5 @@ CREATE TYPE timetzrange AS RANGE (subtype = timetz);
 CREATE TYPE uuidrange AS RANGE (subtype = uuid);
 CREATE TYPE docketrange AS RANGE (subtype = docket);
 CREATE TYPE arrayrange AS RANGE (subtype = float8[]);
+
+CREATE PUBLICATION everything FOR ALL TABLES WITH (publish = 'insert');

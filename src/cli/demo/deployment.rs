@@ -34,7 +34,8 @@ impl Programs {
     pub fn find() -> Result<Self> {
         let mut installed = Major::decoded()
             .rev()
-            .flat_map(|it| Installation::all(it.0.into()));
+            .flat_map(|it| Installation::all(it.0.into()))
+            .filter(|it| it.has("pg_basebackup"));
         let installation = installed.next().with_context(|| {
             format!(
                 "the demo needs PostgreSQL's server programs, version {}: \

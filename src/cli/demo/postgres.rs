@@ -37,7 +37,12 @@ impl Installation {
             .map(move |root| root.join(major.to_string()).join("bin"))
             .chain(path)
             .map(|bin| Self { bin })
-            .filter(move |found| found.bin.join("initdb").exists() && found.major() == Some(major))
+            .filter(move |found| found.has("initdb") && found.major() == Some(major))
+    }
+
+    /// Returns whether it has a program. Some packages hold only the server.
+    pub fn has(&self, program: &str) -> bool {
+        self.bin.join(program).exists()
     }
 
     /// Returns a command for one of the programs, without the caller's `PG*` variables.

@@ -51,10 +51,17 @@ fn expect_end(input: Input) -> Result {
     input.0.is_empty().then_some(()).ok_or(error)
 }
 
+const REBIAS: f32 = (1u128 << (127 - 15)) as f32;
+
 /// Converts a half-precision float, which pgvector keeps finite. Moved into the wider fields, its
 /// bits lack only the difference of the exponents' biases, subnormal or not.
 fn widen(half: u16) -> f32 {
-    const REBIAS: f32 = (1u128 << (127 - 15)) as f32;
     let half = u32::from(half);
     f32::from_bits((half & 0x8000) << 16 | (half & 0x7FFF) << 13) * REBIAS
+}
+
+/// Undoes [`widen`].
+pub fn narrow(wide: f32) -> u16 {
+    let bits = (wide / REBIAS).to_bits();
+    (bits >> 16 & 0x8000 | bits >> 13 & 0x7FFF) as u16
 }

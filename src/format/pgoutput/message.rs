@@ -2,8 +2,10 @@
 
 use bytes::BufMut;
 
-use crate::change::{Actions, Column, ReplicaIdentity, RowWriter, Table, Transaction, Value};
-use crate::datum::Conversion;
+use crate::change::{
+    Actions, Column, ReplicaIdentity, RowWriter, Table, Transaction, Value, WithResidue,
+};
+use crate::datum::{BinaryForm, Conversion, SendError};
 use crate::format::errors::{self, Result};
 use crate::format::plugin::TxnEnd;
 use crate::wal::{Lsn, Oid};
@@ -116,25 +118,29 @@ impl MessageWriter {
         Ok(messages)
     }
 
-    /// Writes TupleData with the values at `indexes` in a row of `table`.
+    /// Writes TupleData with the values of `columns` in a row of `table`.
     pub fn tuple(
         self,
         table: &Table,
-        indexes: &[usize],
-        row: &[Value],
+        columns: &[(usize, Option<BinaryForm>)],
+        row: &[WithResidue],
         lsn: Lsn,
         out: &mut Vec<u8>,
     ) -> Result {
-        let mut tuple = RowWriter::new(out, indexes.len());
-        for &index in indexes {
-            let column = &table.columns[index];
-            match row[index] {
-                Value::Opaque(_) => return Err(errors::unknown_type(table, column, lsn)),
-                Value::Text(text) => match self.0.convert(text) {
-                    Ok(text) => tuple.push(Value::Text(&text)),
-                    Err(error) => return Err(errors::in_column(error.into(), table, column, lsn)),
-                },
-                absent => tuple.push(absent),
+        let mut tuple = RowWriter::new(out, columns.len());
+        for (index, form) in columns {
+            let (column, (value, residue)) = (&table.columns[*index], row[*index]);
+            let failed = |error: SendError| errors::in_column(error.into(), table, column, lsn);
+            match (value, form) {
+                (Value::Opaque(_), _) => return Err(errors::unknown_type(table, column, lsn)),
+                (Value::Text(text), Some(form)) => {
+                    (tuple.send(|out| form.send(text, residue, self.0, out))).map_err(failed)?;
+                }
+                (Value::Text(text), None) => {
+                    let text = self.0.convert(text).map_err(|it| failed(it.into()))?;
+                    tuple.push(Value::Text(&text));
+                }
+                (absent, _) => tuple.push(absent),
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! `pgoutput`, the protocol of PostgreSQL's own logical replication.
 //!
-//! Transactions are always sent whole and values always as text, which every client must accept
-//! whatever it asked for. For most rows the work is one lookup by OID and one copy.
+//! Transactions are always sent whole, which every client must accept whatever it asked for. For
+//! most rows the work is one lookup by OID and one copy. Under `binary`, each text is converted.
 
 mod message;
 mod plan;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::message::{MessageWriter, Tuples};
 use super::settings::Settings;
 use crate::change::{
-    Actions, Column, Database, Generated, Listing, Publication, Row, Table, TableKind, Value,
+    Actions, Column, Database, Generated, Listing, Publication, Row, Table, TableKind, WithResidue,
 };
+use crate::datum::BinaryForm;
 use crate::format::errors::{self, Result};
 use crate::format::row_filter::{Compiler, Expr, Refusal};
 use crate::names::utf8;
@@ -18,8 +19,8 @@ pub struct PublishPlan {
     pub actions: Actions,
     /// The table that changes are sent as: the table itself, or one above it.
     pub target: Arc<Table>,
-    /// For each column that is sent, its index in a row.
-    pub columns: Vec<usize>,
+    /// For each column that is sent, its index in a row, and its form if it is sent in binary.
+    pub columns: Vec<(usize, Option<BinaryForm>)>,
     /// Whether every row is sent, just as it is stored.
     pub is_verbatim: bool,
     pub is_introduced: bool,
@@ -66,6 +67,10 @@ impl PublishPlan {
         let selection = Selection::agreed(target, &shaping, settings.major)?;
         let place = |column: &Column| table.columns.iter().position(|own| own.name == column.name);
         let columns: Vec<_> = selection.of(target).filter_map(place).collect();
+        let form = |index: usize| {
+            let form = table.binary_forms.get(&table.columns[index].number);
+            form.filter(|_| settings.binary).cloned()
+        };
         let compiler = Compiler {
             owner: target,
             table,
@@ -84,11 +89,12 @@ impl PublishPlan {
             actions,
             target: Arc::clone(target),
             is_verbatim: writer.0.is_copy()
+                && !settings.binary
                 && columns.iter().copied().eq(0..table.columns.len())
                 && filters.iter().all(Vec::is_empty),
             is_introduced: false,
             descriptions: [describe(target)?, own.transpose()?.unwrap_or_default()],
-            columns,
+            columns: columns.into_iter().map(|at| (at, form(at))).collect(),
             filters,
         }))
     }
@@ -110,11 +116,12 @@ impl PublishPlan {
         rows: Tuples<&Row<'a>>,
         table: &Table,
         lsn: Lsn,
-    ) -> Result<Option<Tuples<Vec<Value<'a>>>>> {
+    ) -> Result<Option<Tuples<Vec<WithResidue<'a>>>>> {
         let [inserts, updates, deletes] = &self.filters;
-        let passes = |filters: &[Expr], row: &[Value]| -> Result<bool> {
+        let passes = |filters: &[Expr], row: &[WithResidue]| -> Result<bool> {
             for filter in filters {
-                let passed = filter.passes(row).map_err(|Refusal(cause)| {
+                let row: Vec<_> = row.iter().map(|it| it.0).collect();
+                let passed = filter.passes(&row).map_err(|Refusal(cause)| {
                     errors::unsupported(format!(
                         "cannot apply the row filter to a change of table {table} at {lsn}: it reads {cause}"
                     ))
@@ -125,7 +132,7 @@ impl PublishPlan {
             }
             Ok(filters.is_empty())
         };
-        let values = |row: &Row<'a>| row.values().collect::<Vec<_>>();
+        let values = |row: &Row<'a>| row.with_residues().collect::<Vec<_>>();
         let passing = |filters, row: Vec<_>| passes(filters, &row).map(|it| it.then_some(row));
         Ok(match rows {
             Tuples::Insert(new) => passing(inserts, values(new))?.map(Tuples::Insert),
@@ -134,7 +141,7 @@ impl PublishPlan {
                 passing(updates, values(new))?.map(|new| Tuples::Update(None, new))
             }
             Tuples::Update(Some(old), new) => {
-                let filled = new.filled_from(*old).collect();
+                let filled = new.filled_with_residues(*old).collect();
                 match (passing(updates, values(old))?, passing(updates, filled)?) {
                     (Some(old), Some(_)) => Some(Tuples::Update(Some(old), values(new))),
                     (Some(old), None) => Some(Tuples::Delete(old)),

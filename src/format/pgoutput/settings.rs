@@ -11,6 +11,7 @@ const MAX_NAME: usize = 63;
 pub struct Settings {
     pub major: Major,
     pub publications: Vec<String>,
+    pub binary: bool,
     pub messages: bool,
     pub two_phase: bool,
     pub only_local: bool,
@@ -22,6 +23,7 @@ impl Settings {
         let mut this = Self {
             major,
             publications: Vec::new(),
+            binary: false,
             messages: false,
             two_phase: false,
             only_local: false,
@@ -47,7 +49,7 @@ impl Settings {
                         SqlError::new(SqlState::INVALID_NAME, "invalid publication_names syntax");
                     this.publications = identifiers(value).ok_or(error)?;
                 }
-                "binary" => _ = option.switch()?,
+                "binary" => this.binary = option.switch()?,
                 "messages" => this.messages = option.switch()?,
                 "origin" => this.only_local = option.only_local()?,
                 "streaming" if value.eq_ignore_ascii_case("parallel") => {

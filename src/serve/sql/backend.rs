@@ -1,40 +1,43 @@
-//! A client's session on the standby, and the statements that waltee slips in between its own.
+//! A client's session on one server, and the statements that waltee slips in between its own.
 
-use std::collections::HashMap;
-use std::io;
 use std::time::Duration;
+use std::{fmt, io};
 
+use bytes::BufMut;
 use tokio::time::timeout;
 
-use super::rewrite::Effects;
+use super::prepared::Definitions;
+use crate::datum::Encoding;
 use crate::serve::{Failure, Shared};
-use crate::upstream::{ClientLogin, StandbySession};
+use crate::upstream::{ClientLogin, UserSession};
 use crate::wire::backend::TransactionStatus;
-use crate::wire::{Frame, ProtocolError, SqlError, SqlState, write_frame};
+use crate::wire::{Dialect, Frame, ProtocolError, SqlError, SqlState, write_frame};
 
-/// How long a new session waits for WAL that the primary has and waltee has not.
-const WAL_WAIT: Duration = Duration::from_secs(2);
-/// How long the standby gets to fail a transaction.
+/// How long the server gets to fail a transaction.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The name of waltee's prepared statement and portal. The unnamed ones are the client's.
-const OWN_NAME: &[u8] = b"waltee\0";
+pub const OWN_NAME: &[u8] = b"waltee\0";
 
-/// A session's state on the standby.
-pub struct Relay {
-    pub backend: Backend,
-    /// The transaction reads a snapshot that belongs to a slot, or may.
-    pub pinned: bool,
-    /// A statement of this transaction has taken a snapshot, and may have left locks.
-    pub(super) has_read: bool,
-    /// The standby has caught up for this query, or the statement that is being parsed and bound.
-    pub(super) caught_up: bool,
-    /// The effects of prepared statements (`S`) and portals (`P`), unless they have none.
-    pub(super) remembered: HashMap<(u8, Vec<u8>), Effects>,
-    /// SQL that speaks of slots was kept by PREPARE or DECLARE.
-    pub(super) slots_deferred: bool,
+/// The server that a session is on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Standby,
+    Primary,
 }
 
-/// Whether the standby accepted a message.
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Standby => "the standby",
+            Self::Primary => "the primary",
+        })
+    }
+}
+
+/// The first value that a statement of waltee's returned, or the ErrorResponse.
+pub type Answer = Result<Option<String>, Frame>;
+
+/// Whether the server accepted a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Done,
@@ -43,7 +46,8 @@ pub enum Outcome {
 }
 
 pub struct Backend {
-    pub session: StandbySession,
+    pub side: Side,
+    pub session: UserSession,
     pub transaction: TransactionStatus,
     /// Messages of the extended protocol have been sent, and no Sync yet.
     pub in_batch: bool,
@@ -51,6 +55,14 @@ pub struct Backend {
     pub skipping: bool,
     /// Messages for the client that came during a statement of waltee's.
     pub unsolicited: Vec<Frame>,
+    /// The client's prepared statements that this server has, under `writes = "primary"`.
+    pub definitions: Definitions,
+    /// The session's settings when they were last read or given.
+    pub settings: String,
+    /// When last asked, it had state that a new session could not be given, such as a lock.
+    pub holds_state: bool,
+    /// The pid by which the port shows the session.
+    shown_pid: u32,
     /// The number of waltee's statements that were dropped before their ReadyForQuery came.
     unanswered: usize,
 }
@@ -60,23 +72,71 @@ impl Backend {
     /// role, the database and the publication that it has just created there.
     pub async fn open(shared: &Shared, login: &ClientLogin) -> Result<Self, Failure> {
         let standby = shared.standby()?;
-        let (_, end) = shared.wal_end().await;
-        let mut heads = shared.spool.watch();
-        let _ = timeout(WAL_WAIT, heads.wait_for(|head| head.written >= end)).await;
+        shared.receive_wal().await;
         let session = async {
-            let head = shared.spool.head();
-            let end = shared.spool.last_record_end(head.timeline, head.written);
-            standby.replay(end.await?).await?;
+            standby.replay(shared.last_record_end().await?).await?;
             standby.log_in(login).await
         };
-        Ok(Self {
-            session: session.await.map_err(unavailable)?,
+        Ok(Self::new(
+            Side::Standby,
+            session.await.map_err(unavailable)?,
+        ))
+    }
+
+    pub async fn open_primary(
+        shared: &Shared,
+        login: &ClientLogin,
+        shown_pid: u32,
+    ) -> Result<Self, Failure> {
+        let session = shared.primary.log_in(login).await.map_err(|cause| {
+            let message = format!("this statement has to run on the primary: {cause:#}");
+            Failure::error(
+                SqlState::of(&cause).unwrap_or(SqlState::CANNOT_CONNECT_NOW),
+                message,
+            )
+        });
+        let mut this = Self::new(Side::Primary, session?);
+        this.shown_pid = shown_pid;
+        Ok(this)
+    }
+
+    fn new(side: Side, session: UserSession) -> Self {
+        Self {
+            side,
+            shown_pid: session.process(),
+            session,
             transaction: TransactionStatus::Idle,
             in_batch: false,
             skipping: false,
             unsolicited: Vec::new(),
+            definitions: Definitions::default(),
+            settings: String::new(),
+            holds_state: false,
             unanswered: 0,
-        })
+        }
+    }
+
+    /// Returns whether neither a transaction nor a batch is open.
+    pub fn is_idle(&self) -> bool {
+        self.transaction == TransactionStatus::Idle && !self.in_batch
+    }
+
+    /// Returns the value that the server has last reported for a setting.
+    pub fn parameter(&self, name: &str) -> &str {
+        let mut parameters = self.session.info.parameters.iter();
+        parameters.find(|it| it.0 == name).map_or("", |it| &it.1)
+    }
+
+    pub fn is_in_recovery(&self) -> bool {
+        self.parameter("in_hot_standby") == "on"
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        let encoding = Encoding::from_name(self.parameter("client_encoding"));
+        Dialect {
+            standard_conforming_strings: self.parameter("standard_conforming_strings") != "off",
+            client_encoding: encoding.unwrap_or(Encoding::SQL_ASCII),
+        }
     }
 
     pub fn send(&mut self, tag: u8, parts: &[&[u8]]) {
@@ -89,8 +149,8 @@ impl Backend {
     pub async fn receive(&mut self) -> Result<Frame, Failure> {
         // If this fails, what the server said last tells why.
         let _ = self.session.connection.outbox.flush().await;
-        let frame = self.session.connection.inbox.next().await.map_err(lost)?;
-        self.track(frame)
+        let frame = self.session.connection.inbox.next().await;
+        self.track(frame.map_err(|cause| lost(self.side, cause))?)
     }
 
     /// Returns the next message, if it has come already.
@@ -102,12 +162,62 @@ impl Backend {
     /// Runs one statement and returns the first value that it returns. The client's prepared
     /// statements, portals and batch stay as they are. Outside a batch, this may be dropped.
     pub async fn query_value(&mut self, sql: &str) -> Result<Option<String>, Failure> {
+        self.query_with(sql.as_bytes(), &[]).await
+    }
+
+    /// As [`Self::query_value`], with parameters as text in the client's encoding.
+    pub async fn query_with(
+        &mut self,
+        sql: &[u8],
+        parameters: &[&[u8]],
+    ) -> Result<Option<String>, Failure> {
+        (self.ask(sql, parameters).await?).map_err(|error| client_error(&error).into())
+    }
+
+    /// As [`Self::query_with`], but returns the server's error as it came.
+    pub async fn ask(&mut self, sql: &[u8], parameters: &[&[u8]]) -> Result<Answer, Failure> {
         self.drain_unanswered().await?;
         // An earlier error may have left them open.
         self.close_own();
-        self.send(b'P', &[OWN_NAME, sql.as_bytes(), &[0; 3]]);
-        self.send(b'B', &[OWN_NAME, OWN_NAME, &[0; 6]]);
+        self.send(b'P', &[OWN_NAME, sql, &[0; 3]]);
+        write_frame(self.session.connection.outbox.buffer(), b'B', |out| {
+            out.put_slice(&[OWN_NAME, OWN_NAME, &[0; 2]].concat());
+            out.put_u16(parameters.len() as u16);
+            for parameter in parameters {
+                out.put_u32(parameter.len() as u32);
+                out.put_slice(parameter);
+            }
+            out.put_u16(0);
+        });
         self.send(b'E', &[OWN_NAME, &[0; 4]]);
+        self.answer(2).await
+    }
+
+    /// Closes a prepared statement (`S`) or a portal (`P`), if it exists.
+    pub async fn close(&mut self, kind: u8, name: &[u8]) -> Result<(), Failure> {
+        self.drain_unanswered().await?;
+        self.send(b'C', &[&[kind], name, &[0]]);
+        self.expect_success(1).await
+    }
+
+    /// Prepares a statement, by the Parse or the PREPARE with which the client once did.
+    pub async fn define(&mut self, definition: &Frame) -> Result<(), Failure> {
+        if definition.tag == b'Q' {
+            return self.query_with(definition.text()?, &[]).await.map(drop);
+        }
+        self.send(definition.tag, &[&definition.body]);
+        self.expect_success(0).await
+    }
+
+    async fn expect_success(&mut self, closes: usize) -> Result<(), Failure> {
+        let answer = self.answer(closes).await?;
+        answer
+            .map(drop)
+            .map_err(|error| client_error(&error).into())
+    }
+
+    /// Reads the answer to waltee's messages, of which `closes` were a Close.
+    async fn answer(&mut self, closes: usize) -> Result<Answer, Failure> {
         self.close_own();
         self.send(if self.in_batch { b'H' } else { b'S' }, &[]);
         self.unanswered += usize::from(!self.in_batch);
@@ -117,19 +227,28 @@ impl Backend {
             let frame = self.receive().await?;
             match frame.tag {
                 b'D' if matches!(answer, Ok(None)) => answer = Ok(first_value(&frame)),
-                b'E' => answer = Err(client_error(&frame).into()),
+                b'E' => answer = Err(frame),
                 b'3' => closed += 1,
                 b'S' | b'A' => self.unsolicited.push(frame),
                 b'Z' => {
                     self.unanswered = 0;
-                    return answer;
+                    return Ok(answer);
                 }
                 _ => {}
             }
-            if self.in_batch && (self.skipping || closed == 4) {
-                return answer;
+            if self.in_batch && (self.skipping || closed == closes + 2) {
+                return Ok(answer);
             }
         }
+    }
+
+    /// Ends the batch, if one is open, with nothing for the client.
+    pub async fn end_batch(&mut self) -> Result<(), Failure> {
+        if self.in_batch {
+            self.send(b'S', &[]);
+            self.unanswered += 1;
+        }
+        self.drain_unanswered().await
     }
 
     /// After an error of waltee's, fails the transaction as an error of the server's would have.
@@ -148,7 +267,7 @@ impl Backend {
             }
         };
         let aborted = timeout(ABORT_TIMEOUT, abort).await;
-        aborted.map_err(|_| lost(io::ErrorKind::TimedOut.into()))?
+        aborted.map_err(|_| lost(self.side, io::ErrorKind::TimedOut.into()))?
     }
 
     async fn drain_unanswered(&mut self) -> Result<(), Failure> {
@@ -164,7 +283,7 @@ impl Backend {
         self.send(b'C', &[b"S", OWN_NAME]);
     }
 
-    fn track(&mut self, frame: Frame) -> Result<Frame, Failure> {
+    fn track(&mut self, mut frame: Frame) -> Result<Frame, Failure> {
         match frame.tag {
             b'Z' => {
                 let malformed = ProtocolError::Malformed("ReadyForQuery");
@@ -173,10 +292,29 @@ impl Backend {
             }
             b'E' if matches!(frame.field(b'V'), Some(b"FATAL" | b"PANIC")) => {
                 let mut error = client_error(&frame);
-                error.message.insert_str(0, "the standby says: ");
+                error
+                    .message
+                    .insert_str(0, &format!("{} says: ", self.side));
                 return Err(Failure::Fatal(error));
             }
             b'E' => self.skipping = self.in_batch,
+            // On the port, a pid of the primary's could name some other session.
+            b'A' if self.side == Side::Primary => {
+                let malformed = ProtocolError::Malformed("NotificationResponse");
+                let (sender, rest) = frame.body.split_first_chunk().ok_or(malformed)?;
+                let is_own = u32::from_be_bytes(*sender) == self.session.process();
+                let shown = if is_own { self.shown_pid } else { 0 };
+                frame.body = [&shown.to_be_bytes(), rest].concat().into();
+            }
+            b'S' => {
+                let text = String::from_utf8_lossy(&frame.body);
+                let mut parts = text.split('\0');
+                let (name, value) = (parts.next(), parts.next().unwrap_or_default());
+                let mut parameters = self.session.info.parameters.iter_mut();
+                if let Some((_, known)) = parameters.find(|it| Some(it.0.as_str()) == name) {
+                    value.clone_into(known);
+                }
+            }
             _ => {}
         }
         Ok(frame)
@@ -184,7 +322,7 @@ impl Backend {
 }
 
 impl Drop for Backend {
-    /// Says goodbye if that takes no waiting, so that the standby logs no broken connection.
+    /// Says goodbye if that takes no waiting, so that the server logs no broken connection.
     fn drop(&mut self) {
         self.send(b'X', &[]);
         let flush = self.session.connection.outbox.flush();
@@ -198,12 +336,12 @@ pub fn unavailable(error: anyhow::Error) -> Failure {
     error.downcast().unwrap_or_else(other)
 }
 
-fn lost(cause: io::Error) -> Failure {
-    let message = format!("the connection to the standby is lost: {cause}; connect again");
+fn lost(side: Side, cause: io::Error) -> Failure {
+    let message = format!("the connection to {side} is lost: {cause}; connect again");
     Failure::fatal(SqlState::CONNECTION_FAILURE, message)
 }
 
-/// Converts the standby's error for a client. Only the states that clients act on are kept.
+/// Converts the server's error for a client. Only the states that clients act on are kept.
 fn client_error(frame: &Frame) -> SqlError {
     let state = match SqlError::parse(frame).state {
         kept @ (SqlState::IN_FAILED_TRANSACTION

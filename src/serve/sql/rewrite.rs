@@ -1,373 +1,398 @@
-//! What waltee has to know of a client's SQL, and the little that it changes.
+//! Putting the `substitutes` in a statement.
 //!
-//! The standby knows nothing of waltee's slots. So the view and the functions for them become
-//! subqueries over two settings of the session: [`STATE`], which waltee fills before the statement,
-//! and [`CALLS`], which it reads afterwards. The standby does the rest, whatever the statement is.
-//! No right rests on this: SQL that escapes it runs on the standby as the same role, and `slots`
-//! checks that role before it carries out a call.
+//! Only whole tokens are replaced, and never a string or a comment, so the client's text stays as
+//! it is. The server does the parsing, joins and formats, whatever the statement is.
 
-use std::borrow::Cow;
-use std::ops::Range;
+use std::ops::RangeInclusive;
 
-use crate::wire::{SqlError, SqlState, Token};
+use super::substitutes::{self, Function, OPTIONS, Parameter, TWIN_PREFIX, TWINNED, Uses};
+use super::tokens::Tokens;
+use crate::wire::{SqlError, SqlState};
 
-/// Holds `{"end": LSN, "slots": [rows of pg_replication_slots]}`.
-pub const STATE: &str = "waltee.state";
-/// Collects `[slot]` for each drop, and `[slot, wanted, reached]` for each advance.
-pub const CALLS: &str = "waltee.calls";
-/// The statements of one query, and the results that waltee gives itself, are held until it ends.
-const MAX_STATEMENTS: usize = 1000;
-
-const VIEW: &str = "pg_replication_slots";
-const DROP: &str = "pg_drop_replication_slot";
-const ADVANCE: &str = "pg_replication_slot_advance";
-const WAL_END: [&str; 3] = [
-    "pg_current_wal_lsn",
-    "pg_current_wal_flush_lsn",
-    "pg_current_wal_insert_lsn",
-];
-/// These would make or read slots of the standby's own, which nobody here could see or drop.
-const REFUSED: [&str; 8] = [
-    "pg_copy_logical_replication_slot",
-    "pg_copy_physical_replication_slot",
-    "pg_create_logical_replication_slot",
-    "pg_create_physical_replication_slot",
-    "pg_logical_slot_get_binary_changes",
-    "pg_logical_slot_get_changes",
-    "pg_logical_slot_peek_binary_changes",
-    "pg_logical_slot_peek_changes",
-];
 /// Keywords that end a FROM clause, and others that may follow one of its items.
-const AFTER_FROM: &str =
-    "select where group having window order limit offset fetch for union intersect except values";
-const AFTER_ITEM: &str = "join inner left right full cross natural on using";
-/// Statements that do not depend on how far the standby has come.
-const READING_NOTHING: &str = "begin start commit end rollback abort savepoint release set reset show fetch move close deallocate discard";
-/// Others that leave a transaction without a snapshot.
-const SNAPSHOTLESS: &str = "lock listen unlisten notify checkpoint";
+const AFTER_FROM: &str = "select where group having window order limit offset fetch for union intersect except values returning set";
+const AFTER_ITEM: &str = "join inner left right full cross natural on using with";
+/// Keywords after which a parenthesis opens an expression, and not a list of arguments.
+const BEFORE_EXPRESSION: &str = "select where and or not when then else by";
 
-/// The effects of a statement that waltee must prepare for or follow up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Effects {
-    pub reads_nothing: bool,
-    /// It does not give the transaction a snapshot.
-    pub snapshotless: bool,
-    /// It starts a transaction block.
-    pub begins: bool,
-    /// It ends the transaction, and may chain another.
-    pub ends: bool,
-    pub slots: bool,
-    /// `SET TRANSACTION SNAPSHOT`.
-    pub imports: bool,
-    /// `pg_export_snapshot()`.
-    pub exports: bool,
-    /// It asked for `SERIALIZABLE DEFERRABLE`, and the client is to be told that it gets less.
-    pub downgraded: bool,
+/// Returns the statement with its substitutes, if it has any. With `is_primary`, it is told that
+/// the server is not in recovery.
+pub fn substitute(tokens: &Tokens, is_primary: bool) -> Result<Option<(Vec<u8>, Uses)>, SqlError> {
+    let mut rewriter = Rewriter {
+        tokens,
+        is_primary,
+        names_a_twin: (tokens.indexes())
+            .any(|at| TWINNED.iter().any(|it| tokens.is_string(at, it))),
+        edits: Edits::new(tokens),
+        closings: closings(tokens),
+        uses: Uses::default(),
+        levels: vec![Level::default()],
+        at_item: false,
+        field: None,
+        shadowed: Vec::new(),
+    };
+    let mut index = 0;
+    while tokens.indexes().contains(&index) {
+        index = match rewriter.reference(index)? {
+            Some(next) => next,
+            None => rewriter.step(index)?,
+        };
+    }
+    Ok(rewriter.edits.finish().map(|text| (text, rewriter.uses)))
 }
 
-pub struct ClientStatement<'a> {
-    /// The text to send to the standby.
-    pub text: Cow<'a, [u8]>,
-    pub effects: Effects,
+/// Changes to a statement, made from its start to its end.
+pub struct Edits<'a> {
+    tokens: &'a Tokens<'a>,
+    out: Option<Vec<u8>>,
+    /// The text before this has gone to `out`, or been replaced.
+    copied: usize,
 }
 
-type Tokens = [(Token, Range<usize>)];
-
-impl Effects {
-    /// Combines the effects of statements that do not need waltee, and are sent as one query.
-    pub fn of_all(statements: &[ClientStatement]) -> Self {
-        let effects = || statements.iter().map(|it| it.effects);
-        let mut last_transaction = effects().rev().take_while(|it| !it.ends);
+impl<'a> Edits<'a> {
+    pub fn new(tokens: &'a Tokens<'a>) -> Self {
         Self {
-            reads_nothing: effects().all(|it| it.reads_nothing),
-            snapshotless: last_transaction.all(|it| it.snapshotless),
-            ends: effects().any(|it| it.ends),
-            ..Self::default()
+            tokens,
+            out: None,
+            copied: tokens.span(0..=0).start,
         }
     }
 
-    pub fn needs_waltee(self) -> bool {
-        self.slots || self.imports || self.exports
-    }
-}
-
-impl<'a> ClientStatement<'a> {
-    /// Splits a query. `deferred` is set once PREPARE or DECLARE has kept SQL about slots.
-    pub fn split(
-        sql: &'a [u8],
-        wal_level: &str,
-        deferred: &mut bool,
-    ) -> Result<Vec<Self>, SqlError> {
-        let mut rest = Token::split(sql).peekable();
-        let mut statements = Vec::new();
-        while rest.peek().is_some() {
-            let tokens = (rest.by_ref()).take_while(|(token, _)| *token != Token::Symbol(b';'));
-            let tokens: &Tokens = &tokens.collect::<Vec<_>>();
-            let (Some((_, first)), Some((_, last))) = (tokens.first(), tokens.last()) else {
-                continue;
-            };
-            check_statement_count(statements.len() + 1)?;
-            let mentions = |name| tokens.iter().any(|(token, _)| token.name() == Some(name));
-            let words = [0, 1, 2].map(|n| word(tokens, n));
-            let rewritten = Rewriter::run(sql, tokens)?;
-            if mentions(VIEW) && (mentions("pg_terminate_backend") || mentions("pg_cancel_backend"))
-            {
-                let message = "a slot's active_pid is waltee's, and names no process on the standby; stop the consumer itself";
-                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
-            }
-            *deferred |= rewritten.is_some() && matches!(words[0], "prepare" | "declare");
-            let serializable = deferrable_isolation(tokens);
-            let reads_nothing = among(READING_NOTHING, words[0]);
-            let effects = Effects {
-                downgraded: serializable.is_some(),
-                reads_nothing,
-                snapshotless: reads_nothing || among(SNAPSHOTLESS, words[0]),
-                begins: among("begin start", words[0]),
-                ends: among("commit end rollback abort", words[0]) && !words.contains(&"to"),
-                slots: rewritten.is_some() || *deferred && matches!(words[0], "execute" | "fetch"),
-                imports: words == ["set", "transaction", "snapshot"],
-                exports: mentions("pg_export_snapshot"),
-            };
-            let text = match (rewritten, serializable) {
-                (Some(text), _) => text.into(),
-                (None, Some(level)) => {
-                    let (before, after) = (first.start..level.start, level.end..last.end);
-                    Cow::Owned([&sql[before], b"REPEATABLE READ", &sql[after]].concat())
-                }
-                // Debezium insists on `logical`, which only the primary needs.
-                _ if words == ["show", "wal_level", ""] => {
-                    let select = format!("SELECT '{wal_level}'::text AS wal_level");
-                    select.into_bytes().into()
-                }
-                _ => sql[first.start..last.end].into(),
-            };
-            statements.push(Self { text, effects });
-        }
-        Ok(statements)
+    /// Replaces some tokens, and the comments between them. Spaces part the text from its neighbours.
+    pub fn replace(&mut self, tokens: RangeInclusive<usize>, text: &str) {
+        let (span, out) = (self.tokens.span(tokens), self.out.get_or_insert_default());
+        out.extend(
+            self.tokens
+                .sql
+                .get(self.copied..span.start)
+                .unwrap_or_default(),
+        );
+        out.extend(format!(" {text} ").as_bytes());
+        self.copied = self.copied.max(span.end);
     }
 
-    pub fn is_rewritten(&self) -> bool {
-        matches!(self.text, Cow::Owned(_))
+    /// Returns the new text, if anything was replaced.
+    pub fn finish(self) -> Option<Vec<u8>> {
+        let rest = self.copied..self.tokens.span(0..=usize::MAX).end;
+        Some([&self.out?, &self.tokens.sql[rest]].concat())
     }
-}
-
-pub fn check_statement_count(count: usize) -> Result<(), SqlError> {
-    if count <= MAX_STATEMENTS {
-        return Ok(());
-    }
-    let message = format!("a query may hold {MAX_STATEMENTS} statements at most");
-    Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
 }
 
 /// One pass over a statement.
 struct Rewriter<'a> {
-    sql: &'a [u8],
-    tokens: &'a Tokens,
-    out: Vec<u8>,
-    /// The text before this has gone to `out`, or been replaced.
-    copied: usize,
-    /// One for the statement, and one for each open parenthesis.
+    tokens: &'a Tokens<'a>,
+    is_primary: bool,
+    /// Other statements have no need of the substitute for `pg_settings`.
+    names_a_twin: bool,
+    edits: Edits<'a>,
+    /// For each opening parenthesis, the index of the one that closes it.
+    closings: Vec<Option<usize>>,
+    uses: Uses,
+    /// One for the statement, and one for each open parenthesis or bracket.
     levels: Vec<Level>,
     /// The next token starts an item of a FROM clause.
     at_item: bool,
+    /// The index of a `.field` that a substitute has selected already.
+    field: Option<usize>,
+    /// The views whose names the statement has given to queries of its own.
+    shadowed: Vec<&'a str>,
 }
 
 #[derive(Default)]
 struct Level {
+    /// FROM has other meanings elsewhere, as in `extract(day FROM ...)`.
+    is_query: bool,
     in_from: bool,
-    /// What replaces the closing parenthesis, and the alias if it ends an item.
-    closing: Option<(String, Option<String>)>,
+    call: Option<Call>,
+}
+
+/// A call whose arguments are being read.
+struct Call {
+    name: String,
+    function: Function,
+    given: Vec<Parameter>,
+    /// What ends the current argument.
+    cast: String,
+    /// The current argument is one of an array of [`OPTIONS`].
+    in_options: bool,
+    /// The tokens with which the call ends, and what replaces them.
+    end: (RangeInclusive<usize>, String),
 }
 
 impl<'a> Rewriter<'a> {
-    /// Returns the new text, if it differs.
-    fn run(sql: &'a [u8], tokens: &'a Tokens) -> Result<Option<Vec<u8>>, SqlError> {
-        let mut rewriter = Self {
-            sql,
-            tokens,
-            out: Vec::new(),
-            copied: tokens.first().map_or(0, |(_, at)| at.start),
-            levels: vec![Level::default()],
-            at_item: false,
-        };
-        let mut index = 0;
-        while index < tokens.len() {
-            index = match rewriter.reference(index)? {
-                Some(next) => next,
-                None => rewriter.step(index),
-            };
-        }
-        let end = tokens.last().map_or(0, |(_, at)| at.end);
-        let changed = !rewriter.out.is_empty();
-        Ok(changed.then(|| [&rewriter.out, &sql[rewriter.copied..end]].concat()))
-    }
-
     /// Replaces the view or the start of a call at `first`, if one is there, and returns where to
     /// go on.
     fn reference(&mut self, first: usize) -> Result<Option<usize>, SqlError> {
-        let before = first.wrapping_sub(1);
-        let table = word(self.tokens, first) == "table";
-        let mut index = first + usize::from(table);
-        if self.name(index) == "pg_catalog" && self.is(index + 1, b'.') {
-            index += 2;
-        }
-        let (name, called) = (self.name(index), self.is(index + 1, b'('));
-        if self.is(before, b'.') || self.is(index + 1, b'.') {
+        let tokens = self.tokens;
+        let table = tokens.word(first) == "table";
+        let start = first + usize::from(table);
+        let is_qualified = tokens.name(start) == "pg_catalog" && tokens.is(start + 1, b'.');
+        let index = start + 2 * usize::from(is_qualified);
+        let name = tokens.name(index);
+        if tokens.is(first.wrapping_sub(1), b'.')
+            || !name.starts_with("pg_") && name != "current_setting"
+        {
             return Ok(None);
         }
-        let state = format!("current_setting('{STATE}')::jsonb");
-        let end = format!("({state} ->> 'end')::pg_lsn");
-        let record = |arguments| {
-            format!(
-                "set_config('{CALLS}', current_setting('{CALLS}') || json_build_array({arguments})::text, false))"
-            )
+        if let Some(close) = self.closings.get(index + 1).copied().flatten() {
+            return match table {
+                true => Ok(None),
+                false => self.call(first, index, close),
+            };
+        }
+        let is_wanted = name != "pg_settings" || self.names_a_twin;
+        let Some((view, uses)) = substitutes::view(name).filter(|_| is_wanted) else {
+            return Ok(None);
         };
-        let (opening, closing) = match name {
-            VIEW if self.at_item || table => {
-                let select = if table { "SELECT * FROM " } else { "" };
-                let view = format!(
-                    "{select}(SELECT slot.* FROM jsonb_array_elements({state} -> 'slots') AS listed, \
-                     jsonb_populate_record(NULL::pg_catalog.{VIEW}, listed || jsonb_build_object('database', \
-                     (SELECT datname FROM pg_catalog.pg_database WHERE oid = (listed ->> 'datoid')::oid))) AS slot)"
-                );
-                self.replace(first..=index, &view);
-                self.alias(index + 1, VIEW);
-                self.at_item = false;
-                return Ok(Some(index + 1));
+        if tokens.is(index + 1, b'.') {
+            // A subquery's alias has no schema.
+            if is_qualified && !table {
+                self.edits.replace(first..=first + 1, "");
             }
-            _ if !called || table => return Ok(None),
-            DROP => (
-                format!("(SELECT pg_sleep(0) AS {DROP} FROM (VALUES ("),
-                format!(")) AS given (slot), {}", record("given.slot::text")),
-            ),
-            ADVANCE => {
-                let fields = format!(
-                    "given.slot::name AS slot_name, least(given.lsn::pg_lsn, {end}) AS end_lsn"
-                );
-                let result = if self.at_item {
-                    "moved.*"
-                } else {
-                    "moved AS pg_replication_slot_advance"
-                };
-                (
-                    format!("(SELECT {result} FROM (VALUES ("),
-                    format!(
-                        ")) AS given (slot, lsn), LATERAL (SELECT {fields}) AS moved, {}",
-                        record("given.slot::text, given.lsn::pg_lsn, moved.end_lsn")
-                    ),
-                )
-            }
-            _ if WAL_END.contains(&name) => (format!("(SELECT {end} AS {name} "), ")".into()),
-            _ if REFUSED.contains(&name) => {
-                let message = format!(
-                    "waltee has no {name}(); use a replication connection, as pg_recvlogical does, or waltee slot"
-                );
-                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
-            }
-            _ => return Ok(None),
-        };
-        // A function in FROM may use the items before it.
-        let lateral = self.at_item && word(self.tokens, before) != "lateral";
-        let lateral = if lateral { "LATERAL " } else { "" };
-        self.replace(first..=index + 1, &format!("{lateral}{opening}"));
-        let alias = std::mem::take(&mut self.at_item).then(|| name.to_owned());
-        self.levels.push(Level {
-            in_from: false,
-            closing: Some((closing, alias)),
-        });
-        Ok(Some(index + 2))
+            return Ok(Some(index + 1));
+        }
+        let is_item = self.at_item || table;
+        if !is_item && tokens.word(index + 1) == "as" && !self.shadowed.contains(&name) {
+            self.shadowed.push(name);
+        }
+        if !is_item || !is_qualified && self.shadowed.contains(&name) {
+            return Ok(None);
+        }
+        let select = if table { "SELECT * FROM " } else { "" };
+        let alias = self.alias(index + 1, name);
+        (self.edits).replace(first..=index, &format!("{select}{view}{alias}"));
+        (self.uses, self.at_item) = (self.uses | uses, false);
+        Ok(Some(index + 1))
     }
 
-    /// Follows the nesting and the clauses past any other token.
-    fn step(&mut self, index: usize) -> usize {
-        let was_at_item = std::mem::take(&mut self.at_item);
-        if self.is(index, b'(') {
+    /// Starts on a call whose name is at `index`, and whose arguments end at `close`.
+    fn call(
+        &mut self,
+        first: usize,
+        index: usize,
+        close: usize,
+    ) -> Result<Option<usize>, SqlError> {
+        let tokens = self.tokens;
+        let name = tokens.name(index);
+        if name == "current_setting" && TWINNED.iter().any(|it| tokens.is_string(index + 2, it)) {
+            (self.edits).replace(index + 1..=index + 1, &format!("('{TWIN_PREFIX}' ||"));
+            self.levels.push(Level::default());
+            (self.uses, self.at_item) = (self.uses | Uses::TWINS, false);
+            return Ok(Some(index + 2));
+        }
+        let value = match name {
+            _ if close != index + 2 => None,
+            "pg_is_in_recovery" if self.is_primary => Some(("false".into(), Uses::default())),
+            _ => substitutes::value(name),
+        };
+        if let Some((value, uses)) = value {
+            let text = match std::mem::take(&mut self.at_item) {
+                true if tokens.word(close + 1) == "with" => format!("unnest(ARRAY[{value}])"),
+                true => format!("unnest(ARRAY[{value}]){}", self.alias(close + 1, name)),
+                false => format!("(SELECT {value} AS {name})"),
+            };
+            self.edits.replace(first..=close, &text);
+            self.uses = self.uses | uses;
+            return Ok(Some(close + 1));
+        }
+        let Some(function) = Function::named(name) else {
+            return Ok(None);
+        };
+        let (before, after) = function.subquery(name, index);
+        let (opening, closing, last) = self.enclosure(function, first..=close, name);
+        let mut call = Call {
+            name: name.to_owned(),
+            function,
+            given: Vec::new(),
+            cast: String::new(),
+            in_options: false,
+            end: (close..=last, format!("{after} AS result{closing}")),
+        };
+        let (argument, next) = call.begin_argument(tokens, index + 2)?;
+        (self.edits).replace(first..=next - 1, &format!("{opening} {before}{argument}"));
+        (self.uses, self.at_item) = (self.uses | function.uses(), false);
+        self.levels.push(Level {
+            call: Some(call),
+            ..Level::default()
+        });
+        Ok(Some(next))
+    }
+
+    /// Returns the text around the subquery `result` that makes it fit where a call stands, and the
+    /// index of the last token that this replaces.
+    fn enclosure(
+        &mut self,
+        function: Function,
+        call: RangeInclusive<usize>,
+        name: &str,
+    ) -> (String, String, usize) {
+        let tokens = self.tokens;
+        let (before, close) = (call.start().wrapping_sub(1), *call.end());
+        if self.at_item {
+            let numbered = tokens.after(close + 1, "with ordinality");
+            let ordinality = numbered.map_or("", |_| ", row_number() OVER () AS ordinality");
+            let next = numbered.unwrap_or(close + 1);
+            // A function in FROM may use the items before it.
+            let lateral = if tokens.word(before) == "lateral" {
+                ""
+            } else {
+                "LATERAL "
+            };
+            let opening = format!("{lateral}(SELECT result.*{ordinality} FROM");
+            return (opening, format!("){}", self.alias(next, name)), next - 1);
+        }
+        let outer = before.wrapping_sub(1);
+        let has_field = tokens.is(before, b'(')
+            && (tokens.name(outer).is_empty() || tokens.is_among(outer, BEFORE_EXPRESSION))
+            && (tokens.is(close + 1, b')') && tokens.is(close + 2, b'.'))
+            && ["slot_name", "lsn", "end_lsn", "xid", "data"].contains(&tokens.name(close + 3));
+        let selected = match function.returns_record() {
+            true if has_field => {
+                self.field = Some(close + 2);
+                format!("result.{}", tokens.name(close + 3))
+            }
+            true => format!("result AS {name}"),
+            false => format!("result.{name}"),
+        };
+        let is_all_of_select = tokens.word(before) == "select"
+            && (!tokens.indexes().contains(&(close + 1))
+                || tokens.is(close + 1, b')')
+                || tokens.is_among(close + 1, "limit offset"));
+        let (opening, closing) = match function {
+            Function::Read { .. } if is_all_of_select => (format!("{selected} FROM"), ""),
+            Function::Read { .. } => (format!("unnest(ARRAY(SELECT {selected} FROM"), "))"),
+            _ => (format!("(SELECT {selected} FROM"), ")"),
+        };
+        (opening, closing.into(), close)
+    }
+
+    /// Follows the nesting and the clauses past any other token, and returns where to go on.
+    fn step(&mut self, index: usize) -> Result<usize, SqlError> {
+        let (tokens, was_at_item) = (self.tokens, std::mem::take(&mut self.at_item));
+        if self.field.take_if(|at| *at == index).is_some() {
+            self.edits.replace(index..=index + 1, "");
+            return Ok(index + 2);
+        }
+        if tokens.is(index, b'(') || tokens.is(index, b'[') {
             self.at_item = was_at_item;
             self.levels.push(Level {
                 in_from: was_at_item,
-                closing: None,
+                ..Level::default()
             });
-        } else if self.is(index, b')') && self.levels.len() > 1 {
-            if let Some((closing, alias)) = self.levels.pop().and_then(|level| level.closing) {
-                self.replace(index..=index, &closing);
-                alias.inspect(|alias| self.alias(index + 1, alias));
-            }
-        } else {
-            let comma = self.is(index, b',');
-            let compares = |back: usize| word(self.tokens, index.wrapping_sub(back));
-            let compares = compares(1) == "distinct" && matches!(compares(2), "is" | "not");
-            if let Some(level) = self.levels.last_mut() {
-                match word(self.tokens, index) {
-                    "from" | "join" if !compares => (level.in_from, self.at_item) = (true, true),
-                    "lateral" | "only" => self.at_item = was_at_item,
-                    word if among(AFTER_FROM, word) => level.in_from = false,
-                    _ => self.at_item = comma && level.in_from,
-                }
-            }
+            return Ok(index + 1);
         }
-        index + 1
-    }
-
-    fn replace(&mut self, tokens: std::ops::RangeInclusive<usize>, text: &str) {
-        let start = self.tokens[*tokens.start()].1.start;
-        self.out.extend(&self.sql[self.copied..start]);
-        self.out.extend(text.as_bytes());
-        self.copied = self.tokens[*tokens.end()].1.end;
+        if (tokens.is(index, b')') || tokens.is(index, b']')) && self.levels.len() > 1 {
+            let Some(call) = self.levels.pop().and_then(|level| level.call) else {
+                return Ok(index + 1);
+            };
+            let (replaced, text) = call.finish(index)?;
+            self.edits.replace(replaced.clone(), &text);
+            return Ok(replaced.end() + 1);
+        }
+        let Some(level) = self.levels.last_mut() else {
+            return Ok(index + 1);
+        };
+        let is_comma = tokens.is(index, b',');
+        if let Some(call) = level.call.as_mut().filter(|_| is_comma) {
+            let (argument, next) = call.begin_argument(tokens, index + 1)?;
+            self.edits.replace(index..=next - 1, &argument);
+            return Ok(next);
+        }
+        let compares = tokens.word(index.wrapping_sub(1)) == "distinct"
+            && tokens.is_among(index.wrapping_sub(2), "is not");
+        level.is_query |= tokens.is_among(index, "select update delete merge");
+        match tokens.word(index) {
+            "from" if compares => {}
+            "from" | "using" if level.is_query && !level.in_from => {
+                (level.in_from, self.at_item) = (true, true)
+            }
+            "join" => (level.in_from, self.at_item) = (true, true),
+            "using" => self.at_item = !tokens.is(index + 1, b'('),
+            "lateral" | "only" => self.at_item = was_at_item,
+            _ if tokens.is_among(index, AFTER_FROM) => level.in_from = false,
+            _ => self.at_item = is_comma && level.in_from,
+        }
+        Ok(index + 1)
     }
 
     /// Gives a subquery the name of what it replaces, unless the token at `next` starts an alias.
-    fn alias(&mut self, next: usize, name: &str) {
-        let keyword = word(self.tokens, next);
-        if self.name(next).is_empty() || among(AFTER_FROM, keyword) || among(AFTER_ITEM, keyword) {
-            self.out.extend(format!(" AS {name} ").as_bytes());
+    fn alias(&self, next: usize, name: &str) -> String {
+        let tokens = self.tokens;
+        match tokens.name(next).is_empty()
+            || tokens.is_among(next, AFTER_FROM)
+            || tokens.is_among(next, AFTER_ITEM)
+        {
+            true => format!(" AS {name}"),
+            false => String::new(),
+        }
+    }
+}
+
+impl Call {
+    /// Returns the text that ends the last argument and starts the one at `index`, and the index
+    /// of that one's value.
+    fn begin_argument(
+        &mut self,
+        tokens: &Tokens,
+        mut index: usize,
+    ) -> Result<(String, usize), SqlError> {
+        if self.in_options {
+            return Ok((")::text, (".into(), index));
+        }
+        let is_array = tokens.word(index) == "variadic";
+        index += usize::from(is_array);
+        let arrow = |first, second| tokens.is(index + 1, first) && tokens.is(index + 2, second);
+        let is_named = arrow(b'=', b'>') || arrow(b':', b'=');
+        let (parameters, _) = self.function.signature();
+        let parameter = match is_named {
+            true => parameters.iter().find(|it| it.0 == tokens.name(index)),
+            false => parameters.get(self.given.len()),
+        };
+        let parameter = parameter.filter(|it| !self.given.contains(it) && !tokens.is(index, b')'));
+        let &(name, ty) = parameter.ok_or_else(|| self.mismatch())?;
+        self.given.push((name, ty));
+        self.in_options = (name, ty) == OPTIONS && !is_array;
+        let (opening, cast) = match self.in_options {
+            true => ("ARRAY[(", ")::text]".to_owned()),
+            false => ("(", format!(")::{ty}")),
+        };
+        let last = std::mem::replace(&mut self.cast, cast);
+        let next = index + 3 * usize::from(is_named);
+        Ok((format!("{last}, '{name}', {opening}"), next))
+    }
+
+    /// Returns the tokens from `index` on that end the call, and the text for them.
+    fn finish(self, index: usize) -> Result<(RangeInclusive<usize>, String), SqlError> {
+        let (parameters, required) = self.function.signature();
+        let is_whole = parameters[..required]
+            .iter()
+            .all(|it| self.given.contains(it));
+        match is_whole && index == *self.end.0.start() {
+            true => Ok((self.end.0, self.cast + &self.end.1)),
+            false => Err(self.mismatch()),
         }
     }
 
-    fn name(&self, index: usize) -> &'a str {
-        let token = self.tokens.get(index);
-        token.and_then(|it| it.0.name()).unwrap_or_default()
+    fn mismatch(&self) -> SqlError {
+        let (parameters, _) = self.function.signature();
+        let names: Vec<_> = parameters.iter().map(|it| it.0).collect();
+        let (name, names) = (&self.name, names.join(", "));
+        let message =
+            format!("function {name} does not exist with these arguments; it takes {names}");
+        SqlError::new(SqlState::UNDEFINED_FUNCTION, message)
     }
-
-    fn is(&self, index: usize, symbol: u8) -> bool {
-        (self.tokens.get(index)).is_some_and(|it| it.0 == Token::Symbol(symbol))
-    }
 }
 
-/// Returns where a statement asks for the isolation with which Debezium copies from a slot that
-/// exists already. A standby has none such, and one snapshot is all that a copy needs.
-fn deferrable_isolation(tokens: &Tokens) -> Option<Range<usize>> {
-    let find = |wanted| tokens.iter().find(|it| it.0.word() == Some(wanted));
-    let sets_mode = among("begin start set", word(tokens, 0)) && find("isolation").is_some();
-    let deferrable = sets_mode && find("deferrable").is_some() && find("not").is_none();
-    Some(find("serializable").filter(|_| deferrable)?.1.clone())
-}
-
-fn word(tokens: &Tokens, index: usize) -> &str {
-    let token = tokens.get(index);
-    token.and_then(|it| it.0.word()).unwrap_or_default()
-}
-
-fn among(words: &str, word: &str) -> bool {
-    words.split(' ').any(|it| it == word)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_is_left_alone_where_it_means_something_else() {
-        for sql in [
-            "SELECT 'pg_replication_slots', 1 AS pg_replication_slots -- FROM pg_replication_slots",
-            "SELECT * FROM audit.pg_replication_slots, \"PG_replication_slots\"",
-            "SELECT audit.pg_drop_replication_slot('a'), pg_current_wal_lsn FROM t ORDER BY 1, pg_replication_slots",
-            "SELECT ))) FROM",
-        ] {
-            let statements = ClientStatement::split(sql.as_bytes(), "logical", &mut false).unwrap();
-            assert!(
-                !statements.iter().any(ClientStatement::is_rewritten),
-                "{sql}"
-            );
+fn closings(tokens: &Tokens) -> Vec<Option<usize>> {
+    let (mut closings, mut open) = (vec![None; tokens.indexes().len()], Vec::new());
+    for index in tokens.indexes() {
+        if tokens.is(index, b'(') {
+            open.push(index);
+        } else if tokens.is(index, b')')
+            && let Some(opening) = open.pop()
+        {
+            closings[opening] = Some(index);
         }
     }
+    closings
 }

@@ -67,7 +67,7 @@ impl ClientSession {
             position = take(&self.shared, backend, from) => position?,
             closed = self.connection.inbox.closed() => return Err(closed.into()),
         };
-        relay.pinned = true;
+        relay.pin();
         Ok(position)
     }
 

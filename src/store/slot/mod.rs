@@ -45,6 +45,9 @@ pub struct SlotInfo {
     pub holds: Option<Lsn>,
     /// The error that ended a stream, until another gets further. It may quote a row.
     pub error: Option<String>,
+    /// The transactions and the bytes that clients were sent from it since waltee started.
+    #[serde(skip)]
+    pub totals: (u64, u64),
 }
 
 /// Exclusive use of a slot. A slot that was never persisted ends with its lease.
@@ -77,6 +80,7 @@ struct Live {
     saved: Option<Slot>,
     /// How far a stream had come when an error ended it.
     error: Option<(Lsn, String)>,
+    totals: (u64, u64),
 }
 
 impl Slots {
@@ -278,6 +282,14 @@ impl Lease {
         (self.entry.live).send_modify(|live| live.error = Some((position, error)));
     }
 
+    /// Adds to [`SlotInfo::totals`].
+    pub fn count(&self, transactions: u64, bytes: u64) {
+        self.entry.live.send_if_modified(|live| {
+            live.totals = (live.totals.0 + transactions, live.totals.1 + bytes);
+            false
+        });
+    }
+
     /// Forgets an error that a stream at `position` has left behind.
     pub fn clear_error(&self, position: Lsn) {
         self.entry.live.send_if_modified(|live| {
@@ -361,6 +373,7 @@ impl SlotEntry {
                 user,
                 saved,
                 error: None,
+                totals: (0, 0),
             }),
             file: Mutex::new(file),
         })
@@ -376,6 +389,7 @@ impl SlotEntry {
             temporary: live.saved.is_none(),
             user: live.user,
             error: live.error.as_ref().map(|(_, error)| error.clone()),
+            totals: live.totals,
             holds: holding.filter_map(Slot::reserved).min(),
         }
     }

@@ -61,7 +61,7 @@ fn random_migrations_at_three_paces_leave_each_county_its_tables() {
 impl Run {
     fn start(mut rng: Rng) -> Self {
         let primaries =
-            [OLDEST, NEWEST, NEWEST].map(|major| Cluster::builder().major(major).start());
+            [OLDEST, NEWEST, NEWEST_SERVER].map(|major| Cluster::builder().major(major).start());
         let central = Cluster::builder()
             .setting("deadlock_timeout", "50ms")
             .start();

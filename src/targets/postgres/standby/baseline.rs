@@ -239,6 +239,7 @@ fn bare_table(oid: Oid, names: &QualifiedName, encoding: Encoding) -> Table {
         full_old_rows: false,
         deferrable_key: false,
         user_types: Default::default(),
+        binary_forms: Default::default(),
         columns: Vec::new(),
         parent: None,
         listings: Vec::new(),

@@ -1,20 +1,21 @@
-//! The real Debezium engine as a consumer. It needs Java, so `scripts/debezium` runs it on demand.
-
-#[expect(dead_code, unused_imports, reason = "the other tests use the rest")]
-mod support;
+//! The Debezium engine.
 
 use std::collections::BTreeMap;
 use std::io::{self, PipeWriter};
 use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use serde_json::{Value, json};
-use support::*;
+
+use crate::site::{self, Site};
+use crate::support::*;
 
 /// A JVM starts slowly on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Without `writes = "primary"`, the publication has to exist.
+const EVERYTHING: (&str, &str) = ("publication.name", "everything");
 
 struct Engine {
     process: Process,
@@ -32,7 +33,6 @@ impl Engine {
             "database.user": "debezium",
             "database.password": "secret",
             "plugin.name": "pgoutput",
-            "publication.name": "everything",
             "topic.prefix": "courts",
             "converter.schemas.enable": "false",
             "offset.storage": "org.apache.kafka.connect.storage.FileOffsetBackingStore",
@@ -45,7 +45,7 @@ impl Engine {
             properties[name] = value.into();
         }
         let (input, keep_running) = io::pipe().unwrap();
-        let mut python = Command::new(env::var("WALTEE_PYTHON").expect("run scripts/debezium"));
+        let mut python = site::program("python/bin/python");
         python.args(["-c", include_str!("debezium.py"), &properties.to_string()]);
         python.arg(home.join("events")).stdin(input);
         python.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1");
@@ -113,7 +113,7 @@ fn debezium_copies_streams_and_resumes() {
         centre.require_passwords();
         let load = centre.primary.pgbench_load(10);
 
-        let mut engine = Engine::start(&centre.waltee, home, &[]);
+        let mut engine = Engine::start(&centre.waltee, home, &[EVERYTHING]);
         let events = engine.wait_for(home, |events| events.iter().any(|it| it["op"] == "c"));
         let history = |events: &[Value]| -> Vec<_> {
             (rows(events, "pgbench_history").map(|row| row["id"].as_u64().unwrap())).collect()
@@ -133,7 +133,7 @@ fn debezium_copies_streams_and_resumes() {
         let first_copy = copied(&events);
         engine.stop();
 
-        let trusting = [("offset.mismatch.strategy", "trust_offset")];
+        let trusting = [EVERYTHING, ("offset.mismatch.strategy", "trust_offset")];
         let mut engine = Engine::start(&centre.waltee, home, &trusting);
         catch_up(&mut engine, &centre.primary, home);
         centre.waltee.kill();
@@ -143,7 +143,11 @@ fn debezium_copies_streams_and_resumes() {
         centre.primary.wait_for_pgbench();
         engine.stop();
 
-        let mut engine = Engine::start(&centre.waltee, home, &[("slot.drop.on.stop", "true")]);
+        let mut engine = Engine::start(
+            &centre.waltee,
+            home,
+            &[EVERYTHING, ("slot.drop.on.stop", "true")],
+        );
         let events = catch_up(&mut engine, &centre.primary, home);
         engine.stop();
         assert_eq!(copied(&events), first_copy);
@@ -182,8 +186,51 @@ fn debezium_copies_for_a_slot_that_exists() {
          CREATE PUBLICATION everything FOR ALL TABLES",
     );
     centre.waltee.logical().create_slot("debezium", "pgoutput");
-    let mut engine = Engine::start(&centre.waltee, home.path(), &[]);
+    let mut engine = Engine::start(&centre.waltee, home.path(), &[EVERYTHING]);
     engine.wait_for(home.path(), |events| !events.is_empty());
     let events = catch_up(&mut engine, &centre.primary, home.path());
     assert!(events.iter().map(|it| &it["op"]).eq(["r", "c"]));
+}
+
+/// It creates its own publication, and here also writes a heartbeat.
+#[test]
+fn debezium_runs_with_its_default_settings() {
+    let site = Site::start(Cluster::builder());
+    let (primary, home) = (&site.centre.primary, site.home.path());
+    primary.sql(
+        "CREATE ROLE debezium LOGIN SUPERUSER PASSWORD 'secret'; CREATE TABLE marker (id serial PRIMARY KEY);
+         CREATE TABLE beat (id serial PRIMARY KEY)",
+    );
+    let mut engine = Engine::start(&site.centre.waltee, home, &[]);
+    engine.wait_for(home, |events| !events.is_empty());
+    site.change_docket();
+    let events = catch_up(&mut engine, primary, home);
+    engine.stop();
+    let mut docket = BTreeMap::new();
+    for event in events.iter().filter(|it| it["source"]["table"] == "docket") {
+        match &event["after"] {
+            Value::Null => docket.remove(&event["before"]["id"].as_u64()),
+            row => docket.insert(
+                row["id"].as_u64(),
+                format!("{}|{}", row["id"], row["title"].as_str().unwrap()),
+            ),
+        };
+    }
+    assert_eq!(
+        Vec::from_iter(docket.into_values()).join("\n"),
+        site.docket()
+    );
+    assert_eq!(
+        primary.value("SELECT pubname FROM pg_publication"),
+        "dbz_publication"
+    );
+
+    let heartbeat = [
+        ("heartbeat.interval.ms", "200"),
+        ("heartbeat.action.query", "INSERT INTO beat DEFAULT VALUES"),
+    ];
+    let mut engine = Engine::start(&site.centre.waltee, home, &heartbeat);
+    catch_up(&mut engine, primary, home);
+    engine.wait_for(home, |events| rows(events, "beat").count() > 2);
+    engine.stop();
 }

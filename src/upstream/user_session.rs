@@ -1,8 +1,8 @@
-//! A session on the standby for one of waltee's clients.
+//! A session on the standby or the primary for one of waltee's clients.
 //!
 //! Of waltee's own connection string, only the address and the encryption are used: never its
-//! password, its password file or its `options`. The standby has the primary's SCRAM verifiers,
-//! so the key that the client's proof revealed is good there too.
+//! password, its password file or its `options`. Both servers have the same SCRAM verifiers, so the
+//! key that the client's proof revealed is good at either.
 
 use std::sync::Arc;
 
@@ -32,14 +32,14 @@ pub struct ClientLogin {
 }
 
 /// An ordinary session that is ready for a query.
-pub struct StandbySession {
+pub struct UserSession {
     pub connection: Connection,
     pub info: BackendInfo,
     conninfo: Arc<Conninfo>,
     server: Host,
 }
 
-impl StandbySession {
+impl UserSession {
     pub(super) async fn open(
         conninfo: Arc<Conninfo>,
         server: Host,
@@ -68,6 +68,11 @@ impl StandbySession {
         })
     }
 
+    /// Returns the process id of the backend.
+    pub fn process(&self) -> u32 {
+        self.info.cancel_key.0.cast_unsigned()
+    }
+
     /// Sends a CancelRequest, and waits until the server has acted on it and closed the
     /// connection, so that it cannot hit a later statement.
     pub async fn cancel(&self) {
@@ -82,7 +87,7 @@ impl StandbySession {
         };
         let sending = self.conninfo.connect_to(&self.server, &send);
         if let Ok(Err(error)) = timeout(self.conninfo.connect_timeout, sending).await {
-            tracing::warn!("cannot cancel a statement on the standby: {error:#}");
+            tracing::warn!("cannot cancel a statement on {}: {error:#}", self.server);
         }
     }
 }

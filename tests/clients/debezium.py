@@ -6,18 +6,19 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Iterable
 
-from pydbzengine import BasePythonChangeHandler, DebeziumJsonEngine
+from pydbzengine import BasePythonChangeHandler, ChangeEvent, DebeziumJsonEngine
 
 
 class Appender(BasePythonChangeHandler):
-    def handleJsonBatch(self, records):
+    def handleJsonBatch(self, records: Iterable[ChangeEvent]) -> None:
         values = (record.value() for record in records)
         with open(sys.argv[2], "a") as events:
             events.writelines(f"{value}\n" for value in values if value is not None)
 
 
-def stop_when_asked():
+def stop_when_asked() -> None:
     sys.stdin.read()
     asked.set()
     engine.close()
