@@ -381,6 +381,7 @@ fn the_port_passes_the_tests_for_a_primary() {
             "show transaction_read_only",
             "SELECT current_setting('transaction_read_only'), pg_catalog.current_setting('IN_HOT_STANDBY', true)",
             "SELECT name, setting FROM pg_settings WHERE name IN ('in_hot_standby', 'transaction_read_only', 'work_mem') ORDER BY 1",
+            "SELECT setting FROM pg_settings WHERE name LIKE 'transaction_read%'",
             "SHOW in_hot_standby",
             "BEGIN READ ONLY; SELECT 1",
             "SHOW transaction_read_only",
@@ -407,6 +408,8 @@ fn creating_what_exists_fails_as_on_the_primary() {
     let (primary, waltee) = (&centre.primary, &centre.waltee);
     primary.sql(
         "CREATE SCHEMA \"Civil\"; CREATE TABLE \"Civil\".\"it's\" (id int PRIMARY KEY); CREATE TABLE docket (id int);
+         CREATE TABLE fee (n int CONSTRAINT sane CHECK (n > 0) CONSTRAINT once UNIQUE); CREATE POLICY own ON fee USING (true);
+         CREATE FUNCTION due(float8, numeric[], timestamptz) RETURNS int RETURN 1; CREATE PROCEDURE idle() AS '' LANGUAGE sql;
          CREATE TABLE other (); CREATE TYPE stage AS ENUM (); CREATE ROLE clerk LOGIN REPLICATION;
          CREATE PUBLICATION \"Pub\" FOR TABLE docket, \"Civil\".\"it's\"; CREATE PUBLICATION wide FOR TABLES IN SCHEMA \"Civil\";
          CREATE TRIGGER same BEFORE UPDATE ON docket FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
@@ -426,6 +429,12 @@ fn creating_what_exists_fails_as_on_the_primary() {
         "CREATE EXTENSION plpgsql",
         "CREATE USER clerk",
         "CREATE DATABASE template1",
+        "CREATE FUNCTION public.due(double precision, OUT n int, IN fees numeric(9, 2)[] = ARRAY[1, 2], at timestamp with time zone DEFAULT now()) RETURN 2",
+        "CREATE PROCEDURE idle() AS '' LANGUAGE sql",
+        "CREATE POLICY own ON fee",
+        "ALTER TABLE fee ADD CONSTRAINT sane CHECK (n > 1)",
+        "ALTER TABLE fee ADD CONSTRAINT once UNIQUE (n)",
+        "ALTER TABLE \"Civil\".\"it's\" ADD PRIMARY KEY (id)",
         "ALTER TABLE ONLY docket ADD COLUMN id text",
         "CREATE TRIGGER same BEFORE UPDATE ON docket FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
     ] {
@@ -442,6 +451,9 @@ fn creating_what_exists_fails_as_on_the_primary() {
     // A client must not take for success what would have done something, or failed otherwise.
     for sql in [
         "CREATE PUBLICATION pub",
+        "CREATE FUNCTION due(float8) RETURNS int RETURN 1",
+        "CREATE PROCEDURE idle(n missing) AS '' LANGUAGE sql",
+        "ALTER TABLE fee ADD PRIMARY KEY (n)",
         "CREATE TABLE IF NOT EXISTS docket ()",
         "CREATE TABLE \"Civil\".docket ()",
         "ALTER PUBLICATION \"Pub\" ADD TABLE other",

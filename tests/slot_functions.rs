@@ -39,6 +39,12 @@ const READING: &[&str] = &[
     "SELECT * FROM pg_logical_slot_peek_changes('twin_text', NULL, NULL) WITH ORDINALITY AS c (a, b, c, n) ORDER BY c LIMIT 3 OFFSET 2",
     "COPY (SELECT * FROM pg_logical_slot_peek_binary_changes('twin_binary', NULL, 2, BINARY)) TO STDOUT",
     "SELECT pg_logical_slot_peek_changes('twin_text', NULL, 1)",
+    "SELECT (pg_logical_slot_peek_changes('twin_text', NULL, 1)).* LIMIT 2",
+    "SELECT * FROM ROWS FROM (pg_logical_slot_peek_changes('twin_text', NULL, 1)) WITH ORDINALITY AS c",
+    "WITH pg_replication_slots AS (SELECT plugin FROM pg_replication_slots WHERE NOT temporary) SELECT count(plugin) FROM pg_replication_slots",
+    "SELECT count(plugin) FROM (SELECT 1 AS offset) o JOIN (SELECT) u ON o.offset = 1, postgres.pg_catalog.pg_replication_slots WHERE NOT temporary",
+    "SELECT FROM pg_logical_slot_get_changes('twin_text', NULL, 1) /* a /* b */ WHERE false",
+    "SELECT FROM pg_logical_slot_get_changes('twin_text', NULL, 1); selec",
     "SELECT 1 AS one, (pg_logical_slot_peek_changes('twin_text', NULL, 1)).data AS data",
     "SELECT slot_name, (SELECT count(*) FROM pg_logical_slot_peek_changes(slot_name, NULL, NULL))
      FROM pg_replication_slots WHERE plugin = 'test_decoding' ORDER BY 1",
@@ -136,6 +142,27 @@ fn a_statement_that_fails_consumes_nothing() {
         extended(&mut client, "", Some(&sql), &[]);
         assert_eq!(sync(&mut client).unwrap_err().code, code, "{sql}");
     }
+    // It may fail after some of its rows have been fetched.
+    let late = format!("SELECT 1 / (3 - n) FROM {get} WITH ORDINALITY c (a, b, c, n)");
+    client
+        .send(b'P', format!("\0{late}\0\0\0").as_bytes())
+        .unwrap();
+    client.send(b'B', &[0; 8]).unwrap();
+    client.send(b'E', &[0, 0, 0, 0, 1]).unwrap();
+    client.send(b'E', &[0; 5]).unwrap();
+    assert_eq!(sync(&mut client).unwrap_err().code, "22012");
+    client.sql(&format!(
+        "BEGIN; DECLARE c NO SCROLL CURSOR FOR {late}; FETCH 1 FROM c"
+    ));
+    assert_eq!(client.error("FETCH ALL FROM c").code, "22012");
+    client.sql("ROLLBACK");
+    assert_eq!(
+        client
+            .error(&format!("DECLARE c CURSOR WITH HOLD FOR {late}"))
+            .code,
+        "0A000"
+    );
+
     let stream = Format::test_decoding().read(&centre.waltee, "audit", Lsn(0));
     assert_eq!(client.error(&format!("SELECT FROM {get}")).code, "55006");
     stream.finish(Lsn(0));
@@ -153,6 +180,27 @@ fn a_statement_that_fails_consumes_nothing() {
         assert_eq!(sync(&mut client).unwrap().text(), expected);
     }
     assert_eq!(client.value("SELECT count(*) FROM pg_cursors"), "0");
+    centre.primary.sql("INSERT INTO docket VALUES (2)");
+    for expected in [1, 0] {
+        client.sql(&format!(
+            "BEGIN; DECLARE c CURSOR FOR SELECT data FROM {get}"
+        ));
+        assert_eq!(client.sql("FETCH 1 FROM c").rows.len(), expected);
+        client.sql("COMMIT");
+    }
+
+    // A portal may be run long after it was bound.
+    client.sql("BEGIN");
+    (client.send(
+        b'P',
+        b"\0SELECT count(plugin) FROM pg_replication_slots\0\0\0",
+    ))
+    .unwrap();
+    client.send(b'B', b"bound\0\0\0\0\0\0\0\0").unwrap();
+    sync(&mut client).unwrap();
+    client.sql("SELECT pg_current_wal_lsn()");
+    client.send(b'E', b"bound\0\0\0\0\0").unwrap();
+    assert_eq!(sync(&mut client).unwrap().text(), "1");
 }
 
 #[test]

@@ -55,6 +55,26 @@ const STATEMENTS: &[&str] = &[
     "BEGIN READ ONLY; INSERT INTO beat DEFAULT VALUES",
     "COMMIT",
     "BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM beat; COMMIT",
+    // Nothing of a query runs unless all of it can be parsed.
+    "DELETE FROM beat /* see /data/*.csv */ WHERE false",
+    "BEGIN; INSERT INTO beat (note) VALUES ('unparsed'); COMMIT; selec 1",
+    "BEGIN",
+    "SELECT 1; COMMIT; selec 1",
+    "SELECT 1",
+    "ROLLBACK; BEGIN",
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; INSERT INTO beat (note) VALUES ('parsed'); COMMIT; SELECT 1",
+    // These would catch the standby's refusal.
+    "DO $$BEGIN PERFORM beat(6); EXCEPTION WHEN others THEN NULL; END$$",
+    "CREATE FUNCTION try(n int) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN beat(n) > 0; EXCEPTION WHEN others THEN RETURN false; END'",
+    "CREATE FUNCTION wrapped(n int) RETURNS bool LANGUAGE sql AS 'SELECT try(n)'",
+    "SELECT try(7)",
+    "SELECT 1; SELECT wrapped(8)",
+    "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL SERIALIZABLE",
+    "SELECT 1",
+    "BEGIN; SELECT count(*) FROM beat; COMMIT",
+    "SET default_transaction_read_only = on",
+    "BEGIN ISOLATION LEVEL SERIALIZABLE READ WRITE; INSERT INTO beat (note) VALUES ('serial'); COMMIT",
+    "RESET default_transaction_isolation; RESET default_transaction_read_only",
     // The session's state goes both ways.
     "SET synchronous_commit = off; SELECT set_config('app.tenant', 'rock', false)",
     "PREPARE add (text) AS INSERT INTO beat (note) VALUES ($1 || current_setting('app.tenant'))",
@@ -168,6 +188,10 @@ fn reads_stay_on_the_standby_and_what_cannot_move_is_refused() {
         (big, "25006"),
         ("SELECT pg_advisory_lock(1)", "25006"),
         ("SELECT pg_export_snapshot()", "25006"),
+        (
+            "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE, DEFERRABLE",
+            "25006",
+        ),
     ] {
         client.sql(&format!("BEGIN; {first}"));
         assert_eq!(
@@ -179,6 +203,10 @@ fn reads_stay_on_the_standby_and_what_cannot_move_is_refused() {
         client.sql("COMMIT");
     }
     for (sql, code) in [
+        (
+            r"SET standard_conforming_strings = off; SELECT 'c:\new'",
+            "0A000",
+        ),
         (
             "INSERT INTO beat VALUES (2); SELECT pg_terminate_backend(1)",
             "0A000",
@@ -230,4 +258,31 @@ fn reads_stay_on_the_standby_and_what_cannot_move_is_refused() {
         .connect()
         .error("INSERT INTO sealed VALUES (1)");
     assert!(refusal.message.contains("gave no password"), "{refusal}");
+}
+
+#[test]
+fn a_copy_and_a_client_that_does_not_wait_fare_as_on_the_primary() {
+    let (centre, _edge, _wan) = start();
+    let login = owner(&centre.waltee, "ours");
+    let mut client = login.connect();
+    client.sql(
+        "CREATE TABLE scan (text text CHECK (text <> 'bad'));
+         CREATE FUNCTION echo() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE NOTICE '%', repeat(NEW.text, 100); RETURN NEW; END$$;
+         CREATE TRIGGER echo BEFORE INSERT ON scan FOR EACH ROW EXECUTE FUNCTION echo()",
+    );
+    // The server's messages come while the client still has rows to send.
+    client.send(b'Q', b"COPY scan FROM STDIN\0").unwrap();
+    client.send(b'd', b"good\n").unwrap();
+    client.send(b'd', b"bad\n").unwrap();
+    assert_eq!(client.results().unwrap_err().code, "23514");
+    assert_eq!(client.notices.len(), 2);
+    client.send(b'd', b"late\n").unwrap();
+    client.send(b'c', b"").unwrap();
+    assert_eq!(client.value("SELECT count(*) FROM scan"), "0");
+
+    let mut hasty = login.connect();
+    (hasty.send(b'Q', b"INSERT INTO scan SELECT 'left' FROM pg_sleep(0.2)\0")).unwrap();
+    hasty.send(b'X', b"").unwrap();
+    drop(hasty);
+    wait_until("the row", || client.value("TABLE scan") == "left");
 }

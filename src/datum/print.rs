@@ -77,6 +77,12 @@ impl Printer<'_> {
         let start = out.len();
         let array = ArrayType::read(value, element.layout)?;
         if array.unread.is_empty() {
+            // A cast from an empty `oidvector` leaves a dimension of length zero.
+            if array.dimensions().next().is_some() {
+                let sent =
+                    |(lower, length): (i32, u32)| [length.to_be_bytes(), lower.to_be_bytes()];
+                (self.residue).keep(&Vec::from_iter(array.dimensions().flat_map(sent).flatten()));
+            }
             out.extend_from_slice(b"{}");
             return Ok(());
         }

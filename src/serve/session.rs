@@ -12,7 +12,7 @@ use super::connections::Permit;
 use super::login::LoggedIn;
 use super::settings::SessionSettings;
 use super::sql::{Backend, Outcome, Relay, check_statement_count};
-use super::{CopyStream, Failure, Shared};
+use super::{CopyStream, Failure, Shared, Writes};
 use crate::datum::{Conversion, Encoding};
 use crate::store::Lease;
 use crate::wal::{Lsn, Timeline, feature};
@@ -79,6 +79,8 @@ impl ClientSession {
     pub async fn run(&mut self) -> Result<(), Failure> {
         self.connection.inbox.limit = MESSAGE_LIMIT;
         if self.relays_everything() {
+            // A client may send a write, and leave without waiting for the answer.
+            self.connection.inbox.outlasts_terminate = self.login.writes == Writes::Primary;
             self.open_relay().await?;
             self.permit.set_key_process(self.permit.activity.pid());
         }
@@ -209,7 +211,7 @@ impl ClientSession {
     }
 
     /// Tells the client of an error that ends only its command, and its transaction.
-    async fn report_error(
+    pub async fn report_error(
         &mut self,
         outcome: Result<Outcome, Failure>,
     ) -> Result<Outcome, Failure> {

@@ -32,6 +32,7 @@ impl Connection {
             buffer: BytesMut::new(),
             read_size: Inbox::FIRST_READ,
             limit,
+            outlasts_terminate: false,
         };
         let outbox = Outbox {
             socket: writing,
@@ -58,6 +59,8 @@ pub struct Inbox {
     /// Grows while reads fill half of it, so memory follows the bytes that came and not a claimed length.
     read_size: usize,
     pub limit: usize,
+    /// What came before a Terminate is to be finished, so [`Self::closed`] waits on.
+    pub outlasts_terminate: bool,
 }
 
 impl Inbox {
@@ -84,7 +87,7 @@ impl Inbox {
             return error;
         }
         match self.buffer.first() {
-            Some(b'X') => io::ErrorKind::UnexpectedEof.into(),
+            Some(b'X') if !self.outlasts_terminate => io::ErrorKind::UnexpectedEof.into(),
             _ => std::future::pending().await,
         }
     }

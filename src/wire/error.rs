@@ -31,10 +31,12 @@ impl SqlState {
     pub const DUPLICATE_COLUMN: Self = Self(*b"42701");
     pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const DUPLICATE_OBJECT: Self = Self(*b"42710");
+    pub const DUPLICATE_FUNCTION: Self = Self(*b"42723");
     pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
     pub const DUPLICATE_DATABASE: Self = Self(*b"42P04");
     pub const DUPLICATE_SCHEMA: Self = Self(*b"42P06");
     pub const DUPLICATE_TABLE: Self = Self(*b"42P07");
+    pub const INVALID_TABLE_DEFINITION: Self = Self(*b"42P16");
     pub const TOO_MANY_CONNECTIONS: Self = Self(*b"53300");
     pub const CONFIGURATION_LIMIT_EXCEEDED: Self = Self(*b"53400");
     pub const PROGRAM_LIMIT_EXCEEDED: Self = Self(*b"54000");

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::datum::Encoding;
 
 /// The settings of a session that decide where a token ends.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Dialect {
     pub standard_conforming_strings: bool,
     pub client_encoding: Encoding,
@@ -48,7 +48,7 @@ pub enum Token {
     Quoted(String),
     /// Any other single byte: a parenthesis, a comma, a digit, part of an operator.
     Symbol(u8),
-    /// A string of any kind, or a name with Unicode escapes.
+    /// A string of any kind, a name with Unicode escapes, or a name or a comment that is left open.
     Text,
 }
 
@@ -93,7 +93,7 @@ impl Token {
             [] => (None, 0),
             [b' ' | b'\t'..=b'\r', ..] => (None, 1),
             [b'-', b'-', ..] => (None, line(sql)),
-            [b'/', b'*', ..] => (None, comment(sql)),
+            [b'/', b'*', ..] => comment(sql).map_or((Some(Self::Text), sql.len()), |it| (None, it)),
             [b'\'', ..] => (Some(Self::Text), string(sql, backslashes)),
             [b'e' | b'E', b'\'', ..] => (Some(Self::Text), 1 + string(&sql[1..], true)),
             [b'u' | b'U', b'&', b'"' | b'\'', ..] => {
@@ -101,8 +101,10 @@ impl Token {
             }
             [b'"', ..] => {
                 let length = quoted(sql, false);
-                let name = text(sql.get(1..length - 1).unwrap_or_default());
-                (Some(Self::Quoted(name)), length)
+                match &sql[1..length] {
+                    [name @ .., b'"'] => (Some(Self::Quoted(text(name))), length),
+                    _ => (Some(Self::Text), length),
+                }
             }
             [b'$', next, ..] if !next.is_ascii_digit() => {
                 let end = run(1, |byte| is_letter(byte) || byte.is_ascii_digit());
@@ -164,18 +166,18 @@ fn quoted(sql: &[u8], backslashes: bool) -> usize {
     sql.len()
 }
 
-/// Returns the length of the comment that `sql` begins with. Comments nest.
-fn comment(sql: &[u8]) -> usize {
+/// Returns the length of the comment that `sql` begins with, if it ends. Comments nest.
+fn comment(sql: &[u8]) -> Option<usize> {
     let (mut depth, mut at) = (1_usize, 2);
     while let Some(pair) = sql.get(at..at + 2) {
         match pair {
-            b"*/" if depth == 1 => return at + 2,
+            b"*/" if depth == 1 => return Some(at + 2),
             b"*/" => (depth, at) = (depth - 1, at + 2),
             b"/*" => (depth, at) = (depth + 1, at + 2),
             _ => at += 1,
         }
     }
-    sql.len()
+    None
 }
 
 #[cfg(test)]

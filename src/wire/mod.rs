@@ -13,7 +13,7 @@ mod streaming;
 pub mod tls;
 
 pub use command::{CommandOption, ReplicationCommand};
-pub use connection::{Connection, Socket};
+pub use connection::{Connection, Inbox, Socket};
 pub use error::{SqlError, SqlState};
 pub use frame::{Frame, ProtocolError, write as write_frame};
 pub use lexer::{Dialect, Token};

@@ -95,6 +95,8 @@ CALL keep('pg_snapshot', '1:1:', '10:20:10,14,15', '10:9223372036854775807:42949
 CALL keep('txid_snapshot', '1:1:', '10:20:10,14,15');
 CALL keep('int2vector', '', '1', '-32768 0 32767');
 CALL keep('oidvector', '', '0 4294967295');
+CREATE TABLE of_empty_dimension (list oid[]);
+INSERT INTO of_empty_dimension VALUES (''::oidvector::oid[]);
 
 CALL keep('ruling', 'granted', 'in part', 'NULL', '', '"moot"');
 CALL keep('page_counts', '{}', '{NULL}', '{1,2,3,4,5,6,7,8,NULL}', '{{1,2},{3,NULL}}', '[0:1]={1,2}',

@@ -74,13 +74,7 @@ impl Sender<'_> {
                 element_type,
                 delimiter,
                 element,
-            } => self.array(
-                (*element_type, element),
-                *delimiter,
-                text,
-                kept.is_some(),
-                out,
-            ),
+            } => self.array((*element_type, element), *delimiter, text, kept, out),
             BinaryForm::Composite(fields) => {
                 out.put_u32(fields.len() as u32);
                 for (index, (oid, field)) in fields.iter().enumerate() {
@@ -109,9 +103,19 @@ impl Sender<'_> {
         (element_type, element): (Oid, &BinaryForm),
         delimiter: u8,
         mut text: Text,
-        mut has_bitmap: bool,
+        kept: Option<&[u8]>,
         out: &mut Output,
     ) -> Result {
+        // The residue is the dimensions of an empty array, or else stands for a spare bitmap.
+        let mut has_bitmap = kept.is_some();
+        if let Some(dimensions @ [_, ..]) = kept {
+            let ndim = dimensions.len() / size_of::<[u32; 2]>();
+            for word in [ndim as u32, 0, element_type.0] {
+                out.put_u32(word);
+            }
+            out.put_slice(dimensions);
+            return Ok(());
+        }
         let mut lower_bounds = Vec::new();
         while text.skip(b"[") {
             lower_bounds.push(text.integer_before::<i32>(b":")?);

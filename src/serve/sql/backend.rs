@@ -149,8 +149,13 @@ impl Backend {
     pub async fn receive(&mut self) -> Result<Frame, Failure> {
         // If this fails, what the server said last tells why.
         let _ = self.session.connection.outbox.flush().await;
-        let frame = self.session.connection.inbox.next().await;
-        self.track(frame.map_err(|cause| lost(self.side, cause))?)
+        let read = self.session.connection.inbox.next().await;
+        self.accept(read)
+    }
+
+    /// Takes note of what was read from the connection.
+    pub fn accept(&mut self, read: io::Result<Frame>) -> Result<Frame, Failure> {
+        self.track(read.map_err(|cause| lost(self.side, cause))?)
     }
 
     /// Returns the next message, if it has come already.
@@ -191,6 +196,43 @@ impl Backend {
         });
         self.send(b'E', &[OWN_NAME, &[0; 4]]);
         self.answer(2).await
+    }
+
+    /// Returns the server's error if it cannot parse a query of several statements, and then the
+    /// transaction has failed. It runs none of them.
+    pub async fn syntax_error(&mut self, sql: &[u8]) -> Result<Option<Frame>, Failure> {
+        let is_open = self.transaction == TransactionStatus::Open;
+        if is_open {
+            self.query_value("SAVEPOINT waltee").await?;
+        }
+        self.drain_unanswered().await?;
+        self.close_own();
+        self.send(b'P', &[OWN_NAME, sql, &[0; 3]]);
+        // The server parses all of them before it objects that there are several.
+        let is_in_text = |error: &Frame| error.field(b'R') != Some(b"exec_parse_message");
+        let error = self.answer(2).await?.err().filter(is_in_text);
+        if is_open && error.is_none() {
+            self.roll_back_to_savepoint().await?;
+        }
+        Ok(error)
+    }
+
+    /// Undoes all since `SAVEPOINT waltee`.
+    pub async fn roll_back_to_savepoint(&mut self) -> Result<(), Failure> {
+        self.query_value("ROLLBACK TO SAVEPOINT waltee").await?;
+        self.query_value("RELEASE SAVEPOINT waltee").await.map(drop)
+    }
+
+    /// As [`Self::ask`], for an idle session whose default isolation may be one that a standby lacks.
+    pub async fn ask_alone(&mut self, sql: &[u8], parameters: &[&[u8]]) -> Result<Answer, Failure> {
+        if self.side == Side::Primary {
+            return self.ask(sql, parameters).await;
+        }
+        self.query_value("BEGIN ISOLATION LEVEL READ COMMITTED")
+            .await?;
+        let answer = self.ask(sql, parameters).await?;
+        self.query_value("COMMIT").await?;
+        Ok(answer)
     }
 
     /// Closes a prepared statement (`S`) or a portal (`P`), if it exists.
@@ -342,7 +384,7 @@ fn lost(side: Side, cause: io::Error) -> Failure {
 }
 
 /// Converts the server's error for a client. Only the states that clients act on are kept.
-fn client_error(frame: &Frame) -> SqlError {
+pub fn client_error(frame: &Frame) -> SqlError {
     let state = match SqlError::parse(frame).state {
         kept @ (SqlState::IN_FAILED_TRANSACTION
         | SqlState::SERIALIZATION_FAILURE

@@ -9,17 +9,16 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::backend::{Backend, Side};
+use super::backend::Backend;
 use super::exchange::RelayCall;
 use super::journal::Obstacle;
-use super::sessions::Relay;
 use super::state::status_of;
 use super::substitutes::{CALLS, Function};
 use crate::serve::slots::check_plugin;
 use crate::serve::{Failure, blocking};
 use crate::store::{Slot, SlotError, SlotName};
 use crate::wal::Lsn;
-use crate::wire::{SqlError, SqlState};
+use crate::wire::SqlState;
 
 /// How long a session that is terminated gets to let go of its slots.
 const TERMINATION_WAIT: Duration = Duration::from_secs(5);
@@ -126,22 +125,11 @@ impl RelayCall<'_> {
         if !calls.is_empty() {
             self.relay.transaction.journal.obstruct(Obstacle::Slot);
         }
-        let mut consumed = Vec::new();
         for call in &calls {
             if let Function::Read { consumes, .. } = call.function {
                 let span = self.take_answer(call)?;
-                consumed.extend(consumes.then_some(span));
+                (self.relay.transaction.unconsumed).extend(consumes.then_some(span));
             }
-        }
-        let Relay {
-            backend,
-            transaction,
-            ..
-        } = &mut *self.relay;
-        if !consumed.is_empty() && transaction.implicit && backend.side == Side::Primary {
-            // The commit that ends the statement must not fail after a slot has moved.
-            let checked = backend.ask(b"SET CONSTRAINTS ALL IMMEDIATE", &[]).await?;
-            checked.map_err(|error| SqlError::parse(&error))?;
         }
         // The other functions are strict.
         for call in calls
@@ -150,7 +138,7 @@ impl RelayCall<'_> {
         {
             self.execute(call).await?;
         }
-        self.consume(consumed).await
+        Ok(())
     }
 
     async fn execute(&mut self, call: &Call) -> Result<(), Failure> {

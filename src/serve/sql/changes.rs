@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::FutureExt;
 use serde_json::json;
 
-use super::backend::{Backend, Outcome, unavailable};
+use super::backend::{Backend, Outcome, Side, unavailable};
 use super::calls::Call;
 use super::exchange::{Delivery, RelayCall};
 use super::journal::Obstacle;
@@ -29,7 +29,7 @@ use crate::serve::slots::save_if_room;
 use crate::serve::{Failure, blocking, timelines};
 use crate::store::{Lease, LogRead, SlotError};
 use crate::wal::{Lsn, Xid};
-use crate::wire::{Frame, SqlState};
+use crate::wire::{Frame, SqlError, SqlState};
 
 /// The setting through which a batch reaches its cursor.
 const BATCH: &str = "waltee.batch";
@@ -122,7 +122,14 @@ impl RelayCall<'_> {
     }
 
     /// Moves slots past what was read from them: all of them, or none.
-    pub(super) async fn consume(&mut self, spans: Vec<SlotSpan>) -> Result<(), Failure> {
+    pub(super) async fn consume(&mut self) -> Result<(), Failure> {
+        let (backend, transaction) = (&mut self.relay.backend, &mut self.relay.transaction);
+        let spans = std::mem::take(&mut transaction.unconsumed);
+        if !spans.is_empty() && transaction.implicit && backend.side == Side::Primary {
+            // The commit that ends the statement must not fail after a slot has moved.
+            let checked = backend.ask(b"SET CONSTRAINTS ALL IMMEDIATE", &[]).await?;
+            checked.map_err(|error| SqlError::parse(&error))?;
+        }
         let mut leases = Vec::new();
         for span in spans {
             let lease = match self.session.acquire(&span.slot).await {
@@ -168,8 +175,7 @@ impl RelayCall<'_> {
             (backend.query_with(&[b"MOVE ALL FROM ", &cursor[..]].concat(), &[])).await?;
         }
         let calls = Call::take_all(backend).await?;
-        backend.query_value("ROLLBACK TO SAVEPOINT waltee").await?;
-        backend.query_value("RELEASE SAVEPOINT waltee").await?;
+        backend.roll_back_to_savepoint().await?;
         Ok(Some(calls))
     }
 

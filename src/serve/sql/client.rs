@@ -65,6 +65,9 @@ impl ClientSession {
             return Ok(Outcome::Failed);
         };
         let outcome = RelayCall::new(self, &mut relay).handle(message).await;
+        if !matches!(outcome, Ok(Outcome::Done)) {
+            relay.transaction.unconsumed.clear();
+        }
         self.relay = Some(relay);
         outcome
     }

@@ -33,7 +33,7 @@ impl Duplicate {
         let found = match tokens.word(0) {
             _ if tokens.find("if not exists").is_some() => None,
             "create" => Self::of_create(tokens),
-            "alter" => Self::of_members(tokens).or_else(|| Self::of_column(tokens)),
+            "alter" => Self::of_members(tokens).or_else(|| Self::of_addition(tokens)),
             _ => None,
         };
         found.filter(|it| it.parameters.iter().map(Vec::len).sum::<usize>() <= MAX_NAMES_SIZE)
@@ -113,6 +113,24 @@ impl Duplicate {
                      WHERE t.oid = to_regclass($2) AND has_table_privilege(t.oid, 'TRIGGER') AND tgname = {NAME}"
                 )
             }
+            "policy" => {
+                parameters.push(table(tokens, tokens.after(at + 1, "on")?)?.0);
+                format!(
+                    "SELECT format('policy \"%s\" for table \"%s\" already exists', polname, relname) \
+                     FROM pg_catalog.pg_policy JOIN pg_catalog.pg_class t ON t.oid = polrelid \
+                     WHERE {OWN_TABLE} AND polname = {NAME}"
+                )
+            }
+            "function" | "procedure" | "aggregate" => {
+                state = SqlState::DUPLICATE_FUNCTION;
+                parameters.push(input_types(tokens, name(tokens, at)?.1)?);
+                format!(
+                    "SELECT format('function \"%s\" already exists with same argument types', proname) \
+                     FROM {IN_SCHEMA} JOIN pg_catalog.pg_proc ON pronamespace = n.oid AND proname = {LAST_PART} \
+                     WHERE array_to_string(proargtypes, ' ') = array_to_string(ARRAY(\
+                     SELECT to_regtype(name)::oid FROM string_to_table($2, chr(1)) AS name), ' ', 'none')"
+                )
+            }
             _ => return None,
         };
         Some(Self {
@@ -122,13 +140,13 @@ impl Duplicate {
         })
     }
 
-    /// `ALTER TABLE ... ADD COLUMN`.
-    fn of_column(tokens: &Tokens) -> Option<Self> {
+    /// `ALTER TABLE ... ADD`, of a column or a constraint.
+    fn of_addition(tokens: &Tokens) -> Option<Self> {
         let at = tokens.after(0, "alter table")?;
         let (table, next) = table(tokens, tokens.after(at, "if exists").unwrap_or(at))?;
         let at = tokens.after(next, "add")?;
         if tokens.is_among(at, "constraint primary unique foreign check exclude not") {
-            return None;
+            return Self::of_constraint(tokens, at, table);
         }
         let (column, _) = name(tokens, tokens.after(at, "column").unwrap_or(at))?;
         let query = format!(
@@ -140,6 +158,40 @@ impl Duplicate {
             state: SqlState::DUPLICATE_COLUMN,
             query,
             parameters: vec![column, table],
+        })
+    }
+
+    fn of_constraint(tokens: &Tokens, at: usize, table: Vec<u8>) -> Option<Self> {
+        let named = tokens
+            .after(at, "constraint")
+            .and_then(|at| name(tokens, at));
+        let (state, message, condition) = match tokens.word(named.as_ref().map_or(at, |it| it.1)) {
+            "primary" => (
+                SqlState::INVALID_TABLE_DEFINITION,
+                r#"multiple primary keys for table "%2$s" are not allowed"#,
+                "contype = 'p' AND $1 <> ''".to_owned(),
+            ),
+            _ if named.is_none() => return None,
+            "unique" | "exclude" => (
+                SqlState::DUPLICATE_TABLE,
+                r#"relation "%s" already exists"#,
+                format!("conname = {NAME} AND contype IN ('p', 'u', 'x')"),
+            ),
+            _ => (
+                SqlState::DUPLICATE_OBJECT,
+                r#"constraint "%s" for relation "%s" already exists"#,
+                format!("conname = {NAME} AND conislocal"),
+            ),
+        };
+        let query = format!(
+            "SELECT format('{message}', conname, relname) \
+             FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_class t ON t.oid = conrelid \
+             WHERE {OWN_TABLE} AND {condition}"
+        );
+        Some(Self {
+            state,
+            query,
+            parameters: vec![named.map_or(b"key".into(), |it| it.0), table],
         })
     }
 
@@ -208,4 +260,49 @@ fn name(tokens: &Tokens, index: usize) -> Option<(Vec<u8>, usize)> {
 
 fn table(tokens: &Tokens, index: usize) -> Option<(Vec<u8>, usize)> {
     name(tokens, tokens.after(index, "only").unwrap_or(index))
+}
+
+/// Returns the types of the input parameters in the list that opens at `open`, parted by byte 1.
+fn input_types(tokens: &Tokens, open: usize) -> Option<Vec<u8>> {
+    /// The second words of types, which tell that the first is not a parameter's name.
+    const WITHIN_TYPE: &str =
+        "precision varying with without array year month day hour minute second";
+    let (mut types, mut first, mut end, mut depth) = (Vec::new(), open + 1, None, 0_usize);
+    for at in tokens
+        .indexes()
+        .skip(open + 1)
+        .filter(|_| tokens.is(open, b'('))
+    {
+        let is_last = tokens.is(at, b')') && depth == 0;
+        if !is_last && (depth > 0 || !tokens.is(at, b',')) {
+            depth += usize::from(tokens.is(at, b'(') || tokens.is(at, b'['));
+            depth = depth.checked_sub(usize::from(tokens.is(at, b')') || tokens.is(at, b']')))?;
+            if tokens.word(at) == "default" || tokens.is(at, b'=') {
+                end.get_or_insert(at);
+            }
+            continue;
+        }
+        let (last, is_output) = (end.take().unwrap_or(at) - 1, tokens.word(first) == "out");
+        first += usize::from(tokens.is_among(first, "in inout variadic"));
+        let is_named = first < last
+            && !tokens.name(first + 1).is_empty()
+            && !tokens.is_among(first + 1, WITHIN_TYPE);
+        first += usize::from(is_named);
+        let is_unusual = |at| {
+            tokens.is_among(at, "in out inout variadic order")
+                || tokens.is(at, b'%')
+                || tokens.is(at, b'*')
+        };
+        if first <= last && !is_output {
+            if (first..=last).any(is_unusual) {
+                return None;
+            }
+            types.push(tokens.text(first..=last));
+        }
+        if is_last {
+            return Some(types.join(&1));
+        }
+        first = at + 1;
+    }
+    None
 }

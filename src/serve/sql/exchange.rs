@@ -1,14 +1,15 @@
 //! Sending one message to a server, and passing its answer on.
 
+use std::io;
 use std::pin::pin;
 
-use super::backend::{Outcome, Side};
+use super::backend::{Backend, Outcome, Side};
 use super::journal::{Digest, Entry};
 use super::refusal::{is_refusal, with_remedy};
 use super::sessions::Relay;
 use super::substitutes::{TWIN_PREFIX, TWINNED};
 use crate::serve::{ClientSession, Failure, Writes};
-use crate::wire::{Frame, ProtocolError, ReplicationMode, SqlState};
+use crate::wire::{Frame, Inbox, ProtocolError, ReplicationMode, SqlState};
 
 /// Answers are sent on in pieces of this size, so a slow client holds up the server.
 const BACKLOG: usize = 64 << 10;
@@ -99,10 +100,14 @@ impl<'a> RelayCall<'a> {
             differs: false,
             withheld: None,
         };
+        let (mut is_copying, mut is_broken) = (false, false);
         loop {
             let (client, backend) = (&mut self.session.connection, &mut self.relay.backend);
             let full = client.outbox.backlog() >= BACKLOG;
-            let frame = match if full { None } else { backend.buffered()? } {
+            let buffered = if full { None } else { backend.buffered()? };
+            let server = &mut backend.session.connection;
+            let has_room = server.outbox.backlog() < BACKLOG;
+            let frame = match buffered {
                 Some(frame) => frame,
                 None => tokio::select! {
                     biased;
@@ -111,14 +116,22 @@ impl<'a> RelayCall<'a> {
                         backend.session.cancel().await;
                         continue;
                     }
-                    frame = backend.receive(), if !full => frame?,
+                    sent = server.outbox.flush(), if !server.outbox.is_flushed() && !is_broken => {
+                        // What the server said last tells why.
+                        is_broken = sent.is_err();
+                        continue;
+                    }
+                    read = server.inbox.next(), if !full => backend.accept(read)?,
                     sent = client.outbox.flush(), if !client.outbox.is_flushed() => {
                         sent?;
                         continue;
                     }
-                    closed = client.inbox.closed() => {
-                        backend.session.cancel().await;
-                        return Err(closed.into());
+                    read = from_client(&mut client.inbox, is_copying), if has_room || !is_copying => {
+                        if read.is_err() {
+                            backend.session.cancel().await;
+                        }
+                        is_copying = copy_in(&read?, backend)?;
+                        continue;
                     }
                 },
             };
@@ -126,7 +139,7 @@ impl<'a> RelayCall<'a> {
             match frame.tag {
                 b'G' if is_delivered => {
                     self.deliver(&frame);
-                    self.copy_in().await?;
+                    is_copying = true;
                 }
                 b'G' => self
                     .relay
@@ -135,6 +148,7 @@ impl<'a> RelayCall<'a> {
                 _ if is_delivered => self.deliver(&frame),
                 _ => {}
             }
+            is_copying &= frame.tag != b'E';
             if last.contains(&frame.tag) {
                 if let Delivery::After(had) | Delivery::Nothing(had) = delivery {
                     reply.differs |= reply.digest != had;
@@ -166,28 +180,29 @@ impl<'a> RelayCall<'a> {
             }
         }
     }
+}
 
-    /// Relays the rows of a COPY FROM.
-    async fn copy_in(&mut self) -> Result<(), Failure> {
-        let (client, backend) = (&mut self.session.connection, &mut self.relay.backend);
-        client.outbox.flush().await?;
-        loop {
-            let frame = client.inbox.next().await?;
-            match frame.tag {
-                b'd' | b'c' | b'f' => backend.send(frame.tag, &[&frame.body]),
-                b'H' | b'S' => continue,
-                tag => return Err(ProtocolError::Unexpected(tag).into()),
-            }
-            if frame.tag != b'd' {
-                backend.send(b'H', &[]);
-                return Ok(());
-            }
-            // If the server is gone, reading its answer tells why.
-            if backend.session.connection.outbox.flush().await.is_err() {
-                return Ok(());
-            }
-        }
+/// Waits for the next message of a COPY FROM, or otherwise for the client to leave.
+async fn from_client(inbox: &mut Inbox, is_copying: bool) -> io::Result<Frame> {
+    match is_copying {
+        true => inbox.next().await,
+        false => Err(inbox.closed().await),
     }
+}
+
+/// Passes on a message of a COPY FROM, and returns whether more will come.
+fn copy_in(frame: &Frame, backend: &mut Backend) -> Result<bool, ProtocolError> {
+    match frame.tag {
+        b'H' | b'S' => {}
+        b'd' => backend.send(frame.tag, &[&frame.body]),
+        b'c' | b'f' => {
+            backend.send(frame.tag, &[&frame.body]);
+            backend.send(b'H', &[]);
+            return Ok(false);
+        }
+        tag => return Err(ProtocolError::Unexpected(tag)),
+    }
+    Ok(true)
 }
 
 impl Reply {

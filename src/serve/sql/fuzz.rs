@@ -5,7 +5,7 @@ use crate::datum::Encoding;
 use crate::wire::{Dialect, Token};
 
 /// The input as a session's settings, and then as a query. Its strings must all be in what the
-/// server is sent, in order, and what waltee adds must leave no string or comment open.
+/// server is sent, in order, and that must leave a string or a comment open just if the query does.
 pub fn sql(input: &[u8]) {
     let Some((&choice, query)) = input.split_first() else {
         return;
@@ -25,6 +25,13 @@ pub fn sql(input: &[u8]) {
     let Ok(statements) = ClientStatement::split(query, &context) else {
         return;
     };
+    let mut open: Vec<_> = (statements.iter().map(|it| is_open(&it.text, dialect))).collect();
+    let last = open.pop().unwrap_or_default();
+    assert!(
+        last == is_open(query, dialect) && !open.contains(&true),
+        "{} is cut short, or left open",
+        query.escape_ascii()
+    );
     let mut sent = statements.iter().flat_map(|it| strings(&it.text, dialect));
     for string in strings(query, dialect) {
         assert!(
@@ -34,6 +41,13 @@ pub fn sql(input: &[u8]) {
             query.escape_ascii()
         );
     }
+}
+
+/// Returns whether a token on a later line would be swallowed. A broken character may take three spaces.
+fn is_open(sql: &[u8], dialect: Dialect) -> bool {
+    let longer = [sql, b"   \n)"].concat();
+    let last = Token::split(&longer, dialect).last();
+    last.is_none_or(|(_, at)| at.start + 1 != longer.len())
 }
 
 fn strings(sql: &[u8], dialect: Dialect) -> impl Iterator<Item = &[u8]> {
@@ -173,7 +187,7 @@ mod tests {
             "WITH pg_stat_replication AS (SELECT 1) SELECT * FROM pg_stat_replication",
             "CREATE VIEW lag AS SELECT pg_current_wal_lsn() FROM pg_replication_slots",
             "CREATE FUNCTION f() RETURNS void BEGIN ATOMIC SELECT 1; SELECT pg_current_wal_lsn(); END",
-            "SELECT * FROM pg_settings WHERE name = 'work_mem'",
+            "SELECT * FROM \"pg_replication_slots_",
             "SELECT ))) FROM",
         ] {
             let statements = ClientStatement::split(sql.as_bytes(), &Context::default()).unwrap();

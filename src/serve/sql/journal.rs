@@ -34,6 +34,8 @@ pub enum Obstacle {
     Size,
     #[error("has a snapshot for a copy")]
     Snapshot,
+    #[error("is DEFERRABLE, as for a copy")]
+    Deferrable,
     #[error("has acted on a slot")]
     Slot,
     #[error("deals with its processes, its slots or its advisory locks")]

@@ -59,6 +59,10 @@ impl RelayCall<'_> {
             b'E' => {
                 let portal = string()?;
                 let effects = self.remembered(b'P', portal);
+                // Another statement may have run since this one was bound.
+                if self.relay.transaction.published.portal != key(portal) {
+                    (self.publish(effects.uses.without(Uses::TWINS), portal)).await?;
+                }
                 let outcome = self
                     .forward(message.clone(), effects.naming.clone())
                     .await?;
@@ -116,6 +120,18 @@ impl RelayCall<'_> {
             let (text, effects) = (sql.into(), Effects::of_all(&statements));
             statements = vec![ClientStatement { text, effects }];
         }
+        // As in PostgreSQL, nothing that would last is done unless the whole query can be parsed.
+        let lasts = |it: &ClientStatement| {
+            let effects = self.resolve(Arc::new(it.effects.clone()));
+            effects.uses.has(Uses::CALLS) || effects.ends && self.sends_writes()
+        };
+        if statements.iter().rev().skip(1).any(lasts)
+            && !self.relay.backend.in_batch
+            && let Some(error) = self.relay.backend.syntax_error(sql).await?
+        {
+            self.session.send_to_client(&error);
+            return Ok(Outcome::Failed);
+        }
         let outcome = self.run(statements).await;
         match outcome {
             Ok(Outcome::Done) => self.end_implicit(true).await,
@@ -128,10 +144,16 @@ impl RelayCall<'_> {
 
     /// As in PostgreSQL, statements outside a block share a transaction, which a BEGIN takes over.
     async fn run(&mut self, statements: Vec<ClientStatement<'_>>) -> Result<Outcome, Failure> {
-        let several = statements.len() > 1;
+        let (several, dialect) = (statements.len() > 1, self.relay.backend.dialect());
         for ClientStatement { text, effects } in statements {
             let effects = self.resolve(Arc::new(effects));
             self.choose_side(&effects).await?;
+            if self.relay.backend.dialect() != dialect
+                && (!text.is_ascii() || text.contains(&b'\\'))
+            {
+                let message = "this query changes how its own later strings are read; set client_encoding and standard_conforming_strings in a query of their own";
+                return Err(Failure::error(SqlState::FEATURE_NOT_SUPPORTED, message));
+            }
             self.note_settings(&effects, &text);
             if several && !effects.begins {
                 self.begin_implicit().await?;
@@ -158,7 +180,13 @@ impl RelayCall<'_> {
         Ok(())
     }
 
-    pub(super) async fn end_implicit(&mut self, commit: bool) -> Result<Outcome, Failure> {
+    pub(super) async fn end_implicit(&mut self, mut commit: bool) -> Result<Outcome, Failure> {
+        let mut outcome = Outcome::Done;
+        if commit && self.relay.transaction.implicit {
+            let consumed = self.consume().await.map(|()| outcome);
+            outcome = self.session.report_error(consumed).await?;
+            commit = outcome == Outcome::Done;
+        }
         let backend = &mut self.relay.backend;
         if !std::mem::take(&mut self.relay.transaction.implicit) || backend.is_idle() {
             return Ok(Outcome::Done);
@@ -166,7 +194,7 @@ impl RelayCall<'_> {
         backend.end_batch().await?;
         let end: &[u8] = if commit { b"COMMIT" } else { b"ROLLBACK" };
         Ok(match backend.ask(end, &[]).await? {
-            Ok(_) => Outcome::Done,
+            Ok(_) => outcome,
             Err(error) => {
                 self.session.send_to_client(&error);
                 Outcome::Failed
@@ -193,6 +221,7 @@ impl RelayCall<'_> {
             outer.exports |= inner.exports;
             outer.needs_primary |= inner.needs_primary;
             outer.needs_standby |= inner.needs_standby;
+            outer.called += &inner.called;
         } else if effects.fetches {
             Arc::make_mut(&mut effects).uses = self.relay.of_cursors.without(Uses::CHANGES);
         }
@@ -263,8 +292,12 @@ impl RelayCall<'_> {
         portal: &[u8],
         rehearsal: impl FnOnce() -> Vec<Frame>,
     ) -> Result<Outcome, Failure> {
+        if effects.ends || effects.uses.has(Uses::SLOTS | Uses::CALLS) && !effects.fetches {
+            self.consume().await?;
+        }
         let shared = self.session.shared.clone();
-        if effects.uses.has(Uses::POSITION) {
+        if effects.uses.has(Uses::POSITION) || effects.duplicate.is_some() {
+            self.relay.caught_up = false;
             let receive = async {
                 shared.receive_wal().await;
                 Ok(())
@@ -272,7 +305,8 @@ impl RelayCall<'_> {
             self.session.cancellable(receive).await?;
         }
         self.catch_up(effects).await?;
-        self.publish(effects.uses).await?;
+        self.move_if_refusal_may_be_caught(effects).await?;
+        self.publish(effects.uses, portal).await?;
         if effects.downgraded {
             let message =
                 "a standby has no SERIALIZABLE transactions, so this one is REPEATABLE READ";
@@ -330,6 +364,7 @@ impl RelayCall<'_> {
             self.execute_calls().await?;
         }
         if effects.uses.has(Uses::CHANGES) && is_complete {
+            self.consume().await?;
             self.unload_changes(&key(portal)).await?;
         }
         match (&effects.naming, &effects.prepared) {
@@ -351,6 +386,13 @@ impl RelayCall<'_> {
             self.relay.close_primary();
         }
         self.follow_transaction(effects);
+        if effects.read_only == Some(false) && self.relay.transaction.has_run {
+            const MODE: &str = "SET TRANSACTION READ WRITE";
+            match self.relay.backend.side {
+                Side::Standby => self.record(Entry::Own(MODE.into())),
+                Side::Primary => self.run_own(MODE.into()).await?,
+            }
+        }
         self.send_completion();
         Ok(outcome)
     }
@@ -379,14 +421,14 @@ impl RelayCall<'_> {
             .read_only
             .filter(|_| effects.chains || !effects.ends);
         transaction.read_only = effects.read_only.or(kept);
-        if effects.exports || effects.downgraded {
+        if effects.exports {
             transaction.journal.obstruct(Obstacle::Snapshot);
+        }
+        if effects.downgraded {
+            transaction.journal.obstruct(Obstacle::Deferrable);
         }
         if effects.imports {
             self.relay.pin();
-        }
-        if effects.read_only == Some(false) {
-            self.record(Entry::Own("SET TRANSACTION READ WRITE".into()));
         }
     }
 

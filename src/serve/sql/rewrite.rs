@@ -21,15 +21,12 @@ pub fn substitute(tokens: &Tokens, is_primary: bool) -> Result<Option<(Vec<u8>, 
     let mut rewriter = Rewriter {
         tokens,
         is_primary,
-        names_a_twin: (tokens.indexes())
-            .any(|at| TWINNED.iter().any(|it| tokens.is_string(at, it))),
         edits: Edits::new(tokens),
         closings: closings(tokens),
         uses: Uses::default(),
         levels: vec![Level::default()],
         at_item: false,
         field: None,
-        shadowed: Vec::new(),
     };
     let mut index = 0;
     while tokens.indexes().contains(&index) {
@@ -82,8 +79,6 @@ impl<'a> Edits<'a> {
 struct Rewriter<'a> {
     tokens: &'a Tokens<'a>,
     is_primary: bool,
-    /// Other statements have no need of the substitute for `pg_settings`.
-    names_a_twin: bool,
     edits: Edits<'a>,
     /// For each opening parenthesis, the index of the one that closes it.
     closings: Vec<Option<usize>>,
@@ -94,8 +89,6 @@ struct Rewriter<'a> {
     at_item: bool,
     /// The index of a `.field` that a substitute has selected already.
     field: Option<usize>,
-    /// The views whose names the statement has given to queries of its own.
-    shadowed: Vec<&'a str>,
 }
 
 #[derive(Default)]
@@ -104,6 +97,8 @@ struct Level {
     is_query: bool,
     in_from: bool,
     call: Option<Call>,
+    /// The views whose names a WITH has given to queries, each from some token on.
+    shadowed: Vec<(String, usize)>,
 }
 
 /// A call whose arguments are being read.
@@ -119,15 +114,21 @@ struct Call {
     end: (RangeInclusive<usize>, String),
 }
 
-impl<'a> Rewriter<'a> {
+impl Rewriter<'_> {
     /// Replaces the view or the start of a call at `first`, if one is there, and returns where to
     /// go on.
     fn reference(&mut self, first: usize) -> Result<Option<usize>, SqlError> {
         let tokens = self.tokens;
         let table = tokens.word(first) == "table";
         let start = first + usize::from(table);
-        let is_qualified = tokens.name(start) == "pg_catalog" && tokens.is(start + 1, b'.');
-        let index = start + 2 * usize::from(is_qualified);
+        let is_schema = |at| tokens.name(at) == "pg_catalog" && tokens.is(at + 1, b'.');
+        let has_database = tokens.is(start + 1, b'.') && !tokens.name(start).is_empty();
+        let index = match is_schema(start) {
+            true => start + 2,
+            false if has_database && is_schema(start + 2) => start + 4,
+            false => start,
+        };
+        let is_qualified = index > start;
         let name = tokens.name(index);
         if tokens.is(first.wrapping_sub(1), b'.')
             || !name.starts_with("pg_") && name != "current_setting"
@@ -140,22 +141,22 @@ impl<'a> Rewriter<'a> {
                 false => self.call(first, index, close),
             };
         }
-        let is_wanted = name != "pg_settings" || self.names_a_twin;
-        let Some((view, uses)) = substitutes::view(name).filter(|_| is_wanted) else {
+        let Some((view, uses)) = substitutes::view(name) else {
             return Ok(None);
         };
         if tokens.is(index + 1, b'.') {
             // A subquery's alias has no schema.
             if is_qualified && !table {
-                self.edits.replace(first..=first + 1, "");
+                self.edits.replace(first..=index - 1, "");
             }
             return Ok(Some(index + 1));
         }
         let is_item = self.at_item || table;
-        if !is_item && tokens.word(index + 1) == "as" && !self.shadowed.contains(&name) {
-            self.shadowed.push(name);
+        if !is_item && tokens.word(index + 1) == "as" {
+            self.shadow(name, index);
         }
-        if !is_item || !is_qualified && self.shadowed.contains(&name) {
+        let mut shadowed = self.levels.iter().flat_map(|it| &it.shadowed);
+        if !is_item || !is_qualified && shadowed.any(|it| it.0 == name && it.1 < index) {
             return Ok(None);
         }
         let select = if table { "SELECT * FROM " } else { "" };
@@ -163,6 +164,18 @@ impl<'a> Rewriter<'a> {
         (self.edits).replace(first..=index, &format!("{select}{view}{alias}"));
         (self.uses, self.at_item) = (self.uses | uses, false);
         Ok(Some(index + 1))
+    }
+
+    /// Takes note if a WITH defines the name at `index`. Unless that is recursive, the name is still
+    /// the view's within the definition.
+    fn shadow(&mut self, name: &str, index: usize) {
+        let tokens = self.tokens;
+        let body = (index + 2..).find(|&at| !tokens.is_among(at, "not materialized"));
+        let end = body.and_then(|at| *self.closings.get(at)?);
+        if let Some((level, end)) = self.levels.last_mut().zip(end) {
+            let is_recursive = tokens.find("with recursive").is_some();
+            (level.shadowed).push((name.into(), if is_recursive { index } else { end }));
+        }
     }
 
     /// Starts on a call whose name is at `index`, and whose arguments end at `close`.
@@ -199,7 +212,8 @@ impl<'a> Rewriter<'a> {
             return Ok(None);
         };
         let (before, after) = function.subquery(name, index);
-        let (opening, closing, last) = self.enclosure(function, first..=close, name);
+        let (opening, closing, replaced) = self.enclosure(function, first..=close, name)?;
+        let (first, last) = replaced.into_inner();
         let mut call = Call {
             name: name.to_owned(),
             function,
@@ -219,15 +233,21 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Returns the text around the subquery `result` that makes it fit where a call stands, and the
-    /// index of the last token that this replaces.
+    /// tokens that this replaces.
     fn enclosure(
         &mut self,
         function: Function,
         call: RangeInclusive<usize>,
         name: &str,
-    ) -> (String, String, usize) {
+    ) -> Result<(String, String, RangeInclusive<usize>), SqlError> {
         let tokens = self.tokens;
-        let (before, close) = (call.start().wrapping_sub(1), *call.end());
+        let (mut first, mut close) = call.into_inner();
+        let is_enclosed = tokens.is(first.wrapping_sub(1), b'(') && tokens.is(close + 1, b')');
+        if is_enclosed && tokens.after(first.saturating_sub(3), "rows from") == Some(first - 1) {
+            self.levels.pop();
+            (first, close, self.at_item) = (first - 3, close + 1, true);
+        }
+        let before = first.wrapping_sub(1);
         if self.at_item {
             let numbered = tokens.after(close + 1, "with ordinality");
             let ordinality = numbered.map_or("", |_| ", row_number() OVER () AS ordinality");
@@ -239,12 +259,30 @@ impl<'a> Rewriter<'a> {
                 "LATERAL "
             };
             let opening = format!("{lateral}(SELECT result.*{ordinality} FROM");
-            return (opening, format!("){}", self.alias(next, name)), next - 1);
+            return Ok((
+                opening,
+                format!("){}", self.alias(next, name)),
+                first..=next - 1,
+            ));
         }
         let outer = before.wrapping_sub(1);
-        let has_field = tokens.is(before, b'(')
+        let ends_select = |at| {
+            !tokens.indexes().contains(&at)
+                || tokens.is(at, b')')
+                || tokens.is_among(at, "limit offset")
+        };
+        let is_taken_apart = is_enclosed
             && (tokens.name(outer).is_empty() || tokens.is_among(outer, BEFORE_EXPRESSION))
-            && (tokens.is(close + 1, b')') && tokens.is(close + 2, b'.'))
+            && tokens.is(close + 2, b'.');
+        if is_taken_apart && tokens.is(close + 3, b'*') && function.returns_record() {
+            if tokens.word(outer) != "select" || !ends_select(close + 4) {
+                let message = format!("waltee cannot expand ({name}(...)).* here; call it in FROM");
+                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+            }
+            self.levels.pop();
+            return Ok(("result.* FROM".into(), String::new(), before..=close + 3));
+        }
+        let has_field = is_taken_apart
             && ["slot_name", "lsn", "end_lsn", "xid", "data"].contains(&tokens.name(close + 3));
         let selected = match function.returns_record() {
             true if has_field => {
@@ -254,16 +292,13 @@ impl<'a> Rewriter<'a> {
             true => format!("result AS {name}"),
             false => format!("result.{name}"),
         };
-        let is_all_of_select = tokens.word(before) == "select"
-            && (!tokens.indexes().contains(&(close + 1))
-                || tokens.is(close + 1, b')')
-                || tokens.is_among(close + 1, "limit offset"));
+        let is_all_of_select = tokens.word(before) == "select" && ends_select(close + 1);
         let (opening, closing) = match function {
             Function::Read { .. } if is_all_of_select => (format!("{selected} FROM"), ""),
             Function::Read { .. } => (format!("unnest(ARRAY(SELECT {selected} FROM"), "))"),
             _ => (format!("(SELECT {selected} FROM"), ")"),
         };
-        (opening, closing.into(), close)
+        Ok((opening, closing.into(), first..=close))
     }
 
     /// Follows the nesting and the clauses past any other token, and returns where to go on.
@@ -297,6 +332,12 @@ impl<'a> Rewriter<'a> {
             let (argument, next) = call.begin_argument(tokens, index + 1)?;
             self.edits.replace(index..=next - 1, &argument);
             return Ok(next);
+        }
+        // A keyword is a mere name in these places.
+        let before = index.wrapping_sub(1);
+        let is_field = tokens.is(before, b'.') && !tokens.name(before.wrapping_sub(1)).is_empty();
+        if !is_comma && (is_field || tokens.word(before) == "as" && level.is_query) {
+            return Ok(index + 1);
         }
         let compares = tokens.word(index.wrapping_sub(1)) == "distinct"
             && tokens.is_among(index.wrapping_sub(2), "is not");

@@ -64,11 +64,15 @@ pub(super) struct Transaction {
     pub journal: Journal,
     pub published: Published,
     pub loaded: Vec<LoadedChanges>,
+    /// What a portal or a cursor has read from slots, while it may yet fail.
+    pub unconsumed: Vec<SlotSpan>,
 }
 
 /// What the last statement was told. Its calls are carried out by that, to agree with its result.
 #[derive(Default)]
 pub(super) struct Published {
+    /// That statement's portal.
+    pub portal: Vec<u8>,
     pub end: Lsn,
     pub start: Option<(Timeline, Lsn)>,
     pub slots: Vec<SlotInfo>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::exchange::RelayCall;
+use super::prepared::key;
 use super::sessions::Published;
 use super::substitutes::{CALLS, STATE, TWIN_PREFIX, Uses};
 use crate::datum::write_timestamptz;
@@ -18,7 +19,7 @@ const ROLE_PG_READ_ALL_STATS: Oid = Oid(3375);
 
 impl RelayCall<'_> {
     /// Hands the server what a statement `uses`.
-    pub(super) async fn publish(&mut self, uses: Uses) -> Result<(), Failure> {
+    pub(super) async fn publish(&mut self, uses: Uses, portal: &[u8]) -> Result<(), Failure> {
         if uses.has(Uses::TWINS) {
             self.publish_twins().await?;
         }
@@ -54,6 +55,7 @@ impl RelayCall<'_> {
         state.insert("end".into(), published.end.to_string().into());
         state.insert("oldest".into(), shared.spool.start().to_string().into());
         self.run_own(set_json(STATE, &state.into())).await?;
+        published.portal = key(portal);
         self.relay.transaction.published = published;
         match uses.has(Uses::CALLS) {
             true => self.run_own(format!("SET {CALLS} = ''")).await,

@@ -83,6 +83,8 @@ pub struct Effects {
     /// Under `writes = "primary"`: it has to run on the primary, or on the standby.
     pub needs_primary: bool,
     pub needs_standby: bool,
+    /// The names that may be those of functions that it calls, each followed by byte 1.
+    pub called: String,
     /// It may set a custom setting.
     pub sets: bool,
     /// `DISCARD ALL`.
@@ -162,6 +164,10 @@ impl<'a> ClientStatement<'a> {
             None => tokens.whole().into(),
         };
         if tokens.word(0) == "declare" && !effects.uses.is_empty() {
+            if effects.uses.has(Uses::CALLS) && tokens.find("with hold").is_some() {
+                let message = "a cursor WITH HOLD cannot act on waltee's slots or sessions; declare it without, in a transaction block";
+                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+            }
             effects.cursor = Some(tokens.text(1..=1).to_vec());
         }
         if tokens.word(0) == "prepare" && !prepares_transaction {
@@ -284,5 +290,13 @@ fn choose_side(tokens: &Tokens, on_primary: &[String], context: &Context, effect
     };
     effects.needs_standby = tokens.word(0) == "do" && hides_calls()
         || runs_a_query(tokens) && tokens.mentions(OF_THE_STANDBY);
+    // Code could catch the standby's refusal of a write, and go on without it.
+    effects.needs_primary |= tokens.is_among(0, "do call") && !effects.needs_standby;
+    if runs_a_query(tokens) && !effects.needs_primary {
+        let called = tokens.indexes().filter(|at| tokens.is(at + 1, b'('));
+        let names = called.map(|at| tokens.name(at));
+        let names = names.filter(|it| !it.is_empty() && it.is_ascii());
+        effects.called = names.flat_map(|name| [name, "\x01"]).collect();
+    }
     effects.sets = tokens.is_among(0, "set do") || tokens.mentions("set_config");
 }

@@ -6,10 +6,11 @@
 
 use std::collections::BTreeSet;
 
-use super::backend::{Backend, Outcome, Side};
+use super::backend::{Backend, Outcome, Side, client_error};
 use super::exchange::{Delivery, RelayCall, Reply};
 use super::journal::{Entry, Obstacle};
 use super::prepared::{Naming, Request};
+use super::refusal::is_refusal;
 use super::statement::Effects;
 use crate::serve::Failure;
 use crate::wire::backend::TransactionStatus;
@@ -29,6 +30,13 @@ const OWN_OBJECTS: &str = "ARRAY(SELECT relname::text FROM pg_catalog.pg_class \
 /// far soon, even under `synchronous_commit = off`.
 const WRITTEN: &str = "(SELECT CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN inserted \
     WHEN txid_current() > 0 THEN inserted END FROM pg_current_wal_insert_lsn() AS inserted)";
+/// Whether one of the functions that are named can write and has an exception handler, or has the
+/// name of such a function in its source.
+const CATCHES_ERRORS: &[u8] = br"WITH RECURSIVE volatile AS NOT MATERIALIZED
+    (SELECT proname, lower(prosrc) AS source FROM pg_catalog.pg_proc WHERE oid >= 16384 AND provolatile = 'v'),
+    called AS (SELECT source FROM volatile WHERE proname = ANY (string_to_array($1, chr(1))::name[])
+    UNION SELECT volatile.source FROM called JOIN volatile ON strpos(called.source, lower(proname)) > 0)
+    SELECT EXISTS (SELECT FROM called WHERE source ~ E'\\mexception\\M.*\\mwhen\\M')";
 
 impl RelayCall<'_> {
     /// Brings the session to the server on which a statement with these effects has to run.
@@ -63,6 +71,26 @@ impl RelayCall<'_> {
             self.move_to_primary(false).await?;
         }
         Ok(())
+    }
+
+    /// Moves to the primary for a function that could catch the standby's refusal of a write.
+    pub(super) async fn move_if_refusal_may_be_caught(
+        &mut self,
+        effects: &Effects,
+    ) -> Result<(), Failure> {
+        let backend = &mut self.relay.backend;
+        let has_failed = backend.transaction == TransactionStatus::Failed;
+        if effects.called.is_empty() || backend.side == Side::Primary || has_failed {
+            return Ok(());
+        }
+        match backend
+            .ask(CATCHES_ERRORS, &[effects.called.as_bytes()])
+            .await?
+        {
+            Ok(answer) if answer.as_deref() == Some("f") => Ok(()),
+            Err(error) if !is_refusal(&error) => Err(SqlError::parse(&error).into()),
+            _ => self.move_to_primary(false).await.map(drop),
+        }
     }
 
     /// Has a message of the client's answered, by the primary if the standby refuses it.
@@ -135,7 +163,7 @@ impl RelayCall<'_> {
                     "SELECT {HOLDS_STATE} OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) \
                      OR session_user <> (SELECT usename FROM pg_catalog.pg_stat_activity WHERE pid = pg_backend_pid())"
                 );
-                let answer = backend.ask(query.as_bytes(), &[]).await?;
+                let answer = backend.ask_alone(query.as_bytes(), &[]).await?;
                 backend.holds_state = answer.ok().flatten().as_deref() != Some("f");
             }
             return Ok(());
@@ -217,7 +245,8 @@ impl RelayCall<'_> {
             standby.query_value("ROLLBACK").await?;
         }
         let query = format!("SELECT {}", settings(&relay.setting_names));
-        standby.settings = standby.query_value(&query).await?.unwrap_or_default();
+        let answer = standby.ask_alone(query.as_bytes(), &[]).await?;
+        standby.settings = answer.map_err(|it| client_error(&it))?.unwrap_or_default();
         standby.unsolicited.clear();
         let settings = standby.settings.clone();
         relay.switch();
@@ -296,7 +325,8 @@ async fn give_settings(backend: &mut Backend, settings: String) -> Result<(), Fa
         for reset in ["RESET SESSION AUTHORIZATION", "SET ROLE NONE", "RESET ALL"] {
             backend.query_value(reset).await?;
         }
-        backend.query_with(APPLY, &[settings.as_bytes()]).await
+        let answer = backend.ask_alone(APPLY, &[settings.as_bytes()]).await?;
+        answer.map_err(|it| Failure::from(client_error(&it)))
     };
     give.await.map_err(cannot_follow)?;
     // The client knows of these values already.
