@@ -76,6 +76,7 @@ fn barman_archives_backs_up_and_restores() {
          backup_method = postgres\nstreaming_archiver = on\nslot_name = barman\nimmediate_checkpoint = true\npath_prefix = {}\n",
         programs.display()
     );
+    fs::create_dir(site.home.path().join("barman")).unwrap();
     fs::write(site.home.path().join("barman.conf"), configuration).unwrap();
     let barman = |arguments: &str| {
         let mut command = site.program("python/bin/barman");
