@@ -240,6 +240,50 @@ fn later_work_is_left_alone_and_named() {
 }
 
 #[test]
+fn a_row_that_cannot_come_back_keeps_out_what_referred_to_it_and_nothing_else() {
+    let site = Site::new(
+        NEWEST,
+        OLD_ROWS,
+        "CREATE FUNCTION folded(text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN lower($1); END';
+         CREATE FUNCTION sorted(text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN folded($1); END';
+         CREATE TABLE cases (id int PRIMARY KEY, title text UNIQUE); CREATE INDEX ON cases (sorted(title));
+         CREATE TABLE parties (name text PRIMARY KEY, case_id int REFERENCES cases ON UPDATE CASCADE ON DELETE CASCADE);
+         CREATE TABLE exhibits (title text REFERENCES cases (title) ON DELETE CASCADE);
+         CREATE TABLE hearings (id int PRIMARY KEY, is_over bool, room int, CHECK (is_over OR room > 0));
+         CREATE TABLE fees (case_id int); INSERT INTO fees VALUES (99), (99); ALTER TABLE fees ADD FOREIGN KEY (case_id) REFERENCES cases NOT VALID;
+         INSERT INTO cases VALUES (1, 'Adams'), (5, 'A child'), (6, 'Doe'), (7, 'Roe');
+         INSERT INTO parties VALUES ('adams', 1), ('child', 5), ('roe', 7); INSERT INTO exhibits VALUES ('Doe'), ('Roe');
+         INSERT INTO hearings VALUES (1, false, 1), (2, false, 2);",
+    );
+    let bad = site.commit("UPDATE cases SET id = 2 WHERE id = 1; DELETE FROM cases WHERE id >= 5; UPDATE hearings SET is_over = true");
+    site.commit("INSERT INTO cases VALUES (1, 'Smith'), (5, 'Bank'), (8, 'Doe'); UPDATE hearings SET room = 0 WHERE id = 1");
+    assert_says(
+        &site.undo(&bad),
+        &[
+            "(name='adams') is left as it is: foreign key parties_case_id_fkey of public.parties refers to a row that cannot be restored",
+            "(name='child') is left as it is",
+            "exhibits (title='Doe') is left as it is",
+            "hearings (id='1') is left as it is: new row for relation \"hearings\" violates check",
+        ],
+    );
+    assert_eq!(
+        site.rows("cases parties exhibits hearings"),
+        "(1,Smith) (2,Adams) (5,Bank) (7,Roe) (8,Doe) | (adams,2) (roe,7) | (Roe) | (1,t,0) (2,f,2)"
+    );
+
+    // These have no key, and have long referred to nothing.
+    let undo = site
+        .plan(&site.commit("DELETE FROM fees WHERE ctid = '(0,1)'"))
+        .unwrap();
+    site.run(&undo, "postgres").unwrap();
+    assert_says(
+        &site.run(&undo, "postgres").unwrap_err(),
+        &["no longer as the script expects"],
+    );
+    assert_eq!(site.rows("fees"), "(99) (99)");
+}
+
+#[test]
 fn an_owner_who_cannot_switch_foreign_keys_off_gets_an_order_that_they_allow() {
     let mut site = Site::new(
         NEWEST,

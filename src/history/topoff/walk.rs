@@ -351,7 +351,7 @@ impl Classifier<'_> {
                 let set = (table.columns.iter().zip(values))
                     .filter(|(it, value)| *value != Value::Unchanged && it.generated.is_none());
                 match words::list(set.map(|(column, _)| words.text(&column.name))) {
-                    _ if was_insert => "replaces the row that was to be deleted".to_owned(),
+                    _ if was_insert => "replaces the row that was to be deleted, and takes over whatever refers to that".to_owned(),
                     _ if row.new.is_none() => "applied".to_owned(),
                     none if none.is_empty() => {
                         "sets nothing, since it kept the skipped values".to_owned()

@@ -9,6 +9,8 @@ CREATE TEMPORARY TABLE undo_rows (
     checked text[] GENERATED ALWAYS AS (pg_temp.undo_columns(expected)) STORED,
     written text[] GENERATED ALWAYS AS (pg_temp.undo_columns(restored)) STORED,
     place tid, state text DEFAULT 'due', reason text);
+-- The values of rows that cannot come back, since later work has given their keys to others.
+CREATE TEMPORARY TABLE undo_forfeited (relation regclass, restored jsonb);
 -- :rows
 CREATE INDEX ON pg_temp.undo_rows (n);
 CREATE INDEX ON pg_temp.undo_rows (state) WHERE state = 'running';
@@ -40,7 +42,7 @@ CREATE FUNCTION pg_temp.undo_name(s pg_temp.undo_rows) RETURNS text LANGUAGE sql
 $$;
 
 -- Locks the rows, and fails unless each is as expected. Values are compared as text, since a type may have no equality.
-CREATE FUNCTION pg_temp.undo_locate() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION pg_temp.undo_locate(newest xid) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     batch record;
     changed text[];
@@ -67,6 +69,15 @@ BEGIN
             batch.relation, pg_temp.undo_list(batch.relation, batch.key, 't.%1$I %3$s (s.restored ->> %1$L)::%2$s AND', ' '))
         USING batch.relation;
     END LOOP;
+    -- With no key, an equal row that is newer than the history may be from an earlier run of this script.
+    FOR batch IN SELECT DISTINCT relation, written FROM pg_temp.undo_rows WHERE action = 'insert' AND key = '{}' LOOP
+        EXECUTE format('UPDATE pg_temp.undo_rows s SET place = t.ctid FROM ONLY %s t
+            WHERE (s.relation, s.action, s.written) = ($1, ''insert'', $2) AND age(t.xmin) BETWEEN -1000000 AND age($3) - 1
+                AND ROW(%s)::text COLLATE "C" = ROW(%s)::text',
+            batch.relation, pg_temp.undo_list(batch.relation, batch.written, 't.%1$I'),
+            pg_temp.undo_list(batch.relation, batch.written, '(s.restored ->> %1$L)::%2$s'))
+        USING batch.relation, batch.written, newest;
+    END LOOP;
     changed := ARRAY(SELECT pg_temp.undo_name(s) FROM pg_temp.undo_rows s WHERE (action = 'insert') <> (place IS NULL) ORDER BY n LIMIT 20);
     IF changed <> '{}' THEN
         RAISE 'nothing was undone, since rows are no longer as the script expects: %', array_to_string(changed, '; ')
@@ -74,14 +85,15 @@ BEGIN
     END IF;
 END $$;
 
--- Returns the rows at which a foreign key would break. With is_over, all are written, and no key has seen that.
--- Otherwise it returns those of the running statement on which a key would cascade.
-CREATE FUNCTION pg_temp.undo_referenced(is_over boolean) RETURNS TABLE (n bigint, reason text) LANGUAGE plpgsql AS $$
+-- Returns the rows that a foreign key does not allow. With is_over, all are written, which in a replica's session no
+-- key has seen. Otherwise it returns those of the running statement on which a key would cascade.
+CREATE FUNCTION pg_temp.undo_referenced(is_over boolean, is_replica boolean) RETURNS TABLE (n bigint, reason text) LANGUAGE plpgsql AS $$
 DECLARE
     k record;
+    whole text := '(s.whole ->> %1$L)::%2$s AS %1$I';
 BEGIN
     FOR k IN SELECT format('foreign key %I of %s', conname, conrelid::regclass) AS name,
-            conrelid::regclass AS child, confrelid::regclass AS parent, c.*
+            conrelid::regclass AS child, confrelid::regclass AS parent, convalidated, c.*
         FROM pg_constraint, LATERAL (
             SELECT array_agg(x.attname::text) AS ours, array_agg(y.attname::text) AS theirs, string_agg(
                 format('p.%I OPERATOR(%s.%s) c.%I', y.attname, oprnamespace::regnamespace, oprname, x.attname), ' AND ') AS joined
@@ -91,6 +103,19 @@ BEGIN
         WHERE contype = 'f' AND conparentid = 0 AND (is_over OR ARRAY[confdeltype, confupdtype]::text[] && '{c,n,d}')
             AND pg_temp.undo_tree(conrelid) || pg_temp.undo_tree(confrelid) && ARRAY(SELECT DISTINCT relation FROM pg_temp.undo_rows)
     LOOP
+        -- The key would take another row for the one that has not come back.
+        IF is_over THEN
+            RETURN QUERY EXECUTE format('SELECT s.n, $3 || '' refers to a row that cannot be restored'' FROM (
+                    SELECT n, coalesce(expected, ''{}'') || restored AS whole FROM pg_temp.undo_rows
+                    WHERE relation = ANY ($1) AND state = ''done'' AND written && $2 OFFSET 0) s, LATERAL (SELECT %s) c
+                WHERE EXISTS (SELECT FROM (SELECT %s FROM (
+                    SELECT restored AS whole FROM pg_temp.undo_forfeited WHERE relation = ANY ($4)
+                    UNION ALL SELECT coalesce(expected, ''{}'') || restored FROM pg_temp.undo_rows
+                    WHERE relation = ANY ($4) AND state = ''left'' AND written && $5) s OFFSET 0) p WHERE %s)',
+                pg_temp.undo_list(k.child, k.ours, whole), pg_temp.undo_list(k.parent, k.theirs, whole), k.joined)
+            USING pg_temp.undo_tree(k.child), k.ours, k.name, pg_temp.undo_tree(k.parent), k.theirs;
+            CONTINUE WHEN NOT is_replica;
+        END IF;
         RETURN QUERY EXECUTE format('SELECT s.n, $3 || '' has rows that refer to it'' FROM (
                 SELECT * FROM pg_temp.undo_rows WHERE relation = ANY ($1) AND state = $4
                     AND (action = ''delete'' OR action = ''update'' AND written && $2) OFFSET 0) s, LATERAL (SELECT %s) p
@@ -99,12 +124,13 @@ BEGIN
             CASE WHEN is_over THEN format('SELECT FROM %s p WHERE %s', pg_temp.undo_only(k.parent), k.joined)
                 ELSE 'SELECT FROM pg_temp.undo_rows o WHERE (o.state, o.action, o.relation, o.place) = (''running'', ''delete'', c.tableoid, c.ctid)' END)
         USING pg_temp.undo_tree(k.parent), k.theirs, k.name, CASE WHEN is_over THEN 'done' ELSE 'running' END;
-        CONTINUE WHEN NOT is_over;
+        -- Under a key that is not validated, the row may have referred to nothing before.
+        CONTINUE WHEN NOT is_over OR NOT k.convalidated;
         RETURN QUERY EXECUTE format('SELECT s.n, $3 || '' would refer to a row that is gone'' FROM (
                 SELECT n, coalesce(expected, ''{}'') || restored AS whole FROM pg_temp.undo_rows
                 WHERE relation = ANY ($1) AND state = ''done'' AND written && $2 OFFSET 0) s, LATERAL (SELECT %s) c
             WHERE num_nulls(%s) = 0 AND NOT EXISTS (SELECT FROM %s p WHERE %s FOR KEY SHARE)',
-            pg_temp.undo_list(k.child, k.ours, '(s.whole ->> %1$L)::%2$s AS %1$I'), pg_temp.undo_list(k.child, k.ours, 'c.%1$I'),
+            pg_temp.undo_list(k.child, k.ours, whole), pg_temp.undo_list(k.child, k.ours, 'c.%1$I'),
             pg_temp.undo_only(k.parent), k.joined)
         USING pg_temp.undo_tree(k.child), k.ours, k.name;
     END LOOP;
@@ -114,17 +140,21 @@ END $$;
 CREATE FUNCTION pg_temp.undo_write(relation regclass, action text, written text[], total bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     root regclass := coalesce(pg_partition_root(relation), relation);
-    value text := '(s.restored ->> %1$L)::%2$s';
+    value text := '(s.restored OPERATOR(pg_catalog.->>) %1$L)::%2$s';
+    statement text;
     affected bigint;
 BEGIN
     written := ARRAY(SELECT unnest(written) EXCEPT SELECT attname FROM pg_attribute WHERE attrelid = relation AND attgenerated <> '');
-    EXECUTE CASE action
+    statement := CASE action
         WHEN 'delete' THEN format('DELETE FROM ONLY %s t USING pg_temp.undo_rows s WHERE s.state = ''running'' AND t.ctid = s.place', relation)
-        WHEN 'update' THEN format('UPDATE %s t SET %s FROM pg_temp.undo_rows s WHERE s.state = ''running'' AND t.tableoid = s.relation AND t.ctid = s.place',
+        WHEN 'update' THEN format('UPDATE %s t SET %s FROM pg_temp.undo_rows s WHERE s.state = ''running'' AND t.tableoid = s.relation::pg_catalog.oid AND t.ctid = s.place',
             pg_temp.undo_only(root), pg_temp.undo_list(root, written, '%1$I = ' || value))
         ELSE format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM pg_temp.undo_rows s WHERE s.state = ''running'' ORDER BY s.n',
             root, nullif('(' || pg_temp.undo_list(root, written, '%1$I') || ')', '()'), pg_temp.undo_list(root, written, value)) END;
+    PERFORM set_config('search_path', 'pg_catalog, ' || coalesce(nullif(current_setting('waltee.search_path'), ''), '""'), true);
+    EXECUTE statement;
     GET DIAGNOSTICS affected = ROW_COUNT;
+    SET LOCAL search_path = '';
     IF affected <> total THEN
         RAISE 'nothing was undone, since a statement on % affected % rows in place of %', relation, affected, total;
     END IF;
@@ -148,7 +178,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Inserts the rows that are due one by one, and returns why a unique index refuses some, by their numbers.
+-- Inserts the rows that are due one by one, and returns why a constraint refuses some, by their numbers.
 CREATE FUNCTION pg_temp.undo_write_each() RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     s record;
@@ -159,7 +189,7 @@ BEGIN
             UPDATE pg_temp.undo_rows SET state = 'running' WHERE (n, action) = (s.n, s.action);
             PERFORM pg_temp.undo_write(s.relation, s.action, s.written, 1);
             UPDATE pg_temp.undo_rows SET state = 'done' WHERE state = 'running';
-        EXCEPTION WHEN unique_violation OR exclusion_violation THEN
+        EXCEPTION WHEN integrity_constraint_violation THEN
             reasons := coalesce(reasons, '{}') || jsonb_build_object(s.n, SQLERRM);
         END;
     END LOOP;
@@ -167,7 +197,7 @@ BEGIN
 END $$;
 
 -- Writes all rows that are due. A statement that a constraint refuses waits for the others, which gives an order that all allow.
--- If a unique value is another row's for good, it returns the reason for each such row, by its number.
+-- If a constraint refuses some rows for good, it returns the reason for each, by its number.
 CREATE FUNCTION pg_temp.undo_write_all(is_replica boolean) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     batch record;
@@ -187,7 +217,7 @@ BEGIN
                     ANALYZE pg_temp.undo_rows (state);
                 END IF;
                 IF NOT is_replica THEN
-                    SELECT reason INTO detail FROM pg_temp.undo_referenced(false) LIMIT 1;
+                    SELECT reason INTO detail FROM pg_temp.undo_referenced(false, false) LIMIT 1;
                     IF FOUND THEN
                         RAISE foreign_key_violation USING MESSAGE = format('a change to %s would cascade', batch.relation), DETAIL = detail;
                     END IF;
@@ -237,7 +267,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION pg_temp.undo(system bigint, database text, total bigint, prefix text, mark jsonb) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION pg_temp.undo(system bigint, database text, total bigint, newest xid, prefix text, mark jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     is_replica boolean;
     firing text;
@@ -265,13 +295,13 @@ BEGIN
         RAISE 'nothing was undone, since % would fire', firing USING HINT = CASE
             WHEN is_replica THEN 'Disable that within this transaction.' ELSE 'Run this as a role that may set session_replication_role.' END;
     END IF;
-    PERFORM pg_temp.undo_locate();
-    -- Rows that later work has tied down with a foreign key or a unique value are left as they are, and the rest is tried again.
+    PERFORM pg_temp.undo_locate(newest);
+    -- Rows that later work has tied down with a constraint are left as they are, and the rest is tried again.
     LOOP
         BEGIN
             reasons := pg_temp.undo_write_all(is_replica);
-            IF is_replica AND reasons IS NULL THEN
-                reasons := (SELECT jsonb_object_agg(n, reason) FROM pg_temp.undo_referenced(true));
+            IF reasons IS NULL THEN
+                reasons := (SELECT jsonb_object_agg(n, reason) FROM pg_temp.undo_referenced(true, is_replica));
             END IF;
             EXIT WHEN reasons IS NULL;
             RAISE SQLSTATE 'WT001';
@@ -290,5 +320,5 @@ END $$;
 SELECT FROM pg_temp.undo(:arguments);
 DROP FUNCTION pg_temp.undo, pg_temp.undo_check_deferrable, pg_temp.undo_write_all, pg_temp.undo_write_each, pg_temp.undo_replace,
     pg_temp.undo_write, pg_temp.undo_referenced, pg_temp.undo_locate, pg_temp.undo_name, pg_temp.undo_only, pg_temp.undo_tree, pg_temp.undo_list;
-DROP TABLE pg_temp.undo_rows;
+DROP TABLE pg_temp.undo_rows, pg_temp.undo_forfeited;
 DROP FUNCTION pg_temp.undo_columns;

@@ -12,6 +12,8 @@ type Address = (Oid, Cells);
 pub struct Ledger {
     pub family: Family,
     pub rows: Vec<UndoneRow>,
+    /// The values that rows were to get back and cannot, since later work has given their keys to others.
+    pub forfeited: Vec<Version>,
     /// The rows that are there, by their present addresses.
     present: HashMap<Address, Vec<usize>>,
     /// The rows that are to get a key which they do not have now, by that.
@@ -63,6 +65,7 @@ impl Ledger {
         Self {
             family,
             rows: Vec::new(),
+            forfeited: Vec::new(),
             present: HashMap::new(),
             returning: HashMap::new(),
         }
@@ -241,6 +244,17 @@ impl Ledger {
         while let Some(address) = taken.pop() {
             for id in self.returning.remove(&address).unwrap_or_default() {
                 let row = &mut self.rows[id];
+                let mut cells = vec![Cell::Unknown; row.values.len()];
+                let key = self.family.tables[&address.0].key.iter();
+                key.zip(&address.1)
+                    .for_each(|(&slot, it)| cells[slot] = it.clone());
+                if let Some(wanted) = row.wanted.as_ref().filter(|_| !row.is_there) {
+                    cells = filled(cells, wanted);
+                }
+                self.forfeited.push(Version {
+                    table: address.0,
+                    cells,
+                });
                 (row.home, row.later) = (row.table, Some((xid, LaterWork::TookKey)));
                 match (row.is_there, &mut row.wanted) {
                     // In another partition, the columns that would take it back are not known apart.

@@ -3,8 +3,8 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
-use super::family::{Cell, Family};
-use super::ledger::{Ledger, UndoneRow};
+use super::family::{Cell, Family, Member};
+use super::ledger::{Ledger, UndoneRow, Version};
 use super::walk::Undo;
 use crate::apply::SETTINGS;
 use crate::change::Context;
@@ -14,6 +14,8 @@ use crate::history::words::{self, list};
 const APPLY: &str = include_str!("apply.sql");
 /// It stands in [`APPLY`] where the rows go.
 const ROWS: &str = "-- :rows\n";
+/// The functions of a table's indexes and constraints may need the session's own.
+const KEEP_SEARCH_PATH: &str = "SELECT FROM pg_catalog.set_config('waltee.search_path', pg_catalog.current_setting('search_path'), true)";
 const ROWS_PER_STATEMENT: usize = 1000;
 
 #[derive(Clone, Copy)]
@@ -41,6 +43,7 @@ impl Undo<'_> {
             writeln!(out, "-- {line}")?;
         }
         writeln!(out, "BEGIN ISOLATION LEVEL READ COMMITTED;")?;
+        writeln!(out, "{KEEP_SEARCH_PATH};")?;
         for setting in SETTINGS.split("; ").chain([
             "SET client_encoding = 'UTF8'",
             "SET client_min_messages = warning",
@@ -72,15 +75,31 @@ impl Undo<'_> {
                 if is_last { ';' } else { ',' }
             )?;
         }
+        for Ledger {
+            family, forfeited, ..
+        } in self.ledgers.values()
+        {
+            for Version { table, cells } in forfeited {
+                let (relation, values) = (
+                    self.relation(&family.tables[table]),
+                    self.object(family, cells.iter().enumerate()),
+                );
+                writeln!(
+                    out,
+                    "INSERT INTO pg_temp.undo_forfeited VALUES ({relation}, {values});"
+                )?;
+            }
+        }
         let mark = serde_json::json!({"waltee": "undo", "xids": Vec::from_iter(self.transactions.iter().map(|it| it.xid.0))});
         let (system, database) = (
             self.history.cluster.system_id.0.cast_signed(),
             &self.transactions[0].database.name,
         );
         let call = format!(
-            "'{system}', {}, {}, '{}', '{mark}'",
+            "'{system}', {}, {}, '{}', '{}', '{mark}'",
             self.literal(database),
             rows.len(),
+            self.newest_xid,
             Context::PREFIX
         );
         writeln!(out, "{}COMMIT;", functions.replace(":arguments", &call))
@@ -106,13 +125,7 @@ impl Undo<'_> {
     }
 
     fn values(&self, family: &Family, row: &UndoneRow) -> String {
-        let (member, mut relation) = (&family.tables[&row.table], Vec::new());
-        quote_qualified(
-            &member.schema,
-            &member.name,
-            self.words.major,
-            &mut relation,
-        );
+        let member = &family.tables[&row.table];
         let key = member
             .key
             .iter()
@@ -127,9 +140,15 @@ impl Undo<'_> {
         let [expected, restored] = [expected, restored].map(|it| it.unwrap_or("NULL".into()));
         format!(
             "{}, ARRAY[{}]::text[], {expected}, {restored}",
-            self.literal(&relation),
+            self.relation(member),
             list(key.map(|it| self.literal(it)))
         )
+    }
+
+    fn relation(&self, member: &Member) -> String {
+        let mut name = Vec::new();
+        quote_qualified(&member.schema, &member.name, self.words.major, &mut name);
+        self.literal(&name)
     }
 
     /// Returns a constant of the cells that have a text, as a JSON object.

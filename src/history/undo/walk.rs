@@ -41,6 +41,8 @@ pub struct Undo<'a> {
     pub(super) notes: BTreeSet<String>,
     /// The history has all that committed before this.
     pub(super) end: Lsn,
+    /// No row that the history has was written by a later transaction or subtransaction than this.
+    pub(super) newest_xid: Xid,
     /// The tables whose changes stay, and whether each pattern has met one.
     kept_tables: Vec<(Pattern, bool)>,
     /// The rows that have left a partition and are not yet in the next, with their subtransactions.
@@ -60,6 +62,7 @@ impl<'a> Undo<'a> {
         let (start, database) = (transactions[0].lsn, transactions[0].database.clone());
         let mut this = Self {
             history,
+            newest_xid: transactions[0].xid,
             transactions,
             words: Words {
                 encoding: database.encoding,
@@ -111,6 +114,9 @@ impl<'a> Undo<'a> {
 
     fn take(&mut self, txn: &Transaction, event: &Event) -> Result<()> {
         let (is_undone, xid, change) = (self.is_undone(txn), txn.xid, event.change);
+        if self.newest_xid.precedes(event.xid) {
+            self.newest_xid = event.xid;
+        }
         if is_undone && change.row_change().is_some_and(|it| self.keeps(it.table)) {
             return Ok(());
         }
