@@ -226,6 +226,36 @@ fn a_mistake_in_a_template_names_its_line_and_loses_nothing() {
     );
 }
 
+#[test]
+fn a_feed_can_go_without_the_context_and_still_tell_a_repair() {
+    let (primary, dir) = (Cluster::start(), scratch());
+    let keys = format!(
+        "kind = 'file'\ndirectory = {:?}\ncontext = false",
+        dir.path()
+    );
+    let waltee = Waltee::builder(&primary).target("agency", &keys).start();
+    waltee.wait_for_target("streaming");
+    primary.sql("CREATE TABLE docket (entry text)");
+    for (context, entry) in [
+        (r#"{"user": "SECRET"}"#, "filed"),
+        (r#"{"waltee": "undo", "user": "SECRET"}"#, "mended"),
+    ] {
+        primary.sql(&format!("SELECT pg_logical_emit_message(true, 'waltee.context', '{context}'); INSERT INTO docket VALUES ('{entry}')"));
+    }
+    let text = wait_for("the feed", || {
+        Some(written(&dir.path().join("default"))).filter(|it| it.contains("mended"))
+    });
+    let has = |entry, member| {
+        text.lines()
+            .any(|it| it.contains(entry) && it.contains(member))
+    };
+    assert!(
+        !text.contains("SECRET") && !has("filed", "context"),
+        "{text}"
+    );
+    assert!(has("mended", r#""context":{"waltee":"undo"}"#), "{text}");
+}
+
 /// Returns the table that a reader of the lines has in the end. `is_exact` forbids any repeat.
 fn replay(lines: &[Value], is_exact: bool) -> BTreeMap<u64, String> {
     let mut rows = BTreeMap::new();

@@ -43,6 +43,17 @@ impl Context {
         &self.0
     }
 
+    /// Returns only the member by which waltee's own tools mark what they write.
+    pub fn mark(&self) -> Option<Self> {
+        let value = self.value();
+        let tool = value["waltee"]
+            .as_str()
+            .filter(|it| ["undo", "topoff"].contains(it))?;
+        Some(Self(
+            format!(r#"{{"waltee":"{tool}"}}"#).into_bytes().into(),
+        ))
+    }
+
     pub fn value(&self) -> serde_json::Value {
         serde_json::from_slice(&self.0).unwrap_or_default()
     }
@@ -50,7 +61,9 @@ impl Context {
 
 /// Whether it is JSON with no zero character, and no number that `numeric` cannot hold.
 fn is_jsonb(text: &str) -> bool {
-    if serde_json::from_str::<serde_json::Value>(text).is_err() {
+    // As a member of a line it lies deeper, and must still be within the parser's limit.
+    let parses = |text: &str| serde_json::from_str::<serde_json::Value>(text).is_ok();
+    if !parses(text) || !parses(&format!("[{text}]")) {
         return false;
     }
     // Without these two escapes, every quote opens or closes a string.
@@ -88,6 +101,11 @@ mod tests {
             let context = Context::of_message(content, Encoding::UTF8);
             assert_eq!(str::from_utf8(context.json()), Ok(expected));
         }
+        let deep = "[".repeat(127) + &"]".repeat(127);
+        assert_eq!(
+            Context::of_message(deep.as_bytes(), Encoding::UTF8).value(),
+            deep
+        );
         let latin1 = Encoding::from_name("LATIN1").unwrap();
         assert_eq!(Context::of_message(b"Ren\xe9", latin1).value(), "René");
     }

@@ -51,9 +51,17 @@ const FILE_KEYS: &[&str] = &[
     "rotate_after",
     "extension",
     "template",
+    "context",
 ];
-const NATS_KEYS: &[&str] = &["url", "tls_root_cert", "stream", "subject", "template"];
-const COMMAND_KEYS: &[&str] = &["command", "timeout", "template"];
+const NATS_KEYS: &[&str] = &[
+    "url",
+    "tls_root_cert",
+    "stream",
+    "subject",
+    "template",
+    "context",
+];
+const COMMAND_KEYS: &[&str] = &["command", "timeout", "template", "context"];
 
 /// Reads the target `name`. Relative paths start from `base`, and `all` names every source.
 pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<TargetConfig> {
@@ -97,6 +105,7 @@ pub fn read(name: &str, section: &Section, base: &Path, all: &[&str]) -> Result<
         slot,
         kind,
         baseline: baseline.unwrap_or_default(),
+        context: section.flag("context")?.unwrap_or(true),
         template: template.map(Arc::new),
         database: section.required("database", values::name)?,
         sources: not_empty(section, "sources", sources)?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::feed::FeedItem;
 use super::halt::{Halt, Result};
 use super::worker::{FeedProgress, Worker};
-use crate::change::{Change, Outcome, Transaction};
+use crate::change::{Change, Context, Event, Outcome, Transaction};
 use crate::format::{LineWriter, Template};
 use crate::wal::Lsn;
 use crate::wire::SqlError;
@@ -81,8 +81,10 @@ pub struct LineFeeder {
 
 impl LineFeeder {
     pub fn new(worker: &Worker) -> Self {
+        let mut json = LineWriter::new(&worker.source.name, worker.source.spool.cluster().major);
+        json.withholds_context = !worker.config.context;
         Self {
-            json: LineWriter::new(&worker.source.name, worker.source.spool.cluster().major),
+            json,
             template: worker.config.template.clone(),
             begun: false,
             buffers: Default::default(),
@@ -91,6 +93,14 @@ impl LineFeeder {
 
     pub fn write<O: FeedOutput>(&mut self, item: FeedItem, output: &mut O) -> Result<()> {
         match item {
+            FeedItem::Event(
+                _,
+                Event {
+                    change: Change::Message { prefix, .. },
+                    ..
+                },
+                _,
+            ) if self.json.withholds_context && prefix == Context::PREFIX.as_bytes() => Ok(()),
             FeedItem::Event(txn, event, ordinal) => {
                 let is_framed = O::FRAMES_MESSAGES || txn.outcome != Outcome::Message;
                 if is_framed && !std::mem::replace(&mut self.begun, true) {

@@ -185,6 +185,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         rotate_size = "1MB"
         rotate_after = "90min"
         extension = "txt"
+        context = false
         template = "line.txt"
 
         [command]

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use super::row::Labels;
 use super::values::ValueWriter;
 use super::{large_object, schema};
-use crate::change::{Change, Event, Outcome, SchemaChange, SchemaEvent, Table, Transaction};
+use crate::change::{
+    Change, Context, Event, Outcome, SchemaChange, SchemaEvent, Table, Transaction,
+};
 use crate::datum::Encoding;
 use crate::format::cache::TableCache;
 use crate::format::errors::Result;
@@ -22,6 +24,8 @@ pub struct LineWriter {
     pub(super) with_types: bool,
     /// Whether the lines are of rows that were there already.
     pub is_baseline: bool,
+    /// Whether a context is cut down to its [`Context::mark`].
+    pub withholds_context: bool,
     tables: TableCache<Labels>,
     source: Option<Arc<str>>,
 }
@@ -42,6 +46,7 @@ impl LineWriter {
             major,
             with_types: false,
             is_baseline: false,
+            withholds_context: false,
             tables: TableCache::default(),
             source: None,
         }
@@ -116,7 +121,7 @@ impl LineWriter {
             }
             object.plain("lsn", origin.lsn);
         }
-        write_marks(txn, self.is_baseline, &mut line);
+        write_marks(txn, self.is_baseline, self.withholds_context, &mut line);
         Ok(())
     }
 
@@ -143,7 +148,7 @@ impl LineWriter {
                     json::write_time(txn.time, line.member("time"));
                 }
             }
-            write_marks(txn, self.is_baseline, &mut line);
+            write_marks(txn, self.is_baseline, self.withholds_context, &mut line);
             Ok(line)
         };
         let (op, table, old, new) = match event.change {
@@ -192,12 +197,15 @@ impl LineWriter {
     }
 }
 
-fn write_marks(txn: &Transaction, is_baseline: bool, line: &mut Object) {
+fn write_marks(txn: &Transaction, is_baseline: bool, withholds_context: bool, line: &mut Object) {
     if is_baseline {
         line.boolean("baseline", true);
     }
-    if let Some(context) = &txn.context {
-        line.member("context").extend_from_slice(context.json());
+    let mut write = |it: &Context| line.member("context").extend_from_slice(it.json());
+    match &txn.context {
+        Some(context) if withholds_context => context.mark().iter().for_each(write),
+        Some(context) => write(context),
+        None => {}
     }
 }
 

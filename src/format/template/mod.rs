@@ -36,8 +36,7 @@ impl Template {
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         environment.set_auto_escape_callback(printing::escaping);
         environment.set_formatter(printing::print);
-        environment.add_filter("csv", filters::csv);
-        environment.add_filter("fixed", filters::fixed);
+        filters::add_to(&mut environment);
         // An editor's byte order mark would otherwise begin every record.
         let source = source.trim_start_matches('\u{feff}').to_owned();
         let added = environment.add_template_owned(name.clone(), source);
@@ -104,7 +103,7 @@ impl fmt::Debug for Template {
 mod tests {
     use super::*;
 
-    const LINE: &str = r#"{"op":"insert","new":{"id":7,"name":"O'Neil & \"Sö\"\n<b>","note":null,"empty":"","sealed":true,"rate":0.30000000000000004,"bell":"\u0007","raw":{"hex":"e9"}}}"#;
+    const LINE: &str = r#"{"op":"insert","new":{"id":7,"name":"O'Neil & \"Sö\"\n<b>","note":null,"empty":"","sealed":true,"rate":0.30000000000000004,"bell":"\u0007","raw":{"hex":"e9"}},"unchanged":["brief"]}"#;
 
     fn render(name: &str, source: &str) -> String {
         let mut out = Vec::new();
@@ -153,6 +152,14 @@ mod tests {
                 "7,\"O'Neil & \"\"Sö\"\"\n<b>\",,\"\",a;b",
             ),
             ("{{ {'b': 'x;y', 'a': 1} | csv(';') }}", "\"x;y\";1"),
+            (
+                "{{ new.note | replace('a', '') | trim | upper | string }}|{{ [new.note, true] | join(',') }}|{{ '%s.' | format(new.note) }}",
+                "|,true|.",
+            ),
+            (
+                "{{ [new.note | trim, new.sealed | upper, ' a' | trim] | csv }}",
+                ",TRUE,a",
+            ),
             ("{{ 'a,b' | csv }}", "\"a,b\""),
             (
                 "{{ 'Sö' | fixed(4) }}|{{ 'Sö' | fixed(4, bytes=true) }}|{{ new.note | fixed(2) }}|",
@@ -180,6 +187,16 @@ mod tests {
                 "t.xml, line 1: unknown test: od",
             ),
             ("\n{{ new.nmae }}", "t.xml, line 2: undefined value"),
+            ("{{ [new.nmae] | join }}", "t.xml, line 1: undefined value"),
+            ("{{ {'a': [new.nmae]} }}", "t.xml, line 1: undefined value"),
+            (
+                "{{ {'a': new.nmae} | tojson }}",
+                "t.xml, line 1: undefined value",
+            ),
+            (
+                "{{ new | csv }}",
+                "t.xml, line 1: invalid operation: the row lacks the long values",
+            ),
             ("{{ [new.nmae] | csv }}", "t.xml, line 1: undefined value"),
             (
                 "{{ new.bell }}",

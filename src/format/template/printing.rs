@@ -22,7 +22,9 @@ pub fn print(out: &mut Output, state: &mut State, value: &Value) -> Result<(), E
     match state.auto_escape() {
         // It is the empty result of an `if` without `else`, since the engine refuses any other.
         _ if value.is_undefined() => Ok(()),
-        AutoEscape::Json => escape_formatter(out, state, value),
+        AutoEscape::Json => {
+            require_defined(value).and_then(|()| escape_formatter(out, state, value))
+        }
         AutoEscape::None => Ok(out.write_str(&text(value)?)?),
         _ if value.is_safe() => Ok(out.write_str(&text(value)?)?),
         _ => write_xml(&text(value)?, out),
@@ -31,13 +33,25 @@ pub fn print(out: &mut Output, state: &mut State, value: &Value) -> Result<(), E
 
 /// Returns a value's text. NULL has none, and a row or a list is JSON.
 pub fn text(value: &Value) -> Result<Cow<'_, str>, Error> {
+    require_defined(value)?;
     match (value.as_str(), value.kind()) {
         (Some(text), _) => Ok(text.into()),
-        (_, ValueKind::Undefined) => Err(ErrorKind::UndefinedError.into()),
         (_, ValueKind::None) => Ok("".into()),
         _ => serde_json::to_string(value)
             .map(Into::into)
             .map_err(|it| invalid(it.to_string())),
+    }
+}
+
+/// Fails if a member that the line lacks is anywhere within the value, where JSON would make it NULL.
+pub fn require_defined(value: &Value) -> Result<(), Error> {
+    match value.kind() {
+        ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
+        ValueKind::Map => {
+            (value.try_iter()?).try_for_each(|name| require_defined(&value.get_item(&name)?))
+        }
+        ValueKind::Seq => value.try_iter()?.try_for_each(|it| require_defined(&it)),
+        _ => Ok(()),
     }
 }
 

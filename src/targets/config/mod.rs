@@ -27,6 +27,8 @@ pub struct TargetConfig {
     pub filter: Filter,
     /// Whether a feed or an audit table gets the rows that are there already.
     pub baseline: bool,
+    /// Whether a feed is told the context of transactions.
+    pub context: bool,
     /// What a feed makes of each JSON line.
     pub template: Option<Arc<Template>>,
     pub kind: TargetKind,
