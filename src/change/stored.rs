@@ -52,7 +52,8 @@ stored! {
     struct Database for change::Database {
         oid: Oid, name: Name, encoding: Encoding, bytewise_collation: bool,
     };
-    struct Origin for change::Origin { id: u16, name: Option<Name>, lsn: Lsn };
+    struct Origin for change::Origin { id: u16, name: Option<Name>, lsn: Lsn }
+    transient { local_time };
     struct Prepared for change::Prepared { gid: Name, lsn: Lsn, end_lsn: Lsn, time: Timestamp };
     enum Outcome for change::Outcome {
         Commit,
@@ -104,7 +105,8 @@ stored! {
     };
 }
 
-/// What a `BEGIN` entry ends with, unless it is that of a plain commit.
+/// What a `BEGIN` entry ends with, unless it is that of a plain commit. From version 2 on, the eight bytes of
+/// an origin's `local_time` may follow.
 pub type BeginTail = (Option<Origin>, Outcome);
 
 /// A table in version 1 of the log, which stored one under `old_rows` as `REPLICA IDENTITY FULL`.

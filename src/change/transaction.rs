@@ -39,6 +39,12 @@ pub enum Outcome {
 }
 
 impl Transaction {
+    /// Returns when it ended by the source's own clock, whatever its origin says.
+    #[inline]
+    pub fn local_time(&self) -> Timestamp {
+        (self.origin.as_ref().and_then(|it| it.local_time)).unwrap_or(self.time)
+    }
+
     /// Returns a gap, which is of no database.
     pub fn gap(lsn: Lsn, end_lsn: Lsn, cause: String) -> Self {
         Self {
@@ -87,4 +93,6 @@ pub struct Origin {
     pub name: Option<Name>,
     /// The transaction's position at the origin, or zero.
     pub lsn: Lsn,
+    /// When it ended at the source itself. Version 1 of the log does not tell.
+    pub local_time: Option<Timestamp>,
 }

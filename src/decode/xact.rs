@@ -171,6 +171,7 @@ impl Core {
                 id: origin,
                 name: catalog.view(oid, xact.xid).origin_name(origin),
                 lsn: xact.origin_lsn,
+                local_time: Some(xact.xact_time),
             }),
             outcome,
         })?;
@@ -236,6 +237,7 @@ impl Core {
                     .view(message.db_id, Xid::INVALID)
                     .origin_name(origin),
                 lsn: Lsn::ZERO,
+                local_time: None,
             }),
             outcome: Outcome::Message,
         })?;

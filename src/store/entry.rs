@@ -101,9 +101,14 @@ impl Begin {
             Draft::start(out, tag::BEGIN).bytes(numbers.map(u64::to_le_bytes).as_flattened());
         match (&self.origin, &self.outcome) {
             (None, Outcome::Commit) => draft.finish(),
-            (origin, outcome) => draft
-                .value::<BeginTail>(&(Stores::of(origin), Stores::of(outcome)))
-                .finish(),
+            (origin, outcome) => {
+                let local_time = origin.as_ref().and_then(|it| it.local_time);
+                let local_time = local_time.map(|it| it.0.to_le_bytes());
+                draft
+                    .value::<BeginTail>(&(Stores::of(origin), Stores::of(outcome)))
+                    .bytes(local_time.as_slice().as_flattened())
+                    .finish()
+            }
         }
     }
 
@@ -113,7 +118,14 @@ impl Begin {
         let number = |index: usize| u64::from_le_bytes(numbers.as_chunks().0[index]);
         let (origin, outcome) = match rest {
             [] => (None, Outcome::Commit),
-            _ => postcard::from_bytes::<BeginTail>(rest).ok()?.load()?,
+            _ => {
+                let (tail, rest) = postcard::take_from_bytes::<BeginTail>(rest).ok()?;
+                let (origin, outcome): (Option<Origin>, _) = tail.load()?;
+                let local_time = rest
+                    .first_chunk()
+                    .map(|&it| Timestamp(i64::from_le_bytes(it)));
+                (origin.map(|it| Origin { local_time, ..it }), outcome)
+            }
         };
         Some(Self {
             lsn: Lsn(number(0)),

@@ -24,6 +24,7 @@ pub struct XactRecord<'a> {
     pub db_id: Oid,
     /// `origin_timestamp` if the session had set one, and otherwise `xact_time`.
     pub time: Timestamp,
+    pub xact_time: Timestamp,
     pub origin_lsn: Lsn,
     subxacts: &'a [Unalign<Xid>],
     xlocators: &'a [Unalign<RelFile>],
@@ -63,12 +64,14 @@ impl<'a> XactRecord<'a> {
         major: Major,
     ) -> Option<Self> {
         let input = &mut input;
+        let xact_time = take(input)?;
         let mut parsed = Self {
             op,
             xid,
             twophase_gid: None,
             db_id: Oid::INVALID,
-            time: take(input)?,
+            time: xact_time,
+            xact_time,
             origin_lsn: Lsn::ZERO,
             subxacts: &[],
             xlocators: &[],
@@ -122,6 +125,7 @@ impl<'a> XactRecord<'a> {
                 Timestamp(0) => xlrec.prepared_at,
                 at_origin => at_origin,
             },
+            xact_time: xlrec.prepared_at,
             origin_lsn: xlrec.origin_lsn,
             subxacts: take_array(&mut input, xlrec.nsubxacts as usize)?,
             xlocators: &[],

@@ -157,3 +157,33 @@ fn a_baseline_follows_whatever_changes_rows_without_telling_them() {
     audit.assert_knows(&known);
     audit.assert_doubts(&unidentified, "do not tell their rows");
 }
+
+#[test]
+fn a_table_that_it_has_not_seen_whole_is_not_taken_for_empty() {
+    let mut audit = Audit::start(&format!("{CASES}; INSERT INTO cases VALUES (1, 1)"), "");
+    audit.source.sql("INSERT INTO rooms VALUES (1)");
+    let (unseen, at) = (case(&mut audit, 1), audit.now());
+    audit.source.sql("ALTER TABLE cases RENAME TO archive; CREATE TABLE cases (LIKE archive INCLUDING ALL); CREATE TABLE fresh (LIKE cases INCLUDING ALL)");
+    let mut absent = Sample {
+        at,
+        ..audit.sample("fresh", r#"{"id": 1}"#)
+    };
+    audit.assert_knows([&absent]);
+    audit.assert_doubts(&unseen, "in the trail only since");
+    audit.source.sql("DROP TABLE fresh");
+    absent.at = audit.now();
+    audit.assert_knows([&absent]);
+
+    audit.hub.stop();
+    audit.source.sql(
+        "CREATE TABLE fees (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE fees_1 PARTITION OF fees FOR VALUES IN (1);
+         CREATE UNLOGGED TABLE fees_2 PARTITION OF fees FOR VALUES IN (2); INSERT INTO fees VALUES (1), (2)",
+    );
+    audit.hub.sections += "\nbaseline = true\ntables = ['public.f*']\n";
+    audit.hub.start();
+    audit.settle();
+    let [logged, unlogged] = [1, 2].map(|id| audit.sample("fees", &format!(r#"{{"id": {id}}}"#)));
+    audit.assert_knows([&logged]);
+    audit.assert_doubts(&unlogged, "is unlogged");
+    audit.assert_doubts(&absent, "may have taken its name");
+}

@@ -76,8 +76,16 @@ impl Audit {
         answer(&mut self.hub.central.connect(), sample)
     }
 
+    /// Waits until each trail reaches the present, which `row_as_of` does only for some seconds.
+    fn wait_until_complete(&self) {
+        let now = self.hub.central.value("SELECT now()");
+        let sql = format!("SELECT bool_and(complete_until >= '{now}') FROM waltee.history_trails");
+        self.hub.central.wait_for_value(&sql, "t");
+    }
+
     #[track_caller]
     fn assert_knows<'a>(&self, samples: impl IntoIterator<Item = &'a Sample>) {
+        self.wait_until_complete();
         let mut central = self.hub.central.connect();
         for sample in samples {
             let Sample {
@@ -119,8 +127,8 @@ fn it_says_who_did_what_to_a_row_and_what_that_was_at_any_time() {
     let mut audit = Audit::start(
         &format!(
             "CREATE TABLE cases (no int PRIMARY KEY, fee numeric(6, 2), brief text); INSERT INTO cases VALUES (1, 90, {LONG});
-             CREATE TABLE names (name text PRIMARY KEY); CREATE TABLE rates (rate numeric(4, 2) PRIMARY KEY); CREATE TABLE notes (note text);
-             INSERT INTO names VALUES (repeat('§', 3000)); INSERT INTO rates VALUES (7); INSERT INTO notes VALUES ('keyless')"
+             CREATE TABLE names (name text PRIMARY KEY); CREATE TABLE rates (rate numeric PRIMARY KEY); CREATE TABLE notes (note text);
+             INSERT INTO names VALUES (repeat('§', 3000)); INSERT INTO rates VALUES (7.00); INSERT INTO notes VALUES ('keyless')"
         ),
         "baseline = true",
     );
@@ -195,11 +203,27 @@ fn it_says_who_did_what_to_a_row_and_what_that_was_at_any_time() {
     ] {
         audit.assert_doubts(&like_first(table, key, at), reason);
     }
-    audit.hub.stop();
+    let by_entry = "SELECT count(waltee.row_as_of(source, 'public.' || table_name, row_key, committed_at)) FROM waltee.history \
+        WHERE table_oid = ANY (waltee.table_oids('dane', 'public.names') || waltee.table_oids('dane', 'public.rates'))";
+    assert_eq!(audit.hub.central.value(by_entry), "2");
+
+    // While the target lags, the answer is waited for or refused.
+    let mut locker = audit.hub.central.connect();
+    locker.sql("BEGIN; LOCK waltee.history IN SHARE MODE");
     audit.source.sql("UPDATE matters SET fee = 5");
-    let unseen = audit.sample("matters", r#"{"id": 2}"#);
-    wait_until("the trail to be known to lag", || {
-        audit.answer(&unseen).contains("reaches only to")
+    let (unseen, mut reader) = (
+        audit.sample("matters", r#"{"id": 2}"#),
+        audit.hub.central.connect(),
+    );
+    reader.sql("BEGIN ISOLATION LEVEL REPEATABLE READ");
+    assert!(answer(&mut reader, &unseen).contains("reaches only to"));
+    reader.sql("ROLLBACK");
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| answer(&mut reader, &unseen));
+        let sleepers = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+        audit.hub.central.wait_for_value(sleepers, "1");
+        locker.sql("COMMIT");
+        assert_eq!(waiting.join().unwrap(), unseen.row);
     });
 }
 
@@ -237,6 +261,21 @@ fn a_filter_withholds_rows_from_the_trail_and_its_answers_stay_right() {
         ),
         "baseline|{\"id\": \"1\"}|f\nupdate|{\"id\": \"1\"}|t"
     );
+    // A withheld row is not taken for an earlier one with its key.
+    audit.source.sql(
+        "TRUNCATE cases; INSERT INTO cases VALUES (3, true); UPDATE cases SET note = 'SECRET'",
+    );
+    audit.settle();
+    assert_eq!(
+        audit.entries("operation", "row_key ->> 'id' = '3'"),
+        "baseline"
+    );
+    audit.source.sql("INSERT INTO cases VALUES (4, false)");
+    let truncated = Sample {
+        row: "NULL".into(),
+        ..audit.sample("cases", r#"{"id": 3}"#)
+    };
+    audit.assert_knows([&truncated]);
     let dump = run(audit
         .hub
         .central
@@ -307,4 +346,94 @@ fn a_released_table_is_migrated_in_place_and_can_be_partitioned_for_retention() 
     audit.settle();
     let again = audit.sample("cases", r#"{"id": 2}"#);
     audit.assert_knows([&again]);
+}
+
+#[test]
+fn times_are_the_source_s_own_whatever_an_origin_says() {
+    let mut audit = Audit::start(
+        "CREATE TABLE cases (id int PRIMARY KEY, fee int); INSERT INTO cases VALUES (1, 1)",
+        "baseline = true",
+    );
+    let replicated =
+        |sql| format!("SELECT pg_replication_origin_xact_setup('0/1', '2001-01-01'); {sql}");
+    audit.source.sql("SELECT pg_replication_origin_create('county'); SELECT pg_replication_origin_session_setup('county')");
+    let mut samples = Vec::new();
+    for sql in [
+        "UPDATE cases SET fee = 2",
+        "ALTER TABLE cases ALTER fee TYPE bigint USING fee + 1",
+        "INSERT INTO cases VALUES (2, 2)",
+    ] {
+        samples.push(audit.sample("cases", r#"{"id": 1}"#));
+        audit.source.sql(&replicated(sql));
+    }
+    audit.settle();
+    audit.assert_knows(&samples);
+
+    // The target's own commits have an origin, and each has a time of its own.
+    let central = &audit.hub.central;
+    central.sql("SELECT pg_create_logical_replication_slot('native', 'test_decoding')");
+    let since = central.value("SELECT now()");
+    audit.wait_until_complete();
+    let times = format!(
+        "SELECT max(substring(data FROM 'at (.*)[)]')::timestamptz) > '{since}' \
+        FROM pg_logical_slot_peek_changes('native', NULL, NULL, 'include-timestamp', 'on') WHERE data LIKE 'COMMIT%' \
+            AND xid IN (SELECT xid FROM pg_logical_slot_peek_changes('native', NULL, NULL) WHERE data LIKE '%history_trails%')"
+    );
+    central.wait_for_value(&times, "t");
+}
+
+#[test]
+fn targets_with_different_roles_share_a_database() {
+    let mut audit = Audit::start(
+        "CREATE TABLE cases (id int PRIMARY KEY)",
+        "tables = ['public.none']",
+    );
+    audit.hub.central.sql(
+        "CREATE ROLE clerk LOGIN; CREATE SCHEMA own AUTHORIZATION clerk;
+         GRANT USAGE, CREATE ON SCHEMA waltee TO clerk; GRANT ALL ON ALL TABLES IN SCHEMA waltee TO clerk",
+    );
+    audit.hub.stop();
+    let first = std::mem::take(&mut audit.hub.sections);
+    audit
+        .hub
+        .add_target("second", "mode = 'history'\nhistory_table = 'own.trail'");
+    audit.hub.sections = audit.hub.sections.replace("user=postgres", "user=clerk");
+    audit.hub.start();
+    audit.source.sql("INSERT INTO cases VALUES (1)");
+    let filed = audit.sample("cases", r#"{"id": 1}"#);
+    audit.hub.settle("second");
+    wait_for_status(&audit.hub.data_dir(), "the remedy", |it| {
+        it.to_string().contains("run GRANT postgres TO clerk")
+    });
+    audit.assert_doubts(&filed, "does not know");
+    audit.hub.central.sql("GRANT postgres TO clerk");
+    wait_until("the answer", || audit.answer(&filed) == filed.row);
+    audit.hub.stop();
+    audit.hub.sections += &first;
+    audit.hub.start();
+    audit.assert_knows([&filed]);
+}
+
+#[test]
+fn rows_that_pass_through_one_deferrable_key_are_told_apart_by_their_long_values() {
+    let table = |name| {
+        format!(
+            "CREATE TABLE {name} (id int PRIMARY KEY DEFERRABLE, brief text); INSERT INTO {name} VALUES (1, {LONG}), (2, {LONG});"
+        )
+    };
+    let mut audit = Audit::prepare("SELECT", "");
+    audit.hub.source_keys = "old_rows = 'full'".into();
+    audit.hub.start();
+    audit.settle();
+    audit.source.sql(&format!(
+        "{}{} ALTER TABLE whole REPLICA IDENTITY FULL",
+        table("whole"),
+        table("partial")
+    ));
+    audit
+        .source
+        .sql("UPDATE whole SET id = id + 1; UPDATE partial SET id = id + 1");
+    let [whole, partial] = ["whole", "partial"].map(|it| audit.sample(it, r#"{"id": 2}"#));
+    audit.assert_knows([&whole]);
+    audit.assert_doubts(&partial, "cannot be told apart");
 }

@@ -164,8 +164,11 @@ impl Court {
         let sql = format!(
             "SELECT waltee.row_as_of('default', 'public.docket', '{id}', now()) ->> 'entry'"
         );
-        let answer = self.central.connect().try_sql(&sql);
-        answer.map_or_else(|error| error.to_string(), |rows| rows.text())
+        wait_for("the trail to reach the present", || {
+            let answer = self.central.connect().try_sql(&sql);
+            let answer = answer.map_or_else(|error| error.to_string(), |rows| rows.text());
+            Some(answer).filter(|it| !it.contains("reaches only to"))
+        })
     }
 
     /// Returns the audit table's entries that concern the source as a whole.

@@ -11,10 +11,11 @@ use crate::targets::{PostgresConfig, PostgresMode, TargetConfig, TargetKind};
 
 /// Where a PostgreSQL target keeps its positions.
 const OWN_SCHEMA: &str = "waltee";
-const ORIGIN_FUNCTIONS: [&str; 3] = [
+const ORIGIN_FUNCTIONS: [&str; 4] = [
     "pg_replication_origin_create(text)",
     "pg_replication_origin_oid(text)",
     "pg_replication_origin_session_setup(text)",
+    "pg_replication_origin_xact_setup(pg_lsn, timestamptz)",
 ];
 
 /// For each table that is asked about: whether its schema and itself exist, and what the role may do.
@@ -205,7 +206,10 @@ async fn optional_rights(
             "GRANT EXECUTE ON FUNCTION {} TO {role};",
             ORIGIN_FUNCTIONS.join(", ")
         );
-        findings.warning("its writes will carry no replication origin", fix);
+        findings.warning(
+            "its writes will carry no replication origin, or one with a wrong time",
+            fix,
+        );
     }
     let is_replica = "current_setting('session_replication_role') = 'replica'";
     let set = "SELECT set_config('session_replication_role', 'replica', true)";

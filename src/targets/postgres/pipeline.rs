@@ -29,6 +29,9 @@ const LINGER: Duration = Duration::from_secs(30);
 const ORIGIN_PATIENCE: Duration = Duration::from_secs(30);
 /// The source may have broken a deferrable constraint between its statements.
 const BEGIN: &str = "BEGIN; SET CONSTRAINTS ALL DEFERRED";
+/// A session with an origin would otherwise give each commit the time of its first.
+const COMMIT_WITH_ORIGIN: &str =
+    "SELECT pg_replication_origin_xact_setup('0/0', clock_timestamp()); COMMIT";
 /// About how many locks it takes to create a table and fill it.
 const LOCKS_PER_NEW_TABLE: usize = 8;
 
@@ -66,6 +69,7 @@ struct ApplyConnection {
     session: ApplySession,
     /// It is part of the name of the connection's replication origin.
     number: usize,
+    commit: &'static str,
 }
 
 struct PendingCommit {
@@ -340,6 +344,8 @@ impl ApplyConnection {
                 }
             }
         };
+        let may_set_time = "SELECT WHERE has_function_privilege('pg_replication_origin_xact_setup(pg_lsn, timestamptz)', 'EXECUTE')";
+        let mut commit = "COMMIT";
         if let Err(error) = use_origin.await {
             match error.code() {
                 Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {}
@@ -351,8 +357,14 @@ impl ApplyConnection {
                 ),
                 _ => return Err(ApplyError::from(error).into()),
             }
+        } else if session.execute(may_set_time, &[]).await? > 0 {
+            commit = COMMIT_WITH_ORIGIN;
         }
-        Ok(Self { session, number })
+        Ok(Self {
+            session,
+            number,
+            commit,
+        })
     }
 
     /// If `advance` finds no row, the statements were out of date, and their counts mean nothing.
@@ -367,7 +379,7 @@ impl ApplyConnection {
             return Err(Halt::Retry);
         }
         (all.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
-        Ok(self.session.script("COMMIT").await?)
+        Ok(self.session.script(self.commit).await?)
     }
 }
 

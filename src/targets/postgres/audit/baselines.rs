@@ -129,13 +129,10 @@ impl<'a> Baselines<'a> {
         mut to: Recorder<'_, '_>,
         feed: &Feed<'_>,
     ) -> Result<Option<Halt>> {
-        let (lsn, earliest) = (
-            baseline.position.lsn,
-            feed.progress().time.unwrap_or_default(),
-        );
-        let time = match moment_before(&self.worker.source, lsn, baseline.time.max(earliest)).await
-        {
-            Ok(time) => time,
+        let (lsn, earliest) = (baseline.position.lsn, to.trail.newest.unwrap_or_default());
+        let time = match moment_before(&self.worker.source, lsn, baseline.time).await {
+            // It must not answer for a time before a change that it reflects.
+            Ok(time) => time.max(earliest),
             Err(halt) => return Ok(Some(halt)),
         };
         let owner = StateOwner::of(self.worker);
@@ -152,7 +149,7 @@ impl<'a> Baselines<'a> {
             ..Moment::default()
         };
         to.tables.scope = Scope::of(self.worker, lsn);
-        to.tables.relist(&baseline.tables);
+        to.tables.relist(&baseline.tables, &baseline.partly_logged);
         to.commit(feed).await?;
 
         let due: FxHashSet<_> = to.tables.awaiting_baseline() - &self.stopped;

@@ -4,11 +4,11 @@ use ring::digest::{SHA256, digest};
 
 use super::stored::{COLUMNS, LONGEST_KEY_VALUE, RELEASED_COLUMNS};
 use crate::apply::{BoundStatement, TextArray, list};
-use crate::change::{Context, Generated, Key, OldRow, Row, RowChange, Table, Value};
+use crate::change::{Column, Context, Generated, Key, OldRow, Row, RowChange, Table, Value};
 use crate::datum::{
     Conversion, Encoding, EncodingError, write_hex, write_json_string, write_timestamptz,
 };
-use crate::format::has_left;
+use crate::format::{has_left, types};
 use crate::targets::filter::may_have_left;
 use crate::targets::halt::{Halt, Result};
 use crate::wal::{Lsn, Oid, Timestamp, Xid};
@@ -138,13 +138,17 @@ impl Entries {
         statement(format!("{insert} {rows}"), &mut self.certain)
     }
 
-    /// Returns the statement that records a departure only if the trail has the row, so that it tells of
-    /// no row that is withheld. It must follow all earlier entries. `trail` is a `waltee.history_trails`.
+    /// Returns the statement that records a departure only if the trail has had the row since its table last
+    /// began anew, so that it tells of no row that is withheld. It must follow all earlier entries and
+    /// versions. `trail` is a `waltee.history_trails`.
     pub fn take_departures(&mut self, trail: &str) -> Option<BoundStatement> {
         let (insert, rows) = self.sql();
         let sql = format!(
-            "{insert} SELECT DISTINCT ON (e.table_oid, e.row_key, last.epoch, last.lsn, last.ordinal) e.* FROM ({rows}) e, \
-                waltee.history_last_entry({trail}, e.table_oid, e.row_key, ROW(0, '0/0', 0), \
+            "{insert} SELECT DISTINCT ON (e.table_oid, e.row_key, last.epoch, last.lsn, last.ordinal) e.* FROM ({rows}) e, {trail} trail, \
+                LATERAL (SELECT t.epoch, t.lsn, t.ordinal FROM waltee.history_tables t \
+                    WHERE (t.target, t.source, t.table_oid) = (trail.target, trail.source, e.table_oid) AND t.begins IS NOT NULL \
+                        AND (t.epoch, t.lsn, t.ordinal) <= (e.epoch, e.lsn, e.ordinal) ORDER BY t.number DESC LIMIT 1) first, \
+                waltee.history_last_entry(trail, e.table_oid, e.row_key, ROW(first.epoch, first.lsn, first.ordinal), \
                     ROW(e.epoch, e.lsn, e.ordinal), '-infinity', 'infinity', NULL) last \
             WHERE last.row_key = e.row_key AND last.new_row IS NOT NULL \
             ORDER BY e.table_oid, e.row_key, last.epoch, last.lsn, last.ordinal, e.lsn, e.ordinal"
@@ -218,7 +222,9 @@ pub fn time_text(time: Timestamp) -> String {
 
 impl JsonRows<'_> {
     fn row(&self, row: Row, only: Option<Key>) -> Result<Vec<u8>, EncodingError> {
-        self.object(row.values(), only, write_json_string)
+        self.object(row.values(), only, |_, text, out| {
+            write_json_string(text, out)
+        })
     }
 
     /// Returns `None` if the table has no key, or a value of that is not known.
@@ -230,16 +236,8 @@ impl JsonRows<'_> {
             let mut all = self.table.columns.iter().zip(values.clone());
             all.all(|(column, value)| !key.contains(column) || matches!(value, Value::Text(_)))
         };
-        let write = |text: &[u8], out: &mut Vec<u8>| match text.len() <= LONGEST_KEY_VALUE {
-            true => write_json_string(text, out),
-            false => {
-                out.extend_from_slice(b"{\"sha256\":\"");
-                write_hex(digest(&SHA256, text).as_ref(), out);
-                out.extend_from_slice(b"\"}");
-            }
-        };
         let key = self.table.key().filter(is_known);
-        key.map(|key| self.object(values, Some(key), write))
+        key.map(|key| self.object(values, Some(key), write_key_value))
             .transpose()
     }
 
@@ -247,7 +245,7 @@ impl JsonRows<'_> {
         &self,
         values: impl Iterator<Item = Value<'v>>,
         only: Option<Key>,
-        write: impl Fn(&[u8], &mut Vec<u8>),
+        write: impl Fn(&Column, &[u8], &mut Vec<u8>),
     ) -> Result<Vec<u8>, EncodingError> {
         let mut json = vec![b'{'];
         for (column, value) in self.table.columns.iter().zip(values) {
@@ -264,11 +262,27 @@ impl JsonRows<'_> {
             write_json_string(&self.conversion.convert(&column.name)?, &mut json);
             json.push(b':');
             match text {
-                Some(text) => write(&text, &mut json),
+                Some(text) => write(column, &text, &mut json),
                 None => json.extend_from_slice(b"null"),
             }
         }
         json.push(b'}');
         Ok(json)
     }
+}
+
+/// Equal numbers get one spelling, and a long value its digest. `waltee.history_key` does the same.
+fn write_key_value(column: &Column, mut text: &[u8], out: &mut Vec<u8>) {
+    if column.base_type.oid == types::NUMERIC && text.contains(&b'.') {
+        while let Some(shorter) = text.strip_suffix(b"0") {
+            text = shorter;
+        }
+        text = text.strip_suffix(b".").unwrap_or(text);
+    }
+    if text.len() <= LONGEST_KEY_VALUE {
+        return write_json_string(text, out);
+    }
+    out.extend_from_slice(b"{\"sha256\":\"");
+    write_hex(digest(&SHA256, text).as_ref(), out);
+    out.extend_from_slice(b"\"}");
 }

@@ -15,6 +15,16 @@ const RIGHTS: &str = "SELECT pg_has_role(relowner, 'USAGE'), has_table_privilege
     FROM pg_class WHERE oid = $1";
 const HAS_INDEX: &str = "SELECT FROM pg_index WHERE indrelid = $1 AND indisvalid AND $2::text[] = ARRAY(
     SELECT pg_get_indexdef(indexrelid, n, true) FROM generate_series(1, cardinality($2::text[])) n)";
+/// Whoever may write `waltee.positions` may be another target's role, and needs these tables too.
+const SHARE_TABLES: &str = "DO $$DECLARE it record; BEGIN
+    FOR it IN SELECT privilege_type, grantee FROM pg_class, aclexplode(relacl) WHERE oid = 'waltee.positions'::regclass LOOP
+        EXECUTE format('GRANT %s ON waltee.history_trails, waltee.history_epochs, waltee.history_tables TO %s',
+            it.privilege_type, CASE it.grantee WHEN 0 THEN 'PUBLIC' ELSE it.grantee::regrole::text END);
+    END LOOP; END$$";
+/// It needs no right to another role's schema.
+const TRAIL_TABLES: &str = "SELECT DISTINCT format('%I.%I', n.nspname, c.relname)
+    FROM waltee.history_trails, parse_ident(history_table) parts JOIN pg_class c ON c.relname = parts[2]::name
+        JOIN pg_namespace n ON (n.oid, n.nspname) = (c.relnamespace, parts[1]::name) ORDER BY 1";
 /// The columns of `waltee.history_entry`.
 const ENTRY: &str = "source::text, table_oid, epoch, lsn::pg_lsn, ordinal::bigint, committed_at::timestamptz, \
     operation::text, old_row::jsonb, new_row::jsonb, row_key, old_key";
@@ -26,6 +36,7 @@ pub async fn prepare(session: &ApplySession, name: &QualifiedName) -> Result<Opt
     let is_missing = "SELECT WHERE to_regclass('waltee.history_trails') IS NULL";
     if session.execute(is_missing, &[]).await? > 0 {
         session.script(TABLES).await?;
+        session.script(SHARE_TABLES).await?;
     }
     let found = loop {
         if let Some(found) = TargetTable::describe(session, name).await? {
@@ -90,11 +101,16 @@ pub async fn prepare(session: &ApplySession, name: &QualifiedName) -> Result<Opt
     Ok((!left.is_empty()).then(|| format!("its owner must run {}", left.join("; "))))
 }
 
-/// Has `waltee.row_as_of` read the table of every trail. It needs the creation lock.
-pub async fn define_functions(session: &ApplySession) -> Result<()> {
-    let tables = "SELECT DISTINCT to_regclass(history_table)::text FROM waltee.history_trails \
-        WHERE to_regclass(history_table) IS NOT NULL ORDER BY 1";
-    let tables = session.texts(tables, &[]).await?;
+/// Returns the remedy if the functions belong to a role whose rights this one lacks.
+pub async fn lack_of_ownership(session: &ApplySession) -> Result<Option<String>> {
+    let sql = "SELECT format('another role owns the functions, so run GRANT %s TO %I', proowner::regrole, current_user) \
+        FROM pg_proc WHERE oid = to_regprocedure('waltee.history_entries()') AND NOT pg_has_role(proowner, 'USAGE')";
+    Ok(session.texts(sql, &[]).await?.pop())
+}
+
+/// Has `waltee.row_as_of` read the table of every trail, or returns why it cannot. It needs the creation lock.
+pub async fn define_functions(session: &ApplySession) -> Result<Option<String>> {
+    let tables = session.texts(TRAIL_TABLES, &[]).await?;
     let selects: Vec<_> = tables
         .iter()
         .map(|it| format!("SELECT {ENTRY} FROM {it}"))
@@ -105,7 +121,7 @@ pub async fn define_functions(session: &ApplySession) -> Result<()> {
     };
     // The planner inlines this. Unlike a view, it keeps nobody from replacing the table.
     let script = format!(
-        "CREATE OR REPLACE FUNCTION waltee.history_entries() RETURNS SETOF waltee.history_entry \
+        "SET LOCAL check_function_bodies = off; CREATE OR REPLACE FUNCTION waltee.history_entries() RETURNS SETOF waltee.history_entry \
         LANGUAGE sql STABLE AS {}; {}",
         literal(&body),
         FUNCTIONS.replace(":longest_key_value", &LONGEST_KEY_VALUE.to_string())
@@ -115,9 +131,13 @@ pub async fn define_functions(session: &ApplySession) -> Result<()> {
     let sum = String::from_utf8_lossy(&sum);
     let is_current =
         "SELECT WHERE obj_description(to_regprocedure('waltee.history_entries()'), 'pg_proc') = $1";
-    if session.execute(is_current, &[&sum]).await? == 0 {
+    if session.execute(is_current, &[&sum]).await? > 0 {
+        return Ok(None);
+    }
+    let lack = lack_of_ownership(session).await?;
+    if lack.is_none() {
         let comment = format!("COMMENT ON FUNCTION waltee.history_entries IS '{sum}'");
         session.script(&format!("{script} {comment}")).await?;
     }
-    Ok(())
+    Ok(lack)
 }

@@ -89,11 +89,15 @@ BEGIN
         IF part.value IS NULL THEN
             RAISE invalid_parameter_value USING MESSAGE = format('column %s of the key needs a value', part.name);
         END IF;
+        CONTINUE WHEN jsonb_typeof(key -> part.name -> 'sha256') = 'string';
         spelt := NULL;
         -- These types have several spellings of a value. One that the column would round is no key of it.
         IF part.type ~ '^(smallint|integer|bigint|numeric|boolean|uuid|date|time|timestamp|character|bytea|inet)([(][0-9,-]+[)])?( with(out)? time zone)?$' THEN
             EXECUTE format('SELECT format(''%%s'', $1::%1$s) WHERE $1::%1$s = $1::%2$s', part.type, format_type(part.type::regtype, -1))
             INTO spelt USING part.value;
+        END IF;
+        IF part.type ~ '^numeric([(][0-9,-]+[)])?$' THEN
+            spelt := trim_scale(spelt::numeric);
         END IF;
         spelt := coalesce(spelt, part.value);
         key := key || jsonb_build_object(part.name, CASE
@@ -127,6 +131,7 @@ DECLARE
     arrives boolean;
     -- Under a deferrable key, the rows that left the key later in the transaction at hand.
     departed jsonb[] := '{}';
+    arrived jsonb;
     same integer;
 BEGIN
     IF version.lacks_changes THEN
@@ -179,9 +184,15 @@ BEGIN
                 IF is_found THEN
                     PERFORM waltee.history_unknown(version, 'under its deferrable key, a long value cannot be traced');
                 END IF;
+                arrived := coalesce(entry.old_row, '{}') || entry.new_row;
                 same := (SELECT min(n) FROM generate_subscripts(departed, 1) n
-                    WHERE arrives AND departed[n] || entry.new_row = entry.new_row || departed[n]);
-                IF same IS NOT NULL THEN
+                    WHERE arrives AND departed[n] || arrived = arrived || departed[n]);
+                IF same IS NOT NULL AND NOT (departed[same] = arrived
+                    AND arrived ?& waltee.history_names(version, jsonb_path_query_array(version.columns, '$[*].id')))
+                THEN
+                    PERFORM waltee.history_unknown(version,
+                        'under its deferrable key, two rows cannot be told apart without their long values; set toast = "fill"');
+                ELSIF same IS NOT NULL THEN
                     departed := departed[:same - 1] || departed[same + 1:];
                     arrives := false;
                 END IF;
@@ -264,7 +275,6 @@ RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     version waltee.history_tables;
     relation oid;
-    is_arriving boolean := at > coalesce(trail.complete_until, '-infinity');
 BEGIN
     IF trail.history_table IS NULL THEN
         RAISE no_data_found USING MESSAGE = format('the table of target %s has no keys; waltee status says why', trail.target);
@@ -272,9 +282,7 @@ BEGIN
         WHERE (p.target, p.source) = (trail.target, trail.source) AND p.doubtful @> at)
     THEN
         RAISE no_data_found USING MESSAGE = 'a failover has taken back what the source did at that time';
-    ELSIF is_arriving AND (at <= trail.complete_until + interval '10 s'
-        AND EXISTS (SELECT FROM pg_stat_get_activity(trail.writer) a WHERE a.pid = trail.writer)) IS NOT TRUE
-    THEN
+    ELSIF at > coalesce(trail.complete_until, '-infinity') THEN
         RAISE no_data_found USING MESSAGE = format('the trail of source %s reaches only to %s; see waltee status',
             trail.source, coalesce(trail.complete_until::text, 'its start'));
     END IF;
@@ -289,23 +297,19 @@ BEGIN
     IF version IS NULL THEN
         SELECT * INTO version FROM waltee.history_tables t
         WHERE (t.target, t.source, t.table_oid) = (trail.target, trail.source, relation) ORDER BY t.number LIMIT 1;
-        IF version.begins IS DISTINCT FROM 'empty' OR at < (SELECT t.since FROM waltee.history_tables t
-            WHERE (t.target, t.source) = (trail.target, trail.source) ORDER BY t.number LIMIT 1)
-        THEN
+        IF version.begins IS DISTINCT FROM 'empty' OR at < coalesce(trail.watched_since, 'infinity') THEN
             PERFORM waltee.history_unknown(version, format('the table is in the trail only since %s', version.since));
         END IF;
         RETURN NULL;
-    END IF;
-    IF is_arriving THEN
-        RAISE NOTICE 'changes of source % after % may still be on their way', trail.source, trail.complete_until;
+    ELSIF version.state = 'dropped' AND version.since < coalesce(trail.watched_since, 'infinity') THEN
+        PERFORM waltee.history_unknown(version, 'it was dropped, and another table may have taken its name unseen');
     END IF;
     RETURN waltee.history_find(trail, version, key, at);
 END $$;
 
-CREATE OR REPLACE FUNCTION waltee.row_as_of(source text, table_name text, key jsonb, at timestamptz)
-RETURNS jsonb LANGUAGE plpgsql STABLE STRICT
-SET search_path = pg_catalog SET DateStyle = 'ISO, YMD' SET TimeZone = 'UTC' SET bytea_output = hex
-SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off AS $$
+-- Returns a row by any of a source's trails. Being stable, it reads them all in one snapshot.
+CREATE OR REPLACE FUNCTION waltee.history_search(source text, table_name text, key jsonb, at timestamptz)
+RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     names text[] := ARRAY[table_name];
     name text;
@@ -319,7 +323,7 @@ BEGIN
         names := names || array_to_string(parse_ident(table_name), '.');
     END IF;
     FOREACH name IN ARRAY names LOOP
-        trails := ARRAY(SELECT r FROM waltee.history_trails r WHERE r.source = row_as_of.source AND EXISTS (
+        trails := ARRAY(SELECT r FROM waltee.history_trails r WHERE r.source = history_search.source AND EXISTS (
             SELECT FROM waltee.history_tables t
             WHERE (t.target, t.source, t.schema_name || '.' || t.table_name) = (r.target, r.source, name))
             ORDER BY r.target);
@@ -346,4 +350,29 @@ BEGIN
         RAISE no_data_found USING MESSAGE = doubt;
     END IF;
     RETURN answer;
+END $$;
+
+-- Returns the OIDs of the tables that have ever had a name, and of the partitions that those have ever had.
+CREATE OR REPLACE FUNCTION waltee.table_oids(source text, table_name text) RETURNS oid[] LANGUAGE sql STABLE STRICT AS $$
+    WITH RECURSIVE found AS (
+        SELECT t.target, t.table_oid FROM waltee.history_tables t WHERE t.source = $1 AND t.schema_name || '.' || t.table_name = $2
+        UNION SELECT t.target, t.table_oid FROM found f JOIN waltee.history_tables t ON (t.target, t.source, t.parent) = (f.target, $1, f.table_oid))
+    SELECT ARRAY(SELECT DISTINCT table_oid FROM found)
+$$;
+
+-- It gives a running target some seconds to reach the time, if the transaction would see that.
+CREATE OR REPLACE FUNCTION waltee.row_as_of(source text, table_name text, key jsonb, at timestamptz)
+RETURNS jsonb LANGUAGE plpgsql VOLATILE STRICT
+SET search_path = pg_catalog SET DateStyle = 'ISO, YMD' SET TimeZone = 'UTC' SET bytea_output = hex
+SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off AS $$
+DECLARE
+    deadline timestamptz := clock_timestamp() + interval '10 s';
+BEGIN
+    WHILE greatest(at, clock_timestamp()) < deadline AND current_setting('transaction_isolation') = 'read committed' LOOP
+        EXIT WHEN NOT EXISTS (SELECT FROM waltee.history_trails r
+            WHERE r.source = row_as_of.source AND r.history_table IS NOT NULL AND at > coalesce(r.complete_until, '-infinity')
+                AND EXISTS (SELECT FROM pg_stat_get_activity(r.writer) a WHERE a.pid = r.writer));
+        PERFORM pg_sleep(0.01), pg_stat_clear_snapshot();
+    END LOOP;
+    RETURN waltee.history_search(source, table_name, key, at);
 END $$;

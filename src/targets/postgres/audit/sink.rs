@@ -30,9 +30,10 @@ use crate::targets::worker::Worker;
 use crate::wal::{Lsn, Timestamp};
 
 /// How often the primary is asked where it stands, by which an idle trail is known to be complete.
-const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// What a target cannot do while its table has only the first release's columns.
 const KEYS_JOB: &str = "record keys, contexts or baselines in its audit table";
+const FUNCTIONS_JOB: &str = "have waltee.row_as_of read its audit table";
 
 pub struct AuditTable<'a> {
     worker: &'a Worker,
@@ -43,6 +44,8 @@ pub struct AuditTable<'a> {
     probe: Probe,
     /// The table, while it has only the first release's columns.
     unmigrated: Option<&'a QualifiedName>,
+    /// Whether the functions are out of date, and belong to another role.
+    has_stale_functions: bool,
     /// The table of the change that waits to be written alone.
     deferred: Option<Arc<Table>>,
 }
@@ -66,20 +69,17 @@ impl<'a> AuditTable<'a> {
         let (table, owner) = (qualified(&name.0, &name.1), StateOwner::of(worker));
         let problem = install::prepare(pipeline.session().await?, name).await?;
         let keyed = problem.is_none().then_some(table.as_str());
-        worker.status.send_modify(|status| match &problem {
-            Some(problem) => {
-                status.failing_jobs.insert(KEYS_JOB, problem.clone());
-                status.copying = None;
-            }
-            None => _ = status.failing_jobs.remove(KEYS_JOB),
-        });
-        problem.inspect(|it| warn!("cannot {KEYS_JOB}: {it}"));
+        report(worker, KEYS_JOB, problem.as_ref());
+        if problem.is_some() {
+            worker.status.send_modify(|it| it.copying = None);
+        }
 
         let (session, start) = (&*pipeline.transaction().await?, feed.position());
         session.script(CREATION_LOCK).await?;
         let state = owner.on(session);
         let (mut trail, end) = Trail::load(&state, worker, keyed, stored).await?;
-        install::define_functions(session).await?;
+        let stale_functions = install::define_functions(session).await?;
+        report(worker, FUNCTIONS_JOB, stale_functions.as_ref());
         let epoch = trail.begin_epoch(&state).await?;
         if let Some(fork) = end.fork {
             trail.take_back(&state, worker, keyed, fork, epoch).await?;
@@ -93,6 +93,7 @@ impl<'a> AuditTable<'a> {
             baselines: (worker.config.baseline && keyed.is_some()).then(|| Baselines::new(worker)),
             probe: Probe::ask(&worker.source, Duration::ZERO),
             unmigrated: keyed.is_none().then_some(name),
+            has_stale_functions: stale_functions.is_some(),
             deferred: None,
         };
         this.tables.moment.epoch = epoch;
@@ -102,7 +103,11 @@ impl<'a> AuditTable<'a> {
 
     /// Records what has changed since the trail's `end`, so that it can go on at `start`.
     fn resume(&mut self, end: &TrailEnd, start: Lsn, table: Option<&str>) {
-        self.tables.is_listed = end.listed == Some(self.tables.scope.table_settings());
+        let settings = Some(self.tables.scope.table_settings());
+        self.tables.is_listed = end.listed == settings;
+        self.trail
+            .watched_since
+            .take_if(|_| end.table_settings != settings);
         // Positions within an epoch only ascend.
         self.move_between_transactions(end.position.lsn.min(start));
         if let Continuity::Adopted(former) = end.cluster {
@@ -130,8 +135,12 @@ impl<'a> AuditTable<'a> {
     /// Records that any change may be missing between the last transaction and the next.
     fn record_gap(&mut self, cause: &str) {
         self.push_event_of_source("gap", json!({"cause": cause}));
-        self.tables
-            .lose_all(&format!("the trail has a gap: {cause}"), Knowledge::Writes);
+        self.lose_all(&format!("the trail has a gap: {cause}"), Knowledge::Writes);
+    }
+
+    fn lose_all(&mut self, cause: &str, knowledge: Knowledge) {
+        self.trail.watched_since = None;
+        self.tables.lose_all(cause, knowledge);
     }
 
     fn move_between_transactions(&mut self, lsn: Lsn) {
@@ -146,12 +155,11 @@ impl<'a> AuditTable<'a> {
 
     #[inline]
     fn move_to(&mut self, txn: &Transaction, ordinal: u64) {
-        let moment = &mut self.tables.moment;
-        (moment.lsn, moment.ordinal, moment.xid, moment.time) =
-            (txn.lsn, ordinal, txn.xid, txn.time);
+        let (moment, time) = (&mut self.tables.moment, txn.local_time());
+        (moment.lsn, moment.ordinal, moment.xid, moment.time) = (txn.lsn, ordinal, txn.xid, time);
         moment.context.clone_from(&txn.context);
-        self.trail.note_time(txn.time);
-        self.trail.complete(txn.time);
+        self.trail.note_time(time);
+        self.trail.complete(time);
     }
 
     fn push_event_of_source(&mut self, operation: &str, detail: serde_json::Value) {
@@ -218,6 +226,15 @@ impl<'a> AuditTable<'a> {
     }
 }
 
+/// Shows in the status why the target cannot do a `job`, or that it can.
+fn report(worker: &Worker, job: &'static str, problem: Option<&String>) {
+    worker.status.send_modify(|status| match problem {
+        Some(problem) => _ = status.failing_jobs.insert(job, problem.clone()),
+        None => _ = status.failing_jobs.remove(job),
+    });
+    problem.inspect(|it| warn!("cannot {job}: {it}"));
+}
+
 /// Returns an entry's operation and detail. The trail tells where a large object was written, and leaves
 /// the bytes to a mirror.
 fn describe(event: &LargeObjectEvent) -> (&'static str, serde_json::Value) {
@@ -269,8 +286,7 @@ impl ApplySink for AuditTable<'_> {
             (_, Change::Truncate { tables, .. }) => {
                 for table in tables.iter().filter(|it| is_recorded(it)) {
                     if table.kind != TableKind::Partitioned {
-                        self.tables.follow_definition(table, encoding);
-                        self.tables.truncate(table.oid);
+                        self.tables.truncate(table, encoding);
                     }
                     self.push_table(Operation::Truncate.name(), table, txn);
                 }
@@ -306,7 +322,7 @@ impl ApplySink for AuditTable<'_> {
             .collect();
         self.push_event_of_source("skipped", json!({"tables": names}));
         match omission.concerns_any_table {
-            true => self.tables.lose_all(&cause, Knowledge::Changes),
+            true => self.lose_all(&cause, Knowledge::Changes),
             false => omission
                 .tables
                 .iter()
@@ -354,6 +370,11 @@ impl ApplySink for AuditTable<'_> {
                 pipeline.drain().await?;
                 install::prepare(pipeline.session().await?, name)
                     .await?
+                    .ok_or(Halt::Retry)?;
+            }
+            if self.has_stale_functions {
+                pipeline.drain().await?;
+                (install::lack_of_ownership(pipeline.session().await?).await?)
                     .ok_or(Halt::Retry)?;
             }
         }

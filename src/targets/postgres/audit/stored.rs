@@ -45,7 +45,8 @@ pub const TABLES: &str = "
         target text, source text, database text NOT NULL, history_table text,
         system_id text NOT NULL, timeline bigint NOT NULL, lsn pg_lsn NOT NULL,
         complete_until timestamptz, newest timestamptz, disorder interval NOT NULL,
-        listed text, writer integer, PRIMARY KEY (target, source)) WITH (fillfactor = 20);
+        listed text, writer integer, watched_since timestamptz, table_settings text,
+        PRIMARY KEY (target, source)) WITH (fillfactor = 20);
     CREATE TABLE waltee.history_epochs (
         epoch bigint PRIMARY KEY, target text NOT NULL, source text NOT NULL, system_id text NOT NULL,
         undone_from pg_lsn, doubtful tstzrange);

@@ -151,7 +151,7 @@ impl TrailTables {
             .get(&table.oid)
             .is_some_and(|it| Arc::ptr_eq(it, table))
         {
-            self.learn(table, encoding);
+            self.learn(table, self.scope.define(table, encoding));
             self.seen.insert(table.oid, table.clone());
         }
     }
@@ -173,8 +173,17 @@ impl TrailTables {
         }
     }
 
-    pub fn truncate(&mut self, oid: Oid) {
-        if let Some(mut table) = self.followed(oid).cloned() {
+    /// Notes that a table is empty. Unlike a row, a truncate comes with the columns that the filter leaves out.
+    pub fn truncate(&mut self, given: &Table, encoding: Encoding) {
+        let mut definition = self.scope.define(given, encoding);
+        let names = self.scope.names(given.oid, &definition.lineage);
+        let primary_key = given.columns.iter().filter(|it| it.in_primary_key);
+        let mut keys = Vec::from_iter(primary_key.map(|it| utf8(&it.name, encoding)));
+        keys.extend_from_slice(&definition.key);
+        (definition.columns)
+            .retain(|it| self.scope.keeps(&names, &it.name, keys.contains(&it.name)));
+        self.learn(given, definition);
+        if let Some(mut table) = self.followed(given.oid).cloned() {
             table.complete();
             self.save(table, Some(Beginning::Empty));
         }
@@ -191,7 +200,7 @@ impl TrailTables {
     }
 
     /// Takes the list of all tables that are in scope at this moment.
-    pub fn relist(&mut self, listed: &[ListedTable]) {
+    pub fn relist(&mut self, listed: &[ListedTable], partly_logged: &[Oid]) {
         let mut present = FxHashSet::default();
         for it in listed {
             let (mut table, begins) = self.followed_or_new(it.oid);
@@ -206,7 +215,9 @@ impl TrailTables {
                 table.table_oid,
                 table.partitioned && table.knowledge == Knowledge::Complete,
             );
-            if !present.contains(&oid) && !is_empty_parent {
+            if partly_logged.contains(&oid) {
+                table.lose_rows("it has a partition that is unlogged or foreign");
+            } else if !present.contains(&oid) && !is_empty_parent {
                 table.state = Presence::Unfollowed;
                 table.cause = Some("it is no longer among the source's tables".into());
             } else if table.partitioned && self.scope.selects(oid, &self.lineage(oid)) {
@@ -239,6 +250,14 @@ impl TrailTables {
             self.scope.selects(oid, &lineage),
             self.scope.names(oid, &lineage),
         );
+        if let TableRenamed {
+            old_schema,
+            old_name,
+        } = &event.change
+        {
+            let name = (utf8(old_schema, encoding), utf8(old_name, encoding));
+            self.discover(oid, &[&[name], &lineage[1..]].concat());
+        }
         if !is_selected && self.followed(oid).is_none() {
             return None;
         }
@@ -275,9 +294,19 @@ impl TrailTables {
         shown.filter(|it| is_selected && (!it.is_internal() || it.details.reprinted))
     }
 
+    /// Makes sure that a table in scope is known by this name, so that no later holder of that answers for it.
+    fn discover(&mut self, oid: Oid, lineage: &Lineage) {
+        if self.followed(oid).is_none() && self.scope.selects(oid, lineage) {
+            let (mut table, begins) = self.followed_or_new(oid);
+            (table.schema_name, table.table_name) = lineage[0].clone();
+            table.parent = lineage.get(1).map(|name| self.parent_named(name));
+            self.is_listed = false;
+            self.save(table, begins);
+        }
+    }
+
     #[cold]
-    fn learn(&mut self, given: &Table, encoding: Encoding) {
-        let definition = self.scope.define(given, encoding);
+    fn learn(&mut self, given: &Table, definition: ScopedTable) {
         let (mut table, mut begins) = self.followed_or_new(given.oid);
         // A row may have been written before its schema or parent was renamed, so events know names better.
         if table.columns.is_none() || table.parent == Some(Oid::INVALID) {

@@ -20,11 +20,12 @@ const LOAD: &str = "WITH new AS (
         ON CONFLICT (target, source) DO UPDATE SET history_table = $4, database = $3)
     SELECT history_table, system_id, timeline, lsn::text, listed,
         (extract(epoch FROM complete_until - '2000-01-01 00:00+00') * 1e6)::bigint,
-        (extract(epoch FROM newest - '2000-01-01 00:00+00') * 1e6)::bigint, (extract(epoch FROM disorder) * 1e6)::bigint
+        (extract(epoch FROM newest - '2000-01-01 00:00+00') * 1e6)::bigint, (extract(epoch FROM disorder) * 1e6)::bigint,
+        (extract(epoch FROM watched_since - '2000-01-01 00:00+00') * 1e6)::bigint, table_settings
     FROM waltee.history_trails WHERE target = $1 AND source = $2";
 const SAVE: &str = "UPDATE waltee.history_trails SET system_id = $1[3], timeline = $1[4]::bigint, lsn = $1[5]::pg_lsn, \
         complete_until = $1[6]::timestamptz, newest = $1[7]::timestamptz, disorder = $1[8]::interval, listed = $1[9], \
-        writer = pg_backend_pid() WHERE target = ($1::text[])[1] AND source = $1[2]";
+        watched_since = $1[10]::timestamptz, table_settings = $1[11], writer = pg_backend_pid() WHERE target = ($1::text[])[1] AND source = $1[2]";
 /// An epoch is numbered by the clock, so that entries which have outlived their trail belong to no other.
 const NEW_EPOCH: &str = "INSERT INTO waltee.history_epochs SELECT greatest(
         max(epoch) + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint), $1, $2, $3
@@ -43,8 +44,10 @@ pub struct Trail {
     system_id: String,
     /// The trail has every transaction that committed up to this time.
     pub complete_until: Option<Timestamp>,
+    /// From this time on it has seen every table in scope that was created, renamed or dropped.
+    pub watched_since: Option<Timestamp>,
     /// The latest time of any entry, and the most microseconds by which one's has been before an earlier one's.
-    newest: Option<Timestamp>,
+    pub newest: Option<Timestamp>,
     disorder: i64,
 }
 
@@ -58,6 +61,8 @@ pub struct TrailEnd {
     pub history_table: Option<String>,
     /// The settings under which all tables in scope were known.
     pub listed: Option<String>,
+    /// The settings that chose its tables.
+    pub table_settings: Option<String>,
 }
 
 /// What the cluster that a trail last read is to the source.
@@ -91,6 +96,7 @@ impl Trail {
             owner: StateOwner::of(worker),
             system_id,
             complete_until: None,
+            watched_since: None,
             newest: None,
             disorder: 0,
         };
@@ -106,11 +112,13 @@ impl Trail {
                 fork: None,
                 history_table: history_table.map(Into::into),
                 listed: None,
+                table_settings: None,
             };
             return Ok((trail, end));
         };
         let time = |index| Ok::<_, Halt>(get::<Option<i64>>(&row, index)?.map(Timestamp));
         (trail.complete_until, trail.newest, trail.disorder) = (time(5)?, time(6)?, get(&row, 7)?);
+        trail.watched_since = time(8)?;
         let mut end = TrailEnd {
             position: FeedPosition {
                 timeline: Timeline(get::<i64>(&row, 2)?.try_into().map_err(damaged)?),
@@ -120,6 +128,7 @@ impl Trail {
             fork: None,
             history_table: get(&row, 0)?,
             listed: get(&row, 4)?,
+            table_settings: get(&row, 9)?,
         };
         let last_read: &str = get(&row, 1)?;
         end.carry(worker, SystemId(last_read.parse().map_err(damaged)?))?;
@@ -141,6 +150,7 @@ impl Trail {
 
     pub fn complete(&mut self, until: Timestamp) {
         self.complete_until = self.complete_until.max(Some(until));
+        self.watched_since = self.watched_since.or(Some(until));
     }
 
     /// Takes the first time of which nothing is known yet for the next entry or version, and returns it.
@@ -227,6 +237,8 @@ impl Trail {
             self.newest.map(time_text),
             Some(self.disorder()),
             tables.is_listed.then(|| tables.scope.table_settings()),
+            self.watched_since.map(time_text),
+            Some(tables.scope.table_settings()),
         ];
         let mut array = TextArray::default();
         values

@@ -33,6 +33,8 @@ const PAGES: u64 = 256;
 /// Rows are read by their pages, and so always in the same order.
 const BY_PAGES: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off; \
     SET LOCAL max_parallel_workers_per_gather = 0; SAVEPOINT baseline";
+const PARTLY_LOGGED: &str = "SELECT DISTINCT relid::oid FROM pg_class c, pg_partition_ancestors(c.oid) \
+    WHERE c.relispartition AND (c.relkind = 'f' OR c.relkind = 'r' AND c.relpersistence <> 'p') AND relid <> c.oid";
 /// How long the decoder may take to reach the primary's position.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -48,11 +50,13 @@ pub struct Baseline<'a> {
     pub database: Database,
     /// The tables that are in scope, the smallest first: those are the likeliest to be truncated meanwhile.
     pub tables: Vec<ListedTable>,
+    /// The partitioned tables that have an unlogged or a foreign partition, whose rows are in no WAL.
+    pub partly_logged: Vec<Oid>,
 }
 
 pub struct BaselineTable {
     pub plan: CopyPlan,
-    /// It has the names, the key, and as much of the types as JSON tells apart.
+    /// It has the names, the key, and as much of the types as JSON and keys tell apart.
     pub table: Arc<Table>,
 }
 
@@ -83,7 +87,9 @@ impl<'a> Baseline<'a> {
         }
         let mut tables = tables(&reader, &scope).await?;
         tables.sort_by_key(|it| it.estimated_pages);
+        let partly_logged = reader.query(PARTLY_LOGGED, &[]).await?;
         Ok(Self {
+            partly_logged: partly_logged.iter().map(|it| Oid(it.get(0))).collect(),
             worker,
             standby,
             reader,
@@ -201,7 +207,9 @@ pub async fn moment_before(source: &TargetSource, lsn: Lsn, time: Timestamp) -> 
                 if let Entry::Begin(txn) = entry
                     && matches!(txn.outcome, Outcome::Commit | Outcome::CommitPrepared(_))
                 {
-                    return Ok(Some(time.min(Timestamp(txn.time.0.saturating_sub(1)))));
+                    return Ok(Some(
+                        time.min(Timestamp(txn.local_time().0.saturating_sub(1))),
+                    ));
                 }
             }
             match end {
@@ -256,6 +264,9 @@ fn column(number: i16, column: &ScopedColumn, in_key: bool, encoding: Encoding) 
         Some("oid") => (types::OID, "oid"),
         Some("real") => (types::FLOAT4, "float4"),
         Some("double precision") => (types::FLOAT8, "float8"),
+        Some(name) if name.starts_with("numeric") && !name.ends_with("[]") => {
+            (types::NUMERIC, "numeric")
+        }
         _ => (types::TEXT, "text"),
     };
     let (schema, type_name) = (Name::from("pg_catalog"), Name::from(type_name));
