@@ -58,6 +58,7 @@ fn main() -> ExitCode {
         Some("clients") => clients::measure(),
         Some("consumers") => consumers::measure(),
         Some("memory") => memory::measure(),
+        Some("catalog") => memory::many_databases(),
         Some("snapshots") => snapshots::measure(),
         Some("target") => target::measure(),
         Some("values") => values::measure(),

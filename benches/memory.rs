@@ -31,6 +31,46 @@ pub fn measure() {
     }
 }
 
+/// The catalog's memory, with 200 tables in each of 100 databases.
+pub fn many_databases() {
+    const TABLES_EACH: usize = 200;
+    let (primary, databases) = (quiet_primary().start(), scaled(100));
+    for number in 0..databases {
+        primary.sql(&format!("CREATE DATABASE court_{number}"));
+        let table = |n| {
+            format!(
+                "CREATE TABLE t{n} (id int PRIMARY KEY, county text, filed date, fee numeric, note text);"
+            )
+        };
+        let mut client = primary
+            .login()
+            .database(&format!("court_{number}"))
+            .connect();
+        client.sql(&String::from_iter((0..TABLES_EACH).map(table)));
+    }
+    primary.sql("CHECKPOINT");
+    println!(
+        "\n{databases} databases with {} tables",
+        databases * TABLES_EACH
+    );
+    let mut waltee = Waltee::builder(&primary).stopped();
+    for what in ["First start", "Restart"] {
+        let (time, ()) = timed(|| {
+            waltee.start_again();
+            waltee.wait_until_decoded(&primary);
+        });
+        // Each run is to write a checkpoint.
+        let checkpoints = || files_under(&waltee.source_dir().join("checkpoints"));
+        let before = checkpoints();
+        primary.script("SELECT pg_switch_wal(); CHECKPOINT;");
+        let is_new = |it: &std::path::PathBuf| it.extension().is_none() && !before.contains(it);
+        wait_until("a checkpoint", || checkpoints().iter().any(is_new));
+        let peak = peak_mebibytes(&waltee.process().id().to_string());
+        println!("{what:<52} {time:>8.1?} {peak:>6.0} MiB");
+        waltee.stop();
+    }
+}
+
 struct Site {
     waltee: Waltee,
     twins: Twins,

@@ -198,7 +198,7 @@ collections! {
     [K: Eq + Hash, V, SK: Stores<K>, SV: Stores<V>] FxHashMap<K, V> as (SK, SV), pair;
 }
 
-pub fn pair<K, V, SK: Stores<K>, SV: Stores<V>>((key, value): (&K, &V)) -> (SK, SV) {
+fn pair<K, V, SK: Stores<K>, SV: Stores<V>>((key, value): (&K, &V)) -> (SK, SV) {
     (SK::of(key), SV::of(value))
 }
 
@@ -212,13 +212,6 @@ impl<'a, T> Stream<'a, T> {
 
     pub fn items(self) -> impl Iterator<Item = T> {
         self.0.into_inner()
-    }
-
-    pub fn load<M, Collection: FromIterator<M>>(self) -> Option<Collection>
-    where
-        T: Stores<M>,
-    {
-        self.items().map(T::load).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::wal::headers::BlockNumber;
 use crate::wal::{DatabaseDir, Major, Oid, PAGE_SIZE, RelFile};
 
 pub const GLOBALTABLESPACE_OID: Oid = Oid(1664);
@@ -15,13 +16,64 @@ pub struct ServerFiles {
     pub major: Major,
     pub catalog_version: u32,
     /// The content by path, or `None` for a file that did not exist.
-    pub by_path: BTreeMap<String, Option<Vec<u8>>>,
+    others: BTreeMap<String, Option<Vec<u8>>>,
+    /// The same for the segments of relations.
+    segments: BTreeMap<String, Option<Segment>>,
+}
+
+/// It is kept compressed, since every database has megabytes of catalogs.
+pub struct Segment {
+    size: usize,
+    packed: Vec<u8>,
+}
+
+impl Segment {
+    fn new(content: Vec<u8>) -> Self {
+        let mut packed = zstd::bulk::compress(&content, 1).expect("compression in memory");
+        packed.shrink_to_fit();
+        let size = content.len();
+        Self { size, packed }
+    }
+
+    pub fn content(&self) -> Vec<u8> {
+        zstd::bulk::decompress(&self.packed, self.size).expect("this process compressed it")
+    }
 }
 
 impl ServerFiles {
-    /// Returns `None` if the file has not been read, and `Some(None)` if it did not exist.
+    pub fn new(major: Major, catalog_version: u32) -> Self {
+        Self {
+            major,
+            catalog_version,
+            others: BTreeMap::new(),
+            segments: BTreeMap::new(),
+        }
+    }
+
+    pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
+        match parse_segment_path(&path) {
+            Some(_) => drop(self.segments.insert(path, content.map(Segment::new))),
+            None => drop(self.others.insert(path, content)),
+        }
+    }
+
+    pub fn has_read(&self, path: &str) -> bool {
+        self.others.contains_key(path) || self.segments.contains_key(path)
+    }
+
+    /// Returns `None` if the file has not been read, and `Some(None)` if it did not exist. It must be
+    /// no relation's.
     pub fn get(&self, path: &str) -> Option<Option<&[u8]>> {
-        Some(self.by_path.get(path)?.as_deref())
+        Some(self.others.get(path)?.as_deref())
+    }
+
+    /// Returns the files that are no relation's.
+    pub fn others(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
+        (self.others.iter()).map(|(path, content)| (path.as_str(), content.as_deref()))
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = (&str, Option<&Segment>)> {
+        (self.segments.iter()).map(|(path, segment)| (path.as_str(), segment.as_ref()))
     }
 
     pub fn database_path(&self, dir: DatabaseDir) -> String {
@@ -30,11 +82,11 @@ impl ServerFiles {
 
     /// Returns the first of a relation's segments that is still to be read.
     pub fn unread_segment(&self, file: RelFile) -> Option<String> {
-        let size = |path: &String| self.get(path).flatten().map(<[u8]>::len);
+        let size = |path: &String| Some(self.segments.get(path)?.as_ref()?.size);
         let last = (0..)
             .map(|segment| segment_path(self.major, self.catalog_version, file, segment))
             .find(|path| size(path) != Some(RELSEG_SIZE as usize * PAGE_SIZE))?;
-        self.get(&last).is_none().then_some(last)
+        (!self.has_read(&last)).then_some(last)
     }
 }
 
@@ -62,10 +114,16 @@ pub fn segment_path(major: Major, catalog_version: u32, file: RelFile, segment: 
 /// Whether a seed can go without the file, at the cost of one database. A later segment cannot be
 /// missed, since that would pass for the end of its relation.
 pub fn is_dispensable(path: &str) -> bool {
-    let is_later_segment = path
-        .rsplit_once('.')
-        .is_some_and(|it| it.1.parse::<u32>().is_ok());
+    let is_later_segment = parse_segment_path(path).is_some_and(|(_, first)| first > 0);
     parse_path(path).is_some_and(|(dir, _)| dir != GLOBAL) && !is_later_segment
+}
+
+/// Returns the relation of which `path` is a segment, and that segment's first page.
+pub fn parse_segment_path(path: &str) -> Option<(RelFile, BlockNumber)> {
+    let (dir, name) = parse_path(path)?;
+    let (number, segment) = name.split_once('.').unwrap_or((name, "0"));
+    let first_page = segment.parse::<u32>().ok()?.checked_mul(RELSEG_SIZE)?;
+    Some((RelFile::new(dir, Oid(number.parse().ok()?)), first_page))
 }
 
 /// Splits a path into the directory of [`ServerFiles::database_path`] and a name.

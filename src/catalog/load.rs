@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::columns::CatalogRow;
 use super::id::CatalogId;
 use super::keys::keys;
-use super::pages::{CatalogPages, catalog_file};
+use super::pages::{CatalogPages, PAGES, catalog_file};
 use super::rows::{PgClass, PgDatabase};
 use super::status::XactStatusSource;
 use super::tuple::Tuple;
@@ -84,7 +84,7 @@ impl Catalog {
         Ok(failures)
     }
 
-    /// Makes rows of the live tuples in `files`, of which it has every page.
+    /// Makes rows of the live tuples in one database's `files`, of which it has every page.
     pub(super) fn load_rows(
         &mut self,
         files: &[(RelFile, CatalogId)],
@@ -101,6 +101,7 @@ impl Catalog {
             if file.has_torn_page() {
                 return Err(unreadable("has a malformed page"));
             }
+            PAGES.share(&mut file.pages);
             for tuple in file.tuples() {
                 let Some((xmin, xmax)) = statuses.open_writers(tuple) else {
                     continue;
@@ -113,6 +114,7 @@ impl Catalog {
                     .insert(keys, tuple, writer(xmin), writer(xmax));
             }
         }
+        (files.first()).inspect(|(file, _)| self.versions.share(file.db_oid));
         Ok(())
     }
 }

@@ -6,12 +6,14 @@
 //! asks for it meanwhile.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::columns::CatalogRow;
 use super::files::GLOBAL;
 use super::id::CatalogId;
+use super::pool::WeakPool;
 use super::rows::PgClass;
 use super::tuple::Tuple;
 use crate::wal::headers::{BlockNumber, OffsetNumber};
@@ -29,9 +31,14 @@ pub struct CatalogPages {
 pub struct CatalogFile {
     /// This is not known yet for a file of a database that is being created.
     pub catalog: Option<CatalogId>,
-    /// Each page's tuples by line pointer, or `None` for a page that was read torn or is no table's.
-    pub pages: BTreeMap<BlockNumber, Option<Vec<Option<Tuple>>>>,
+    /// Databases that have the same pages in a file share them.
+    pub pages: Arc<Pages>,
 }
+
+/// Each page's tuples by line pointer, or `None` for a page that was read torn or is no table's.
+pub type Pages = BTreeMap<BlockNumber, Option<Vec<Option<Tuple>>>>;
+
+pub static PAGES: WeakPool<Pages> = WeakPool::new();
 
 /// What one record did to one row.
 pub struct CatalogEdit {
@@ -76,7 +83,7 @@ impl CatalogPages {
 
     pub fn truncate(&mut self, file: RelFile, pages: u32) {
         if let Some(file) = self.by_file.get_mut(&file) {
-            file.pages.retain(|&page, _| page < pages);
+            file.pages_mut().retain(|&page, _| page < pages);
         }
     }
 
@@ -96,7 +103,7 @@ impl CatalogPages {
                 if page.is_none() && file.catalog.is_some() {
                     return Err("the image of a catalog's page is malformed");
                 }
-                file.pages.insert(block.blkno, page);
+                file.pages_mut().insert(block.blkno, page);
             }
         }
         Ok(())
@@ -163,7 +170,11 @@ impl CatalogFile {
     /// Adds pages as they were read from disk. The last may be cut short, as the file grew.
     pub fn load(&mut self, first_page: u32, bytes: &[u8]) {
         let pages = bytes.as_chunks().0.iter().map(tuples_of);
-        self.pages.extend((first_page..).zip(pages));
+        self.pages_mut().extend((first_page..).zip(pages));
+    }
+
+    pub fn pages_mut(&mut self) -> &mut Pages {
+        Arc::make_mut(&mut self.pages)
     }
 
     /// Returns every tuple, dead ones too.
@@ -180,7 +191,7 @@ impl CatalogFile {
         let blkno = record.blkno;
         let imaged = body.images().any(|block| block.blkno == blkno);
         if record.init_page && !imaged {
-            self.pages.insert(blkno, Some(Vec::new()));
+            self.pages_mut().insert(blkno, Some(Vec::new()));
         }
         let change = match record.op {
             HeapOp::Insert { .. } | HeapOp::MultiInsert { .. } => {
@@ -239,7 +250,7 @@ impl CatalogFile {
 
     fn item(&mut self, blkno: BlockNumber, offnum: OffsetNumber) -> Option<&mut Option<Tuple>> {
         let index = line_pointer_index(offnum)?;
-        let tuples = self.pages.get_mut(&blkno)?.as_mut()?;
+        let tuples = self.pages_mut().get_mut(&blkno)?.as_mut()?;
         if tuples.len() <= index {
             tuples.resize(index + 1, None);
         }
@@ -250,5 +261,10 @@ impl CatalogFile {
 /// Returns a page's tuples by line pointer, or `None` if it is malformed.
 fn tuples_of(page: &[u8; PAGE_SIZE]) -> Option<Vec<Option<Tuple>>> {
     let own = |tuple: Option<&[u8]>| tuple.map_or(Some(None), |bytes| Tuple::new(bytes).map(Some));
-    page_tuples(page)?.into_iter().map(own).collect()
+    let mut tuples: Vec<_> = page_tuples(page)?
+        .into_iter()
+        .map(own)
+        .collect::<Option<_>>()?;
+    tuples.shrink_to_fit();
+    Some(tuples)
 }

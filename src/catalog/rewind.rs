@@ -62,7 +62,7 @@ impl<'a> Rewind<'a> {
             let is_new = (rows.as_ref()).is_some_and(|it| it.init_page && it.blkno == block.blkno);
             match block.image.and_then(|image| image.restore()) {
                 Some(page) => file.load(block.blkno, &page),
-                None if is_new => _ = file.pages.remove(&block.blkno),
+                None if is_new => _ = file.pages_mut().remove(&block.blkno),
                 None => self.lacks_image = true,
             }
         }

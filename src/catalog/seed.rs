@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalog;
 use super::columns::CatalogRow;
-use super::files::{GLOBAL, RELSEG_SIZE, ServerFiles, is_dispensable, parse_path};
+use super::files::{GLOBAL, Segment, ServerFiles, is_dispensable, parse_path, parse_segment_path};
 use super::id::CatalogId;
 use super::load::catalog_files;
 use super::pages::CatalogPages;
@@ -77,15 +77,10 @@ impl Seed {
         start: Lsn,
         oldest_running: Option<Xid>,
     ) -> Self {
-        let files = ServerFiles {
-            major,
-            catalog_version,
-            by_path: Default::default(),
-        };
         Self {
             start,
             oldest_running,
-            files,
+            files: ServerFiles::new(major, catalog_version),
             doubts_images: false,
         }
     }
@@ -94,14 +89,14 @@ impl Seed {
     pub fn wanted(&self) -> Vec<String> {
         let (_, mut paths) = self.load(Depth::Locations).find_files(|_, _, _| true);
         paths.push(XLOG_CONTROL_FILE.into());
-        paths.retain(|path| self.files.get(path).is_none());
+        paths.retain(|path| !self.files.has_read(path));
         paths.sort();
         paths.dedup();
         paths
     }
 
     pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
-        self.files.by_path.insert(path, content);
+        self.files.add(path, content);
     }
 
     /// Whether a file that cannot be read may be added as missing, which leaves out its database.
@@ -114,11 +109,15 @@ impl Seed {
     }
 
     fn load(&self, depth: Depth) -> Redo<'_> {
+        let map = |(path, content): (&str, Option<&[u8]>)| {
+            let (dir, _) = parse_path(path).filter(|it| it.1 == RELMAPPER_FILENAME)?;
+            Some((dir.0, RelationMap::parse(content?)?))
+        };
         let mut redo = Redo {
             seed: self,
             pages: CatalogPages::default(),
             absent: FxHashSet::default(),
-            maps: FxHashMap::default(),
+            maps: self.files.others().filter_map(map).collect(),
             recent: RecentXacts::default(),
             checkpoint: None,
             horizon: None,
@@ -130,9 +129,8 @@ impl Seed {
                 .and_then(ControlFile::parse)
                 .is_none_or(|it| it.wal_level == WalLevel::Logical),
         };
-        // A directory's relation map sorts after the files that it names.
-        for (path, content) in self.files.by_path.iter().rev() {
-            redo.load(path, content.as_deref(), depth);
+        for (path, segment) in self.files.segments() {
+            redo.load(path, segment, depth);
         }
         redo
     }
@@ -270,7 +268,7 @@ impl Redo<'_> {
         unread.extend(commit_log.unread);
         let (unread, in_vain): (Vec<_>, Vec<_>) = unread
             .into_iter()
-            .partition(|path| self.seed.files.get(path).is_none());
+            .partition(|path| !self.seed.files.has_read(path));
         if !unread.is_empty() {
             return Err(Shortfall::Files(unread));
         } else if undecided.is_some() {
@@ -298,27 +296,21 @@ impl Redo<'_> {
         })
     }
 
-    fn load(&mut self, path: &str, content: Option<&[u8]>, depth: Depth) -> Option<()> {
-        let (dir, name) = parse_path(path)?;
-        if name == RELMAPPER_FILENAME {
-            self.maps.insert(dir.0, RelationMap::parse(content?)?);
-            return Some(());
-        }
-        let (number, segment) = name.split_once('.').unwrap_or((name, "0"));
-        let file = RelFile::new(dir, Oid(number.parse().ok()?));
+    fn load(&mut self, path: &str, segment: Option<&Segment>, depth: Depth) -> Option<()> {
+        let (file, first_page) = parse_segment_path(path)?;
         let locates_others = |map: &RelationMap| {
             let mut catalogs = CatalogId::all()
                 .filter(|it| matches!(it.0, CatalogId::Class | CatalogId::Database));
             catalogs.any(|(_, oid)| map.filenumber(oid) == Some(file.rel_number))
         };
-        if depth == Depth::Locations && !self.maps.get(&dir.0).is_some_and(locates_others) {
+        if depth == Depth::Locations && !self.maps.get(&file.db_oid).is_some_and(locates_others) {
             return None;
         }
-        let first_page = segment.parse::<u32>().ok()?.checked_mul(RELSEG_SIZE)?;
-        if content.is_none() && first_page == 0 {
+        if segment.is_none() && first_page == 0 {
             self.absent.insert(file);
         }
-        (self.pages.track(file)).load(first_page, content.unwrap_or_default());
+        let content = segment.map(Segment::content).unwrap_or_default();
+        self.pages.track(file).load(first_page, &content);
         Some(())
     }
 

@@ -1,23 +1,59 @@
 //! How a checkpoint stores the catalog, and how a recording stores a seed.
 
+use std::io::Read;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
-use super::files::ServerFiles;
+use super::files::Segment;
+use super::versions::RowVersions;
 use super::{creation, id, keys, outline, pages, pool, seed, status, tuple, versions};
 use crate::change::stored::{ReplicaIdentity, SchemaColumn, TableKind};
 use crate::datum::Name;
-use crate::stored::{RelFile, Stores, Stream, pair, stored};
+use crate::stored::{RelFile, Stores, Stream, stored};
 use crate::wal::{self, Lsn, Major, Oid, Xid};
 
+/// A record gives a tuple in at most three pieces, each with a length of 16 bits.
+const LARGEST_TUPLE: usize = 4 << 16;
+
+/// What several databases share is stored once, and referred to by its number. So is each tuple, in
+/// the [`Tuples`] that come before it.
 #[derive(Serialize, Deserialize)]
 pub struct Catalog<'a> {
     major: Major,
     logical: bool,
-    pages: Stream<'a, (RelFile, CatalogFile)>,
-    indexes: Stream<'a, ((Oid, IndexId), RowIndex<'a>)>,
+    pages: Stream<'a, Pages<u32>>,
+    files: Vec<(RelFile, Option<CatalogId>, u32)>,
+    rows: Stream<'a, RowIndex>,
+    indexes: Vec<((Oid, IndexId), u32)>,
+    xacts: Xacts,
+}
+
+#[derive(Deserialize)]
+pub struct CatalogV1<'a> {
+    major: Major,
+    logical: bool,
+    files: Stream<'a, (RelFile, Option<CatalogId>, Pages<Tuple>)>,
+    indexes: Stream<'a, ((Oid, IndexId), RowIndexV1)>,
+    xacts: Xacts,
+}
+
+pub type Tuples<'a> = Stream<'a, Tuple>;
+type Pages<Tuple> = Vec<(u32, Option<Vec<Option<Tuple>>>)>;
+type RowIndexV1 = Vec<(u64, Vec<Version>)>;
+
+#[derive(Default, Serialize, Deserialize)]
+struct RowIndex {
+    committed: Vec<(u64, Option<u32>)>,
+    changing: Vec<(u64, Vec<Version>)>,
+}
+
+/// What the catalog knows of transactions.
+#[derive(Serialize, Deserialize)]
+struct Xacts {
     written: Vec<(Xid, Vec<RowKey>)>,
     creations: Vec<Creation>,
     aborted: AbortedXids,
@@ -25,36 +61,103 @@ pub struct Catalog<'a> {
     shared_generation: u64,
 }
 
-type RowIndex<'a> = Stream<'a, (u64, Vec<Version>)>;
-
 impl<'a> Catalog<'a> {
-    pub fn of(catalog: &'a super::Catalog) -> Self {
-        let index = |(id, rows): (_, &'a versions::RowIndex)| {
-            (Stores::of(id), Stream::new(rows.iter().map(pair)))
+    pub fn of(catalog: &'a super::Catalog) -> (Tuples<'a>, Self) {
+        let (by_file, indexes) = (&catalog.pages.by_file, &catalog.versions.indexes);
+        let (pages, page_numbers) = Numbers::of(by_file.values().map(|it| &it.pages));
+        let (rows, row_numbers) = Numbers::of(indexes.values());
+        let on_pages = (pages.iter()).flat_map(|it| it.values().flatten().flatten().flatten());
+        let in_rows = (rows.iter()).flat_map(|it| it.values().filter_map(RowVersions::committed));
+        let (tuples, numbers) = Numbers::of(on_pages.chain(in_rows).map(tuple::Tuple::bytes));
+        let numbers = Rc::new(numbers);
+        let (for_pages, for_rows) = (numbers.clone(), numbers);
+        let file = |(name, file): (_, &pages::CatalogFile)| {
+            let number = page_numbers.get(&file.pages);
+            (Stores::of(name), Stores::of(&file.catalog), number)
         };
-        Self {
+        let index = |(name, rows)| (Stores::of(name), row_numbers.get(rows));
+        let stored = Self {
             major: catalog.major,
             logical: catalog.logical,
-            pages: Stream::new(catalog.pages.by_file.iter().map(pair)),
-            indexes: Stream::new(catalog.versions.indexes.iter().map(index)),
-            written: Stores::of(&catalog.versions.written),
-            creations: Stores::of(&catalog.creations),
-            aborted: Stores::of(&catalog.aborted),
-            generation: catalog.generation,
-            shared_generation: catalog.shared_generation,
-        }
+            pages: Stream::new(pages.into_iter().map(move |it| for_pages.in_pages(it))),
+            files: by_file.iter().map(file).collect(),
+            rows: Stream::new(rows.into_iter().map(move |it| for_rows.in_rows(it))),
+            indexes: indexes.iter().map(index).collect(),
+            xacts: Xacts {
+                written: Stores::of(&catalog.versions.written),
+                creations: Stores::of(&catalog.creations),
+                aborted: Stores::of(&catalog.aborted),
+                generation: catalog.generation,
+                shared_generation: catalog.shared_generation,
+            },
+        };
+        (Stream::new(tuples.into_iter().cloned().map(Tuple)), stored)
     }
 
+    /// Reads stored [`Tuples`] one by one, so that their bytes are never all in memory twice.
+    pub fn read_tuples(mut input: impl Read) -> Option<Vec<tuple::Tuple>> {
+        let mut buffer = vec![0; LARGEST_TUPLE];
+        let (count, _) = postcard::from_io::<usize, _>((&mut input, &mut buffer)).ok()?;
+        let read = |_| {
+            postcard::from_io::<Tuple, _>((&mut input, &mut buffer))
+                .ok()?
+                .0
+                .load()
+        };
+        (0..count).map(read).collect()
+    }
+
+    pub fn load(self, tuples: &[tuple::Tuple]) -> Option<super::Catalog> {
+        let tuple = |number: u32| tuples.get(number as usize).cloned();
+        let committed = |(key, number): (u64, Option<u32>)| {
+            Some((key, RowVersions::Committed(load_option(number, tuple)?)))
+        };
+        let index = |rows: RowIndex| {
+            let changing = rows.changing.into_iter().map(Stores::load);
+            shared_index(rows.committed.into_iter().map(committed).chain(changing))
+        };
+        let pages = self.pages.items().map(|it| shared_pages(it, tuple));
+        let pages: Vec<_> = pages.collect::<Option<_>>()?;
+        let rows: Vec<_> = self.rows.items().map(index).collect::<Option<_>>()?;
+        let files = self.files.into_iter();
+        let files = files.map(|(name, id, number)| (name, id, pages.get(number as usize).cloned()));
+        let indexes = self.indexes.into_iter();
+        let indexes = indexes.map(|(name, number)| (name, rows.get(number as usize).cloned()));
+        self.xacts.load(self.major, self.logical, files, indexes)
+    }
+}
+
+impl CatalogV1<'_> {
     pub fn load(self) -> Option<super::Catalog> {
-        let index = |(id, rows): ((Oid, IndexId), RowIndex)| Some((id.load()?, rows.load()?));
+        let files = self.files.items();
+        let files = files.map(|(name, id, pages)| (name, id, shared_pages(pages, Tuple::load)));
+        let index = |rows: RowIndexV1| shared_index(rows.into_iter().map(Stores::load));
+        let indexes = self.indexes.items().map(|(name, rows)| (name, index(rows)));
+        self.xacts.load(self.major, self.logical, files, indexes)
+    }
+}
+
+impl Xacts {
+    fn load(
+        self,
+        major: Major,
+        logical: bool,
+        files: impl Iterator<Item = (RelFile, Option<CatalogId>, Option<Arc<pages::Pages>>)>,
+        indexes: impl Iterator<Item = ((Oid, IndexId), Option<Arc<versions::RowIndex>>)>,
+    ) -> Option<super::Catalog> {
+        let files = files.map(|(name, id, pages)| {
+            let (catalog, pages) = (id.load()?, pages?);
+            Some((name.load()?, pages::CatalogFile { catalog, pages }))
+        });
+        let indexes = indexes.map(|(name, rows)| name.load().zip(rows));
         Some(super::Catalog {
-            major: self.major,
-            logical: self.logical,
+            major,
+            logical,
             pages: pages::CatalogPages {
-                by_file: self.pages.load()?,
+                by_file: files.collect::<Option<_>>()?,
             },
             versions: versions::Versions {
-                indexes: self.indexes.items().map(index).collect::<Option<_>>()?,
+                indexes: indexes.collect::<Option<_>>()?,
                 written: self.written.load()?,
                 history: Default::default(),
             },
@@ -63,6 +166,91 @@ impl<'a> Catalog<'a> {
             generation: self.generation,
             shared_generation: self.shared_generation,
         })
+    }
+}
+
+/// A number for each of some shared values, by its address.
+struct Numbers(FxHashMap<usize, u32>);
+
+impl Numbers {
+    /// Also returns the distinct values, in the order of their numbers.
+    fn of<'a, T: ?Sized>(values: impl Iterator<Item = &'a Arc<T>>) -> (Vec<&'a Arc<T>>, Self) {
+        let (mut distinct, mut numbers) = (Vec::new(), FxHashMap::default());
+        for value in values {
+            numbers.entry(Arc::as_ptr(value).addr()).or_insert_with(|| {
+                distinct.push(value);
+                distinct.len() as u32 - 1
+            });
+        }
+        (distinct, Self(numbers))
+    }
+
+    fn get<T: ?Sized>(&self, value: &Arc<T>) -> u32 {
+        self.0[&Arc::as_ptr(value).addr()]
+    }
+
+    fn of_tuple(&self, tuple: &Option<tuple::Tuple>) -> Option<u32> {
+        tuple.as_ref().map(|it| self.get(it.bytes()))
+    }
+
+    fn in_pages(&self, pages: &pages::Pages) -> Pages<u32> {
+        let page = |tuples: &Vec<_>| tuples.iter().map(|it| self.of_tuple(it)).collect();
+        (pages
+            .iter()
+            .map(|(&blkno, it)| (blkno, it.as_ref().map(page))))
+        .collect()
+    }
+
+    fn in_rows(&self, rows: &versions::RowIndex) -> RowIndex {
+        let mut stored = RowIndex::default();
+        for (&key, versions) in rows {
+            match versions {
+                RowVersions::Committed(tuple) => stored.committed.push((key, self.of_tuple(tuple))),
+                RowVersions::Changing(_) => stored.changing.push((key, Stores::of(versions))),
+            }
+        }
+        stored
+    }
+}
+
+fn load_option<S, M>(stored: Option<S>, load: impl Fn(S) -> Option<M>) -> Option<Option<M>> {
+    stored.map_or(Some(None), |it| load(it).map(Some))
+}
+
+fn shared_pages<T>(
+    pages: Pages<T>,
+    tuple: impl Fn(T) -> Option<tuple::Tuple> + Copy,
+) -> Option<Arc<pages::Pages>> {
+    let page = |items: Vec<Option<T>>| {
+        let mut tuples = Vec::with_capacity(items.len());
+        for item in items {
+            tuples.push(load_option(item, tuple)?);
+        }
+        Some(tuples)
+    };
+    let pages = pages
+        .into_iter()
+        .map(|(blkno, it)| Some((blkno, load_option(it, page)?)));
+    let mut pages = Arc::new(pages.collect::<Option<_>>()?);
+    pages::PAGES.share(&mut pages);
+    Some(pages)
+}
+
+fn shared_index(
+    rows: impl Iterator<Item = Option<(u64, RowVersions)>>,
+) -> Option<Arc<versions::RowIndex>> {
+    let mut index = Arc::new(rows.collect::<Option<_>>()?);
+    versions::INDEXES.share(&mut index);
+    Some(index)
+}
+
+impl Stores<RowVersions> for Vec<Version> {
+    fn of(versions: &RowVersions) -> Self {
+        Stores::<Vec<versions::Version>>::of(&versions.clone().into())
+    }
+
+    fn load(self) -> Option<RowVersions> {
+        Stores::<Vec<versions::Version>>::load(self).map(Into::into)
     }
 }
 
@@ -81,12 +269,7 @@ impl super::Catalog {
     }
 }
 
-type Page = Vec<Option<Tuple>>;
-
 stored! {
-    struct CatalogFile for pages::CatalogFile {
-        catalog: Option<CatalogId>, pages: Vec<(u32, Option<Page>)>,
-    };
     enum CatalogId for id::CatalogId {
         Class, Attribute, Type, Proc, Namespace, Index, Enum, Range, Inherits, Publication,
         PublicationRel, PublicationRelToast, PublicationNamespace, Collation, Operator, TsConfig,
@@ -154,26 +337,37 @@ pub struct Seed {
 
 impl Stores<seed::Seed> for Seed {
     fn of(seed: &seed::Seed) -> Self {
+        let others = seed
+            .files
+            .others()
+            .map(|(path, it)| (path, it.map(Vec::from)));
+        let segments = seed
+            .files
+            .segments()
+            .map(|(path, it)| (path, it.map(Segment::content)));
+        let files = others.chain(segments);
         Self {
             major: seed.files.major,
             catalog_version: seed.files.catalog_version,
             start: seed.start,
             oldest_running: seed.oldest_running,
-            files: Stores::of(&seed.files.by_path),
+            files: files
+                .map(|(path, it)| (path.into(), it.map(Into::into)))
+                .collect(),
         }
     }
 
     fn load(self) -> Option<seed::Seed> {
-        Some(seed::Seed {
-            start: self.start,
-            oldest_running: self.oldest_running,
-            files: ServerFiles {
-                major: self.major,
-                catalog_version: self.catalog_version,
-                by_path: self.files.load()?,
-            },
-            // Only a seed that has succeeded is stored.
-            doubts_images: false,
-        })
+        // Only a seed that has succeeded is stored, so it has no doubts of its images.
+        let mut seed = seed::Seed::new(
+            self.major,
+            self.catalog_version,
+            self.start,
+            self.oldest_running,
+        );
+        for (path, content) in self.files {
+            seed.add(path, content.load()?);
+        }
+        Some(seed)
     }
 }

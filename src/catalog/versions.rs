@@ -7,16 +7,18 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::history::History;
 use super::keys::{IndexId, RowKey};
+use super::pool::WeakPool;
 use super::tuple::Tuple;
 use crate::wal::{Lsn, Oid, XactRecord, Xid};
 
 /// The transaction or subtransaction that writes a record, and the top-level one around it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Writer {
     pub xid: Xid,
     pub top: Xid,
@@ -29,7 +31,7 @@ impl Writer {
     };
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Version {
     /// An entry of a secondary index has no tuple.
     pub tuple: Option<Tuple>,
@@ -73,16 +75,87 @@ impl Viewer<'_> {
     }
 }
 
-/// Rows by their [`packed`] keys, each with its oldest version first.
-pub type RowIndex = BTreeMap<u64, Vec<Version>>;
+/// The versions under one key. Nearly every key has one, committed, for all its life.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum RowVersions {
+    Committed(Option<Tuple>),
+    /// The oldest comes first.
+    Changing(Vec<Version>),
+}
+
+/// Rows by their [`packed`] keys.
+pub type RowIndex = BTreeMap<u64, RowVersions>;
+
+pub static INDEXES: WeakPool<RowIndex> = WeakPool::new();
+
+impl Default for RowVersions {
+    fn default() -> Self {
+        Self::Changing(Vec::new())
+    }
+}
+
+impl From<Vec<Version>> for RowVersions {
+    fn from(mut versions: Vec<Version>) -> Self {
+        match &mut versions[..] {
+            [only] if only.inserter.is_none() && only.deleter.is_none() => {
+                Self::Committed(only.tuple.take())
+            }
+            _ => Self::Changing(versions),
+        }
+    }
+}
+
+impl From<RowVersions> for Vec<Version> {
+    fn from(versions: RowVersions) -> Self {
+        match versions {
+            RowVersions::Committed(tuple) => vec![Version {
+                tuple,
+                inserter: None,
+                deleter: None,
+            }],
+            RowVersions::Changing(versions) => versions,
+        }
+    }
+}
+
+impl RowVersions {
+    /// Returns its tuple, if it has just one version and that is committed.
+    pub fn committed(&self) -> Option<&Tuple> {
+        match self {
+            Self::Committed(tuple) => tuple.as_ref(),
+            Self::Changing(_) => None,
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        matches!(self, Self::Changing(versions) if versions.is_empty())
+    }
+
+    /// Returns the tuple of the newest version that `viewer` sees, if it sees one.
+    #[inline]
+    fn visible(&self, viewer: Viewer) -> Option<Option<&Tuple>> {
+        let sees = |writer| viewer.sees(writer);
+        let is_visible =
+            |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
+        match self {
+            Self::Committed(tuple) => Some(tuple.as_ref()),
+            Self::Changing(versions) => {
+                Some(versions.iter().rev().find(is_visible)?.tuple.as_ref())
+            }
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Versions {
-    pub indexes: FxHashMap<(Oid, IndexId), RowIndex>,
+    /// Databases that have the same rows in an index share it.
+    pub indexes: Indexes,
     /// The keys that each open transaction or subtransaction has written.
     pub written: FxHashMap<Xid, Vec<RowKey>>,
-    pub history: History<RowKey, Vec<Version>>,
+    pub history: History<RowKey, RowVersions>,
 }
+
+type Indexes = FxHashMap<(Oid, IndexId), Arc<RowIndex>>;
 
 impl Versions {
     /// Returns the rows whose keys have their `first` in a range, each with its key's `second`.
@@ -113,20 +186,13 @@ impl Versions {
             past.extend(&mut present);
             past.extend(changed.map(|(key, versions)| (packed(key.first, key.second), versions)));
         }
-        let sees = move |writer| viewer.sees(writer);
-        present.chain(past).filter_map(move |(key, versions)| {
-            let is_visible =
-                |it: &&Version| it.inserter.is_none_or(sees) && !it.deleter.is_some_and(sees);
-            Some((
-                key as u32,
-                versions.iter().rev().find(is_visible)?.tuple.as_ref(),
-            ))
-        })
+        let rows = present.chain(past);
+        rows.filter_map(move |(key, versions)| Some((key as u32, versions.visible(viewer)?)))
     }
 
     /// Forgets the earlier states that no LSN in `needed` can see.
     pub fn trim_history(&mut self, needed: &[RangeInclusive<Lsn>]) {
-        let is_absent = |key| find(&self.indexes, key).is_none_or(Vec::is_empty);
+        let is_absent = |key| find(&self.indexes, key).is_none_or(RowVersions::is_empty);
         (self.history).trim(needed, |key, versions| {
             versions.is_empty() && is_absent(key)
         });
@@ -150,44 +216,42 @@ impl Versions {
     }
 
     fn add(&mut self, key: RowKey, version: Version) {
-        self.note(key);
         for writer in [version.inserter, version.deleter].into_iter().flatten() {
             self.written.entry(writer.xid).or_default().push(key);
         }
-        // Nearly every key has one version for all its life.
-        let versions = (self.indexes.entry((key.database, key.index)).or_default())
-            .entry(packed(key.first, key.second))
-            .or_insert_with(|| Vec::with_capacity(1));
-        versions.push(version);
+        self.change(key, |versions| {
+            versions.reserve_exact(usize::from(versions.is_empty()));
+            versions.push(version);
+        });
     }
 
     /// Deletes the version that `xmin` inserted, and tells whether there was one.
     pub fn delete(&mut self, key: RowKey, xmin: Xid, writer: Writer) -> bool {
-        let Some(versions) = self.get_mut(key) else {
-            return false;
-        };
         let uncommitted =
             |it: &Version| it.deleter.is_none() && it.inserter.is_some_and(|by| by.xid == xmin);
-        let found = (versions.iter().rposition(uncommitted))
-            .or_else(|| versions.iter().position(|it| it.inserter.is_none()));
-        let Some(index) = found else {
-            return false;
-        };
-        if versions[index].inserter == Some(writer) {
-            versions.remove(index);
-        } else {
-            versions[index].deleter = Some(writer);
+        let stays = self.change(key, |versions| {
+            let index = (versions.iter().rposition(uncommitted))
+                .or_else(|| versions.iter().position(|it| it.inserter.is_none()))?;
+            let stays = versions[index].inserter != Some(writer);
+            match stays {
+                true => versions[index].deleter = Some(writer),
+                false => drop(versions.remove(index)),
+            }
+            Some(stays)
+        });
+        if stays == Some(true) {
             self.written.entry(writer.xid).or_default().push(key);
         }
-        true
+        stays.is_some()
     }
 
     /// Changes the values of the committed version, as an in-place update does.
     pub fn overwrite(&mut self, key: RowKey, tuple: &Tuple) {
-        let versions = self.get_mut(key).into_iter().flatten();
-        for version in versions.filter(|it| it.inserter.is_none()) {
-            version.tuple = Some(tuple.clone());
-        }
+        self.change(key, |versions| {
+            for version in versions.iter_mut().filter(|it| it.inserter.is_none()) {
+                version.tuple = Some(tuple.clone());
+            }
+        });
     }
 
     #[inline]
@@ -207,61 +271,70 @@ impl Versions {
         keys.sort_unstable();
         keys.dedup();
         let ends = |writer: &mut Writer| xids.contains(&writer.xid);
-        for key in &keys {
-            let Some(versions) = self.get_mut(*key) else {
-                continue;
-            };
-            versions.retain_mut(|version| {
-                let inserted = version.inserter.take_if(ends).is_some();
-                let deleted = version.deleter.take_if(ends).is_some();
-                if committed { !deleted } else { !inserted }
+        for &key in &keys {
+            self.change(key, |versions| {
+                versions.retain_mut(|version| {
+                    let inserted = version.inserter.take_if(ends).is_some();
+                    let deleted = version.deleter.take_if(ends).is_some();
+                    if committed { !deleted } else { !inserted }
+                });
+                // A catalog's rewrite inserts its TOAST chunks again, and deletes none.
+                if let Some(newest) = versions.iter().rposition(|it| it.inserter.is_none()) {
+                    let mut index = 0..;
+                    versions.retain(|it| index.next() == Some(newest) || it.inserter.is_some());
+                }
             });
-            // A catalog's rewrite inserts its TOAST chunks again, and deletes none.
-            if let Some(newest) = versions.iter().rposition(|it| it.inserter.is_none()) {
-                let mut index = 0..;
-                versions.retain(|it| index.next() == Some(newest) || it.inserter.is_some());
-            }
-            if versions.is_empty()
-                && let Some(index) = self.indexes.get_mut(&(key.database, key.index))
-            {
-                index.remove(&packed(key.first, key.second));
-            }
         }
         keys
     }
 
     /// Gives `to` the rows of `from`, in which no transaction is open.
     pub fn copy_database(&mut self, from: Oid, to: Oid) {
-        let committed = |(&key, versions): (&u64, &Vec<Version>)| {
-            let version = versions.iter().find(|it| it.inserter.is_none())?.clone();
-            let deleter = None;
-            Some((key, vec![Version { deleter, ..version }]))
+        let committed = |(&key, versions): (&u64, &RowVersions)| {
+            let tuple = versions.visible(Viewer::Xact(Xid::INVALID))?.cloned();
+            Some((key, RowVersions::Committed(tuple)))
         };
+        let copy = |index: &RowIndex| Arc::new(index.iter().filter_map(committed).collect());
         let indexes = self.indexes.iter().filter(|(name, _)| name.0 == from);
-        let copies: Vec<_> = indexes
-            .map(|(name, index)| ((to, name.1), index.iter().filter_map(committed).collect()))
-            .collect();
+        let copies: Vec<_> = indexes.map(|(name, it)| ((to, name.1), copy(it))).collect();
         self.indexes.extend(copies);
+        self.share(to);
+    }
+
+    /// Makes the indexes of a database that has just been loaded take as little memory as they can.
+    pub fn share(&mut self, database: Oid) {
+        for (_, index) in self.indexes.iter_mut().filter(|it| it.0.0 == database) {
+            // Insertions leave a tree's nodes half empty.
+            *index = Arc::new(
+                Arc::unwrap_or_clone(std::mem::take(index))
+                    .into_iter()
+                    .collect(),
+            );
+            INDEXES.share(index);
+        }
     }
 
     pub fn drop_database(&mut self, database: Oid) {
         self.indexes.retain(|name, _| name.0 != database);
     }
 
-    fn note(&mut self, key: RowKey) {
-        (self.history).note(key, || {
-            find(&self.indexes, key).cloned().unwrap_or_default()
-        });
-    }
-
-    fn get_mut(&mut self, key: RowKey) -> Option<&mut Vec<Version>> {
-        self.note(key);
-        let index = self.indexes.get_mut(&(key.database, key.index))?;
-        index.get_mut(&packed(key.first, key.second))
+    /// Every change to a key's versions goes through this.
+    fn change<T>(&mut self, key: RowKey, change: impl FnOnce(&mut Vec<Version>) -> T) -> T {
+        let index = Arc::make_mut(self.indexes.entry((key.database, key.index)).or_default());
+        let place = packed(key.first, key.second);
+        let row = index.entry(place).or_default();
+        self.history.note(key, || row.clone());
+        let mut versions = std::mem::take(row).into();
+        let outcome = change(&mut versions);
+        *row = versions.into();
+        if row.is_empty() {
+            index.remove(&place);
+        }
+        outcome
     }
 }
 
-fn find(indexes: &FxHashMap<(Oid, IndexId), RowIndex>, key: RowKey) -> Option<&Vec<Version>> {
+fn find(indexes: &Indexes, key: RowKey) -> Option<&RowVersions> {
     indexes
         .get(&(key.database, key.index))?
         .get(&packed(key.first, key.second))

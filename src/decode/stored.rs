@@ -1,5 +1,7 @@
 //! How a checkpoint stores the decoder's state, in each version of [`CHECKPOINT`].
 
+use std::io::Read;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -15,12 +17,15 @@ use crate::store::stored::{Definition, Spilled, Stamp, ValuePlace};
 use crate::stored::{Cluster, RelFile, Stores, pin, stored};
 use crate::wal::{Lsn, Oid, Xid};
 
-/// The versions differ only in what is `waiting` for a commit, to which version 2 adds the rest.
+pub type StateV2<'a> = (Tuples<'a>, State<Catalog<'a>, WaitingV2>);
+
+/// The versions differ in the catalog, and in what is `waiting` for a commit, to which version 2
+/// adds the rest.
 #[derive(Serialize, Deserialize)]
-pub struct State<'a, Waiting = WaitingV2> {
+pub struct State<Catalog, Waiting> {
     cluster: Cluster,
     position: Lsn,
-    catalog: Catalog<'a>,
+    catalog: Catalog,
     transactions: Transactions,
     preexisting: Vec<Xid>,
     waiting: Waiting,
@@ -39,11 +44,12 @@ pub struct WaitingV2 {
 }
 
 impl super::State {
-    pub fn stored(&self) -> State<'_> {
-        State {
+    pub fn stored(&self) -> StateV2<'_> {
+        let (tuples, catalog) = Catalog::of(&self.catalog);
+        let state = State {
             cluster: Stores::of(&self.cluster),
             position: self.position,
-            catalog: Catalog::of(&self.catalog),
+            catalog,
             transactions: Stores::of(&self.transactions),
             preexisting: Stores::of(&self.preexisting),
             waiting: WaitingV2 {
@@ -56,16 +62,23 @@ impl super::State {
             },
             pages: Stores::of(&self.pages),
             counter: self.counter,
-        }
+        };
+        (tuples, state)
     }
 
     /// Reads the state in a checkpoint of the given version.
-    pub fn load(version: u32, bytes: &[u8]) -> Option<Self> {
+    pub fn load(version: u32, input: &mut dyn Read) -> Option<Self> {
+        let mut bytes = Vec::new();
         if version == 1 {
-            let (state, truncations) = postcard::from_bytes::<StateV1>(bytes).ok()?.split()?;
+            input.read_to_end(&mut bytes).ok()?;
+            let stored = postcard::from_bytes::<StateV1>(&bytes).ok()?;
+            let (state, truncations) = stored.split(CatalogV1::load)?;
             return migrate_v1(state, truncations);
         }
-        let (mut state, waiting) = postcard::from_bytes::<State>(bytes).ok()?.split()?;
+        let tuples = Catalog::read_tuples(&mut *input)?;
+        input.read_to_end(&mut bytes).ok()?;
+        let stored = postcard::from_bytes::<State<Catalog, WaitingV2>>(&bytes).ok()?;
+        let (mut state, waiting) = stored.split(|catalog| catalog.load(&tuples))?;
         state.catalog.load_history(waiting.history)?;
         (state.deferring, state.minimal_since) = (waiting.deferring.load()?, waiting.minimal_since);
         (state.toast, state.pages.large_objects) = (waiting.toast.load()?, waiting.large_objects);
@@ -74,12 +87,15 @@ impl super::State {
     }
 }
 
-impl<Waiting> State<'_, Waiting> {
-    fn split(self) -> Option<(super::State, Waiting)> {
+impl<Catalog, Waiting> State<Catalog, Waiting> {
+    fn split(
+        self,
+        load: impl FnOnce(Catalog) -> Option<crate::catalog::Catalog>,
+    ) -> Option<(super::State, Waiting)> {
         let state = super::State {
             cluster: self.cluster.load()?,
             position: self.position,
-            catalog: self.catalog.load()?,
+            catalog: load(self.catalog)?,
             transactions: self.transactions.load()?,
             preexisting: self.preexisting.load()?,
             deferring: Default::default(),
@@ -235,7 +251,7 @@ impl Stores<toast::ToastTable> for ToastTable {
     }
 }
 
-type StateV1<'a> = State<'a, Vec<(Xid, TruncationV1)>>;
+type StateV1<'a> = State<CatalogV1<'a>, Vec<(Xid, TruncationV1)>>;
 
 /// Version 1 kept a `TRUNCATE` that might get more tables as an event in the transaction's buffer.
 #[derive(Deserialize)]
@@ -280,5 +296,5 @@ fn migrate_v1(
 
 #[cfg(test)]
 use crate::{change::stored::*, store::stored::*};
-pin!(state: CHECKPOINT, CatalogId, IndexId, Aspect, TableKind, ReplicaIdentity, OldRows, FillState, State, Checkpoint);
+pin!(state: CHECKPOINT, CatalogId, IndexId, Aspect, TableKind, ReplicaIdentity, OldRows, FillState, StateV2, Checkpoint);
 pin!(deferred: ENTRIES, RowOp, Subject, Aspect, LargeObjectEvent, LargeObjectEdit, Deferred);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
@@ -24,6 +24,8 @@ use crate::wire::SqlState;
 pub const BATCH: usize = 256 << 10;
 /// How much of a file one query reads.
 const CHUNK_SIZE: usize = 8 << 20;
+/// So many reads share a round trip.
+const FILES_AT_ONCE: usize = 48;
 /// How long to let the server finish what keeps a seed from ending, before starting over.
 const UNSETTLED_PAUSE: Duration = Duration::from_millis(200);
 const UNSETTLED_ROUNDS: u32 = 25;
@@ -175,10 +177,14 @@ pub async fn fill(files: &FileServer, seed: &mut Seed, mut wanted: Vec<String>) 
         }
         wanted.sort();
         wanted.dedup();
-        let contents = try_join_all(wanted.iter().map(|path| read_file(files, path))).await?;
-        for (path, content) in wanted.drain(..).zip(contents) {
+        let read = |path: String| async move { (read_file(files, &path).await, path) };
+        let mut contents = stream::iter(std::mem::take(&mut wanted))
+            .map(read)
+            .buffered(FILES_AT_ONCE);
+        while let Some((content, path)) = contents.next().await {
+            let content = content?;
             bytes += content.as_ref().map_or(0, Vec::len);
-            seed.add(path, content);
+            block_in_place(|| seed.add(path, content));
         }
     }
 }

@@ -89,11 +89,12 @@ impl Checkpoints {
     pub fn load<State>(
         &self,
         position: Lsn,
-        parse: impl FnOnce(u32, &[u8]) -> Option<State>,
+        parse: impl FnOnce(u32, &mut dyn io::Read) -> Option<State>,
     ) -> disk::Result<State> {
         let path = self.path(position);
         let state = CHECKPOINT.load_with(&path, |version, body| {
-            parse(version, &zstd::decode_all(split(body)?.1).ok()?)
+            let decoder = zstd::Decoder::with_buffer(split(body)?.1).ok()?;
+            parse(version, &mut io::BufReader::with_capacity(1 << 16, decoder))
         })?;
         state
             .ok_or(io::ErrorKind::NotFound.into())
