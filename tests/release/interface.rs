@@ -104,6 +104,10 @@ fn survey_running(facts: &mut Facts) {
     survey_keys(&fleet.config, facts);
 
     standby.set("primary_conninfo", &fleet.source("dane").conninfo());
+    wait_until("decoding to start", || {
+        let reader = Format::test_decoding().login(fleet.source("dane"));
+        reader.try_connect().is_ok()
+    });
     Format::test_decoding().create_slot(fleet.source("dane"), "reader");
     primary.sql("CREATE TABLE cases (id int PRIMARY KEY, kind text)");
     fleet.wait_for("every consumer to have a position", |status| {
