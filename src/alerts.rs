@@ -17,6 +17,15 @@ pub enum AlertKind {
     ToastUnfilled,
     /// A retained update lacks a value that was to be filled in.
     ToastMissing,
+    /// A server is past a fork.
+    StandbyForked,
+    /// waltee's slot is on a server that is no longer the primary.
+    SlotLeftover,
+    /// The spare is away, and is still waited for.
+    SpareAbsent,
+    SpareLost,
+    /// This spare is taking a copy, or has other settings than its first.
+    SpareUnready,
 }
 
 /// The alerts that stand for one source. Clones share them.
@@ -32,6 +41,10 @@ impl Alerts {
             tracing::warn!("{message}");
         }
         *standing = messages;
+    }
+
+    pub fn clear(&self) {
+        self.lock().clear();
     }
 
     pub fn list(&self) -> Vec<(AlertKind, String)> {

@@ -12,7 +12,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -161,8 +161,8 @@ impl ControlRequest {
         let answer = match self {
             Self::Status => Some(to_value(status.await?)),
             Self::Config => {
-                let sources =
-                    (overview.sources.iter()).filter(|it| !matches!(it.phase(), Phase::Failed(_)));
+                let sources = (overview.sources.iter())
+                    .filter(|it| !matches!(it.phase(), Phase::Failed(_) | Phase::Replaced));
                 let sources = sources.map(|it| RunningSource {
                     name: it.config.name.clone(),
                     listen: it.config.access.listen,
@@ -189,6 +189,15 @@ impl ControlRequest {
                 ))
             }
             Self::Slots(source, request) => {
+                let mut configs = overview.sources.iter().map(|it| &it.config);
+                let first = configs
+                    .find(|it| it.name == source)
+                    .and_then(|it| it.spare_of.as_ref());
+                if let (Some(first), false) = (first, matches!(request, SlotRequest::List)) {
+                    bail!(
+                        "source {source} is a spare, and has the slots of {first}; run this there"
+                    );
+                }
                 let Some((shared, _)) = running(&source) else {
                     return Ok(None);
                 };

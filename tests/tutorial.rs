@@ -1,12 +1,6 @@
 //! `docs/tutorial.md`, as a newcomer types it.
 
 use std::fs;
-use std::io::{PipeWriter, Write};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::Pid;
 
 use crate::support::*;
 
@@ -19,14 +13,14 @@ fn the_commands_work_and_print_what_the_page_shows() {
     for major in majors() {
         let ports = PORTS.map(|shown| (shown, Port::reserve().unwrap()));
         let page = with_ports(&ports);
-        let (mut shell, mut compared) = (Shell::start(major), 0);
+        let (mut shell, mut compared) = (Shell::start(major, "tutorial"), 0);
         for block in page.split("\n```").skip(1).step_by(2) {
             match block.split_once('\n').unwrap() {
                 ("sh", commands) => drop(shell.run(commands)),
                 ("console", session) => {
                     for step in format!("\n{session}").split("\n$ ").skip(1) {
                         let (command, shown) = step.split_once('\n').unwrap();
-                        shell.wait_for_output(command, shown);
+                        wait_for_output(&mut shell, command, shown);
                         compared += 1;
                     }
                 }
@@ -62,74 +56,9 @@ fn words(text: &str) -> Vec<Vec<&str>> {
     (lines.map(|line| line.split_whitespace().map(blur).collect())).collect()
 }
 
-/// One bash that ends at the first failure, run by a user whom PostgreSQL accepts.
-struct Shell {
-    process: Process,
-    input: PipeWriter,
-    /// Lends its user and its directory, and is never started.
-    server: Server,
-}
-
-impl Shell {
-    fn start(major: u32) -> Self {
-        let server = Server::new(installation(major)).unwrap();
-        let home = server.home.path();
-        // That user may have no access to the place where waltee was built.
-        fs::copy(waltee_command().get_program(), home.join("waltee")).unwrap();
-        server.hand_over(&home.join("waltee")).unwrap();
-        let (reader, input) = std::io::pipe().unwrap();
-        let (programs, inherited) = (server.installation.bin.display(), std::env::var("PATH"));
-        let path = format!("{}:{programs}:{}", home.display(), inherited.unwrap());
-        let mut bash = server.command("/usr/bin/env");
-        bash.args(["bash", "-eu"]).stdin(reader).process_group(0);
-        let mut shell = Self {
-            process: Process::spawn(bash.env("PATH", path).env("HOME", home)),
-            input,
-            server,
-        };
-        shell.run("mkdir work; cd work");
-        shell
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.server.home.path().join(name)
-    }
-
-    /// Runs commands, which must succeed, and returns what they printed.
-    #[track_caller]
-    fn run(&mut self, commands: &str) -> String {
-        let (done, seen) = (self.path("done"), self.process.log().len());
-        writeln!(self.input, "{{\n{commands}\n}} </dev/null; : >~/done").unwrap();
-        wait_until(commands, || {
-            assert!(self.process.is_running(), "this failed:\n{commands}");
-            fs::remove_file(&done).is_ok()
-        });
-        self.process.log()[seen..].to_owned()
-    }
-
-    #[track_caller]
-    fn wait_for_output(&mut self, command: &str, shown: &str) {
-        wait_until(&format!("{command} to print\n{shown}"), || {
-            words(&self.run(&format!("{command} || true"))) == words(shown)
-        });
-    }
-}
-
-impl Drop for Shell {
-    /// Ends the shell, its waltee, and any servers, which `pg_ctl` puts in groups of their own.
-    fn drop(&mut self) {
-        let _ = killpg(Pid::from_raw(self.process.id() as i32), Signal::SIGKILL);
-        let entries = fs::read_dir(self.path("work/tutorial")).into_iter();
-        for entry in entries.flatten().flatten() {
-            let status = fs::read_to_string(entry.path().join("postmaster.pid"));
-            if let Some(pid) = status.ok().and_then(|it| it.lines().next()?.parse().ok())
-                && pid > 0
-            {
-                let _ = kill(Pid::from_raw(pid), Signal::SIGQUIT);
-            }
-        }
-        if let Ok(log) = fs::read_to_string(self.path("work/tutorial/waltee.log")) {
-            println!("---- waltee.log\n{log}");
-        }
-    }
+#[track_caller]
+fn wait_for_output(shell: &mut Shell, command: &str, shown: &str) {
+    wait_until(&format!("{command} to print\n{shown}"), || {
+        words(&shell.run(&format!("{command} || true"))) == words(shown)
+    });
 }

@@ -8,6 +8,7 @@ mod edge;
 mod keygen;
 mod log;
 mod operator;
+mod orphans;
 mod process;
 mod record;
 mod reload;

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::log::is_broken_pipe;
+use super::orphans::with_lost;
 use crate::change::{Database, Outcome, Transaction};
 use crate::datum::Name;
 use crate::decode::{Decoder, DecoderSettings, TableScope};
@@ -26,13 +27,17 @@ const BATCH: usize = 64 << 10;
 #[command(arg_required_else_help = true)]
 pub struct Arguments {
     /// What `waltee record` wrote, or the directory of a failover's orphans
-    #[arg(value_name = "DIR", required_unless_present = "backup", conflicts_with_all = ["backup", "wal"])]
+    #[arg(
+        value_name = "DIR",
+        required_unless_present = "backup",
+        conflicts_with = "backup"
+    )]
     recording: Option<PathBuf>,
     /// A plain base backup, which gives the catalog
     #[arg(long, value_name = "DIR", requires = "wal")]
     backup: Option<PathBuf>,
-    /// The WAL archived since that backup began
-    #[arg(long, value_name = "DIR", requires = "backup")]
+    /// The WAL archived since that backup began; or after a failover's orphans, the failed primary's pg_wal
+    #[arg(long, value_name = "DIR")]
     wal: Option<PathBuf>,
     /// The format
     #[arg(long, value_name = "NAME", default_value = "waltee", value_parser = format::PLUGINS)]
@@ -76,9 +81,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
 impl Arguments {
     fn print(&self) -> Result<()> {
         let replay = match (&self.recording, &self.backup, &self.wal) {
-            (Some(dir), ..) => match Fork::load(dir)? {
-                Some(fork) => return self.printer(fork.major)?.print(&mut fork.read_orphans()?),
-                None => Replay::of_recording(dir)?,
+            (Some(dir), _, wal) => match (Fork::load(dir)?, wal) {
+                (Some(fork), _) => {
+                    let mut printer = self.printer(fork.major)?;
+                    let print = |log| printer.print(&mut fork.cursor_on(&log));
+                    return with_lost(&fork, wal.as_deref(), print);
+                }
+                (None, None) => Replay::of_recording(dir)?,
+                (None, Some(_)) => {
+                    bail!("--wal goes with --backup, or with the directory of a failover's orphans")
+                }
             },
             (None, Some(backup), Some(wal)) => Replay::of_backup(backup, wal)?,
             _ => bail!("give either a recording, or --backup and --wal"),

@@ -59,7 +59,10 @@ fn sources(report: &Report) -> String {
             .map(|it| format!(" of {}", bytes(it)));
         vec![[
             source.name.clone(),
-            source.health.to_string(),
+            match source.spare_of {
+                Some(_) => format!("{}, spare", source.health),
+                None => source.health.to_string(),
+            },
             position(&source.received),
             position(&source.decoded),
             position(&source.replayed),

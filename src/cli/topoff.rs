@@ -1,11 +1,13 @@
 //! `waltee topoff`: apply the retained history to a restored database.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::log::SourceFlags;
+use super::orphans::with_lost;
 use crate::history::{parse_xid, topoff};
+use crate::store::Fork;
 use crate::upstream::Conninfo;
 use crate::wal::{Lsn, Xid};
 
@@ -33,6 +35,12 @@ pub struct Arguments {
     /// Go past the schema changes at this position, which you have made by hand
     #[arg(long, value_name = "LSN", value_delimiter = ',')]
     ddl_done: Vec<Lsn>,
+    /// Apply a failover's orphans in place of the history, to the new primary
+    #[arg(long, value_name = "DIR", conflicts_with = "from")]
+    orphans: Option<PathBuf>,
+    /// The failed primary's pg_wal, for the transactions that never left it
+    #[arg(long, value_name = "DIR", requires = "orphans")]
+    wal: Option<PathBuf>,
     /// Report what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -53,5 +61,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    runtime.block_on(topoff::run(&history, &options))
+    let Some(dir) = arguments.orphans else {
+        return runtime.block_on(topoff::run(&history, &options));
+    };
+    let no_orphans = || format!("{} is no directory of a failover's orphans", dir.display());
+    let fork = Fork::load(&dir)?.with_context(no_orphans)?;
+    with_lost(&fork, arguments.wal.as_deref(), |log| {
+        runtime.block_on(topoff::run(&history.lost_at(&fork, log)?, &options))
+    })
 }

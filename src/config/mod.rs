@@ -49,6 +49,8 @@ const SOURCE_KEYS: &[&str] = &[
     "toast",
     "toast_tables",
     "large_objects",
+    "spare_of",
+    "spare_timeout",
 ];
 
 #[derive(Debug)]
@@ -69,6 +71,10 @@ pub struct SourceConfig {
     /// waltee's own slot, on the primary.
     pub slot: SlotName,
     pub wait_for_standby: bool,
+    /// The port of the waltee whose spare this is.
+    pub spare_of: Option<Conninfo>,
+    /// How long the primary keeps WAL for a spare that is away.
+    pub spare_timeout: Duration,
     pub keep_history: Duration,
     pub max_size: Option<u64>,
     pub redaction: Redaction,
@@ -194,6 +200,8 @@ impl SourceConfig {
             },
             slot: "waltee".parse()?,
             wait_for_standby: false,
+            spare_of: None,
+            spare_timeout: Duration::from_secs(600),
             keep_history: Duration::from_secs(3600),
             max_size: None,
             redaction: Redaction::default(),
@@ -224,6 +232,7 @@ impl SourceConfig {
         };
         let slot = section.text("slot", |text| Ok(text.parse()?))?;
         let keep_history = section.text("keep_history", values::duration)?;
+        let spare_timeout = section.text("spare_timeout", values::duration)?;
         let max_connections = section.text("max_connections", values::count)?;
         let redaction = Redaction {
             exclude: (section.list("exclude", Pattern::of_table_or_column)?).unwrap_or_default(),
@@ -240,6 +249,8 @@ impl SourceConfig {
             standby: section.text("standby", conninfo)?,
             slot: slot.unwrap_or(default.slot),
             wait_for_standby: section.flag("wait_for_standby")?.unwrap_or_default(),
+            spare_of: section.text("spare_of", conninfo)?,
+            spare_timeout: spare_timeout.unwrap_or(default.spare_timeout),
             keep_history: keep_history.unwrap_or(default.keep_history),
             max_size: section.text("max_size", values::size)?,
             access: Access {

@@ -121,6 +121,22 @@ impl State {
         &self.toast
     }
 
+    pub fn cluster(&self) -> Cluster {
+        self.cluster
+    }
+
+    /// Returns settings under which decoding goes on with the pages and values that it has.
+    pub fn settings(&self) -> DecoderSettings {
+        DecoderSettings {
+            old_rows: match self.catalog.is_logical() {
+                true => self.pages.scope.clone(),
+                false => TableScope::None,
+            },
+            toast: self.toast.scope.clone(),
+            large_objects: self.pages.large_objects,
+        }
+    }
+
     /// Returns the redo point of the primary's last checkpoint before the position.
     pub fn redo(&self) -> Lsn {
         self.pages.redo_point()

@@ -8,7 +8,7 @@ use super::words;
 use crate::alerts::Alerts;
 use crate::change::Outcome;
 use crate::names::Redaction;
-use crate::store::{ChangeLog, CursorError, Entry, SourceDir, Spool, TimelineHistory, disk};
+use crate::store::{ChangeLog, CursorError, Entry, Fork, SourceDir, Spool, TimelineHistory, disk};
 use crate::wal::{Cluster, Lsn, Timestamp};
 use crate::withholding::Withholding;
 
@@ -21,6 +21,8 @@ pub struct LogHistory {
     pub(super) timelines: TimelineHistory,
     pub(super) log: ChangeLog,
     dir: SourceDir,
+    /// Where the source left this history, if a failover has taken it back.
+    pub(super) fork: Option<Lsn>,
     /// Why the log cannot be read to its end.
     defect: Option<disk::Error>,
 }
@@ -43,7 +45,30 @@ impl LogHistory {
             timelines,
             log,
             dir,
+            fork: None,
             defect,
+        })
+    }
+
+    /// Returns the history that the source lost at `fork`, whose transactions are in `log`.
+    pub fn lost_at(self, fork: &Fork, log: ChangeLog) -> Result<Self> {
+        let (old, at) = (self.timelines.timeline_at(Lsn(fork.at.0 - 1)), fork.at);
+        anyhow::ensure!(
+            self.timelines.end_of(old).is_some_and(|it| it.at == at),
+            "source {} did not fail over at {at}; check --source and --orphans",
+            self.source
+        );
+        anyhow::ensure!(
+            log.start().is_some(),
+            "the failover left no orphans; for what never left the old primary, give its pg_wal with --wal"
+        );
+        Ok(Self {
+            start: at,
+            timelines: TimelineHistory::root(old),
+            log,
+            fork: Some(at),
+            defect: None,
+            ..self
         })
     }
 

@@ -2,6 +2,7 @@
 //! so none outlives its cause.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::report::Health::{Error, Warning};
@@ -9,10 +10,10 @@ use super::report::{Fault, FaultKind as Kind, Health, HolderKind, bytes, seconds
 use super::view::{ConsumerView, SourceView};
 use crate::alerts::AlertKind;
 use crate::source::{Overview, Phase, SourceState};
-use crate::store::{LogStatus, SlotState, SourceDir, disk};
-use crate::targets::{TargetState, TargetStatus, Verdict};
+use crate::store::{LogStatus, SlotName, SlotState, SourceDir, disk};
+use crate::targets::{TargetConfig, TargetState, TargetStatus, Verdict};
 use crate::text::one_line;
-use crate::upstream::ReceiverState;
+use crate::upstream::{ReceiverState, Replaced, rewind_remedy};
 
 /// How long a sync, or the wait for a standby, may take before it is a fault.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -41,12 +42,17 @@ pub fn of_process(overview: &Overview) -> Vec<Fault> {
 /// Returns a source's faults, errors first, and a cause before its effects.
 pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) -> Vec<Fault> {
     let mut faults = Vec::new();
+    let is_spare = state.config.spare_of.is_some();
     let shortages = disk::shortages();
     if let Some(it) = (shortages.iter()).find(|it| it.path.starts_with(state.dir.path())) {
         faults.push(fault(Kind::DiskFull, Error, it.message.clone()));
     }
     match phase {
         Phase::Opening | Phase::Running(_) => {}
+        Phase::Refused(reason) if is_spare || state.dir.holds_source() => {
+            faults.push(fault(Kind::SpareUnready, Error, reason.clone()));
+        }
+        Phase::Replaced => faults.push(fault(Kind::Replaced, Error, Replaced.to_string())),
         Phase::Refused(reason) => faults.push(unavailable(reason)),
         Phase::Failed(reason) => {
             let message =
@@ -62,15 +68,26 @@ pub fn of_source(state: &SourceState, phase: &Phase, view: Option<&SourceView>) 
             AlertKind::NameUnmatched => (Kind::NameUnmatched, Warning),
             AlertKind::ToastUnfilled => (Kind::ToastUnfilled, Warning),
             AlertKind::ToastMissing => (Kind::ToastMissing, Warning),
+            AlertKind::StandbyForked => (Kind::StandbyForked, Error),
+            AlertKind::SlotLeftover => (Kind::Leftover, Warning),
+            AlertKind::SpareAbsent => (Kind::SpareAbsent, Warning),
+            AlertKind::SpareLost => (Kind::SpareLost, Error),
+            AlertKind::SpareUnready => (Kind::SpareUnready, Warning),
             AlertKind::CommitsWait => (Kind::CommitsWait, Warning),
         };
         faults.push(fault(kind, severity, message));
     }
     if let Some(view) = view {
         of_running(&state.config.name, view, &mut faults);
-        for consumer in &view.consumers {
+        let targets = state.targets();
+        // A spare's slots are its first's, which reports on them.
+        for consumer in view.consumers.iter().filter(|_| !is_spare) {
+            let is_configured = |it: &Arc<TargetConfig>| it.name == consumer.name;
             match &consumer.target {
                 Some(target) => faults.extend(of_target(target)),
+                None if consumer.kind == HolderKind::Target
+                    && targets.iter().any(is_configured) => {}
+                None if consumer.name == SlotName::of_spare().as_str() => {}
                 None => faults.extend(of_slot(&state.config.name, consumer)),
             }
         }
@@ -88,6 +105,12 @@ fn of_running(source: &str, view: &SourceView, faults: &mut Vec<Fault>) {
             let message = format!("{wrong} --source {source}");
             faults.push(fault(Kind::PrimaryUpgraded, Error, message));
         }
+    }
+    for (standby, fork) in handles.standbys.past_fork() {
+        let remedy = rewind_remedy(handles.primary.conninfo(), &handles.primary.server());
+        let message =
+            format!("{standby} is past the fork at {fork}, and can never stream; {remedy}");
+        faults.push(fault(Kind::StandbyForked, Error, message));
     }
     let head = handles.spool.head();
     let (unsynced, unsettled) = (view.unsynced_for(), view.age(head.settled));

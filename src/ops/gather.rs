@@ -32,6 +32,7 @@ fn source(state: &SourceState, clock: &WalClock) -> SourceReport {
     SourceReport {
         name: state.config.name.clone(),
         health: worst.unwrap_or_default(),
+        spare_of: state.config.spare_of.as_ref().map(ToString::to_string),
         wan: WanTraffic {
             received_bytes: traffic.received(),
             sent_bytes: traffic.sent(),

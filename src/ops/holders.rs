@@ -96,11 +96,15 @@ fn of_running(state: &SourceState, view: &SourceView) -> (u64, Vec<Holder>) {
         (HolderKind::Catalog, dir.checkpoints(), CHECKPOINTS),
         (HolderKind::Mirror, dir.pages(), PAGES),
         (HolderKind::Cache, dir.cache(), CACHE),
-        (HolderKind::Orphans, dir.orphans(), ORPHANS),
         (HolderKind::Reserve, dir.reserve(), RESERVE),
     ];
     let others =
         others.map(|(kind, path, why)| unnamed_holder(kind, disk::size(&path), why.into()));
+    holders.push(unnamed_holder(
+        HolderKind::Orphans,
+        dir.orphans_size(),
+        ORPHANS.into(),
+    ));
     // The values that only changes need count as the log's.
     let retired = log.retired_size();
     let toast = disk::size(&dir.toast()) + disk::size(&dir.toast_pages());
@@ -125,7 +129,7 @@ fn reason(consumer: &ConsumerView, from: Lsn) -> String {
         .is_some_and(|slot| slot.user.is_some());
     match (&consumer.target, consumer.kind) {
         (Some(target), _) => format!("{what}, for a target that is {}", target.summary()),
-        (None, HolderKind::Target) => format!("{what}, for a target that was removed"),
+        (None, HolderKind::Target) => format!("{what}, for a target that this waltee does not run"),
         _ if in_use => format!("{what}, until its reader confirms more"),
         _ => format!("{what}, for a reader that is not connected"),
     }

@@ -24,6 +24,9 @@ pub struct SourceReport {
     pub health: Health,
     /// WAL is coming from the primary.
     pub streaming: bool,
+    /// The first's host and port, if the source is a spare.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_of: Option<String>,
     pub timeline: Option<u32>,
     pub received: Option<Progress>,
     pub decoded: Option<Progress>,
@@ -191,9 +194,12 @@ pub enum FaultKind {
     DiskFull,
     PrimaryUnavailable,
     PrimaryUpgraded,
+    Replaced,
+    SpareLost,
     DecoderStopped,
     SlotLost,
     SlotOrphaned,
+    StandbyForked,
     ConsumerStopped,
     TableDiffers,
     DataHeldBack,
@@ -206,6 +212,8 @@ pub enum FaultKind {
     ConsumerWaiting,
     TableStale,
     StandbyAbsent,
+    SpareAbsent,
+    SpareUnready,
     CommitsWait,
     NameUnmatched,
     ToastUnfilled,

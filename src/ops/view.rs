@@ -9,7 +9,6 @@ use crate::source::SourceHandles;
 use crate::store::{SlotInfo, SlotState};
 use crate::targets::{self, TargetStatus};
 use crate::targets::{ConsumerState, TableCheck};
-use crate::upstream::ReceiverState;
 use crate::wal::Lsn;
 
 pub struct SourceView<'a> {
@@ -55,10 +54,7 @@ impl<'a> SourceView<'a> {
             .filter_map(|it| self.replayed(it))
             .min();
         SourceReport {
-            streaming: matches!(
-                self.handles.primary.receiver_state(),
-                ReceiverState::Streaming
-            ),
+            streaming: self.handles.primary.is_streaming(),
             timeline: Some(head.timeline.0),
             received: self.progress(head.flushed),
             decoded: self.progress(decoded),

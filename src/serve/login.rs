@@ -152,7 +152,7 @@ impl Authenticator {
         peer: IpAddr,
         opened: &mut Option<Connection>,
     ) -> Result<Option<Identity>, Failure> {
-        let (mut socket, tls, packet) = self.negotiate(socket).await?;
+        let (mut socket, tls, packet) = negotiate(self.tls.as_ref(), socket).await?;
         let packet = match packet {
             Some(packet) => packet,
             None => read_packet(&mut socket).await,
@@ -191,40 +191,6 @@ impl Authenticator {
         }
         backend::authentication(connection.outbox.buffer(), backend::AUTH_REQ_OK, "");
         Ok(Some((startup, key, directory)))
-    }
-
-    /// Negotiates encryption. A connection in the clear shows only by a packet of another kind,
-    /// which is returned. Nothing is read ahead, so no byte that came in the clear can pass for one
-    /// that came through TLS.
-    async fn negotiate(&self, mut socket: TcpStream) -> io::Result<Negotiated<'_>> {
-        let mut first = [0];
-        socket.peek(&mut first).await?;
-        if first == [StartupPacket::TLS_HANDSHAKE] {
-            let refuse = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
-            let Some(tls) = &self.tls else {
-                return Err(refuse("TLS is not configured"));
-            };
-            let socket = tls.accept(socket).await?;
-            if socket.ssl().selected_alpn_protocol().is_none() {
-                return Err(refuse("direct TLS requires ALPN"));
-            }
-            return Ok((Box::new(socket), Some(tls), None));
-        }
-        // A client may ask for each kind of encryption once.
-        for _ in 0..2 {
-            match (read_packet(&mut socket).await, &self.tls) {
-                (Ok(StartupPacket::SslRequest), Some(tls)) => {
-                    socket.write_all(b"S").await?;
-                    let socket = tls.accept(socket).await?;
-                    return Ok((Box::new(socket), Some(tls), None));
-                }
-                (Ok(StartupPacket::SslRequest | StartupPacket::GssEncRequest), _) => {
-                    socket.write_all(b"N").await?
-                }
-                (packet, _) => return Ok((Box::new(socket), None, Some(packet))),
-            }
-        }
-        Ok((Box::new(socket), None, None))
     }
 
     /// Runs the same exchange, with the same refusal, whether or not the role can log in.
@@ -306,6 +272,43 @@ impl Authenticator {
     }
 }
 
+/// Negotiates encryption. A connection in the clear shows only by a packet of another kind,
+/// which is returned. Nothing is read ahead, so no byte that came in the clear can pass for one
+/// that came through TLS.
+pub(super) async fn negotiate(
+    tls: Option<&Tls>,
+    mut socket: TcpStream,
+) -> io::Result<Negotiated<'_>> {
+    let mut first = [0];
+    socket.peek(&mut first).await?;
+    if first == [StartupPacket::TLS_HANDSHAKE] {
+        let refuse = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
+        let Some(tls) = tls else {
+            return Err(refuse("TLS is not configured"));
+        };
+        let socket = tls.accept(socket).await?;
+        if socket.ssl().selected_alpn_protocol().is_none() {
+            return Err(refuse("direct TLS requires ALPN"));
+        }
+        return Ok((Box::new(socket), Some(tls), None));
+    }
+    // A client may ask for each kind of encryption once.
+    for _ in 0..2 {
+        match (read_packet(&mut socket).await, tls) {
+            (Ok(StartupPacket::SslRequest), Some(tls)) => {
+                socket.write_all(b"S").await?;
+                let socket = tls.accept(socket).await?;
+                return Ok((Box::new(socket), Some(tls), None));
+            }
+            (Ok(StartupPacket::SslRequest | StartupPacket::GssEncRequest), _) => {
+                socket.write_all(b"N").await?
+            }
+            (packet, _) => return Ok((Box::new(socket), None, Some(packet))),
+        }
+    }
+    Ok((Box::new(socket), None, None))
+}
+
 type Negotiated<'a> = (
     Box<dyn Socket>,
     Option<&'a Tls>,
@@ -327,7 +330,9 @@ fn decoy_secret(dir: &SourceDir) -> io::Result<[u8; 32]> {
     Ok(secret)
 }
 
-async fn read_packet(socket: &mut (impl AsyncRead + Unpin)) -> Result<StartupPacket, Failure> {
+pub(super) async fn read_packet(
+    socket: &mut (impl AsyncRead + Unpin),
+) -> Result<StartupPacket, Failure> {
     let mut length = [0; 4];
     socket.read_exact(&mut length).await?;
     let mut body = vec![0; StartupPacket::body_size(length)?];

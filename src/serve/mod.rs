@@ -23,6 +23,7 @@ mod session;
 mod settings;
 mod shared;
 mod slots;
+mod spare;
 mod sql;
 mod standbys;
 mod stored;
@@ -35,6 +36,7 @@ pub use self::operator::{LogicalOptions, SlotPosition, SlotRequest};
 pub use self::port::Port;
 use self::session::ClientSession;
 pub use self::shared::Shared;
+pub use self::spare::Spare;
 #[cfg(any(fuzzing, test))]
 pub use self::sql::fuzz;
 pub use self::standbys::Standbys;

@@ -95,6 +95,9 @@ impl SlotRequest {
                 info!("an operator resumed slot {name}, which had stopped at the fork at {fork}");
             }
         }
+        if !matches!(self, Self::List) {
+            slots.reach_spare().await;
+        }
         Ok(slots.list())
     }
 }

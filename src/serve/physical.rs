@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tracing::info;
 
 use super::physical_slot::PhysicalSlot;
-use super::standbys::Reporter;
+use super::standbys::{Reporter, StandbyName};
 use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking};
 use crate::store::{Follow, ReadError, SlotName, SpoolReader, Switch, TimelineHistory};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline, Timestamp};
@@ -43,8 +43,14 @@ impl ClientSession {
         let timeline = timeline.unwrap_or(history.timeline());
         let mut switch = end_of(&history, timeline)?;
         if let Some(Switch { at, .. }) = switch.filter(|switch| switch.at < start) {
+            let application = self.login.settings.application_name();
+            let name = slot.map_or(
+                StandbyName::Application(application.into()),
+                StandbyName::Slot,
+            );
+            shared.standbys.note_past_fork(name, at);
             let message = format!(
-                "requested starting point {start} on timeline {timeline} is not in this server's history, which left that timeline at {at}"
+                "requested starting point {start} on timeline {timeline} is not in this server's history, which left that timeline at {at}; a standby needs pg_rewind or a new base backup"
             );
             return Err(Failure::error(SqlState::NOT_IN_PREREQUISITE_STATE, message));
         }
@@ -57,6 +63,7 @@ impl ClientSession {
             let mut sender = PhysicalSender {
                 reporter: shared.standbys.reporter(self.id(), slot.client()),
                 stream: self.stream(start),
+                is_spare: *slot.lease.name() == SlotName::of_spare(),
                 shared,
                 slot,
                 timeline,
@@ -113,6 +120,7 @@ struct PhysicalSender<'a> {
     stream: CopyStream<'a>,
     shared: Arc<Shared>,
     slot: PhysicalSlot,
+    is_spare: bool,
     reporter: Reporter,
     /// The timeline that is streamed, and where the spool's `history` says that it ends.
     timeline: Timeline,
@@ -208,6 +216,12 @@ impl PhysicalSender<'_> {
             self.slot.recognise_standby(flushed);
             self.shared.spool.release(self.timeline, flushed);
             self.reporter.replayed(self.status.applied);
+            if let Some(switch) = self.switch.filter(|it| it.at < self.status.applied) {
+                (self.shared.standbys).note_past_fork(self.slot.client(), switch.at);
+            }
+        }
+        if self.is_spare {
+            (self.shared.spare).note_flushed(self.timeline, flushed, self.stream.sent());
         }
         match flushed {
             Lsn::ZERO => self.slot.skip_sent(self.stream.sent()),

@@ -1,10 +1,12 @@
 //! The listener, and the life of one connection.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -12,8 +14,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{Instrument, debug, error, info_span, warn};
 
 use super::access::Tls;
-use super::connections::Permit;
-use super::login::Authenticator;
+use super::connections::{MAX_LOGGING_IN, Permit};
+use super::login::{Authenticator, negotiate, read_packet};
 use super::{Access, ClientSession, Failure, Shared, blocking, timelines};
 use crate::store::Slots;
 use crate::wire::backend::{self, Severity};
@@ -49,6 +51,30 @@ impl Port {
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
+    }
+
+    /// Tells every client `reason`, as a server does that is starting. One that has a list of
+    /// hosts then tries the next.
+    pub async fn refuse(&self, reason: &str) -> Infallible {
+        let refuse = async |socket, peer: SocketAddr| {
+            let (mut socket, tls, packet) = negotiate(self.tls.as_ref(), socket).await?;
+            if packet.is_none() {
+                drop(read_packet(&mut socket).await);
+            }
+            let refusal = self.access.admit(peer.ip(), tls.is_some()).err();
+            let refusal = refusal.unwrap_or(SqlError::new(SqlState::CANNOT_CONNECT_NOW, reason));
+            close_with_error(Connection::new(socket, 0), &refusal).await
+        };
+        let mut clients = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                accepted = self.listener.accept(), if clients.len() < MAX_LOGGING_IN => match accepted {
+                    Ok((socket, peer)) => clients.push(timeout(GRACE * 5, refuse(socket, peer))),
+                    Err(_) => sleep(GRACE / 10).await,
+                },
+                Some(_) = clients.next() => {}
+            }
+        }
     }
 
     /// Serves until `stop`, then ends every session and saves the slots.

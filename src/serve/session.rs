@@ -374,6 +374,7 @@ impl ClientSession {
             }
             ReplicationCommand::TimelineHistory(timeline) => self.timeline_history(timeline),
             ReplicationCommand::BaseBackup(options) => self.base_backup(&options, query).await,
+            ReplicationCommand::Spare(version) => self.serve_spare(&version).await,
             ReplicationCommand::UploadManifest => self.upload_manifest(query).await,
             ReplicationCommand::StartLogical {
                 slot,

@@ -54,6 +54,7 @@ impl ClientSession {
             self.temporary.push(lease.into());
         } else {
             blocking(move || lease.persist()).await?;
+            self.shared.slots.reach_spare().await;
             info!("created slot {name}");
         }
         Ok(())
@@ -185,6 +186,7 @@ impl ClientSession {
         };
         self.temporary.retain(|own| own.name() != name);
         blocking(move || lease.remove()).await?;
+        self.shared.slots.reach_spare().await;
         info!("dropped slot {name}");
         Ok(())
     }

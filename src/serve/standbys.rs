@@ -23,6 +23,8 @@ use crate::wire::{EpochXid, HotStandbyFeedback};
 const XMIN_RETENTION: Duration = Duration::from_secs(60);
 /// The time between two sums of the horizons, which bounds the syncs that standbys cause.
 const SUM_INTERVAL: Duration = Duration::from_millis(200);
+/// A standby that cannot stream tries again every five seconds by default.
+const FORKED_RETENTION: Duration = Duration::from_secs(20);
 
 /// The reports of one source's standbys. Clones share them.
 #[derive(Clone)]
@@ -45,6 +47,8 @@ struct Reports {
     absent: Vec<AbsentStandby>,
     /// With nothing saved, the physical slots whose standbys are yet to report.
     awaited: Vec<SlotName>,
+    /// The standbys that have asked for more of an abandoned timeline: its fork, and when they last did.
+    forked: Vec<(StandbyName, Lsn, Instant)>,
 }
 
 struct StandbyReport {
@@ -68,7 +72,7 @@ pub(super) struct Reporter {
 impl Standbys {
     /// Begins with the horizons that were saved. Trouble with their file keeps no standby out.
     pub fn open(dir: &SourceDir, slots: &Slots) -> Self {
-        let saved = STANDBYS.load(&dir.path().join(STANDBYS.name));
+        let saved = STANDBYS.load(&dir.standbys());
         let saved = saved.inspect_err(|error| warn!("{error}; it is replaced"));
         let physical = slots
             .list()
@@ -118,7 +122,7 @@ impl Standbys {
         slots: Slots,
         spool: Spool,
     ) {
-        let (path, mut saved) = (dir.path().join(STANDBYS.name), None);
+        let (path, mut saved) = (dir.standbys(), None);
         // A slot that a failover left behind may be that of the standby which was promoted.
         let is_current = |name: &SlotName| {
             (slots.get(name)).is_some_and(|it| it.slot.timeline == spool.head().timeline)
@@ -140,6 +144,24 @@ impl Standbys {
     pub fn replayed(&self, session: u32) -> Option<Lsn> {
         let replayed = self.reports.borrow().connected.get(&session)?.replayed;
         (replayed != Lsn::ZERO).then_some(replayed)
+    }
+
+    /// Returns each standby that is past a fork, in words, with that fork.
+    pub fn past_fork(&self) -> Vec<(String, Lsn)> {
+        let reports = self.reports.borrow();
+        let recent = (reports.forked.iter()).filter(|it| it.2.elapsed() < FORKED_RETENTION);
+        let describe = |(name, fork, _): &(StandbyName, Lsn, _)| match name {
+            StandbyName::Slot(slot) => (format!("the standby of slot \"{slot}\""), *fork),
+            StandbyName::Application(name) => (format!("the standby {name:?}"), *fork),
+        };
+        recent.map(describe).collect()
+    }
+
+    pub(super) fn note_past_fork(&self, name: StandbyName, fork: Lsn) {
+        self.reports.send_modify(|reports| {
+            (reports.forked).retain(|it| it.0 != name && it.2.elapsed() < FORKED_RETENTION);
+            reports.forked.push((name, fork, Instant::now()));
+        });
     }
 
     pub(super) fn reporter(&self, session: u32, name: StandbyName) -> Reporter {

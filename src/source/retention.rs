@@ -42,6 +42,8 @@ pub struct Retention {
     decoder_needs: watch::Receiver<Lsn>,
     checkpoints: watch::Receiver<Vec<Lsn>>,
     toast: watch::Receiver<ToastStatus>,
+    /// On a spare, what its first keeps. That alone decides which slots lose their place.
+    first: Option<watch::Receiver<Floors>>,
     keep_history: Duration,
     max_size: Option<u64>,
     /// The size of the files that are neither WAL nor changes, in this round.
@@ -69,15 +71,16 @@ struct DecoderNeeds {
 }
 
 /// The oldest positions to keep.
-#[derive(Clone, Copy, PartialEq)]
-struct Floors {
-    spool: Lsn,
-    log: Lsn,
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Floors {
+    pub spool: Lsn,
+    pub log: Lsn,
 }
 
 impl Retention {
-    pub fn new(decoding: &Decoding) -> Self {
+    pub fn new(decoding: &Decoding, first: Option<watch::Receiver<Floors>>) -> Self {
         Self {
+            first,
             dir: decoding.dir.clone(),
             spool: decoding.spool.clone(),
             log: decoding.log.clone(),
@@ -137,7 +140,9 @@ impl Retention {
             false => Duration::MAX,
         };
         self.alerts.set(AlertKind::SlotDamaged, damaged);
+        let first = self.first.as_ref().map(|it| *it.borrow());
         let (mut consumers, mut standbys): (Vec<_>, Vec<_>) = (self.slots.list().into_iter())
+            .filter(|_| first.is_none())
             .filter_map(|listed| Some((listed.holds?, listed)))
             .partition(|(_, listed)| listed.slot.logical.is_some());
         consumers.sort_by_key(|&(holds, _)| holds);
@@ -153,7 +158,10 @@ impl Retention {
                 log = log.min(*holds);
             }
         }
-        let needed = Floors { spool, log };
+        let needed = Floors {
+            spool: first.map_or(spool, |it| it.spool.min(spool)),
+            log: first.map_or(log, |it| it.log.min(log)),
+        };
         if let Some((holds, slowest)) = standbys.first() {
             self.warn_of_standby(slowest, *holds, needed);
         }
@@ -165,7 +173,10 @@ impl Retention {
     /// A decoder that waits for space cannot tell that a standby has moved on, so the checkpoint
     /// that it would go back to is worked out here too.
     fn decoder(&self) -> DecoderNeeds {
-        let (fork, start) = (self.slots.earliest_fork(), self.spool.start());
+        // The promoted standby's slot may be dropped before the decoder has gone back to its fork.
+        let timeline = self.log.head().borrow().timeline;
+        let unmet = self.spool.fork_from(timeline).unwrap_or(Lsn::MAX);
+        let (fork, start) = (self.slots.earliest_fork().min(unmet), self.spool.start());
         let anchor = anchor(&self.checkpoints.borrow(), fork, start);
         DecoderNeeds {
             needs: anchor.max(*self.decoder_needs.borrow()),

@@ -1,48 +1,62 @@
 //! The parts of a running source, and how they are joined.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, block_in_place};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::adoption::discard_previous;
 use super::decoding::Decoding;
-use super::retention::Retention;
+use super::retention::{Floors, Retention};
+use super::spare::{self, Following};
 use super::state::TargetConfigs;
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
-use crate::serve::{Port, Shared, Standbys};
-use crate::store::{ChangeLog, Headroom, Profile, Slots, SourceDir, Spool, SpoolWriter, disk};
+use crate::serve::{Port, Shared, Spare, Standbys};
+use crate::store::{
+    ChangeLog, Headroom, Pairing, Profile, Slots, SourceDir, Spool, SpoolWriter, disk,
+};
 use crate::targets::{self, Targets};
 use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
 use crate::withholding::Withholding;
 
+/// How soon targets stop or start when it becomes doubtful or clear that this is the first.
+const ROLE_CHECK: Duration = Duration::from_millis(50);
+
+/// A spare's `config` has its first as the primary.
 pub struct Source {
     pub config: SourceConfig,
     pub dir: SourceDir,
     pub state: Arc<SourceState>,
     pub targets: watch::Receiver<TargetConfigs>,
-    pub port: Port,
     pub spool: Spool,
     pub profile: Profile,
 }
 
+pub enum Role {
+    /// It serves its port and runs its targets. The session saves it the first connection.
+    First(Port, Option<ReplicationSession>),
+    Spare(Following),
+}
+
 impl Source {
-    /// Runs until `stop`, or until receiving or serving fails. Nothing else ends the relay.
-    /// Every part has ended when this returns, so the source can be run again at once.
-    pub async fn run(
-        self,
-        session: Option<ReplicationSession>,
-        stop: CancellationToken,
-    ) -> Result<()> {
+    /// Runs until `stop`, or until receiving, serving or following fails. Nothing else ends the
+    /// relay. Every part has ended when this returns, so the source can be run again at once.
+    pub async fn run(self, mut role: Role, stop: CancellationToken) -> Result<()> {
         let _stop_on_failure = stop.drop_guard_ref();
         let (mut config, dir, spool) = (self.config, self.dir, self.spool);
-        let (address, mut tasks) = (self.port.address()?, JoinSet::new());
+        let (is_first, mut tasks) = (matches!(role, Role::First(..)), JoinSet::new());
+        let (address, session) = match &mut role {
+            Role::First(port, session) => (Some(port.address()?), session.take()),
+            Role::Spare(_) => (None, None),
+        };
         if config.wait_for_standby {
             spool.hold();
         }
@@ -54,28 +68,52 @@ impl Source {
         let headroom = Headroom::new(spool.clone(), dir.clone(), config.max_size);
         let writer = SpoolWriter::start_within(&spool, Some(headroom.clone()), stop.clone())?;
         let (feedback_sender, feedback) = watch::channel(Feedback::default());
-        let replayed = standbys.clone().publish_replayed(feedback_sender.clone());
-        background(replayed, &mut tasks, &stop);
-        let horizons = (standbys.clone()).publish_horizons(
-            feedback_sender,
+        let (settings, shared_settings) = watch::channel(Vec::new());
+        let spare = Spare::new(
             dir.clone(),
-            slots.clone(),
+            (primary.clone(), config.slot.to_string()),
             spool.clone(),
+            slots.clone(),
+            feedback_sender.clone(),
+            shared_settings,
         );
-        background(horizons, &mut tasks, &stop);
-        let (holds, alerts) = (config.wait_for_standby, self.state.alerts.clone());
-        let commit_wait = CommitWait::watch(primary.clone(), feedback.clone(), holds, alerts);
-        background(commit_wait, &mut tasks, &stop);
         background(primary.clone().expire_backfills(), &mut tasks, &stop);
         let slot = config.slot.to_string();
-        let receiver = WalReceiver::new(primary.clone(), slot, writer, feedback, session);
+        let mut receiver =
+            WalReceiver::new(primary.clone(), slot, writer, feedback.clone(), session);
+        if is_first {
+            let replayed = standbys.clone().publish_replayed(feedback_sender.clone());
+            background(replayed, &mut tasks, &stop);
+            let horizons = (standbys.clone()).publish_horizons(
+                feedback_sender,
+                dir.clone(),
+                slots.clone(),
+                spool.clone(),
+            );
+            background(horizons, &mut tasks, &stop);
+            let (holds, alerts) = (config.wait_for_standby, &self.state.alerts);
+            let commit_wait = CommitWait::watch(primary.clone(), feedback, holds, alerts.clone());
+            background(commit_wait, &mut tasks, &stop);
+            let absence = spare.clone().watch(config.spare_timeout, alerts.clone());
+            background(absence, &mut tasks, &stop);
+            background(spare.clone().keep_lease(), &mut tasks, &stop);
+            let (standby, slot) = (config.standby.clone(), config.slot.to_string());
+            let leftovers = (primary.clone()).watch_leftovers(standby, slot, alerts.clone());
+            background(leftovers, &mut tasks, &stop);
+            receiver = receiver.with_fence(dir.clone(), config.standby.clone());
+        }
         let log = ChangeLog::new(dir.log());
         let withholding =
             block_in_place(|| Withholding::open(&dir, log.clone(), self.state.alerts.clone()));
         config.redaction.history = Some(withholding.history());
         let (state, follower) = (self.state.clone(), withholding.clone());
-        let configure =
-            move |targets: &TargetConfigs| follower.configure(state.config.entries(targets));
+        // A spare is sent the file `names`, and so it follows no names itself.
+        let configure = move |targets: &TargetConfigs| {
+            if is_first {
+                follower.configure(state.config.entries(targets));
+                settings.send_replace(spare::shared_settings(&state.config, targets));
+            }
+        };
         configure(&self.targets.borrow());
         let (directory, directory_reader) = watch::channel(None);
         let (needs, decoder_needs) = watch::channel(Lsn::ZERO);
@@ -98,7 +136,8 @@ impl Source {
             toast: watch::Sender::default(),
             stop: stop.clone(),
         };
-        let retention = Retention::new(&decoding);
+        let (floors, of_first) = watch::channel(Floors::default());
+        let retention = Retention::new(&decoding, (!is_first).then_some(of_first));
         let (notices, toast) = (retention.notices(), decoding.toast.subscribe());
         let decoder_ended = start_decoder(decoding)?;
         background(retention.run(), &mut tasks, &stop);
@@ -109,6 +148,9 @@ impl Source {
         );
         let targets = Targets::new(targets::TargetSource {
             name: config.name.clone(),
+            lease: spare.lease().clone(),
+            has_taken_over: block_in_place(|| Pairing::load(&dir))
+                .is_ok_and(|it| it.is_some_and(|it| it.owner.generation > 0)),
             dir: dir.clone(),
             spool: spool.clone(),
             log: log.clone(),
@@ -122,7 +164,16 @@ impl Source {
             max_size: config.max_size,
         });
         let (started, wanted) = (self.state.targets.clone(), self.targets);
-        let running = run_targets(targets.clone(), wanted, started, configure, stop.clone());
+        let lease = spare.lease().clone();
+        let may_write = move || is_first && lease.is_held();
+        let running = run_targets(
+            targets.clone(),
+            wanted,
+            started,
+            configure,
+            may_write,
+            stop.clone(),
+        );
         tasks.spawn(running.in_current_span());
         let system_id = spool.cluster().system_id;
         let shared = Arc::new(Shared {
@@ -133,6 +184,7 @@ impl Source {
             log: log.clone(),
             slots: slots.clone(),
             standbys: standbys.clone(),
+            spare,
             directory: directory_reader,
             backlog_end,
             redaction: config.redaction,
@@ -142,8 +194,8 @@ impl Source {
         self.state.enter(Phase::Running(Arc::new(SourceHandles {
             primary,
             spool: spool.clone(),
-            log,
-            slots,
+            log: log.clone(),
+            slots: slots.clone(),
             standbys,
             targets,
             decoder_needs,
@@ -151,9 +203,19 @@ impl Source {
             toast,
             shared: shared.clone(),
         })));
-        tracing::info!("listening on {address}");
+        address.inspect(|address| tracing::info!("listening on {address}"));
         let receiving = essential(receiver.run(stop.clone()), &stop);
-        let serving = essential(self.port.serve(shared), &stop);
+        let serving = async {
+            match role {
+                Role::First(port, _) => essential(port.serve(shared), &stop).await,
+                Role::Spare(following) => {
+                    let _stop = stop.drop_guard_ref();
+                    let following = following.run(spool.clone(), log, slots, floors);
+                    let ended = stop.run_until_cancelled(following).await;
+                    ended.transpose().map(drop)
+                }
+            }
+        };
         let (received, served) = tokio::join!(receiving, serving);
         spool.wake_readers();
         while tasks.join_next().await.is_some() {}
@@ -188,20 +250,22 @@ fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
     Ok(ended)
 }
 
-/// Runs the targets that are `wanted`, until `stop`. One whose settings change is started anew.
+/// Runs the targets that are `wanted`, for as long as it `may_write`, until `stop`. One whose
+/// settings change is started anew.
 async fn run_targets(
     targets: Targets,
     mut wanted: watch::Receiver<TargetConfigs>,
     started: watch::Sender<TargetConfigs>,
     configure: impl Fn(&TargetConfigs),
+    may_write: impl Fn() -> bool,
     stop: CancellationToken,
 ) {
     let mut running = TargetConfigs::new();
     let is_among = |all: &TargetConfigs, target| all.iter().any(|it| Arc::ptr_eq(it, &target));
     loop {
-        let next = wanted.borrow_and_update().clone();
+        let (next, writes) = (wanted.borrow_and_update().clone(), may_write());
         let gone: TargetConfigs = running
-            .extract_if(.., |it| !is_among(&next, it.clone()))
+            .extract_if(.., |it| !writes || !is_among(&next, it.clone()))
             .collect();
         for target in gone {
             targets.stop(&target.name).await;
@@ -209,7 +273,7 @@ async fn run_targets(
         }
         block_in_place(|| configure(&next));
         for target in next.iter().cloned() {
-            if !is_among(&running, target.clone()) {
+            if writes && !is_among(&running, target.clone()) {
                 match targets.start(target.clone()) {
                     Ok(()) => running.push(target),
                     Err(error) => tracing::error!("{error:#}; a reload tries again"),
@@ -217,7 +281,15 @@ async fn run_targets(
             }
         }
         started.send_replace(next);
-        let Some(Ok(())) = stop.run_until_cancelled(wanted.changed()).await else {
+        let changed = async {
+            while may_write() == writes {
+                if let Ok(changed) = timeout(ROLE_CHECK, wanted.changed()).await {
+                    return changed;
+                }
+            }
+            Ok(())
+        };
+        let Some(Ok(())) = stop.run_until_cancelled(changed).await else {
             return targets.stop_all().await;
         };
     }

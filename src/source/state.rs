@@ -12,7 +12,7 @@ use crate::config::{Fingerprints, SourceConfig};
 use crate::serve::{Shared, Standbys};
 use crate::store::{ChangeLog, LogStatus, Slots, SourceDir, Spool};
 use crate::targets::{TargetConfig, Targets};
-use crate::upstream::Primary;
+use crate::upstream::{Primary, Replaced};
 use crate::wal::Lsn;
 
 /// The targets that a source is to run.
@@ -43,8 +43,11 @@ pub struct SourceState {
 #[derive(Clone)]
 pub enum Phase {
     Opening,
-    /// A new source whose primary does not pass the checks yet.
+    /// A new source whose primary does not pass the checks yet, or a spare that cannot follow or
+    /// cannot take over yet.
     Refused(String),
+    /// Its spare has taken over.
+    Replaced,
     Running(Arc<SourceHandles>),
     Failed(String),
 }
@@ -90,8 +93,21 @@ impl SourceState {
         self.phase.borrow().clone()
     }
 
+    /// Returns the targets of a source that runs, whether or not it may write to them.
+    pub fn targets(&self) -> TargetConfigs {
+        self.targets.borrow().clone()
+    }
+
     pub(super) fn enter(&self, phase: Phase) {
         self.phase.send_replace(phase);
+    }
+
+    /// Shows why the source cannot run yet, and logs that once.
+    pub(super) fn refuse(&self, reason: String) {
+        if !matches!(self.phase(), Phase::Refused(logged) if logged == reason) {
+            tracing::error!("{reason} (retrying)");
+            self.enter(Phase::Refused(reason));
+        }
     }
 
     /// Waits until the source runs with these targets, or returns why it does not.
@@ -106,6 +122,7 @@ impl SourceState {
             match &*phases.borrow_and_update() {
                 Phase::Running(_) if are_same(&started.borrow_and_update()) => return Ok(()),
                 Phase::Refused(reason) | Phase::Failed(reason) => return Err(reason.clone()),
+                Phase::Replaced => return Err(Replaced.to_string()),
                 Phase::Opening | Phase::Running(_) => {}
             }
             // `self` holds the senders, so the channels cannot close.
@@ -119,7 +136,7 @@ impl SourceState {
     /// Returns whether a part has stopped that only a new run can start.
     pub(super) fn needs_restart(&self) -> bool {
         match self.phase() {
-            Phase::Opening | Phase::Refused(_) => false,
+            Phase::Opening | Phase::Refused(_) | Phase::Replaced => false,
             Phase::Failed(_) => true,
             Phase::Running(handles) => {
                 let decodable = handles.spool.cluster().major.is_decoded();

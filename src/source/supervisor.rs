@@ -25,6 +25,7 @@ use crate::config::Fingerprints;
 use crate::config::{Config, SourceConfig};
 use crate::store::{DataDir, disk};
 use crate::targets::TargetConfig;
+use crate::upstream::Replaced;
 
 /// The pauses before a source runs again that has failed for a shortage.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -146,6 +147,10 @@ impl Supervisor {
             let SourceConfig { primary, slot, .. } = &entry.state.config;
             match prepared.iter().any(|(next, _)| next.config.name == name) {
                 true => info!("{} restarts", label(&name)),
+                false if entry.state.config.spare_of.is_some() => warn!(
+                    "{} is removed; its files stay, and its first waits for it until slot \"waltee_spare\" is dropped there",
+                    label(&name)
+                ),
                 false => warn!(
                     "{} is removed; its files stay, and slot \"{slot}\" on {primary} keeps WAL until it is dropped",
                     label(&name)
@@ -325,6 +330,14 @@ async fn run_through_shortages(
         };
         let error = match run.await {
             Err(error) if disk::is_shortage(&error) && !stop.is_cancelled() => error,
+            // The process stays, so that `status` can tell of this and a reload can make it a spare.
+            Err(error) if error.is::<Replaced>() => {
+                error!("{error}");
+                state.alerts.clear();
+                state.enter(Phase::Replaced);
+                stop.cancelled().await;
+                return Ok(());
+            }
             outcome => return outcome,
         };
         state.enter(Phase::Opening);

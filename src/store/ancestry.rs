@@ -4,8 +4,6 @@
 //! starts beyond the old one's end. So an LSN keeps its meaning, and only what is stored beside it
 //! has to be translated.
 
-use std::path::PathBuf;
-
 use super::TimelineHistory;
 use super::data_dir::SourceDir;
 use super::disk;
@@ -29,12 +27,12 @@ pub struct Carried {
 
 impl Ancestry {
     pub fn load(dir: &SourceDir) -> disk::Result<Self> {
-        let stored = ANCESTRY.load_as::<Vec<stored::FormerCluster>, _>(&path(dir))?;
+        let stored = ANCESTRY.load_as::<Vec<stored::FormerCluster>, _>(&dir.ancestry())?;
         Ok(Self(stored.unwrap_or_default()))
     }
 
     pub fn save(&self, dir: &SourceDir) -> disk::Result<()> {
-        ANCESTRY.save(&path(dir), &Vec::<stored::FormerCluster>::of(&self.0))
+        ANCESTRY.save(&dir.ancestry(), &Vec::<stored::FormerCluster>::of(&self.0))
     }
 
     /// Adds the cluster that the source leaves.
@@ -99,10 +97,6 @@ impl Ancestry {
     fn upgraded(&self) -> impl Iterator<Item = &FormerCluster> {
         self.0.iter().filter(|it| !it.is_taken_back)
     }
-}
-
-fn path(dir: &SourceDir) -> PathBuf {
-    dir.path().join(ANCESTRY.name)
 }
 
 #[cfg(test)]

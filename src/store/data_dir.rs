@@ -1,13 +1,13 @@
 //! The data directory: one process at a time, and a subdirectory for each source.
 
 use std::fs::{File, OpenOptions, TryLockError};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
 use super::disk::{self, At};
-use super::stored::{self, DATA_DIRECTORY, PROFILE};
+use super::stored::{self, ANCESTRY, DATA_DIRECTORY, PROFILE};
 use super::{Profile, Spool};
 use crate::stored::Stores;
 
@@ -107,6 +107,11 @@ impl SourceDir {
         Self(data_dir.join(name))
     }
 
+    /// Names a directory elsewhere whose parts lie as a source's do.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -156,6 +161,28 @@ impl SourceDir {
         self.0.join("targets")
     }
 
+    pub fn names(&self) -> PathBuf {
+        self.0.join("names")
+    }
+
+    pub fn standbys(&self) -> PathBuf {
+        self.0.join("standbys")
+    }
+
+    pub fn ancestry(&self) -> PathBuf {
+        self.0.join(ANCESTRY.name)
+    }
+
+    /// Returns the parts whose files are replaced whole, and which a spare takes as they change.
+    pub fn small_files(&self) -> [PathBuf; 4] {
+        [
+            self.ancestry(),
+            self.names(),
+            self.standbys(),
+            self.targets(),
+        ]
+    }
+
     /// Returns a directory beside this one, which is no source's since its name has a dot.
     pub fn beside(&self, suffix: &str) -> Self {
         Self(disk::with_suffix(&self.0, &format!(".{suffix}")))
@@ -176,8 +203,18 @@ impl SourceDir {
         let names = disk::list(&self.0).unwrap_or_default().into_iter();
         let paths = names.map(|name| self.0.join(name));
         (paths.filter(|path| !left_out.contains(path)))
-            .map(|path| disk::size(&path))
+            .map(|path| match path == self.orphans() {
+                true => self.orphans_size(),
+                false => disk::size(&path),
+            })
             .sum()
+    }
+
+    /// Returns what removing the orphans would free. They share files with the TOAST store.
+    pub fn orphans_size(&self) -> u64 {
+        let files = disk::files_under(&self.orphans()).unwrap_or_default();
+        let found = files.iter().filter_map(|it| it.metadata().ok());
+        found.filter(|it| it.nlink() == 1).map(|it| it.len()).sum()
     }
 
     /// Returns the cluster that this directory belongs to, once it belongs to one.

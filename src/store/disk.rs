@@ -317,6 +317,18 @@ pub fn list(path: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Returns the files at or under `path`, if it exists, in the order of their names.
+pub fn files_under(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(Vec::from_iter(path.exists().then(|| path.to_owned())));
+    }
+    let mut files = Vec::new();
+    for name in list(path)?.iter().filter(|it| !it.ends_with(TEMPORARY)) {
+        files.extend(files_under(&path.join(name))?);
+    }
+    Ok(files)
+}
+
 /// Returns the size of the files at or under `path`. One that goes away meanwhile counts as empty.
 pub fn size(path: &Path) -> u64 {
     match path.read_dir() {

@@ -39,6 +39,34 @@ pub struct FormerCluster {
     pub is_taken_back: bool,
 }
 
+/// A source's place in a pair of a first waltee and its spare.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pairing {
+    pub role: PairRole,
+    /// The first of the pair, and its slot on the primary.
+    pub owner: Owner,
+    pub slot: String,
+    /// The id that the spare has, and keeps if it takes over.
+    pub spare: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PairRole {
+    First,
+    Spare,
+    /// It was the first, and has found that the spare took over.
+    Replaced,
+}
+
+/// The waltee that may stream from a primary and write to its targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Owner {
+    /// The number of takeovers so far.
+    pub generation: u32,
+    /// It is chosen at random.
+    pub id: u32,
+}
+
 /// An end of the log, up to which it is synced.
 #[derive(Clone, Copy, Debug)]
 pub struct LogMark {
@@ -54,7 +82,7 @@ pub struct Spilled {
     pub length: u64,
 }
 
-/// A new timeline that began before the end of what was decoded.
+/// The start of a new timeline, as the decoder met it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fork {
     /// The new timeline.

@@ -9,6 +9,7 @@ pub mod disk;
 pub mod entry;
 mod log;
 mod metadata;
+mod pairing;
 mod replacement;
 mod slot;
 mod spill;
@@ -25,10 +26,11 @@ pub use log::{
     LogWriter, Output, Recipient, RetiredFile, TimelineCursor,
 };
 pub use metadata::{
-    Checkpoint, Fork, FormerCluster, LogMark, Profile, Spilled, ValuePlace, ValueReference,
+    Checkpoint, Fork, FormerCluster, LogMark, Owner, PairRole, Pairing, Profile, Spilled,
+    ValuePlace, ValueReference,
 };
 pub use replacement::Staging;
-pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots};
+pub use slot::{Lease, Slot, SlotError, SlotInfo, SlotName, SlotState, Slots, SpareRounds};
 pub use spill::{Spill, SpillReader, SpillWriter};
 pub use spool::{
     Backfill, Follow, Head, Headroom, Progress, ReadError, SnapshotTaker, Space, Spool,

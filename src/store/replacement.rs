@@ -9,6 +9,7 @@
 
 use std::fs;
 use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::data_dir::SourceDir;
@@ -41,6 +42,20 @@ impl Staging {
         disk::sync_dir(parent)
     }
 
+    /// Links what a decoder needs to go on, from a source that may be running. Returns whether
+    /// the checkpoints stayed the same meanwhile, and so all the files that they name are here.
+    pub fn link_decoded(&self, from: &SourceDir) -> disk::Result<bool> {
+        let before = checkpoint_files(from)?;
+        // The log is trimmed before the values that it refers to, so those are linked before it.
+        for part in [from.checkpoints(), from.toast()] {
+            self.link_part(from, &part)?;
+        }
+        let done = [from.checkpoints(), from.toast()];
+        let unwanted = [from.wal(), from.toast_pages(), from.pairing()];
+        self.link(from, &[&done[..], &unwanted].concat())?;
+        Ok(checkpoint_files(from)? == before && checkpoint_files(self)? == before)
+    }
+
     /// Takes the place of `source`, which stays as [`SourceDir::previous`].
     pub fn replace(self, source: &SourceDir) -> disk::Result<()> {
         disk::sync_dir(self.path())?;
@@ -71,8 +86,12 @@ impl SourceDir {
         self.beside("previous")
     }
 
-    /// Completes a replacement, if one is under way. Nothing may have the directory open.
+    /// Completes a replacement if one is under way, and removes what a crash has left of a
+    /// [`Staging`]. Nothing may have the directory open.
     pub fn finish_replacement(&self) -> disk::Result<()> {
+        for unfinished in ["next", "spare"] {
+            disk::remove_tree(self.beside(unfinished).path())?;
+        }
         let ready = self.beside("ready");
         if !ready.path().exists() {
             return Ok(());
@@ -83,6 +102,20 @@ impl SourceDir {
         }
         disk::rename(ready.path(), self.path())
     }
+}
+
+/// Returns the name and the inode of each checkpoint.
+fn checkpoint_files(dir: &SourceDir) -> disk::Result<Vec<(String, Option<u64>)>> {
+    let mut names = match disk::list(&dir.checkpoints()) {
+        Err(error) if error.is_missing() => Vec::new(),
+        names => names?,
+    };
+    names.retain(|name| !name.ends_with(disk::TEMPORARY));
+    let with_inode = |name: String| {
+        let file = dir.checkpoints().join(&name).metadata();
+        (name, file.ok().map(|it| it.ino()))
+    };
+    Ok(names.into_iter().map(with_inode).collect())
 }
 
 /// Files are trimmed in the order of their names, so going the other way leaves no hole among them.

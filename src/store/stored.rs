@@ -23,6 +23,7 @@ pub const SPOOL: Format = Format::new("spool", 1);
 pub const LOGIN_SECRET: Format = Format::new("login-secret", 1);
 /// A list of [`FormerCluster`].
 pub const ANCESTRY: Format = Format::new("ancestry", 1);
+pub const PAIRING: Format = Format::new("pairing", 1);
 pub const FORK: Format = Format::new("fork", 1);
 /// A [`Checkpoint`], and then the decoder's state, compressed. `decode/stored.rs` has the latter.
 pub const CHECKPOINT: Format = Format::new("checkpoint", 2);
@@ -41,6 +42,9 @@ stored! {
         system_id: SystemId, history: (Timeline, ByteBuf), end: Lsn, successor: (SystemId, Timeline),
         is_taken_back: bool,
     };
+    struct Pairing for metadata::Pairing { role: PairRole, owner: Owner, slot: String, spare: Option<u32> };
+    enum PairRole for metadata::PairRole { First, Spare, Replaced };
+    struct Owner for metadata::Owner { generation: u32, id: u32 };
     struct LogMark for metadata::LogMark { file: Lsn, length: u64 };
     struct Spilled for metadata::Spilled { key: Lsn, length: u64 };
     struct Definition for entry::Definition { id: u64, entry: ByteBuf };
@@ -80,6 +84,7 @@ impl Stores<TimelineHistory> for (Timeline, ByteBuf) {
 }
 
 pin!(former: ANCESTRY, FormerCluster);
+pin!(pairing: PAIRING, PairRole, Pairing);
 pin!(marker: DATA_DIRECTORY, ());
 pin!(secret: LOGIN_SECRET, [u8; 32]);
 pin!(profile: PROFILE, Profile);

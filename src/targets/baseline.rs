@@ -89,6 +89,7 @@ impl<'a> FeedBaseline<'a> {
                     change: Change::Insert { table, new },
                 };
                 ordinal += 1;
+                worker.source.require_lease()?;
                 lines.write(FeedItem::Event(&txn, event, ordinal), output)?;
                 if output.is_full(true) {
                     output.flush(progress, BatchEnd::InTransaction).await?;

@@ -148,6 +148,7 @@ impl<'a> Feed<'a> {
     /// must yield now and then, or it cannot be stopped. After an error only the position is valid.
     #[inline]
     pub fn step(&mut self, deliver: impl FnOnce(FeedItem) -> Result<()>) -> Result<bool> {
+        self.worker.source.require_lease()?;
         if !self.cursor.is_in_transaction() {
             let held = self.cursor.position().max(*self.hold.borrow());
             self.cursor.set_limit(self.limit.min(held));

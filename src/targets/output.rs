@@ -30,6 +30,7 @@ pub async fn drive<'a>(
             Err(Halt::Stopped(_)) => BatchEnd::Stopped,
             Err(halt) => return Err(halt),
         };
+        worker.source.require_lease()?;
         if let Some(durable) = output.flush(feed.progress(), end).await? {
             worker.confirm(durable);
         }

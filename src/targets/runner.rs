@@ -68,6 +68,7 @@ async fn run_once(worker: &Worker) -> Result<Infallible> {
     let withholding = &worker.source.withholding;
     withholding.reviewed().await;
     withholding.cover(Lsn::MAX).map_err(Halt::waiting)?;
+    worker.source.require_lease()?;
     // It does not show as streaming before it is known that no baseline is due.
     if worker.config.baseline {
         (worker.status).send_modify(|it| it.copying = Some(Copying::default()));

@@ -42,6 +42,7 @@ impl TargetSlot {
                 }
                 let lease = slots.create(name, slot, pid).map_err(Halt::waiting)?;
                 lease.persist().map_err(Halt::waiting)?;
+                slots.reach_spare().await;
                 lease
             }
             found => found.map_err(Halt::waiting)?,

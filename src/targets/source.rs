@@ -8,12 +8,16 @@ use super::halt::{Halt, Result};
 use crate::catalog::Directory;
 use crate::names::Redaction;
 use crate::store::{ChangeLog, Failover, LogHead, LogStatus, Slots, SourceDir, Spool};
-use crate::upstream::{Conninfo, Primary};
+use crate::upstream::{Conninfo, OwnerLease, Primary};
 use crate::wal::{Oid, Timeline};
 use crate::withholding::Withholding;
 
 pub struct TargetSource {
     pub name: String,
+    /// Nothing may be written to a target without it.
+    pub lease: OwnerLease,
+    /// The waltee that this one has replaced may still have sessions at the targets.
+    pub has_taken_over: bool,
     pub dir: SourceDir,
     pub spool: Spool,
     pub log: ChangeLog,
@@ -28,6 +32,17 @@ pub struct TargetSource {
 }
 
 impl TargetSource {
+    /// Comes right before each write to a target.
+    #[inline]
+    pub(super) fn require_lease(&self) -> Result<()> {
+        match self.lease.is_held() {
+            true => Ok(()),
+            false => Err(Halt::waiting(
+                "this waltee cannot tell whether its spare has taken over",
+            )),
+        }
+    }
+
     /// Waits until the log can be read and is on the spool's timeline.
     pub(super) async fn readable_log(&self) -> Result<LogHead> {
         let mut heads = self.log.head();

@@ -25,6 +25,8 @@ pub struct Worker {
     pub table_skips: RefCell<Vec<(Lsn, Pattern)>>,
     /// Whether a mirror is to try its stopped tables again.
     pub retry_tables: Cell<bool>,
+    /// Whether a waltee that this one has replaced may still be connected to the target.
+    pub has_old_sessions: Cell<bool>,
     /// The log is kept from here on for a mirror's stopped tables.
     pub retained: Cell<Lsn>,
 }
@@ -57,6 +59,7 @@ impl Pair {
 impl Worker {
     pub fn new(pair: Pair, slot: TargetSlot) -> Self {
         Self {
+            has_old_sessions: Cell::new(pair.source.has_taken_over),
             pair,
             slot,
             skip: Cell::new(None),

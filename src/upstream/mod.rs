@@ -6,12 +6,16 @@
 
 mod connect;
 mod conninfo;
+mod fence;
+mod lease;
+mod leftovers;
 mod login;
 mod preflight;
 mod primary;
 mod probe;
 mod receiver;
 mod session;
+mod spare;
 mod sql;
 mod standby;
 mod stream;
@@ -21,10 +25,17 @@ mod traffic;
 mod user_session;
 
 pub use conninfo::Conninfo;
+pub use fence::{Fence, Replaced};
+pub use lease::OwnerLease;
+pub use leftovers::{Leftover, Servers, rewind_remedy};
 pub use preflight::{Preflight, READ_FILE};
 pub use primary::{Primary, ReceiverState, WrongCluster};
 pub use receiver::WalReceiver;
 pub use session::{Persistency, ReplicationSession};
+pub use spare::{
+    FirstState, SPARE_VERSION, SpareLink, SpareReply, SpareRequest, parse_spare_message,
+    write_spare_message,
+};
 pub use standby::Standby;
 pub use stream::{Feedback, Horizons};
 pub use synchronous::CommitWait;

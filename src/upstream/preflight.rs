@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use postgres_protocol::escape::escape_identifier;
 
 use super::{Conninfo, Persistency, ReplicationSession};
+use crate::store::Owner;
 use crate::wal::Lsn;
 use crate::wire::SqlError;
 
@@ -61,7 +62,8 @@ async fn check(
         SELECT current_setting('full_page_writes')::bool, \
             has_function_privilege($1::text, 'EXECUTE'), \
             (SELECT active OR slot_type <> 'physical' FROM slots WHERE slot_name = $2), \
-            (SELECT count(*) FROM slots) < current_setting('max_replication_slots')::int";
+            (SELECT count(*) FROM slots) < current_setting('max_replication_slots')::int, \
+            ARRAY(SELECT slot_name::text FROM slots)";
     let row = sql.query_one(query, &[&READ_FILE, &slot]).await;
     let row = row.map_err(SqlError::from_sql)?;
     ensure!(
@@ -73,6 +75,13 @@ async fn check(
         row.try_get::<_, bool>(1)?,
         "role {role} may not read the catalog's files on {server}; in database \"{database}\" run GRANT EXECUTE ON FUNCTION {READ_FILE} TO {role}"
     );
+    // A first that has lost its files must not move the slot on which its spare depends.
+    let names: Vec<&str> = row.try_get(4)?;
+    if let Some(name) = (names.iter()).find(|it| Owner::of_slot_name(it, slot).is_some()) {
+        bail!(
+            "slot \"{slot}\" on {server} belongs to a waltee and its spare; have that spare take over and set spare_of here, or to start afresh run SELECT pg_drop_replication_slot('{name}') there"
+        );
+    }
     match (row.try_get(2)?, row.try_get(3)?) {
         (Some(true), _) => bail!(
             "slot \"{slot}\" on {server} is in use for something else; set \"slot\" to another name"

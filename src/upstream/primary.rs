@@ -33,6 +33,7 @@ pub struct Primary {
     /// Held during a fetch of older WAL. It has the time at which the last one was under way.
     backfilling: Arc<Mutex<Option<Instant>>>,
     pub(super) receiver_state: watch::Sender<ReceiverState>,
+    pub(super) server: watch::Sender<String>,
     pub(super) wal_end: Arc<AtomicU64>,
 }
 
@@ -96,6 +97,7 @@ impl Primary {
             position_requests: watch::Sender::new(None),
             backfilling: Arc::default(),
             receiver_state: watch::Sender::new(ReceiverState::Connecting),
+            server: watch::Sender::default(),
             wal_end: Arc::default(),
         }
     }
@@ -106,6 +108,26 @@ impl Primary {
 
     pub fn receiver_state(&self) -> ReceiverState {
         self.receiver_state.borrow().clone()
+    }
+
+    /// Returns the host to which the receiver last connected.
+    pub fn server(&self) -> String {
+        self.server.borrow().clone()
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        matches!(self.receiver_state(), ReceiverState::Streaming)
+    }
+
+    /// Waits until the receiver has a stream.
+    pub async fn streaming(&self) {
+        let mut states = self.receiver_state.subscribe();
+        // `self` holds the sender, so the channel cannot close.
+        drop(
+            states
+                .wait_for(|it| matches!(it, ReceiverState::Streaming))
+                .await,
+        );
     }
 
     /// Waits until the receiver has no stream, and returns why.

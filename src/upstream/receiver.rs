@@ -13,10 +13,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::stream::WalStream;
 use super::{
-    Feedback, Horizons, Persistency, Primary, ReceiverState, ReplicationSession, WrongCluster,
+    Conninfo, Feedback, Fence, Horizons, Persistency, Primary, ReceiverState, Replaced,
+    ReplicationSession, WrongCluster,
 };
 use crate::backoff::Backoff;
-use crate::store::{Follow, Spool, SpoolWriter};
+use crate::store::{Follow, SourceDir, Spool, SpoolWriter};
 use crate::wal::{Lsn, PAGE_SIZE, Timeline};
 use crate::wire::SqlState;
 
@@ -29,6 +30,8 @@ pub struct WalReceiver {
     primary: Primary,
     slot: String,
     persistency: Persistency,
+    /// The directory of a source that a spare may take over, and its standby.
+    fenced: Option<(SourceDir, Option<Conninfo>)>,
     writer: SpoolWriter,
     feedback: watch::Receiver<Feedback>,
     newest_horizons: Horizons,
@@ -50,6 +53,7 @@ impl WalReceiver {
             primary,
             slot,
             persistency: Persistency::Persistent,
+            fenced: None,
             writer,
             feedback,
             newest_horizons: Horizons::default(),
@@ -65,14 +69,21 @@ impl WalReceiver {
         }
     }
 
-    /// Runs until `stop`. It fails only if the disk does, or the primary is another cluster.
+    /// Has each connection pass the [`Fence`] of the source in `dir`.
+    pub fn with_fence(self, dir: SourceDir, standby: Option<Conninfo>) -> Self {
+        let fenced = Some((dir, standby));
+        Self { fenced, ..self }
+    }
+
+    /// Runs until `stop`. It fails only if the disk does, the primary is another cluster, or a
+    /// spare has taken over.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
         self.primary.conninfo().release_notices();
         let failed = self.writer.failed();
         let outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             () = failed => Ok(()),
-            wrong = self.keep_receiving() => Err(wrong.into()),
+            lasting = self.keep_receiving() => Err(lasting),
         };
         if let Some(session) = self.session {
             session.close().await;
@@ -80,13 +91,14 @@ impl WalReceiver {
         self.writer.close().await.and(outcome)
     }
 
-    async fn keep_receiving(&mut self) -> WrongCluster {
+    async fn keep_receiving(&mut self) -> anyhow::Error {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             let began = Instant::now();
             let Err(error) = self.receive().await;
             let message = match (error.downcast_ref::<WrongCluster>(), self.session.take()) {
-                (Some(wrong), _) if !wrong.may_be_upgrade() => return wrong.clone(),
+                _ if error.is::<Replaced>() => return error,
+                (Some(wrong), _) if !wrong.may_be_upgrade() => return error,
                 (None, Some(session)) => self.explain(&error, &session),
                 _ => format!("{error:#}"),
             };
@@ -122,6 +134,13 @@ impl WalReceiver {
         };
         let session = self.session.insert(session);
         WrongCluster::check(session, spool.cluster())?;
+        let mut acknowledged = Lsn::ZERO;
+        if let Some((dir, standby)) = &self.fenced {
+            let conninfo = self.primary.conninfo();
+            acknowledged =
+                Fence::pass(conninfo, standby.as_ref(), &session.server, &self.slot, dir).await?;
+        }
+        self.primary.server.send_replace(session.server.clone());
         self.primary.profile.send_replace(session.profile.clone());
         self.primary.wal_end.store(session.position.0, Relaxed);
         follow(session, spool, &mut self.writer).await?;
@@ -148,7 +167,12 @@ impl WalReceiver {
                     .receiver_state
                     .send_replace(ReceiverState::Streaming);
             };
-            let stream = WalStream::new(&mut self.writer, overlap, &mut self.newest_horizons);
+            let stream = WalStream::new(
+                &mut self.writer,
+                overlap,
+                acknowledged,
+                &mut self.newest_horizons,
+            );
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);
             let streaming = stream.run(connection, &self.primary, feedback);
             announce_when_running(streaming, announce).await?;
@@ -233,6 +257,9 @@ async fn follow(
         } else {
             tracing::info!("timeline {timeline} begins at {fork}");
         }
+        tracing::info!(
+            "waltee's slot stays on the former primary until that is rewound or the slot dropped"
+        );
         writer.switch(history).await?;
     }
     Ok(())

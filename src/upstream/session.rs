@@ -138,6 +138,17 @@ impl ReplicationSession {
         self.command(&command).await.map(drop)
     }
 
+    /// Fails unless the server still has the WAL at `from`. The session is of no further use.
+    pub async fn require_wal(mut self, from: Lsn) -> Result<()> {
+        if from < self.position {
+            (self.start(None, from, self.history.timeline_at(from))).await?;
+            let is_wal = |it| matches!(it, StreamEvent::Message(FromSender::Data(..)));
+            while !is_wal(receive(&mut self.connection).await?.try_into()?) {}
+        }
+        self.close().await;
+        Ok(())
+    }
+
     /// Ends a stream that the server has ended, as it does at the end of a timeline.
     pub async fn finish(&mut self) -> Result<()> {
         backend::copy_done(self.connection.outbox.buffer());
@@ -151,7 +162,7 @@ impl ReplicationSession {
         closed.await.ok();
     }
 
-    async fn command(&mut self, command: &str) -> Result<Row> {
+    pub(super) async fn command(&mut self, command: &str) -> Result<Row> {
         frontend::query(command, self.connection.outbox.buffer())?;
         answer(&mut self.connection).await
     }
@@ -212,7 +223,7 @@ async fn answer(connection: &mut Connection) -> Result<Row> {
 }
 
 #[derive(Default)]
-struct Row(Vec<Option<Bytes>>);
+pub(super) struct Row(Vec<Option<Bytes>>);
 
 impl Row {
     const MALFORMED: ProtocolError = ProtocolError::Malformed("row");

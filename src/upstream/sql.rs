@@ -20,6 +20,11 @@ impl Conninfo {
             .await
     }
 
+    /// Connects to the one of its hosts that prints as `server`, whatever kind of server that is.
+    pub async fn sql_on(&self, server: &str) -> Result<Client> {
+        self.only(server).sql(None).await
+    }
+
     pub(super) async fn log_in(
         &self,
         channel: Channel,

@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep_until};
 use super::Primary;
 use super::probe::PositionProbe;
 use super::session::{SILENCE_LIMIT, StreamEvent, silent};
-use crate::store::SpoolWriter;
-use crate::wal::{Lsn, Timestamp};
+use crate::store::{Spool, SpoolWriter};
+use crate::wal::{Lsn, Timeline, Timestamp};
 use crate::wire::{
     Connection, EpochXid, FromSender, HotStandbyFeedback, Keepalive, StatusUpdate, XLogData,
 };
@@ -39,6 +39,8 @@ pub struct Feedback {
     pub replayed: Lsn,
     /// The oldest `xmin` and `catalog_xmin`. While they are unknown, the slot keeps its own.
     pub horizons: Option<Horizons>,
+    /// How far a spare has flushed the WAL, while the primary is to keep the rest for it.
+    pub spare: Option<(Timeline, Lsn)>,
 }
 
 pub struct WalStream<'a> {
@@ -52,6 +54,8 @@ pub struct WalStream<'a> {
     probe: PositionProbe,
     last_heard: Instant,
     report_at: Instant,
+    /// The settled position of the last report, and the flushed one, which may wait for a spare.
+    reported: Lsn,
     acknowledged: Lsn,
     /// The last that this stream has sent.
     horizons: Option<Horizons>,
@@ -62,10 +66,12 @@ pub struct WalStream<'a> {
 }
 
 impl<'a> WalStream<'a> {
-    /// Creates a stream that was started `overlap` before the writer's end.
+    /// Creates a stream that was started `overlap` before the writer's end. The slot is known to
+    /// have been `acknowledged` so far.
     pub fn new(
         writer: &'a mut SpoolWriter,
         overlap: Bytes,
+        acknowledged: Lsn,
         newest_horizons: &'a mut Horizons,
     ) -> Self {
         Self {
@@ -76,7 +82,8 @@ impl<'a> WalStream<'a> {
             probe: PositionProbe::default(),
             last_heard: Instant::now(),
             report_at: Instant::now(),
-            acknowledged: Lsn::ZERO,
+            reported: Lsn::ZERO,
+            acknowledged,
             horizons: None,
             newest_horizons,
             urged_to_confirm: None,
@@ -108,8 +115,10 @@ impl<'a> WalStream<'a> {
                 self.probe.want_ping();
             }
             let settled = head.borrow_and_update().settled;
-            if outbox.is_flushed() && (now >= self.due() || settled != self.acknowledged) {
-                self.report(outbox.buffer(), settled, *feedback.borrow_and_update());
+            if outbox.is_flushed() && (now >= self.due() || settled != self.reported) {
+                let feedback = *feedback.borrow_and_update();
+                let flushed = self.releasable(&primary.spool, feedback).min(settled);
+                self.report(outbox.buffer(), settled, flushed, feedback);
             }
             let wake = match outbox.is_flushed() {
                 true => self.due(),
@@ -148,14 +157,29 @@ impl<'a> WalStream<'a> {
         (self.probe.next_ping()).map_or(self.report_at, |ping| ping.min(self.report_at))
     }
 
+    /// Returns how far the spare lets the slot move. It never takes the slot back, since the
+    /// primary may have removed that WAL.
+    fn releasable(&self, spool: &Spool, feedback: Feedback) -> Lsn {
+        feedback.spare.map_or(Lsn::MAX, |(timeline, flushed)| {
+            let shared = spool.fork_from(timeline).unwrap_or(Lsn::MAX);
+            flushed.min(shared).max(self.acknowledged)
+        })
+    }
+
     /// Only settled WAL is acknowledged, even as merely written: the primary may delete it, and
     /// may tell a client that its commit is safe.
-    fn report(&mut self, out: &mut bytes::BytesMut, settled: Lsn, feedback: Feedback) {
+    fn report(
+        &mut self,
+        out: &mut bytes::BytesMut,
+        settled: Lsn,
+        flushed: Lsn,
+        feedback: Feedback,
+    ) {
         let (now, time) = (Instant::now(), Timestamp::now());
         let status = StatusUpdate {
             written: settled,
-            flushed: settled,
-            applied: feedback.replayed.min(settled),
+            flushed,
+            applied: feedback.replayed.min(flushed),
             time,
             reply_requested: self.probe.take_ping(now),
         };
@@ -163,10 +187,10 @@ impl<'a> WalStream<'a> {
         if let Some(horizons) = feedback.horizons.filter(|&it| Some(it) != self.horizons) {
             self.report_horizons(out, horizons, time);
         }
-        if settled != self.acknowledged {
-            (self.acknowledged, self.urged_to_confirm) = (settled, None);
+        if flushed > self.acknowledged {
+            (self.acknowledged, self.urged_to_confirm) = (flushed, None);
         }
-        self.report_at = now + STATUS_INTERVAL;
+        (self.reported, self.report_at) = (settled, now + STATUS_INTERVAL);
     }
 
     /// A slot ignores a horizon that is older than its own, as that of a standby which joins late

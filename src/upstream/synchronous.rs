@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::{Conninfo, Feedback, Primary, ReceiverState};
+use super::{Conninfo, Feedback, Primary};
 use crate::alerts::{AlertKind, Alerts};
 use crate::wal::Lsn;
 use crate::wire::SqlError;
@@ -68,7 +68,7 @@ impl CommitWait {
         loop {
             sleep(TICK).await;
             let has_standby = feedback.borrow().replayed != Lsn::ZERO;
-            let streams = matches!(primary.receiver_state(), ReceiverState::Streaming);
+            let streams = primary.is_streaming();
             let (conninfo, end) = (primary.conninfo(), primary.spool.head().written);
             let may_differ = found.is_some() || end != read_at;
             if !has_standby && streams && may_differ && due <= Instant::now() {

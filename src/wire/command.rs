@@ -45,6 +45,8 @@ pub enum ReplicationCommand {
     TimelineHistory(Timeline),
     BaseBackup(Vec<CommandOption>),
     UploadManifest,
+    /// waltee's own, from a spare of this version.
+    Spare(Vec<u8>),
 }
 
 /// A name, in lower case unless it was quoted, and its value in the encoding of the command.
@@ -79,6 +81,7 @@ impl ReplicationCommand {
             ),
             b"TIMELINE_HISTORY" => (|rest| timeline.map(Self::TimelineHistory).parse(rest), " n"),
             b"BASE_BACKUP" => (base_backup, " [(option, ...)]"),
+            b"WALTEE_SPARE" => (|rest| string.map(Self::Spare).parse(rest), " 'version'"),
             _ => return Ok(None),
         };
         match terminated(arguments, (opt(symbol(';')), multispace0, eof)).parse(rest) {

@@ -82,7 +82,7 @@ struct State {
 impl Withholding {
     /// Reads what the source has stored. Only [`Self::follow`] ever writes.
     pub fn open(dir: &SourceDir, log: ChangeLog, alerts: Alerts) -> Self {
-        let (path, mut state) = (dir.path().join("names"), State::default());
+        let (path, mut state) = (dir.names(), State::default());
         match NAMES.load_as::<stored::Record, Record>(&path) {
             Ok(record) => state.record = record.unwrap_or_default(),
             Err(error) => {

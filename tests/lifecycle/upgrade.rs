@@ -168,22 +168,34 @@ fn assert_adopted_and_decoded_as_natively(from: u32, to: ClusterBuilder) {
 }
 
 #[test]
-fn long_values_that_the_old_cluster_wrote_fill_updates_on_the_new() {
+fn whole_values_and_old_rows_reach_a_lagging_slot_from_both_sides_of_it() {
     let (mut old, mut waltee) = old_county(Cluster::builder());
     waltee.set("toast", "fill");
+    waltee.set("old_rows", "full");
+    waltee.set("keep_history", "0");
     waltee.restart();
-    let long = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 400) n)";
-    old.sql(&format!("INSERT INTO docket VALUES (2, {long})"));
+    let mut expected = vec![outdate_a_value(&old, &mut waltee), renumber(&old, 200)];
     let new = upgraded(&mut old);
-    new.sql("UPDATE docket SET id = 3 WHERE id = 2");
+    expected.push(renumber(&new, 400));
     run(&mut adopt(&waltee, &[]));
-    waltee.restart();
-    let units = Format::test_decoding()
-        .read(&waltee, "queue", Lsn(0))
-        .until(new.flush());
-    let value = new.value("SELECT entry FROM docket WHERE id = 3");
-    let lines = units.iter().flat_map(|it| &it.messages).map(Message::text);
-    assert_eq!(lines.filter(|it| it.contains(&value)).count(), 2);
+    expected.push(renumber(&new, 800));
+    new.sql("DELETE FROM docket WHERE id > 1");
+    for _checkpoint in 0..2 {
+        waltee.wait_until_decoded(&new);
+        waltee.restart();
+    }
+    assert!(read_updates(&waltee, "queue", &new) == expected);
+
+    // Once the slot has passed them, the values of both clusters go.
+    read_ids(&waltee, "queue", &new);
+    let toast = waltee.source_dir().join("toast");
+    wait_until("the values to be freed", || {
+        new.sql(Filing::ONE);
+        read_ids(&waltee, "queue", &new);
+        new.sql("SELECT pg_switch_wal()");
+        waltee.wait_until_decoded(&new);
+        files_under(&toast).is_empty()
+    });
 }
 
 #[test]
@@ -274,7 +286,11 @@ fn it_is_taken_back_and_done_again_after_a_failover() {
     run(&mut adopt(&waltee, &[]));
     let timeline = "SELECT timeline FROM waltee.positions";
     central.wait_for_value(timeline, "1");
-    assert!(run(&mut adopt(&waltee, &["--undo"])).contains("went back"));
+    let report = run(&mut adopt(&waltee, &["--undo"]));
+    assert!(
+        report.contains("went back") && !report.contains("keep it"),
+        "{report}"
+    );
     assert!(run(&mut adopt(&waltee, &["--undo"])).contains("already"));
     new.stop();
     old.swap_ports(&mut new);

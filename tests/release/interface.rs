@@ -148,6 +148,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         edge = edge
         edge_key_file = "edge.key"
         wait_for_standby = false
+        spare_timeout = "5min"
         keep_history = "1d 12h"
         max_size = "1.5 GB"
         tls_cert = "tls.crt"

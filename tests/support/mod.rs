@@ -26,6 +26,7 @@ mod nats;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
 mod raw;
+mod shell;
 mod spool;
 mod stream;
 mod twins;
@@ -54,6 +55,7 @@ pub use lsn::Lsn;
 pub use nats::{Nats, Published};
 pub use postgres::{Installation, Port, Server};
 pub use raw::Raw;
+pub use shell::Shell;
 pub use spool::MIB;
 pub use stream::{Frame, Stream};
 pub use twins::{Twins, difference};

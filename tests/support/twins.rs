@@ -75,6 +75,13 @@ impl Twins {
         messages
     }
 
+    /// Like [`Self::assert_same_or_silent`], with another waltee that has the slot from now on.
+    #[track_caller]
+    pub fn assert_same_at(&mut self, waltee: &impl Endpoint) {
+        self.waltee = Address(waltee.port());
+        self.assert_same_or_silent();
+    }
+
     /// Compares while `workload` runs, holding one transaction at a time. Returns how many
     /// messages there were.
     #[track_caller]

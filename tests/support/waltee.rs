@@ -209,6 +209,10 @@ impl Waltee {
         self.source.insert(key.into(), value.into());
     }
 
+    pub fn unset(&mut self, key: &str) {
+        self.source.remove(key);
+    }
+
     /// Adds a target for the next start, like [`WalteeBuilder::target`].
     pub fn add_target(&mut self, name: &str, keys: &str) {
         self.targets += &format!("[targets.{name}]\ndatabase = 'postgres'\n{keys}\n");

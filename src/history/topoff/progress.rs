@@ -28,6 +28,16 @@ const SAVE: &str =
 const LOCK: &str = "SET lock_timeout = '10s'; SELECT pg_advisory_lock(x'77616c746565'::bigint);
     RESET lock_timeout";
 
+/// Returns `sql` for the table that has the progress. What a failover lost goes to a live primary,
+/// whose subscribers have no such table, so that one is not logged.
+fn for_table(sql: &str, history: &LogHistory) -> String {
+    match history.fork {
+        None => sql.to_owned(),
+        Some(_) => (sql.replace("CREATE TABLE", "CREATE UNLOGGED TABLE"))
+            .replace("waltee.topoff", "waltee.topoff_orphans"),
+    }
+}
+
 /// A point in the history: after this many events of the transaction at `lsn`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EventPosition {
@@ -67,7 +77,7 @@ impl TopoffProgress {
         let state = "SELECT pg_is_in_recovery(), current_setting('is_superuser') = 'on',
             to_regclass('waltee.topoff') IS NOT NULL,
             (SELECT min(gid) FROM pg_prepared_xacts WHERE database = current_database())";
-        let state = session.query_one(state, &[]).await?;
+        let state = session.query_one(&for_table(state, history), &[]).await?;
         ensure!(
             !state.get::<_, bool>(0),
             "the server is still in recovery; promote it at the point to start from"
@@ -81,19 +91,27 @@ impl TopoffProgress {
                 "the restored database holds prepared transactions, such as {gid:?}; run ROLLBACK PREPARED on each, since the history has those that committed"
             );
         }
-        let found: i32 = session.query_one(STORED_VERSION, &[]).await?.get(0);
+        let found: i32 = session
+            .query_one(&for_table(STORED_VERSION, history), &[])
+            .await?
+            .get(0);
         ensure!(
             found <= VERSION,
             "waltee.topoff has format version {found}, and this waltee reads up to version {VERSION}; run the waltee that wrote it, or a later one"
         );
         let (system_id, database) = (history.cluster.system_id.to_string(), &options.database);
         let rows = match state.get(2) {
-            true => session.query(LOAD, &[&system_id, database]).await?,
+            true => {
+                session
+                    .query(&for_table(LOAD, history), &[&system_id, database])
+                    .await?
+            }
             false => Vec::new(),
         };
         let read =
             |row| Self::read(row, database).context("waltee.topoff is not as waltee made it");
         let mut earlier = rows.iter().map(read).collect::<Result<Vec<_>>>()?;
+        earlier.retain(|(it, _)| history.fork.is_none_or(|fork| it.start == fork));
 
         // A row on a timeline that the source has left is from a top-off that the backup includes.
         let current = |(it, timeline): &(Self, Timeline)| {
@@ -109,7 +127,7 @@ impl TopoffProgress {
             );
             return Ok(found);
         }
-        let start = match options.from {
+        let start = match options.from.or(history.fork) {
             Some(from) => from,
             None => restore_point(session, history).await?,
         };
@@ -133,8 +151,8 @@ impl TopoffProgress {
         self.done != EventPosition::before(self.start)
     }
 
-    pub async fn create_table(session: &ApplySession) -> Result<()> {
-        Ok(session.script(CREATE).await?)
+    pub async fn create_table(session: &ApplySession, history: &LogHistory) -> Result<()> {
+        Ok(session.script(&for_table(CREATE, history)).await?)
     }
 
     /// Records `done` in the session's transaction.
@@ -152,7 +170,10 @@ impl TopoffProgress {
         let row: &Params = &[
             &system_id, database, &start, &timeline, &lsn, &events, &skip,
         ];
-        Ok(session.execute(SAVE, row).await.map(drop)?)
+        Ok(session
+            .execute(&for_table(SAVE, history), row)
+            .await
+            .map(drop)?)
     }
 
     fn read(row: &Row, database: &str) -> Result<(Self, Timeline)> {

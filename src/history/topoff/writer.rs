@@ -82,7 +82,7 @@ impl<'a> TopoffWriter<'a> {
     ) -> Result<Self> {
         let settings = "SET session_replication_role = replica; SET client_min_messages = error";
         session.script(settings).await?;
-        TopoffProgress::create_table(session).await?;
+        TopoffProgress::create_table(session, history).await?;
         Ok(Self {
             lock_share: session.lock_share().await?,
             session,

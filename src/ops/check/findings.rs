@@ -5,10 +5,11 @@ use std::fmt;
 use anyhow::Result;
 
 use super::server::CheckedServer;
+use crate::alerts::AlertKind;
 use crate::ops::fleet;
 use crate::ops::report::Health;
 use crate::text::one_line;
-use crate::upstream::Conninfo;
+use crate::upstream::{Conninfo, Leftover};
 
 /// Among more servers than this, those with no problem share their lines too.
 const MOST_LISTED_AS_SOUND: usize = 8;
@@ -52,6 +53,13 @@ impl Findings {
     /// Notes a problem that waltee can work with, at a price.
     pub fn warning(&mut self, problem: impl fmt::Display, fix: impl fmt::Display) {
         self.add(Health::Warning, &[&problem, &fix]);
+    }
+
+    pub fn leftover(&mut self, leftover: Leftover) {
+        match leftover.kind {
+            AlertKind::StandbyForked => self.error(leftover.problem, leftover.remedy),
+            _ => self.warning(leftover.problem, leftover.remedy),
+        }
     }
 
     /// Notes something that is good to know, and no problem.

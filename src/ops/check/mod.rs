@@ -6,6 +6,7 @@ mod machine;
 mod names;
 mod primary;
 mod server;
+mod spare;
 mod standby;
 mod tables;
 mod target;
@@ -20,7 +21,8 @@ use self::findings::{quote, setting};
 use self::server::CheckedServer;
 use self::tables::TableName;
 use crate::config::{Config, SourceConfig};
-use crate::store::SourceDir;
+use crate::store::{PairRole, Pairing, SourceDir};
+use crate::upstream::{Conninfo, Replaced};
 
 /// Returns the findings for this machine, each source and each target.
 pub async fn check(config: &Config) -> Vec<Findings> {
@@ -60,7 +62,21 @@ async fn check_source(
 ) -> (Vec<Findings>, Vec<Vec<TableName>>) {
     let name = &source.name;
     let mut of_primary = Findings::of_server(name, "primary", &source.primary);
-    let primary = primary::check(source, &dir, runs, &mut of_primary).await;
+    let role = Pairing::load(&dir).ok().flatten().map(|it| it.role);
+    if role == Some(PairRole::Replaced) && source.spare_of.is_none() {
+        of_primary.unless_failed::<()>(Err(Replaced.into()));
+    }
+    // In a pair, the other waltee may be the one that streams.
+    let uses_slot = runs || role.is_some() || source.spare_of.is_some();
+    let (primary, leftovers) = primary::check(source, &dir, uses_slot, &mut of_primary).await;
+    let standbys = source
+        .standby
+        .as_ref()
+        .map(Conninfo::hosts)
+        .unwrap_or_default();
+    let (on_standby, elsewhere): (Vec<_>, Vec<_>) =
+        (leftovers.into_iter()).partition(|it| standbys.contains(&it.server));
+    elsewhere.into_iter().for_each(|it| of_primary.leftover(it));
     if let Some(primary) = &primary {
         let checked = names::check(source, primary, &mut of_primary).await;
         of_primary.unless_failed(checked);
@@ -76,8 +92,15 @@ async fn check_source(
         tables.push(of_primary.unless_failed(found).unwrap_or_default());
     }
     let mut all_findings = vec![of_primary];
+    if let Some(first) = &source.spare_of {
+        let mut findings = Findings::of_server(name, "first", first);
+        let checked = spare::check(source, first, primary.as_ref(), &mut findings).await;
+        findings.unless_failed(checked);
+        all_findings.push(findings);
+    }
     if let Some(conninfo) = &source.standby {
         let mut findings = Findings::of_server(name, "standby", conninfo);
+        on_standby.into_iter().for_each(|it| findings.leftover(it));
         let checked = standby::check(source, conninfo, primary.as_ref(), &mut findings).await;
         findings.unless_failed(checked);
         all_findings.push(findings);

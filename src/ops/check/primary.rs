@@ -6,7 +6,7 @@ use super::findings::{Findings, quote, setting};
 use super::server::CheckedServer;
 use crate::config::SourceConfig;
 use crate::store::SourceDir;
-use crate::upstream::{CommitWait, READ_FILE, ReplicationSession, WrongCluster};
+use crate::upstream::{CommitWait, Leftover, READ_FILE, ReplicationSession, Servers, WrongCluster};
 use crate::wal::Major;
 
 const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
@@ -20,16 +20,26 @@ const FACTS: &str = "SELECT current_setting('wal_level') AS level, \
         slot_type, active, wal_status \
     FROM (SELECT) AS one LEFT JOIN pg_replication_slots ON slot_name = $2";
 
-/// Returns the connection for SQL, if one was made. `runs` is set if waltee is running the source.
+/// Returns the connection for SQL, if one was made, and what failovers have left on other servers.
+/// `runs` is set if waltee is running the source.
 pub async fn check(
     source: &SourceConfig,
     dir: &SourceDir,
     runs: bool,
     findings: &mut Findings,
-) -> Option<CheckedServer> {
-    let conninfo = &source.primary;
+) -> (Option<CheckedServer>, Vec<Leftover>) {
+    let (conninfo, mut leftovers) = (&source.primary, Vec::new());
     let (server, session) = tokio::join!(findings.connect(conninfo, conninfo.database()), async {
         let session = ReplicationSession::open(conninfo, |_| Ok(())).await?;
+        let servers = Servers {
+            primary: conninfo,
+            standby: source.standby.as_ref(),
+            slot: source.slot.as_str(),
+            current: &session.server,
+            system_id: session.profile.cluster.system_id,
+            history: &session.history,
+        };
+        leftovers = servers.leftovers().await;
         anyhow::Ok(identify(session, &source.name, dir).await)
     });
     let facts = match &server {
@@ -49,7 +59,7 @@ pub async fn check(
         Err(error) if explained && !format!("{error:#}").contains("no pg_hba.conf entry") => {}
         Err(error) => findings.refusal(&error, conninfo.user(), "replication"),
     }
-    server
+    (server, leftovers)
 }
 
 /// Closes the session and returns its major. Fails if the cluster is not the stored one.

@@ -11,10 +11,9 @@ mod undo;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
@@ -23,12 +22,14 @@ use self::old_cluster::OldEnd;
 pub use self::undo::discard_previous;
 use super::decoding::Decoding;
 use super::file_server::FileServer;
+use super::receiving::while_receiving;
 use crate::config::SourceConfig;
 use crate::store::{
-    Ancestry, Failover, FormerCluster, Slot, SlotName, SourceDir, Spool, SpoolWriter, Staging, disk,
+    Ancestry, Failover, FormerCluster, PairRole, Pairing, Slot, SlotName, SourceDir, Spool,
+    Staging, disk,
 };
-use crate::upstream::{Feedback, Persistency, Preflight, Primary, ReplicationSession, WalReceiver};
-use crate::wal::{Lsn, Major};
+use crate::upstream::{Persistency, Preflight, Primary, Replaced, ReplicationSession};
+use crate::wal::Major;
 
 /// What an operator asks of `waltee adopt`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +50,12 @@ impl AdoptRequest {
     /// Returns the report if there is nothing to do, and fails if nothing can be done. It only
     /// reads, so the source need not be stopped to find that out.
     pub async fn survey(&self, config: &SourceConfig, dir: &SourceDir) -> Result<Option<String>> {
+        ensure!(
+            config.spare_of.is_none(),
+            "this is a spare; run the command on its first, which it then follows by itself"
+        );
+        let is_replaced = Pairing::load(dir)?.is_some_and(|it| it.role == PairRole::Replaced);
+        ensure!(!is_replaced, Replaced);
         ensure!(
             dir.holds_source(),
             "{} holds nothing to carry over; start waltee, and get each target going with waltee target skip",
@@ -172,12 +179,11 @@ impl Adoption {
         )?;
         let primary = Primary::new(config.primary.clone(), spool.clone(), profile.clone());
         let seeding = new.seed(&spool, old_end);
-        let seeded = self.while_receiving(&primary, &spool, seeding).await?;
+        let seeded = while_receiving(&primary, &spool, &config.slot, stop, seeding).await?;
         new_cluster::compare(old_state.catalog(), &seeded.catalog)?;
 
         // The standbys are of the old cluster, and the orphans' timelines would pass for new ones.
-        let standbys = dir.path().join("standbys");
-        next.link(dir, &[dir.wal(), dir.checkpoints(), standbys])?;
+        next.link(dir, &[dir.wal(), dir.checkpoints(), dir.standbys()])?;
         let old_id = old_spool.cluster().system_id;
         file_orphans(&next, &old_id.to_string())?;
         next.save_profile(profile)?;
@@ -209,35 +215,6 @@ impl Adoption {
             "adopted cluster {}: PostgreSQL {from} ends at {end}, and {to} goes on from {start}; slots and targets carried over: {count}",
             profile.cluster.system_id
         ))
-    }
-
-    /// Runs `work` while the primary's WAL comes into the spool. None of it is acknowledged, so
-    /// the primary still has it if this adoption comes to nothing.
-    async fn while_receiving<T>(
-        &self,
-        primary: &Primary,
-        spool: &Spool,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        spool.hold();
-        let stop = self.stop.child_token();
-        let (_no_standby, feedback) = watch::channel(Feedback::default());
-        let (slot, writer) = (&self.config.slot, SpoolWriter::start(spool, stop.clone())?);
-        let receiver = WalReceiver::new(primary.clone(), slot.to_string(), writer, feedback, None);
-        let receiving = async {
-            let _ends_the_work = stop.drop_guard_ref();
-            tokio::spawn(receiver.run(stop.clone())).await?
-        };
-        let working = async {
-            let _ends_receiving = stop.drop_guard_ref();
-            tokio::select! {
-                outcome = work => outcome,
-                () = stop.cancelled() => bail!("the connection to the primary ended"),
-                reason = primary.broken() => bail!("{reason}"),
-            }
-        };
-        let (received, outcome) = tokio::join!(receiving, working);
-        received.and(outcome)
     }
 }
 
@@ -273,11 +250,5 @@ fn file_orphans(dir: &SourceDir, cluster: &str) -> disk::Result<()> {
         }
         disk::sync_dir(&root)?;
     }
-    Ok(())
-}
-
-/// Waits until the spool has the WAL before `end`.
-async fn received(spool: &Spool, end: Lsn) -> Result<()> {
-    spool.watch().wait_for(|head| head.flushed >= end).await?;
     Ok(())
 }

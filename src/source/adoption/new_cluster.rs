@@ -16,9 +16,9 @@ use futures_util::future::try_join_all;
 use tokio::task::block_in_place;
 
 use super::old_cluster::{OLD_WAL_REMEDY, OldEnd, Witness};
-use super::received;
 use crate::catalog::{Catalog, RELSEG_SIZE, Rewind, Seed, Seeded, Shortfall, segment_path};
 use crate::source::file_server::FileServer;
+use crate::source::receiving::received;
 use crate::source::seeding::{fill, with_core_permit};
 use crate::store::{Follow, Spool};
 use crate::upstream::ReplicationSession;

@@ -3,9 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use tokio::task::block_in_place;
 
-use super::{Adoption, received, settled_slots};
+use super::old_cluster::OldEnd;
+use super::{Adoption, settled_slots};
 use crate::change::Outcome;
 use crate::source::decoding::Decoding;
+use crate::source::receiving::{received, while_receiving};
 use crate::store::{
     Ancestry, ChangeLog, Cursor, CursorError, Entry, FormerCluster, Slots, SourceDir, Spool,
     Staging, disk,
@@ -36,8 +38,9 @@ impl Adoption {
         let mut session = new.primary.connect().await.ok();
         if let Some(session) = &session {
             let all = received(&spool, session.position);
-            self.while_receiving(&new.primary, &spool, all).await?;
+            while_receiving(&new.primary, &spool, &config.slot, stop, all).await?;
         }
+        let is_whole = session.is_some() || block_in_place(|| OldEnd::read(&spool)).is_ok();
         block_in_place(|| new.finish())?;
         ensure!(
             !has_write(&mut new.log.cursor(end))?,
@@ -45,8 +48,9 @@ impl Adoption {
         );
 
         let (previous, next) = (dir.previous(), Staging::new(dir, "next")?);
-        next.link(&previous, &[previous.targets()])?;
+        next.link(&previous, &[previous.targets(), previous.pairing()])?;
         next.link_part(dir, &dir.targets())?;
+        next.link_part(dir, &dir.pairing())?;
         let (old, history) = Spool::lineage(&next.wal())?;
         let mut ancestry = Ancestry::load(&previous)?;
         ancestry.push(FormerCluster {
@@ -74,10 +78,17 @@ impl Adoption {
         if let Some(session) = &mut session {
             session.drop_slot(config.slot.as_str()).await.ok();
         }
-        Ok(format!(
+        let mut report = format!(
             "went back to cluster {} (PostgreSQL {}), which goes on from {end}",
             old.system_id, old.major
-        ))
+        );
+        if !is_whole {
+            report += &format!(
+                "; the new cluster could not be asked, so keep it until you know that nothing was written to it after {}",
+                spool.head().written
+            );
+        }
+        Ok(report)
     }
 }
 

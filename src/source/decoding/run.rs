@@ -88,8 +88,15 @@ impl<'a> Run<'a> {
             if timeline != self.timeline {
                 let fork = spool.fork_from(self.timeline).unwrap_or_default();
                 self.finish_timeline()?;
+                let major = spool.cluster().major;
+                if let Some(new) = self.source.log.new_fork(timeline, fork, major)
+                    && let Err(cause) = self.keep_state(&new)
+                {
+                    warn!(
+                        "{cause:#}; transactions that never left the old primary can be read only with a base backup"
+                    );
+                }
                 if self.position() > fork {
-                    let major = spool.cluster().major;
                     report_fork(&self.log.abandon(timeline, fork, major)?);
                     return Ok(Some(Switch {
                         at: fork,
@@ -196,6 +203,36 @@ impl<'a> Run<'a> {
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+
+    /// Keeps the state at the end of the old timeline among the orphans. The old primary's disk may
+    /// have WAL that follows it.
+    fn keep_state(&mut self, fork: &Fork) -> Result<()> {
+        let (source, kept) = (self.source, fork.decoder_files());
+        let needed = disk::size(&source.dir.spill()) + self.decoder.page_bytes();
+        let space = source.headroom.adjust();
+        ensure!(
+            !space.is_low() && space.room() > 2 * needed,
+            "the disk has no room for the decoder's state at the fork"
+        );
+        let checkpoint = Checkpoint {
+            position: self.position(),
+            timeline: self.timeline,
+            log: self.log.sync()?,
+            spilled: self.decoder.sync()?,
+        };
+        kept.take_decoder_files(&source.dir, &checkpoint.spilled)?;
+        let state = self.decoder.state().stored();
+        Checkpoints::open(kept.checkpoints())?.save(&checkpoint, &state)?;
+        // One that has orphans is saved with them.
+        if checkpoint.position <= fork.at {
+            fork.save()?;
+        }
+        info!(
+            "kept the decoder's state in {}, for any transactions that never left the old primary",
+            fork.dir.display()
+        );
+        Ok(())
     }
 
     /// Returns the position of the newest checkpoint. There is one from the start of a run on.
@@ -312,7 +349,8 @@ impl<'a> Run<'a> {
             ..
         } = self.source;
         let positions = self.checkpoints.positions();
-        let anchor = anchor(&positions, slots.earliest_fork(), spool.start());
+        let unmet = spool.fork_from(self.timeline).unwrap_or(Lsn::MAX);
+        let anchor = anchor(&positions, slots.earliest_fork().min(unmet), spool.start());
         needs.send_replace(anchor);
         let mut unwanted = self.checkpoints.keeping_dead_files();
         let oldest = positions.first().filter(|it| unwanted.contains(it));
@@ -372,7 +410,7 @@ fn report_fork(fork: &Fork) {
     if orphans.is_empty() {
         return info!("timeline {timeline} forked at {at}, and no transaction is lost by that");
     }
-    let count: u64 = orphans.iter().map(|it| it.count).sum();
+    let count = fork.orphan_count();
     let first = orphans
         .iter()
         .flat_map(|it| &it.first)

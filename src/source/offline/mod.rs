@@ -7,6 +7,8 @@ mod replay;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod unsent;
 
 pub use recorder::record;
 pub use replay::Replay;
+pub use unsent::Unsent;

@@ -1,7 +1,8 @@
 //! Orphans: transactions that were decoded from WAL which a failover then took back.
 //!
 //! They are kept in `orphans/TIMELINE` beside the log, as copies of its files and links to those of
-//! the TOAST store, until an operator removes them.
+//! the TOAST store, until an operator removes them. That directory also has the decoder's state at
+//! the end of the old timeline, from which the WAL that waltee never received can be decoded.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use crate::store::data_dir::TOAST;
 use crate::store::disk::{self, At};
 use crate::store::metadata::{Fork, Orphans};
 use crate::store::stored::{self, FORK};
-use crate::store::{Spill, ValueReader};
+use crate::store::{SourceDir, Spill, ValueReader};
 use crate::stored::Stores;
 use crate::wal::{Lsn, Major, Timeline};
 
@@ -28,15 +29,72 @@ impl Fork {
         Ok(fork.map(|fork| Self { dir, ..fork }))
     }
 
-    pub fn read_orphans(&self) -> disk::Result<Cursor> {
-        self.read_with(ValueReader::new)
+    pub fn orphan_count(&self) -> u64 {
+        self.orphans.iter().map(|it| it.count).sum()
     }
 
-    fn read_with(&self, values: impl FnOnce(Spill) -> ValueReader) -> disk::Result<Cursor> {
+    /// Returns a cursor on the transactions of `log` that the new timeline lacks.
+    pub fn cursor_on(&self, log: &ChangeLog) -> Cursor {
+        log.cursor(log.start().unwrap_or_default().max(self.at))
+    }
+
+    /// Returns the log that has the orphans, from [`Self::at`] on.
+    pub fn log(&self) -> disk::Result<ChangeLog> {
         let log = ChangeLog::with_toast(self.dir.join(TOAST), self.dir.clone());
         log.state().files = list_files(&self.dir)?;
-        let from = log.start().unwrap_or_default().max(self.at);
-        Ok(Cursor::new(log.clone(), values(log.0.toast.clone()), from))
+        Ok(log)
+    }
+
+    /// Returns the decoder's files, which lie as they do in a source's directory.
+    pub fn decoder_files(&self) -> SourceDir {
+        SourceDir::at(self.dir.clone())
+    }
+
+    /// Makes the fork known.
+    pub fn save(&self) -> disk::Result<()> {
+        let path = self.dir.with_extension(EXTENSION);
+        FORK.save(&path, &stored::Fork::of(self))
+    }
+}
+
+impl ChangeLog {
+    /// Returns a fork with no orphans that has yet to be saved, unless it is known already.
+    pub fn new_fork(&self, timeline: Timeline, at: Lsn, major: Major) -> Option<Fork> {
+        let dir = dir_of(self, timeline);
+        (!dir.with_extension(EXTENSION).exists()).then_some(Fork {
+            timeline,
+            at,
+            major,
+            orphans: Vec::new(),
+            dir,
+        })
+    }
+}
+
+impl SourceDir {
+    /// Takes the decoder's files with these keys from `from`. Those that a decoder may cut back are copied.
+    pub fn take_decoder_files(&self, from: &SourceDir, keys: &[Lsn]) -> disk::Result<()> {
+        let stop = CancellationToken::new();
+        stop.cancel();
+        for part in [Self::spill, Self::pages, Self::toast] {
+            let (theirs, own) = (Spill::at(part(from), &stop), Spill::at(part(self), &stop));
+            let mut wanted = theirs.list()?;
+            wanted.retain(|key, _| keys.contains(key));
+            for &key in wanted.keys() {
+                own.create()?;
+                let (old, new) = (theirs.path(key), own.path(key));
+                // A link from an earlier attempt must not be written through.
+                disk::remove(&new)?;
+                match part(self) == self.toast() {
+                    true => std::fs::hard_link(old, &new).at("link", &new)?,
+                    false => copy_file(&old, &new)?,
+                }
+            }
+            if !wanted.is_empty() {
+                own.sync(wanted.into_keys())?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -49,7 +107,7 @@ pub(super) fn set_aside(
     stop: &CancellationToken,
 ) -> disk::Result<Fork> {
     const NAMED: usize = 10;
-    let dir = root(log).join(format!("{:08X}", timeline.0));
+    let dir = dir_of(log, timeline);
     if let Some(fork) = Fork::load(&dir)? {
         return Ok(fork);
     }
@@ -69,7 +127,9 @@ pub(super) fn set_aside(
         orphans: Vec::new(),
         dir,
     };
-    let mut cursor = fork.read_with(|own| ValueReader::linking(log.0.toast.clone(), own))?;
+    let copied = fork.log()?;
+    let values = ValueReader::linking(log.0.toast.clone(), copied.0.toast.clone());
+    let mut cursor = Cursor::new(copied.clone(), values, fork.cursor_on(&copied).position());
     loop {
         let transaction = match cursor.next() {
             Ok(Some(Entry::Begin(transaction)))
@@ -99,12 +159,7 @@ pub(super) fn set_aside(
             orphans.first.push((transaction.lsn, transaction.xid));
         }
     }
-    disk::retry_while_full(stop, || {
-        FORK.save(
-            &fork.dir.with_extension(EXTENSION),
-            &stored::Fork::of(&fork),
-        )
-    })?;
+    disk::retry_while_full(stop, || fork.save())?;
     Ok(fork)
 }
 
@@ -123,6 +178,10 @@ pub(super) fn list(log: &ChangeLog) -> disk::Result<Vec<Fork>> {
         })
         .filter_map(|path| Fork::load(&path.with_extension("")).transpose())
         .collect()
+}
+
+fn dir_of(log: &ChangeLog, timeline: Timeline) -> PathBuf {
+    root(log).join(format!("{:08X}", timeline.0))
 }
 
 fn root(log: &ChangeLog) -> PathBuf {

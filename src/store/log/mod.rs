@@ -192,7 +192,7 @@ impl ChangeLog {
         unused.iter().try_for_each(|it| self.0.toast.remove(it.key))
     }
 
-    /// Every failover that took back WAL which had been decoded, oldest first. A fork is listed
+    /// The failovers, oldest first. One that took back WAL which had been decoded is listed
     /// before the head shows its timeline.
     pub fn forks(&self) -> Vec<Fork> {
         self.state().forks.clone()

@@ -155,7 +155,7 @@ fn a_fork_stops_only_the_cursors_beyond_it_and_keeps_the_orphans() {
     ));
     assert_eq!(fork.orphans[0].first, [(Lsn(200), Xid(200))]);
     assert_eq!(
-        read(&mut fork.read_orphans().unwrap(), 99).unwrap(),
+        read(&mut fork.cursor_on(&fork.log().unwrap()), 99).unwrap(),
         "(200 0 )"
     );
     assert_eq!(scene.log.forks(), [fork]);

@@ -7,6 +7,7 @@
 mod error;
 mod file;
 mod name;
+mod spare;
 mod state;
 mod stored;
 
@@ -22,6 +23,8 @@ use self::error::Loss;
 pub use self::error::SlotError;
 use self::file::SlotFile;
 pub use self::name::SlotName;
+use self::spare::Rounds;
+pub use self::spare::SpareRounds;
 pub use self::state::{Slot, SlotState};
 use super::disk;
 use crate::wal::{Lsn, Timeline};
@@ -63,6 +66,7 @@ struct Registry {
     damaged: Mutex<BTreeMap<SlotName, String>>,
     unsaved: Notify,
     unsaved_lazily: Notify,
+    rounds: watch::Sender<Rounds>,
 }
 
 struct SlotEntry {
@@ -115,6 +119,7 @@ impl Slots {
             damaged: Mutex::new(damaged),
             unsaved: Notify::new(),
             unsaved_lazily: Notify::new(),
+            rounds: watch::Sender::default(),
         }));
         slots.0.unsaved.notify_one();
         Ok(slots)

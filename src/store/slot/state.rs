@@ -148,6 +148,14 @@ impl Slot {
         }
     }
 
+    /// Stops a logical slot whose consumer may have been sent any WAL of the timeline that ended at `fork`.
+    pub fn suspect_orphans(&mut self, fork: Lsn) {
+        if self.logical.is_some() && self.condition == SlotState::Sound {
+            self.send(Lsn::MAX, Lsn::MAX);
+            self.condition = SlotState::SawOrphans { fork };
+        }
+    }
+
     /// Moves a logical slot to `timeline`, which leaves the slot's own at `fork`. `first_orphan` is
     /// the first transaction of the slot's database that is lost by that.
     pub fn follow(&mut self, timeline: Timeline, fork: Lsn, first_orphan: Option<Lsn>) {

@@ -129,6 +129,11 @@ impl<'a> FileSeries<'a> {
         let lock = File::open(&dir).at("open", &dir).map_err(disk_failure)?;
         match lock.try_lock() {
             Ok(()) => {}
+            Err(TryLockError::WouldBlock) if worker.source.has_taken_over => {
+                return Err(Halt::waiting(format!(
+                    "{shown} is locked by another target, such as this one on the waltee that was replaced; end that"
+                )));
+            }
             Err(TryLockError::WouldBlock) => return Err(taken("another target that is running")),
             Err(TryLockError::Error(cause)) => Err(cause).at("lock", &dir).map_err(disk_failure)?,
         }

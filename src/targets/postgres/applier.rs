@@ -114,6 +114,11 @@ async fn attempt(
 ) -> Result<Infallible> {
     attempts.reached = Lsn::ZERO;
     let (session, owner) = (state::connect(config).await?, StateOwner::of(worker));
+    owner.mark(&session).await?;
+    if worker.has_old_sessions.get() {
+        owner.end_other_sessions(&session).await?;
+        worker.has_old_sessions.set(false);
+    }
     let start = owner.on(&session).load(worker, config).await?;
     let (mut tables, mut audience) = (Vec::new(), Audience::Audit);
     if config.mode.is_mirror() {

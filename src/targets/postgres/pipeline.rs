@@ -298,7 +298,7 @@ impl<'a> Pipeline<'a> {
             let unused = |&n: &usize| self.pending.iter().all(|it| it.connection_number != n);
             if let Some(number) = (0..self.max_connections).find(unused) {
                 let opening = async {
-                    let session = ApplySession::open(&self.config.conninfo).await?;
+                    let session = self.owner.open(self.config).await?;
                     ApplyConnection::new(session, &self.owner, number).await
                 };
                 match opening.await {

@@ -15,6 +15,8 @@ use crate::wal::{Lsn, Oid, Timeline};
 
 /// Serialises the creation of shared objects. The number spells "waltee".
 pub const CREATION_LOCK: &str = "SELECT pg_advisory_xact_lock(x'77616c746565'::bigint)";
+/// The key of the lock that marks the sessions of the target `$1` and the source `$2`.
+const OWNER_KEY: &str = "hashtextextended('waltee/' || $1::text || '/' || $2::text, 0)";
 
 /// The target and source that rows of the state tables belong to.
 #[derive(Clone, PartialEq, Eq)]
@@ -77,6 +79,30 @@ impl StateOwner {
     pub fn of(pair: &Pair) -> Self {
         let (target, source) = (pair.config.name.clone(), pair.source.name.clone());
         Self { target, source }
+    }
+
+    /// Marks a session as this owner's, by a shared advisory lock that nobody waits for.
+    pub async fn mark(&self, session: &ApplySession) -> Result<()> {
+        let sql = format!("SELECT FROM pg_advisory_lock_shared({OWNER_KEY})");
+        self.on(session).query(&sql, &[]).await.map(drop)
+    }
+
+    /// Opens another session that is marked as this owner's.
+    pub async fn open(&self, config: &PostgresConfig) -> Result<ApplySession> {
+        let session = ApplySession::open(&config.conninfo).await?;
+        self.mark(&session).await.map(|()| session)
+    }
+
+    /// Ends this owner's other sessions. Those of a waltee that was replaced, and is frozen or has
+    /// lost its power, would keep their locks and origins, and could yet commit.
+    pub async fn end_other_sessions(&self, session: &ApplySession) -> Result<()> {
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_locks \
+            WHERE locktype = 'advisory' AND objsubid = 1 AND pid <> pg_backend_pid() \
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+                AND (classid::bigint << 32 | objid::bigint) = {OWNER_KEY}"
+        );
+        self.on(session).query(&sql, &[]).await.map(drop)
     }
 
     pub fn on<'a>(&'a self, session: &'a ApplySession) -> StateTables<'a> {

@@ -114,6 +114,38 @@ impl Conninfo {
         Ok(self)
     }
 
+    /// Returns each host, as it prints.
+    pub fn hosts(&self) -> Vec<String> {
+        self.servers.iter().map(Host::to_string).collect()
+    }
+
+    /// Returns the way to one of the [`Self::hosts`], whatever kind of server that is.
+    pub fn only(&self, server: &str) -> Self {
+        let mut only = self.clone();
+        only.servers.retain(|it| it.to_string() == server);
+        only.options.remove("target_session_attrs");
+        only
+    }
+
+    /// Returns the way to each of its hosts and those of `standby`, but for `current`.
+    pub fn others(&self, current: &str, standby: Option<&Self>) -> Vec<Self> {
+        let mut others: Vec<Self> = Vec::new();
+        for conninfo in standby.into_iter().chain([self]) {
+            for host in conninfo.hosts() {
+                if host != current && others.iter().all(|it| it.to_string() != host) {
+                    others.push(conninfo.only(&host));
+                }
+            }
+        }
+        others
+    }
+
+    /// Returns its first host as a connection string.
+    pub fn host_and_port(&self) -> String {
+        let written = |it: &Host| format!("host={} port={}", it.host, it.port);
+        self.servers.first().map(written).unwrap_or_default()
+    }
+
     pub fn has_edge(&self) -> bool {
         self.servers.iter().any(|server| server.edge.is_some())
     }
@@ -312,8 +344,7 @@ impl fmt::Display for Host {
 
 impl fmt::Display for Conninfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let servers: Vec<_> = self.servers.iter().map(Host::to_string).collect();
-        f.write_str(&servers.join(","))
+        f.write_str(&self.hosts().join(","))
     }
 }
 

@@ -54,7 +54,7 @@ pub struct StagedTable {
 impl CopyRound {
     pub async fn run(mut self) -> Result<RoundResult> {
         let mut readers = self.connect().await?;
-        let target = ApplySession::open(&self.layout.config.conninfo).await?;
+        let target = self.layout.owner.open(&self.layout.config).await?;
         let position = readers.snapshot(&self.source, self.from).await?;
         self.layout.scope.at = Position::before(position.lsn);
         let (standbys, standby) = (&readers.0, &readers.0[0]);
@@ -217,7 +217,7 @@ impl CopyRound {
         self.status
             .send_modify(|status| status.copying = Some(progress));
         let more = (1..standbys.len().min(chunks.len()))
-            .map(|_| ApplySession::open(&self.layout.config.conninfo));
+            .map(|_| self.layout.owner.open(&self.layout.config));
         let mut targets = vec![target];
         targets.extend(join_all(more).await.into_iter().flatten());
 
