@@ -74,6 +74,7 @@ impl ClientSession {
             };
             let (outcome, lease) = (sender.run().await, &sender.slot.lease);
             switch = outcome.inspect_err(|failure| failure.record(lease, sender.stream.sent()))?;
+            sender.slot.release().await;
         }
         if let Some(Switch { at, next }) = switch {
             self.row(&[

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{Span, error, info};
 
 use super::standbys::StandbyName;
@@ -19,6 +20,8 @@ pub struct PhysicalSlot {
     application: String,
     pub lease: Arc<Lease>,
     origin: Origin,
+    /// The task that persists a new slot, which shares the lease.
+    persisting: Option<JoinHandle<()>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +66,7 @@ impl PhysicalSlot {
             shared,
             lease,
             origin,
+            persisting: None,
         })
     }
 
@@ -79,10 +83,19 @@ impl PhysicalSlot {
         if self.origin == Origin::Created {
             self.origin = Origin::Existing;
             let (lease, span) = (self.lease.clone(), Span::current());
-            tokio::task::spawn_blocking(move || match lease.persist() {
+            let persist = move || match lease.persist() {
                 Ok(()) => info!(parent: span, "created slot {}", lease.name()),
                 Err(cause) => error!(parent: span, "{cause}; the slot ends with this stream"),
-            });
+            };
+            self.persisting = Some(spawn_blocking(persist));
+        }
+    }
+
+    /// Lets the slot go. A standby that goes on to the next timeline asks again at once, and would
+    /// be given a second slot if this one were still in use.
+    pub async fn release(self) {
+        if let Some(persisting) = self.persisting {
+            persisting.await.ok();
         }
     }
 

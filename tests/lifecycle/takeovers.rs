@@ -134,6 +134,10 @@ fn every_consumer_gets_each_transaction_once_through_random_takeovers() {
                 spare.kill();
             }
             start_spare(&mut spare, &first);
+            // No waltee here lives long, so on a slow machine the WAL to decode would grow without end.
+            if number % 3 == 2 {
+                spare.wait_until_decoded(&primary);
+            }
             pause(&mut rng, 1200);
             // The primary may remove whatever it has been acknowledged.
             if rng.bool() {
