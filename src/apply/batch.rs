@@ -242,10 +242,10 @@ impl MirroredTable {
     }
 }
 
-/// Appends a row, which must hold no opaque value, and returns where it is.
+/// Appends a row, and returns where it is.
 fn store(rows: &mut Vec<u8>, row: Row) -> Range<usize> {
     let start = rows.len();
-    rows.extend_from_slice(row.as_tuple_data().expect("opaque values were refused"));
+    rows.extend_from_slice(row.as_bytes());
     start..rows.len()
 }
 

@@ -86,6 +86,11 @@ impl<'a> Row<'a> {
         self.opaque
     }
 
+    /// Returns what [`Self::parse`] reads back as this row.
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
     /// Returns the row as pgoutput's TupleData, unless it has an opaque value or a residue.
     #[inline]
     pub fn as_tuple_data(&self) -> Option<&'a [u8]> {

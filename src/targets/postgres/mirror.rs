@@ -127,13 +127,13 @@ impl<'a> Mirror<'a> {
             self.tables.insert(table.oid, (table.clone(), None));
             return Ok(self.is_unknown(table).then_some(Deferred::UnknownTable));
         }
-        let bytes = |row: Row| row.as_tuple_data().map(Vec::from);
+        let bytes = |row: Row| row.as_bytes().to_vec();
         Ok(Some(Deferred::Row(DeferredRow {
             operation: change.operation,
             table: table.clone(),
-            old: change.old.map(OldRow::row).and_then(bytes),
+            old: change.old.map(OldRow::row).map(bytes),
             old_is_whole: matches!(change.old, Some(OldRow::Whole(_))),
-            new: change.new.and_then(bytes),
+            new: change.new.map(bytes),
             one_by_one,
         })))
     }
