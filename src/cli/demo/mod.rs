@@ -6,11 +6,13 @@ mod postgres;
 mod workload;
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::SignalKind;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::process::{STOP_SIGNALS, cancel_on};
@@ -19,6 +21,7 @@ use workload::{STEPS, SUMMARY, Step};
 
 /// The most lines of one transaction that are shown.
 const SHOWN_LINES: usize = 6;
+const SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
 /// Runs the demonstration to its end, or until it is interrupted.
 pub fn run() -> Result<()> {
@@ -27,7 +30,10 @@ pub fn run() -> Result<()> {
     let signals = STOP_SIGNALS.into_iter().chain([SignalKind::hangup()]);
     let interrupted = runtime.block_on(async { cancel_on(signals) })?;
     let outcome = demonstrate(&runtime, &interrupted, &mut io::stdout());
-    // Ctrl-C reaches the servers too, so their failure is not reported.
+    // Ctrl-C reaches the servers too, so their failure is not reported. It may reach them first.
+    if outcome.is_err() {
+        runtime.block_on(async { timeout(SIGNAL_DELAY, interrupted.cancelled()).await.ok() });
+    }
     if interrupted.is_cancelled() {
         bail!("interrupted; everything is stopped and removed");
     }
