@@ -8,7 +8,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use super::{Cluster, Endpoint, Port, Process, run, scratch, wait_for, wait_until, waltee_command};
+use super::{Cluster, Endpoint, Port, Process, scratch, wait_for, wait_until, waltee_command};
 
 const NAMES: [&str; 3] = ["dane", "rock", "sauk"];
 
@@ -154,10 +154,13 @@ impl Hub {
         command
     }
 
-    /// The line of `waltee target show` for a target and a source.
+    /// The line of `waltee target show` for a target and a source, once waltee has one.
     pub fn show(&self, target: &str, source: &str) -> String {
-        let shown = run(&mut self.target(&format!("show {target} --source {source}")));
-        shown.lines().nth(1).unwrap().to_owned()
+        let words = format!("show {target} --source {source}");
+        wait_for(&format!("waltee target {words}"), || {
+            let shown = self.target(&words).output().unwrap().stdout;
+            Some(String::from_utf8(shown).unwrap().lines().nth(1)?.to_owned())
+        })
     }
 
     /// Waits until the line for a target and a source contains `text`, and returns it.

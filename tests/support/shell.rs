@@ -32,8 +32,9 @@ impl Shell {
         let path = format!("{}:{programs}:{}", home.display(), inherited.unwrap());
         let mut bash = server.command("/usr/bin/env");
         bash.args(["bash", "-eu"]).stdin(reader).process_group(0);
+        bash.env("PATH", path).env("HOME", home).env("TMPDIR", home);
         let mut shell = Self {
-            process: Process::spawn(bash.env("PATH", path).env("HOME", home)),
+            process: Process::spawn(&mut bash),
             input,
             site: home.join("work").join(site),
             server,
