@@ -130,19 +130,19 @@ impl<'a> Columns<'a> {
         self.sound
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self, layout: TypeLayout) -> Option<Datum<'a>> {
         let read = self.fields.read(layout);
         self.sound &= read.is_ok();
         read.ok()?
     }
 
-    #[inline]
+    #[inline(always)]
     fn plain(&mut self, layout: TypeLayout) -> Option<&'a [u8]> {
         plain(self.next(layout))
     }
 
-    #[inline]
+    #[inline(always)]
     fn fixed<const N: usize>(&mut self, typalign: u8) -> Option<[u8; N]> {
         self.plain(TypeLayout::new(N as i16, typalign))?
             .try_into()

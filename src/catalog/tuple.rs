@@ -40,12 +40,15 @@ impl Tuple {
 
     /// Makes the tuple that `xmin` logged, from its pieces from the `xl_heap_header` on.
     pub fn logged(xmin: Xid, pieces: &[&[u8]]) -> Option<Self> {
-        let mut bytes = xmin.0.to_le_bytes().to_vec();
+        let size: usize = pieces.iter().map(|it| it.len()).sum();
+        let mut bytes = Vec::with_capacity(T_INFOMASK2 + size);
+        bytes.extend(xmin.0.to_le_bytes());
         bytes.resize(T_INFOMASK2, 0);
         pieces
             .iter()
             .for_each(|piece| bytes.extend_from_slice(piece));
-        Self::new(&bytes)
+        // With its `xmin` it equals no other, so the pool has nothing for it.
+        Self::from_shared(bytes.into())
     }
 
     /// Returns the tuple as it is once `xmax` has updated or deleted it.

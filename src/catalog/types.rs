@@ -165,7 +165,7 @@ impl<'a> View<'a> {
     }
 
     fn symbol(self, function: Oid) -> Option<&'a [u8]> {
-        self.get::<PgProc>(function)?.symbol()
+        self.get::<PgProc>(function.valid()?)?.symbol()
     }
 
     /// Returns `None` if `attmissingval` is malformed, and `Some(None)` if there is none.

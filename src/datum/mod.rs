@@ -58,5 +58,5 @@ pub use time::timestamptz as write_timestamptz;
 pub use tuple::{Fields, HeapTuple, TypeLayout};
 pub use type_name::TypeName;
 pub use types::{Field, Shape, Type};
-pub use varlena::{Datum, ToastPointer};
+pub use varlena::{Datum, ToastPointer, decompress_into};
 pub use write::{hex as write_hex, json_string as write_json_string};

@@ -118,6 +118,12 @@ pub fn read(bytes: &[u8]) -> Result<(Datum<'_>, usize)> {
 }
 
 fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut value = Vec::new();
+    decompress_into(bytes, &mut value).map(|()| value)
+}
+
+/// Replaces the content of `value` by what the body of a [`Datum::Compressed`] unpacks to.
+pub fn decompress_into(bytes: &[u8], value: &mut Vec<u8>) -> Result {
     const CORRUPT: Malformed = Malformed("a compressed value is corrupt");
     let mut input = Input(bytes);
     let (va_tcinfo, va_data) = (input.u32().or(Err(CORRUPT))?, input.0);
@@ -126,11 +132,14 @@ fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     if size > va_data.len().saturating_mul(255) {
         return Err(CORRUPT);
     }
-    let mut value = vec![0; size];
+    match value.capacity() < size {
+        true => *value = vec![0; size],
+        false => value.resize(size, 0),
+    }
     let written = match va_tcinfo >> VARLENA_EXTSIZE_BITS {
-        TOAST_PGLZ_COMPRESSION_ID => pglz_decompress(va_data, &mut value).map(|()| size),
-        TOAST_LZ4_COMPRESSION_ID => lz4_flex::block::decompress_into(va_data, &mut value).ok(),
+        TOAST_PGLZ_COMPRESSION_ID => pglz_decompress(va_data, value).map(|()| size),
+        TOAST_LZ4_COMPRESSION_ID => lz4_flex::block::decompress_into(va_data, value).ok(),
         _ => None,
     };
-    (written == Some(size)).then_some(value).ok_or(CORRUPT)
+    (written == Some(size)).then_some(()).ok_or(CORRUPT)
 }

@@ -86,13 +86,17 @@ impl From<disk::Error> for Failure {
     }
 }
 
-/// Runs `work` off the threads that serve sockets. It runs to its end even if this is dropped.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    let joined = tokio::task::spawn_blocking(work).await;
-    match joined.map_err(|error| error.try_into_panic()) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and drops this task too.
-        Err(Err(_)) => std::future::pending().await,
+/// Starts `work` off the threads that serve sockets. It runs to its end even if this is dropped.
+pub fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> impl Future<Output = T> {
+    let task = tokio::task::spawn_blocking(work);
+    async move {
+        match task.await.map_err(|error| error.try_into_panic()) {
+            Ok(value) => value,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and drops this task too.
+            Err(Err(_)) => std::future::pending().await,
+        }
     }
 }

@@ -110,6 +110,7 @@ impl LogicalSender<'_> {
         let mut heads = shared.log.head();
         loop {
             let running = check_running(&heads.borrow_and_update());
+            // The next batch is made while the last is written.
             let pumping = blocking(move || (pump.batch(), pump));
             let Some((batch, back)) = self.serve_until(pumping).await? else {
                 return Ok(());

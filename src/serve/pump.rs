@@ -10,6 +10,9 @@ use crate::withholding::Withholding;
 
 /// A batch ends with the event that fills it. A stream holds two at most.
 const BATCH_SIZE: usize = 128 << 10;
+/// Long rows go on up to this size or number, since each batch costs two switches of thread.
+const LARGE_BATCH_SIZE: usize = 768 << 10;
+const LARGE_BATCH_ENTRIES: usize = 16;
 /// A batch also ends after this many entries, so a consumer that wants none of them still moves.
 const BATCH_ENTRIES: usize = 1 << 15;
 /// PostgreSQL's own bound on a message, beyond which clients fail.
@@ -88,7 +91,7 @@ impl Pump {
             time: Timestamp::now(),
         };
         let batch = self.batch_in(&mut messages);
-        self.estimate = batch.messages.len().min(BATCH_SIZE) * 9 / 8;
+        self.estimate = batch.messages.len().min(LARGE_BATCH_SIZE) * 9 / 8;
         batch
     }
 
@@ -111,7 +114,7 @@ impl Pump {
         delivered: &mut Lsn,
         transactions: &mut u64,
     ) -> Result<LogRead, Failure> {
-        for _ in 0..BATCH_ENTRIES {
+        for entries in 0..BATCH_ENTRIES {
             if out.is_satisfied() && !self.cursor.is_in_transaction() {
                 self.cursor.set_limit(self.cursor.position());
             }
@@ -146,7 +149,11 @@ impl Pump {
                 }
                 Ok(encoded?)
             })?;
-            if read != LogRead::More || out.buffer().len() >= BATCH_SIZE {
+            let size = match entries < LARGE_BATCH_ENTRIES {
+                true => LARGE_BATCH_SIZE,
+                false => BATCH_SIZE,
+            };
+            if read != LogRead::More || out.buffer().len() >= size {
                 return Ok(read);
             }
         }

@@ -9,12 +9,14 @@ use super::block::{BLOCK_HEADER, BlockReader};
 use super::disk::{self, At};
 use super::{Spill, SpillWriter, ValuePlace, ValueReference, entry, stored};
 use crate::change::RowWriter;
-use crate::datum::{Datum, Malformed};
+use crate::datum::{Malformed, decompress_into};
 use crate::stored::Stores;
 use crate::wal::Lsn;
 
 /// What a file takes for a value, beyond its bytes.
 const OVERHEAD: u64 = (BLOCK_HEADER + entry::HEADER) as u64;
+/// A reader keeps a buffer of at most this size for the next value.
+const LARGEST_KEPT: usize = 4 << 20;
 
 impl ValuePlace {
     /// Returns how much of its file the value takes.
@@ -55,12 +57,17 @@ pub struct ValueReader {
     /// Each file that is read is first linked into `dir` from here.
     origin: Option<Spill>,
     open: Option<(Lsn, BlockReader)>,
+    unpacked: Vec<u8>,
 }
 
 impl ValueReader {
     pub fn new(dir: Spill) -> Self {
-        let (origin, open) = (None, None);
-        Self { dir, origin, open }
+        Self {
+            dir,
+            origin: None,
+            open: None,
+            unpacked: Vec::new(),
+        }
     }
 
     /// Returns a reader that gives `dir` a link to each of `origin`'s files that it reads.
@@ -95,19 +102,23 @@ impl ValueReader {
         let reference = postcard::from_bytes::<stored::ValueReference>(reference).ok();
         let malformed = Unresolved::Value(Malformed("its place in the TOAST store is malformed"));
         let reference: ValueReference = reference.and_then(Stores::load).ok_or(malformed)?;
-        let stored = self.read(reference.place).map_err(Unresolved::Disk)?;
-        let stored = match reference.compressed {
-            true => Datum::Compressed(stored),
-            false => Datum::Plain(stored),
-        };
-        let value = stored.unpack().map_err(Unresolved::Value)?;
-        (row.print_with_residue(|out, residue| reference.output.print(&value, out, residue)))
-            .map_err(Unresolved::Value)
+        let mut unpacked = std::mem::take(&mut self.unpacked);
+        let mut value = self.read(reference.place).map_err(Unresolved::Disk)?;
+        if reference.compressed {
+            decompress_into(value, &mut unpacked).map_err(Unresolved::Value)?;
+            value = &unpacked;
+        }
+        let printed =
+            row.print_with_residue(|out, residue| reference.output.print(value, out, residue));
+        if unpacked.capacity() <= LARGEST_KEPT {
+            self.unpacked = unpacked;
+        }
+        printed.map_err(Unresolved::Value)
     }
 
     /// Gives back the last value's memory, and lets its file be freed.
     pub(super) fn close(&mut self) {
-        self.open = None;
+        (self.open, self.unpacked) = (None, Vec::new());
     }
 
     fn open_file(&self, file: Lsn) -> disk::Result<BlockReader> {
