@@ -118,8 +118,8 @@ fn percentiles<T>(mut work: impl FnMut() -> T) -> [f64; 2] {
     [500, 990].map(|it| times[it].as_secs_f64() * 1000.0)
 }
 
-/// In a deployment, waltee and the audit table do not take the primary's cores. So the table is
-/// filled after the run in one case, and during it in the other.
+/// In a deployment, waltee and the audit table do not take the primary's cores. So the run is
+/// made with both at work, with waltee alone, and with neither.
 pub fn measure_triggers() {
     let (mut hub, count) = (hub(), scaled(30_000).next_multiple_of(CLIENTS));
     run(hub.counties[0]
@@ -146,6 +146,7 @@ pub fn measure_triggers() {
     let recorded = hub.central.value("SELECT count(*) FROM waltee.history WHERE table_name = 'pgbench_history' AND operation = 'insert'");
     assert_eq!(recorded, (2 * count).to_string());
     hub.stop();
+    let alone = measure(&hub);
     hub.counties[0].primary.script(TRIGGERS);
     let triggers = measure(&hub);
     assert_eq!(
@@ -161,11 +162,12 @@ pub fn measure_triggers() {
     );
     for (what, [tps, wal]) in [
         ("an audit trigger on each table", triggers),
-        ("waltee, with the audit table filled afterwards", apart),
+        ("no trigger, with the WAL kept for waltee", alone),
         (
-            "waltee, with the audit table filled on the same cores",
-            together,
+            "waltee on the same cores, the table filled afterwards",
+            apart,
         ),
+        ("waltee and the audit table on the same cores", together),
     ] {
         println!(
             "{what:<56} {tps:>8.0} {:>12.2} {wal:>8.0} B",

@@ -57,8 +57,9 @@ pub fn many_databases() {
     for what in ["First start", "Restart"] {
         let (time, ()) = timed(|| {
             waltee.start_again();
-            waltee.wait_until_decoded(&primary);
+            waltee.wait_for_log("decoding from");
         });
+        waltee.wait_until_decoded(&primary);
         // Each run is to write a checkpoint.
         let checkpoints = || files_under(&waltee.source_dir().join("checkpoints"));
         let before = checkpoints();
