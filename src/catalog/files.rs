@@ -1,5 +1,6 @@
 //! The files of a server's data directory that a seed has read, and their paths.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::wal::headers::BlockNumber;
@@ -11,6 +12,7 @@ const DEFAULTTABLESPACE_OID: Oid = Oid(1663);
 pub const GLOBAL: DatabaseDir = (Oid::INVALID, GLOBALTABLESPACE_OID);
 /// A relation goes on in another file after this many pages.
 pub const RELSEG_SIZE: u32 = 1 << 17;
+const MOST_UNPACKED: usize = 12 << 20;
 
 pub struct ServerFiles {
     pub major: Major,
@@ -19,24 +21,37 @@ pub struct ServerFiles {
     others: BTreeMap<String, Option<Vec<u8>>>,
     /// The same for the segments of relations.
     segments: BTreeMap<String, Option<Segment>>,
+    segment_bytes: usize,
 }
 
-/// It is kept compressed, since every database has megabytes of catalogs.
-pub struct Segment {
-    size: usize,
-    packed: Vec<u8>,
+/// Every database has megabytes of catalogs, so beyond [`MOST_UNPACKED`] they are kept compressed.
+pub enum Segment {
+    Plain(Vec<u8>),
+    Packed { size: usize, bytes: Vec<u8> },
 }
 
 impl Segment {
-    fn new(content: Vec<u8>) -> Self {
-        let mut packed = zstd::bulk::compress(&content, 1).expect("compression in memory");
-        packed.shrink_to_fit();
+    fn packed(content: &[u8]) -> Self {
+        let mut bytes = zstd::bulk::compress(content, 1).expect("compression in memory");
+        bytes.shrink_to_fit();
         let size = content.len();
-        Self { size, packed }
+        Self::Packed { size, bytes }
     }
 
-    pub fn content(&self) -> Vec<u8> {
-        zstd::bulk::decompress(&self.packed, self.size).expect("this process compressed it")
+    fn size(&self) -> usize {
+        match self {
+            Self::Plain(content) => content.len(),
+            Self::Packed { size, .. } => *size,
+        }
+    }
+
+    pub fn content(&self) -> Cow<'_, [u8]> {
+        match self {
+            Self::Plain(content) => content.into(),
+            Self::Packed { size, bytes } => zstd::bulk::decompress(bytes, *size)
+                .expect("this process compressed it")
+                .into(),
+        }
     }
 }
 
@@ -47,12 +62,20 @@ impl ServerFiles {
             catalog_version,
             others: BTreeMap::new(),
             segments: BTreeMap::new(),
+            segment_bytes: 0,
         }
     }
 
     pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
+        let segment = |content: Vec<u8>| {
+            self.segment_bytes += content.len();
+            match self.segment_bytes <= MOST_UNPACKED {
+                true => Segment::Plain(content),
+                false => Segment::packed(&content),
+            }
+        };
         match parse_segment_path(&path) {
-            Some(_) => drop(self.segments.insert(path, content.map(Segment::new))),
+            Some(_) => drop(self.segments.insert(path, content.map(segment))),
             None => drop(self.others.insert(path, content)),
         }
     }
@@ -82,7 +105,7 @@ impl ServerFiles {
 
     /// Returns the first of a relation's segments that is still to be read.
     pub fn unread_segment(&self, file: RelFile) -> Option<String> {
-        let size = |path: &String| Some(self.segments.get(path)?.as_ref()?.size);
+        let size = |path: &String| Some(self.segments.get(path)?.as_ref()?.size());
         let last = (0..)
             .map(|segment| segment_path(self.major, self.catalog_version, file, segment))
             .find(|path| size(path) != Some(RELSEG_SIZE as usize * PAGE_SIZE))?;

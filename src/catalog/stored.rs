@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
-use super::files::Segment;
 use super::versions::RowVersions;
 use super::{creation, id, keys, outline, pages, pool, seed, status, tuple, versions};
 use crate::change::stored::{ReplicaIdentity, SchemaColumn, TableKind};
@@ -344,7 +343,7 @@ impl Stores<seed::Seed> for Seed {
         let segments = seed
             .files
             .segments()
-            .map(|(path, it)| (path, it.map(Segment::content)));
+            .map(|(path, it)| (path, it.map(|it| it.content().into_owned())));
         let files = others.chain(segments);
         Self {
             major: seed.files.major,
