@@ -1,9 +1,10 @@
 //! A workload that has run while waltee slept, so that both sides have all of it to decode.
 
-use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, thread};
 
 use tempfile::TempDir;
 
@@ -11,6 +12,8 @@ use crate::support::*;
 use crate::{Digest, peak_mebibytes, pgoutput, quiet_primary, timed};
 
 pub const CONSUMERS: usize = 10;
+/// The size of a plain read or write.
+const PIECE: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Workload {
@@ -18,7 +21,7 @@ pub struct Workload {
     /// What `size` counts.
     pub unit: &'static str,
     pub size: usize,
-    set_up: fn(&Cluster),
+    pub set_up: fn(&Cluster),
     /// Writes at a given size, and returns how many transactions with rows it committed.
     write: fn(&Cluster, usize) -> usize,
 }
@@ -102,13 +105,20 @@ pub const DDL: Workload = Workload {
 pub const WORKLOADS: [Workload; 4] = [OLTP, BULK, DOCUMENTS, DDL];
 
 pub struct Backlog {
-    waltee: Waltee,
+    pub waltee: Waltee,
     pub primary: Cluster,
-    /// A copy of waltee's data directory and a base backup, both from before the workload.
+    /// Copies of waltee's data directory and a base backup, all from before the workload.
     files: TempDir,
     pub start: Lsn,
     pub end: Lsn,
     transactions: usize,
+}
+
+/// How waltee ended before the workload.
+#[derive(Clone, Copy, Debug)]
+pub enum Ending {
+    Stop,
+    Kill,
 }
 
 /// What one reading of a backlog cost.
@@ -121,11 +131,22 @@ pub struct Reading {
     /// waltee's processor time outside the kernel, and the bytes that it wrote to files.
     pub waltee_cpu: Duration,
     pub waltee_written: u64,
+    /// The bytes that each client was sent.
+    pub sent: u64,
 }
 
 impl Backlog {
     /// Both sides get the slots `slot_0` to `slot_9`.
     pub fn new(workload: Workload, size: usize) -> Self {
+        Self::prepared(workload, size, |primary| Waltee::start(primary))
+    }
+
+    /// The same, with the waltee that `start` gives.
+    pub fn prepared(
+        workload: Workload,
+        size: usize,
+        start: impl FnOnce(&Cluster) -> Waltee,
+    ) -> Self {
         let primary = (quiet_primary().setting("shared_buffers", "256MB"))
             .setting("logical_decoding_work_mem", "1GB")
             .setting("wal_sender_timeout", "0")
@@ -137,13 +158,19 @@ impl Backlog {
         backup.args(["--checkpoint=fast", "--no-sync", "--pgdata"]);
         run(backup.arg(files.path().join("backup")));
 
-        let mut waltee = Waltee::start(&primary);
+        let mut waltee = start(&primary);
         for number in 0..CONSUMERS {
             pgoutput().create_slot(&waltee, &slot(number));
             pgoutput().create_slot(&primary, &slot(number));
         }
+        let keep = |waltee: &Waltee, ending| {
+            copy_tree(&waltee.data_dir(), &copy_after(&files, ending), &|_| {})
+        };
+        waltee.kill();
+        keep(&waltee, Ending::Kill);
+        waltee.start_again();
         waltee.stop();
-        copy_tree(&waltee.data_dir(), &files.path().join("asleep"), &|_| {});
+        keep(&waltee, Ending::Stop);
         // waltee's own slot moves with each reading, and this one keeps the WAL for the next.
         primary.sql("SELECT pg_copy_physical_replication_slot('waltee', 'keeper')");
 
@@ -166,7 +193,8 @@ impl Backlog {
     }
 
     pub fn read_native(&self, consumers: usize) -> Reading {
-        let (time, _streams) = timed(|| self.read(&self.primary, consumers));
+        nix::unistd::sync();
+        let (time, _clients) = timed(|| self.read(&self.primary, consumers));
         Reading {
             time,
             primary_cpu: self.walsender_cpu(),
@@ -175,9 +203,9 @@ impl Backlog {
     }
 
     /// The time includes starting waltee, which must also receive, sync and decode the WAL.
-    pub fn read_waltee(&mut self, consumers: usize) -> Reading {
-        self.put_to_sleep();
-        let (time, _streams) = timed(|| {
+    pub fn read_waltee(&mut self, consumers: usize, ending: Ending) -> Reading {
+        self.put_to_sleep(ending);
+        let (time, clients) = timed(|| {
             self.waltee.start_again();
             self.read(&self.waltee, consumers)
         });
@@ -198,6 +226,7 @@ impl Backlog {
             waltee_mebibytes: peak_mebibytes(&pid),
             waltee_cpu: Duration::from_millis(10 * number("stat", 13)),
             waltee_written: number("io", 11),
+            sent: clients[0].1,
         };
         self.waltee.kill();
         reading
@@ -205,22 +234,61 @@ impl Backlog {
 
     /// The time that it takes only to write and sync so many bytes, under a reading's conditions.
     pub fn write_plainly(&mut self, bytes: u64) -> Duration {
-        self.put_to_sleep();
+        self.put_to_sleep(Ending::Stop);
         let mut file = fs::File::create(self.waltee.data_dir().join("plain")).unwrap();
-        let piece = vec![1; 1 << 20];
         let write = || {
-            (0..bytes.div_ceil(1 << 20)).for_each(|_| file.write_all(&piece).unwrap());
+            write_filler(&mut file, bytes);
             file.sync_data().unwrap()
         };
         timed(write).0
     }
 
+    /// The time that it takes only to move a reading's bytes, all at once: the WAL from the primary to
+    /// a synced file, the change log to another, and the messages to each client over loopback.
+    pub fn move_plainly(&mut self, reading: &Reading, consumers: usize) -> Duration {
+        self.put_to_sleep(Ending::Stop);
+        let create = |name| fs::File::create(self.waltee.data_dir().join(name)).unwrap();
+        let (mut wal, log) = (create("wal"), create("log"));
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let logged = reading
+            .waltee_written
+            .saturating_sub(self.end.0 - self.start.0);
+        let move_all = || {
+            thread::scope(|scope| {
+                scope.spawn(|| write_filler(log, logged));
+                for _ in 0..consumers {
+                    let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+                    let server = listener.accept().unwrap().0;
+                    scope.spawn(|| write_filler(server, reading.sent));
+                    scope.spawn(move || {
+                        let mut buffer = vec![0; PIECE];
+                        while client.read(&mut buffer).unwrap() > 0 {}
+                    });
+                }
+                let _stream = self.read_wal(|bytes| wal.write_all(bytes).unwrap());
+                wal.sync_data().unwrap();
+            })
+        };
+        timed(move_all).0
+    }
+
     /// The processor time of a walsender that sends the backlog to a physical client.
     pub fn physical_cpu(&self) -> Duration {
+        let _stream = self.read_wal(|_| {});
+        self.walsender_cpu()
+    }
+
+    /// Passes the backlog's WAL to `each`, and leaves the client connected.
+    fn read_wal(&self, mut each: impl FnMut(&[u8])) -> Stream {
         let mut stream =
             (self.primary.physical()).stream(&format!("START_REPLICATION {}", self.start));
-        while stream.data().0.0 + (128 << 10) < self.end.0 {}
-        self.walsender_cpu()
+        loop {
+            let (lsn, bytes) = stream.data();
+            each(&bytes);
+            if lsn.0 + bytes.len() as u64 >= self.end.0 {
+                return stream;
+            }
+        }
     }
 
     /// Both sides must send the same.
@@ -235,27 +303,26 @@ impl Backlog {
         self.waltee.kill();
     }
 
-    fn put_to_sleep(&mut self) {
-        fs::remove_dir_all(self.waltee.data_dir()).unwrap();
-        copy_tree(
-            &self.files.path().join("asleep"),
-            &self.waltee.data_dir(),
-            &|_| {},
-        );
+    /// Gives waltee its directory from before the workload.
+    pub fn put_to_sleep(&mut self, ending: Ending) {
+        let dir = self.waltee.data_dir();
+        fs::remove_dir_all(&dir).unwrap();
+        copy_tree(&copy_after(&self.files, ending), &dir, &|_| {});
         // What earlier rounds left unwritten must not be charged to this one's syncs.
         nix::unistd::sync();
         self.primary
             .wait_for_value("SELECT count(*) FROM pg_stat_replication", "0");
     }
 
-    /// Reads with clients that only look for the last commit, and leaves them connected.
-    fn read(&self, server: &(impl Endpoint + Sync), consumers: usize) -> Vec<Units> {
+    /// Reads with clients that only look for the last commit, and leaves them connected. Each
+    /// comes with the bytes that it has read.
+    fn read(&self, server: &(impl Endpoint + Sync), consumers: usize) -> Vec<(Units, u64)> {
         let read = |number| {
             let mut units = pgoutput().read(server, &slot(number), Lsn(0));
-            units.stream.client.skim_commits(self.transactions);
-            units
+            let bytes = units.stream.client.skim_commits(self.transactions);
+            (units, bytes)
         };
-        std::thread::scope(|scope| {
+        thread::scope(|scope| {
             let readers: Vec<_> = (0..consumers)
                 .map(|number| scope.spawn(move || read(number)))
                 .collect();
@@ -274,6 +341,15 @@ impl Backlog {
         let pids = self.primary.value("SELECT pid FROM pg_stat_replication");
         Duration::from_nanos(pids.lines().filter_map(nanoseconds).sum())
     }
+}
+
+fn write_filler(mut to: impl Write, bytes: u64) {
+    let piece = vec![1; PIECE];
+    (0..bytes.div_ceil(PIECE as u64)).for_each(|_| to.write_all(&piece).unwrap());
+}
+
+fn copy_after(files: &TempDir, ending: Ending) -> PathBuf {
+    files.path().join(format!("{ending:?}"))
 }
 
 pub fn slot(number: usize) -> String {

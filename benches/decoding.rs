@@ -5,11 +5,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::backlog::{BULK, Backlog, CONSUMERS, OLTP, Workload, slot};
+use crate::backlog::{BULK, Backlog, CONSUMERS, Ending, OLTP, Workload, slot};
 use crate::support::*;
-use crate::{pgoutput, print_heading, print_medians, timed};
+use crate::{ROUNDS, pgoutput, print_heading, print_medians, timed};
 
-const ROUNDS: usize = 3;
 /// For what takes a fraction of a second, and so varies more.
 const SHORT_ROUNDS: usize = 9;
 
@@ -25,10 +24,9 @@ pub fn measure(workloads: &[Workload]) {
             "native/waltee",
         );
 
-        let one = |_| [backlog.read_native(1).time, backlog.read_waltee(1).time];
-        print_medians("Backlog to one client", (0..ROUNDS).map(one).collect());
+        measure_clients(&mut backlog, 1);
         if name == OLTP.name {
-            measure_consumers(&mut backlog);
+            measure_clients(&mut backlog, CONSUMERS);
         }
         if name == OLTP.name || name == BULK.name {
             measure_alone(&backlog);
@@ -49,7 +47,7 @@ pub fn measure_scaling(workloads: &[Workload]) {
             let mut backlog = Backlog::new(workload, size);
             let each = |time: Duration| time.as_secs_f64() * 1e6 / size as f64;
             let round = |_| {
-                let reading = backlog.read_waltee(1);
+                let reading = backlog.read_waltee(1, Ending::Stop);
                 let plain = backlog.write_plainly(reading.waltee_written);
                 [
                     each(reading.time),
@@ -77,20 +75,32 @@ pub fn measure_scaling(workloads: &[Workload]) {
     }
 }
 
-fn measure_consumers(backlog: &mut Backlog) {
-    let (mut times, mut cpu, mut physical) = (Vec::new(), Vec::new(), Vec::new());
+fn measure_clients(backlog: &mut Backlog, count: usize) {
+    let mut rows: [Vec<_>; 5] = Default::default();
     for _ in 0..ROUNDS {
-        let (native, waltee) = (
-            backlog.read_native(CONSUMERS),
-            backlog.read_waltee(CONSUMERS),
-        );
-        times.push([native.time, waltee.time]);
-        cpu.push([native.primary_cpu, waltee.primary_cpu]);
-        physical.push([backlog.physical_cpu(), waltee.primary_cpu]);
+        let native = backlog.read_native(count);
+        let [stopped, killed] =
+            [Ending::Stop, Ending::Kill].map(|it| backlog.read_waltee(count, it));
+        let round = [
+            [native.time, stopped.time],
+            [native.time, killed.time],
+            [native.time, backlog.move_plainly(&stopped, count)],
+            [native.primary_cpu, stopped.primary_cpu],
+            [backlog.physical_cpu(), stopped.primary_cpu],
+        ];
+        (rows.iter_mut().zip(round)).for_each(|(row, pair)| row.push(pair));
     }
-    print_medians("Backlog to ten clients", times);
-    print_medians("  CPU on the primary", cpu);
-    print_medians("  the same, against one physical walsender", physical);
+    let labels = [
+        &format!(
+            "Backlog to {count} client{}",
+            if count > 1 { "s" } else { "" }
+        ),
+        "  after kill -9",
+        "  floor: moving the same bytes, with no decoding",
+        "  CPU on the primary",
+        "  the same, against one physical walsender",
+    ];
+    (labels.into_iter().zip(rows)).for_each(|(label, row)| print_medians(label, row));
 }
 
 /// `waltee replay` runs on one thread, over the same segment files as the others.

@@ -4,10 +4,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Buf;
 
+use crate::ROUNDS;
 use crate::support::*;
 use crate::{pgoutput, print_heading, quiet_primary};
 
-const ROUNDS: usize = 3;
 const RATE: usize = 1000;
 const SECONDS: usize = 5;
 /// PostgreSQL counts time from 2000.

@@ -38,6 +38,9 @@ use std::time::{Duration, Instant};
 
 use support::*;
 
+/// A figure is the median of so many rounds.
+const ROUNDS: usize = 3;
+
 fn main() -> ExitCode {
     let mut words = std::env::args()
         .skip(1)
@@ -60,7 +63,7 @@ fn main() -> ExitCode {
         Some("memory") => memory::measure(),
         Some("catalog") => memory::many_databases(),
         Some("snapshots") => snapshots::measure(),
-        Some("target") => target::measure(),
+        Some("target") => target::measure(&workloads),
         Some("values") => values::measure(),
         Some("row-as-of") => audit::measure_row_as_of(),
         Some("triggers") => audit::measure_triggers(),

@@ -5,6 +5,7 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::ROUNDS;
 use crate::support::*;
 use crate::{peak_mebibytes, pgoutput, print_heading, print_medians, quiet_primary, timed};
 
@@ -13,7 +14,6 @@ const DOCUMENTS: usize = 20_000;
 const DOCUMENT_SIZE: usize = 100_000;
 const UPDATES: usize = 10_000;
 const UPDATES_EACH: usize = 10;
-const ROUNDS: usize = 3;
 const OBJECT_MEGABYTES: usize = 1000;
 
 /// The documents are copies of a hundred parts of one text, whose 2000 words are unevenly common.

@@ -3,10 +3,10 @@
 
 use std::process::Command;
 
+use crate::ROUNDS;
 use crate::support::*;
 use crate::{peak_mebibytes, print_heading, print_medians, quiet_primary, timed};
 
-const ROUNDS: usize = 3;
 const COLUMNS: &str = "id, kind, fee, filed, caption";
 
 pub fn measure() {

@@ -1,7 +1,9 @@
 //! Faults that only one part of a source can see. That part raises them, and `status` lists them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AlertKind {
@@ -54,8 +56,7 @@ impl Alerts {
         self.lock().clone().into_iter().flat_map(of_kind).collect()
     }
 
-    /// No panic can leave the map half changed.
     fn lock(&self) -> MutexGuard<'_, BTreeMap<AlertKind, Vec<String>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }

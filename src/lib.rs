@@ -9,6 +9,7 @@ mod backoff;
 mod datum;
 mod stored;
 mod text;
+mod threads;
 mod wal;
 mod wire;
 

@@ -10,22 +10,6 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// It appends each transaction to the file `$1` when its `commit` has come, and then answers.
-const STORE: &str = r#"echo $$ > "$1.pid"; whole=
-while IFS= read -r line; do
-    whole="$whole$line
-"
-    case $line in *commit*) printf %s "$whole" >> "$1"; whole=; echo ok; esac
-done"#;
-
-fn command(script: &str, argument: &Path) -> String {
-    let words = ["sh", "-c", script, "sh", argument.to_str().unwrap()];
-    format!(
-        "kind = 'command'\ncommand = {}\n",
-        toml::Value::from(words.to_vec())
-    )
-}
-
 fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
@@ -54,7 +38,10 @@ fn a_program_gets_every_transaction_in_order_through_kills_of_both() {
     )
     .unwrap();
     primary.sql("CREATE TABLE docket (id int PRIMARY KEY)");
-    let keys = format!("{}template = {template:?}", command(STORE, &out));
+    let keys = format!(
+        "{}template = {template:?}",
+        shell_target(STORE_TRANSACTIONS, &out)
+    );
     let mut waltee = Waltee::builder(&primary).target("tran", &keys).start();
     waltee.wait_for_target("streaming");
     let (mut client, mut expected, mut next) = (primary.connect(), Vec::new(), 0);
@@ -109,7 +96,7 @@ fn a_program_that_fails_hangs_or_miscounts_shows_in_the_status_and_loses_nothing
     let (primary, dir) = (Cluster::start(), scratch());
     let (out, script) = (dir.path().join("out"), dir.path().join("out.sh"));
     fs::write(&script, "echo 'the queue is down' >&2; exit 3").unwrap();
-    let keys = format!("{}timeout = '1s'", command(r#". "$1.sh""#, &out));
+    let keys = format!("{}timeout = '1s'", shell_target(r#". "$1.sh""#, &out));
     let waltee = Waltee::builder(&primary).target("tran", &keys).start();
     waltee.wait_for_target("has ended (exit status: 3), and last said: the queue is down");
     waltee.wait_for_log("the program says: the queue is down");
@@ -121,7 +108,7 @@ fn a_program_that_fails_hangs_or_miscounts_shows_in_the_status_and_loses_nothing
             "read line; printf 'ok\\nok\\nok\\nok\\n'; cat > /dev/null",
             "has answered ok more often",
         ),
-        (STORE, "streaming"),
+        (STORE_TRANSACTIONS, "streaming"),
     ] {
         fs::write(dir.path().join("next"), text).unwrap();
         fs::rename(dir.path().join("next"), &script).unwrap();
@@ -135,7 +122,7 @@ fn a_failover_stops_a_program_that_was_given_an_orphan_and_has_not_answered() {
     for is_killed in [false, true] {
         let (mut primary, dir) = (Cluster::start(), scratch());
         let (out, mut heir) = (dir.path().join("out"), primary.standby(&primary));
-        let keys = command(r#"cat >> "$1"; true"#, &out);
+        let keys = shell_target(r#"cat >> "$1"; true"#, &out);
         let mut waltee = Waltee::builder(&primary)
             .set(
                 "primary",
@@ -283,7 +270,7 @@ fn a_feed_starts_with_the_existing_rows_and_its_stream_joins_them_exactly() {
         "baseline = true\ntables = ['public.cases']\nwhere = { 'public.cases.sealed' = false }\n";
     let out = dir.path().join("out");
     // The first program stores its baseline and dies before it answers.
-    let forgetful = STORE.replace(
+    let forgetful = STORE_TRANSACTIONS.replace(
         "echo ok",
         r#"[ -e "$1.died" ] || { touch "$1.died"; exit 1; }; echo ok"#,
     );
@@ -297,7 +284,10 @@ fn a_feed_starts_with_the_existing_rows_and_its_stream_joins_them_exactly() {
         "bus",
         &format!("{common}kind = 'nats'\nurl = 'nats://{}'", nats.address()),
     );
-    waltee.add_target("tran", &format!("{common}{}", command(&forgetful, &out)));
+    waltee.add_target(
+        "tran",
+        &format!("{common}{}", shell_target(&forgetful, &out)),
+    );
     waltee.restart();
     let mut step = 0;
     wait_until("every baseline to be delivered", || {

@@ -16,6 +16,7 @@ mod disk_space;
 mod edge;
 mod encodings;
 mod failover;
+mod fan_out;
 mod faults;
 mod feeds;
 mod file_target;

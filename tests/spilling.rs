@@ -60,3 +60,31 @@ fn many_open_transactions_spill_together() {
     }
     assert_eq!(twins.assert_same().len(), 45 * 3);
 }
+
+#[test]
+fn a_spill_file_becomes_part_of_the_log_and_goes_with_it() {
+    let primary = Cluster::with_small_segments().start();
+    primary.sql(TABLE);
+    let mut waltee = Waltee::builder(&primary).set("keep_history", "0").start();
+    let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    let log = waltee.source_dir().join("log");
+    let is_linked = || {
+        files_under(&log)
+            .iter()
+            .any(|it| it.extension().is_some_and(|it| it == "spill"))
+    };
+    primary.sql(&filings(20_000));
+    wait_until("the log to have the file", is_linked);
+    // The first start decodes it again, and the second finds it in a checkpoint.
+    waltee.kill();
+    waltee.start_again();
+    waltee.wait_until_decoded(&primary);
+    waltee.restart();
+    assert!(is_linked());
+    assert!(twins.assert_same().len() > 20_000);
+    wait_until("the file to go", || {
+        primary.script(&format!("{}; CHECKPOINT;", filings(900)));
+        twins.assert_same();
+        !is_linked() && spill_files(&waltee) == 0
+    });
+}

@@ -88,13 +88,6 @@ fn rows(cluster: &Cluster, table: &str) -> String {
     ))
 }
 
-#[track_caller]
-fn assert_says(report: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(report.contains(phrase), "no {phrase:?} in:\n{report}");
-    }
-}
-
 #[test]
 fn a_bad_update_is_undone_and_the_good_work_after_it_is_kept() {
     for major in majors() {

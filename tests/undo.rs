@@ -108,13 +108,6 @@ impl Site {
     }
 }
 
-#[track_caller]
-fn assert_says(report: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(report.contains(phrase), "no {phrase:?} in:\n{report}");
-    }
-}
-
 #[test]
 fn a_mistake_is_taken_back_with_its_cascades_triggers_and_any_text() {
     for major in majors() {

@@ -5,7 +5,7 @@
 
 use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -15,6 +15,9 @@ use crate::wal::Oid;
 
 /// The memory that a row takes beside its values: its `NetChange`, and its entry in the index.
 const ROW_OVERHEAD: usize = 96;
+
+/// From so many inserts on, `COPY` is worth its two further round trips.
+const FEWEST_COPIED: usize = 128;
 
 #[derive(Default)]
 pub struct NetBatch {
@@ -52,7 +55,7 @@ pub struct MirroredTable {
 }
 
 struct TableChanges {
-    table: Rc<MirroredTable>,
+    table: Arc<MirroredTable>,
     /// In the order of first appearance, which keeps inserted rows in the source's order.
     changes: Vec<NetChange>,
     by_key: FxHashMap<Box<[u8]>, usize>,
@@ -92,7 +95,7 @@ impl NetBatch {
     #[inline]
     pub fn merge(
         &mut self,
-        table: &Rc<MirroredTable>,
+        table: &Arc<MirroredTable>,
         old: Option<Row>,
         new: Option<Row>,
         old_is_whole: bool,
@@ -109,7 +112,7 @@ impl NetBatch {
                 changes: Vec::new(),
                 by_key: FxHashMap::default(),
             });
-        } else if !Rc::ptr_eq(&self.tables[index].table, table) {
+        } else if !Arc::ptr_eq(&self.tables[index].table, table) {
             return false;
         }
         let TableChanges {
@@ -180,6 +183,10 @@ impl NetBatch {
             out.row_hashes.extend(keyless_delete.then_some(table_hash));
             let mut builders = FxHashMap::<(bool, StatementKind), StatementBuilder>::default();
             let row = |at: &Range<usize>| load(&self.rows[at.clone()], binding.table.columns.len());
+            let inserts = changes.iter().filter(|it| it.inserts > 0).count();
+            let copy = binding.copy.as_ref().filter(|_| inserts >= FEWEST_COPIED);
+            // As for `builders`, the independent rows come first.
+            let mut copies = copy.map(|it| [it.builder(), it.builder()]);
             for net in changes {
                 let dependent = all_dependent || keyed && in_flight(net.hash);
                 out.row_hashes.extend(keyed.then_some(net.hash));
@@ -196,7 +203,10 @@ impl NetBatch {
                     push(binding.update_kind(new, false), Some(new), Some(new))?;
                 }
                 for _ in 0..net.inserts {
-                    push(StatementKind::Insert, None, Some(row(&net.new)))?;
+                    match &mut copies {
+                        Some(copies) => copies[usize::from(dependent)].push(row(&net.new))?,
+                        None => push(StatementKind::Insert, None, Some(row(&net.new)))?,
+                    }
                 }
             }
             let mut builders = Vec::from_iter(builders);
@@ -208,6 +218,10 @@ impl NetBatch {
                     true => out.dependent.push(statement),
                     false => out.independent.push(statement),
                 }
+            }
+            if let Some([independent, dependent]) = copies {
+                out.independent.extend(independent.finish());
+                out.dependent.extend(dependent.finish());
             }
         }
         out.dependent.extend(self.in_order);

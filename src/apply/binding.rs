@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::copy::CopyLayout;
 use super::error::{ApplyError, Result};
 use super::table::DEFINITION;
 use super::{
-    BoundStatement, TargetColumn, TargetTable, TextArray, list, literal, parameter_rows, quote,
-    reshape, transfer_encoding,
+    BoundStatement, Input, TargetColumn, TargetTable, TextArray, list, literal, parameter_rows,
+    quote, reshape, transfer_encoding,
 };
 use crate::change::{Column, DataType, Generated, OldRow, Operation, Row, RowChange, Table, Value};
 use crate::datum::{Conversion, Encoding};
@@ -28,6 +29,7 @@ pub struct Binding {
     /// What [`Self::for_mirror`] adds: the type of each column at the source.
     source_types: Vec<Option<DataType>>,
     checks_generated: bool,
+    pub(super) copy: Option<CopyLayout>,
     /// The one partition of the target in which a row is looked for, as a quoted name.
     partition: Option<String>,
     /// The columns of a deferrable key, which narrow the search for a row's values.
@@ -97,16 +99,21 @@ impl Binding {
             conversion: Some(conversion).filter(|it| !it.is_copy()),
             source_types: Vec::new(),
             checks_generated: false,
+            copy: None,
             partition: None,
             lookup,
         })
     }
 
     /// Allows for a target that is not the source's twin. Composite values are fitted to its types,
-    /// and generated columns are checked.
+    /// and generated columns are checked. Many inserts go by `COPY`, whose failure may end the session.
     pub fn for_mirror(mut self) -> Self {
         let table = &self.table;
         self.source_types = table.columns.iter().map(|it| table.data_type(it)).collect();
+        if self.encoding == Encoding::UTF8 && self.conversion.is_none() {
+            let source = self.source_column.as_ref();
+            self.copy = CopyLayout::new(table, &self.target, &self.columns, source);
+        }
         self.checking_generated()
     }
 
@@ -148,10 +155,10 @@ impl Binding {
                 "SELECT FROM pg_attribute a WHERE attrelid = ($1::text[])[1]::oid AND attnum > 0 AND {DEFINITION} = ANY ($2::text[])"
             ),
             expected_rows: Some(columns.clone().count() as u64),
-            arrays: vec![
+            input: Input::Arrays(vec![
                 TextArray::from_iter([self.target.oid.to_string()]),
                 columns.map(|it| &it.definition).collect(),
-            ],
+            ]),
         }
     }
 
@@ -253,7 +260,7 @@ impl StatementBuilder<'_> {
     pub fn finish(self) -> BoundStatement {
         BoundStatement {
             sql: self.sql(),
-            arrays: self.arrays,
+            input: Input::Arrays(self.arrays),
             expected_rows: Some(self.count),
         }
     }

@@ -1,8 +1,8 @@
 //! A connection that plans each of its queries once.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Error, Row, Statement};
@@ -64,9 +64,8 @@ impl CachingClient {
         }
     }
 
-    /// No panic can leave the map half changed.
     fn prepared(&self) -> MutexGuard<'_, FxHashMap<String, Statement>> {
-        self.prepared.lock().unwrap_or_else(PoisonError::into_inner)
+        self.prepared.lock()
     }
 }
 

@@ -3,11 +3,12 @@
 //! A [`Binding`] pairs a source's table with a [`TargetTable`], and builds [`BoundStatement`]s for
 //! an [`ApplySession`] to run. Names are quoted, and values travel as bound arrays of text, one
 //! for each column, so one statement takes any number of rows. A [`NetBatch`] merges many changes
-//! into a few such statements.
+//! into a few such statements, and sends many inserts by `COPY`.
 
 mod batch;
 mod binding;
 mod client;
+mod copy;
 mod error;
 mod session;
 mod snapshot;
@@ -25,7 +26,7 @@ pub use error::ApplyError;
 pub use session::{ApplySession, SETTINGS};
 pub use snapshot::SnapshotTable;
 pub use sql::{list, literal, qualified, quote};
-pub use statement::{BoundStatement, TextArray};
+pub use statement::{BoundStatement, Input, TextArray};
 pub use table::{TargetColumn, TargetTable};
 pub use types::{COLUMN_TYPE, column_type, describe_type, split_modifier};
 pub use values::{

@@ -1,10 +1,13 @@
 //! A connection that changes are applied on.
 
+use std::pin::pin;
+
+use futures_util::SinkExt;
 use futures_util::future::join_all;
-use tokio_postgres::Row;
+use tokio_postgres::{Row, Statement};
 
 use super::error::{ApplyError, Result};
-use super::{BoundStatement, CachingClient, Params, quote};
+use super::{BoundStatement, CachingClient, Input, Params, quote};
 use crate::datum::Encoding;
 use crate::names::QualifiedName;
 use crate::upstream::Conninfo;
@@ -29,6 +32,9 @@ const LOCK_SHARE: &str = "SELECT current_setting('max_locks_per_transaction')::b
 
 /// A server closes the connection at a message of `PQ_LARGE_MESSAGE_LIMIT`, which is a little more.
 const MAX_STATEMENT: usize = (1 << 30) - (1 << 20);
+
+/// A server starts on the rows of a message once it has all of it.
+const COPY_MESSAGE: usize = 128 << 10;
 
 pub struct ApplySession {
     pub client: CachingClient,
@@ -76,7 +82,7 @@ impl ApplySession {
     }
 
     /// Runs the statements in order, in one round trip, and returns how many rows each affected.
-    pub async fn run_unchecked(&mut self, statements: &[BoundStatement]) -> Result<Vec<u64>> {
+    pub async fn run_unchecked(&self, statements: &[BoundStatement]) -> Result<Vec<u64>> {
         if statements.iter().any(|it| it.size() > MAX_STATEMENT) {
             let cause = "the change takes 1 GiB as text, which no statement can hold";
             return Err(ApplyError::Rejected(cause.into()));
@@ -85,14 +91,28 @@ impl ApplySession {
         for BoundStatement { sql, .. } in statements {
             prepared.push(self.client.prepare(sql).await?);
         }
-        let running = (statements.iter().zip(&prepared))
-            .map(|(it, prepared)| self.client.execute_raw(prepared, &it.arrays));
-        let outcomes = join_all(running).await;
-        outcomes.into_iter().map(|it| Ok(it?)).collect()
+        let running =
+            (statements.iter().zip(&prepared)).map(|(it, prepared)| self.send(prepared, &it.input));
+        join_all(running).await.into_iter().collect()
+    }
+
+    /// The statement is queued by the first poll.
+    async fn send(&self, statement: &Statement, input: &Input) -> Result<u64> {
+        match input {
+            Input::Arrays(arrays) => Ok(self.client.execute_raw(statement, arrays).await?),
+            Input::Copy(data) => {
+                let mut sink = pin!(self.client.copy_in(statement).await?);
+                for start in (0..data.len()).step_by(COPY_MESSAGE) {
+                    sink.feed(data.slice(start..data.len().min(start + COPY_MESSAGE)))
+                        .await?;
+                }
+                Ok(sink.finish().await?)
+            }
+        }
     }
 
     /// Like [`Self::run_unchecked`], but fails unless each affected the rows that it must.
-    pub async fn run(&mut self, statements: &[BoundStatement]) -> Result<()> {
+    pub async fn run(&self, statements: &[BoundStatement]) -> Result<()> {
         let counts = self.run_unchecked(statements).await?;
         (statements.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))
     }

@@ -2,18 +2,25 @@
 
 use std::error::Error;
 
-use bytes::{BufMut, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use super::ApplyError;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct BoundStatement {
     pub sql: String,
-    /// Its parameters, each a `text[]`.
-    pub arrays: Vec<TextArray>,
+    pub input: Input,
     /// How many rows it must affect, if that is known.
     pub expected_rows: Option<u64>,
+}
+
+#[derive(Debug)]
+pub enum Input {
+    /// The parameters, each a `text[]`.
+    Arrays(Vec<TextArray>),
+    /// The data of a `COPY FROM STDIN`.
+    Copy(Bytes),
 }
 
 /// A `text[]` in the binary format, which needs no escaping. It serves as a `bytea[]` too.
@@ -35,8 +42,11 @@ impl BoundStatement {
 
     /// Returns about how much memory it takes.
     pub fn size(&self) -> usize {
-        let arrays = self.arrays.iter().map(|it| it.size() + size_of_val(it));
-        self.sql.len() + arrays.sum::<usize>()
+        let input = match &self.input {
+            Input::Arrays(arrays) => arrays.iter().map(|it| it.size() + size_of_val(it)).sum(),
+            Input::Copy(data) => data.len(),
+        };
+        self.sql.len() + input
     }
 }
 

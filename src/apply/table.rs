@@ -19,6 +19,8 @@ pub struct TargetTable {
     pub has_children: bool,
     /// Whether a trigger or a foreign key will see this session's changes, and their order.
     pub has_triggers: bool,
+    /// Whether it has no rule, which `COPY` would ignore, and no row security, which that refuses.
+    pub takes_copy: bool,
     /// How many locks a write to it may take: on itself, its indexes and its TOAST table.
     pub locks: usize,
     /// The encoding of its database.
@@ -49,7 +51,8 @@ const TABLE: &str = "SELECT c.oid, c.relkind = 'p', c.relispartition, p.schemas,
         EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
         EXISTS (SELECT FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgenabled IN ('A',
             CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::\"char\")),
-        (SELECT 3 + count(*) FROM pg_index WHERE indrelid = c.oid)::oid, getdatabaseencoding()::text
+        (SELECT 3 + count(*) FROM pg_index WHERE indrelid = c.oid)::oid, getdatabaseencoding()::text,
+        NOT (c.relhasrules OR c.relrowsecurity)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, LATERAL (
         SELECT coalesce(array_agg(pn.nspname::text), '{}'), coalesce(array_agg(pc.relname::text), '{}')
         FROM pg_inherits JOIN pg_class pc ON pc.oid = inhparent JOIN pg_namespace pn ON pn.oid = pc.relnamespace
@@ -113,6 +116,7 @@ impl TargetTable {
             parents: schemas.into_iter().zip(names).collect(),
             has_children: table.get(5),
             has_triggers: table.get(6),
+            takes_copy: table.get(9),
             locks: table.get::<_, u32>(7) as usize,
             encoding: Encoding::from_name(table.get(8)).unwrap_or(Encoding::UTF8),
             columns,

@@ -1,6 +1,6 @@
 //! The writes at the target that one change to a row comes to.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -71,7 +71,7 @@ pub async fn apply_alone(
 #[inline]
 pub fn merge(
     batch: &mut NetBatch,
-    table: &Rc<MirroredTable>,
+    table: &Arc<MirroredTable>,
     change: RowChange,
 ) -> Result<bool, ApplyError> {
     if table.binding.target.has_triggers {

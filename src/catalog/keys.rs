@@ -50,7 +50,7 @@ pub fn keys(
             Some(relfilenode) => indexed(it.oid, ClassByRelfilenode, relfilenode.0),
             None => (it.oid, 0),
         }),
-        // The system columns have negative numbers, and so come last.
+        // A checkpoint of version 1 has system columns too, which come last.
         Attribute => PgAttribute::parse(tuple, major)
             .map(|it| (it.attrelid, it.attnum.cast_unsigned().into())),
         Type => PgType::parse(tuple, major).map(|it| (it.oid, 0)),

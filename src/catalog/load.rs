@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::columns::CatalogRow;
 use super::id::CatalogId;
 use super::keys::keys;
-use super::pages::{CatalogPages, PAGES, catalog_file};
+use super::pages::{CatalogPages, PAGES, UsedRows, catalog_file};
 use super::rows::{PgClass, PgDatabase};
 use super::status::XactStatusSource;
 use super::tuple::Tuple;
@@ -102,7 +102,8 @@ impl Catalog {
                 return Err(unreadable("has a malformed page"));
             }
             PAGES.share(&mut file.pages);
-            for tuple in file.tuples() {
+            let used = UsedRows::of(Some(id), self.major);
+            for tuple in file.tuples().filter(|it| used.includes(it)) {
                 let Some((xmin, xmax)) = statuses.open_writers(tuple) else {
                     continue;
                 };

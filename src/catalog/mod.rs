@@ -130,7 +130,9 @@ impl Catalog {
     /// Takes a record's images of catalog pages. This must come before [`Self::redo`].
     #[inline]
     pub fn store_images(&mut self, body: &Body) -> Result<(), CatalogError> {
-        self.pages.store_images(body).map_err(CatalogError::Record)
+        self.pages
+            .store_images(body, self.major)
+            .map_err(CatalogError::Record)
     }
 
     /// Tells what a record does to a catalog's rows. Each edit must then go to [`Self::edit`].

@@ -14,7 +14,7 @@ use super::columns::CatalogRow;
 use super::files::GLOBAL;
 use super::id::CatalogId;
 use super::pool::WeakPool;
-use super::rows::PgClass;
+use super::rows::{PgAttribute, PgClass};
 use super::tuple::Tuple;
 use crate::wal::headers::{BlockNumber, OffsetNumber};
 use crate::wal::{
@@ -39,6 +39,40 @@ pub struct CatalogFile {
 pub type Pages = BTreeMap<BlockNumber, Option<Vec<Option<Tuple>>>>;
 
 pub static PAGES: WeakPool<Pages> = WeakPool::new();
+
+/// Which rows of a file are used.
+#[derive(Clone, Copy)]
+pub enum UsedRows {
+    All,
+    /// Half of `pg_attribute` describes system columns, which nothing here looks up.
+    UserColumns(Major),
+}
+
+impl UsedRows {
+    pub fn of(catalog: Option<CatalogId>, major: Major) -> Self {
+        match catalog {
+            Some(CatalogId::Attribute) => Self::UserColumns(major),
+            _ => Self::All,
+        }
+    }
+
+    pub fn includes(self, tuple: &Tuple) -> bool {
+        match self {
+            Self::All => true,
+            Self::UserColumns(major) => {
+                PgAttribute::parse(tuple, major).is_none_or(|it| it.attnum > 0)
+            }
+        }
+    }
+
+    /// An unused tuple keeps its place, since a record may give its successor as a difference.
+    fn reduce(self, tuple: Tuple) -> Tuple {
+        match self.includes(&tuple) {
+            true => tuple,
+            false => tuple.without_first_oid(),
+        }
+    }
+}
 
 /// What one record did to one row.
 pub struct CatalogEdit {
@@ -95,10 +129,11 @@ impl CatalogPages {
 
     /// Takes the images that any record carries of pages in followed files.
     #[inline]
-    pub fn store_images(&mut self, body: &Body) -> Result<(), &'static str> {
+    pub fn store_images(&mut self, body: &Body, major: Major) -> Result<(), &'static str> {
         for block in body.images() {
             if let (Some(image), Some(file)) = (block.image, self.by_file.get_mut(&block.file)) {
-                let page = image.restore().as_ref().and_then(tuples_of);
+                let used = UsedRows::of(file.catalog, major);
+                let page = image.restore().and_then(|it| tuples_of(&it, used));
                 // A file that is only followed in case it is a catalog's may be an index.
                 if page.is_none() && file.catalog.is_some() {
                     return Err("the image of a catalog's page is malformed");
@@ -120,10 +155,11 @@ impl CatalogPages {
         let Some(file) = self.by_file.get_mut(&record.file) else {
             return Ok(Vec::new());
         };
-        let catalog = file.catalog;
-        let changes = file
-            .redo(record, body, xid)
+        let (catalog, used) = (file.catalog, UsedRows::of(file.catalog, major));
+        let mut changes = file
+            .redo(record, body, xid, used)
             .ok_or("the record changes a catalog tuple that is not known")?;
+        changes.retain(|(old, new)| old.iter().chain(new).any(|it| used.includes(it)));
         let Some(catalog) = catalog else {
             return Ok(Vec::new());
         };
@@ -168,8 +204,8 @@ type Change = (Option<Tuple>, Option<Tuple>);
 
 impl CatalogFile {
     /// Adds pages as they were read from disk. The last may be cut short, as the file grew.
-    pub fn load(&mut self, first_page: u32, bytes: &[u8]) {
-        let pages = bytes.as_chunks().0.iter().map(tuples_of);
+    pub fn load(&mut self, first_page: u32, bytes: &[u8], used: UsedRows) {
+        let pages = bytes.as_chunks().0.iter().map(|it| tuples_of(it, used));
         self.pages_mut().extend((first_page..).zip(pages));
     }
 
@@ -187,7 +223,13 @@ impl CatalogFile {
     }
 
     /// An image shows its page after the change, so the record is then read and not applied.
-    fn redo(&mut self, record: &HeapRecord, body: &Body, xid: Xid) -> Option<Vec<Change>> {
+    fn redo(
+        &mut self,
+        record: &HeapRecord,
+        body: &Body,
+        xid: Xid,
+        used: UsedRows,
+    ) -> Option<Vec<Change>> {
         let blkno = record.blkno;
         let imaged = body.images().any(|block| block.blkno == blkno);
         if record.init_page && !imaged {
@@ -198,9 +240,8 @@ impl CatalogFile {
                 let mut logged = record.new_tuples();
                 let insert = |offnum| {
                     let new = || {
-                        logged
-                            .next()
-                            .and_then(|it| Tuple::logged(xid, &[it.header, it.body]))
+                        let logged = logged.next()?;
+                        Tuple::logged(xid, &[logged.header, logged.body]).map(|it| used.reduce(it))
                     };
                     Some((None, Some(self.put(blkno, offnum, imaged, new)?)))
                 };
@@ -259,8 +300,12 @@ impl CatalogFile {
 }
 
 /// Returns a page's tuples by line pointer, or `None` if it is malformed.
-fn tuples_of(page: &[u8; PAGE_SIZE]) -> Option<Vec<Option<Tuple>>> {
-    let own = |tuple: Option<&[u8]>| tuple.map_or(Some(None), |bytes| Tuple::new(bytes).map(Some));
+fn tuples_of(page: &[u8; PAGE_SIZE], used: UsedRows) -> Option<Vec<Option<Tuple>>> {
+    let shared = |bytes: &[u8]| match used {
+        UsedRows::All => Tuple::new(bytes),
+        _ => Tuple::new(used.reduce(Tuple::from_shared(bytes.into())?).bytes()),
+    };
+    let own = |tuple: Option<&[u8]>| tuple.map_or(Some(None), |bytes| shared(bytes).map(Some));
     let mut tuples: Vec<_> = page_tuples(page)?
         .into_iter()
         .map(own)

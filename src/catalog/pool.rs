@@ -2,8 +2,9 @@
 //! versions, and most are the same in every database of every source.
 
 use std::hash::{BuildHasher, Hash};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
+use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 /// A pool smaller than this is not worth sweeping.
@@ -19,9 +20,7 @@ struct Pool {
 }
 
 pub fn share(bytes: &[u8]) -> Arc<[u8]> {
-    // No panic can leave the set half changed.
-    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    pool.share(bytes)
+    POOL.lock().share(bytes)
 }
 
 impl Pool {
@@ -50,7 +49,7 @@ impl<T: Hash + Eq> WeakPool<T> {
     /// Replaces `value` by an equal one that is in use, if there is one.
     pub fn share(&self, value: &mut Arc<T>) {
         let hash = FxBuildHasher.hash_one(&**value);
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.lock();
         if known.len() == known.capacity() {
             known.retain(|_, it| it.strong_count() > 0);
         }

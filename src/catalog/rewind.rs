@@ -7,6 +7,7 @@
 
 use rustc_hash::FxHashSet;
 
+use super::pages::UsedRows;
 use super::seed::{NO_IMAGES, Redo, Seed, Seeded, Shortfall};
 use crate::wal::headers::BlockNumber;
 use crate::wal::{Action, CheckpointRecord, HeapRecord, InvalidWal, Major, Oid, Record, RelFile};
@@ -61,7 +62,7 @@ impl<'a> Rewind<'a> {
             }
             let is_new = (rows.as_ref()).is_some_and(|it| it.init_page && it.blkno == block.blkno);
             match block.image.and_then(|image| image.restore()) {
-                Some(page) => file.load(block.blkno, &page),
+                Some(page) => file.load(block.blkno, &page, UsedRows::All),
                 None if is_new => _ = file.pages_mut().remove(&block.blkno),
                 None => self.lacks_image = true,
             }

@@ -16,7 +16,7 @@ use super::columns::CatalogRow;
 use super::files::{GLOBAL, Segment, ServerFiles, is_dispensable, parse_path, parse_segment_path};
 use super::id::CatalogId;
 use super::load::catalog_files;
-use super::pages::CatalogPages;
+use super::pages::{CatalogPages, UsedRows};
 use super::rows::PgDatabase;
 use super::status::{CommitLog, RecentXacts, XactStatus, XactStatusSource};
 use super::tuple::Tuple;
@@ -175,7 +175,7 @@ impl Redo<'_> {
         let major = self.seed.files.major;
         let body = record.body(major)?;
         let action = Action::parse(record, &body, major)?;
-        let mut problem = self.pages.store_images(&body).err();
+        let mut problem = self.pages.store_images(&body, major).err();
         if let Some(rows) = HeapRecord::parse(record, &body, major)? {
             problem = problem.or(self.pages.redo(&rows, &body, record.xid, major).err());
         }
@@ -298,19 +298,24 @@ impl Redo<'_> {
 
     fn load(&mut self, path: &str, segment: Option<&Segment>, depth: Depth) -> Option<()> {
         let (file, first_page) = parse_segment_path(path)?;
-        let locates_others = |map: &RelationMap| {
-            let mut catalogs = CatalogId::all()
-                .filter(|it| matches!(it.0, CatalogId::Class | CatalogId::Database));
-            catalogs.any(|(_, oid)| map.filenumber(oid) == Some(file.rel_number))
-        };
-        if depth == Depth::Locations && !self.maps.get(&file.db_oid).is_some_and(locates_others) {
+        let mapped = self.maps.get(&file.db_oid).and_then(|map| {
+            let mut catalogs = CatalogId::all();
+            Some(
+                catalogs
+                    .find(|it| map.filenumber(it.1) == Some(file.rel_number))?
+                    .0,
+            )
+        });
+        let locates_others = matches!(mapped, Some(CatalogId::Class | CatalogId::Database));
+        if depth == Depth::Locations && !locates_others {
             return None;
         }
         if segment.is_none() && first_page == 0 {
             self.absent.insert(file);
         }
         let content = segment.map(Segment::content).unwrap_or_default();
-        self.pages.track(file).load(first_page, &content);
+        let used = UsedRows::of(mapped, self.seed.files.major);
+        self.pages.track(file).load(first_page, &content, used);
         Some(())
     }
 

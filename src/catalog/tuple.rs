@@ -4,8 +4,8 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use crate::datum::HeapTuple;
-use crate::wal::Xid;
 use crate::wal::headers::*;
+use crate::wal::{Oid, Xid};
 
 /// The bytes of a tuple, at least as many as its `t_hoff`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,6 +84,16 @@ impl Tuple {
                 .concat()
                 .into(),
         )
+    }
+
+    /// Returns the tuple with zeros for its xids, its TID and the OID that is its first value. Many
+    /// tuples differ in nothing else, and share the result.
+    pub fn without_first_oid(&self) -> Self {
+        let mut bytes = self.0.to_vec();
+        bytes[..T_INFOMASK2].fill(0);
+        let values = bytes[self.header().t_hoff.into()..].iter_mut();
+        values.take(size_of::<Oid>()).for_each(|it| *it = 0);
+        Self(super::pool::share(&bytes))
     }
 
     pub fn values(&self) -> &[u8] {

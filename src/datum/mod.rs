@@ -53,7 +53,7 @@ pub use name::Name;
 pub use output::{ArrayElement, OutputFunction};
 pub use residue::Residue;
 pub use scalar::{Scalar, bytea as write_bytea};
-pub use send::{BinaryForm, SendError};
+pub use send::{BinaryForm, PortableForm, SendError};
 pub use time::timestamptz as write_timestamptz;
 pub use tuple::{Fields, HeapTuple, TypeLayout};
 pub use type_name::TypeName;

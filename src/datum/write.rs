@@ -37,7 +37,7 @@ pub fn signed(number: i64, out: &mut Vec<u8>) {
     out.truncate(end);
 }
 
-/// Appends `template`, with the last two decimal digits of each number in its offset.
+/// Appends `template`, with the last two decimal digits of each number at its offset.
 #[inline(always)]
 pub fn pairs<const N: usize, const PAIRS: usize>(
     template: &[u8; N],
@@ -90,15 +90,19 @@ pub fn hex(bytes: &[u8], out: &mut Vec<u8>) {
     hex_with(b'a', bytes, out);
 }
 
-/// As [`hex`], with `ten` as the first of the letters. Arithmetic in offset of a table lets the
+/// As [`hex`], with `ten` as the first of the letters. Arithmetic in place of a table lets the
 /// compiler vectorize the loop.
 #[inline]
 pub fn hex_with(ten: u8, bytes: &[u8], out: &mut Vec<u8>) {
     let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { ten - 10 };
-    let start = out.len();
-    out.resize(start + 2 * bytes.len(), 0);
-    for (pair, byte) in out[start..].as_chunks_mut().0.iter_mut().zip(bytes) {
-        *pair = [digit(byte >> 4), digit(byte & 0xF)];
+    out.reserve(2 * bytes.len());
+    // A piece stays in the cache between being zeroed and being filled.
+    for piece in bytes.chunks(2048) {
+        let start = out.len();
+        out.resize(start + 2 * piece.len(), 0);
+        for (pair, byte) in out[start..].as_chunks_mut().0.iter_mut().zip(piece) {
+            *pair = [digit(byte >> 4), digit(byte & 0xF)];
+        }
     }
 }
 

@@ -1,22 +1,32 @@
 //! The definitions that a transaction's events refer to.
 
 use std::cmp::Ordering;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::store::entry::{Definition, DefinitionId};
 
 /// They are in the order of their ids. Most transactions have a few, and those with very many
-/// note_record them nearly in that order, since an id is given when a table is first met.
+/// add them nearly in that order, since an id is given when a table is first met.
 #[derive(Default)]
 pub struct Definitions {
-    pub(super) by_id: Vec<Rc<Definition>>,
+    pub(super) by_id: Vec<Arc<Definition>>,
+    /// Those of the last transaction. Taking one from here spares two atomic operations.
+    pub(super) earlier: Vec<Arc<Definition>>,
 }
 
 impl Definitions {
     #[inline]
-    pub fn add(&mut self, definition: &Rc<Definition>) {
+    pub fn add(&mut self, definition: &Arc<Definition>) {
         if let Err(index) = self.find(definition.id) {
-            self.by_id.insert(index, definition.clone());
+            let own = match self
+                .earlier
+                .iter()
+                .position(|it| Arc::ptr_eq(it, definition))
+            {
+                Some(at) => self.earlier.swap_remove(at),
+                None => definition.clone(),
+            };
+            self.by_id.insert(index, own);
         }
     }
 
@@ -24,15 +34,18 @@ impl Definitions {
         self.by_id.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Rc<Definition>> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Definition>> {
         self.by_id.iter()
     }
 
-    /// Keeps room for a few.
     #[inline]
     pub fn clear(&mut self) {
+        const FEW: usize = 16;
+        std::mem::swap(&mut self.by_id, &mut self.earlier);
         self.by_id.clear();
-        self.by_id.shrink_to(64);
+        if self.earlier.len() > FEW {
+            self.earlier = Vec::new();
+        }
     }
 
     #[inline]

@@ -314,7 +314,9 @@ impl Core {
 
     fn decode(&mut self, record: &Record, log: Option<&mut dyn Output>) -> Result<(), DecodeError> {
         let major = self.state.cluster.major;
-        let body = record.body(major)?;
+        // Results are used by reference: moving one costs as much as parsing it.
+        let body = record.body(major);
+        let body = body.as_ref().map_err(InvalidWal::clone)?;
         if record.xid != Xid::INVALID
             && (record.xid != self.writer.xid || body.toplevel_xid.is_some())
         {
@@ -331,28 +333,27 @@ impl Core {
             cause,
         };
         if body.has_images() {
-            self.state.catalog.store_images(&body).map_err(mismatch)?;
+            self.state.catalog.store_images(body).map_err(mismatch)?;
             if self.state.pages.is_on() {
                 let writer = record.xid.is_normal().then_some(self.writer.top);
-                self.store_page_images(&body, record.lsn, writer.unwrap_or_default())?;
+                self.store_page_images(body, record.lsn, writer.unwrap_or_default())?;
             }
         }
         if self.state.toast.follows_wal() {
-            self.follow_toast(record, &body)?;
+            self.follow_toast(record, body)?;
         }
         let stamp = Stamp {
             lsn: record.lsn,
             xid: record.xid,
             origin: body.record_origin,
         };
-        // The result is matched by reference: moving it costs as much as parsing it.
-        match &HeapRecord::parse(record, &body, major) {
+        match &HeapRecord::parse(record, body, major) {
             Ok(Some(rows)) if self.state.catalog.is_kept_catalog(rows.file) => {
-                self.edit_catalog(rows, &body, stamp).map_err(mismatch)?;
+                self.edit_catalog(rows, body, stamp).map_err(mismatch)?;
                 Ok(self.spill_if_needed()?)
             }
-            Ok(Some(rows)) => self.decode_heap(rows, &body, stamp),
-            Ok(None) => self.decode_action(record, &body, stamp, log),
+            Ok(Some(rows)) => self.decode_heap(rows, body, stamp),
+            Ok(None) => self.decode_action(record, body, stamp, log),
             Err(invalid) => Err(invalid.clone().into()),
         }
     }

@@ -2,7 +2,6 @@
 
 use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -22,7 +21,7 @@ const RECENT_SLOTS: usize = 61;
 /// How to treat the rows that are written to a file.
 #[derive(Clone)]
 pub enum Plan {
-    Table(Rc<TablePlan>),
+    Table(Arc<TablePlan>),
     /// A table whose definition depends on whose subtransaction the writer is.
     Undecided,
     /// `is_kept` says whether its values go to the TOAST store.
@@ -64,7 +63,7 @@ impl Plan {
 
 pub struct TablePlan {
     pub relation: Relation,
-    pub definition: Rc<Definition>,
+    pub definition: Arc<Definition>,
 }
 
 /// The catalog's generation and the transaction's `catalog_mark`. A plan holds until one changes.
@@ -77,7 +76,7 @@ pub struct Plans {
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
     /// unchanged definition keeps its id.
-    tables: LruCache<(Oid, Oid), Rc<TablePlan>, FxBuildHasher>,
+    tables: LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
     databases: FxHashMap<Oid, Definition>,
     databases_generation: u64,
 }
@@ -168,7 +167,7 @@ impl Plans {
         counter: &mut u64,
         stamp: Stamp,
         out: &mut Vec<u8>,
-    ) -> Option<Vec<Rc<TablePlan>>> {
+    ) -> Option<Vec<Arc<TablePlan>>> {
         let plan = |&oid| {
             let plan = table_plan(
                 &mut self.tables,
@@ -212,21 +211,21 @@ impl Plans {
 
 #[cold]
 fn table_plan(
-    known: &mut LruCache<(Oid, Oid), Rc<TablePlan>, FxBuildHasher>,
+    known: &mut LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
     old_rows: &TableScope,
     database: Oid,
     oid: Oid,
     view: View,
     counter: &mut u64,
-) -> Option<Rc<TablePlan>> {
+) -> Option<Arc<TablePlan>> {
     let mut relation = view.relation(oid)?;
     mark_full_old_rows(&mut relation.table, old_rows, view.database()?.encoding);
     let definition = match known.get(&(database, oid)) {
         Some(last) if last.relation.table == relation.table => last.definition.clone(),
-        _ => Rc::new(Definition::of_table(next_id(counter), &relation.table)),
+        _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
     };
 
-    let plan = Rc::new(TablePlan {
+    let plan = Arc::new(TablePlan {
         relation,
         definition,
     });

@@ -126,9 +126,10 @@ stored! {
         pending_delete: Option<PendingDelete>, adopted: Option<Box<OpenXact>>, speculative: ByteBuf,
         catalog_mark: u64, alterations: Alterations, prepared: Option<Prepared>, runs: Vec<Xid>,
     }
-    transient { memory };
+    transient { is_full, memory };
     struct Subtransactions for subtransactions::Subtransactions { runs: Vec<(u32, (u32, Xid))> };
-    struct Definitions for definitions::Definitions { by_id: Vec<Box<Definition>> };
+    struct Definitions for definitions::Definitions { by_id: Vec<Box<Definition>> }
+    transient { earlier };
     struct ToastChunks for render::ToastChunks { values: Vec<(Oid, ByteBuf)>, lost: bool }
     transient { references };
     struct PendingDelete for deferred::PendingDelete {

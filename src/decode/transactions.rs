@@ -49,6 +49,8 @@ pub struct OpenXact {
     pub prepared: Option<Prepared>,
     /// The first xid of each run of its subtransactions.
     pub(super) runs: Vec<Xid>,
+    /// Whether its events were over the limit after the last one. One large row thus does not spill for its own size.
+    pub(super) is_full: bool,
     /// How much of the total is this one's.
     pub(super) memory: usize,
 }
@@ -120,6 +122,7 @@ impl OpenXact {
             alterations,
             prepared: None,
             runs,
+            is_full: false,
             memory,
         } = self
         else {
@@ -143,6 +146,7 @@ impl OpenXact {
             self.spilled = Some(writer.spilled());
             self.events.clear();
         }
+        self.is_full = false;
         Ok(())
     }
 }
@@ -269,10 +273,11 @@ impl Transactions {
         let Some(open) = self.open.get_mut(&top) else {
             return Ok(());
         };
-        if open.events.len() >= ONE_LIMIT {
+        if open.is_full {
             open.spill(spill)?;
             open.events.shrink_to(2 * ONE_LIMIT);
         }
+        open.is_full = open.events.len() >= ONE_LIMIT;
         self.memory = self.memory - open.memory + open.events.capacity();
         open.memory = open.events.capacity();
         if self.memory > TOTAL_LIMIT {

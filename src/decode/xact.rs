@@ -2,12 +2,11 @@
 
 use super::completion::Completion;
 use super::plans::next_id;
-use super::transactions::OpenXact;
 use super::{Core, DecodeError, merge};
 use crate::catalog::Writer;
 use crate::change::{Origin, Outcome, Prepared};
 use crate::store::entry::{self, Begin, Stamp};
-use crate::store::{Output, Spill, disk};
+use crate::store::{Output, disk};
 use crate::wal::{
     LogicalMessage, Lsn, Record, Timestamp, WalLevel, XactOp, XactRecord, Xid, feature,
 };
@@ -195,7 +194,10 @@ impl Core {
             })?;
             completion.finish()?;
         } else {
-            copy_events(open, &self.files.spill, log)?;
+            if let Some(spilled) = open.spilled {
+                log.append_spilled(record.lsn, &self.files.spill, spilled)?;
+            }
+            log.append(&open.events)?;
         }
         log.end(record.end)
     }
@@ -323,16 +325,4 @@ fn prepared(xact: &XactRecord, record: &Record) -> Prepared {
         end_lsn: record.end,
         time: xact.time,
     }
-}
-
-/// Copies the events of a transaction that has no subtransactions and no deferred events.
-#[inline]
-fn copy_events(open: &OpenXact, spill: &Spill, log: &mut dyn Output) -> disk::Result<()> {
-    if let Some(spilled) = open.spilled {
-        let mut reader = spill.reader(spilled)?;
-        while reader.advance()? {
-            log.append(reader.entries())?;
-        }
-    }
-    log.append(&open.events)
 }

@@ -1,10 +1,11 @@
 //! The cap on what an edge sends.
 
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 /// Below this, one message of WAL could take longer than the receiver waits for it.
@@ -97,7 +98,7 @@ impl RateLimiter {
         asked: Instant,
         now: Instant,
     ) -> (Instant, usize) {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = self.turns.lock();
         let yields_until = turns
             .live
             .min(turns.bulk + LONGEST_YIELD)

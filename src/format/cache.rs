@@ -9,7 +9,7 @@ use crate::change::{Table, Transaction};
 use crate::wal::Oid;
 
 /// Dropped tables are not announced to every format, so the cache starts afresh at this size.
-const MAX_TABLES: usize = 16_384;
+pub(super) const MAX_TABLES: usize = 16_384;
 const HINTS: usize = 64;
 
 pub struct TableCache<T> {

@@ -47,6 +47,11 @@ impl Encoder {
         self.plugin.shows_context()
     }
 
+    /// See [`Plugin::introduce_anew`]. It is called between transactions.
+    pub fn introduce_anew(&mut self) {
+        self.plugin.introduce_anew();
+    }
+
     /// Starts a transaction, and returns whether its events are wanted. If not, the caller may skip them,
     /// but must still call `end`.
     pub fn begin(&mut self, txn: &Transaction, sink: &mut dyn Sink) -> Result<bool> {

@@ -7,6 +7,7 @@
 mod cache;
 mod encoder;
 mod errors;
+mod introduction;
 mod json;
 mod json_lines;
 mod naming;
@@ -26,6 +27,7 @@ mod wal2json;
 
 pub use cache::TableCache;
 pub use encoder::Encoder;
+pub use introduction::{Introduced, Introduction};
 pub use json_lines::{LineWriter, has_left};
 pub use naming::{NameReader, note_names, position, project};
 pub use options::Consumer;

@@ -15,6 +15,9 @@ pub trait Plugin: Send {
         false
     }
 
+    /// Has what follows make sense to a client that has had none of the earlier transactions.
+    fn introduce_anew(&mut self) {}
+
     /// Whether to deliver what was written under this replication origin. Zero is none.
     fn wants_origin(&self, origin: u16) -> bool;
 

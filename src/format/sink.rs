@@ -1,6 +1,9 @@
 //! Where messages go: straight into the caller's buffer, inside the caller's framing.
 
+use std::sync::Arc;
+
 use super::errors::Result;
+use super::introduction::Introduction;
 use crate::wal::Lsn;
 
 /// A buffer of framed messages. A format calls `open`, appends the message to `buffer`, and calls
@@ -13,6 +16,9 @@ pub trait Sink {
 
     /// Ends the message. `start` is the length that the buffer had before `open`.
     fn close(&mut self, start: usize);
+
+    /// Takes note that the messages from `start` on are this introduction.
+    fn note_introduction(&mut self, _start: usize, _: &Arc<Introduction>) {}
 }
 
 impl dyn Sink + '_ {
@@ -24,12 +30,12 @@ impl dyn Sink + '_ {
     ) -> Result {
         let start = self.buffer().len();
         self.open(lsn);
-        let written = write(self.buffer());
-        match written {
-            Ok(()) => self.close(start),
-            Err(_) => self.buffer().truncate(start),
+        if let Err(error) = write(self.buffer()) {
+            self.buffer().truncate(start);
+            return Err(error);
         }
-        written
+        self.close(start);
+        Ok(())
     }
 }
 

@@ -1,10 +1,11 @@
 //! The trends of the sources, and the reports that are gathered from them on request.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{MissedTickBehavior, interval};
@@ -113,8 +114,8 @@ impl Watcher {
         }
     }
 
-    /// Never held across I/O. A panic could at worst cost some history.
+    /// Never held across I/O.
     fn trends(&self) -> MutexGuard<'_, BTreeMap<String, Trend>> {
-        self.trends.lock().unwrap_or_else(PoisonError::into_inner)
+        self.trends.lock()
     }
 }

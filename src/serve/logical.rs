@@ -1,19 +1,20 @@
 //! Logical replication from the change log.
 //!
-//! A [`Pump`] encodes the next batch on another thread while the last one goes out, and then waits
-//! for it. So a consumer's pace sets only its own, and its connection is served throughout.
+//! The next batch is encoded on another thread, or taken from a stream with the same options, while
+//! the last one goes out. So a consumer's pace sets only its own, and its connection is served throughout.
 
 use std::pin::pin;
 use std::sync::Arc;
 
 use tracing::info;
 
-use super::pump::{Batch, Pump};
+use super::fan_out::{Member, StreamOptions};
+use super::pump::Pumped;
 use super::shared::check_running;
 use super::slots::save_if_room;
-use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, blocking, timelines};
+use super::{ClientEvent, ClientSession, CopyStream, Failure, Shared, timelines};
 use crate::datum::{Encoding, Name};
-use crate::format::{self, Encoder};
+use crate::format::{self, Encoder, Introduced};
 use crate::store::{Lease, LogRead, SlotName};
 use crate::wal::Lsn;
 use crate::wire::{CommandOption, SqlError, SqlState};
@@ -39,19 +40,19 @@ impl ClientSession {
             settings.client_encoding(),
             settings.search_path(&self.login.user),
         );
-        let encoder = self
-            .encoder(&lease, start, &options, reader)
-            .map_err(Failure::from);
-        let encoder = encoder.inspect_err(|failure| failure.record(&lease, start))?;
+        let checked = self.check_options(&lease, start, options, reader);
+        let checked = checked.map_err(Failure::from);
+        let (options, _) = checked.inspect_err(|failure| failure.record(&lease, start))?;
         save_if_room(&lease).await?;
 
         info!("streaming slot {name} from {start}");
         let mut sender = LogicalSender {
             stream: self.stream(start),
             lease: &lease,
+            introduced: Introduced::default(),
         };
-        let pump = Pump::new(&shared, encoder, timeline, start);
-        let outcome = sender.run(&shared, pump).await;
+        let member = shared.fan_out.join(options, timeline, start);
+        let outcome = sender.run(&shared, member).await;
         outcome.inspect_err(|failure| failure.record(&lease, sender.stream.sent()))?;
         lease.update_in_memory(|slot| slot.set_streaming(false));
         save_if_room(&lease).await?;
@@ -74,17 +75,18 @@ impl ClientSession {
     }
 
     /// Turns the slot to two-phase if the options ask for that and are sound.
-    pub(super) fn encoder(
+    pub(super) fn check_options(
         &self,
         lease: &Lease,
         start: Lsn,
-        options: &[(String, Option<String>)],
+        options: Vec<(String, Option<String>)>,
         (client_encoding, search_path): (Encoding, Vec<Name>),
-    ) -> Result<Encoder, SqlError> {
+    ) -> Result<(StreamOptions, Encoder), SqlError> {
         let (plugin, two_phase) =
             (lease.slot().logical.map(|it| (it.plugin, it.two_phase))).unwrap_or_default();
-        let two_phase = two_phase.or(format::asks_for_two_phase(&plugin, options).then_some(start));
-        let session = format::Consumer {
+        let two_phase =
+            two_phase.or(format::asks_for_two_phase(&plugin, &options).then_some(start));
+        let consumer = format::Consumer {
             major: self.shared.spool.cluster().major,
             database: Some(self.database()?.oid),
             client_encoding: Some(client_encoding),
@@ -92,9 +94,14 @@ impl ClientSession {
             redaction: self.shared.redaction.clone(),
             two_phase_from: two_phase,
         };
-        let encoder = format::open(&plugin, options, session)?;
+        let options = StreamOptions {
+            plugin,
+            options,
+            consumer,
+        };
+        let encoder = options.encoder()?;
         lease.update_in_memory(|slot| slot.logical.as_mut().map(|it| it.two_phase = two_phase));
-        Ok(encoder)
+        Ok((options, encoder))
     }
 }
 
@@ -102,33 +109,30 @@ impl ClientSession {
 struct LogicalSender<'a> {
     stream: CopyStream<'a>,
     lease: &'a Arc<Lease>,
+    introduced: Introduced,
 }
 
 impl LogicalSender<'_> {
     /// Streams until the client ends the stream.
-    async fn run(&mut self, shared: &Shared, mut pump: Pump) -> Result<(), Failure> {
+    async fn run(&mut self, shared: &Shared, mut member: Member) -> Result<(), Failure> {
         let mut heads = shared.log.head();
         loop {
-            let running = check_running(&heads.borrow_and_update());
-            // The next batch is made while the last is written.
-            let pumping = blocking(move || (pump.batch(), pump));
-            let Some((batch, back)) = self.serve_until(pumping).await? else {
+            let head = heads.borrow_and_update().clone();
+            let Some(pumped) = self.serve_until(member.next(&head)).await? else {
                 return Ok(());
             };
-            pump = back;
-            let next = match self.send(batch)? {
-                LogRead::More => continue,
+            let goes_on = match self.send(pumped)? {
+                LogRead::More => true,
                 LogRead::CaughtUp => {
-                    running?;
+                    check_running(&head)?;
                     self.stream.note_caught_up();
-                    self.serve_until(heads.changed()).await?.map(|_| pump)
+                    self.serve_until(heads.changed()).await?.is_some()
                 }
-                LogRead::Switched => self.switch(shared, pump).await?,
+                LogRead::Switched => self.switch(shared, &mut member).await?,
             };
-            let Some(next) = next else {
+            if !goes_on {
                 return Ok(());
-            };
-            pump = next;
+            }
         }
     }
 
@@ -144,6 +148,8 @@ impl LogicalSender<'_> {
             tokio::select! {
                 biased;
                 error = &mut stopped => return Err(error.into()),
+                // It comes before the socket, so that the next batch is made while the last is written.
+                value = &mut work, if outcome.is_none() => outcome = Some(value),
                 event = self.stream.next() => match event? {
                     ClientEvent::Status(status) => {
                         let sent = self.stream.sent();
@@ -152,37 +158,46 @@ impl LogicalSender<'_> {
                     ClientEvent::Feedback(_) | ClientEvent::Drained => {}
                     ClientEvent::Done => return Ok(None),
                 },
-                value = &mut work, if outcome.is_none() => outcome = Some(value),
             }
         }
         Ok(outcome)
     }
 
-    fn send(&mut self, batch: Batch) -> Result<LogRead, Failure> {
-        let silent = batch.messages.is_empty();
+    fn send(&mut self, (batch, end): Pumped) -> Result<LogRead, Failure> {
         self.lease
             .update_in_memory(|slot| slot.send(batch.delivered, batch.through));
-        (self.lease).count(batch.transactions, batch.messages.len() as u64);
-        self.stream.send(batch.messages.into(), batch.through);
-        if silent || !matches!(batch.end, Ok(LogRead::More)) {
+        let (mut from, mut size) = (0, batch.messages.len());
+        for (range, introduction) in &batch.introductions {
+            if !self.introduced.insert(introduction) {
+                self.stream
+                    .send(batch.messages.slice(from..range.start), Lsn::ZERO);
+                (from, size) = (range.end, size - range.len());
+            }
+        }
+        self.lease.count(batch.transactions, size as u64);
+        self.stream
+            .send(batch.messages.slice(from..), batch.through);
+        if size == 0 || !matches!(end, Ok(LogRead::More)) {
             self.stream.announce();
         }
-        match batch.end {
+        match end {
             Ok(LogRead::CaughtUp) => self.lease.clear_error(Lsn::MAX),
             Ok(_) => self.lease.clear_error(batch.through),
             Err(_) => {}
         }
-        batch.end
+        end
     }
 
-    /// Goes on along the new timeline, unless the consumer was sent what that has undone.
-    async fn switch(&mut self, shared: &Shared, pump: Pump) -> Result<Option<Pump>, Failure> {
+    /// Goes on along the new timeline, unless the consumer was sent what that has undone. Returns
+    /// `false` if the client ends the stream first.
+    async fn switch(&mut self, shared: &Shared, member: &mut Member) -> Result<bool, Failure> {
         let Some(head) = self.serve_until(shared.readable_log()).await? else {
-            return Ok(None);
+            return Ok(false);
         };
         let timeline = head?.timeline;
         let fork = timelines::follow_lease(shared, self.lease, timeline).await?;
         self.stream.rewind(fork.unwrap_or(Lsn::MAX));
-        Ok(Some(pump.restart(shared, timeline, self.stream.sent())))
+        member.restart(timeline, self.stream.sent());
+        Ok(true)
     }
 }

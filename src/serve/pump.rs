@@ -1,24 +1,38 @@
 //! Encoding the change log as messages, a batch at a time. It blocks on the disk.
 
-use super::{Failure, Shared};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Failure;
 use crate::change::Outcome;
-use crate::format::{Encoder, Sink};
-use crate::store::{CursorError, Entry, Extras, LogRead, TimelineCursor};
+use crate::format::{Encoder, Introduction, Sink};
+use crate::store::{ChangeLog, CursorError, Entry, Extras, LogRead, Spool, TimelineCursor};
 use crate::wal::{Lsn, Timeline, Timestamp, Xid};
 use crate::wire::{SqlState, XLogData};
 use crate::withholding::Withholding;
 
 /// A batch ends with the event that fills it. A stream holds two at most.
 const BATCH_SIZE: usize = 128 << 10;
-/// Long rows go on up to this size or number, since each batch costs two switches of thread.
-const LARGE_BATCH_SIZE: usize = 768 << 10;
+/// Long rows go on up to this size or number, since each batch costs two switches of thread. So does
+/// the last transaction of a batch that is to be shared.
+pub const LARGE_BATCH_SIZE: usize = 768 << 10;
 const LARGE_BATCH_ENTRIES: usize = 16;
 /// A batch also ends after this many entries, so a consumer that wants none of them still moves.
 const BATCH_ENTRIES: usize = 1 << 15;
 /// PostgreSQL's own bound on a message, beyond which clients fail.
 const LARGEST_MESSAGE: usize = (1 << 30) - 1;
 
-/// One consumer's position in the log on one timeline, and its output plugin.
+/// What the pumps of one source read.
+#[derive(Clone)]
+pub struct PumpSource {
+    pub log: ChangeLog,
+    pub spool: Spool,
+    pub withholding: Withholding,
+}
+
+/// A position in the log on one timeline, and an output plugin.
 pub struct Pump {
     cursor: TimelineCursor,
     encoder: Encoder,
@@ -39,40 +53,41 @@ pub trait Framing: Sink {
     }
 }
 
+#[derive(Clone, Default)]
 pub struct Batch {
-    pub messages: Vec<u8>,
+    pub messages: Bytes,
+    /// In a stream, the messages that a client may have had before, in order.
+    pub introductions: Vec<(Range<usize>, Arc<Introduction>)>,
     /// How many transactions end in them.
     pub transactions: u64,
     /// With these messages, every transaction before this is sent.
     pub through: Lsn,
     /// The end of the last transaction of which they hold anything, or zero.
     pub delivered: Lsn,
-    /// The messages are good to send even if this is an error.
-    pub end: Result<LogRead, Failure>,
 }
+
+/// A batch, and what follows it. The messages are good to send even if that is an error.
+pub type Pumped = (Batch, Result<LogRead, Failure>);
 
 /// XLogData messages.
 struct Messages {
     buffer: Vec<u8>,
+    introductions: Vec<(Range<usize>, Arc<Introduction>)>,
     time: Timestamp,
 }
 
 impl Pump {
-    pub fn new(shared: &Shared, encoder: Encoder, timeline: Timeline, start: Lsn) -> Self {
+    pub fn new(source: &PumpSource, encoder: Encoder, timeline: Timeline, start: Lsn) -> Self {
         let extras = Extras {
             early_context: encoder.shows_context(),
             ..Extras::default()
         };
         Self {
-            cursor: TimelineCursor::new(&shared.log, &shared.spool, timeline, start).with(extras),
+            cursor: TimelineCursor::new(&source.log, &source.spool, timeline, start).with(extras),
             encoder,
-            withholding: shared.withholding.clone(),
+            withholding: source.withholding.clone(),
             estimate: 0,
         }
-    }
-
-    pub fn restart(self, shared: &Shared, timeline: Timeline, start: Lsn) -> Self {
-        Self::new(shared, self.encoder, timeline, start)
     }
 
     /// Makes the log seem to end with the last transaction whose commit starts before `limit`.
@@ -84,37 +99,49 @@ impl Pump {
         self.cursor.position() >= self.cursor.limit()
     }
 
-    /// Returns the next batch for a stream.
-    pub fn batch(&mut self) -> Batch {
-        let mut messages = Messages {
+    pub fn is_in_transaction(&self) -> bool {
+        self.cursor.is_in_transaction()
+    }
+
+    /// Returns the next batch for a stream. One that is `to_share` introduces every table that it
+    /// uses, and ends between transactions unless it has a large one.
+    pub fn batch(&mut self, to_share: bool) -> Pumped {
+        let mut out = Messages {
             buffer: Vec::with_capacity(self.estimate),
+            introductions: Vec::new(),
             time: Timestamp::now(),
         };
-        let batch = self.batch_in(&mut messages);
-        self.estimate = batch.messages.len().min(LARGE_BATCH_SIZE) * 9 / 8;
-        batch
+        if to_share {
+            self.encoder.introduce_anew();
+        }
+        let (mut batch, end) = self.pump(&mut out, to_share);
+        self.estimate = batch.messages.len().min(4 * LARGE_BATCH_SIZE) * 9 / 8;
+        batch.introductions = out.introductions;
+        // A message that is too large is taken back with its introduction.
+        (batch.introductions).retain(|(range, _)| range.end <= batch.messages.len());
+        (batch, end)
     }
 
     /// Returns the next batch, which it takes out of the buffer of `out`.
-    pub fn batch_in(&mut self, out: &mut impl Framing) -> Batch {
-        let (mut delivered, mut transactions) = (Lsn::ZERO, 0);
-        let end = self.fill(out, &mut delivered, &mut transactions);
-        Batch {
-            messages: std::mem::take(out.buffer()),
-            transactions,
-            through: self.cursor.position(),
-            delivered,
-            end,
-        }
+    pub fn batch_in(&mut self, out: &mut impl Framing) -> Pumped {
+        self.pump(out, false)
+    }
+
+    fn pump(&mut self, out: &mut impl Framing, to_share: bool) -> Pumped {
+        let mut batch = Batch::default();
+        let end = self.fill(out, &mut batch, to_share);
+        batch.messages = std::mem::take(out.buffer()).into();
+        batch.through = self.cursor.position();
+        (batch, end)
     }
 
     fn fill(
         &mut self,
         out: &mut impl Framing,
-        delivered: &mut Lsn,
-        transactions: &mut u64,
+        batch: &mut Batch,
+        to_share: bool,
     ) -> Result<LogRead, Failure> {
-        for entries in 0..BATCH_ENTRIES {
+        for entries in 0..2 * BATCH_ENTRIES {
             if out.is_satisfied() && !self.cursor.is_in_transaction() {
                 self.cursor.set_limit(self.cursor.position());
             }
@@ -134,7 +161,7 @@ impl Pump {
                     return Err(too_large(txn.lsn));
                 }
                 if size > 0 {
-                    *delivered = txn.end_lsn;
+                    batch.delivered = txn.end_lsn;
                 }
                 match entry {
                     Entry::Begin(_) => out.end_entry(txn.first_lsn, txn.xid),
@@ -144,16 +171,20 @@ impl Pump {
                     Entry::Event(_, event) => out.end_entry(event.lsn, txn.xid),
                     Entry::End(_) => {
                         out.end_entry(txn.end_lsn, txn.xid);
-                        *transactions += u64::from(*delivered == txn.end_lsn);
+                        batch.transactions += u64::from(batch.delivered == txn.end_lsn);
                     }
                 }
                 Ok(encoded?)
             })?;
-            let size = match entries < LARGE_BATCH_ENTRIES {
+            let goes_on = to_share && self.cursor.is_in_transaction();
+            let size = match goes_on || entries < LARGE_BATCH_ENTRIES {
                 true => LARGE_BATCH_SIZE,
                 false => BATCH_SIZE,
             };
-            if read != LogRead::More || out.buffer().len() >= size {
+            if read != LogRead::More
+                || out.buffer().len() >= size
+                || !goes_on && entries >= BATCH_ENTRIES
+            {
                 return Ok(read);
             }
         }
@@ -206,5 +237,9 @@ impl Sink for Messages {
     fn close(&mut self, start: usize) {
         let length = (self.buffer.len() - start - 1) as u32;
         self.buffer[start + 1..start + 5].copy_from_slice(&length.to_be_bytes());
+    }
+
+    fn note_introduction(&mut self, start: usize, introduction: &Arc<Introduction>) {
+        (self.introductions).push((start..self.buffer.len(), introduction.clone()));
     }
 }

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Spare, Standbys};
+use super::{FanOut, Spare, Standbys};
 use crate::catalog::Directory;
 use crate::names::Redaction;
 use crate::store::{ChangeLog, LogHead, LogStatus, Slots, SourceDir, Spool};
@@ -29,6 +29,7 @@ pub struct Shared {
     pub slots: Slots,
     pub standbys: Standbys,
     pub spare: Spare,
+    pub fan_out: FanOut,
     /// `None` until the catalog is loaded.
     pub directory: watch::Receiver<Option<Arc<Directory>>>,
     /// After a restart, `directory` is a checkpoint's, and out of date until the log is here.

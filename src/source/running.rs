@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::timeout;
@@ -18,11 +17,12 @@ use super::spare::{self, Following};
 use super::state::TargetConfigs;
 use super::{Phase, SourceHandles, SourceState};
 use crate::config::SourceConfig;
-use crate::serve::{Port, Shared, Spare, Standbys};
+use crate::serve::{FanOut, Port, PumpSource, Shared, Spare, Standbys};
 use crate::store::{
     ChangeLog, Headroom, Pairing, Profile, Slots, SourceDir, Spool, SpoolWriter, disk,
 };
 use crate::targets::{self, Targets};
+use crate::threads::{self, Priority};
 use crate::upstream::{CommitWait, Feedback, Primary, ReplicationSession, Standby, WalReceiver};
 use crate::wal::Lsn;
 use crate::withholding::Withholding;
@@ -139,7 +139,8 @@ impl Source {
         let (floors, of_first) = watch::channel(Floors::default());
         let retention = Retention::new(&decoding, (!is_first).then_some(of_first));
         let (notices, toast) = (retention.notices(), decoding.toast.subscribe());
-        let decoder_ended = start_decoder(decoding)?;
+        let decoder = threads::spawn(Priority::Ordinary, decoding.run());
+        let decoder = decoder.context("cannot start a thread")?;
         background(retention.run(), &mut tasks, &stop);
         background(
             discard_previous(dir.clone(), log.clone()),
@@ -185,6 +186,11 @@ impl Source {
             slots: slots.clone(),
             standbys: standbys.clone(),
             spare,
+            fan_out: FanOut::new(PumpSource {
+                log: log.clone(),
+                spool: spool.clone(),
+                withholding: withholding.clone(),
+            }),
             directory: directory_reader,
             backlog_end,
             redaction: config.redaction,
@@ -217,9 +223,8 @@ impl Source {
             }
         };
         let (received, served) = tokio::join!(receiving, serving);
-        spool.wake_readers();
         while tasks.join_next().await.is_some() {}
-        decoder_ended.cancelled().await;
+        decoder.await;
         received.and(served)
     }
 }
@@ -234,20 +239,6 @@ async fn backlog_end(dir: &SourceDir, spool: &Spool) -> Lsn {
     // The decoder gets no further than the last whole record. Damage is for it to report.
     let end = spool.last_record_end(head.timeline, head.settled).await;
     end.unwrap_or(head.settled)
-}
-
-/// Starts the decoder, and returns a token that is cancelled when it has ended. Its thread is not
-/// one of the runtime's, whose number is bounded.
-fn start_decoder(decoding: Decoding) -> Result<CancellationToken> {
-    let (ended, span) = (CancellationToken::new(), tracing::Span::current());
-    let (ending, runtime) = (ended.clone().drop_guard(), Handle::current());
-    let decode = move || {
-        let (_ending, _runtime) = (ending, runtime.enter());
-        span.in_scope(|| decoding.run());
-    };
-    let thread = std::thread::Builder::new().name("decoder".into());
-    thread.spawn(decode).context("cannot start a thread")?;
-    Ok(ended)
 }
 
 /// Runs the targets that are `wanted`, for as long as it `may_write`, until `stop`. One whose

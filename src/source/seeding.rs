@@ -16,6 +16,7 @@ use super::file_server::FileServer;
 use crate::catalog::{Seed, Seeded, Shortfall};
 use crate::decode::State;
 use crate::store::{Follow, Spool};
+use crate::threads::CORES;
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Cluster, Lsn, Reader, Timeline};
 use crate::wire::SqlState;
@@ -132,9 +133,7 @@ async fn seed_from(
 /// More would be no faster, and each would take its memory. No step waits for a server, so a
 /// source that is slow or away keeps no other waiting.
 pub async fn with_core_permit<T>(step: impl FnOnce() -> T) -> T {
-    static PERMITS: LazyLock<Semaphore> = LazyLock::new(|| {
-        Semaphore::new(std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)))
-    });
+    static PERMITS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*CORES));
     let _permit = PERMITS.acquire().await;
     block_in_place(step)
 }

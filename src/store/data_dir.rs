@@ -203,18 +203,18 @@ impl SourceDir {
         let names = disk::list(&self.0).unwrap_or_default().into_iter();
         let paths = names.map(|name| self.0.join(name));
         (paths.filter(|path| !left_out.contains(path)))
-            .map(|path| match path == self.orphans() {
-                true => self.orphans_size(),
-                false => disk::size(&path),
-            })
+            .map(
+                |path| match path == self.orphans() || path == self.spill() {
+                    true => unshared_size(&path),
+                    false => disk::size(&path),
+                },
+            )
             .sum()
     }
 
     /// Returns what removing the orphans would free. They share files with the TOAST store.
     pub fn orphans_size(&self) -> u64 {
-        let files = disk::files_under(&self.orphans()).unwrap_or_default();
-        let found = files.iter().filter_map(|it| it.metadata().ok());
-        found.filter(|it| it.nlink() == 1).map(|it| it.len()).sum()
+        unshared_size(&self.orphans())
     }
 
     /// Returns the cluster that this directory belongs to, once it belongs to one.
@@ -226,6 +226,13 @@ impl SourceDir {
         disk::create_dir(&self.0)?;
         PROFILE.save(&self.0.join("profile"), &stored::Profile::of(profile))
     }
+}
+
+/// Leaves out the files that have a second name, under which they count.
+fn unshared_size(dir: &Path) -> u64 {
+    let files = disk::files_under(dir).unwrap_or_default();
+    let found = files.iter().filter_map(|it| it.metadata().ok());
+    found.filter(|it| it.nlink() == 1).map(|it| it.len()).sum()
 }
 
 #[cfg(test)]

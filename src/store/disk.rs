@@ -4,16 +4,16 @@
 //! sync may not: the kernel can drop the dirty pages and report success the next time. Its error
 //! is therefore never [`Error::is_full`], and whoever gets it stops writing for good.
 
-use std::cell::OnceCell;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::num::NonZeroU32;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
@@ -364,9 +364,9 @@ pub struct Shortage {
 /// Each is listed for as long as its write keeps it alive.
 static SHORTAGES: Mutex<Vec<Weak<Shortage>>> = Mutex::new(Vec::new());
 
-thread_local! {
-    /// Ends this thread's waits in [`attempt`]. Without it the thread does not wait.
-    static STOP: OnceCell<CancellationToken> = const { OnceCell::new() };
+tokio::task_local! {
+    /// Ends this task's waits in [`attempt`]. Without it the task does not wait.
+    static STOP: CancellationToken;
 }
 
 impl Shortage {
@@ -379,17 +379,17 @@ impl Shortage {
             is_full,
             message,
         });
-        let mut listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut listed = SHORTAGES.lock();
         listed.retain(|it| it.strong_count() > 0);
         listed.push(Arc::downgrade(&shortage));
         shortage
     }
 }
 
-/// Has every later call to the disk on this thread wait out a shortage, until `stop`. It is for a
-/// thread whose work cannot be given up halfway.
-pub fn wait_out_shortages(stop: &CancellationToken) {
-    STOP.with(|cell| _ = cell.set(stop.clone()));
+/// Has every call to the disk in `work` wait out a shortage, until `stop`. It is for work that
+/// cannot be given up halfway.
+pub async fn wait_out_shortages<T>(stop: &CancellationToken, work: impl Future<Output = T>) -> T {
+    STOP.scope(stop.clone(), work).await
 }
 
 /// Makes a call that is safe to repeat, and repeats it as [`wait_out_shortages`] has asked.
@@ -398,15 +398,13 @@ pub fn attempt<T>(
     path: &Path,
     mut call: impl FnMut() -> io::Result<T>,
 ) -> Result<T> {
-    STOP.with(|stop| match stop.get() {
-        Some(stop) => retry_while_full(stop, || call().at(action, path)),
-        None => call().at(action, path),
-    })
+    let waited = STOP.try_with(|stop| retry_while_full(stop, || call().at(action, path)));
+    waited.unwrap_or_else(|_| call().at(action, path))
 }
 
 /// Returns the writes of this process that are waiting now.
 pub fn shortages() -> Vec<Arc<Shortage>> {
-    let listed = SHORTAGES.lock().unwrap_or_else(PoisonError::into_inner);
+    let listed = SHORTAGES.lock();
     listed.iter().filter_map(Weak::upgrade).collect()
 }
 
@@ -503,19 +501,16 @@ mod tests {
         assert!(matches!(error, Error::Version { found: 2, .. }), "{error}");
     }
 
-    #[test]
-    fn a_thread_waits_only_if_it_has_asked_to() {
+    #[tokio::test]
+    async fn a_task_waits_only_if_it_has_asked_to() {
         let call = || {
             let mut outcomes = [Err(Errno::ENFILE.into()), Ok(7)].into_iter();
             attempt("open", Path::new("f"), || outcomes.next().unwrap())
         };
         let error = anyhow::Error::from(call().unwrap_err()).context("cannot start");
         assert!(is_shortage(&error));
-        let waiting = std::thread::spawn(move || {
-            wait_out_shortages(&CancellationToken::new());
-            call()
-        });
-        assert_eq!(waiting.join().unwrap().unwrap(), 7);
+        let waited = wait_out_shortages(&CancellationToken::new(), async { call() }).await;
+        assert_eq!(waited.unwrap(), 7);
     }
 
     #[test]

@@ -8,6 +8,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Spilled;
 use crate::change::stored::BeginTail;
 use crate::change::{Database, LargeObjectEvent, Origin, Outcome, SchemaEvent, Table, stored};
 use crate::stored::Stores;
@@ -34,6 +35,8 @@ pub(super) mod tag {
     pub const LARGE_OBJECT: u8 = b'O';
     /// A [`crate::change::LargeObjectEvent::Undecoded`], which most readers neither see nor count.
     pub const UNDECODED: u8 = b'o';
+    /// It stands for the events in a linked spill file, and is the last entry of its block.
+    pub const SPILL: u8 = b'p';
     /// These two are never in the change log.
     pub const DEFERRED: u8 = b'L';
     pub const VALUE: u8 = b'V';
@@ -274,6 +277,19 @@ pub(super) fn parse_truncate(body: &[u8]) -> Option<(Vec<DefinitionId>, bool, bo
     Some((ids.load()?, cascade, restart_identity))
 }
 
+/// Makes the entry that stands for a spill file in the log's directory.
+pub(super) fn of_spill(Spilled { key, length }: Spilled) -> Vec<u8> {
+    let mut entry = Vec::new();
+    (Draft::start(&mut entry, tag::SPILL).value(&(key.0, length))).finish();
+    entry
+}
+
+pub(super) fn parse_spill(entry: &[u8]) -> Option<Spilled> {
+    let (key, length) = postcard::from_bytes(entry.get(HEADER..)?).ok()?;
+    let key = Lsn(key);
+    Some(Spilled { key, length })
+}
+
 /// Writes what the decoder needs to make an event when the transaction ends.
 pub fn write_deferred(out: &mut Vec<u8>, stamp: Stamp, value: &impl Serialize) {
     let draft = Draft::event(out, tag::DEFERRED, stamp).value(value);
@@ -423,6 +439,10 @@ fn the_bytes_around_the_stored_types_change_only_with_the_version() {
     write_message(&mut out, stamp, b"d", b"e");
     write_fault(&mut out, stamp, Some(id), "f");
     write_deferred(&mut out, stamp, &8_u8);
+    out.extend(of_spill(Spilled {
+        key: lsn,
+        length: 10,
+    }));
     let tags = [
         tag::TABLE,
         tag::TABLE_V1,

@@ -64,7 +64,11 @@ impl Spill {
         let key = so_far.map_or(key, |spilled| spilled.key);
         let blocks = match so_far {
             Some(spilled) => BlockWriter::reopen(self.path(key), spilled.length, &self.stop)?,
-            None => BlockWriter::create(self.path(key), &self.stop)?,
+            None => {
+                // An older file of this name may have a second one, under which it must stay.
+                self.remove(key)?;
+                BlockWriter::create(self.path(key), &self.stop)?
+            }
         };
         Ok(SpillWriter { key, blocks })
     }
@@ -75,6 +79,18 @@ impl Spill {
             blocks,
             length: spilled.length,
         })
+    }
+
+    pub(super) fn for_each_block(
+        &self,
+        spilled: Spilled,
+        mut visit: impl FnMut(&[u8]) -> disk::Result<()>,
+    ) -> disk::Result<()> {
+        let mut reader = self.reader(spilled)?;
+        while reader.advance()? {
+            visit(reader.entries())?;
+        }
+        Ok(())
     }
 
     /// Parses the value of the one entry that was appended at `offset`.
@@ -112,6 +128,13 @@ impl Spill {
             disk::sync(&disk::open(&path)?, &path)?;
         }
         disk::sync_dir(&self.dir)
+    }
+
+    /// Gives the file `key` of `other` a second name here.
+    pub(super) fn link(&self, other: &Self, key: Lsn, own_key: Lsn) -> disk::Result<()> {
+        let path = self.path(own_key);
+        disk::remove(&path)?;
+        std::fs::hard_link(other.path(key), &path).at("link", &path)
     }
 
     pub fn remove(&self, key: Lsn) -> disk::Result<()> {

@@ -11,7 +11,7 @@ use super::lines::{BatchEnd, FeedOutput, LineFeeder};
 use super::postgres::Baseline;
 use super::stored::BaselineState;
 use super::worker::Worker;
-use crate::change::{Change, Event, Outcome, Row, Transaction};
+use crate::change::{Change, Event, Outcome, Transaction};
 use crate::wal::{Lsn, Xid};
 
 pub struct FeedBaseline<'a> {
@@ -79,7 +79,8 @@ impl<'a> FeedBaseline<'a> {
         for listed in &snapshot.tables {
             let in_table = |halt: Halt| halt.stopping(listed.oid, &listed.lineage);
             let planned = snapshot.plan(listed).await.map_err(in_table)?;
-            let write = async |new: Row<'_>| {
+            let mut rows = snapshot.rows(&planned);
+            while let Some(new) = rows.next().await.map_err(in_table)? {
                 let (xid, table) = (txn.xid, &planned.table);
                 let event = Event {
                     lsn,
@@ -90,13 +91,12 @@ impl<'a> FeedBaseline<'a> {
                 };
                 ordinal += 1;
                 worker.source.require_lease()?;
-                lines.write(FeedItem::Event(&txn, event, ordinal), output)?;
+                (lines.write(FeedItem::Event(&txn, event, ordinal), output)).map_err(in_table)?;
                 if output.is_full(true) {
-                    output.flush(progress, BatchEnd::InTransaction).await?;
+                    let flushed = output.flush(progress, BatchEnd::InTransaction).await;
+                    flushed.map_err(in_table)?;
                 }
-                Ok(())
-            };
-            snapshot.read(&planned, write).await.map_err(in_table)?;
+            }
         }
         drop(snapshot);
         lines.write(FeedItem::End(&txn), output)?;

@@ -76,9 +76,9 @@ impl<'a> Feed<'a> {
     /// Opens a feed for a target that has everything before `from`. After a failover or a skip it
     /// starts elsewhere: see [`Self::position`].
     pub async fn open(worker: &'a Worker, from: FeedPosition, audience: Audience) -> Result<Self> {
-        let start = (worker.slot.resume(&worker.source, from, worker.skip.get())).await?;
+        let start = (worker.slot.resume(&worker.source, from, worker.skip())).await?;
         // A skip of lost changes is used once, or it would also skip any later loss.
-        (worker.skip).set(worker.skip.get().filter(|&it| it != Skippable::Loss));
+        worker.state().skip.take_if(|it| *it == Skippable::Loss);
         let feed = Self::at(worker, start, audience);
         worker.confirm(feed.progress());
         Ok(feed)
@@ -157,9 +157,10 @@ impl<'a> Feed<'a> {
         let read = self.cursor.read(|entry| match entry {
             Entry::Begin(txn) => {
                 *current = CurrentTransaction::default();
-                let skips = self.worker.table_skips.borrow();
-                let skips = skips.iter().filter(|it| it.0 == txn.lsn);
+                let state = self.worker.state();
+                let skips = state.table_skips.iter().filter(|it| it.0 == txn.lsn);
                 current.skipped.extend(skips.map(|it| it.1.clone()));
+                drop(state);
                 let is_skipped = is_skipped(self.worker, txn) || !current.skipped.is_empty();
                 current.omission =
                     (is_skipped && self.audience == Audience::Audit).then(Omission::default);
@@ -272,7 +273,7 @@ impl Omission {
 }
 
 fn is_skipped(worker: &Worker, txn: &Transaction) -> bool {
-    worker.skip.get() == Some(Skippable::Transaction(txn.lsn))
+    worker.skip() == Some(Skippable::Transaction(txn.lsn))
 }
 
 fn is_among(patterns: &[Pattern], txn: &Transaction, table: &Table) -> bool {

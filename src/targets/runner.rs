@@ -83,7 +83,7 @@ async fn run_once(worker: &Worker) -> Result<Infallible> {
 
 async fn carry_out(worker: &Worker, order: Order) -> Result<(), String> {
     match order {
-        Order::Retry => worker.retry_tables.set(true),
+        Order::Retry => worker.state().retry_tables = true,
         Order::Skip => skip(worker, None).await?,
         Order::SkipTable(table) => skip(worker, Some(Pattern::of_stored(&table))).await?,
         Order::Recopy(table) => {
@@ -116,7 +116,7 @@ async fn skip(worker: &Worker, table: Option<Pattern>) -> Result<(), String> {
     match (stop.skippable, table) {
         (None, _) => return Err(format!("this cannot be skipped: {stop}")),
         (skippable, None) => {
-            worker.skip.set(skippable);
+            worker.state().skip = skippable;
             warn!("an operator skips what stopped the target: {stop}");
         }
         (Some(Skippable::Transaction(lsn)), Some(table)) if stop.table.is_some() => {
@@ -129,7 +129,7 @@ async fn skip(worker: &Worker, table: Option<Pattern>) -> Result<(), String> {
                 .find(name)
                 .map_err(|it| format!("what stopped it is no change to {it}"))?;
             warn!("an operator skips the changes to {table} in what stopped the target: {stop}");
-            worker.table_skips.borrow_mut().push((lsn, table));
+            worker.state().table_skips.push((lsn, table));
         }
         _ => return Err(format!("what stopped it is no change to a table: {stop}")),
     }

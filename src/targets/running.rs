@@ -1,12 +1,13 @@
 //! The targets of one source, each started and stopped on its own.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokio::runtime::Handle;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::Instrument;
 
 use super::control::Order;
 use super::halt::Stop;
@@ -16,6 +17,7 @@ use super::slot::FeedPosition;
 use super::status::TargetState;
 use super::worker::Pair;
 use super::{TargetConfig, TargetSource, TargetStatus};
+use crate::threads::{self, Priority};
 
 /// Clones share the workers, which stop when the last clone is dropped.
 #[derive(Clone)]
@@ -23,9 +25,6 @@ pub struct Targets {
     source: Arc<TargetSource>,
     running: Arc<Mutex<BTreeMap<String, WorkerHandle>>>,
 }
-
-/// Following DDL nests deeply, and an overflow would end the relay too. Only what is used takes memory.
-const STACK_SIZE: usize = 8 << 20;
 
 struct WorkerHandle {
     pair: Pair,
@@ -66,19 +65,15 @@ impl Targets {
             lsn: head.flushed,
         };
         let ((orders, received), (ending, ended)) = (mpsc::channel(1), oneshot::channel::<()>());
-        let (stop, runtime) = (CancellationToken::new(), Handle::current());
-        let span = tracing::error_span!("target", id = %name);
+        let stop = CancellationToken::new();
         let (stopped, shared) = (stop.clone(), pair.clone());
-        let work = move || {
-            let (_ending, _span, _guard) =
-                (ending, span.enter(), PanicGuard(shared.status.clone()));
-            let work = runner::run(shared, first, received);
-            runtime.block_on(stopped.run_until_cancelled(work));
+        let work = async move {
+            let (_ending, _guard) = (ending, PanicGuard(shared.status.clone()));
+            (stopped.run_until_cancelled(runner::run(shared, first, received))).await;
         };
-        let thread = std::thread::Builder::new()
-            .name(format!("target {name}"))
-            .stack_size(STACK_SIZE);
-        (thread.spawn(work)).with_context(|| format!("cannot start target {name}"))?;
+        let work = work.instrument(tracing::error_span!("target", id = %name));
+        let task = threads::spawn(Priority::Ordinary, work);
+        (task.with_context(|| format!("cannot start target {name}"))?).detach();
         let stop = stop.drop_guard();
         let worker = WorkerHandle {
             pair,
@@ -122,9 +117,8 @@ impl Targets {
         (outcome.await).unwrap_or_else(|_| Err("the target has ended".into()))
     }
 
-    /// No panic can leave the map half changed.
     fn running(&self) -> MutexGuard<'_, BTreeMap<String, WorkerHandle>> {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+        self.running.lock()
     }
 }
 

@@ -33,7 +33,7 @@ impl Worker {
             return Ok(Succession { position, gap });
         };
         let skippable = Skippable::Fork(spool.head().timeline);
-        if carried.was_past_fork && self.skip.get() != Some(skippable) {
+        if carried.was_past_fork && self.skip() != Some(skippable) {
             let cause = format!(
                 "the target may have been given transactions after {} that a failover has undone",
                 carried.lsn
@@ -48,7 +48,7 @@ impl Worker {
 
     /// Stops at the gap between two clusters unless an operator said to skip it, and returns its cause.
     pub fn pass_gap(&self, cause: String) -> Result<String> {
-        if self.skip.get() == Some(Skippable::Cluster) {
+        if self.skip() == Some(Skippable::Cluster) {
             return Ok(cause);
         }
         let remedy = "if pg_upgrade has made that, put the source's old directory back and run waltee adopt, or go on without the changes in between with waltee target skip";

@@ -1,9 +1,9 @@
 //! One target reading one source.
 
-use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use super::halt::Skippable;
@@ -14,24 +14,29 @@ use super::{TargetConfig, TargetSource, TargetStatus};
 use crate::names::Pattern;
 use crate::wal::{Lsn, Timestamp};
 
-/// What every kind of target works with. A target has its thread to itself, so it may block on the
+/// What every kind of target works with. A target runs on [`crate::threads`], so it may block on the
 /// disk. It is dropped at any `await` when the source stops or an operator gives an order.
 pub struct Worker {
     pub pair: Pair,
     pub slot: TargetSlot,
-    /// What an operator said to skip.
-    pub skip: Cell<Option<Skippable>>,
-    /// The same, for the changes to some tables in one transaction.
-    pub table_skips: RefCell<Vec<(Lsn, Pattern)>>,
-    /// Whether a mirror is to try its stopped tables again.
-    pub retry_tables: Cell<bool>,
-    /// Whether a waltee that this one has replaced may still be connected to the target.
-    pub has_old_sessions: Cell<bool>,
-    /// The log is kept from here on for a mirror's stopped tables.
-    pub retained: Cell<Lsn>,
+    state: Mutex<WorkerState>,
 }
 
-/// A target and a source: the part of a worker that other threads can use.
+/// What outlasts each attempt to run a target.
+pub struct WorkerState {
+    /// What an operator said to skip.
+    pub skip: Option<Skippable>,
+    /// The same, for the changes to some tables in one transaction.
+    pub table_skips: Vec<(Lsn, Pattern)>,
+    /// Whether a mirror is to try its stopped tables again.
+    pub retry_tables: bool,
+    /// Whether a waltee that this one has replaced may still be connected to the target.
+    pub has_old_sessions: bool,
+    /// The log is kept from here on for a mirror's stopped tables.
+    pub retained: Lsn,
+}
+
+/// A target and a source: the part of a worker that other tasks can use.
 #[derive(Clone)]
 pub struct Pair {
     pub config: Arc<TargetConfig>,
@@ -58,20 +63,28 @@ impl Pair {
 
 impl Worker {
     pub fn new(pair: Pair, slot: TargetSlot) -> Self {
-        Self {
-            has_old_sessions: Cell::new(pair.source.has_taken_over),
-            pair,
-            slot,
-            skip: Cell::new(None),
-            table_skips: RefCell::default(),
-            retry_tables: Cell::new(true),
-            retained: Cell::new(Lsn::MAX),
-        }
+        let state = Mutex::new(WorkerState {
+            skip: None,
+            table_skips: Vec::new(),
+            retry_tables: true,
+            has_old_sessions: pair.source.has_taken_over,
+            retained: Lsn::MAX,
+        });
+        Self { pair, slot, state }
+    }
+
+    /// Only the worker's own task takes this lock.
+    pub fn state(&self) -> MutexGuard<'_, WorkerState> {
+        self.state.lock()
+    }
+
+    pub fn skip(&self) -> Option<Skippable> {
+        self.state().skip
     }
 
     /// Releases the log before the position. The target must durably have all of that.
     pub fn confirm(&self, FeedProgress { position, time }: FeedProgress) {
-        self.slot.confirm(position, self.retained.get());
+        self.slot.confirm(position, self.state().retained);
         self.status.send_modify(|status| {
             status.position = Some(position.lsn);
             status.time = time.or(status.time);

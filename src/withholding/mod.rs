@@ -10,11 +10,12 @@ mod review;
 mod stored;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
 pub use self::inventory::{INVENTORY_QUERY, parse_inventory};
@@ -328,8 +329,7 @@ impl Withholding {
         self.0.covered.store(covered.0, Ordering::Release);
     }
 
-    /// A panic leaves at worst a stretch to be read again.
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.state.lock()
     }
 }

@@ -1,7 +1,6 @@
 //! A source that outlives its servers: upgrades, a spare, failover, and the chores of a fleet.
 
 mod chores;
-mod court;
 mod failback;
 mod runbook;
 mod spare;
@@ -9,7 +8,6 @@ mod takeovers;
 mod upgrade;
 
 use crate::support::*;
-use court::{Court, DOCKET, Filing, entries};
 
 /// Returns the ids that a slot's stream inserts into `docket`, up to what `primary` has now.
 #[track_caller]

@@ -1,79 +1,9 @@
 //! One takeover after another, at random moments, under every kind of consumer.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use super::*;
-
-/// The database of the random workload.
-struct Busy(u16);
-
-impl Endpoint for Busy {
-    fn port(&self) -> u16 {
-        self.0
-    }
-
-    fn login(&self) -> Login {
-        Login::new(self.0).database("busy")
-    }
-}
-
-/// The position at which the consumers are to end, once it is known. It lets the other threads go
-/// if the test fails.
-struct End(AtomicU64);
-
-impl End {
-    fn get(&self) -> Lsn {
-        Lsn(self.0.load(SeqCst))
-    }
-}
-
-struct EndOnPanic<'a>(&'a End);
-
-impl Drop for EndOnPanic<'_> {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            self.0.0.store(0, SeqCst);
-        }
-    }
-}
-
-/// Reads from whichever waltee answers, and resumes from the last transaction that it has.
-fn consume(twins: &Twins, ports: [u16; 2], end: &End) -> Vec<Unit> {
-    let mut received: Vec<Unit> = Vec::new();
-    let mut read = |port| {
-        let start = received.last().map_or(twins.position, |unit| unit.end);
-        let mut units = twins.format.try_read(&Busy(port), &twins.slot, start)?;
-        while units.reached() < end.get() {
-            if let Some(unit) = units.try_step()? {
-                let position = unit.end;
-                received.push(unit);
-                units.stream.try_confirm(position)?;
-            }
-        }
-        Ok::<_, Error>(())
-    };
-    for port in ports.into_iter().cycle().take_while(|_| end.get().0 > 0) {
-        match read(port) {
-            Ok(()) => break,
-            Err(error) if error.is_disconnect() || error.code.starts_with("57P") => {
-                thread::sleep(Duration::from_millis(10));
-            }
-            Err(error) => panic!("the consumer failed with {error}"),
-        }
-    }
-    received
-}
-
-#[track_caller]
-fn assert_same(native: &[Unit], received: &[Unit]) {
-    for index in 0..native.len().max(received.len()) {
-        if let Some(difference) = difference(native.get(index), received.get(index)) {
-            panic!("{difference}");
-        }
-    }
-}
 
 #[test]
 fn every_consumer_gets_each_transaction_once_through_random_takeovers() {
@@ -110,13 +40,13 @@ fn every_consumer_gets_each_transaction_once_through_random_takeovers() {
     let steady = [&text, &binary].map(|it| Twins::new(&primary, &first, it.clone()));
     let mut lagging = Twins::new(&primary, &first, text.clone());
 
-    let (end, mut late) = (End(u64::MAX.into()), Vec::new());
-    let (load, working) = (Filing::start(&primary), End(1.into()));
+    let (end, mut late) = (End::unknown(), Vec::new());
+    let (load, working) = (Filing::start(&primary), End::unknown());
     let received = thread::scope(|scope| {
         let _release = [&end, &working].map(EndOnPanic);
-        let consumers = (steady.each_ref()).map(|it| scope.spawn(|| consume(it, ports, &end)));
+        let consumers = (steady.each_ref()).map(|it| scope.spawn(|| it.follow(&ports, &end, drop)));
         let worker = scope.spawn(|| {
-            while working.get().0 > 0 {
+            while !working.is_now() {
                 workload.step();
                 thread::sleep(Duration::from_millis(10));
             }
@@ -159,21 +89,21 @@ fn every_consumer_gets_each_transaction_once_through_random_takeovers() {
                 (stream.finish(end)).sql(&format!("DROP_REPLICATION_SLOT {slot}"));
             }
         }
-        working.0.store(0, SeqCst);
+        working.set_now();
         worker.join().unwrap();
         drop(load);
-        end.0.store(primary.flush().0, SeqCst);
+        end.set(primary.flush());
         consumers.map(|it| it.join().unwrap())
     });
 
     let native = (steady.each_ref()).map(|it| it.read_native().until(end.get()));
     for (native, received) in native.iter().zip(&received) {
-        assert_same(native, received);
+        assert_same_units(native, received);
     }
     for (start, end, received) in late {
         let between = |it: &&Unit| start < it.end && it.end <= end;
         let native = Vec::from_iter(native[0].iter().filter(between).cloned());
-        assert_same(&native, &received);
+        assert_same_units(&native, &received);
     }
     lagging.assert_same_at(&first);
     let all = entries(&primary);

@@ -366,7 +366,7 @@ fn without_the_old_directory_each_kind_of_target_skips_and_records_the_gap() {
     waltee.restart();
     new.sql(Filing::ONE);
     court.assert_logged(&[1, 2, 3]);
-    assert_eq!(court.audited_breaks(), "gap");
+    assert_eq!(court.audited_breaks(), "");
     assert_eq!(court.audited_entry(3), new.value("SELECT md5('3')"));
     for unknown in [1, 100] {
         assert!(court.audited_entry(unknown).contains("has a gap"));
@@ -374,4 +374,37 @@ fn without_the_old_directory_each_kind_of_target_skips_and_records_the_gap() {
     for lines in court.feeds() {
         assert_eq!(lines.iter().filter(|it| it["op"] == "gap").count(), 1);
     }
+}
+
+#[test]
+fn a_trail_with_a_baseline_explains_why_it_takes_another() {
+    let (mut centre, central) = (
+        Centre::of(Cluster::builder().major(majors()[0])),
+        Cluster::start(),
+    );
+    centre.primary.sql(&format!("{DOCKET}; {}", Filing::ONE));
+    centre.standby.catch_up_with(&centre.primary);
+    let (waltee, conninfo) = (&mut centre.waltee, central.conninfo());
+    waltee.add_target(
+        "audit",
+        &format!("kind = 'postgres'\nconninfo = '{conninfo}'\nmode = 'history'\nbaseline = true"),
+    );
+    waltee.restart();
+    waltee.wait_for_target("streaming");
+    let entries = "SELECT string_agg(operation, ' ' ORDER BY operation) FROM waltee.history \
+        WHERE table_name = '' OR table_name = 'docket' AND operation = 'baseline'";
+    central.wait_for_value(entries, "baseline");
+    let new = upgraded(&mut centre.primary);
+    waltee.stop();
+    centre.standby.stop();
+    fs::remove_dir_all(waltee.source_dir()).unwrap();
+    new.script("CHECKPOINT; CHECKPOINT;");
+    waltee.start_again();
+    let mut standby = new.backup(waltee, &["--write-recovery-conf"]);
+    standby.swap_ports(&mut centre.standby);
+    standby.start_again();
+    waltee.wait_for_target("waltee target skip");
+    run(&mut waltee.tool(&["target", "skip", "audit", "--source", "default"]));
+    new.sql("INSERT INTO tally VALUES (2, 0)");
+    central.wait_for_value(entries, "baseline baseline gap");
 }

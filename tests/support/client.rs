@@ -329,9 +329,10 @@ impl Client {
         }
     }
 
-    /// Reads a pgoutput stream up to its `count`th Commit, as cheaply as a client can.
+    /// Reads a pgoutput stream up to its `count`th Commit, as cheaply as a client can. Returns
+    /// how many bytes that took.
     #[allow(dead_code, reason = "only the benchmarks use it")]
-    pub fn skim_commits(&mut self, mut count: usize) {
+    pub fn skim_commits(&mut self, mut count: usize) -> u64 {
         // CopyData's header, XLogData's, and the message's tag.
         const HEAD: usize = 5 + 25 + 1;
         self.socket
@@ -339,7 +340,7 @@ impl Client {
             .unwrap();
         self.patience = None;
         let mut buffer = vec![0; self.input.len().max(256 << 10)];
-        let (mut at, mut end) = (0, self.input.len());
+        let (mut at, mut end, mut total) = (0, self.input.len(), self.input.len() as u64);
         self.input.copy_to_slice(&mut buffer[..end]);
         while count > 0 {
             match buffer.get(at..end).unwrap_or_default() {
@@ -356,11 +357,13 @@ impl Client {
                     buffer.copy_within(done..end, 0);
                     (at, end) = (at - done, end - done);
                     let read = self.socket.read(&mut buffer[end..]).unwrap();
+                    total += read as u64;
                     assert!(read > 0, "the stream ended");
                     end += read;
                 }
             }
         }
+        total
     }
 
     fn buffered_message(&mut self) -> Option<(u8, Bytes)> {

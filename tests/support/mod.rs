@@ -14,10 +14,12 @@
 mod centre;
 mod client;
 mod cluster;
+mod court;
 mod disk;
 mod edge;
 mod files;
 mod fleet;
+mod following;
 mod format;
 mod hub;
 mod interleaving;
@@ -25,6 +27,7 @@ mod lsn;
 mod nats;
 #[path = "../../src/cli/demo/postgres.rs"]
 mod postgres;
+mod program;
 mod raw;
 mod shell;
 mod spool;
@@ -44,16 +47,19 @@ pub use cluster::{
     Cluster, ClusterBuilder, MAJORS, NEWEST, NEWEST_SERVER, OLDEST, copy_tree, installation,
     majors, server_majors,
 };
+pub use court::{Court, DOCKET, Filing, entries};
 pub use disk::Disk;
 pub use edge::{Edge, keygen};
 pub use files::{files_under, flip_byte};
 pub use fleet::{Fleet, http_get, item, wait_for_fault, wait_for_status};
+pub use following::{Busy, End, EndOnPanic, assert_same_units};
 pub use format::{Format, Message, Unit, Units};
 pub use hub::{County, Hub};
 pub use interleaving::Interleaving;
 pub use lsn::Lsn;
 pub use nats::{Nats, Published};
 pub use postgres::{Installation, Port, Server};
+pub use program::{STORE_TRANSACTIONS, shell_target};
 pub use raw::Raw;
 pub use shell::Shell;
 pub use spool::MIB;
@@ -140,5 +146,12 @@ fn show_log_if_failing(whose: &str, log: impl FnOnce() -> String) {
         for line in &lines[lines.len().saturating_sub(25)..] {
             println!("{line:.400}");
         }
+    }
+}
+
+#[track_caller]
+pub fn assert_says(report: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(report.contains(phrase), "no {phrase:?} in:\n{report}");
     }
 }

@@ -299,3 +299,83 @@ fn under_old_rows_a_row_is_still_found_by_its_identity_index() {
     hub.assert_merged("motions", "docket, status, md5(body)");
     assert_central(&hub, "SELECT key FROM waltee.tables", r#"["docket"]"#);
 }
+
+#[test]
+fn many_inserts_store_what_few_do() {
+    let values = [
+        ("bool", "'t', 'f'"),
+        ("int2", "'-32768', '32767'"),
+        ("int8", "'-9223372036854775808', '0'"),
+        ("float4", "'NaN', '-0', '1e-45', '-Infinity'"),
+        ("float8", "'5e-324', '0.1', 'Infinity'"),
+        (
+            "numeric",
+            "'NaN', '-Infinity', '0.000', '1e100', '-12345.678900'",
+        ),
+        ("numeric(8,2)", "'1', '-0.005'"),
+        ("text", r"'', '\N', E'a\tb\n', 'Ærø'"),
+        ("varchar(4)", "'ab  ', ''"),
+        ("char(4)", "'ab', ''"),
+        ("mood", "'calm', 'tense'"),
+        ("bytea", r"'', '\x00ff', '\x' || repeat('5c', 3000)"),
+        ("uuid", "md5('a')"),
+        ("json", r#"' {"a": 1,"a" :2}', 'null'"#),
+        ("jsonb", r#"'{"a": [1.50, null]}', '"\u00e9"'"#),
+        ("date", "'4713-01-01 BC', 'infinity', '5874897-12-31'"),
+        ("time(2)", "'24:00', '01:02:03.456'"),
+        ("timetz", "'01:02:03.456789-15:59:59', '00:00+05:30'"),
+        ("timestamp", "'-infinity', '0001-12-31 23:59:59.999999 BC'"),
+        (
+            "timestamptz(3)",
+            "'294276-12-30 00:00+00', '1883-01-01 12:00:00.0005-05:50:36'",
+        ),
+        ("inet", "'::ffff:1.2.3.4/120', '10.0.0.1'"),
+    ];
+    let mut hub = streaming(2, "");
+    let each = |text: &dyn Fn(usize, &str, &str) -> String| {
+        let parts = values.iter().enumerate();
+        Vec::from_iter(parts.map(|(n, it)| text(n, it.0, it.1))).join(", ")
+    };
+    let columns = each(&|n, kind, _| format!("c{n} {kind}"));
+    everywhere(&hub, &format!(
+        "CREATE TYPE mood AS ENUM ('calm', 'tense');
+        CREATE TABLE exhibits (id int PRIMARY KEY, {columns});
+        CREATE TABLE ruled (id int PRIMARY KEY); CREATE TABLE fees (id int PRIMARY KEY, due int);
+        CREATE TABLE doubled (id int GENERATED ALWAYS AS IDENTITY, twice int GENERATED ALWAYS AS (2 * id) STORED);"
+    ));
+    hub.settle("cir");
+    hub.central.set("log_statement", "mod");
+    hub.central.sql(
+        "CREATE TABLE noted (id int); ALTER TABLE fees ADD CHECK (due < 1000);
+        CREATE RULE note AS ON INSERT TO ruled DO ALSO INSERT INTO noted VALUES (NEW.id);
+        ALTER TABLE ruled ENABLE ALWAYS RULE note",
+    );
+    hub.stop();
+    let row = each(&|_, kind, texts| format!("(ARRAY[{texts}]::text[])[n % 6]::{kind}"));
+    everywhere(
+        &hub,
+        &format!(
+            "INSERT INTO exhibits SELECT n, {row} FROM generate_series(1, 300) n;
+        INSERT INTO ruled SELECT generate_series(1, 300);
+        INSERT INTO doubled SELECT FROM generate_series(1, 300);"
+        ),
+    );
+    hub.start();
+    hub.settle("cir");
+    hub.assert_merged(
+        "exhibits",
+        &format!("id, {}", each(&|n, _, _| format!("c{n}"))),
+    );
+    hub.assert_merged("doubled", "id, twice");
+    assert_central(&hub, "SELECT count(*) FROM noted", "600");
+    assert!(hub.central.log().contains("COPY \"public\".\"exhibits\""));
+
+    // A row that the target refuses is named, and stops its table alone.
+    dane(&hub)
+        .sql("INSERT INTO fees SELECT n, 5 * n FROM generate_series(1, 200) n; DELETE FROM ruled");
+    hub.central
+        .wait_for_value("SELECT count(*) FROM ruled", "300");
+    let shown = run(&mut hub.target("show cir --source dane"));
+    assert!(shown.contains("fees") && shown.contains("200"), "{shown}");
+    assert_central(&hub, "SELECT count(*) FROM fees", "0");
+}

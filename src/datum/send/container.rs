@@ -34,7 +34,32 @@ pub enum BinaryForm {
     Multirange(Box<BinaryForm>),
 }
 
+/// Writes the binary form of a scalar, which every server reads as it would read the text.
+#[derive(Clone, Copy)]
+pub struct PortableForm(scalar::SendFunction);
+
+impl PortableForm {
+    #[inline]
+    pub fn send(self, text: &[u8], conversion: Conversion, buffer: &mut Vec<u8>) -> Result {
+        (self.0)(Text(text), None, &mut Output { buffer, conversion })
+    }
+}
+
 impl BinaryForm {
+    /// Returns `None` for a form that holds OIDs, needs a residue, or means another value in another
+    /// major, as an infinite `interval` does. It knows only the usual types.
+    pub fn portable(&self) -> Option<PortableForm> {
+        const PORTABLE: &str = "boolsend int2send int4send int8send float4send float8send numeric_send \
+            textsend varcharsend bpcharsend enum_send byteasend uuid_send json_send jsonb_send \
+            date_send time_send timetz_send timestamp_send timestamptz_send inet_send";
+        match self {
+            Self::Scalar(symbol) if PORTABLE.split(' ').any(|it| it == symbol) => {
+                scalar::with_send_function(symbol).map(PortableForm)
+            }
+            _ => None,
+        }
+    }
+
     /// Returns the form of a scalar, if waltee knows the send function with this symbol.
     pub fn of_scalar(symbol: &str) -> Option<Self> {
         scalar::with_send_function(symbol).map(|_| Self::Scalar(symbol.into()))

@@ -10,5 +10,5 @@ mod scalar;
 mod text;
 mod time;
 
-pub use self::container::BinaryForm;
+pub use self::container::{BinaryForm, PortableForm};
 pub use self::output::SendError;

@@ -20,10 +20,10 @@ const INT2OID: u32 = 21;
 const OIDOID: u32 = 26;
 
 /// Takes a value's text, and what its residue keeps of it.
-type Send = fn(Text, Option<&[u8]>, &mut Output) -> Result;
+pub type SendFunction = fn(Text, Option<&[u8]>, &mut Output) -> Result;
 
 /// Returns the send function that has this C symbol (`pg_proc.prosrc`).
-pub fn with_send_function(symbol: &str) -> Option<Send> {
+pub fn with_send_function(symbol: &str) -> Option<SendFunction> {
     Some(match symbol {
         "textsend" | "varcharsend" | "bpcharsend" | "namesend" | "json_send" | "enum_send"
         | "pg_node_tree_send" => |text, _, out| out.text(text.0),
@@ -162,7 +162,7 @@ fn inet(mut text: Text, is_cidr: bool, out: &mut Output) -> Result {
 }
 
 /// Sends an `int2vector` or an `oidvector`: an array of one dimension that counts from zero.
-fn vector(text: Text, element_type: u32, send: Send, out: &mut Output) -> Result {
+fn vector(text: Text, element_type: u32, send: SendFunction, out: &mut Output) -> Result {
     let header = [1, 0, element_type, text.numbers().count() as u32, 0];
     header.into_iter().for_each(|it| out.put_u32(it));
     (text.numbers()).try_for_each(|it| out.counted(|out| send(Text(it), None, out)))

@@ -34,6 +34,8 @@ struct Client {
     encoding: Option<Encoding>,
     /// Whether the current transaction's Begin is still held back.
     begin_pending: bool,
+    /// It is raised to have every table introduced again.
+    round: u64,
     /// The last Relation message of each partitioned table. Its partitions each send one, and
     /// may do so as of different times.
     roots: FxHashMap<Oid, Vec<u8>>,
@@ -47,6 +49,7 @@ impl PgOutput {
             client: Client {
                 encoding: consumer.client_encoding,
                 begin_pending: false,
+                round: 1,
                 roots: FxHashMap::default(),
             },
         })
@@ -133,6 +136,10 @@ impl PgOutput {
 }
 
 impl Plugin for PgOutput {
+    fn introduce_anew(&mut self) {
+        self.client.round += 1;
+    }
+
     fn wants_origin(&self, origin: u16) -> bool {
         origin == 0 || !self.settings.only_local
     }
@@ -235,7 +242,7 @@ impl Client {
         if self.begin_pending {
             self.begin(txn, TxnEnd::Commit, lsn, sink)?;
         }
-        match plan.is_introduced && plan.target.kind != TableKind::Partitioned {
+        match plan.introduced_in == self.round && plan.target.kind != TableKind::Partitioned {
             true => Ok(()),
             false => self.describe(plan, sink),
         }
@@ -246,16 +253,18 @@ impl Client {
         let shared = plan.target.kind == TableKind::Partitioned;
         if shared && self.roots.get(&plan.target.oid) != Some(plan.relation()) {
             self.roots.insert(plan.target.oid, plan.relation().clone());
-            plan.is_introduced = false;
+            plan.introduced_in = 0;
         }
-        if !plan.is_introduced {
-            for message in plan.introduction() {
+        if plan.introduced_in != self.round {
+            let start = sink.buffer().len();
+            for message in plan.introduction.descriptions.iter().flatten() {
                 sink.message(Lsn::ZERO, |out| {
                     out.extend_from_slice(message);
                     Ok(())
                 })?;
             }
-            plan.is_introduced = true;
+            sink.note_introduction(start, &plan.introduction);
+            plan.introduced_in = self.round;
         }
         Ok(())
     }

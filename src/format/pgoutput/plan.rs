@@ -8,6 +8,7 @@ use crate::change::{
     Actions, Column, Database, Generated, Listing, Publication, Row, Table, TableKind, WithResidue,
 };
 use crate::datum::BinaryForm;
+use crate::format::Introduction;
 use crate::format::errors::{self, Result};
 use crate::format::row_filter::{Compiler, Expr, Refusal};
 use crate::names::utf8;
@@ -23,9 +24,9 @@ pub struct PublishPlan {
     pub columns: Vec<(usize, Option<BinaryForm>)>,
     /// Whether every row is sent, just as it is stored.
     pub is_verbatim: bool,
-    pub is_introduced: bool,
-    /// The Type and Relation messages of `target`, and then of the table if that is another.
-    descriptions: [Vec<Vec<u8>>; 2],
+    pub introduction: Arc<Introduction>,
+    /// The round of introductions in which that was last sent, or zero.
+    pub introduced_in: u64,
     /// For inserts, updates and deletes: the filters of which a row must pass one, if any.
     filters: [Vec<Expr>; 3],
 }
@@ -92,21 +93,21 @@ impl PublishPlan {
                 && !settings.binary
                 && columns.iter().copied().eq(0..table.columns.len())
                 && filters.iter().all(Vec::is_empty),
-            is_introduced: false,
-            descriptions: [describe(target)?, own.transpose()?.unwrap_or_default()],
+            introduction: Arc::new(Introduction {
+                table: Arc::clone(table),
+                target: target.oid,
+                descriptions: [describe(target)?, own.transpose()?.unwrap_or_default()],
+            }),
+            introduced_in: 0,
             columns: columns.into_iter().map(|at| (at, form(at))).collect(),
             filters,
         }))
     }
 
-    /// Returns the messages that describe the table to a client.
-    pub fn introduction(&self) -> impl Iterator<Item = &Vec<u8>> {
-        self.descriptions.iter().flatten()
-    }
-
     /// Returns the Relation message of `target`.
     pub fn relation(&self) -> &Vec<u8> {
-        (self.descriptions[0].last()).expect("a description ends with its Relation message")
+        (self.introduction.descriptions[0].last())
+            .expect("a description ends with its Relation message")
     }
 
     /// Returns what the row filters leave of a change. To the client, a row that is updated into

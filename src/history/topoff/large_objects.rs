@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::apply::{BoundStatement, TextArray, quote};
+use crate::apply::{BoundStatement, Input, TextArray, quote};
 use crate::change::LargeObjectEvent;
 use crate::datum::Encoding;
 use crate::names::utf8;
@@ -49,7 +49,7 @@ impl SkippedObjects {
 pub fn statements(event: &LargeObjectEvent, encoding: Encoding) -> Vec<BoundStatement> {
     let statement = |sql: &str, arrays| BoundStatement {
         sql: sql.to_owned(),
-        arrays,
+        input: Input::Arrays(arrays),
         expected_rows: None,
     };
     let numbers =

@@ -4,7 +4,6 @@
 //! change, which settles conflicts of order, or else names the row with all before it committed.
 
 use std::collections::{HashMap, HashSet};
-use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -16,8 +15,8 @@ use super::report::say;
 use super::sequences::{SequenceColumns, Sequences};
 use super::walk::{HistoryWalk, TopoffPlan, TopoffStep, skipping};
 use crate::apply::{
-    ApplySession, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, list,
-    literal, merge, qualified, statements,
+    ApplySession, Binding, BoundStatement, Input, MirroredTable, NetBatch, TargetTable,
+    apply_alone, list, literal, merge, qualified, statements,
 };
 use crate::change::{
     Column, Context, LargeObjectEvent, OldRow, RowChange, SchemaChange, SchemaEvent, Table,
@@ -52,7 +51,7 @@ pub struct TopoffWriter<'a> {
 }
 
 struct BoundTable {
-    mirrored: Rc<MirroredTable>,
+    mirrored: Arc<MirroredTable>,
     /// The topmost partitioned table above it, once that is needed.
     root: Option<TargetTable>,
     sequences: SequenceColumns,
@@ -279,7 +278,8 @@ impl<'a> TopoffWriter<'a> {
         }
         self.batch.push(BoundStatement {
             sql: format!("TRUNCATE {}", list(names)),
-            ..BoundStatement::default()
+            input: Input::Arrays(Vec::new()),
+            expected_rows: None,
         })
     }
 
@@ -341,7 +341,7 @@ impl<'a> TopoffWriter<'a> {
                     .sequences
                     .columns(self.session, table, encoding, target.oid))
                 .await?,
-                mirrored: Rc::new(unfiltered(
+                mirrored: Arc::new(unfiltered(
                     bind(table, encoding, target)?.checking_generated(),
                 )),
                 root: None,

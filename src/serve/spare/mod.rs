@@ -6,11 +6,12 @@
 
 mod session;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use humantime::format_duration;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
@@ -244,8 +245,7 @@ impl Spare {
         (self.0.feedback).send_if_modified(|it| std::mem::replace(&mut it.spare, hold) != hold);
     }
 
-    /// No panic can leave it half changed.
     fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.0.heard.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.heard.lock()
     }
 }

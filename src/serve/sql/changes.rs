@@ -195,7 +195,7 @@ impl RelayCall<'_> {
         );
         let end = shared.last_record_end().await.map_err(unavailable)?;
         let upto = call.lsn("upto_lsn")?.filter(|&it| it != Lsn::ZERO);
-        let mut pump = Pump::new(&shared, encoder, timeline, from);
+        let mut pump = Pump::new(&shared.fan_out.source, encoder, timeline, from);
         pump.set_limit(upto.map_or(end, |it| it.min(end)));
         let mut rows = Rows {
             wanted: call.optional("upto_nchanges")?.filter(|&it| it != 0),
@@ -215,14 +215,14 @@ impl RelayCall<'_> {
         };
         let through = loop {
             let running = check_running(&heads.borrow_and_update());
-            let (batch, text);
-            (batch, text, pump, rows) = blocking(move || {
-                let batch = pump.batch_in(&mut rows);
+            let (batch, read, text);
+            (batch, read, text, pump, rows) = blocking(move || {
+                let (batch, read) = pump.batch_in(&mut rows);
                 let text = rows.take_text(&batch.messages);
-                (batch, text, pump, rows)
+                (batch, read, text, pump, rows)
             })
             .await;
-            let read = batch.end?;
+            let read = read?;
             if cancel.as_mut().now_or_never().is_some() {
                 return Err(cancelled());
             }
@@ -308,9 +308,9 @@ impl RelayCall<'_> {
         let path = backend.query_value("SHOW search_path").await?;
         let path = resolve_search_path(&path.unwrap_or_default(), &self.session.login.user);
         let reader = (backend.dialect().client_encoding, path);
-        let encoder = self
+        let (_, encoder) = self
             .session
-            .encoder(lease, slot.position, &options, reader)?;
+            .check_options(lease, slot.position, options, reader)?;
         Ok((encoder, encoding))
     }
 }

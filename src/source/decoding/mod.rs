@@ -1,15 +1,16 @@
-//! The decoder's thread: from the spool to the change log, with checkpoints, through restarts and
+//! The decoder's task: from the spool to the change log, with checkpoints, through restarts and
 //! failovers. Whatever stops it stops nothing else.
 
 mod run;
 mod stopped;
 mod toast;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +32,7 @@ use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Major, Timeline};
 use crate::withholding::Withholding;
 
-/// How often a waiting thread checks for a stop.
+/// How often a seed that waits for WAL looks at the time.
 const TICK: Duration = Duration::from_millis(100);
 /// How long the start may wait for a transaction before that is reported.
 const REPORT_WAIT_AFTER: Duration = Duration::from_secs(1);
@@ -64,15 +65,14 @@ pub struct Decoding {
 }
 
 impl Decoding {
-    /// Runs until `stop` or a failure, which is reported through the log's status.
-    pub fn run(self) {
-        disk::wait_out_shortages(&self.stop);
+    /// Runs until `stop` or a failure, which is reported through the log's status. It blocks.
+    pub async fn run(self) {
         let major = self.spool.cluster().major;
         let outcome = if major.is_decoded() {
             let bug = |_| anyhow!("it met a bug in waltee; please report the message above");
-            catch_unwind(AssertUnwindSafe(|| self.decode_when_able()))
-                .map_err(bug)
-                .flatten()
+            let decoding = disk::wait_out_shortages(&self.stop, self.decode_when_able());
+            let outcome = AssertUnwindSafe(decoding).catch_unwind().await;
+            outcome.map_err(bug).flatten()
         } else {
             self.needs.send_replace(Lsn::MAX);
             Err(anyhow!(
@@ -90,10 +90,10 @@ impl Decoding {
 
     /// Calls to the disk wait out a shortage. One that a connection meets on the way to the start
     /// is waited out here, while the log has no readers yet.
-    fn decode_when_able(&self) -> Result<()> {
+    async fn decode_when_able(&self) -> Result<()> {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
-            match self.decode() {
+            match self.decode().await {
                 Err(cause) if disk::is_shortage(&cause) && self.log.start().is_none() => {
                     self.report_waiting(format!("{cause:#}"));
                 }
@@ -103,7 +103,7 @@ impl Decoding {
         }
     }
 
-    fn decode(&self) -> Result<()> {
+    async fn decode(&self) -> Result<()> {
         let mut checkpoints =
             disk::retry_while_full(&self.stop, || Checkpoints::open(self.dir.checkpoints()))?;
         self.remove_toast_pages()?;
@@ -141,7 +141,10 @@ impl Decoding {
                 }
                 None => self.begin(&mut checkpoints)?,
             };
-            fork = run.map(Run::follow).transpose()?.flatten();
+            let Some(run) = run else {
+                return Ok(());
+            };
+            fork = run.follow().await?;
             if fork.is_none() {
                 return Ok(());
             }
@@ -222,7 +225,7 @@ impl Decoding {
                 self.needs.send_replace(decoder.state().position());
                 since = Instant::now();
             }
-            wal.wait(TICK);
+            self.block_on(wal.wait(TICK));
             let read = wal.read(&mut buffer)?;
             ensure!(
                 wal.timeline() == timeline,

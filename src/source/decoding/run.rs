@@ -74,7 +74,7 @@ impl<'a> Run<'a> {
     }
 
     /// Decodes until told to stop, or until the WAL forks before what was decoded, which is returned.
-    pub fn follow(mut self) -> Result<Option<Switch>> {
+    pub async fn follow(mut self) -> Result<Option<Switch>> {
         let Decoding { spool, stop, .. } = self.source;
         self.source
             .publish_directory(self.decoder.state(), &mut self.published);
@@ -132,7 +132,8 @@ impl<'a> Run<'a> {
                 self.checkpoint()?;
                 self.check_room_for_relay()?;
             }
-            if read == 0 && !wal.wait_unless(CHECKPOINT_PAUSE, || stop.is_cancelled()) {
+            let waiting = || stop.run_until_cancelled(wal.wait(CHECKPOINT_PAUSE));
+            if read == 0 && waiting().await == Some(false) {
                 self.release()?;
             }
         }
@@ -331,7 +332,7 @@ impl<'a> Run<'a> {
             headroom.adjust(),
             spool.size_from(Lsn::ZERO) + log.size_from(Lsn::ZERO),
         );
-        // A commit copies its spill to the log.
+        // A commit may have to copy its spill to the log.
         ensure!(
             space.room().saturating_add(logs) >= space.needed + space.needed.max(spill),
             "open transactions and heap pages take {}, which is over max_size, and the rest of the disk is kept for the relay; enlarge the disk and raise max_size",

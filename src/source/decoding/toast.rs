@@ -323,7 +323,7 @@ impl FileSource for StandbyFiles<'_> {
     }
 
     fn read_wal(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        (self.wal).wait_unless(PATIENCE, || self.source.stop.is_cancelled());
+        self.source.block_on(self.wal.wait(PATIENCE));
         let read = self.wal.read(buffer)?;
         ensure!(
             self.source.spool.head().timeline == self.timeline,

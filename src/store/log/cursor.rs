@@ -1,5 +1,6 @@
 //! Reading the change log in order.
 
+use std::mem;
 use std::ops::Range;
 
 use super::ChangeLog;
@@ -7,7 +8,7 @@ use super::parse::{Parser, Values};
 use crate::change::{Event, Transaction};
 use crate::store::block::BlockReader;
 use crate::store::entry::{self, Begin, tag};
-use crate::store::{ValueReader, disk};
+use crate::store::{Spill, Spilled, ValueReader, disk};
 use crate::wal::Lsn;
 
 /// Each transaction is a `Begin`, its events and an `End`.
@@ -59,7 +60,9 @@ pub struct Extras {
 
 struct OpenFile {
     name: Lsn,
+    /// The blocks that are being read: its own, or those of a spill file that it has linked.
     blocks: BlockReader,
+    linked: Option<LinkedSpill>,
     /// Its readable length when the current block was read.
     length: u64,
     /// Where the next entry starts in the current block.
@@ -67,6 +70,13 @@ struct OpenFile {
     parser: Parser,
     /// The current transaction is before the cursor's position.
     skipping: bool,
+}
+
+/// A spill file whose entry has been met.
+enum LinkedSpill {
+    Next(Spilled),
+    /// It is being read up to this length, and the log file's own blocks wait.
+    Open(u64, BlockReader),
 }
 
 impl Cursor {
@@ -140,6 +150,9 @@ impl Cursor {
             let understood = match tag {
                 tag::TABLE | tag::TABLE_V1 | tag::DATABASE => file.parser.define(entry),
                 tag::MOVE => file.parser.note_move(entry),
+                tag::SPILL => entry::parse_spill(entry)
+                    .filter(|_| range.end == file.blocks.entries().len() && file.linked.is_none())
+                    .map(|it| file.linked = (!file.skipping).then_some(LinkedSpill::Next(it))),
                 tag::BEGIN => Begin::parse(entry)
                     .and_then(|begin| file.parser.begin(begin))
                     .map(|txn| {
@@ -153,7 +166,7 @@ impl Cursor {
                 self.position = self.position.max(txn.end_lsn);
             }
             let is_hidden = match tag {
-                tag::TABLE | tag::TABLE_V1 | tag::DATABASE | tag::MOVE => true,
+                tag::TABLE | tag::TABLE_V1 | tag::DATABASE | tag::MOVE | tag::SPILL => true,
                 tag::MIRROR => !self.extras.internal_events,
                 tag::UNDECODED => !self.extras.undecoded_large_objects,
                 _ => false,
@@ -162,9 +175,9 @@ impl Cursor {
                 continue;
             }
             if tag == tag::BEGIN && self.extras.early_context {
-                let found = file.find_context();
-                // A failover may have cut the file meanwhile.
-                if found.is_err() && self.log.state().rewinds.len() != self.rewinds {
+                let found = file.find_context(&self.log.0.spills);
+                // A failover may have cut the file meanwhile, or retention removed it.
+                if found.is_err() && self.log.has_lost(file.name, self.rewinds) {
                     self.file = None;
                     continue;
                 }
@@ -228,8 +241,13 @@ impl Cursor {
         drop(state);
 
         if let (Some(file), Some(length)) = (&mut self.file, open_length) {
-            (file.offset, file.length) = (0, length);
-            if file.blocks.advance(length)? {
+            file.length = length;
+            let advanced = file.advance(&self.log.0.spills);
+            // After a failure nothing of the last block may be handed out again.
+            file.offset = if advanced.is_ok() { 0 } else { usize::MAX };
+            if advanced.is_err() && self.log.has_lost(file.name, self.rewinds) {
+                return Ok(Refill::Again);
+            } else if advanced? {
                 return Ok(Refill::Block);
             } else if file.name == last {
                 file.parser.relax();
@@ -251,6 +269,7 @@ impl Cursor {
         self.file = Some(OpenFile {
             name,
             blocks,
+            linked: None,
             length: 0,
             offset: 0,
             parser: Parser::default(),
@@ -261,23 +280,59 @@ impl Cursor {
 }
 
 impl OpenFile {
-    /// Gives the transaction that has just begun the first context among its entries.
-    fn find_context(&mut self) -> disk::Result<()> {
-        let mut settles = |mut entries: &[u8]| {
-            while let Some((entry, rest)) = entry::split(entries) {
-                if entry[0] == tag::END || self.parser.note_context(entry) {
-                    return true;
-                }
-                entries = rest;
+    /// Reads the next block, and returns whether there was one.
+    fn advance(&mut self, spills: &Spill) -> disk::Result<bool> {
+        if let Some(LinkedSpill::Next(spilled)) = self.linked {
+            let theirs = BlockReader::open(spills.path(spilled.key))?;
+            let own = mem::replace(&mut self.blocks, theirs);
+            self.linked = Some(LinkedSpill::Open(spilled.length, own));
+        }
+        if let Some(LinkedSpill::Open(length, own)) = &mut self.linked {
+            if self.blocks.advance(*length)? {
+                return Ok(true);
             }
-            false
-        };
-        if !settles(&self.blocks.entries()[self.offset..]) {
+            mem::swap(&mut self.blocks, own);
+            self.linked = None;
+        }
+        self.blocks.advance(self.length)
+    }
+
+    /// Gives the transaction that has just begun the first context among its entries.
+    fn find_context(&mut self, spills: &Spill) -> disk::Result<()> {
+        let parser = &mut self.parser;
+        if !settles_context(&self.blocks.entries()[self.offset..], parser, Some(spills))? {
             let mut ahead = self.blocks.ahead()?;
-            while ahead.advance(self.length)? && !settles(ahead.entries()) {}
+            while ahead.advance(self.length)?
+                && !settles_context(ahead.entries(), parser, Some(spills))?
+            {}
         }
         Ok(())
     }
+}
+
+/// Returns whether the entries, or those of a file in `spills` that they name, have the transaction's
+/// context or its end.
+fn settles_context(
+    mut entries: &[u8],
+    parser: &mut Parser,
+    spills: Option<&Spill>,
+) -> disk::Result<bool> {
+    while let Some((entry, rest)) = entry::split(entries) {
+        if entry[0] == tag::END || parser.note_context(entry) {
+            return Ok(true);
+        } else if entry[0] == tag::SPILL
+            && let Some((spills, spilled)) = spills.zip(entry::parse_spill(entry))
+        {
+            let mut reader = spills.reader(spilled)?;
+            while reader.advance()? {
+                if settles_context(reader.entries(), parser, None)? {
+                    return Ok(true);
+                }
+            }
+        }
+        entries = rest;
+    }
+    Ok(false)
 }
 
 enum Refill {

@@ -118,6 +118,10 @@ pub(super) fn set_aside(
         let copy = super::file_path(&dir, file);
         disk::retry_while_full(stop, || copy_file(&log.path(file), &copy))?;
     }
+    let (linked, copies) = (&log.0.spills, Spill::at(dir.clone(), stop));
+    for (&key, _) in linked.list()?.range(at..) {
+        disk::retry_while_full(stop, || copy_file(&linked.path(key), &copies.path(key)))?;
+    }
     disk::sync_dir(&dir)?;
 
     let mut fork = Fork {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::writer::whole_transactions;
 use super::{ChangeLog, list_files};
-use crate::store::block::{self, BlockReader};
+use crate::store::block::BlockReader;
 use crate::store::disk;
-use crate::store::entry::{self, tag};
 use crate::wal::Lsn;
 
 /// What a write or a trim in progress makes look wrong is right after a pause.
@@ -38,24 +38,11 @@ impl ChangeLog {
         let Some((last, length)) = files.pop_last() else {
             return Ok((files, None));
         };
-        let mut reader = match BlockReader::open(self.path(last)) {
+        let reader = match BlockReader::open(self.path(last)) {
             Err(defect @ disk::Error::Damaged { .. }) => return Ok((files, Some(defect))),
             other => other?,
         };
-        let mut whole = block::START;
-        let defect = loop {
-            match reader.advance(length) {
-                Ok(true) => {}
-                ended => break ended.err(),
-            }
-            let (mut entries, mut last) = (reader.entries(), tag::BEGIN);
-            while let Some((entry, rest)) = entry::split(entries) {
-                (entries, last) = (rest, entry[0]);
-            }
-            if last == tag::END {
-                whole = reader.offset();
-            }
-        };
+        let (whole, defect) = whole_transactions(self, reader, length, Lsn::MAX);
         files.insert(last, whole);
         Ok((files, defect))
     }

@@ -4,6 +4,9 @@
 //! defines every table that it mentions. The log is synced only for a checkpoint. What follows
 //! the last one is cut off by a restart and decoded again from the spool, with the same result,
 //! so it may be read at once.
+//!
+//! A large transaction's spill file is not copied: it gets a second name here,
+//! after its commit's position, and one entry stands for its events.
 
 mod bypass;
 mod cursor;
@@ -19,9 +22,10 @@ mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -64,6 +68,8 @@ pub struct ChangeLog(Arc<Shared>);
 
 struct Shared {
     dir: PathBuf,
+    /// The same directory, for the linked spill files.
+    spills: Spill,
     /// The TOAST store, to which its rows refer.
     toast: Spill,
     state: Mutex<State>,
@@ -74,6 +80,8 @@ struct Shared {
 struct State {
     /// The readable length of each file. It always ends with a whole transaction.
     files: BTreeMap<Lsn, u64>,
+    /// The length of each linked spill file.
+    linked: BTreeMap<Lsn, u64>,
     decoded: Lsn,
     /// The position of each fork for which the log was cut back while this process ran.
     rewinds: Vec<Lsn>,
@@ -103,6 +111,7 @@ impl ChangeLog {
             status: LogStatus::Starting("the decoder is starting".into()),
         };
         Self(Arc::new(Shared {
+            spills: Spill::at(dir.clone(), &CancellationToken::new()),
             dir,
             toast: Spill::at(toast, &CancellationToken::new()),
             state: Mutex::default(),
@@ -132,16 +141,13 @@ impl ChangeLog {
     pub fn size_from(&self, from: Lsn) -> u64 {
         let state = self.state();
         let first = state.file_at(from).unwrap_or_default();
-        let own: u64 = state.files.range(first..).map(|(_, length)| length).sum();
-        own + state.retired_size(first)
+        state.own_size(first) + state.retired_size(first)
     }
 
     /// Returns what [`Self::size_from`] does, less the values that only changes before `from` need.
     pub fn needed_from(&self, from: Lsn) -> u64 {
-        let size = self.size_from(from);
         let state = self.state();
-        let first = state.file_at(from).unwrap_or_default();
-        size.saturating_sub(state.retired_size(first) - state.retired_size(from.max(first)))
+        state.own_size(state.file_at(from).unwrap_or_default()) + state.retired_size(from)
     }
 
     /// Returns how much of the TOAST store [`Self::size_from`] counts as the log's.
@@ -182,6 +188,8 @@ impl ChangeLog {
         };
         let kept = state.files.split_off(&first);
         let old = std::mem::replace(&mut state.files, kept);
+        let kept = state.linked.split_off(&first);
+        let old_linked = std::mem::replace(&mut state.linked, kept);
         let unused: Vec<_> = (state.retired.extract_if(.., |it| it.until <= first)).collect();
         drop(state);
         if !old.is_empty() {
@@ -189,6 +197,7 @@ impl ChangeLog {
                 .try_for_each(|&file| disk::remove(&self.path(file)))?;
             disk::sync_dir(&self.0.dir)?;
         }
+        (old_linked.keys()).try_for_each(|&key| self.0.spills.remove(key))?;
         unused.iter().try_for_each(|it| self.0.toast.remove(it.key))
     }
 
@@ -198,17 +207,27 @@ impl ChangeLog {
         self.state().forks.clone()
     }
 
+    /// Whether a file has been trimmed, or the log rewound more often than a reader knows.
+    fn has_lost(&self, file: Lsn, rewinds: usize) -> bool {
+        let state = self.state();
+        state.rewinds.len() != rewinds || !state.files.contains_key(&file)
+    }
+
     fn path(&self, file: Lsn) -> PathBuf {
         file_path(&self.0.dir, file)
     }
 
-    /// No update under this lock can be left half done, so a panic elsewhere does not spoil it.
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.state.lock()
     }
 }
 
 impl State {
+    fn own_size(&self, first: Lsn) -> u64 {
+        let files = self.files.range(first..).chain(self.linked.range(first..));
+        files.map(|(_, length)| length).sum()
+    }
+
     fn retired_size(&self, from: Lsn) -> u64 {
         let needed = self.retired.iter().filter(|it| it.until > from);
         needed.map(|it| it.size).sum()

@@ -1,19 +1,24 @@
 //! What the decoder writes its transactions to.
 
 use crate::change::Transaction;
-use crate::store::disk;
 use crate::store::entry::{Begin, Definition, DefinitionId};
+use crate::store::{Spill, Spilled, disk};
 use crate::wal::Lsn;
 
 /// Takes each transaction as the definitions that it needs, `begin`, its events, and `end`.
 pub trait Output {
-    /// Returns the same definition may come with every transaction.
+    /// The same definition may come with every transaction.
     fn define(&mut self, definition: &Definition) -> disk::Result<()>;
 
     fn begin(&mut self, begin: Begin) -> disk::Result<()>;
 
     /// Adds whole entries.
     fn append(&mut self, events: &[u8]) -> disk::Result<()>;
+
+    /// Adds the events that the transaction which commits at `lsn` has spilled.
+    fn append_spilled(&mut self, _lsn: Lsn, spill: &Spill, spilled: Spilled) -> disk::Result<()> {
+        spill.for_each_block(spilled, |events| self.append(events))
+    }
 
     fn end(&mut self, end_lsn: Lsn) -> disk::Result<()>;
 

@@ -36,6 +36,29 @@ impl Scene {
 
 /// Appends and publishes a transaction from `lsn` to `lsn + 10`, with messages of 50 kB.
 fn commit(writer: &mut LogWriter, lsn: u64, messages: usize) {
+    commit_with(writer, lsn, messages, |writer, events| {
+        writer.append(events)
+    });
+}
+
+/// Does the same, but has all messages except the last come from a spill file.
+fn commit_spilled(scene: &Scene, writer: &mut LogWriter, lsn: u64, messages: usize) {
+    commit_with(writer, lsn, messages, |writer, events| {
+        let spill = Spill::open(scene.log.0.dir.with_file_name("spill"), &scene.stop)?;
+        let (spilled, last) = events.split_at(events.len() / messages * (messages - 1));
+        let mut file = spill.writer(Lsn(1), None)?;
+        file.append(spilled)?;
+        writer.append_spilled(Lsn(lsn), &spill, file.spilled())?;
+        writer.append(last)
+    });
+}
+
+fn commit_with(
+    writer: &mut LogWriter,
+    lsn: u64,
+    messages: usize,
+    append: impl FnOnce(&mut LogWriter, &[u8]) -> disk::Result<()>,
+) {
     let database = Database {
         oid: Oid(5),
         name: "courts".into(),
@@ -72,7 +95,7 @@ fn commit(writer: &mut LogWriter, lsn: u64, messages: usize) {
             &[7; 50_000],
         );
     }
-    writer.append(&events).unwrap();
+    append(writer, &events).unwrap();
     writer.end(lsn + 10).unwrap();
     writer.publish(FIRST, lsn + 20).unwrap();
 }
@@ -201,4 +224,72 @@ fn damage_is_reported_by_file_and_offset_and_salvage_keeps_what_precedes_it() {
         read(&mut scene.log.cursor(Lsn(100)), 99).unwrap(),
         "(100 0 )"
     );
+}
+
+#[test]
+fn a_linked_spill_file_is_read_counted_and_trimmed_with_its_transaction() {
+    let (scene, mut writer) = Scene::new();
+    commit_spilled(&scene, &mut writer, 100, 6);
+    commit_spilled(&scene, &mut writer, 200, 2);
+    commit(&mut writer, 300, 1);
+    let all = "(100 0 1 2 3 4 5 ) (200 0 1 ) (300 0 )";
+    for early_context in [false, true] {
+        let extras = Extras {
+            early_context,
+            ..Extras::default()
+        };
+        let read_from = |lsn| read(&mut scene.log.cursor(Lsn(lsn)).with(extras), 99).unwrap();
+        assert_eq!([read_from(100), read_from(201)], [all, "(300 0 )"]);
+    }
+    let linked = || Vec::from_iter(scene.log.0.spills.list().unwrap().into_keys());
+    assert_eq!(linked(), [Lsn(100), Lsn(200)]);
+    assert_eq!(scene.log.size_from(Lsn(100)), disk::size(&scene.log.0.dir));
+
+    let mut overtaken = scene.log.cursor(Lsn(100));
+    assert_eq!(read(&mut overtaken, 1).unwrap(), "(100");
+    scene.log.trim(Lsn(200)).unwrap();
+    assert_eq!(linked(), [Lsn(200)]);
+    let trimmed = read(&mut overtaken, 99);
+    assert!(matches!(trimmed, Err(CursorError::Trimmed { .. })));
+}
+
+#[test]
+fn a_transaction_whose_linked_file_is_cut_short_is_not_salvaged() {
+    let (scene, mut writer) = Scene::new();
+    commit_spilled(&scene, &mut writer, 100, 6);
+    drop(writer);
+    let spill = std::fs::File::options()
+        .write(true)
+        .open(scene.log.0.spills.path(Lsn(100)));
+    spill.unwrap().set_len(100).unwrap();
+    for later in list_files(&scene.log.0.dir).unwrap().into_keys().skip(1) {
+        disk::remove(&scene.log.path(later)).unwrap();
+    }
+    let (inspected, defect) = ChangeLog::inspect(scene.log.0.dir.clone()).unwrap();
+    assert!(defect.is_some());
+    assert_eq!(read(&mut inspected.cursor(Lsn(100)), 99).unwrap(), "");
+    let salvaged = LogWriter::salvage(&scene.log, Lsn(500), &scene.stop);
+    commit(&mut salvaged.unwrap().unwrap(), 500, 1);
+    assert_eq!(
+        read(&mut scene.log.cursor(Lsn(100)), 99).unwrap(),
+        "(500 0 )"
+    );
+}
+
+#[test]
+fn a_fork_keeps_a_linked_spill_file_among_the_orphans_alone() {
+    let (scene, mut writer) = Scene::new();
+    let mark = writer.sync().unwrap();
+    commit_spilled(&scene, &mut writer, 100, 6);
+    commit_spilled(&scene, &mut writer, 200, 3);
+    let mut behind = scene.log.cursor(Lsn(100));
+    assert_eq!(read(&mut behind, 3).unwrap(), "(100 0 1");
+
+    let fork = (writer.abandon(Timeline(2), Lsn(150), Major::NEWEST)).unwrap();
+    let mut writer = LogWriter::recover(&scene.log, mark, Lsn(100), &scene.stop).unwrap();
+    assert!(scene.log.0.spills.list().unwrap().is_empty());
+    commit(&mut writer, 100, 6);
+    assert_eq!(read(&mut behind, 99).unwrap(), "2 3 4 5 )");
+    let orphans = read(&mut fork.cursor_on(&fork.log().unwrap()), 99);
+    assert_eq!(orphans.unwrap(), "(200 0 1 2 )");
 }

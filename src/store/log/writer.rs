@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{ChangeLog, LogHead, LogStatus, Output, fork, list_files};
 use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
 use crate::store::entry::{self, Begin, Definition, DefinitionId, tag};
-use crate::store::{Fork, LogMark, disk};
+use crate::store::{Fork, LogMark, Spill, Spilled, disk};
 use crate::wal::{Lsn, Major, Timeline};
 
 pub struct LogWriter {
@@ -18,6 +18,8 @@ pub struct LogWriter {
     file_size: u64,
     name: Lsn,
     file: BlockWriter,
+    /// The size of the spill files that it has linked.
+    linked: u64,
     /// Room to put a `BEGIN` together.
     begin: Vec<u8>,
     defined: FxHashSet<DefinitionId>,
@@ -33,12 +35,9 @@ impl LogWriter {
         for &file in list_files(&log.0.dir)?.keys().rev() {
             disk::remove(&log.path(file))?;
         }
-        Self::with(
-            log,
-            start,
-            BlockWriter::create(log.path(start), stop)?,
-            stop,
-        )
+        remove_linked(log, Lsn::ZERO)?;
+        let file = BlockWriter::create(log.path(start), stop)?;
+        Self::with(log, start, file, stop)
     }
 
     /// Cuts the log back to `mark`, which was taken when the WAL was decoded up to `decoded`.
@@ -57,6 +56,7 @@ impl LogWriter {
         for (&later, _) in files.range(mark.file + 1..).rev() {
             disk::remove(&log.path(later))?;
         }
+        remove_linked(log, decoded)?;
         Self::with(log, mark.file, file, stop)
     }
 
@@ -72,8 +72,13 @@ impl LogWriter {
         };
         for (&file, &length) in files.range(..limit).rev() {
             if let Ok(reader) = BlockReader::open(log.path(file)) {
-                let length = whole_transactions(reader, length, limit);
-                return Self::recover(log, LogMark { file, length }, limit, stop).map(Some);
+                let (length, _) = whole_transactions(log, reader, length, limit);
+                let mut writer = Self::recover(log, LogMark { file, length }, limit, stop)?;
+                let kept = log.0.spills.list()?.into_keys();
+                writer
+                    .unsynced
+                    .extend(kept.map(|key| log.0.spills.path(key)));
+                return Ok(Some(writer));
             }
         }
         Ok(None)
@@ -95,14 +100,16 @@ impl LogWriter {
         stop: &CancellationToken,
     ) -> disk::Result<Self> {
         let (files, forks) = (list_files(&log.0.dir)?, fork::list(log)?);
-        let mut state = log.state();
-        (state.files, state.forks) = (files, forks);
+        let (linked, mut state) = (log.0.spills.list()?, log.state());
+        (state.files, state.linked, state.forks) = (files, linked, forks);
+        let linked = state.linked.range(name..).map(|it| it.1).sum();
         Ok(Self {
             log: log.clone(),
             stop: stop.clone(),
             file_size: 16 << 20,
             name,
             file,
+            linked,
             begin: Vec::new(),
             defined: FxHashSet::default(),
             unpublished: Vec::new(),
@@ -141,7 +148,7 @@ impl LogWriter {
         let closed = std::mem::replace(&mut self.file, next);
         self.unpublished.push((self.name, closed.length()));
         self.unsynced.push(closed.path().to_owned());
-        self.name = name;
+        (self.name, self.linked) = (name, 0);
         self.defined.clear();
         Ok(())
     }
@@ -193,6 +200,7 @@ impl LogWriter {
         state.rewinds.push(at);
         (state.forks, state.decoded) = (forks, Lsn::ZERO);
         state.files.clear();
+        state.linked.clear();
         state.retired.clear();
         Ok(fork)
     }
@@ -217,29 +225,62 @@ impl Output for LogWriter {
         self.file.append(events)
     }
 
+    /// Each linked file costs a sync, so a small one is copied. So is one that cannot be linked.
+    fn append_spilled(&mut self, lsn: Lsn, spill: &Spill, spilled: Spilled) -> disk::Result<()> {
+        let (linked, Spilled { key, length }) = (&self.log.0.spills, spilled);
+        if length < self.file_size / 4 || linked.link(spill, key, lsn).is_err() {
+            return spill.for_each_block(spilled, |events| self.file.append(events));
+        }
+        self.unsynced.push(linked.path(lsn));
+        self.log.state().linked.insert(lsn, length);
+        self.linked += length;
+        (self.file).append(&entry::of_spill(Spilled { key: lsn, length }))?;
+        self.file.flush()
+    }
+
     fn end(&mut self, end_lsn: Lsn) -> disk::Result<()> {
         self.file.append(&entry::END)?;
-        if self.file.length() >= self.file_size {
+        if self.file.length() + self.linked >= self.file_size {
             self.start_file(end_lsn)?;
         }
         Ok(())
     }
 }
 
-/// Returns the end of the last sound block that ends with a transaction and has none from `limit` on.
-fn whole_transactions(mut reader: BlockReader, length: u64, limit: Lsn) -> u64 {
+/// Removes the spill files of the transactions from `from` on.
+fn remove_linked(log: &ChangeLog, from: Lsn) -> disk::Result<()> {
+    let linked = &log.0.spills;
+    (linked.list()?.range(from..)).try_for_each(|(&key, _)| linked.remove(key))
+}
+
+/// Returns the end of the last sound block that ends with a transaction and has none from `limit` on,
+/// and the defect that ended the search, if one did.
+pub(super) fn whole_transactions(
+    log: &ChangeLog,
+    mut reader: BlockReader,
+    length: u64,
+    limit: Lsn,
+) -> (u64, Option<disk::Error>) {
     let mut end = block::START;
-    while let Ok(true) = reader.advance(length) {
-        let (mut entries, mut last) = (reader.entries(), tag::BEGIN);
-        while let Some((entry, rest)) = entry::split(entries) {
-            (entries, last) = (rest, entry[0]);
-            if last == tag::BEGIN && Begin::parse(entry).is_none_or(|begin| begin.lsn >= limit) {
-                return end;
+    let mut search = || {
+        while reader.advance(length)? {
+            let (mut entries, mut last) = (reader.entries(), tag::BEGIN);
+            while let Some((entry, rest)) = entry::split(entries) {
+                (entries, last) = (rest, entry[0]);
+                if last == tag::BEGIN && Begin::parse(entry).is_none_or(|it| it.lsn >= limit) {
+                    return Ok(());
+                } else if last == tag::SPILL
+                    && let Some(spilled) = entry::parse_spill(entry)
+                {
+                    log.0.spills.for_each_block(spilled, |_| Ok(()))?;
+                }
+            }
+            if last == tag::END {
+                end = reader.offset();
             }
         }
-        if last == tag::END {
-            end = reader.offset();
-        }
-    }
-    end
+        Ok(())
+    };
+    let defect = search().err();
+    (end, defect)
 }

@@ -13,9 +13,10 @@ mod stored;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
@@ -128,7 +129,7 @@ impl Slots {
     /// Creates a slot, which is temporary until [`Lease::persist`].
     pub fn create(&self, name: &SlotName, slot: Slot, user: u32) -> Result<Lease, SlotError> {
         self.check_undamaged(name)?;
-        let mut entries = lock(&self.0.entries);
+        let mut entries = self.0.entries.lock();
         if entries.contains_key(name) {
             return Err(SlotError::Exists(name.to_string()));
         }
@@ -143,7 +144,7 @@ impl Slots {
 
     pub fn try_acquire(&self, name: &SlotName, user: u32) -> Result<Lease, SlotError> {
         self.check_undamaged(name)?;
-        let entries = lock(&self.0.entries);
+        let entries = self.0.entries.lock();
         let entry = entries.get(name).cloned();
         let entry = entry.ok_or_else(|| SlotError::Missing(name.to_string()))?;
         if let Some(other) = entry.live.borrow().user {
@@ -172,7 +173,7 @@ impl Slots {
 
     /// Blocks. Returns the error of each slot whose file cannot be read. None of them is listed.
     pub fn damaged(&self) -> Vec<SlotError> {
-        let names: Vec<_> = lock(&self.0.damaged).keys().cloned().collect();
+        let names: Vec<_> = self.0.damaged.lock().keys().cloned().collect();
         let checked = names.iter().map(|name| self.check_undamaged(name));
         checked.filter_map(Result::err).collect()
     }
@@ -240,7 +241,7 @@ impl Slots {
     }
 
     fn check_undamaged(&self, name: &SlotName) -> Result<(), SlotError> {
-        let mut damaged = lock(&self.0.damaged);
+        let mut damaged = self.0.damaged.lock();
         let Some(cause) = damaged.get(name).cloned() else {
             return Ok(());
         };
@@ -252,11 +253,11 @@ impl Slots {
     }
 
     fn entry(&self, name: &SlotName) -> Option<Arc<SlotEntry>> {
-        lock(&self.0.entries).get(name).cloned()
+        self.0.entries.lock().get(name).cloned()
     }
 
     fn entries(&self) -> Vec<Arc<SlotEntry>> {
-        lock(&self.0.entries).values().cloned().collect()
+        self.0.entries.lock().values().cloned().collect()
     }
 }
 
@@ -326,7 +327,7 @@ impl Lease {
 
     /// Blocks. Makes a new slot durable.
     pub fn persist(&self) -> disk::Result<()> {
-        let (mut file, slot) = (lock(&self.entry.file), self.slot());
+        let (mut file, slot) = (self.entry.file.lock(), self.slot());
         *file = Some(SlotFile::create(self.path(), slot.clone())?);
         self.entry.live.send_modify(|live| live.saved = Some(slot));
         Ok(())
@@ -339,7 +340,7 @@ impl Lease {
 
     /// Blocks. Removes the slot's file, so that the slot ends with this lease.
     pub fn remove(&self) -> disk::Result<()> {
-        let mut file = lock(&self.entry.file);
+        let mut file = self.entry.file.lock();
         if file.is_some() {
             disk::remove(&self.path())?;
             disk::sync_dir(&self.slots.0.dir)?;
@@ -356,7 +357,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut entries = lock(&self.slots.0.entries);
+        let mut entries = self.slots.0.entries.lock();
         self.entry.live.send_modify(|live| {
             live.user = None;
             live.slot.set_streaming(false);
@@ -400,7 +401,7 @@ impl SlotEntry {
     }
 
     fn save(&self) -> disk::Result<()> {
-        if let Some(file) = &mut *lock(&self.file) {
+        if let Some(file) = &mut *self.file.lock() {
             let slot = self.live.borrow().slot.clone();
             file.save(slot)?;
             self.live.send_if_modified(|live| {
@@ -415,11 +416,6 @@ impl SlotEntry {
         // The sender is a field of `self`, so the channel cannot close.
         let _ = self.live.subscribe().wait_for(condition).await;
     }
-}
-
-/// No panic can leave what these locks guard half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use super::{Spool, TimelineHistory, lock};
+use super::{Spool, TimelineHistory};
 use crate::store::disk::{self, At};
 use crate::wal::Lsn;
 
@@ -99,7 +99,7 @@ impl Backfill {
     /// are incomplete, or no longer adjoin the spool.
     pub fn finish(self) -> disk::Result<()> {
         let spool = &self.spool;
-        let _old_end = lock(&spool.0.old_end);
+        let _old_end = spool.0.old_end.lock();
         if self.position != spool.start() || self.history != spool.history() {
             return Self::discard(spool);
         }

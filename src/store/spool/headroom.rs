@@ -9,14 +9,15 @@
 //! no standby.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Spool, lock};
+use super::Spool;
 use crate::store::data_dir::SourceDir;
 use crate::store::disk::{self, Shortage};
 use crate::wal::Lsn;
@@ -85,12 +86,12 @@ impl Headroom {
 
     /// Returns what [`Self::adjust`] last found.
     pub fn space(&self) -> Space {
-        *lock(&self.0.space)
+        *self.0.space.lock()
     }
 
     /// Blocks. Measures the disk, and makes or releases the reserve.
     pub fn adjust(&self) -> Space {
-        let (Shared { dir, max_size, .. }, mut space) = (&*self.0, lock(&self.0.space));
+        let (Shared { dir, max_size, .. }, mut space) = (&*self.0, self.0.space.lock());
         let mut waiting = disk::shortages();
         waiting.retain(|it| it.is_full && it.path.starts_with(dir.path()));
         space.is_full = !waiting.is_empty();

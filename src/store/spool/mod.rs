@@ -18,9 +18,10 @@ mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use super::disk::{self, At};
@@ -61,9 +62,9 @@ struct Shared {
     dir: PathBuf,
     cluster: Cluster,
     state: Mutex<State>,
-    /// Tell of a new head: the one to threads, the other to tasks.
-    moved: Condvar,
     head: watch::Sender<Head>,
+    /// The same, but it does not wake its readers for WAL that is merely written.
+    synced: watch::Sender<Head>,
     /// Held while files at the old end come or go.
     old_end: Mutex<()>,
 }
@@ -146,10 +147,6 @@ impl Spool {
         (path, self.segment_size().offset(lsn))
     }
 
-    pub fn wake_readers(&self) {
-        self.update(|_| {});
-    }
-
     /// From now on, WAL settles only as far as it is released.
     pub fn hold(&self) {
         self.update(|state| state.hold = Lsn::ZERO);
@@ -168,7 +165,7 @@ impl Spool {
     /// Removes the segments that end at or before `before`. The last complete one always stays:
     /// a restart finds the spool's end by it. Trimming needs no free space.
     pub fn trim(&self, before: Lsn) -> disk::Result<()> {
-        let _old_end = lock(&self.0.old_end);
+        let _old_end = self.0.old_end.lock();
         let size = self.segment_size();
         let start = {
             let mut state = self.state();
@@ -227,7 +224,7 @@ impl Spool {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.0.state)
+        self.0.state.lock()
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {
@@ -239,8 +236,10 @@ impl Spool {
         if state.head != before {
             self.0.head.send_replace(state.head);
         }
-        drop(state);
-        self.0.moved.notify_all();
+        let synced = |it: Head| (it.timeline, it.flushed, it.settled);
+        if synced(state.head) != synced(before) {
+            self.0.synced.send_replace(state.head);
+        }
     }
 }
 
@@ -274,9 +273,4 @@ fn segments(dir: &Path, size: SegmentSize) -> disk::Result<Vec<SegmentFile>> {
     let mut segments: Vec<_> = disk::list(dir)?.into_iter().filter_map(parse).collect();
     segments.sort_by_key(|segment| segment.start);
     Ok(segments)
-}
-
-/// No update under these locks can be left half done, so a panic elsewhere does not spoil them.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

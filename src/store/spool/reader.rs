@@ -4,7 +4,6 @@ use std::fs::File;
 use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use super::{Head, PARTIAL, Spool, TimelineHistory};
@@ -40,7 +39,7 @@ pub enum ReadError {
     Disk(#[from] disk::Error),
 }
 
-/// A cursor on the spool. Its calls block, and it crosses timeline switches by itself.
+/// A cursor on the spool. Reading blocks, and it crosses timeline switches by itself.
 pub struct SpoolReader {
     spool: Spool,
     follow: Follow,
@@ -142,20 +141,16 @@ impl SpoolReader {
         Ok(())
     }
 
-    /// Blocks until [`Self::read`] has something to tell or `timeout` passes, and says which.
-    pub fn wait(&self, timeout: Duration) -> bool {
-        self.wait_unless(timeout, || false)
-    }
-
-    /// Also ends if `stopped` holds at the start, or after a call of [`Spool::wake_readers`].
-    pub fn wait_unless(&self, timeout: Duration, stopped: impl Fn() -> bool) -> bool {
-        let moved = &self.spool.0.moved;
-        let waited = moved.wait_timeout_while(self.spool.state(), timeout, |state| {
-            state.head.timeline == self.timeline
-                && self.follow.limit(state.head) <= self.position
-                && !stopped()
-        });
-        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    /// Waits until [`Self::read`] has something to tell or `timeout` passes, and says which.
+    pub async fn wait(&self, timeout: Duration) -> bool {
+        let mut heads = match self.follow {
+            Follow::Written => self.spool.watch(),
+            Follow::Flushed | Follow::Settled => self.spool.0.synced.subscribe(),
+        };
+        let has_news = |&head: &Head| {
+            head.timeline != self.timeline || self.follow.limit(head) > self.position
+        };
+        (tokio::time::timeout(timeout, heads.wait_for(has_news)).await).is_ok()
     }
 
     fn open(&self, history: &TimelineHistory) -> Result<OpenSegment, ReadError> {

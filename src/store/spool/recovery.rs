@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{
@@ -188,8 +189,8 @@ impl Spool {
             dir: dir.to_owned(),
             cluster,
             state: Mutex::new(state),
-            moved: Default::default(),
             head: watch::Sender::new(head),
+            synced: watch::Sender::new(head),
             old_end: Mutex::default(),
         }))
     }

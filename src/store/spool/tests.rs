@@ -96,10 +96,11 @@ async fn a_hold_stops_only_the_readers_of_settled_wal() {
     let mut reader = spool.reader(FIRST, Lsn(MIB), Follow::Settled);
     assert_eq!(read_all(&mut reader).unwrap().len(), 10);
     assert_eq!(contents(&spool).len(), 500);
-    assert!(!reader.wait(Duration::from_millis(1)));
-    let waiter = std::thread::spawn(move || reader.wait(Duration::from_secs(60)));
+    assert!(!reader.wait(Duration::from_millis(1)).await);
+    let waiter = tokio::spawn(async move { reader.wait(Duration::from_secs(60)).await });
+    tokio::task::yield_now().await;
     spool.release(FIRST, Lsn(MIB + 11));
-    assert!(waiter.join().unwrap());
+    assert!(waiter.await.unwrap());
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Appending to the spool.
 //!
-//! One thread writes and another syncs, so that standbys never wait for a sync and each sync
+//! One task writes and another syncs, so that standbys never wait for a sync and each sync
 //! covers all that was written during the one before.
 //!
 //! The durability rule: [`Head::flushed`](super::Head) passes a byte only when that byte, its
@@ -12,7 +12,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc as thread_channel};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::Context;
@@ -20,8 +20,9 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Headroom, PARTIAL, Spool, TimelineHistory, lock, segments};
+use super::{Headroom, PARTIAL, Spool, TimelineHistory, segments};
 use crate::store::disk::{self, At, retry_while_full};
+use crate::threads::{self, Priority, Task};
 use crate::wal::Lsn;
 
 /// A walsender's message holds at most 128 KiB, so this bounds the queue at 4 MiB.
@@ -48,7 +49,7 @@ enum Command {
 }
 
 impl SpoolWriter {
-    /// Starts the threads. `stop` ends a wait for disk space.
+    /// Starts the tasks. `stop` ends a wait for disk space.
     pub fn start(spool: &Spool, stop: CancellationToken) -> anyhow::Result<Self> {
         Self::start_within(spool, None, stop)
     }
@@ -69,13 +70,11 @@ impl SpoolWriter {
             end: spool.head().written,
         };
         let (spool, failed) = (spool.clone(), writer.failed.clone());
-        let span = tracing::Span::current();
-        let write = move || {
+        let writing = threads::spawn(Priority::Relay, async move {
             let _failed = failed.drop_guard_ref();
-            report.send(span.in_scope(|| write(&spool, headroom.as_ref(), queue, &stop, &failed)))
-        };
-        let thread = thread::Builder::new().name("spool-write".into());
-        thread.spawn(write).context("cannot start a thread")?;
+            report.send(write(&spool, headroom.as_ref(), queue, &stop, &failed).await)
+        });
+        writing.context("cannot start a thread")?.detach();
         Ok(writer)
     }
 
@@ -132,8 +131,8 @@ struct Segment {
     end: Lsn,
 }
 
-/// Runs both threads, anew for each timeline, so that a switch happens with nothing in flight.
-fn write(
+/// Writes and syncs, anew for each timeline, so that a switch happens with nothing in flight.
+async fn write(
     spool: &Spool,
     headroom: Option<&Headroom>,
     mut queue: mpsc::Receiver<Command>,
@@ -141,30 +140,25 @@ fn write(
     failed: &CancellationToken,
 ) -> disk::Result<()> {
     loop {
-        let (written, unsynced) = thread_channel::channel();
-        let span = tracing::Span::current();
-        let next = thread::scope(|scope| {
-            let thread = thread::Builder::new().name("spool-sync".into());
-            let syncer = thread.spawn_scoped(scope, move || {
-                let synced = span.in_scope(|| sync(spool, &unsynced, stop));
-                synced.inspect_err(|_| failed.cancel())
-            });
-            let syncer = syncer.at("start a thread for", &spool.0.dir)?;
-            let appender = Appender {
-                spool,
-                headroom,
-                allowed: Lsn::ZERO,
-                stop,
-                written,
-                syncer: &syncer,
-                segment: None,
-            };
-            let next = appender.run(&mut queue);
-            let synced = syncer.join();
-            synced.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            next
-        })?;
-        let Some((history, done)) = next else {
+        let (written, unsynced) = mpsc::unbounded_channel();
+        let syncing = sync(spool.clone(), unsynced, stop.clone());
+        let failed = failed.clone();
+        let syncer = threads::spawn(Priority::Relay, async move {
+            syncing.await.inspect_err(|_| failed.cancel())
+        });
+        let syncer = syncer.at("start a thread for", &spool.0.dir)?;
+        let appender = Appender {
+            spool,
+            headroom,
+            allowed: Lsn::ZERO,
+            stop,
+            written,
+            syncer: &syncer,
+            segment: None,
+        };
+        let next = appender.run(&mut queue).await;
+        syncer.await?;
+        let Some((history, done)) = next? else {
             return Ok(());
         };
         let end = retry_while_full(stop, || switch(spool, &history))?;
@@ -178,14 +172,14 @@ struct Appender<'a> {
     /// How far it may write before it asks `headroom` again.
     allowed: Lsn,
     stop: &'a CancellationToken,
-    written: thread_channel::Sender<(Arc<Segment>, Lsn)>,
-    syncer: &'a thread::ScopedJoinHandle<'a, disk::Result<()>>,
+    written: mpsc::UnboundedSender<(Arc<Segment>, Lsn)>,
+    syncer: &'a Task<disk::Result<()>>,
     segment: Option<Arc<Segment>>,
 }
 
 impl Appender<'_> {
-    /// Appends until a switch is asked for, the queue closes or the syncing thread fails.
-    fn run(
+    /// Appends until a switch is asked for, the queue closes or the syncing task fails.
+    async fn run(
         mut self,
         queue: &mut mpsc::Receiver<Command>,
     ) -> disk::Result<Option<(TimelineHistory, oneshot::Sender<Lsn>)>> {
@@ -195,7 +189,7 @@ impl Appender<'_> {
                 Ok(command) => Some(command),
                 Err(_) => {
                     self.drain(&mut batch)?;
-                    queue.blocking_recv()
+                    queue.recv().await
                 }
             };
             match command {
@@ -240,7 +234,7 @@ impl Appender<'_> {
             })?;
             let end = at + piece.len() as u64;
             self.spool.update(|state| state.head.written = end);
-            // If the syncing thread is gone, `run` notices.
+            // If the syncing task is gone, `run` notices.
             self.written.send((segment.clone(), end)).ok();
             (self.segment, wal) = (Some(segment), rest);
         }
@@ -267,13 +261,13 @@ impl Appender<'_> {
     }
 }
 
-fn sync(
-    spool: &Spool,
-    unsynced: &thread_channel::Receiver<(Arc<Segment>, Lsn)>,
-    stop: &CancellationToken,
+async fn sync(
+    spool: Spool,
+    mut unsynced: mpsc::UnboundedReceiver<(Arc<Segment>, Lsn)>,
+    stop: CancellationToken,
 ) -> disk::Result<()> {
     let mut named = None;
-    while let Ok((segment, mut end)) = unsynced.recv() {
+    while let Some((segment, mut end)) = unsynced.recv().await {
         // Until a segment is full, every later message is about the same one.
         while end < segment.end
             && let Ok((_, later)) = unsynced.try_recv()
@@ -282,9 +276,9 @@ fn sync(
         }
         disk::sync(&segment.file, &segment.partial)?;
         if end == segment.end {
-            retry_while_full(stop, || disk::rename(&segment.partial, &segment.complete))?;
+            retry_while_full(&stop, || disk::rename(&segment.partial, &segment.complete))?;
         } else if named.replace(segment.end) != Some(segment.end) {
-            retry_while_full(stop, || disk::sync_dir(&spool.0.dir))?;
+            retry_while_full(&stop, || disk::sync_dir(&spool.0.dir))?;
         }
         spool.update(|state| state.head.flushed = end);
     }
@@ -294,7 +288,7 @@ fn sync(
 /// Saving the manifest is what makes the switch, so a crash before that leaves the old timeline
 /// whole: no file that is touched until then is part of it.
 fn switch(spool: &Spool, history: &TimelineHistory) -> disk::Result<Lsn> {
-    let _old_end = lock(&spool.0.old_end);
+    let _old_end = spool.0.old_end.lock();
     let size = spool.segment_size();
     let (old, written) = (spool.history(), spool.head().written);
     let shared = history.fork_from(&old).unwrap_or(Lsn::MAX).min(written);

@@ -101,7 +101,7 @@ impl AckedIds {
         let is_orphan = |id: &MessageId| undone_by(id).is_some();
         if let Some(orphan) = through.iter().chain(&ahead).find(|it| is_orphan(it)) {
             let skippable = Skippable::Fork(history.timeline());
-            if worker.skip.get() != Some(skippable) {
+            if worker.skip() != Some(skippable) {
                 let cause = format!(
                     "a failover has undone transactions that were published, such as the one at {}",
                     orphan.lsn

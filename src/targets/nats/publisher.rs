@@ -86,10 +86,10 @@ pub async fn run(worker: &Worker, config: &NatsConfig) -> Result<Infallible> {
         acks: 0,
         unbatched_since: has_failed.then(Instant::now),
     };
-    if worker.skip.get() == Some(Skippable::Cluster) {
+    if worker.skip() == Some(Skippable::Cluster) {
         LineFeeder::new(worker).write_gap(feed.position().lsn, GAP, &mut publisher)?;
         publisher.flush(feed.progress(), BatchEnd::Stopped).await?;
-        worker.skip.set(None);
+        worker.state().skip = None;
     }
     drive(worker, feed, publisher).await
 }

@@ -115,16 +115,16 @@ async fn attempt(
     attempts.reached = Lsn::ZERO;
     let (session, owner) = (state::connect(config).await?, StateOwner::of(worker));
     owner.mark(&session).await?;
-    if worker.has_old_sessions.get() {
+    if worker.state().has_old_sessions {
         owner.end_other_sessions(&session).await?;
-        worker.has_old_sessions.set(false);
+        worker.state().has_old_sessions = false;
     }
     let start = owner.on(&session).load(worker, config).await?;
     let (mut tables, mut audience) = (Vec::new(), Audience::Audit);
     if config.mode.is_mirror() {
-        if worker.retry_tables.get() {
+        if worker.state().retry_tables {
             orders::retry_tables(&owner.on(&session)).await?;
-            worker.retry_tables.set(false);
+            worker.state().retry_tables = false;
         }
         (tables, audience) = (owner.on(&session).mappings().await?, Audience::Mirror);
         stopped::retain_log(worker, tables.iter());
@@ -356,7 +356,12 @@ impl<'a> Applier<'a> {
                     sink.maintain(&mut self.feed, &mut self.pipeline).await?;
                 }
             } else if sink.buffered_bytes() >= PIECE_SIZE {
-                sink.flush(&mut self.pipeline).await?;
+                let statements = sink.take_statements(&self.pipeline)?;
+                // A failure that comes late would be blamed on a later change.
+                match self.feed.position().lsn < self.one_by_one_before {
+                    true => self.pipeline.run(statements).await?,
+                    false => self.pipeline.start_piece(statements).await?,
+                }
                 self.pipeline.commit_soon = true;
             }
         }

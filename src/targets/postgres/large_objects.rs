@@ -7,7 +7,7 @@
 
 use super::standby::CopyReader;
 use super::state::{StateOwner, StateTables};
-use crate::apply::{BoundStatement, SnapshotTable, TextArray, literal};
+use crate::apply::{BoundStatement, Input, SnapshotTable, TextArray, literal};
 use crate::change::{LOBLKSIZE, LargeObjectEvent};
 use crate::targets::halt::{Halt, Result};
 use crate::targets::worker::Pair;
@@ -88,7 +88,7 @@ impl StateOwner {
         let values: TextArray = values.chain(numbers.map(|it| it.to_string())).collect();
         let statement = |sql: String, pages: Option<TextArray>| BoundStatement {
             sql,
-            arrays: [values.clone()].into_iter().chain(pages).collect(),
+            input: Input::Arrays([values.clone()].into_iter().chain(pages).collect()),
             expected_rows: None,
         };
         let object = |whole, otherwise| {
@@ -143,7 +143,7 @@ impl StateOwner {
                 "WITH stale AS (UPDATE waltee.large_objects SET whole = false WHERE {OWNER} AND whole) \
                 UPDATE waltee.large_object_copies SET next_oid = 0, next_page = 0 WHERE {OWNER} AND {copies}"
             ),
-            arrays: vec![[&self.target, &self.source].into_iter().collect()],
+            input: Input::Arrays(vec![[&self.target, &self.source].into_iter().collect()]),
             expected_rows: None,
         }
     }

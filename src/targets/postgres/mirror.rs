@@ -1,6 +1,5 @@
 //! `mode = "mirror"`: the target keeps a copy of each table.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -36,7 +35,7 @@ pub struct Mirror<'a> {
     stopped: StoppedTables,
     /// The last definition seen of each table, and how its changes are applied. With `None` they
     /// are ignored, because the table is out of scope or stopped, or a copy will bring them.
-    tables: FxHashMap<Oid, (Arc<Table>, Option<Rc<MirroredTable>>)>,
+    tables: FxHashMap<Oid, (Arc<Table>, Option<Arc<MirroredTable>>)>,
     batch: NetBatch,
     /// The statements that change large objects, in order.
     large_objects: Vec<BoundStatement>,
@@ -238,11 +237,12 @@ impl<'a> Mirror<'a> {
         }
         self.flush(pipeline).await?;
         self.tables.clear();
-        let altered = self.layout.alter(pipeline, async |editor| match mapping {
-            Some(mapping) => editor.refit(mapping, &definition, &virtuals).await,
-            None => editor.follow_table(&definition, Arrival::Adopted).await,
-        });
-        altered.await?;
+        let mut ddl = self.layout.alter(pipeline).await?;
+        match mapping {
+            Some(mapping) => Box::pin(ddl.editor.refit(mapping, &definition, &virtuals)).await?,
+            None => Box::pin(ddl.editor.follow_table(&definition, Arrival::Adopted)).await?,
+        }
+        ddl.finish().await?;
         match self.layout.streaming(table.oid) {
             Some(mapping) => require_table(pipeline.session().await?, &mapping.target)
                 .await
@@ -255,7 +255,7 @@ impl<'a> Mirror<'a> {
         &mut self,
         table: &Arc<Table>,
         pipeline: &mut Pipeline<'_>,
-    ) -> Result<Option<Rc<MirroredTable>>> {
+    ) -> Result<Option<Arc<MirroredTable>>> {
         let Some((target, mapping)) = self
             .fit(table, pipeline)
             .await?
@@ -269,7 +269,7 @@ impl<'a> Mirror<'a> {
                 .to_owned()
         };
         let (source, scope) = (self.layout.source_column(), &self.layout.scope);
-        Ok(Some(Rc::new(MirroredTable {
+        Ok(Some(Arc::new(MirroredTable {
             binding: Binding::new(table.clone(), self.encoding, target, source, target_name)?
                 .for_mirror(),
             filtered: scope
@@ -280,10 +280,9 @@ impl<'a> Mirror<'a> {
 
     async fn truncate(&mut self, table: &Table, pipeline: &mut Pipeline<'_>) -> Result<()> {
         if self.layout.mapping(table.oid).is_none() && self.applies(table) {
-            let adopted = self.layout.alter(pipeline, async |editor| {
-                editor.adopt_truncated(table, self.encoding).await
-            });
-            adopted.await?;
+            let mut ddl = self.layout.alter(pipeline).await?;
+            Box::pin(ddl.editor.adopt_truncated(table, self.encoding)).await?;
+            ddl.finish().await?;
             self.tables.clear();
         }
         if let Some(mapping) = self.layout.streaming(table.oid) {
@@ -317,9 +316,11 @@ impl<'a> Mirror<'a> {
                     ..
                 }
             );
-        let altered = self.layout.alter(pipeline, async |editor| {
-            editor.apply_event(event, self.encoding).await
-        });
+        let altered = async {
+            let mut ddl = self.layout.alter(pipeline).await?;
+            Box::pin(ddl.editor.apply_event(event, self.encoding)).await?;
+            ddl.finish().await
+        };
         altered.await.map_err(|halt| match is_known {
             true => halt.stopping(event.table, &event.names(self.encoding)),
             false => halt.in_table(format!("{}.{}", event.schema, event.name)),

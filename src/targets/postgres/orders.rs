@@ -7,7 +7,7 @@ use super::mapping::TableMapping;
 use super::scope::Scope;
 use super::state::{StateOwner, StateTables, connect};
 use super::stored::{Basis, TableState};
-use crate::apply::{BoundStatement, Params};
+use crate::apply::Params;
 use crate::names::Pattern;
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, NOTHING_TO_SKIP, Result, Stop, StopExtent};
@@ -178,8 +178,10 @@ async fn recopy_all(
     state.session.script("BEGIN").await?;
     state.query(lock, &[]).await?;
     state.query(sql, params).await?;
-    let BoundStatement { sql, arrays, .. } = state.owner.outdate_large_objects(true);
-    state.session.execute(&sql, &[&arrays[0]]).await?;
+    state
+        .session
+        .run(&[state.owner.outdate_large_objects(true)])
+        .await?;
     state.session.script("COMMIT").await?;
     worker.slot.reset(database, FeedPosition { timeline, lsn })
 }

@@ -44,6 +44,8 @@ pub struct Pipeline<'a> {
     pending: VecDeque<PendingCommit>,
     /// The connection of a transaction that is built step by step. None is in flight meanwhile.
     open: Option<ApplyConnection>,
+    /// The task that has that connection instead, while a piece of the transaction runs.
+    piece: Option<OwnedTask<Result<ApplyConnection>>>,
     max_connections: usize,
     /// When more than one connection was last needed or refused.
     last_busy: Instant,
@@ -100,6 +102,7 @@ impl<'a> Pipeline<'a> {
             owner,
             pending: VecDeque::new(),
             open: None,
+            piece: None,
             max_connections: config.workers,
             last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
@@ -115,7 +118,7 @@ impl<'a> Pipeline<'a> {
     }
 
     pub fn is_open(&self) -> bool {
-        self.open.is_some()
+        self.open.is_some() || self.piece.is_some()
     }
 
     pub fn has_pending(&self) -> bool {
@@ -147,18 +150,36 @@ impl<'a> Pipeline<'a> {
             .await?)
     }
 
+    /// Starts the statements in the open transaction. The next use of that reports their failure.
+    pub async fn start_piece(&mut self, statements: BatchStatements) -> Result<()> {
+        self.open_lock_count += statements.lock_count;
+        let connection = self.take_open().await?;
+        self.piece = Some(OwnedTask::spawn(async move {
+            connection.session.run(&statements.into_all()).await?;
+            Ok(connection)
+        }));
+        Ok(())
+    }
+
+    async fn finish_piece(&mut self) -> Result<()> {
+        if let Some(mut piece) = self.piece.take() {
+            self.open = Some(piece.join().await?);
+        }
+        Ok(())
+    }
+
     /// Takes the lock by which sources take turns at DDL, until the commit. A transaction that has
     /// written rows does not wait for it, since its holder may be waiting for their tables.
-    pub async fn lock_schema(&mut self) -> Result<()> {
-        let (generation, option) = (
-            self.generation,
-            if self.open_lock_count > 0 {
-                "SKIP LOCKED"
-            } else {
-                ""
-            },
-        );
-        lock_schema(self.transaction().await?, generation, option).await
+    /// Returns the session, and the generation that DDL may raise.
+    pub async fn lock_schema(&mut self) -> Result<(&ApplySession, &mut i64)> {
+        let option = match self.open_lock_count {
+            0 => "",
+            _ => "SKIP LOCKED",
+        };
+        let connection = self.take_open().await?;
+        let session = &self.open.insert(connection).session;
+        lock_schema(session, self.generation, option).await?;
+        Ok((session, &mut self.generation))
     }
 
     /// Waits until no transaction is in flight.
@@ -177,23 +198,27 @@ impl<'a> Pipeline<'a> {
     /// Returns the session of the open transaction, which ends with the next [`Self::commit`]. If
     /// none is open, it waits for all that are in flight and begins one.
     pub async fn transaction(&mut self) -> Result<&mut ApplySession> {
-        let connection = match self.open.take() {
-            Some(connection) => connection,
-            None => {
-                self.drain().await?;
-                let connection = self.take_connection().await?;
-                connection.session.script(BEGIN).await?;
-                if self.locks_schema_first {
-                    lock_schema(&connection.session, self.generation, "").await?;
-                }
-                connection
-            }
-        };
+        let connection = self.take_open().await?;
         Ok(&mut self.open.insert(connection).session)
+    }
+
+    async fn take_open(&mut self) -> Result<ApplyConnection> {
+        self.finish_piece().await?;
+        if let Some(connection) = self.open.take() {
+            return Ok(connection);
+        }
+        self.drain().await?;
+        let connection = self.take_connection().await?;
+        connection.session.script(BEGIN).await?;
+        if self.locks_schema_first {
+            lock_schema(&connection.session, self.generation, "").await?;
+        }
+        Ok(connection)
     }
 
     /// Returns a session for queries, which sees what an open transaction has done.
     pub async fn session(&mut self) -> Result<&ApplySession> {
+        self.finish_piece().await?;
         if self.open.is_none() {
             let connection = self.take_connection().await?;
             self.idle.push(connection);
@@ -205,6 +230,7 @@ impl<'a> Pipeline<'a> {
     /// Runs the statements and moves the position, atomically. If a transaction is open, that has
     /// committed on return. Otherwise a new one is in flight.
     pub async fn commit(&mut self, batch: BatchStatements, progress: FeedProgress) -> Result<()> {
+        self.finish_piece().await?;
         let (from, to) = (self.position, progress.position);
         let advance = match self.resuming {
             None => self.owner.advance(from, to, self.generation),
@@ -224,19 +250,22 @@ impl<'a> Pipeline<'a> {
         self.next_lock = lock.wrapping_add(1);
         let predecessor = self.pending.back_mut().and_then(|it| it.lock.take());
         let (locked, holds_lock) = oneshot::channel();
-        let (independent, dependent) = (batch.independent, batch.dependent);
+        let (mut statements, mut dependent) = (batch.independent, batch.dependent);
+        let begin = match self.config.workers {
+            1 => BEGIN.to_owned(),
+            _ => format!("{BEGIN}; SELECT pg_advisory_xact_lock({lock})"),
+        };
         let task = OwnedTask::spawn(async move {
-            let begin = format!("{BEGIN}; SELECT pg_advisory_xact_lock({lock})");
             connection.session.script(&begin).await?;
             let _ = locked.send(lock);
-            connection.session.run(&independent).await?;
-            drop(independent);
             if let Some(predecessor) = predecessor {
+                (connection.session.run(&std::mem::take(&mut statements))).await?;
                 let lock = predecessor.await.map_err(|_| Halt::Retry)?;
                 let wait = format!("SELECT pg_advisory_xact_lock_shared({lock})");
                 connection.session.script(&wait).await?;
             }
-            connection.commit(dependent, advance).await?;
+            statements.append(&mut dependent);
+            connection.commit(statements, advance).await?;
             Ok(connection)
         });
         self.pending.push_back(PendingCommit {

@@ -5,7 +5,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::FromSql;
 
 use super::stored::{Basis, MIGRATIONS, SCHEMA_V1, VERSION};
-use crate::apply::{ApplySession, BoundStatement, Params};
+use crate::apply::{ApplySession, BoundStatement, Input, Params};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::slot::FeedPosition;
@@ -122,7 +122,7 @@ impl StateOwner {
         let values = (values.chain(positions.concat())).chain([generation.to_string()]);
         BoundStatement {
             sql: sql.to_owned(),
-            arrays: vec![values.collect()],
+            input: Input::Arrays(vec![values.collect()]),
             expected_rows: None,
         }
     }
@@ -143,7 +143,7 @@ impl StateOwner {
         ];
         BoundStatement {
             sql: sql.to_owned(),
-            arrays: vec![values.into_iter().collect()],
+            input: Input::Arrays(vec![values.into_iter().collect()]),
             expected_rows: None,
         }
     }

@@ -66,12 +66,8 @@ impl StoppedTables {
 
 /// Has the slot keep the log for the tables that will go on from there.
 pub fn retain_log<'a>(worker: &Worker, tables: impl Iterator<Item = &'a TableMapping>) {
-    worker.retained.set(
-        tables
-            .filter_map(|it| it.resume_at)
-            .min()
-            .unwrap_or(Lsn::MAX),
-    );
+    let oldest = tables.filter_map(|it| it.resume_at).min();
+    worker.state().retained = oldest.unwrap_or(Lsn::MAX);
 }
 
 /// Shows the tables that are stopped or stale, if a mapping has changed.

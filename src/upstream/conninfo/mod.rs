@@ -10,10 +10,11 @@ use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Traffic;
 use crate::edge::{CentreCache, Edge};
@@ -194,13 +195,12 @@ impl Conninfo {
         file.filter(|_| self.option("sslcertmode") != Some("disable"))
     }
 
-    /// No panic can leave the set half changed.
     pub(super) fn logged(&self) -> MutexGuard<'_, BTreeSet<(String, String)>> {
-        self.logged.lock().unwrap_or_else(PoisonError::into_inner)
+        self.logged.lock()
     }
 
     fn held(&self) -> MutexGuard<'_, Option<Vec<String>>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+        self.held.lock()
     }
 
     /// Holds back notices until the receiver runs, so that a refused start prints only its cause.

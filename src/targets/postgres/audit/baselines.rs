@@ -11,7 +11,7 @@ use tracing::{error, info};
 use super::entries::{Entries, Entry, Moment};
 use super::tables::{TrailTables, load_versions};
 use super::trail::Trail;
-use crate::change::{Operation, Row, RowChange};
+use crate::change::{Operation, RowChange};
 use crate::names::Pattern;
 use crate::targets::PostgresConfig;
 use crate::targets::feed::Feed;
@@ -199,7 +199,8 @@ impl Recorder<'_, '_> {
         let planned = baseline.plan(listed).await?;
         let BaselineTable { table, plan } = &planned;
         let (encoding, mut rows) = (baseline.database.encoding, 0_u64);
-        let record = async |row: Row<'_>| {
+        let mut reading = baseline.rows(&planned);
+        while let Some(row) = reading.next().await? {
             let (operation, old, new) = (Operation::Insert, None, Some(row));
             let change = RowChange {
                 operation,
@@ -210,12 +211,10 @@ impl Recorder<'_, '_> {
             self.entries
                 .push_row(&self.tables.moment, "baseline", change, encoding)?;
             rows += 1;
-            match self.entries.size() >= PIECE_SIZE {
-                true => self.send().await,
-                false => Ok(()),
+            if self.entries.size() >= PIECE_SIZE {
+                self.send().await?;
             }
-        };
-        baseline.read(&planned, record).await?;
+        }
         let (schema, name) = &listed.lineage[0];
         let entry = Entry {
             operation: "table_recorded",

@@ -3,7 +3,7 @@
 use ring::digest::{SHA256, digest};
 
 use super::stored::{COLUMNS, LONGEST_KEY_VALUE, RELEASED_COLUMNS};
-use crate::apply::{BoundStatement, TextArray, list};
+use crate::apply::{BoundStatement, Input, TextArray, list};
 use crate::change::{Column, Context, Generated, Key, OldRow, Row, RowChange, Table, Value};
 use crate::datum::{
     Conversion, Encoding, EncodingError, write_hex, write_json_string, write_timestamptz,
@@ -208,7 +208,7 @@ impl Entries {
 fn statement(sql: String, arrays: &mut Vec<TextArray>) -> Option<BoundStatement> {
     (!arrays.is_empty()).then(|| BoundStatement {
         sql,
-        arrays: std::mem::take(arrays),
+        input: Input::Arrays(std::mem::take(arrays)),
         // A trigger may well send the rows elsewhere.
         expected_rows: None,
     })

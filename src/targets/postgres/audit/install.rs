@@ -71,29 +71,26 @@ pub async fn prepare(session: &ApplySession, name: &QualifiedName) -> Result<Opt
     let (owns, may_read, role): (bool, bool, &str) = (rights.get(0), rights.get(1), rights.get(2));
     let mut left = Vec::new();
     // Each step commits alone, so that readers do not wait for an index.
-    let mut take = async |sql: String| match owns {
-        true => {
-            session
-                .script(&format!("{sql}; COMMIT AND CHAIN; {CREATION_LOCK}"))
-                .await
-        }
+    let mut script_for = |step: String| match owns {
+        true => format!("{step}; COMMIT AND CHAIN; {CREATION_LOCK}"),
         false => {
-            left.push(sql);
-            Ok(())
+            left.push(step);
+            String::new()
         }
     };
     if !additions.is_empty() {
-        take(format!("ALTER TABLE {table} {additions}")).await?;
+        let step = format!("ALTER TABLE {table} {additions}");
+        session.script(&script_for(step)).await?;
     }
     for columns in INDEXES {
         if session.execute(HAS_INDEX, &[&found.oid, &columns]).await? == 0 {
             let partial = columns.first().filter(|it| it.ends_with("_key"));
             let condition = partial.map_or(String::new(), |it| format!(" WHERE {it} IS NOT NULL"));
-            take(format!(
+            let step = format!(
                 "CREATE INDEX ON {table} ({}){condition}",
                 columns.join(", ")
-            ))
-            .await?;
+            );
+            session.script(&script_for(step)).await?;
         }
     }
     session.script("COMMIT").await?;

@@ -119,7 +119,12 @@ impl<'a> AuditTable<'a> {
             self.push_event_of_source("failover", json!({"fork": fork.to_string()}));
         }
         if end.cluster == Continuity::Unrelated {
-            self.record_gap("the source is another cluster than before");
+            // `waltee.gaps` has this one. An entry is added only to explain the baseline that follows.
+            let cause = "the source is another cluster than before";
+            match self.worker.config.baseline {
+                true => self.record_gap(cause),
+                false => self.forget_at_gap(cause),
+            }
         } else if end.position.lsn != start {
             self.record_gap(&format!(
                 "the changes from {} to {start} were not read",
@@ -135,6 +140,11 @@ impl<'a> AuditTable<'a> {
     /// Records that any change may be missing between the last transaction and the next.
     fn record_gap(&mut self, cause: &str) {
         self.push_event_of_source("gap", json!({"cause": cause}));
+        self.forget_at_gap(cause);
+    }
+
+    /// Has `row_as_of` refuse each row from here on, until it is written whole.
+    fn forget_at_gap(&mut self, cause: &str) {
         self.lose_all(&format!("the trail has a gap: {cause}"), Knowledge::Writes);
     }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::entries::{Moment, time_text};
 use super::stored::{Beginning, Knowledge, Presence, TrailTable};
 use super::table::UNIDENTIFIED;
-use crate::apply::{BoundStatement, TextArray};
+use crate::apply::{BoundStatement, Input, TextArray};
 use crate::change::{Operation, SchemaChange, SchemaEvent, Table};
 use crate::datum::Encoding;
 use crate::format::project;
@@ -100,7 +100,7 @@ impl TrailTables {
     pub fn take_statement(&mut self) -> Option<BoundStatement> {
         self.unsaved.take().map(|versions| BoundStatement {
             sql: SAVE.to_owned(),
-            arrays: vec![versions],
+            input: Input::Arrays(vec![versions]),
             expected_rows: None,
         })
     }

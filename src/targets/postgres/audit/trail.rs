@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::entries::time_text;
 use super::tables::TrailTables;
-use crate::apply::{BoundStatement, Params, TextArray, literal};
+use crate::apply::{BoundStatement, Input, Params, TextArray, literal};
 use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::standby::moment_before;
 use crate::targets::postgres::state::{StateOwner, StateTables, damaged, get};
@@ -246,7 +246,7 @@ impl Trail {
             .for_each(|it| array.push(it.as_deref().map(str::as_bytes)));
         BoundStatement {
             sql: SAVE.to_owned(),
-            arrays: vec![array],
+            input: Input::Arrays(vec![array]),
             expected_rows: Some(1),
         }
     }

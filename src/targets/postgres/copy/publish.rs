@@ -72,16 +72,13 @@ async fn publish_group(
     };
     let wanted: Vec<_> = group.iter().filter(is_wanted).collect();
     // The DDL commits first, so that its locks are not held while the rows are written.
-    let prepared = layout.alter(pipeline, async |editor| {
-        for staged in &wanted {
-            let followed = editor
-                .follow_table(&staged.definition, Arrival::Copied)
-                .await;
-            followed.map_err(|halt| staged.stopping(halt))?;
-        }
-        editor.settle().await
-    });
-    prepared.await?;
+    let mut ddl = layout.alter(pipeline).await?;
+    for staged in &wanted {
+        let followed = Box::pin(ddl.editor.follow_table(&staged.definition, Arrival::Copied));
+        followed.await.map_err(|halt| staged.stopping(halt))?;
+    }
+    Box::pin(ddl.editor.settle()).await?;
+    ddl.finish().await?;
     pipeline.commit(BatchStatements::default(), at).await?;
 
     let mut editor = layout.edit(pipeline).await?;
@@ -99,19 +96,15 @@ async fn publish_group(
     pipeline.commit(BatchStatements::default(), at).await?;
 
     // The rows that were replaced may have stood in the way of a primary key, or of a narrower type.
-    let indexed = layout.alter(pipeline, async |editor| {
-        editor.settle().await?;
-        for staged in &wanted {
-            if let Some(table) = editor.streaming(staged.definition.oid) {
-                editor
-                    .update_indexes(&table.target)
-                    .await
-                    .map_err(|halt| staged.stopping(halt))?;
-            }
+    let mut ddl = layout.alter(pipeline).await?;
+    Box::pin(ddl.editor.settle()).await?;
+    for staged in &wanted {
+        if let Some(table) = ddl.editor.streaming(staged.definition.oid) {
+            let updated = Box::pin(ddl.editor.update_indexes(&table.target));
+            updated.await.map_err(|halt| staged.stopping(halt))?;
         }
-        Ok(())
-    });
-    indexed.await?;
+    }
+    ddl.finish().await?;
     pipeline.commit(BatchStatements::default(), at).await
 }
 

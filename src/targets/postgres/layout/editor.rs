@@ -43,6 +43,13 @@ pub struct LayoutEditor<'a> {
     pub(super) outdates_others: bool,
 }
 
+/// A stretch of DDL, which must be finished. Its steps are boxed, since their futures are large.
+#[must_use]
+pub struct Alteration<'a> {
+    pub editor: LayoutEditor<'a>,
+    generation: &'a mut i64,
+}
+
 impl MirrorLayout {
     /// Takes the stored mappings, and brings them in line with the configuration.
     pub async fn open(
@@ -167,28 +174,25 @@ impl MirrorLayout {
         Ok(self.inspect(pipeline.transaction().await?))
     }
 
-    /// Runs `ddl` under [`Pipeline::lock_schema`].
-    pub async fn alter(
-        &mut self,
-        pipeline: &mut Pipeline<'_>,
-        ddl: impl AsyncFnOnce(&mut LayoutEditor) -> Result<()>,
-    ) -> Result<()> {
-        pipeline.lock_schema().await?;
-        let mut editor = self.edit(pipeline).await?;
+    /// Returns an editor for DDL, under [`Pipeline::lock_schema`].
+    pub async fn alter<'a>(&'a mut self, pipeline: &'a mut Pipeline<'_>) -> Result<Alteration<'a>> {
+        pipeline.commit_soon = true;
+        let (session, generation) = pipeline.lock_schema().await?;
         // No table can be altered while a check of its rows is pending.
-        editor
-            .session
-            .script("SET CONSTRAINTS ALL IMMEDIATE")
-            .await?;
-        Box::pin(ddl(&mut editor)).await?;
-        editor
-            .session
-            .script("SET CONSTRAINTS ALL DEFERRED")
-            .await?;
-        if editor.outdates_others {
+        session.script("SET CONSTRAINTS ALL IMMEDIATE").await?;
+        let editor = self.inspect(session);
+        Ok(Alteration { editor, generation })
+    }
+}
+
+impl Alteration<'_> {
+    pub async fn finish(self) -> Result<()> {
+        let session = self.editor.session;
+        session.script("SET CONSTRAINTS ALL DEFERRED").await?;
+        if self.editor.outdates_others {
             let sql = "UPDATE waltee.format SET generation = generation + 1";
-            editor.session.script(sql).await?;
-            pipeline.generation += 1;
+            session.script(sql).await?;
+            *self.generation += 1;
         }
         Ok(())
     }

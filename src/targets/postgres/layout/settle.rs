@@ -2,7 +2,7 @@
 
 use super::editor::{LayoutEditor, MirrorLayout};
 use super::unsettled::Unsettled;
-use crate::targets::halt::Result;
+use crate::targets::halt::{Halt, Result};
 use crate::targets::postgres::pipeline::{BatchStatements, Pipeline};
 use crate::targets::worker::FeedProgress;
 use crate::wal::Oid;
@@ -18,8 +18,9 @@ impl MirrorLayout {
             self.unsettled = Unsettled::default();
             return Ok(());
         }
-        self.alter(pipeline, async |editor| editor.settle().await)
-            .await
+        let mut ddl = self.alter(pipeline).await?;
+        Box::pin(ddl.editor.settle()).await?;
+        ddl.finish().await
     }
 
     /// Settles what an earlier run or release has left, a few tables in each transaction.
@@ -46,27 +47,19 @@ impl LayoutEditor<'_> {
             self.rename_parent(old, new).await?;
         }
         for oid in self.unsettled.tables.clone() {
-            self.for_table(oid, async |editor| editor.follow_rename(oid).await)
-                .await?;
+            (self.follow_rename(oid).await).map_err(|halt| self.in_table(halt, oid))?;
         }
         for oid in std::mem::take(&mut self.unsettled.renamed_columns) {
-            self.for_table(oid, async |editor| {
-                editor.follow_column_renames(oid, None).await
-            })
-            .await?;
+            let followed = self.follow_column_renames(oid, None).await;
+            followed.map_err(|halt| self.in_table(halt, oid))?;
         }
         for (oid, column) in std::mem::take(&mut self.unsettled.dropped_columns) {
-            self.for_table(oid, async |editor| {
-                editor.follow_column_drop(oid, &column).await
-            })
-            .await?;
+            let followed = self.follow_column_drop(oid, &column).await;
+            followed.map_err(|halt| self.in_table(halt, oid))?;
         }
         let mut placed = Vec::new();
         for oid in self.unsettled.tables.clone() {
-            if self
-                .for_table(oid, async |editor| editor.place(oid).await)
-                .await?
-            {
+            if (self.place(oid).await).map_err(|halt| self.in_table(halt, oid))? {
                 placed.push(oid);
             }
         }
@@ -85,22 +78,16 @@ impl LayoutEditor<'_> {
             self.drop_if_empty(&name, is_dropped).await?;
         }
         for oid in self.unsettled.tables.clone() {
-            self.for_table(oid, async |editor| editor.narrow_columns(oid).await)
-                .await?;
+            (self.narrow_columns(oid).await).map_err(|halt| self.in_table(halt, oid))?;
         }
         self.tidy_types().await?;
         self.unsettled = Unsettled::default();
         Ok(())
     }
 
-    /// Runs a step whose failure stops no more than the table.
-    async fn for_table<T>(
-        &mut self,
-        oid: Oid,
-        step: impl AsyncFnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        let outcome = step(self).await;
+    /// Has a stop concern no more than the table.
+    fn in_table(&self, halt: Halt, oid: Oid) -> Halt {
         let table = self.tables.get(&oid).into_iter();
-        outcome.map_err(|halt| table.fold(halt, |halt, it| halt.stopping(oid, &it.lineage)))
+        table.fold(halt, |halt, it| halt.stopping(oid, &it.lineage))
     }
 }

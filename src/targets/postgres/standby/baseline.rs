@@ -1,11 +1,13 @@
 //! A source's existing rows as of one position, in the form that its changes have.
 
-use std::pin::pin;
+use std::ops::Range;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use tokio::time::timeout;
+use tokio_postgres::RowStream;
 
 use super::listing::{ListedTable, tables};
 use super::plan::CopyPlan;
@@ -148,50 +150,93 @@ impl<'a> Baseline<'a> {
         Ok(BaselineTable { plan, table })
     }
 
-    /// Gives `each` row that the filter would deliver as an insert.
-    pub async fn read(
-        &self,
-        BaselineTable { plan, .. }: &BaselineTable,
-        mut each: impl AsyncFnMut(Row<'_>) -> Result<()>,
-    ) -> Result<()> {
+    /// Returns the rows that the filter would deliver as inserts.
+    pub fn rows<'b>(&'b self, BaselineTable { plan, .. }: &'b BaselineTable) -> BaselineRows<'b> {
+        let pages = plan.pages * u64::from(self.scope.filter.allows(Operation::Insert));
+        BaselineRows {
+            baseline: self,
+            plan,
+            unread: 0..pages,
+            reading: None,
+            buffer: Vec::new(),
+        }
+    }
+}
+
+/// One table's rows, which are read a range of pages at a time.
+pub struct BaselineRows<'a> {
+    baseline: &'a Baseline<'a>,
+    plan: &'a CopyPlan,
+    unread: Range<u64>,
+    /// The query that runs, and how many pages it covers.
+    reading: Option<(Pin<Box<RowStream>>, u64)>,
+    buffer: Vec<u8>,
+}
+
+impl BaselineRows<'_> {
+    /// The rows are good only once this has returned `None`.
+    pub async fn next(&mut self) -> Result<Option<Row<'_>>> {
+        let Baseline {
+            reader,
+            worker,
+            standby,
+            ..
+        } = self.baseline;
+        loop {
+            if let Some((rows, pages)) = &mut self.reading {
+                if let Some(row) = rows.try_next().await.map_err(standby_failure)? {
+                    let values = (0..row.len()).map(|it| row.get::<_, Option<&[u8]>>(it));
+                    let values = values.map(|it| it.map_or(Value::Null, Value::Text));
+                    return Ok(Some(Row::write(values, &mut self.buffer)));
+                }
+                reader.unlock().await?;
+                worker.status.send_modify(|status| {
+                    let progress = status.copying.get_or_insert_default();
+                    progress.done += *pages * PAGE_SIZE as u64;
+                    progress.total = progress.total.max(progress.done);
+                });
+                self.reading = None;
+            }
+            if self.unread.is_empty() {
+                break;
+            }
+            self.query_next_pages().await?;
+        }
+        if self.plan.has_user_types() {
+            let today = CopyReader::open(standby, &worker.config.database).await?;
+            if !self.plan.prints_as_planned(&today).await? {
+                return Err(overtaken(&self.plan.definition.lineage[0]));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn query_next_pages(&mut self) -> Result<()> {
+        let (
+            Baseline {
+                reader, database, ..
+            },
+            plan,
+        ) = (self.baseline, self.plan);
+        if !reader.lock(&plan.table).await? {
+            return Err(overtaken(&plan.definition.lineage[0]));
+        }
         // As bytes, values come in the database's encoding, like those of the change log.
-        let encoding = literal(self.database.encoding.name());
+        let encoding = literal(database.encoding.name());
         let value =
             |it: &ScopedColumn| format!("convert_to({}, {encoding})", printed(&quote(&it.name)));
-        let (values, mut buffer) = (list(plan.definition.columns.iter().map(value)), Vec::new());
-        let pages = plan.pages * u64::from(self.scope.filter.allows(Operation::Insert));
-        for first in (0..pages).step_by(PAGES as usize) {
-            if !self.reader.lock(&plan.table).await? {
-                return Err(overtaken(&plan.definition.lineage[0]));
-            }
-            let end = (first + PAGES).min(pages);
-            let sql = format!(
-                "SELECT {values} FROM {} AND ctid >= '({first},0)' AND ctid < '({end},0)'",
-                plan.rows()
-            );
-            let rows = self.reader.0.query_raw(&sql, [""; 0]).await;
-            let mut rows = pin!(rows.map_err(standby_failure)?);
-            while let Some(row) = rows.try_next().await.map_err(standby_failure)? {
-                let values = (0..row.len()).map(|it| row.get::<_, Option<&[u8]>>(it));
-                each(Row::write(
-                    values.map(|it| it.map_or(Value::Null, Value::Text)),
-                    &mut buffer,
-                ))
-                .await?;
-            }
-            self.reader.unlock().await?;
-            self.worker.status.send_modify(|status| {
-                let progress = status.copying.get_or_insert_default();
-                progress.done += (end - first) * PAGE_SIZE as u64;
-                progress.total = progress.total.max(progress.done);
-            });
-        }
-        if plan.has_user_types() {
-            let today = CopyReader::open(self.standby, &self.worker.config.database).await?;
-            if !plan.prints_as_planned(&today).await? {
-                return Err(overtaken(&plan.definition.lineage[0]));
-            }
-        }
+        let (first, end) = (
+            self.unread.start,
+            self.unread.end.min(self.unread.start + PAGES),
+        );
+        let sql = format!(
+            "SELECT {} FROM {} AND ctid >= '({first},0)' AND ctid < '({end},0)'",
+            list(plan.definition.columns.iter().map(value)),
+            plan.rows()
+        );
+        let rows = reader.0.query_raw(&sql, [""; 0]).await;
+        self.reading = Some((Box::pin(rows.map_err(standby_failure)?), end - first));
+        self.unread.start = end;
         Ok(())
     }
 }

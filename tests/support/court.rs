@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::*;
+use super::*;
 
 pub const DOCKET: &str = "CREATE TABLE docket (id int PRIMARY KEY, entry text);
     CREATE TABLE tally (id int PRIMARY KEY, filed int); INSERT INTO tally VALUES (1, 0)";
@@ -97,9 +97,9 @@ impl Court {
             let shown = waltee.wait_for_target("streaming");
             shown.matches("streaming").count() == Self::TARGETS.len()
         });
-        let copied =
-            "SELECT count(*) FROM waltee.tables WHERE target = 'cir' AND state = 'consistent'";
-        self.central.wait_for_value(copied, "2");
+        let copied = "SELECT count(*) >= 2 AND bool_and(state = 'consistent') \
+            FROM waltee.tables WHERE target = 'cir'";
+        self.central.wait_for_value(copied, "t");
     }
 
     /// Subscribes the database `subscriber` to the hosts and ports of `publisher`.

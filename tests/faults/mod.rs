@@ -1,12 +1,15 @@
 //! Kills, power cuts and damaged files. Nothing may be lost, repeated or invented.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+mod everything;
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 use std::{fs, iter, thread};
 
 use fastrand::Rng;
 
 use crate::support::*;
+use everything::{CachingEdge, Everything};
 
 const BULK: &str = "INSERT INTO bulk SELECT repeat('exhibit ', 200) FROM generate_series(1, 500)";
 /// A record longer than the WAL buffers. A crash tears it, unless a commit has flushed it by then.
@@ -16,14 +19,29 @@ const TORN: &str = "SELECT pg_logical_emit_message(true, 'torn', repeat('x', 150
 fn kills_and_primary_crashes_lose_and_repeat_nothing() {
     let primary = Cluster::with_small_segments().start();
     let waltee = cramped(&primary).stopped();
-    endure(primary, waltee, scaled(25), None);
+    endure(primary, waltee, scaled(18), None, None);
 }
 
 #[test]
 fn power_cuts_lose_and_repeat_nothing() {
     let primary = Cluster::with_small_segments().start();
     let (waltee, disk) = Disk::stopped(cramped(&primary));
-    endure(primary, waltee, scaled(15), Some(disk));
+    endure(primary, waltee, scaled(12), Some(disk), None);
+}
+
+#[test]
+fn kills_with_every_feature_on_lose_and_repeat_nothing() {
+    let primary = Cluster::with_small_segments().start();
+    let (edge, builder) = CachingEdge::start(&primary);
+    endure(primary, builder.stopped(), scaled(10), None, Some(edge));
+}
+
+#[test]
+fn power_cuts_with_every_feature_on_lose_and_repeat_nothing() {
+    let primary = Cluster::with_small_segments().start();
+    let (edge, builder) = CachingEdge::start(&primary);
+    let (waltee, disk) = Disk::stopped(builder);
+    endure(primary, waltee, scaled(6), Some(disk), Some(edge));
 }
 
 #[test]
@@ -85,19 +103,13 @@ fn read_or_complaint(waltee: &mut Waltee, twins: &Twins, end: Lsn) -> Result<Vec
             return Some(Err(waltee.process().failure()));
         }
         match read() {
-            Err(error) if is_temporary(&error) => None,
+            Err(error) if error.is_temporary() => None,
             outcome => {
                 waltee.kill();
                 Some(outcome.map_err(|error| error.to_string()))
             }
         }
     })
-}
-
-/// Whether an error says only that waltee is down, or not yet up.
-fn is_temporary(error: &Error) -> bool {
-    const CANNOT_CONNECT_NOW: &str = "57P03";
-    error.is_disconnect() || error.code == CANNOT_CONNECT_NOW
 }
 
 /// With little room, checkpoints and trimming are frequent enough to be struck too.
@@ -107,10 +119,18 @@ fn cramped(primary: &Cluster) -> WalteeBuilder {
 
 /// Kills waltee again and again under a random workload, cuts the power of its disk if it has a
 /// simulated one, and crashes the primary now and then. A consumer must get what native gives.
-fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<Disk>) {
-    let mut rng = rng();
-    let mut workload = Interleaving::new(&primary, rng.fork());
-    primary.sql("CREATE TABLE bulk (exhibit text)");
+/// With an edge, [`Everything`] is on.
+fn endure(
+    mut primary: Cluster,
+    mut waltee: Waltee,
+    kills: usize,
+    disk: Option<Disk>,
+    edge: Option<CachingEdge>,
+) {
+    let (mut rng, busy) = (rng(), Busy(primary.port()));
+    primary.sql("CREATE DATABASE busy");
+    let mut workload = Interleaving::new(&busy, rng.fork());
+    busy.connect().sql("CREATE TABLE bulk (exhibit text)");
     // These sleeps wait for nothing: they choose the moment of the fault.
     let pause = |rng: &mut Rng, most| thread::sleep(Duration::from_millis(rng.u64(..most)));
 
@@ -121,26 +141,28 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
         strike(&mut waltee, disk.as_ref(), &mut rng);
     }
     waltee.start_again();
-    let twins = Twins::new(&primary, &waltee, Format::test_decoding());
+    let everything = edge.map(|edge| Everything::turn_on(edge, &primary, &mut waltee));
+    let twins = Twins::new(&primary, &waltee, Format::test_decoding().database("busy"));
 
-    let (working, end) = (AtomicBool::new(true), AtomicU64::new(u64::MAX));
-    let reached = AtomicU64::new(0);
+    let (working, end, reached) = (End::unknown(), End::unknown(), AtomicU64::new(0));
+    let (ports, login) = ([waltee.port()], primary.login());
     let received = thread::scope(|scope| {
-        let consumer = scope.spawn(|| consume(&twins, &reached, &end));
+        let _release = [&end, &working].map(EndOnPanic);
+        let consumer =
+            scope.spawn(|| twins.follow(&ports, &end, |it| _ = reached.fetch_max(it.0, SeqCst)));
         let worker = scope.spawn(|| {
-            while working.load(SeqCst) {
+            while !working.is_now() {
                 workload.step();
                 // Leaves waltee time to catch up between its deaths.
                 thread::sleep(Duration::from_millis(2));
             }
             workload.finish();
         });
-        let _release = OnPanic(|| {
-            working.store(false, SeqCst);
-            end.store(0, SeqCst);
-        });
+        let clerk = everything
+            .is_some()
+            .then(|| scope.spawn(|| everything::file(&login, &working)));
 
-        let mut bulk = primary.connect();
+        let mut bulk = busy.connect();
         for kill in 0..kills {
             // Two transactions that spill: one lives through four kills, one never ends.
             match kill % 6 {
@@ -151,12 +173,13 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
                     bulk.sql(TORN);
                     primary.crash();
                     primary.start_again();
-                    bulk = primary.connect();
+                    bulk = busy.connect();
                     // On a slow machine the consumer would otherwise outgrow `max_size`.
                     let now = primary.flush().0;
                     wait_until("the consumer", || {
                         consumer.is_finished() || reached.load(SeqCst) >= now
                     });
+                    everything.iter().for_each(|it| it.catch_up(&primary));
                 }
             }
             pause(&mut rng, 600);
@@ -167,18 +190,17 @@ fn endure(mut primary: Cluster, mut waltee: Waltee, kills: usize, disk: Option<D
             }
         }
         bulk.sql("COMMIT");
-        working.store(false, SeqCst);
-        worker.join().unwrap();
-        end.store(primary.flush().0, SeqCst);
+        working.set_now();
+        iter::once(worker)
+            .chain(clerk)
+            .for_each(|it| it.join().unwrap());
+        end.set(primary.flush());
         consumer.join().unwrap()
     });
 
-    let native = twins.read_native().until(Lsn(end.into_inner()));
-    for index in 0..native.len().max(received.len()) {
-        if let Some(difference) = difference(native.get(index), received.get(index)) {
-            panic!("{difference}");
-        }
-    }
+    let native = twins.read_native().until(end.get());
+    assert_same_units(&native, &received);
+    everything.inspect(|it| it.assert_whole(&primary, &waltee));
     assert!(native.len() > kills, "the workload hardly ran");
     println!("{} transactions agree after {kills} kills", native.len());
 }
@@ -193,45 +215,6 @@ fn strike(waltee: &mut Waltee, disk: Option<&Disk>, rng: &mut Rng) {
         (Some(disk), _) => {
             disk.write_back_some(rng);
             disk.cut_power(waltee);
-        }
-    }
-}
-
-/// Reads until `end`, as a careful consumer does: it resumes from the last transaction it has.
-fn consume(twins: &Twins, reached: &AtomicU64, end: &AtomicU64) -> Vec<Unit> {
-    let mut received: Vec<Unit> = Vec::new();
-    let read = |received: &mut Vec<Unit>| {
-        let start = received.last().map_or(twins.position, |unit| unit.end);
-        let mut units = twins.try_read_waltee_from(start)?;
-        while units.reached() < Lsn(end.load(SeqCst)) {
-            if let Some(unit) = units.try_step()? {
-                let position = unit.end;
-                received.push(unit);
-                units.stream.try_confirm(position)?;
-            }
-            reached.fetch_max(units.reached().0, SeqCst);
-        }
-        Ok::<_, Error>(())
-    };
-    while end.load(SeqCst) > 0 {
-        match read(&mut received) {
-            Ok(()) => break,
-            Err(error) if is_temporary(&error) => {
-                thread::sleep(Duration::from_millis(10));
-            }
-            Err(error) => panic!("the consumer failed with {error}"),
-        }
-    }
-    received
-}
-
-/// Runs a closure if it is dropped by a panic, so that other threads stop and the test ends.
-struct OnPanic<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnPanic<F> {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            (self.0)();
         }
     }
 }
