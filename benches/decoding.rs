@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::backlog::{BULK, Backlog, CONSUMERS, Ending, OLTP, Workload, slot};
 use crate::support::*;
-use crate::{ROUNDS, pgoutput, print_heading, print_medians, timed};
+use crate::{ROUNDS, medians, pgoutput, print_heading, print_medians, timed};
 
 /// For what takes a fraction of a second, and so varies more.
 const SHORT_ROUNDS: usize = 9;
@@ -57,11 +57,7 @@ pub fn measure_scaling(workloads: &[Workload]) {
                 ]
             };
             let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
-            let medians = std::array::from_fn(|column| {
-                let mut figures: Vec<_> = rounds.iter().map(|round| round[column]).collect();
-                figures.sort_by(f64::total_cmp);
-                figures[ROUNDS / 2]
-            });
+            let medians = medians(&rounds);
             print(
                 &format!("{}: {size} {}s", workload.name, workload.unit),
                 medians,

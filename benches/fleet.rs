@@ -3,18 +3,20 @@
 //! A transaction's delay runs from just before it is sent to its primary until just after a query
 //! at the target has seen it. So it is overstated, by up to the time between two looks.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use crate::support::*;
+use crate::{ROUNDS, medians, peak_mebibytes, process_status};
 
 const TARGETS: usize = 4;
 const PER_SECOND: u32 = 10;
-const LENGTH: Duration = Duration::from_secs(40);
-/// How long the targets get, after the last transaction, before the rest counts as not applied.
-const GRACE: Duration = Duration::from_secs(20);
+/// Each source commits so many transactions in a round.
+const PER_ROUND: u32 = 12 * PER_SECOND;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// The floor has so many sessions at each target.
+const PLAIN_SESSIONS: usize = 2;
 
 const SCHEMA: &str = "CREATE TABLE filings (id int PRIMARY KEY, entry text); \
     CREATE TABLE docket (id int PRIMARY KEY, filings int)";
@@ -46,66 +48,106 @@ pub fn measure() {
         central.sql(&format!("CREATE DATABASE {name}"));
         fleet.add_target(name, &format!("{} dbname={name}", central.conninfo()));
     }
-    let readers = warm_up(&mut fleet, &primaries, &central, &databases);
+    let mut site = Site {
+        readers: warm_up(&mut fleet, &primaries, &central, &databases),
+        writers: primaries.iter().map(Cluster::connect).collect(),
+        committed: primaries.iter().map(|_| AtomicU32::new(0)).collect(),
+    };
 
-    let (process, done) = (fleet.process().id(), AtomicBool::new(false));
-    let (cpu_before, start) = (cpu_seconds(process), Instant::now());
-    let (sent, seen, cpu) = thread::scope(|scope| {
-        let done = &done;
-        let watchers: Vec<_> = (readers.into_iter())
-            .map(|it| scope.spawn(move || watch(it, count, done)))
-            .collect();
-        let writers: Vec<_> = (primaries.iter().enumerate())
-            .map(|(n, primary)| {
-                let (client, offset) = (
-                    primary.connect(),
-                    Duration::from_secs(1) / PER_SECOND * n as u32 / count as u32,
-                );
-                scope.spawn(move || write(client, start + offset))
-            })
-            .collect();
-        let sent: Vec<_> = writers.into_iter().map(|it| it.join()).collect();
-        let cpu = (cpu_seconds(process) - cpu_before) / start.elapsed().as_secs_f64();
-        let total: usize = sent.iter().flatten().map(Vec::len).sum();
-        wait_for_all(&central, &databases, total, done);
-        let seen: Vec<_> = watchers.into_iter().map(|it| it.join().unwrap()).collect();
-        (
-            sent.into_iter().map(Result::unwrap).collect::<Vec<_>>(),
-            seen,
-            cpu,
-        )
-    });
+    let pid = fleet.process().id().to_string();
+    let (cpu_before, start) = (cpu_seconds(&pid), Instant::now());
+    let through_waltee = [(); ROUNDS].map(|()| site.round(Vec::new()));
+    let cores = (cpu_seconds(&pid) - cpu_before) / start.elapsed().as_secs_f64();
+    let (peak, threads) = (peak_mebibytes(&pid), process_status(&pid, "Threads:"));
+    site.assert_agreement();
+    drop(fleet);
+    let sessions = || {
+        let each = databases.iter().flat_map(|it| [it; PLAIN_SESSIONS]);
+        each.map(|it| central.login().database(it).connect())
+            .collect()
+    };
+    let plainly = [(); ROUNDS].map(|()| site.round(sessions()));
 
-    let mut delays = Vec::new();
-    for (sent, seen) in seen.iter().flat_map(|target| sent.iter().zip(target)) {
-        let delay = |(n, sent): (usize, &Instant)| {
-            seen.get(n)
-                .map_or(f64::INFINITY, |it| (*it - *sent).as_secs_f64())
-        };
-        delays.extend(sent.iter().enumerate().map(delay));
+    println!("\n{count} sources into {TARGETS} PostgreSQL targets");
+    println!("{:<28} a second   in 1 s  median ms   99% ms  most ms", "");
+    for (what, rounds) in [
+        ("Through waltee", through_waltee),
+        ("Floor: written directly", plainly),
+    ] {
+        let [rate, share, median, high, most] = medians(&rounds);
+        println!("{what:<28} {rate:>8.1} {share:>7.2}% {median:>10.0} {high:>8.0} {most:>8.0}");
     }
-    delays.sort_by(f64::total_cmp);
-    let share = delays.partition_point(|&delay| delay <= 1.0) as f64 / delays.len() as f64;
-    let rate = (delays.len() / TARGETS / count) as f64 / LENGTH.as_secs_f64();
-    let quantile = |share: f64| delays[((delays.len() - 1) as f64 * share) as usize] * 1000.0;
-    println!("\n{count} sources into {TARGETS} PostgreSQL targets, for {LENGTH:?}");
-    println!("transactions a second, each source   {rate:.1} of {PER_SECOND}");
-    println!("applied within a second              {:.2}%", share * 100.0);
-    println!(
-        "delay: median, 99%, most             {:.0}, {:.0}, {:.0} ms",
-        quantile(0.5),
-        quantile(0.99),
-        quantile(1.0)
-    );
-    println!(
-        "waltee: peak resident memory         {} MiB",
-        status(process, "VmHWM:") / 1024
-    );
-    println!(
-        "waltee: threads                      {}",
-        status(process, "Threads:")
-    );
-    println!("waltee: cores busy                   {cpu:.2}");
+    println!("waltee: {peak:.0} MiB at the peak, {threads} threads, {cores:.2} cores busy");
+}
+
+struct Site {
+    /// A client of each primary, and how many transactions it has committed.
+    writers: Vec<Client>,
+    committed: Vec<AtomicU32>,
+    /// A client of each target.
+    readers: Vec<Client>,
+}
+
+impl Site {
+    /// Returns each source's transactions a second, the percentage that was applied within a second,
+    /// and the median, 99th percentile and longest delay. `plain` are sessions that stand in for waltee.
+    fn round(&mut self, plain: Vec<Client>) -> [f64; 5] {
+        let (committed, count) = (&self.committed, self.writers.len());
+        let (before, start, done) = (
+            committed[0].load(SeqCst),
+            Instant::now(),
+            AtomicBool::new(false),
+        );
+        let (sent, seen) = thread::scope(|scope| {
+            for (number, client) in plain.into_iter().enumerate() {
+                let sources = (number % PLAIN_SESSIONS..count)
+                    .step_by(PLAIN_SESSIONS)
+                    .collect();
+                let done = &done;
+                scope.spawn(move || apply_plainly(client, sources, committed, before, done));
+            }
+            let watchers =
+                (self.readers.iter_mut()).map(|it| scope.spawn(move || watch(it, count, before)));
+            let watchers = Vec::from_iter(watchers);
+            let writers = self.writers.iter_mut().enumerate().map(|(n, client)| {
+                let offset = Duration::from_secs(1) / PER_SECOND * n as u32 / count as u32;
+                scope.spawn(move || write(client, start + offset, &committed[n]))
+            });
+            let sent = Vec::from_iter(Vec::from_iter(writers).into_iter().map(|it| it.join()));
+            let seen = Vec::from_iter(watchers.into_iter().map(|it| it.join()));
+            done.store(true, SeqCst);
+            (sent, seen)
+        });
+        let sent: Vec<_> = sent.into_iter().map(Result::unwrap).collect();
+        let mut delays = Vec::new();
+        for seen in seen.into_iter().map(Result::unwrap) {
+            let pairs = sent.iter().flatten().zip(seen.iter().flatten());
+            delays.extend(pairs.map(|(sent, seen)| (*seen - *sent).as_secs_f64() * 1000.0));
+        }
+        delays.sort_by(f64::total_cmp);
+        let length = *sent.iter().flatten().max().unwrap() - start;
+        let prompt = delays.partition_point(|&delay| delay <= 1000.0) as f64 / delays.len() as f64;
+        let [median, high, most] =
+            [0.5, 0.99, 1.0].map(|it| delays[((delays.len() - 1) as f64 * it) as usize]);
+        [
+            f64::from(PER_ROUND) / length.as_secs_f64(),
+            prompt * 100.0,
+            median,
+            high,
+            most,
+        ]
+    }
+
+    fn assert_agreement(&mut self) {
+        let digest = "SELECT count(*), sum(hashtext(id || entry)) FROM filings";
+        for (n, primary) in self.writers.iter_mut().enumerate() {
+            let (expected, own) = (
+                primary.sql(digest).text(),
+                format!("{digest} WHERE county = 'county_{n}'"),
+            );
+            (self.readers.iter_mut()).for_each(|it| assert_eq!(it.sql(&own).text(), expected));
+        }
+    }
 }
 
 /// Starts waltee, and gives a client of each target once a row of every source has reached it.
@@ -140,63 +182,64 @@ fn warm_up(
 }
 
 /// Gives the time at which each transaction was sent.
-fn write(mut client: Client, start: Instant) -> Vec<Instant> {
-    let mut sent = Vec::new();
-    for n in 1..=LENGTH.as_secs() as u32 * PER_SECOND {
-        let due = start + Duration::from_secs(1) / PER_SECOND * (n - 1);
+fn write(client: &mut Client, start: Instant, committed: &AtomicU32) -> Vec<Instant> {
+    let send = |number| {
+        let due = start + Duration::from_secs(1) / PER_SECOND * number;
         thread::sleep(due.saturating_duration_since(Instant::now()));
-        if start.elapsed() > LENGTH {
-            break;
-        }
-        sent.push(Instant::now());
+        let (sent, n) = (Instant::now(), committed.load(SeqCst) + 1);
         client.sql(&format!("INSERT INTO filings VALUES ({n}, repeat(md5('{n}'), 6)); UPDATE docket SET filings = {n}"));
-    }
-    sent
+        committed.store(n, SeqCst);
+        sent
+    };
+    (0..PER_ROUND).map(send).collect()
 }
 
-/// Gives, for each source, the time at which each transaction was first seen.
-fn watch(mut client: Client, sources: usize, done: &AtomicBool) -> Vec<Vec<Instant>> {
-    let mut seen = vec![Vec::new(); sources];
+/// Gives, for each source, the time at which each transaction after the first `before` was first seen.
+fn watch(client: &mut Client, sources: usize, before: u32) -> Vec<Vec<Instant>> {
+    let (mut seen, start) = (vec![Vec::new(); sources], Instant::now());
     let query = "SELECT string_agg(filings::text, ' ' ORDER BY substr(county, 8)::int) FROM docket";
-    loop {
-        let last = done.load(Ordering::SeqCst);
+    while seen.iter().any(|it| it.len() < PER_ROUND as usize) {
+        assert!(start.elapsed() < TIMEOUT, "a target does not catch up");
+        thread::sleep(LOOK_EVERY);
         let (counts, now) = (client.value(query), Instant::now());
         for (times, count) in seen.iter_mut().zip(counts.split(' ')) {
-            times.resize(count.parse().unwrap(), now);
-        }
-        if last {
-            return seen;
-        }
-        thread::sleep(LOOK_EVERY);
-    }
-}
-
-fn wait_for_all(central: &Cluster, databases: &[String], total: usize, done: &AtomicBool) {
-    let deadline = Instant::now() + GRACE;
-    for name in databases {
-        let has_all = || {
-            let rows = (central.login().database(name).try_connect())
-                .and_then(|mut it| it.try_sql("SELECT count(*) FROM filings WHERE id > 0"));
-            rows.is_ok_and(|rows| rows.text() == total.to_string())
-        };
-        while !has_all() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(500));
+            times.resize((count.parse::<u32>().unwrap() - before) as usize, now);
         }
     }
-    done.store(true, Ordering::SeqCst);
+    seen
 }
 
-fn status(process: u32, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix(field))
-        .unwrap();
-    line.split_whitespace().next().unwrap().parse().unwrap()
+/// Gives a target what each of `sources` has committed, in turn, with one prepared statement for a
+/// commit. Nothing is sent from a primary, stored or decoded, and no position is kept.
+fn apply_plainly(
+    mut client: Client,
+    sources: Vec<usize>,
+    committed: &[AtomicU32],
+    before: u32,
+    done: &AtomicBool,
+) {
+    client.sql(
+        "SET plan_cache_mode = force_generic_plan; PREPARE apply (text, int, int, text) AS
+        WITH i AS (INSERT INTO filings (county, id, entry) SELECT $1, generate_series($2 + 1, $3), $4)
+        UPDATE docket SET filings = $3 WHERE county = $1 AND id = 1",
+    );
+    let (mut applied, entry) = (vec![before; committed.len()], "x".repeat(192));
+    while !done.load(SeqCst) {
+        for &n in &sources {
+            let (from, to) = (applied[n], committed[n].load(SeqCst));
+            if from < to {
+                client.sql(&format!(
+                    "EXECUTE apply ('county_{n}', {from}, {to}, '{entry}')"
+                ));
+                applied[n] = to;
+            }
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// Linux counts it in hundredths of a second.
-fn cpu_seconds(process: u32) -> f64 {
+fn cpu_seconds(process: &str) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
     let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
     fields

@@ -141,9 +141,24 @@ fn print_medians(what: &str, mut rounds: Vec<[Duration; 2]>) {
     print_times(what, native, waltee);
 }
 
+/// Returns the median of each figure.
+fn medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
+    std::array::from_fn(|column| {
+        let mut figures: Vec<_> = rounds.iter().map(|round| round[column]).collect();
+        figures.sort_by(f64::total_cmp);
+        figures[figures.len() / 2]
+    })
+}
+
 fn peak_mebibytes(pid: &str) -> f64 {
+    process_status(pid, "VmHWM:") / 1024.0
+}
+
+fn process_status(pid: &str, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let words = status.split_whitespace();
-    let kibibytes = words.skip_while(|&word| word != "VmHWM:").nth(1);
-    kibibytes.unwrap().parse::<f64>().unwrap() / 1024.0
+    let number = status
+        .split_whitespace()
+        .skip_while(|&word| word != field)
+        .nth(1);
+    number.unwrap().parse().unwrap()
 }

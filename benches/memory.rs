@@ -1,7 +1,10 @@
 //! Peak memory under large transactions, and the time to restart. It reads Linux's `/proc`.
 
 use crate::support::*;
-use crate::{Digest, peak_mebibytes, pgoutput, print_heading, print_times, quiet_primary, timed};
+use crate::{
+    Digest, ROUNDS, medians, peak_mebibytes, pgoutput, print_heading, print_times, quiet_primary,
+    timed,
+};
 
 /// Writes at a given size, and returns how many transactions it committed.
 type Workload = fn(&Cluster, usize) -> usize;
@@ -54,21 +57,31 @@ pub fn many_databases() {
         databases * TABLES_EACH
     );
     let mut waltee = Waltee::builder(&primary).stopped();
-    for what in ["First start", "Restart"] {
-        let (time, ()) = timed(|| {
-            waltee.start_again();
-            waltee.wait_for_log("decoding from");
-        });
-        waltee.wait_until_decoded(&primary);
-        // Each run is to write a checkpoint.
-        let checkpoints = || files_under(&waltee.source_dir().join("checkpoints"));
-        let before = checkpoints();
-        primary.script("SELECT pg_switch_wal(); CHECKPOINT;");
-        let is_new = |it: &std::path::PathBuf| it.extension().is_none() && !before.contains(it);
-        wait_until("a checkpoint", || checkpoints().iter().any(is_new));
-        let peak = peak_mebibytes(&waltee.process().id().to_string());
-        println!("{what:<52} {time:>8.1?} {peak:>6.0} MiB");
-        waltee.stop();
+    let mut rows: [Vec<_>; 2] = Default::default();
+    for _ in 0..ROUNDS {
+        for row in &mut rows {
+            let (time, ()) = timed(|| {
+                waltee.start_again();
+                waltee.wait_for_log("decoding from");
+            });
+            waltee.wait_until_decoded(&primary);
+            // Each run is to write a checkpoint.
+            let checkpoints = || files_under(&waltee.source_dir().join("checkpoints"));
+            let before = checkpoints();
+            primary.script("SELECT pg_switch_wal(); CHECKPOINT;");
+            let is_new = |it: &std::path::PathBuf| it.extension().is_none() && !before.contains(it);
+            wait_until("a checkpoint", || checkpoints().iter().any(is_new));
+            row.push([
+                time.as_secs_f64(),
+                peak_mebibytes(&waltee.process().id().to_string()),
+            ]);
+            waltee.stop();
+        }
+        std::fs::remove_dir_all(waltee.data_dir()).unwrap();
+    }
+    for (what, rounds) in ["First start", "Restart"].into_iter().zip(rows) {
+        let [time, peak] = medians(&rounds);
+        println!("{what:<52} {time:>8.1} s {peak:>6.0} MiB");
     }
 }
 

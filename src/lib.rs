@@ -4,6 +4,7 @@
 //! module uses only those in the groups above it; `docs/architecture.md` follows a change
 //! through them.
 
+mod admission;
 mod alerts;
 mod backoff;
 mod datum;

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::wal::headers::BlockNumber;
 use crate::wal::{DatabaseDir, Major, Oid, PAGE_SIZE, RelFile};
@@ -14,6 +15,9 @@ pub const GLOBAL: DatabaseDir = (Oid::INVALID, GLOBALTABLESPACE_OID);
 pub const RELSEG_SIZE: u32 = 1 << 17;
 const MOST_UNPACKED: usize = 12 << 20;
 
+/// The size of the plain segments of all sources' seeds.
+static UNPACKED: AtomicUsize = AtomicUsize::new(0);
+
 pub struct ServerFiles {
     pub major: Major,
     pub catalog_version: u32,
@@ -21,7 +25,6 @@ pub struct ServerFiles {
     others: BTreeMap<String, Option<Vec<u8>>>,
     /// The same for the segments of relations.
     segments: BTreeMap<String, Option<Segment>>,
-    segment_bytes: usize,
 }
 
 /// Every database has megabytes of catalogs, so beyond [`MOST_UNPACKED`] they are kept compressed.
@@ -31,8 +34,12 @@ pub enum Segment {
 }
 
 impl Segment {
-    fn packed(content: &[u8]) -> Self {
-        let mut bytes = zstd::bulk::compress(content, 1).expect("compression in memory");
+    fn new(content: Vec<u8>) -> Self {
+        let add = |total| Some(total + content.len()).filter(|&it| it <= MOST_UNPACKED);
+        if UNPACKED.fetch_update(Relaxed, Relaxed, add).is_ok() {
+            return Self::Plain(content);
+        }
+        let mut bytes = zstd::bulk::compress(&content, 1).expect("compression in memory");
         bytes.shrink_to_fit();
         let size = content.len();
         Self::Packed { size, bytes }
@@ -55,6 +62,14 @@ impl Segment {
     }
 }
 
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if let Self::Plain(content) = self {
+            UNPACKED.fetch_sub(content.len(), Relaxed);
+        }
+    }
+}
+
 impl ServerFiles {
     pub fn new(major: Major, catalog_version: u32) -> Self {
         Self {
@@ -62,20 +77,12 @@ impl ServerFiles {
             catalog_version,
             others: BTreeMap::new(),
             segments: BTreeMap::new(),
-            segment_bytes: 0,
         }
     }
 
     pub fn add(&mut self, path: String, content: Option<Vec<u8>>) {
-        let segment = |content: Vec<u8>| {
-            self.segment_bytes += content.len();
-            match self.segment_bytes <= MOST_UNPACKED {
-                true => Segment::Plain(content),
-                false => Segment::packed(&content),
-            }
-        };
         match parse_segment_path(&path) {
-            Some(_) => drop(self.segments.insert(path, content.map(segment))),
+            Some(_) => drop(self.segments.insert(path, content.map(Segment::new))),
             None => drop(self.others.insert(path, content)),
         }
     }

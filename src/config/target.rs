@@ -187,6 +187,7 @@ fn postgres(section: &Section, base: &Path, several_sources: bool) -> Result<Tar
         source_column,
         workers: workers.unwrap_or(4),
         copy: copy.unwrap_or(true),
+        commits: PostgresConfig::commit_admission(),
         copy_turns: (section.text("max_copies", values::count)?)
             .map(|it| Semaphore::new(it).into()),
         follow_drops: follow_drops.unwrap_or_default(),

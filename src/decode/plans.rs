@@ -1,6 +1,7 @@
 //! A cache of how to decode each relation file, so that a row costs no catalog lookup.
 
 use std::collections::hash_map::Entry;
+use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -86,8 +87,8 @@ impl Plans {
         Self {
             settings,
             recent: Box::new([const { None }; RECENT_SLOTS]),
-            files: LruCache::with_hasher(CAPACITY, FxBuildHasher),
-            tables: LruCache::with_hasher(CAPACITY, FxBuildHasher),
+            files: empty_cache(),
+            tables: empty_cache(),
             databases: FxHashMap::default(),
             databases_generation: 0,
         }
@@ -243,4 +244,11 @@ fn mark_full_old_rows(table: &mut Table, old_rows: &TableScope, encoding: Encodi
 pub fn next_id(counter: &mut u64) -> DefinitionId {
     *counter += 1;
     DefinitionId(*counter)
+}
+
+/// Returns a cache of [`CAPACITY`] that takes its memory as it fills.
+fn empty_cache<K: Hash + Eq, V>() -> LruCache<K, V, FxBuildHasher> {
+    let mut cache = LruCache::unbounded_with_hasher(FxBuildHasher);
+    cache.resize(CAPACITY);
+    cache
 }

@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::file_server::FileServer;
+use crate::admission::Admission;
 use crate::catalog::{Seed, Seeded, Shortfall};
 use crate::decode::State;
 use crate::store::{Follow, Spool};
@@ -30,6 +31,10 @@ const FILES_AT_ONCE: usize = 48;
 /// How long to let the server finish what keeps a seed from ending, before starting over.
 const UNSETTLED_PAUSE: Duration = Duration::from_millis(200);
 const UNSETTLED_ROUNDS: u32 = 25;
+
+/// Files come from a near server faster than they are packed, and would pile up in memory.
+static READING: LazyLock<Admission> =
+    LazyLock::new(|| Admission::new(*CORES, Duration::from_secs(1)));
 
 /// A seed, and the decoder's state at its end.
 pub struct SeedResult {
@@ -168,7 +173,7 @@ fn is_file_error(error: &anyhow::Error) -> bool {
 
 /// Adds the `wanted` files to the seed, and all that it asks for. Returns their size.
 pub async fn fill(files: &FileServer, seed: &mut Seed, mut wanted: Vec<String>) -> Result<usize> {
-    let mut bytes = 0;
+    let (mut bytes, _admitted) = (0, READING.admit().await);
     loop {
         wanted.extend(with_core_permit(|| seed.wanted()).await);
         if wanted.is_empty() {

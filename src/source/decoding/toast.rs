@@ -31,8 +31,6 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 const REST_FACTOR: u32 = 10;
 /// A restart reads at most this much again, beyond the table that it was in.
 const CHECKPOINT_DISTANCE: u64 = 256 << 20;
-/// The store leaves this many times the room that decoding needs.
-const ROOM_FACTOR: u64 = 4;
 const NO_ROOM: &str =
     "the disk has no room for them; enlarge it, or leave tables out of toast_tables";
 
@@ -206,7 +204,7 @@ impl Decoding {
     fn has_room_for_toast(&self) -> bool {
         let space = self.headroom.adjust();
         let logs = || self.spool.size_from(Lsn::ZERO) + self.log.size_from(Lsn::ZERO);
-        !space.is_low() || space.room().saturating_add(logs()) >= ROOM_FACTOR * space.needed
+        !space.is_low() || space.room().saturating_add(logs()) >= space.ample()
     }
 
     fn fill(&self, owner: &mut impl DecoderOwner, timeline: Timeline) -> Result<()> {

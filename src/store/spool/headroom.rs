@@ -166,7 +166,12 @@ impl Space {
 
     /// Whether the disk has so little room that a reserve is called for.
     pub fn is_low(self) -> bool {
-        self.is_full || self.room() < 4 * self.needed
+        self.is_full || self.room() < self.ample()
+    }
+
+    /// Returns the room with which no reserve is called for.
+    pub fn ample(self) -> u64 {
+        4 * self.needed
     }
 
     /// Returns how much more must be free for receiving and decoding to go on unhindered.

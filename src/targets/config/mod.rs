@@ -10,8 +10,10 @@ use tokio::sync::Semaphore;
 
 pub use self::nats_server::{NatsLogin, NatsServer};
 use super::Filter;
+use crate::admission::Admission;
 use crate::format::Template;
 use crate::store::SlotName;
+use crate::threads::CORES;
 use crate::upstream::Conninfo;
 
 #[derive(Clone, Debug)]
@@ -54,11 +56,21 @@ pub struct PostgresConfig {
     pub copy: bool,
     /// A permit for each source that may copy at a time, under `max_copies`. Clones share them.
     pub copy_turns: Option<Arc<Semaphore>>,
+    /// It limits the commits of sources that have caught up: see [`Self::commit_admission`].
+    pub commits: Admission,
     pub follow_drops: bool,
     /// Whether it reads one source alone, whose sequences it then follows.
     pub single_source: bool,
     /// How often each table is compared with its source.
     pub verify_every: Option<Duration>,
+}
+
+impl PostgresConfig {
+    /// A source that waits to commit gathers more meanwhile. On a busy machine that delays a change
+    /// less than if every source's commit ran at once.
+    pub fn commit_admission() -> Admission {
+        Admission::new(*CORES, Duration::from_millis(20))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

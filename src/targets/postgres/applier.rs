@@ -287,6 +287,9 @@ impl<'a> Applier<'a> {
                 false => overdue || caught_up,
             };
             if due && !self.feed.is_in_transaction() && !self.pipeline.has_pending() {
+                if caught_up && self.pipeline.await_admission().await {
+                    continue;
+                }
                 self.commit(&mut sink).await?;
             }
             if caught_up && self.is_all_sent(&sink) {

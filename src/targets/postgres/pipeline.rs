@@ -15,8 +15,9 @@ use tokio_postgres::error::SqlState;
 use tracing::{Instrument, debug, warn};
 
 use super::state::{PositionRow, StateOwner};
+use crate::admission::Admitted;
 pub use crate::apply::BatchStatements;
-use crate::apply::{ApplyError, ApplySession, BoundStatement};
+use crate::apply::{ApplyError, ApplySession, BoundStatement, Input};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::slot::FeedPosition;
@@ -30,8 +31,7 @@ const ORIGIN_PATIENCE: Duration = Duration::from_secs(30);
 /// The source may have broken a deferrable constraint between its statements.
 const BEGIN: &str = "BEGIN; SET CONSTRAINTS ALL DEFERRED";
 /// A session with an origin would otherwise give each commit the time of its first.
-const COMMIT_WITH_ORIGIN: &str =
-    "SELECT pg_replication_origin_xact_setup('0/0', clock_timestamp()); COMMIT";
+const SET_COMMIT_TIME: &str = "SELECT pg_replication_origin_xact_setup('0/0', clock_timestamp())";
 /// About how many locks it takes to create a table and fill it.
 const LOCKS_PER_NEW_TABLE: usize = 8;
 
@@ -46,6 +46,8 @@ pub struct Pipeline<'a> {
     open: Option<ApplyConnection>,
     /// The task that has that connection instead, while a piece of the transaction runs.
     piece: Option<OwnedTask<Result<ApplyConnection>>>,
+    /// It goes with the next commit.
+    admitted: Option<Admitted>,
     max_connections: usize,
     /// When more than one connection was last needed or refused.
     last_busy: Instant,
@@ -71,7 +73,7 @@ struct ApplyConnection {
     session: ApplySession,
     /// It is part of the name of the connection's replication origin.
     number: usize,
-    commit: &'static str,
+    sets_commit_time: bool,
 }
 
 struct PendingCommit {
@@ -103,6 +105,7 @@ impl<'a> Pipeline<'a> {
             pending: VecDeque::new(),
             open: None,
             piece: None,
+            admitted: None,
             max_connections: config.workers,
             last_busy: Instant::now(),
             next_lock: getrandom::u64().map_err(Halt::waiting)? as i64,
@@ -227,10 +230,20 @@ impl<'a> Pipeline<'a> {
         connection.map(|it| &it.session).ok_or(Halt::Retry)
     }
 
+    /// Waits until the target takes another small commit. Returns `false` at once if there is no need.
+    pub async fn await_admission(&mut self) -> bool {
+        let must_wait = self.admitted.is_none() && !self.is_open();
+        if must_wait {
+            self.admitted = Some(self.config.commits.admit().await);
+        }
+        must_wait
+    }
+
     /// Runs the statements and moves the position, atomically. If a transaction is open, that has
     /// committed on return. Otherwise a new one is in flight.
     pub async fn commit(&mut self, batch: BatchStatements, progress: FeedProgress) -> Result<()> {
         self.finish_piece().await?;
+        let admitted = self.admitted.take();
         let (from, to) = (self.position, progress.position);
         let advance = match self.resuming {
             None => self.owner.advance(from, to, self.generation),
@@ -266,6 +279,7 @@ impl<'a> Pipeline<'a> {
             }
             statements.append(&mut dependent);
             connection.commit(statements, advance).await?;
+            drop(admitted);
             Ok(connection)
         });
         self.pending.push_back(PendingCommit {
@@ -374,7 +388,7 @@ impl ApplyConnection {
             }
         };
         let may_set_time = "SELECT WHERE has_function_privilege('pg_replication_origin_xact_setup(pg_lsn, timestamptz)', 'EXECUTE')";
-        let mut commit = "COMMIT";
+        let mut sets_commit_time = false;
         if let Err(error) = use_origin.await {
             match error.code() {
                 Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {}
@@ -386,13 +400,13 @@ impl ApplyConnection {
                 ),
                 _ => return Err(ApplyError::from(error).into()),
             }
-        } else if session.execute(may_set_time, &[]).await? > 0 {
-            commit = COMMIT_WITH_ORIGIN;
+        } else {
+            sets_commit_time = session.execute(may_set_time, &[]).await? > 0;
         }
         Ok(Self {
             session,
             number,
-            commit,
+            sets_commit_time,
         })
     }
 
@@ -402,13 +416,19 @@ impl ApplyConnection {
         mut all: Vec<BoundStatement>,
         advance: BoundStatement,
     ) -> Result<()> {
+        let advance_index = all.len();
         all.push(advance);
+        all.extend(self.sets_commit_time.then(|| BoundStatement {
+            sql: SET_COMMIT_TIME.into(),
+            input: Input::Arrays(Vec::new()),
+            expected_rows: None,
+        }));
         let counts = self.session.run_unchecked(&all).await?;
-        if counts.last() != Some(&1) {
+        if counts.get(advance_index) != Some(&1) {
             return Err(Halt::Retry);
         }
         (all.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
-        Ok(self.session.script(self.commit).await?)
+        Ok(self.session.script("COMMIT").await?)
     }
 }
 
