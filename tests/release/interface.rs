@@ -161,6 +161,9 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         hex_types = ["public.seg"]
         old_rows = "full"
         old_rows_tables = ["public.cases", "audit.*"]
+        toast = "fill"
+        toast_tables = ["public.cases"]
+        large_objects = false
     });
     let central = primary.conninfo() + " dbname=central";
     let [url, tls_url] = ["nats", "tls"].map(|scheme| format!("{scheme}://{}", nats.address()));
