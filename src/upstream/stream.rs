@@ -22,6 +22,8 @@ use crate::wire::{
 
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 const STALLED_STATUS_INTERVAL: Duration = Duration::from_millis(200);
+/// The silence after which the buffer for reading is given back.
+const IDLE_AFTER: Duration = Duration::from_millis(500);
 /// The silence after which the primary is pinged.
 const PING_AFTER: Duration = Duration::from_secs(5);
 /// A primary that is shutting down asks for a reply again and again, until all its WAL is
@@ -148,7 +150,11 @@ impl<'a> WalStream<'a> {
                     }
                 }
                 Ok(()) = head.changed() => {}
-                () = &mut timer => {}
+                () = &mut timer => {
+                    if self.last_heard.elapsed() >= IDLE_AFTER {
+                        inbox.shrink();
+                    }
+                }
             }
         }
     }

@@ -46,7 +46,6 @@ impl Connection {
     /// Gives back the memory that holds no data.
     pub fn shrink(&mut self) {
         self.inbox.shrink();
-        self.inbox.read_size = Inbox::FIRST_READ;
         self.outbox.buffer = BytesMut::from(&self.outbox.buffer[..]);
         self.outbox.queue.shrink_to_fit();
     }
@@ -106,12 +105,18 @@ impl Inbox {
             .as_ref()
             .is_some_and(|it| it.body.len() > LARGEST_KEPT)
         {
-            self.shrink();
+            self.reallocate();
         }
         Ok(frame)
     }
 
-    fn shrink(&mut self) {
+    /// Gives back the memory that holds no data.
+    pub fn shrink(&mut self) {
+        self.reallocate();
+        self.read_size = Self::FIRST_READ;
+    }
+
+    fn reallocate(&mut self) {
         self.buffer = BytesMut::from(&self.buffer[..]);
     }
 

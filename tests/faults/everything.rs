@@ -48,6 +48,7 @@ pub struct Everything {
 impl Everything {
     pub fn turn_on(edge: CachingEdge, primary: &Cluster, waltee: &mut Waltee) -> Self {
         primary.sql(&format!("{DOCKET}; {BRIEFS}"));
+        waltee.wait_for_log("decoding from");
         let standby = primary.standby(waltee);
         standby.set("wal_retrieve_retry_interval", "100ms");
         standby.set("hot_standby_feedback", "on");

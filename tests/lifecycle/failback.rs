@@ -122,6 +122,9 @@ fn what_never_left_the_county_is_read_after_the_orphans_and_entered_again() {
             long(300)
         ));
         waltee.wait_until_decoded(&primary);
+        // The WAL that waltee has then goes on past the last orphan.
+        primary.sql("CHECKPOINT");
+        primary.wait_until_acknowledged();
         waltee.stop();
         open.sql("INSERT INTO docket VALUES (12, 'unsent'); COMMIT");
         let update = renumber(&primary, 1);

@@ -84,7 +84,13 @@ fn verify(
             let answer = ControlRequest::Verify(source, request.clone())
                 .send_with::<bool>(root, |it| printer.print(it));
             let failure = answer
-                .and_then(|it| it.ok_or_else(|| anyhow!("the source is not running")))
+                .and_then(|it| {
+                    it.ok_or_else(|| {
+                        anyhow!(
+                            "the source is not running; if it was removed, move its directory away"
+                        )
+                    })
+                })
                 .err();
             verdict = verdict.max(printer.finish(failure).context("cannot print")?);
         }

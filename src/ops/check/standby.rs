@@ -52,6 +52,8 @@ pub async fn check(
     };
     let user = source.primary.user().replace('\'', "''");
     let to_waltee = format!("'host={host} port={} user={user}'", listen.port());
+    let problem =
+        problem + "; if you set primary_conninfo anew, keep its application_name and password";
     findings.warning(problem, setting("primary_conninfo", to_waltee, false));
     Ok(())
 }

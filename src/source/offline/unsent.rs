@@ -74,7 +74,8 @@ impl Unsent {
         let mut decoder = Decoder::new(state, files, settings, no_earlier)?;
         let no_waiting = CancellationToken::new();
         no_waiting.cancel();
-        let mut log = LogWriter::create(&ChangeLog::new(own.log()), received, &no_waiting)?;
+        let start = fork.end()?.min(received);
+        let mut log = LogWriter::create(&ChangeLog::new(own.log()), start, &no_waiting)?;
         let (mut archive, mut buffer) = (wal.open(received), vec![0; BATCH]);
         loop {
             let read = archive.read(&mut buffer)?;

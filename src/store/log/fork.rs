@@ -45,6 +45,13 @@ impl Fork {
         Ok(log)
     }
 
+    /// Returns where the last orphan ends. A file that continues their log must have that name.
+    pub fn end(&self) -> Result<Lsn, CursorError> {
+        let mut cursor = self.cursor_on(&self.log()?);
+        while cursor.next()?.is_some() {}
+        Ok(cursor.position())
+    }
+
     /// Returns the decoder's files, which lie as they do in a source's directory.
     pub fn decoder_files(&self) -> SourceDir {
         SourceDir::at(self.dir.clone())
