@@ -85,20 +85,24 @@ impl Everything {
     }
 
     /// Keeps the slowest readers within `max_size`, however short waltee's lives are.
-    pub fn catch_up(&self, primary: &Cluster) {
-        let filed = primary.value("SELECT filed FROM tally");
+    pub fn catch_up(&self, primary: &Cluster, waltee: &Waltee) {
+        let now = primary.flush();
         self.standby.catch_up_with(primary);
-        let sql = format!(
-            "SELECT filed >= {filed} AND (SELECT count(*) FROM waltee.history WHERE table_name = 'docket') >= {filed} FROM tally"
-        );
-        self.court.central.wait_for_value(&sql, "t");
+        let is_there = |line: &&str| {
+            let words = Vec::from_iter(line.split_whitespace());
+            matches!(words[..], [_, _, position, "streaming"] if Lsn::parse(position) >= now)
+        };
+        wait_until("every target", || {
+            let shown = waltee.wait_for_target("streaming");
+            shown.lines().filter(is_there).count() > Court::TARGETS.len()
+        });
     }
 
     pub fn assert_whole(&self, primary: &Cluster, waltee: &Waltee) {
         let (all, central) = (entries(primary), &self.court.central);
         self.court.assert_logged(&all);
         self.assert_program_has(&all);
-        self.catch_up(primary);
+        self.catch_up(primary, waltee);
         let briefs = "SELECT id, revision, stamp, md5(body) FROM briefs ORDER BY id";
         assert_eq!(central.sql(briefs).text(), primary.sql(briefs).text());
         run(&mut waltee.tool(&["target", "verify", "cir"]));
@@ -150,7 +154,8 @@ pub fn file(primary: &Login, working: &End) {
             assert!(error.is_temporary(), "{error}");
             client = None;
         }
-        thread::sleep(Duration::from_millis(50));
+        // After a kill a NATS target reads its last messages back, at a round trip for each.
+        thread::sleep(Duration::from_millis(250));
     }
 }
 

@@ -154,7 +154,11 @@ fn endure(
             while !working.is_now() {
                 workload.step();
                 // Leaves waltee time to catch up between its deaths.
-                thread::sleep(Duration::from_millis(2));
+                thread::sleep(Duration::from_millis(if everything.is_some() {
+                    10
+                } else {
+                    2
+                }));
             }
             workload.finish();
         });
@@ -179,7 +183,13 @@ fn endure(
                     wait_until("the consumer", || {
                         consumer.is_finished() || reached.load(SeqCst) >= now
                     });
-                    everything.iter().for_each(|it| it.catch_up(&primary));
+                    if let Some(everything) = &everything {
+                        everything.catch_up(&primary, &waltee);
+                        // A target's slot is saved only after seconds, or by a clean stop.
+                        if kill % 24 == 23 {
+                            waltee.restart();
+                        }
+                    }
                 }
             }
             pause(&mut rng, 600);
