@@ -101,6 +101,37 @@ fn cached_pages_hardly_cross_again_even_after_both_ends_are_killed() {
     }
 }
 
+/// Each has records of its own shape. Those of `bloom`, as of any extension, have no main data.
+#[test]
+fn the_wal_of_every_index_access_method_crosses() {
+    for major in server_majors() {
+        let primary = Cluster::builder().major(major);
+        let (primary, dir) = (primary.setting("wal_keep_size", "1GB").start(), scratch());
+        let edge = edge_with_cache(&primary, dir.path(), "8MB");
+        let wan = Wan::to(&edge);
+        let waltee = edge.waltee(&wan).start();
+        waltee.wait_for_log("decoding from");
+        primary.script(
+            "CREATE EXTENSION bloom;
+             CREATE TABLE t (n int, words tsvector, place point);
+             CREATE INDEX ON t USING btree (n);
+             CREATE INDEX ON t USING hash (n);
+             CREATE INDEX ON t USING brin (n) WITH (pages_per_range = 1);
+             CREATE INDEX ON t USING bloom (n);
+             CREATE INDEX ON t USING gin (words);
+             CREATE INDEX ON t USING gist (place);
+             CREATE INDEX ON t USING spgist (place);
+             INSERT INTO t SELECT n, ('all w' || n)::tsvector, point(n, n % 70) FROM generate_series(1, 5000) AS n;
+             VACUUM t;
+             DELETE FROM t WHERE n > 4000 OR n % 2 = 0;
+             VACUUM t;
+             INSERT INTO t SELECT * FROM t;",
+        );
+        primary.wait_until_acknowledged();
+        waltee.assert_spool_matches(&primary);
+    }
+}
+
 /// Overwrites a byte in each page of a cache, in place.
 fn damage(cache: &Path, rng: &mut fastrand::Rng) {
     let pages = cache.join("waltee-cache.pages");

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
+use std::{fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -92,6 +92,11 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = postgres::end(&mut self.child, Signal::SIGKILL);
         super::show_log_if_failing(&self.name, || self.log());
+        // waltee recovers from most panics, so a test's other checks would miss them.
+        let log = self.log();
+        if let Some(at) = log.find(" panicked at ").filter(|_| !thread::panicking()) {
+            panic!("{}{:.500}", self.name, &log[at..]);
+        }
     }
 }
 

@@ -146,7 +146,11 @@ impl Shape {
 #[inline]
 fn block_shape(header: &BlockHeader, record: &[u8], at: usize) -> BlockShape {
     let image = at + size_of::<XLogRecordBlockHeader>();
-    let of_image = |at, present: bool| Field::new(at, 2 * usize::from(present));
+    let of_image = |at, present| match present {
+        true => Field::new(at, 2),
+        // Its place may lie past the end of a template.
+        false => Field::default(),
+    };
     let is_compressed = header.has_compressed_image();
     let has_hole = is_compressed && record[image + 4] & BKPIMAGE_HAS_HOLE != 0;
     let has_image = record[at + 1] & BKPBLOCK_HAS_IMAGE != 0;

@@ -1,11 +1,13 @@
 //! Whatever goes in comes out, on the recorded WAL of every major.
 
+use std::mem::offset_of;
 use std::path::Path;
 
 use fastrand::Rng;
 
 use super::*;
-use crate::wal::{Lsn, PAGE_SIZE};
+use crate::wal::headers::*;
+use crate::wal::{Lsn, PAGE_SIZE, RelFile};
 
 const RECORDINGS: [&str; 7] = [
     "14/recording",
@@ -248,6 +250,30 @@ fn records_with_damaged_contents_and_the_right_crc_come_back() {
         }
         assert!(damaged > 100, "{name}: {damaged}");
         ends.send(start, &wal, as_a_walsender_does);
+    }
+}
+
+/// A generic record has no main data, so its headers end with those of a block, which may be short.
+#[test]
+fn a_record_whose_headers_end_with_any_kind_of_block_comes_back() {
+    let mut ends = Ends::with_slots(4);
+    for last in [0, BKPBLOCK_SAME_REL] {
+        let mut record = vec![0; size_of::<XLogRecord>()];
+        record[offset_of!(XLogRecord, xl_prev)] = 8;
+        for (id, fork_flags) in [(0, 0), (1, last)] {
+            record.extend([id, fork_flags, 4, 0]);
+            if fork_flags == 0 {
+                record.extend([1; size_of::<RelFile>()]);
+            }
+            record.extend(u32::from(id).to_le_bytes());
+        }
+        record.extend(b"onetwo..");
+        record[offset_of!(XLogRecord, xl_tot_len)] = record.len() as u8;
+        let crc = crate::wal::record_crc(&record).to_le_bytes();
+        record[offset_of!(XLogRecord, xl_crc)..][..4].copy_from_slice(&crc);
+        record.resize(record.len().next_multiple_of(MAXIMUM_ALIGNOF), 0);
+        let [_, verbatim] = ends.send(Lsn(40), &record, as_a_walsender_does);
+        assert!(verbatim < record.len(), "it passed through");
     }
 }
 
