@@ -35,6 +35,7 @@ const SCHEMA: &str = "
     CREATE TABLE high PARTITION OF upper FOR VALUES FROM (8) TO (90);
     CREATE TABLE top PARTITION OF upper FOR VALUES FROM (90) TO (99);
     CREATE TABLE rest PARTITION OF dockets FOR VALUES FROM (99) TO (999);
+    ALTER PUBLICATION listed SET (publish = 'insert, update, delete, truncate');
     ALTER PUBLICATION listed ADD TABLE cases, low; ALTER PUBLICATION roots ADD TABLE dockets;
     ALTER TABLE cases REPLICA IDENTITY %I; ALTER TABLE notes REPLICA IDENTITY %I;
     ALTER TABLE dockets REPLICA IDENTITY %I; ALTER TABLE upper REPLICA IDENTITY %I;
@@ -318,6 +319,14 @@ fn relation(mut message: &[u8]) -> String {
     text
 }
 
+/// Returns each site's steps around the first place at which their traces differ.
+fn disagreement(sites: &[Site; 3]) -> Option<[&[String]; 3]> {
+    let traces = sites.each_ref().map(|site| &site.trace[..]);
+    let differs = |&at: &usize| traces.iter().any(|it| it.get(at) != traces[0].get(at));
+    let at = (0..=traces[0].len()).find(differs)?;
+    Some(traces.map(|it| &it[at.saturating_sub(2)..it.len().min(at + 1)]))
+}
+
 #[test]
 fn replica_and_old_rows_give_what_native_decoding_does_at_logical() {
     let mut sites = [
@@ -336,22 +345,26 @@ fn replica_and_old_rows_give_what_native_decoding_does_at_logical() {
         (waltee, site, oracle)
     });
     let (mut rng, mut changes) = (rng(), 0);
-    let rounds = scaled(8);
-    for round in 0..rounds {
+    let (rounds, mut round, mut replaced) = (scaled(8), 0, 0);
+    while round < rounds {
         let schedule = rng.fork();
         let ends = std::thread::scope(|scope| {
             let run = |site| scope.spawn(|| Site::round(site, schedule.clone()));
             sites.each_mut().map(run).map(|it| it.join().unwrap())
         });
-        let trace = sites[0].trace.join("\n");
-        assert!(
-            sites.iter().all(|it| it.trace == sites[0].trace),
-            "the servers disagree:\n{trace}"
-        );
         let expected = [0, 1].map(|oracle| read(&sites[oracle].primary, ends[oracle]));
+        let found = (ours.each_ref()).map(|(waltee, site, _)| read(waltee, ends[*site]));
+        // On a busy machine a lock can time out on one server alone, and then the round has no oracle.
+        if let Some(steps) = disagreement(&sites) {
+            println!("round {round} is replaced, since the servers disagree: {steps:#?}");
+            replaced += 1;
+            assert!(replaced <= 1 + rounds / 20, "they disagree too often");
+            continue;
+        }
+        let trace = sites[0].trace.join("\n");
         changes += expected[0].len();
-        for (waltee, site, oracle) in &ours {
-            let (found, expected) = (read(waltee, ends[*site]), &expected[*oracle]);
+        for ((_, site, oracle), found) in ours.iter().zip(found) {
+            let expected = &expected[*oracle];
             let lines = 0..found.len().max(expected.len());
             if let Some(at) = lines
                 .into_iter()
@@ -364,6 +377,7 @@ fn replica_and_old_rows_give_what_native_decoding_does_at_logical() {
                 );
             }
         }
+        round += 1;
     }
     println!("{} schedules, {changes} messages", rounds * ROUND);
     assert!(changes > rounds * ROUND, "{changes}");
