@@ -42,33 +42,32 @@ pub fn measure_scaling(workloads: &[Workload]) {
     };
     println!("\nBacklog to one client, µs for each     time   user CPU  plain write  peak, MiB");
     for &workload in workloads {
-        let [small, large] = [1, 10].map(|times| {
-            let size = scaled(times * workload.size);
-            let mut backlog = Backlog::new(workload, size);
-            let each = |time: Duration| time.as_secs_f64() * 1e6 / size as f64;
-            let round = |_| {
-                let reading = backlog.read_waltee(1, Ending::Stop);
-                let plain = backlog.write_plainly(reading.waltee_written);
-                [
-                    each(reading.time),
-                    each(reading.waltee_cpu),
-                    each(plain),
-                    reading.waltee_mebibytes,
-                ]
-            };
-            let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
-            let medians = medians(&rounds);
-            print(
-                &format!("{}: {size} {}s", workload.name, workload.unit),
-                medians,
-            );
-            medians
-        });
-        print(
-            "  larger / smaller",
-            std::array::from_fn(|column| large[column] / small[column]),
-        );
+        let sizes = [1, 10].map(|times| scaled(times * workload.size));
+        let mut backlogs = sizes.map(|size| (Backlog::new(workload, size), size));
+        // The sizes take turns, since a shared machine's speed drifts from minute to minute.
+        let rounds = [(); ROUNDS]
+            .map(|()| (backlogs.each_mut()).map(|(backlog, size)| cost_of_each(backlog, *size)));
+        for (index, size) in sizes.into_iter().enumerate() {
+            let what = format!("{}: {size} {}s", workload.name, workload.unit);
+            print(&what, medians(&rounds.map(|round| round[index])));
+        }
+        let ratios = rounds.map(|[small, large]| std::array::from_fn(|it| large[it] / small[it]));
+        print("  larger / smaller", medians(&ratios));
     }
+}
+
+/// Returns the microseconds for each of `size` units, in all, outside the kernel and for a plain
+/// write, and then waltee's peak memory.
+fn cost_of_each(backlog: &mut Backlog, size: usize) -> [f64; 4] {
+    let each = |time: Duration| time.as_secs_f64() * 1e6 / size as f64;
+    let reading = backlog.read_waltee(1, Ending::Stop);
+    let plain = backlog.write_plainly(reading.waltee_written);
+    [
+        each(reading.time),
+        each(reading.waltee_cpu),
+        each(plain),
+        reading.waltee_mebibytes,
+    ]
 }
 
 fn measure_clients(backlog: &mut Backlog, count: usize) {
