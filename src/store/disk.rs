@@ -300,6 +300,16 @@ pub fn sync(file: &File, path: &Path) -> Result<()> {
     file.sync_data().map_err(|cause| sync_failed(path, cause))
 }
 
+/// Has Linux drop a file's clean pages from `offset` on, and start to write the dirty ones, which
+/// stay in its cache. It is only advice, and makes nothing durable.
+pub fn advise_dont_need(file: &File, offset: u64) {
+    #[cfg(target_os = "linux")]
+    {
+        use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
+        posix_fadvise(file, offset as _, 0, POSIX_FADV_DONTNEED).ok();
+    }
+}
+
 /// Makes the names in a directory durable.
 pub fn sync_dir(path: &Path) -> Result<()> {
     let directory = open_to_read(path)?;

@@ -16,6 +16,10 @@ use super::{Spilled, entry};
 use crate::wal::Lsn;
 
 const EXTENSION: &str = ".spill";
+/// A file of this size outlasts checkpoints. The rest of it goes to the disk in steps as it grows,
+/// so that the decoder does not stand still while each checkpoint syncs it.
+const WRITEBACK_FROM: u64 = 256 << 20;
+const WRITEBACK_STEP: u64 = 8 << 20;
 
 /// A directory of such files.
 #[derive(Clone)]
@@ -165,8 +169,13 @@ pub struct SpillWriter {
 impl SpillWriter {
     /// Writes whole entries, starting with a new block.
     pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
+        let step = self.blocks.length() / WRITEBACK_STEP * WRITEBACK_STEP;
         self.blocks.append(entries)?;
-        self.blocks.flush()
+        self.blocks.flush()?;
+        if step >= WRITEBACK_FROM && self.blocks.length() >= step + WRITEBACK_STEP {
+            self.blocks.start_writeback(step);
+        }
+        Ok(())
     }
 
     pub fn spilled(&self) -> Spilled {

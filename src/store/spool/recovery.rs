@@ -208,11 +208,7 @@ impl Spool {
 fn settle(path: &Path) -> disk::Result<u64> {
     let file = disk::open(path)?;
     disk::sync(&file, path)?;
-    #[cfg(target_os = "linux")]
-    {
-        use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-        posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
-    }
+    disk::advise_dont_need(&file, 0);
     Ok(file.metadata().at("read", path)?.len())
 }
 
