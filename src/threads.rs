@@ -6,13 +6,14 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::io;
 use std::sync::LazyLock;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use async_task::Runnable;
 pub use async_task::Task;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tracing::Instrument;
 
@@ -31,10 +32,10 @@ static POOL: Mutex<Pool> = Mutex::new(Pool {
     ordinary: VecDeque::new(),
     polls: Vec::new(),
     idle: 0,
+    parked: Vec::new(),
     is_watched: false,
     is_short: false,
 });
-static WOKEN: Condvar = Condvar::new();
 
 #[derive(Clone, Copy)]
 pub enum Priority {
@@ -51,6 +52,9 @@ struct Pool {
     polls: Vec<Instant>,
     /// The threads that wait or are starting. A thread that takes a task leaves one behind if it can.
     idle: usize,
+    /// Those that wait. The last is woken first, so that a task stays on a few threads. Each thread
+    /// has its own arena in `malloc`, which would otherwise keep a copy of the task's peak.
+    parked: Vec<Thread>,
     /// Whether an idle thread is waiting for a poll to become long.
     is_watched: bool,
     /// Whether the last attempt to start a thread failed.
@@ -97,9 +101,10 @@ fn release(mut pool: MutexGuard<Pool>) {
     }
     let has_work = !pool.relay.is_empty()
         || !pool.ordinary.is_empty() && (!pool.is_watched || pool.has_room());
+    let woken = pool.parked.pop_if(|_| has_work);
     drop(pool);
-    if has_work {
-        WOKEN.notify_one();
+    if let Some(thread) = woken {
+        thread.unpark();
     }
 }
 
@@ -119,13 +124,21 @@ fn run_thread() {
             }
             pool.idle += 1;
         } else if pool.ordinary.is_empty() || pool.is_watched {
-            WOKEN.wait(&mut pool);
+            wait(&mut pool, thread::park);
         } else {
             pool.is_watched = true;
-            WOKEN.wait_for(&mut pool, LONG_POLL);
+            wait(&mut pool, || thread::park_timeout(LONG_POLL));
             pool.is_watched = false;
         }
     }
+}
+
+/// Unlocks the pool while this thread is parked.
+fn wait(pool: &mut MutexGuard<Pool>, park: impl FnOnce()) {
+    let this = thread::current();
+    pool.parked.push(this.clone());
+    MutexGuard::unlocked(pool, park);
+    pool.parked.retain(|it| it.id() != this.id());
 }
 
 impl Pool {

@@ -16,7 +16,9 @@ use crate::wal::{Lsn, Oid, Xid};
 /// A transaction spills when it has buffered this much, which is then still in the processor's cache.
 const ONE_LIMIT: usize = 448 << 10;
 /// The largest ones spill when all buffers together take this much.
-const TOTAL_LIMIT: usize = 32 << 20;
+const TOTAL_LIMIT: usize = 8 << 20;
+/// A checkpoint would have to store the values that are held for a row, so it waits while they take this much.
+const HELD_LIMIT: usize = 32 << 20;
 const ADOPTED_LIMIT: usize = 32 << 10;
 /// So many ended transactions lend their buffers, if those are small, to new ones.
 const SPARES: usize = 64;
@@ -315,6 +317,6 @@ impl Transactions {
 
     pub fn holds_large_values(&self) -> bool {
         let held = |open: &OpenXact| open.chunks.size() + open.speculative.len();
-        self.open.values().map(|open| held(open)).sum::<usize>() > TOTAL_LIMIT
+        self.open.values().map(|open| held(open)).sum::<usize>() > HELD_LIMIT
     }
 }
