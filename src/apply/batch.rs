@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::{ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, values_at};
+use super::{
+    ApplyError, Binding, BoundStatement, StatementBuilder, StatementKind, TypeCheck, values_at,
+};
 use crate::change::{Row, RowWriter, Value};
 use crate::wal::Oid;
 
@@ -30,7 +32,7 @@ pub struct NetBatch {
     /// The tables that are written to, and how many locks that takes.
     locked: FxHashSet<Oid>,
     lock_count: usize,
-    type_checks: Vec<BoundStatement>,
+    type_check: TypeCheck,
     overhead: usize,
     scratch: Vec<u8>,
 }
@@ -225,14 +227,14 @@ impl NetBatch {
             }
         }
         out.dependent.extend(self.in_order);
-        out.dependent.extend(self.type_checks);
+        out.dependent.extend(self.type_check.finish());
         Ok(out)
     }
 
     fn note_table(&mut self, MirroredTable { binding, .. }: &MirroredTable) {
         if self.locked.insert(binding.table.oid) {
             self.lock_count += binding.target.locks;
-            self.type_checks.push(binding.type_check());
+            self.type_check.add(binding);
         }
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::copy::CopyLayout;
 use super::error::{ApplyError, Result};
-use super::table::DEFINITION;
 use super::{
     BoundStatement, Input, TargetColumn, TargetTable, TextArray, list, literal, parameter_rows,
     quote, reshape, transfer_encoding,
@@ -146,20 +145,9 @@ impl Binding {
         binding
     }
 
-    /// Returns a statement that fails if someone has altered the target's columns since they were
-    /// described. It comes after the writes, whose lock keeps them from changing.
-    pub fn type_check(&self) -> BoundStatement {
-        let columns = self.columns.iter().flatten();
-        BoundStatement {
-            sql: format!(
-                "SELECT FROM pg_attribute a WHERE attrelid = ($1::text[])[1]::oid AND attnum > 0 AND {DEFINITION} = ANY ($2::text[])"
-            ),
-            expected_rows: Some(columns.clone().count() as u64),
-            input: Input::Arrays(vec![
-                TextArray::from_iter([self.target.oid.to_string()]),
-                columns.map(|it| &it.definition).collect(),
-            ]),
-        }
+    /// Returns the target's columns that it writes.
+    pub(super) fn target_columns(&self) -> impl Iterator<Item = &TargetColumn> {
+        self.columns.iter().flatten()
     }
 
     /// Returns the statement for one change. An insert has no `old`, and a delete has no `new`.

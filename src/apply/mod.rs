@@ -15,6 +15,7 @@ mod snapshot;
 mod sql;
 mod statement;
 mod table;
+mod type_check;
 mod types;
 mod values;
 mod writes;
@@ -28,6 +29,7 @@ pub use snapshot::SnapshotTable;
 pub use sql::{list, literal, qualified, quote};
 pub use statement::{BoundStatement, Input, TextArray};
 pub use table::{TargetColumn, TargetTable};
+pub use type_check::TypeCheck;
 pub use types::{COLUMN_TYPE, column_type, describe_type, split_modifier};
 pub use values::{
     as_at_source, fields_type, moved_value, parameter_rows, printed, reshape, same_fields,

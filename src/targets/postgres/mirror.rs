@@ -12,8 +12,8 @@ use super::sink::ApplySink;
 use super::stopped::{self, StoppedTables};
 use super::stored::TableState;
 use crate::apply::{
-    ApplyError, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, apply_alone, load,
-    merge,
+    ApplyError, Binding, BoundStatement, MirroredTable, NetBatch, TargetTable, TypeCheck,
+    apply_alone, load, merge,
 };
 use crate::change::{
     Change, Column, Event, Generated, LargeObjectEvent, OldRow, Operation, Row, RowChange,
@@ -181,11 +181,10 @@ impl<'a> Mirror<'a> {
             Err(ApplyError::MissingRow) if mirrored.filtered => ApplyError::MissingValue,
             Err(error @ (ApplyError::NoReplicaIdentity | ApplyError::MissingValue)) => error,
             Ok(()) => {
-                return Ok(pipeline
-                    .transaction()
-                    .await?
-                    .run(&[mirrored.binding.type_check()])
-                    .await?);
+                let mut check = TypeCheck::default();
+                check.add(&mirrored.binding);
+                let session = pipeline.transaction().await?;
+                return Ok(session.run(check.finish().as_slice()).await?);
             }
             Err(error) => return Err(error.into()),
         };

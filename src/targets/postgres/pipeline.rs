@@ -17,7 +17,7 @@ use tracing::{Instrument, debug, warn};
 use super::state::{PositionRow, StateOwner};
 use crate::admission::Admitted;
 pub use crate::apply::BatchStatements;
-use crate::apply::{ApplyError, ApplySession, BoundStatement, Input};
+use crate::apply::{ApplyError, ApplySession, BoundStatement};
 use crate::targets::PostgresConfig;
 use crate::targets::halt::{Halt, Result};
 use crate::targets::slot::FeedPosition;
@@ -31,7 +31,8 @@ const ORIGIN_PATIENCE: Duration = Duration::from_secs(30);
 /// The source may have broken a deferrable constraint between its statements.
 const BEGIN: &str = "BEGIN; SET CONSTRAINTS ALL DEFERRED";
 /// A session with an origin would otherwise give each commit the time of its first.
-const SET_COMMIT_TIME: &str = "SELECT pg_replication_origin_xact_setup('0/0', clock_timestamp())";
+const SET_COMMIT_TIME: &str =
+    " RETURNING pg_replication_origin_xact_setup('0/0', clock_timestamp())";
 /// About how many locks it takes to create a table and fill it.
 const LOCKS_PER_NEW_TABLE: usize = 8;
 
@@ -81,7 +82,7 @@ struct PendingCommit {
     connection_number: usize,
     row_hashes: FxHashSet<u64>,
     progress: FeedProgress,
-    /// Yields the key of the transaction's advisory lock, once it holds that.
+    /// Yields the key of the transaction's advisory lock, once it holds that. A small one takes none.
     lock: Option<oneshot::Receiver<i64>>,
 }
 
@@ -258,15 +259,20 @@ impl<'a> Pipeline<'a> {
             self.committed(connection, progress);
             return Ok(());
         }
+        if self.pending.back().is_some_and(|it| it.lock.is_none()) {
+            self.drain().await?;
+        }
         let mut connection = self.take_connection().await?;
         let (connection_number, lock) = (connection.number, self.next_lock);
         self.next_lock = lock.wrapping_add(1);
         let predecessor = self.pending.back_mut().and_then(|it| it.lock.take());
         let (locked, holds_lock) = oneshot::channel();
         let (mut statements, mut dependent) = (batch.independent, batch.dependent);
-        let begin = match self.config.workers {
-            1 => BEGIN.to_owned(),
-            _ => format!("{BEGIN}; SELECT pg_advisory_xact_lock({lock})"),
+        // A source that has caught up seldom has more to send before this has committed.
+        let takes_lock = self.config.workers > 1 && admitted.is_none();
+        let begin = match takes_lock {
+            true => format!("{BEGIN}; SELECT pg_advisory_xact_lock({lock})"),
+            false => BEGIN.to_owned(),
         };
         let task = OwnedTask::spawn(async move {
             connection.session.script(&begin).await?;
@@ -287,7 +293,7 @@ impl<'a> Pipeline<'a> {
             connection_number,
             row_hashes: batch.row_hashes,
             progress,
-            lock: Some(holds_lock),
+            lock: takes_lock.then_some(holds_lock),
         });
         Ok(())
     }
@@ -414,17 +420,14 @@ impl ApplyConnection {
     async fn commit(
         &mut self,
         mut all: Vec<BoundStatement>,
-        advance: BoundStatement,
+        mut advance: BoundStatement,
     ) -> Result<()> {
-        let advance_index = all.len();
+        if self.sets_commit_time {
+            advance.sql += SET_COMMIT_TIME;
+        }
         all.push(advance);
-        all.extend(self.sets_commit_time.then(|| BoundStatement {
-            sql: SET_COMMIT_TIME.into(),
-            input: Input::Arrays(Vec::new()),
-            expected_rows: None,
-        }));
         let counts = self.session.run_unchecked(&all).await?;
-        if counts.get(advance_index) != Some(&1) {
+        if counts.last() != Some(&1) {
             return Err(Halt::Retry);
         }
         (all.iter().zip(counts)).try_for_each(|(statement, count)| statement.check(count))?;
