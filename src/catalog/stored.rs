@@ -1,7 +1,6 @@
 //! How a checkpoint stores the catalog, and how a recording stores a seed.
 
 use std::io::Read;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -63,25 +62,32 @@ struct Xacts {
 impl<'a> Catalog<'a> {
     pub fn of(catalog: &'a super::Catalog) -> (Tuples<'a>, Self) {
         let (by_file, indexes) = (&catalog.pages.by_file, &catalog.versions.indexes);
-        let (pages, page_numbers) = Numbers::of(by_file.values().map(|it| &it.pages));
-        let (rows, row_numbers) = Numbers::of(indexes.values());
+        let (mut pages, mut rows) = (Distinct::new(), Distinct::new());
+        let page_numbers = pages.add_all(by_file.values().map(|it| &it.pages));
+        let row_numbers = rows.add_all(indexes.values());
+        let (pages, rows) = (pages.values, rows.values);
         let on_pages = (pages.iter()).flat_map(|it| it.values().flatten().flatten().flatten());
         let in_rows = (rows.iter()).flat_map(|it| it.values().filter_map(RowVersions::committed));
-        let (tuples, numbers) = Numbers::of(on_pages.chain(in_rows).map(tuple::Tuple::bytes));
-        let numbers = Rc::new(numbers);
-        let (for_pages, for_rows) = (numbers.clone(), numbers);
-        let file = |(name, file): (_, &pages::CatalogFile)| {
-            let number = page_numbers.get(&file.pages);
+        let mut tuples = Distinct::new();
+        let mut for_pages = tuples.add_all(on_pages.map(tuple::Tuple::bytes));
+        let mut for_rows = tuples.add_all(in_rows.map(tuple::Tuple::bytes));
+        let file = |((name, file), number): ((_, &pages::CatalogFile), _)| {
             (Stores::of(name), Stores::of(&file.catalog), number)
         };
-        let index = |(name, rows)| (Stores::of(name), row_numbers.get(rows));
         let stored = Self {
             major: catalog.major,
             logical: catalog.logical,
-            pages: Stream::new(pages.into_iter().map(move |it| for_pages.in_pages(it))),
-            files: by_file.iter().map(file).collect(),
-            rows: Stream::new(rows.into_iter().map(move |it| for_rows.in_rows(it))),
-            indexes: indexes.iter().map(index).collect(),
+            pages: Stream::new(
+                pages
+                    .into_iter()
+                    .map(move |it| numbered_pages(it, &mut for_pages)),
+            ),
+            files: by_file.iter().zip(page_numbers).map(file).collect(),
+            rows: Stream::new(
+                rows.into_iter()
+                    .map(move |it| numbered_rows(it, &mut for_rows)),
+            ),
+            indexes: indexes.keys().map(Stores::of).zip(row_numbers).collect(),
             xacts: Xacts {
                 written: Stores::of(&catalog.versions.written),
                 creations: Stores::of(&catalog.creations),
@@ -90,7 +96,10 @@ impl<'a> Catalog<'a> {
                 shared_generation: catalog.shared_generation,
             },
         };
-        (Stream::new(tuples.into_iter().cloned().map(Tuple)), stored)
+        (
+            Stream::new(tuples.values.into_iter().cloned().map(Tuple)),
+            stored,
+        )
     }
 
     /// Reads stored [`Tuples`] one by one, so that their bytes are never all in memory twice.
@@ -168,48 +177,51 @@ impl Xacts {
     }
 }
 
-/// A number for each of some shared values, by its address.
-struct Numbers(FxHashMap<usize, u32>);
+/// The distinct ones among some shared values, by their addresses. Each is numbered by its place.
+struct Distinct<'a, T: ?Sized> {
+    values: Vec<&'a Arc<T>>,
+    numbers: FxHashMap<usize, u32>,
+}
 
-impl Numbers {
-    /// Also returns the distinct values, in the order of their numbers.
-    fn of<'a, T: ?Sized>(values: impl Iterator<Item = &'a Arc<T>>) -> (Vec<&'a Arc<T>>, Self) {
-        let (mut distinct, mut numbers) = (Vec::new(), FxHashMap::default());
-        for value in values {
-            numbers.entry(Arc::as_ptr(value).addr()).or_insert_with(|| {
-                distinct.push(value);
-                distinct.len() as u32 - 1
-            });
+/// The numbers of some values, in the order in which those were visited.
+type Numbers = std::vec::IntoIter<u32>;
+
+impl<'a, T: ?Sized> Distinct<'a, T> {
+    fn new() -> Self {
+        Self {
+            values: Vec::new(),
+            numbers: FxHashMap::default(),
         }
-        (distinct, Self(numbers))
     }
 
-    fn get<T: ?Sized>(&self, value: &Arc<T>) -> u32 {
-        self.0[&Arc::as_ptr(value).addr()]
+    fn add_all(&mut self, values: impl Iterator<Item = &'a Arc<T>>) -> Numbers {
+        let add = |value: &'a Arc<T>| {
+            *(self.numbers.entry(Arc::as_ptr(value).addr())).or_insert_with(|| {
+                self.values.push(value);
+                self.values.len() as u32 - 1
+            })
+        };
+        Vec::from_iter(values.map(add)).into_iter()
     }
+}
 
-    fn of_tuple(&self, tuple: &Option<tuple::Tuple>) -> Option<u32> {
-        tuple.as_ref().map(|it| self.get(it.bytes()))
-    }
+fn numbered_pages(pages: &pages::Pages, numbers: &mut Numbers) -> Pages<u32> {
+    let mut number = |tuple: &Option<_>| tuple.as_ref().and_then(|_| numbers.next());
+    let mut page = |tuples: &Vec<_>| tuples.iter().map(&mut number).collect();
+    let pages = pages.iter();
+    Vec::from_iter(pages.map(|(&blkno, it)| (blkno, it.as_ref().map(&mut page))))
+}
 
-    fn in_pages(&self, pages: &pages::Pages) -> Pages<u32> {
-        let page = |tuples: &Vec<_>| tuples.iter().map(|it| self.of_tuple(it)).collect();
-        (pages
-            .iter()
-            .map(|(&blkno, it)| (blkno, it.as_ref().map(page))))
-        .collect()
-    }
-
-    fn in_rows(&self, rows: &versions::RowIndex) -> RowIndex {
-        let mut stored = RowIndex::default();
-        for (&key, versions) in rows {
-            match versions {
-                RowVersions::Committed(tuple) => stored.committed.push((key, self.of_tuple(tuple))),
-                RowVersions::Changing(_) => stored.changing.push((key, Stores::of(versions))),
-            }
+fn numbered_rows(rows: &versions::RowIndex, numbers: &mut Numbers) -> RowIndex {
+    let mut stored = RowIndex::default();
+    for (&key, versions) in rows {
+        let number = versions.committed().and_then(|_| numbers.next());
+        match versions {
+            RowVersions::Committed(_) => stored.committed.push((key, number)),
+            RowVersions::Changing(_) => stored.changing.push((key, Stores::of(versions))),
         }
-        stored
     }
+    stored
 }
 
 fn load_option<S, M>(stored: Option<S>, load: impl Fn(S) -> Option<M>) -> Option<Option<M>> {
