@@ -1,5 +1,6 @@
 //! The users' own formats: a Jinja template that is rendered once for each JSON line.
 
+mod concat;
 mod filters;
 mod printing;
 
@@ -28,18 +29,19 @@ impl Template {
 
     fn compile(name: String, source: &str) -> Result<Self> {
         let mut environment = Environment::new();
-        environment.set_syntax(
-            SyntaxConfig::builder()
-                .keep_trailing_newline(true)
-                .build()?,
-        );
+        let syntax = SyntaxConfig::builder()
+            .keep_trailing_newline(true)
+            .build()?;
+        environment.set_syntax(syntax.clone());
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         environment.set_auto_escape_callback(printing::escaping);
         environment.set_formatter(printing::print);
+        environment.add_filter(concat::FILTER, concat::concat);
         filters::add_to(&mut environment);
         // An editor's byte order mark would otherwise begin every record.
-        let source = source.trim_start_matches('\u{feff}').to_owned();
-        let added = environment.add_template_owned(name.clone(), source);
+        let source = source.trim_start_matches('\u{feff}');
+        let added = concat::replace_operators(source, &syntax)
+            .and_then(|source| environment.add_template_owned(name.clone(), source));
         let this = Self { environment, name };
         added.map_err(|error| this.describe(&error, error.line()))?;
         this.check_names()?;
@@ -172,6 +174,39 @@ mod tests {
         ] {
             assert_eq!(render("t.txt", source), expected);
         }
+    }
+
+    #[test]
+    fn a_concatenation_spells_its_operands_as_they_print() {
+        for (source, expected) in [
+            ("{{ new.note ~ new.sealed ~ new.note }}", "true"),
+            ("ö ~ {{ '~ö' ~ (new.empty or new.note)~new.note}}", "ö ~ ~ö"),
+            (
+                "{{ 'n' ~ new.id * new.sealed ~ 's' * (new.id != 1) }}",
+                "n7s",
+            ),
+            ("{{ new.id * 2 ~ '-' * 2 ~ -new.id }}", "14---7"),
+            (
+                "{{ (op ~\n new.note) | upper ~ [new.note] }}",
+                "INSERT[null]",
+            ),
+            (
+                "{% set it = op ~ new.note if op ~ none == op %}{{ it }}",
+                "insert",
+            ),
+            ("{{ op ~ ('!' if false) ~ new.note is none }}", "inserttrue"),
+            ("\n{{ op ~ new.nmae }}", "t.txt, line 2: undefined value"),
+        ] {
+            assert_eq!(render("t.txt", source), expected);
+        }
+        assert_eq!(
+            render("t.xml", "{{ '<' | safe ~ '<' ~ new.note }}"),
+            "<&lt;"
+        );
+        assert_eq!(
+            render("t.json", "{{ '[' | safe ~ new.note ~ ',' | safe ~ op }}"),
+            r#"[null,"insert""#
+        );
     }
 
     #[test]
