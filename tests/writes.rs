@@ -69,6 +69,16 @@ const STATEMENTS: &[&str] = &[
     "CREATE FUNCTION wrapped(n int) RETURNS bool LANGUAGE sql AS 'SELECT try(n)'",
     "SELECT try(7)",
     "SELECT 1; SELECT wrapped(8)",
+    "CREATE FUNCTION unquoted(n int) RETURNS bool STABLE RETURN try(n); CREATE OPERATOR <!> (RIGHTARG = int, FUNCTION = try)",
+    "CREATE VIEW tried AS SELECT <!> 21; CREATE VIEW über AS SELECT unquoted(22); CREATE VIEW deep AS SELECT wrapped(23)",
+    "CREATE FUNCTION reads() RETURNS bool LANGUAGE sql AS 'TABLE deep'",
+    "CREATE TYPE pair AS (n int); CREATE FUNCTION tries(pair) RETURNS bool RETURN try($1.n)",
+    "SELECT unquoted(19)",
+    "SELECT <!> 20",
+    "TABLE tried",
+    "TABLE über",
+    "SELECT reads()",
+    "SELECT p.tries FROM unnest('{(24)}'::pair[]) p",
     "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL SERIALIZABLE",
     "SELECT 1",
     "BEGIN; SELECT count(*) FROM beat; COMMIT",
@@ -285,4 +295,35 @@ fn a_copy_and_a_client_that_does_not_wait_fare_as_on_the_primary() {
     hasty.send(b'X', b"").unwrap();
     drop(hasty);
     wait_until("the row", || client.value("TABLE scan") == "left");
+}
+
+#[test]
+fn a_read_that_cannot_reach_a_write_stays_though_a_function_catches_errors() {
+    let (centre, _edge, _wan) = start();
+    let mut client = owner(&centre.waltee, "ours").connect();
+    client.sql(
+        "CREATE FUNCTION try(text) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1::int; EXCEPTION WHEN others THEN RETURN NULL; END';
+         CREATE TYPE mood AS ENUM ('calm'); CREATE FUNCTION state(mood) RETURNS int RETURN try($1::text);
+         CREATE FUNCTION abroad() RETURNS int LANGUAGE sql AS 'SELECT 1 AS country';
+         CREATE VIEW tried AS SELECT try('7'); CREATE MATERIALIZED VIEW kept AS TABLE tried; CREATE VIEW shown AS TABLE kept",
+    );
+    let on_primary = format!(
+        "SELECT inet_server_port() = {} FROM ",
+        centre.primary.port()
+    );
+    for (mode, from, expected) in [
+        ("", "tried", "t"),
+        ("READ ONLY", "tried", "f"),
+        ("", "shown", "f"),
+        ("", "abroad()", "f"),
+        ("", "(SELECT 1) s (state)", "f"),
+    ] {
+        client.sql(&format!("BEGIN {mode}"));
+        assert_eq!(
+            client.value(&format!("{on_primary}{from}")),
+            expected,
+            "{mode} {from}"
+        );
+        client.sql("COMMIT");
+    }
 }

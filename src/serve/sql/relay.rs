@@ -221,7 +221,7 @@ impl RelayCall<'_> {
             outer.exports |= inner.exports;
             outer.needs_primary |= inner.needs_primary;
             outer.needs_standby |= inner.needs_standby;
-            outer.called += &inner.called;
+            outer.names += &inner.names;
         } else if effects.fetches {
             Arc::make_mut(&mut effects).uses = self.relay.of_cursors.without(Uses::CHANGES);
         }

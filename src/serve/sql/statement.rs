@@ -83,8 +83,10 @@ pub struct Effects {
     /// Under `writes = "primary"`: it has to run on the primary, or on the standby.
     pub needs_primary: bool,
     pub needs_standby: bool,
-    /// The names that may be those of functions that it calls, each followed by byte 1.
-    pub called: String,
+    /// Its names, each between bytes 1, and the characters of its operators. A name that is called comes
+    /// once more after `(`, and one that follows a dot after `.`.
+    /// Byte 2 stands for a name that is not ASCII, whose encoding is the client's.
+    pub names: String,
     /// It may set a custom setting.
     pub sets: bool,
     /// `DISCARD ALL`.
@@ -293,10 +295,32 @@ fn choose_side(tokens: &Tokens, on_primary: &[String], context: &Context, effect
     // Code could catch the standby's refusal of a write, and go on without it.
     effects.needs_primary |= tokens.is_among(0, "do call") && !effects.needs_standby;
     if runs_a_query(tokens) && !effects.needs_primary {
-        let called = tokens.indexes().filter(|at| tokens.is(at + 1, b'('));
-        let names = called.map(|at| tokens.name(at));
-        let names = names.filter(|it| !it.is_empty() && it.is_ascii());
-        effects.called = names.flat_map(|name| [name, "\x01"]).collect();
+        effects.names = names(tokens);
     }
     effects.sets = tokens.is_among(0, "set do") || tokens.mentions("set_config");
+}
+
+/// Returns the value of [`Effects::names`].
+fn names(tokens: &Tokens) -> String {
+    let mut names = String::new();
+    for at in tokens.indexes() {
+        match tokens.name(at) {
+            "" => names.extend(
+                "+-*/<>=~!@#%^&|`?"
+                    .chars()
+                    .find(|&it| tokens.is(at, it as u8)),
+            ),
+            name if !name.is_ascii() => names += "\x01\x02\x01",
+            name => {
+                let name = String::from_utf8_lossy(&key(name.as_bytes())).into_owned();
+                names += &format!("\x01{name}\x01");
+                if tokens.is(at + 1, b'(') {
+                    names += &format!("({name}\x01");
+                } else if tokens.is(at.wrapping_sub(1), b'.') {
+                    names += &format!(".{name}\x01");
+                }
+            }
+        }
+    }
+    names
 }

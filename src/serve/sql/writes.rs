@@ -30,13 +30,7 @@ const OWN_OBJECTS: &str = "ARRAY(SELECT relname::text FROM pg_catalog.pg_class \
 /// far soon, even under `synchronous_commit = off`.
 const WRITTEN: &str = "(SELECT CASE WHEN inserted <= pg_current_wal_flush_lsn() THEN inserted \
     WHEN txid_current() > 0 THEN inserted END FROM pg_current_wal_insert_lsn() AS inserted)";
-/// Whether one of the functions that are named can write and has an exception handler, or has the
-/// name of such a function in its source.
-const CATCHES_ERRORS: &[u8] = br"WITH RECURSIVE volatile AS NOT MATERIALIZED
-    (SELECT proname, lower(prosrc) AS source FROM pg_catalog.pg_proc WHERE oid >= 16384 AND provolatile = 'v'),
-    called AS (SELECT source FROM volatile WHERE proname = ANY (string_to_array($1, chr(1))::name[])
-    UNION SELECT volatile.source FROM called JOIN volatile ON strpos(called.source, lower(proname)) > 0)
-    SELECT EXISTS (SELECT FROM called WHERE source ~ E'\\mexception\\M.*\\mwhen\\M')";
+const CATCHES_ERRORS: &[u8] = include_bytes!("catches_errors.sql");
 
 impl RelayCall<'_> {
     /// Brings the session to the server on which a statement with these effects has to run.
@@ -78,13 +72,17 @@ impl RelayCall<'_> {
         &mut self,
         effects: &Effects,
     ) -> Result<(), Failure> {
+        // The primary would refuse it too, unless it were a write to a temporary table.
+        if self.relay.transaction.read_only == Some(true) && self.relay.on_primary.is_empty() {
+            return Ok(());
+        }
         let backend = &mut self.relay.backend;
         let has_failed = backend.transaction == TransactionStatus::Failed;
-        if effects.called.is_empty() || backend.side == Side::Primary || has_failed {
+        if effects.names.is_empty() || backend.side == Side::Primary || has_failed {
             return Ok(());
         }
         match backend
-            .ask(CATCHES_ERRORS, &[effects.called.as_bytes()])
+            .ask(CATCHES_ERRORS, &[effects.names.as_bytes()])
             .await?
         {
             Ok(answer) if answer.as_deref() == Some("f") => Ok(()),
