@@ -15,8 +15,8 @@ const PER_SECOND: u32 = 10;
 /// Each source commits so many transactions in a round.
 const PER_ROUND: u32 = 12 * PER_SECOND;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
-/// The floor has so many sessions at each target.
-const PLAIN_SESSIONS: usize = 2;
+/// The floor has so many transactions at a time at each target.
+const PLAIN_WRITERS: usize = 2;
 
 const SCHEMA: &str = "CREATE TABLE filings (id int PRIMARY KEY, entry text); \
     CREATE TABLE docket (id int PRIMARY KEY, filings int)";
@@ -56,17 +56,19 @@ pub fn measure() {
 
     let pid = fleet.process().id().to_string();
     let (cpu_before, start) = (cpu_seconds(&pid), Instant::now());
-    let through_waltee = [(); ROUNDS].map(|()| site.round(Vec::new()));
+    let through_waltee = [(); ROUNDS].map(|()| site.round(&mut []));
     let cores = (cpu_seconds(&pid) - cpu_before) / start.elapsed().as_secs_f64();
     let (peak, threads) = (peak_mebibytes(&pid), process_status(&pid, "Threads:"));
     site.assert_agreement();
     drop(fleet);
-    let sessions = || {
-        let each = databases.iter().flat_map(|it| [it; PLAIN_SESSIONS]);
-        each.map(|it| central.login().database(it).connect())
-            .collect()
-    };
-    let plainly = [(); ROUNDS].map(|()| site.round(sessions()));
+    let mut plain = Vec::new();
+    for (name, first) in (databases.iter()).flat_map(|it| (0..PLAIN_WRITERS).map(move |n| (it, n)))
+    {
+        let open = |source| PlainSession::open(&central, name, source);
+        plain.push((first..count).step_by(PLAIN_WRITERS).map(open).collect());
+    }
+    let plainly = [(); ROUNDS].map(|()| site.round(&mut plain));
+    site.assert_agreement();
 
     println!("\n{count} sources into {TARGETS} PostgreSQL targets");
     println!("{:<28} a second   in 1 s  median ms   99% ms  most ms", "");
@@ -91,7 +93,7 @@ struct Site {
 impl Site {
     /// Returns each source's transactions a second, the percentage that was applied within a second,
     /// and the median, 99th percentile and longest delay. `plain` are sessions that stand in for waltee.
-    fn round(&mut self, plain: Vec<Client>) -> [f64; 5] {
+    fn round(&mut self, plain: &mut [Vec<PlainSession>]) -> [f64; 5] {
         let (committed, count) = (&self.committed, self.writers.len());
         let (before, start, done) = (
             committed[0].load(SeqCst),
@@ -99,12 +101,9 @@ impl Site {
             AtomicBool::new(false),
         );
         let (sent, seen) = thread::scope(|scope| {
-            for (number, client) in plain.into_iter().enumerate() {
-                let sources = (number % PLAIN_SESSIONS..count)
-                    .step_by(PLAIN_SESSIONS)
-                    .collect();
+            for sessions in plain {
                 let done = &done;
-                scope.spawn(move || apply_plainly(client, sources, committed, before, done));
+                scope.spawn(move || apply_plainly(sessions, committed, before, done));
             }
             let watchers =
                 (self.readers.iter_mut()).map(|it| scope.spawn(move || watch(it, count, before)));
@@ -209,29 +208,45 @@ fn watch(client: &mut Client, sources: usize, before: u32) -> Vec<Vec<Instant>> 
     seen
 }
 
-/// Gives a target what each of `sources` has committed, in turn, with one prepared statement for a
-/// commit. Nothing is sent from a primary, stored or decoded, and no position is kept.
+/// One source's session at a target. It keeps a position there, in the transaction that has the rows.
+struct PlainSession {
+    client: Client,
+    source: usize,
+}
+
+impl PlainSession {
+    fn open(central: &Cluster, database: &str, source: usize) -> Self {
+        let mut client = central.login().database(database).connect();
+        client.sql(&format!(
+            "SET plan_cache_mode = force_generic_plan;
+             CREATE TABLE IF NOT EXISTS positions (source int PRIMARY KEY, reached int);
+             INSERT INTO positions VALUES ({source}, 0);
+             PREPARE apply (int, int) AS WITH
+                 i AS (INSERT INTO filings (county, id, entry)
+                     SELECT 'county_{source}', n, repeat(md5(n::text), 6) FROM generate_series($1 + 1, $2) n),
+                 u AS (UPDATE docket SET filings = $2 WHERE county = 'county_{source}' AND id = 1)
+             UPDATE positions SET reached = $2 WHERE source = {source}"
+        ));
+        Self { client, source }
+    }
+}
+
+/// Gives a target what each session's source has committed, in turn. One statement writes it all, and
+/// the commit follows its answer. Nothing is sent from a primary, stored or decoded.
 fn apply_plainly(
-    mut client: Client,
-    sources: Vec<usize>,
+    sessions: &mut [PlainSession],
     committed: &[AtomicU32],
     before: u32,
     done: &AtomicBool,
 ) {
-    client.sql(
-        "SET plan_cache_mode = force_generic_plan; PREPARE apply (text, int, int, text) AS
-        WITH i AS (INSERT INTO filings (county, id, entry) SELECT $1, generate_series($2 + 1, $3), $4)
-        UPDATE docket SET filings = $3 WHERE county = $1 AND id = 1",
-    );
-    let (mut applied, entry) = (vec![before; committed.len()], "x".repeat(192));
+    let mut applied = vec![before; sessions.len()];
     while !done.load(SeqCst) {
-        for &n in &sources {
-            let (from, to) = (applied[n], committed[n].load(SeqCst));
-            if from < to {
-                client.sql(&format!(
-                    "EXECUTE apply ('county_{n}', {from}, {to}, '{entry}')"
-                ));
-                applied[n] = to;
+        for (PlainSession { client, source }, from) in sessions.iter_mut().zip(&mut applied) {
+            let to = committed[*source].load(SeqCst);
+            if *from < to {
+                client.sql(&format!("BEGIN; EXECUTE apply ({from}, {to})"));
+                client.sql("COMMIT");
+                *from = to;
             }
         }
         thread::sleep(Duration::from_millis(1));

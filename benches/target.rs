@@ -7,7 +7,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::backlog::{BULK, Backlog, Ending, OLTP, Workload, slot};
+use crate::backlog::{BULK, Backlog, Ending, OLTP, Reading, Workload, slot};
 use crate::support::*;
 use crate::{ROUNDS, print_heading, print_medians, quiet_primary, timed};
 
@@ -77,7 +77,11 @@ fn measure_one(&workload: &Workload) {
         backlog.put_to_sleep(Ending::Stop);
         let waltee = clear(&mut |_| backlog.waltee.spawn());
         backlog.waltee.kill();
-        let plain = clear(&mut |client| _ = client.sql(&floor));
+        let mut plain = clear(&mut |client| _ = client.sql(&floor));
+        // Nothing of a single transaction is known to be committed before all of its WAL has come.
+        if workload.name == BULK.name {
+            plain += backlog.move_plainly(&Reading::default(), 0);
+        }
         let round = [[native[0], waltee], [native[1], waltee], [native[0], plain]];
         (rows.iter_mut().zip(round)).for_each(|(row, pair)| row.push(pair));
     }
