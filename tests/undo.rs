@@ -188,6 +188,21 @@ fn the_rows_of_an_audit_trigger_can_be_kept() {
 }
 
 #[test]
+fn an_unlogged_partition_is_passed_over_like_any_unlogged_table() {
+    let site = Site::new(
+        NEWEST,
+        OLD_ROWS,
+        "CREATE TABLE fees (id int PRIMARY KEY) PARTITION BY LIST (id);
+         CREATE TABLE fees_1 PARTITION OF fees FOR VALUES IN (1); INSERT INTO fees VALUES (1);",
+    );
+    let bad = site.commit(
+        "DELETE FROM fees; CREATE UNLOGGED TABLE fees_2 PARTITION OF fees FOR VALUES IN (2)",
+    );
+    site.undo(&bad);
+    assert_eq!(site.rows("fees"), "(1)");
+}
+
+#[test]
 fn later_work_is_left_alone_and_named() {
     let site = Site::new(
         NEWEST,

@@ -98,6 +98,19 @@ impl<'a> View<'a> {
         })
     }
 
+    /// Whether it is a partition that is unlogged or foreign, so that its rows are in no WAL.
+    pub fn is_unlogged_partition(self, oid: Oid) -> bool {
+        self.get(oid).is_some_and(|class: PgClass| {
+            let is_unlogged = match class.relkind {
+                RELKIND_RELATION | RELKIND_PARTITIONED_TABLE => {
+                    class.relpersistence == RELPERSISTENCE_UNLOGGED
+                }
+                other => other == RELKIND_FOREIGN_TABLE,
+            };
+            is_unlogged && self.partitioned_parent(&class).is_some()
+        })
+    }
+
     pub(super) fn qualified_name(self, class: &PgClass) -> Option<(Name, Name)> {
         Some((
             self.schema_name(class.relnamespace)?.into(),

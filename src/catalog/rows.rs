@@ -146,6 +146,7 @@ pub const RELKIND_TOASTVALUE: u8 = b't';
 pub const RELKIND_MATVIEW: u8 = b'm';
 pub const RELKIND_PARTITIONED_TABLE: u8 = b'p';
 pub const RELKIND_COMPOSITE_TYPE: u8 = b'c';
+pub const RELKIND_FOREIGN_TABLE: u8 = b'f';
 pub const RELPERSISTENCE_PERMANENT: u8 = b'p';
 pub const RELPERSISTENCE_UNLOGGED: u8 = b'u';
 pub const RELPERSISTENCE_TEMP: u8 = b't';

@@ -26,7 +26,8 @@ pub struct SchemaDetails {
     pub reprinted: bool,
     /// Whether a table that is dropped from the stream is still there, and no longer logged.
     pub remains: bool,
-    /// Whether a table that is dropped was not logged. The event has no name then.
+    /// Whether a table that is dropped was not logged. The event has no name then. If the table also
+    /// `remains`, it is unlogged or foreign, and has become a partition of the `ancestors`.
     pub was_unlogged: bool,
     /// Whether a virtual generated column, which keeps its type, has another expression.
     pub new_expression: bool,
@@ -92,9 +93,14 @@ pub struct SchemaColumn {
 }
 
 impl SchemaEvent {
-    /// Whether no format shows it: a type was altered, or an unlogged table dropped.
+    /// Whether no format shows it: a type was altered, or an unlogged table dropped or attached.
     pub fn is_internal(&self) -> bool {
         self.change.alters_type() || self.details.was_unlogged
+    }
+
+    /// Whether it only tells that an unlogged or a foreign table has become a partition.
+    pub fn attaches_unlogged(&self) -> bool {
+        self.details.was_unlogged && self.details.remains
     }
 
     /// Returns what the type of one of the change's columns is, if the log tells.

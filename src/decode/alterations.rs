@@ -143,13 +143,17 @@ impl Alterations {
         for (table, altered) in std::mem::take(&mut self.tables) {
             types.note(view, table, &altered);
             let after = view.outline(table);
+            if altered.edits.contains_key(&Aspect::Parent) && view.is_unlogged_partition(table) {
+                let details = SchemaDetails {
+                    remains: true,
+                    ..view.details(table, |_| false)
+                };
+                events.push((last, unlogged_event(table, details)));
+            }
             let Some(named) = after.as_ref().or(altered.before.as_ref()) else {
-                events.extend(
-                    altered
-                        .edits
-                        .get(&Aspect::Unlogged)
-                        .map(|&lsn| (lsn, unlogged_drop(table))),
-                );
+                if let Some(&lsn) = altered.edits.get(&Aspect::Unlogged) {
+                    events.push((lsn, unlogged_event(table, SchemaDetails::default())));
+                }
                 continue;
             };
             let existing_value = |number| view.existing_value(table, number);
@@ -402,11 +406,11 @@ fn event(view: View, table: Oid, named: &Outline, change: SchemaChange) -> Schem
     }
 }
 
-fn unlogged_drop(table: Oid) -> SchemaEvent {
+fn unlogged_event(table: Oid, details: SchemaDetails) -> SchemaEvent {
     let (schema, name) = (Name::from(&b""[..]), Name::from(&b""[..]));
     let details = SchemaDetails {
         was_unlogged: true,
-        ..SchemaDetails::default()
+        ..details
     };
     SchemaEvent {
         table,

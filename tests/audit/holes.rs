@@ -187,3 +187,29 @@ fn a_table_that_it_has_not_seen_whole_is_not_taken_for_empty() {
     audit.assert_doubts(&unlogged, "is unlogged");
     audit.assert_doubts(&absent, "may have taken its name");
 }
+
+#[test]
+fn a_new_partition_whose_rows_are_in_no_wal_ends_what_is_known_of_absent_rows() {
+    let mut audit = Audit::start("SELECT", "");
+    audit.source.sql(
+        "CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;
+         CREATE UNLOGGED TABLE loose (id int NOT NULL); INSERT INTO loose VALUES (2)",
+    );
+    for (table, sql) in [
+        ("created", "CREATE UNLOGGED TABLE created_2 PARTITION OF created FOR VALUES IN (2); INSERT INTO created VALUES (2)"),
+        ("attached", "ALTER TABLE attached ATTACH PARTITION loose FOR VALUES IN (2)"),
+        ("nested", "CREATE TABLE nested_2 PARTITION OF nested FOR VALUES IN (2) PARTITION BY LIST (id);
+            CREATE UNLOGGED TABLE nested_2_2 PARTITION OF nested_2 DEFAULT; INSERT INTO nested VALUES (2)"),
+        ("remote", "CREATE FOREIGN TABLE remote_2 PARTITION OF remote FOR VALUES IN (2) SERVER files OPTIONS (program 'echo 2')"),
+    ] {
+        audit.source.sql(&format!(
+            "CREATE TABLE {table} (id int) PARTITION BY LIST (id);
+             CREATE TABLE {table}_1 PARTITION OF {table} (PRIMARY KEY (id)) FOR VALUES IN (1); INSERT INTO {table} VALUES (1)"
+        ));
+        let absent = audit.sample(table, r#"{"id": 2}"#);
+        audit.source.sql(sql);
+        let [logged, unlogged] = [1, 2].map(|id| audit.sample(table, &format!(r#"{{"id": {id}}}"#)));
+        audit.assert_knows([&absent, &logged]);
+        audit.assert_doubts(&unlogged, "is unlogged or foreign");
+    }
+}

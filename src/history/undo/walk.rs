@@ -151,6 +151,7 @@ impl<'a> Undo<'a> {
                     );
                 }
             }
+            (_, Change::Schema(event)) if event.attaches_unlogged() => {}
             _ if is_undone => bail!(
                 "transaction {xid} cannot be undone, since the history lacks what was there before it: {}; {OTHERWISE} {xid}",
                 what()

@@ -9,6 +9,7 @@ use crate::targets::postgres::types::prints_as_before;
 use crate::wal::Oid;
 
 pub const UNIDENTIFIED: &str = "it has had updates or deletes that did not tell their rows";
+pub const PARTLY_LOGGED: &str = "it has a partition that is unlogged or foreign";
 
 impl TrailTable {
     /// Returns a table whose rows the trail does not have.

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::entries::{Moment, time_text};
 use super::stored::{Beginning, Knowledge, Presence, TrailTable};
-use super::table::UNIDENTIFIED;
+use super::table::{PARTLY_LOGGED, UNIDENTIFIED};
 use crate::apply::{BoundStatement, Input, TextArray};
 use crate::change::{Operation, SchemaChange, SchemaEvent, Table};
 use crate::datum::Encoding;
@@ -216,7 +216,7 @@ impl TrailTables {
                 table.partitioned && table.knowledge == Knowledge::Complete,
             );
             if partly_logged.contains(&oid) {
-                table.lose_rows("it has a partition that is unlogged or foreign");
+                table.lose_rows(PARTLY_LOGGED);
             } else if !present.contains(&oid) && !is_empty_parent {
                 table.state = Presence::Unfollowed;
                 table.cause = Some("it is no longer among the source's tables".into());
@@ -232,7 +232,14 @@ impl TrailTables {
     pub fn follow_event(&mut self, event: &SchemaEvent, encoding: Encoding) -> Option<SchemaEvent> {
         use SchemaChange::*;
         let oid = event.table;
-        if event.details.was_unlogged {
+        if event.attaches_unlogged() {
+            for name in event.ancestors(encoding) {
+                if let Some(&parent) = self.by_name.get(&name) {
+                    self.lose_rows(parent, PARTLY_LOGGED);
+                }
+            }
+            return None;
+        } else if event.details.was_unlogged {
             let (state, known) = (Presence::Dropped, self.by_oid.get(&oid)?.clone());
             self.save(TrailTable { state, ..known }, None);
             return None;

@@ -19,6 +19,7 @@ impl MirrorLayout {
         let mapping = self.mapping(event.table);
         match event.change {
             TableRewritten { recomputed: false } => false,
+            _ if event.attaches_unlogged() => false,
             _ if event.details.was_unlogged => {
                 self.resuming.is_none() && self.stale(event.table).is_some()
             }
