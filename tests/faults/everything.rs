@@ -52,6 +52,8 @@ impl Everything {
         let standby = primary.standby(waltee);
         standby.set("wal_retrieve_retry_interval", "100ms");
         standby.set("hot_standby_feedback", "on");
+        // PostgreSQL can stall on a recycled segment when its stream is cut: see the runbook.
+        standby.set("wal_recycle", "off");
         // `old_rows` needs the WAL since the last checkpoint that was decoded, and the backup made one.
         waltee.wait_until_decoded(primary);
         waltee.set("standby", standby.conninfo());
