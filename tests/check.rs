@@ -128,6 +128,28 @@ fn its_fixes_make_a_standby_and_a_target_work() {
 }
 
 #[test]
+fn it_warns_of_a_table_with_no_key_unless_old_rows_covers_it() {
+    let (primary, central, mut fleet) = (Cluster::start(), Cluster::start(), Fleet::new());
+    primary.sql("CREATE TABLE notes (note text); CREATE TABLE memos (memo text)");
+    fleet.add_source("dane", &primary);
+    fleet.add_target("cir", &central.conninfo());
+    fleet.set("sources.dane", "old_rows", "full");
+    assert_clean(&fleet);
+
+    fleet.set("sources.dane", "old_rows_tables", vec!["public.memos"]);
+    let assert_warns = |fleet: &Fleet, outcome: &str| {
+        let output = run(&mut fleet.command(&["check"]));
+        let warning = format!("\"notes\" has no key, so an UPDATE or DELETE there {outcome}");
+        assert!(output.contains(&warning), "{output}");
+        assert!(!output.contains("memos"), "{output}");
+    };
+    assert_warns(&fleet, "stops the table");
+    let standby = primary.standby(&primary);
+    fleet.set("sources.dane", "standby", standby.conninfo());
+    assert_warns(&fleet, "has a mirror copy the whole table again");
+}
+
+#[test]
 fn it_reaches_the_primary_through_its_edge() {
     let (primary, mut fleet) = (Cluster::start(), Fleet::new());
     let edge = Edge::start(&primary);

@@ -40,7 +40,7 @@ pub async fn check(
     let (receiver, listen) = (server.rows(query, &[]).await?.pop(), source.access.listen);
     let sender_port = receiver.map(|row| row.try_get::<_, Option<i32>>(0));
     let problem = match sender_port.transpose()? {
-        None => "it is not streaming, as is to be expected only while waltee is down".to_owned(),
+        None => "it is not streaming, as is to be expected only while waltee is down or the source has just started".to_owned(),
         Some(Some(port)) if port != i32::from(listen.port()) && source.spare_of.is_none() => {
             format!("it streams from port {port}, not from waltee, so snapshots cannot be exact")
         }

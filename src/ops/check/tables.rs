@@ -101,9 +101,14 @@ pub async fn check(
                 .or_default()
                 .push(qualified.clone());
         }
-        if !target.baseline && !row.try_get::<_, bool>(5)? {
+        let has_old_rows = source.decoding.old_rows.covers(|| &names.lineage);
+        if !target.baseline && !has_old_rows && !row.try_get::<_, bool>(5)? {
+            let outcome = match source.standby {
+                Some(_) => "has a mirror copy the whole table again",
+                None => "stops the table at a mirror",
+            };
             findings.warning(
-                format!("{qualified} has no key, so an UPDATE or DELETE there stops a target"),
+                format!("{qualified} has no key, so an UPDATE or DELETE there {outcome}"),
                 format!("ALTER TABLE {qualified} REPLICA IDENTITY FULL; {place}"),
             );
         }
