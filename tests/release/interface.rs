@@ -9,7 +9,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{keep, new_fixture, releases};
+use super::{keep, releases};
 use crate::support::*;
 
 type Facts = BTreeSet<String>;
@@ -41,9 +41,7 @@ fn the_survey_finds_names_of_each_kind() {
     ] {
         assert!(facts.contains(expected), "no {expected:?} in {facts:#?}");
     }
-    if new_fixture().is_some() {
-        assert_every_key_is_among(&facts);
-    }
+    assert_every_key_is_among(&facts);
     keep("interface.txt", || {
         String::from_iter(facts.iter().map(|it| format!("{it}\n")))
     });
@@ -132,6 +130,14 @@ fn survey_running(facts: &mut Facts) {
     survey_metrics(&fleet.get("/metrics").1, facts);
     let line = waltee.wait_for_log(r#"[{"id":"dane","name":"source"}]"#);
     survey_json("log ", &serde_json::from_str(&line).unwrap(), facts);
+
+    let (mut spare, first) = (Fleet::new(), fleet.source("dane").conninfo());
+    spare.add_source("dane", &primary);
+    (spare.section("sources.dane")).insert("spare_of".into(), first.into());
+    spare.start();
+    let status = spare.wait_for("a spare", |it| it["sources"][0]["spare_of"].is_string());
+    survey_json("status ", &status, facts);
+    survey_keys(&spare.config, facts);
 }
 
 /// Sets every key. The target `waiting` asks for TLS of a server that has none, and so has a fault.
@@ -231,15 +237,16 @@ fn survey_keys(config: &toml::Table, facts: &mut Facts) {
     facts.extend(config.keys().map(|key| format!("key {key}")));
     let source = config["sources"]["dane"].as_table().unwrap();
     facts.extend(source.keys().map(|key| format!("key sources.NAME.{key}")));
-    for target in config["targets"].as_table().unwrap().values() {
+    let targets = config.get("targets").map(|it| it.as_table().unwrap());
+    for target in targets.into_iter().flat_map(|it| it.values()) {
         let kind = target["kind"].as_str().unwrap();
         let keys = target.as_table().unwrap().keys();
         facts.extend(keys.map(|key| format!("key targets.{kind}.{key}")));
     }
 }
 
-/// A release must not be pinned with a key that [`configure`] lacks. It lists its keys when it
-/// refuses one.
+/// A key that the survey lacks would not be pinned with the next release. waltee lists its keys
+/// when it refuses one.
 fn assert_every_key_is_among(facts: &Facts) {
     let home = scratch();
     let source = "[sources.dane]\nprimary = 'host=127.0.0.1'\nlisten = '127.0.0.1:6432'\n";
@@ -248,7 +255,7 @@ fn assert_every_key_is_among(facts: &Facts) {
         (format!("targets.{kind}."), section)
     };
     let others = [("", ""), ("sources.NAME.", source)].map(|(a, b)| (a.into(), b.into()));
-    for (prefix, section) in ["postgres", "file", "nats"]
+    for (prefix, section) in ["postgres", "file", "nats", "command"]
         .map(target)
         .into_iter()
         .chain(others)
