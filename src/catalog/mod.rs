@@ -9,6 +9,7 @@ mod columns;
 mod creation;
 mod data_types;
 mod directory;
+mod distinct;
 mod files;
 mod history;
 mod id;

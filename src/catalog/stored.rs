@@ -1,12 +1,13 @@
 //! How a checkpoint stores the catalog, and how a recording stores a seed.
 
 use std::io::Read;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_bytes::ByteBuf;
+use serde_bytes::{ByteBuf, Bytes};
 
+use super::distinct::Distinct;
 use super::versions::RowVersions;
 use super::{creation, id, keys, outline, pages, pool, seed, status, tuple, versions};
 use crate::change::stored::{ReplicaIdentity, SchemaColumn, TableKind};
@@ -39,7 +40,7 @@ pub struct CatalogV1<'a> {
     xacts: Xacts,
 }
 
-pub type Tuples<'a> = Stream<'a, Tuple>;
+pub type Tuples<'a> = Stream<'a, &'a Bytes>;
 type Pages<Tuple> = Vec<(u32, Option<Vec<Option<Tuple>>>)>;
 type RowIndexV1 = Vec<(u64, Vec<Version>)>;
 
@@ -62,32 +63,32 @@ struct Xacts {
 impl<'a> Catalog<'a> {
     pub fn of(catalog: &'a super::Catalog) -> (Tuples<'a>, Self) {
         let (by_file, indexes) = (&catalog.pages.by_file, &catalog.versions.indexes);
-        let (mut pages, mut rows) = (Distinct::new(), Distinct::new());
-        let page_numbers = pages.add_all(by_file.values().map(|it| &it.pages));
-        let row_numbers = rows.add_all(indexes.values());
-        let (pages, rows) = (pages.values, rows.values);
-        let on_pages = (pages.iter()).flat_map(|it| it.values().flatten().flatten().flatten());
-        let in_rows = (rows.iter()).flat_map(|it| it.values().filter_map(RowVersions::committed));
-        let mut tuples = Distinct::new();
-        let mut for_pages = tuples.add_all(on_pages.map(tuple::Tuple::bytes));
-        let mut for_rows = tuples.add_all(in_rows.map(tuple::Tuple::bytes));
-        let file = |((name, file), number): ((_, &pages::CatalogFile), _)| {
+        let pages = Distinct::of(by_file.values().map(|it| &it.pages));
+        let rows = Distinct::of(indexes.values());
+        let on_pages =
+            (pages.values.iter()).flat_map(|it| it.values().flatten().flatten().flatten());
+        let in_rows =
+            (rows.values.iter()).flat_map(|it| it.values().filter_map(RowVersions::committed));
+        let tuples = Rc::new(Distinct::of(
+            on_pages.chain(in_rows).map(tuple::Tuple::bytes),
+        ));
+        let file = |(name, file): (_, &pages::CatalogFile)| {
+            let number = pages.number(&file.pages);
             (Stores::of(name), Stores::of(&file.catalog), number)
         };
+        let index = |(name, index): (_, &Arc<_>)| (Stores::of(name), rows.number(index));
+        let (for_pages, for_rows) = (tuples.clone(), tuples.clone());
         let stored = Self {
             major: catalog.major,
             logical: catalog.logical,
+            files: by_file.iter().map(file).collect(),
+            indexes: indexes.iter().map(index).collect(),
             pages: Stream::new(
-                pages
-                    .into_iter()
-                    .map(move |it| numbered_pages(it, &mut for_pages)),
+                (pages.values.into_iter()).map(move |it| numbered_pages(it, &for_pages)),
             ),
-            files: by_file.iter().zip(page_numbers).map(file).collect(),
             rows: Stream::new(
-                rows.into_iter()
-                    .map(move |it| numbered_rows(it, &mut for_rows)),
+                (rows.values.into_iter()).map(move |it| numbered_rows(it, &for_rows)),
             ),
-            indexes: indexes.keys().map(Stores::of).zip(row_numbers).collect(),
             xacts: Xacts {
                 written: Stores::of(&catalog.versions.written),
                 creations: Stores::of(&catalog.creations),
@@ -96,10 +97,8 @@ impl<'a> Catalog<'a> {
                 shared_generation: catalog.shared_generation,
             },
         };
-        (
-            Stream::new(tuples.values.into_iter().cloned().map(Tuple)),
-            stored,
-        )
+        let in_order = (0..tuples.values.len()).map(move |it| Bytes::new(tuples.values[it]));
+        (Stream::new(in_order), stored)
     }
 
     /// Reads stored [`Tuples`] one by one, so that their bytes are never all in memory twice.
@@ -167,7 +166,7 @@ impl Xacts {
             versions: versions::Versions {
                 indexes: indexes.collect::<Option<_>>()?,
                 written: self.written.load()?,
-                history: Default::default(),
+                ..Default::default()
             },
             creations: self.creations.load()?,
             aborted: self.aborted.load()?,
@@ -177,45 +176,17 @@ impl Xacts {
     }
 }
 
-/// The distinct ones among some shared values, by their addresses. Each is numbered by its place.
-struct Distinct<'a, T: ?Sized> {
-    values: Vec<&'a Arc<T>>,
-    numbers: FxHashMap<usize, u32>,
-}
-
-/// The numbers of some values, in the order in which those were visited.
-type Numbers = std::vec::IntoIter<u32>;
-
-impl<'a, T: ?Sized> Distinct<'a, T> {
-    fn new() -> Self {
-        Self {
-            values: Vec::new(),
-            numbers: FxHashMap::default(),
-        }
-    }
-
-    fn add_all(&mut self, values: impl Iterator<Item = &'a Arc<T>>) -> Numbers {
-        let add = |value: &'a Arc<T>| {
-            *(self.numbers.entry(Arc::as_ptr(value).addr())).or_insert_with(|| {
-                self.values.push(value);
-                self.values.len() as u32 - 1
-            })
-        };
-        Vec::from_iter(values.map(add)).into_iter()
-    }
-}
-
-fn numbered_pages(pages: &pages::Pages, numbers: &mut Numbers) -> Pages<u32> {
-    let mut number = |tuple: &Option<_>| tuple.as_ref().and_then(|_| numbers.next());
-    let mut page = |tuples: &Vec<_>| tuples.iter().map(&mut number).collect();
+fn numbered_pages(pages: &pages::Pages, tuples: &Distinct<[u8]>) -> Pages<u32> {
+    let number = |tuple: &Option<tuple::Tuple>| Some(tuples.number(tuple.as_ref()?.bytes()));
+    let page = |items: &Vec<_>| items.iter().map(number).collect();
     let pages = pages.iter();
-    Vec::from_iter(pages.map(|(&blkno, it)| (blkno, it.as_ref().map(&mut page))))
+    Vec::from_iter(pages.map(|(&blkno, it)| (blkno, it.as_ref().map(page))))
 }
 
-fn numbered_rows(rows: &versions::RowIndex, numbers: &mut Numbers) -> RowIndex {
+fn numbered_rows(rows: &versions::RowIndex, tuples: &Distinct<[u8]>) -> RowIndex {
     let mut stored = RowIndex::default();
     for (&key, versions) in rows {
-        let number = versions.committed().and_then(|_| numbers.next());
+        let number = versions.committed().map(|it| tuples.number(it.bytes()));
         match versions {
             RowVersions::Committed(_) => stored.committed.push((key, number)),
             RowVersions::Changing(_) => stored.changing.push((key, Stores::of(versions))),

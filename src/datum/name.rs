@@ -1,13 +1,18 @@
 //! The names of catalog objects.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
 
 /// A name as the catalog stores it: bytes in the database's encoding.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Name(#[serde(with = "serde_bytes")] Box<[u8]>);
+pub struct Name(#[serde(serialize_with = "serialize", deserialize_with = "deserialize")] Bytes);
+
+/// A table's definition has dozens of names, and most are short enough to need no allocation.
+type Bytes = SmallVec<[u8; 23]>;
 
 impl Deref for Name {
     type Target = [u8];
@@ -19,7 +24,7 @@ impl Deref for Name {
 
 impl From<&[u8]> for Name {
     fn from(bytes: &[u8]) -> Self {
-        Self(bytes.into())
+        Self(Bytes::from_slice(bytes))
     }
 }
 
@@ -40,4 +45,12 @@ impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         String::from_utf8_lossy(self).fmt(f)
     }
+}
+
+fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+    serde_bytes::deserialize(deserializer).map(|it: Cow<[u8]>| Bytes::from_slice(&it))
 }

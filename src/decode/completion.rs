@@ -4,7 +4,7 @@ use super::alterations::Alterations;
 use super::deferred::{Deferred, DeferredRow, RowOp};
 use super::events::{EventWriter, OldSource};
 use super::large_objects::LargeObjectEvents;
-use super::plans::{Plan, Plans, Validity, next_id};
+use super::plans::{NO_GENERATION, Plan, Plans, Validity, next_id};
 use super::stored;
 use super::truncation::Truncations;
 use crate::catalog::{Catalog, Viewer};
@@ -184,10 +184,9 @@ impl<'a> Completion<'a> {
 
     fn row(&mut self, row: &DeferredRow, stamp: Stamp) -> disk::Result<()> {
         let view = self.catalog.view(row.file.db_oid, self.viewer(stamp.lsn));
-        // No generation of the catalog is this high, so these plans serve nobody else.
         let validity = match self.validity {
             Some((last, validity)) if last == row.validity => validity,
-            _ => (u64::MAX, next_id(self.counter).0),
+            _ => (NO_GENERATION, next_id(self.counter).0),
         };
         self.validity = Some((row.validity, validity));
         let Plan::Table(plan) = self.plans.of_file(row.file, view, validity, self.counter) else {

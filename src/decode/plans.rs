@@ -70,17 +70,25 @@ pub struct TablePlan {
 /// The catalog's generation and the transaction's `catalog_mark`. A plan holds until one changes.
 pub type Validity = (u64, u64);
 
+/// The generation of plans for deferred rows. No catalog's is this high, so they serve nobody else.
+pub const NO_GENERATION: u64 = u64::MAX;
+
 pub struct Plans {
     settings: DecoderSettings,
     /// A direct-mapped cache in front of `files`, where a lookup costs as much as a short row.
     recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT_SLOTS]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
-    /// The last plan of each table, by database and OID. Most DDL concerns other tables, and an
-    /// unchanged definition keeps its id.
-    tables: LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    /// The catalog's generation when `files` was last emptied. Outdated plans that stayed would be
+    /// freed much later, and leave holes among the catalog's tuples, which slow `malloc` down.
+    files_generation: u64,
+    tables: LastDefinitions,
     databases: FxHashMap<Oid, Definition>,
     databases_generation: u64,
 }
+
+/// The last definition of each table, by database and OID. Most DDL concerns other tables, and an
+/// unchanged definition keeps its id.
+type LastDefinitions = LruCache<(Oid, Oid), Arc<Definition>, FxBuildHasher>;
 
 impl Plans {
     pub fn new(settings: DecoderSettings) -> Self {
@@ -88,6 +96,7 @@ impl Plans {
             settings,
             recent: Box::new([const { None }; RECENT_SLOTS]),
             files: empty_cache(),
+            files_generation: 0,
             tables: empty_cache(),
             databases: FxHashMap::default(),
             databases_generation: 0,
@@ -124,6 +133,10 @@ impl Plans {
         validity: Validity,
         counter: &mut u64,
     ) -> Plan {
+        if validity.0 > self.files_generation && validity.0 != NO_GENERATION {
+            self.files.clear();
+            self.files_generation = validity.0;
+        }
         let Self {
             files,
             tables,
@@ -212,7 +225,7 @@ impl Plans {
 
 #[cold]
 fn table_plan(
-    known: &mut LruCache<(Oid, Oid), Arc<TablePlan>, FxBuildHasher>,
+    known: &mut LastDefinitions,
     old_rows: &TableScope,
     database: Oid,
     oid: Oid,
@@ -221,17 +234,15 @@ fn table_plan(
 ) -> Option<Arc<TablePlan>> {
     let mut relation = view.relation(oid)?;
     mark_full_old_rows(&mut relation.table, old_rows, view.database()?.encoding);
-    let definition = match known.get(&(database, oid)) {
-        Some(last) if last.relation.table == relation.table => last.definition.clone(),
-        _ => Arc::new(Definition::of_table(next_id(counter), &relation.table)),
-    };
-
-    let plan = Arc::new(TablePlan {
+    let new = Arc::new(Definition::of_table(next_id(counter), &relation.table));
+    let last = known.get_or_insert_mut((database, oid), || new.clone());
+    if !last.is_like(&new) {
+        *last = new;
+    }
+    Some(Arc::new(TablePlan {
         relation,
-        definition,
-    });
-    known.put((database, oid), plan.clone());
-    Some(plan)
+        definition: last.clone(),
+    }))
 }
 
 fn mark_full_old_rows(table: &mut Table, old_rows: &TableScope, encoding: Encoding) {

@@ -68,6 +68,16 @@ impl Definition {
         Self::new(tag::DATABASE, id, &stored::Database::of(database))
     }
 
+    /// Whether the two differ only in their ids.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.value() == other.value()
+    }
+
+    fn value(&self) -> Option<&[u8]> {
+        let (_id, value) = postcard::take_from_bytes::<u64>(self.entry.get(HEADER..)?).ok()?;
+        Some(value)
+    }
+
     fn new(tag: u8, id: DefinitionId, value: &impl Serialize) -> Self {
         let mut entry = Vec::new();
         Draft::start(&mut entry, tag).value(&(id.0, value)).finish();
