@@ -14,6 +14,8 @@ use crate::{Digest, peak_mebibytes, pgoutput, quiet_primary, timed};
 pub const CONSUMERS: usize = 10;
 /// The size of a plain read or write.
 const PIECE: usize = 256 << 10;
+/// A restart may decode no more WAL than this again, so the change log is synced that often.
+const CHECKPOINT_DISTANCE: u64 = 256 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Workload {
@@ -244,18 +246,28 @@ impl Backlog {
     }
 
     /// The time that it takes only to move a reading's bytes, all at once: the WAL from the primary to
-    /// a synced file, the change log to another, and the messages to each client over loopback.
+    /// a synced file, the change log to another that is synced where checkpoints are due, and the
+    /// messages to each client over loopback.
     pub fn move_plainly(&mut self, reading: &Reading, consumers: usize) -> Duration {
         self.put_to_sleep(Ending::Stop);
         let create = |name| fs::File::create(self.waltee.data_dir().join(name)).unwrap();
         let (mut wal, log) = (create("wal"), create("log"));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let logged = reading
-            .waltee_written
-            .saturating_sub(self.end.0 - self.start.0);
+        let received = self.end.0 - self.start.0;
+        let logged = reading.waltee_written.saturating_sub(received);
+        let write_log = || {
+            let between_checkpoints =
+                (logged as f64 / received as f64) * CHECKPOINT_DISTANCE as f64;
+            let (step, checkpoints) = (between_checkpoints as u64, received / CHECKPOINT_DISTANCE);
+            for _ in 0..checkpoints {
+                write_filler(&log, step);
+                log.sync_data().unwrap();
+            }
+            write_filler(&log, logged.saturating_sub(checkpoints * step));
+        };
         let move_all = || {
             thread::scope(|scope| {
-                scope.spawn(|| write_filler(log, logged));
+                scope.spawn(write_log);
                 for _ in 0..consumers {
                     let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
                     let server = listener.accept().unwrap().0;
