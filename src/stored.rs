@@ -5,12 +5,12 @@
 //! one is a new version of its file's format. A field that is added in memory does not compile
 //! until it is either stored or named as transient.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::Hash;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
@@ -203,11 +203,11 @@ fn pair<K, V, SK: Stores<K>, SV: Stores<V>>((key, value): (&K, &V)) -> (SK, SV) 
 }
 
 /// A list that is too large to copy: each item is converted as it is written. Writing empties it.
-pub struct Stream<'a, T>(RefCell<Box<dyn ExactSizeIterator<Item = T> + 'a>>);
+pub struct Stream<'a, T>(Mutex<Box<dyn ExactSizeIterator<Item = T> + Send + 'a>>);
 
 impl<'a, T> Stream<'a, T> {
-    pub fn new(items: impl ExactSizeIterator<Item = T> + 'a) -> Self {
-        Self(RefCell::new(Box::new(items)))
+    pub fn new(items: impl ExactSizeIterator<Item = T> + Send + 'a) -> Self {
+        Self(Mutex::new(Box::new(items)))
     }
 
     pub fn items(self) -> impl Iterator<Item = T> {
@@ -217,11 +217,11 @@ impl<'a, T> Stream<'a, T> {
 
 impl<T: Serialize> Serialize for Stream<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(&mut *self.0.borrow_mut())
+        serializer.collect_seq(&mut *self.0.lock())
     }
 }
 
-impl<'a, 'de, T: Deserialize<'de> + 'a> Deserialize<'de> for Stream<'a, T> {
+impl<'a, 'de, T: Deserialize<'de> + Send + 'a> Deserialize<'de> for Stream<'a, T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Vec::deserialize(deserializer).map(|items| Self::new(items.into_iter()))
     }

@@ -1,7 +1,8 @@
 //! Numbering shared values by their addresses, so that a checkpoint stores each of them once.
 //!
 //! A large catalog has millions of tuples, and a table with an entry for each would miss the
-//! processor's cache at every lookup. A bitmap of their addresses is far smaller.
+//! processor's cache at every lookup. Tuples that are visited in turn lie close together, and so do
+//! their bits in a bitmap of addresses.
 
 use std::ptr;
 use std::sync::Arc;
@@ -10,27 +11,30 @@ use rustc_hash::FxHashMap;
 
 /// Two values lie at least this far apart, since an `Arc` puts its two counts before each.
 const SPACING: usize = 2 * size_of::<usize>();
+/// A region has so many words of bits, and so spans 64 KiB.
+const WORDS: usize = 64;
 
 pub struct Distinct<'a, T: ?Sized> {
     /// Each value's number is its index. They are in the order of their addresses.
     pub values: Vec<&'a T>,
-    regions: FxHashMap<usize, Region>,
+    regions: FxHashMap<usize, Box<[Word; WORDS]>>,
 }
 
-/// A stretch of addresses, with a bit for each at which a value may be.
-#[derive(Default)]
-struct Region {
-    occupied: u128,
-    /// How many values the regions before it have.
+#[derive(Clone, Copy, Default)]
+struct Word {
+    /// A bit for each address at which a value may be.
+    occupied: u64,
+    /// How many values lie at lower addresses.
     first_number: u32,
 }
 
 impl<'a, T: ?Sized> Distinct<'a, T> {
     pub fn of(shared: impl Iterator<Item = &'a Arc<T>>) -> Self {
-        let (mut regions, mut values) = (FxHashMap::<_, Region>::default(), Vec::new());
+        let (mut regions, mut values) = (FxHashMap::default(), Vec::new());
+        let empty = || Box::new([Word::default(); WORDS]);
         shared.map(Arc::as_ref).for_each(|value| {
-            let (region, bit) = locate(value);
-            let occupied = &mut regions.entry(region).or_default().occupied;
+            let (region, word, bit) = locate(value);
+            let occupied = &mut regions.entry(region).or_insert_with(empty)[word].occupied;
             if *occupied & bit == 0 {
                 *occupied |= bit;
                 values.push(value);
@@ -39,9 +43,9 @@ impl<'a, T: ?Sized> Distinct<'a, T> {
         let mut in_order = Vec::from_iter(&mut regions);
         in_order.sort_unstable_by_key(|it| *it.0);
         let mut count = 0;
-        for (_, region) in in_order {
-            region.first_number = count;
-            count += region.occupied.count_ones();
+        for word in in_order.into_iter().flat_map(|it| it.1.iter_mut()) {
+            word.first_number = count;
+            count += word.occupied.count_ones();
         }
         values.sort_unstable_by_key(|&it| address(it));
         Self { values, regions }
@@ -49,16 +53,17 @@ impl<'a, T: ?Sized> Distinct<'a, T> {
 
     /// `value` must be among those that were given.
     pub fn number(&self, value: &T) -> u32 {
-        let (region, bit) = locate(value);
-        let region = &self.regions[&region];
-        region.first_number + (region.occupied & (bit - 1)).count_ones()
+        let (region, word, bit) = locate(value);
+        let word = self.regions[&region][word];
+        word.first_number + (word.occupied & (bit - 1)).count_ones()
     }
 }
 
-/// Returns the key of a value's region, and its bit there.
-fn locate<T: ?Sized>(value: &T) -> (usize, u128) {
-    let (place, bits) = (address(value) / SPACING, u128::BITS as usize);
-    (place / bits, 1 << (place % bits))
+/// Returns the key of a value's region, the index of its word there, and its bit in that.
+fn locate<T: ?Sized>(value: &T) -> (usize, usize, u64) {
+    let (place, bits) = (address(value) / SPACING, u64::BITS as usize);
+    let word = place / bits;
+    (word / WORDS, word % WORDS, 1 << (place % bits))
 }
 
 fn address<T: ?Sized>(value: &T) -> usize {

@@ -1,7 +1,6 @@
 //! How a checkpoint stores the catalog, and how a recording stores a seed.
 
 use std::io::Read;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -69,7 +68,7 @@ impl<'a> Catalog<'a> {
             (pages.values.iter()).flat_map(|it| it.values().flatten().flatten().flatten());
         let in_rows =
             (rows.values.iter()).flat_map(|it| it.values().filter_map(RowVersions::committed));
-        let tuples = Rc::new(Distinct::of(
+        let tuples = Arc::new(Distinct::of(
             on_pages.chain(in_rows).map(tuple::Tuple::bytes),
         ));
         let file = |(name, file): (_, &pages::CatalogFile)| {

@@ -3,8 +3,8 @@
 //! A checkpoint is written only after the change log and the spill files that it names are
 //! synced. Several are kept, since a failover may fork the WAL before the newest.
 
-use std::io;
 use std::path::PathBuf;
+use std::{io, panic, thread};
 
 use rustc_hash::FxHashSet;
 use serde::Serialize;
@@ -17,6 +17,8 @@ use crate::stored::Stores;
 use crate::wal::Lsn;
 
 const MOST_KEPT: usize = 8;
+/// After a checkpoint of this size, the next is worth a second thread. The decoder waits for it.
+const LARGE: u64 = 1 << 20;
 
 pub struct Checkpoints {
     dir: PathBuf,
@@ -101,9 +103,27 @@ impl Checkpoints {
             .at("read", &path)
     }
 
-    pub fn save(&mut self, checkpoint: &Checkpoint, state: &impl Serialize) -> disk::Result<()> {
-        let path = self.path(checkpoint.position);
-        let packed = pack(state).at("encode", &path)?;
+    /// The two parts of the state are compressed apart, and read as one.
+    pub fn save(
+        &mut self,
+        checkpoint: &Checkpoint,
+        (first, second): &(impl Serialize + Sync, impl Serialize),
+    ) -> disk::Result<()> {
+        let (path, is_large) = (self.path(checkpoint.position), self.newest_size() >= LARGE);
+        let packed = thread::scope(|scope| {
+            let spawn = || {
+                thread::Builder::new()
+                    .spawn_scoped(scope, || pack(first))
+                    .ok()
+            };
+            let (helper, second) = (is_large.then(spawn).flatten(), pack(second));
+            let first = match helper {
+                Some(helper) => helper.join().unwrap_or_else(|it| panic::resume_unwind(it)),
+                None => pack(first),
+            };
+            io::Result::Ok([first?, second?].concat())
+        });
+        let packed = packed.at("encode", &path)?;
         CHECKPOINT.save(
             &path,
             &(stored::Checkpoint::of(checkpoint), Bytes::new(&packed)),
