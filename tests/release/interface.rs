@@ -201,17 +201,24 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         extension = "txt"
         context = false
         template = "line.txt"
+        baseline = false
 
         [command]
         kind = "command"
-        command = ["sed", "--unbuffered", "--quiet", "s/.*\"op\":\"commit\".*/ok/p"]
+        command = ["sed", "--unbuffered", "--quiet", "s/^commit$/ok/p"]
+        template = "line.txt"
         timeout = "2min"
+        baseline = false
+        context = true
 
         [nats]
         kind = "nats"
         url = url
         stream = "courts"
         subject = "courts.changes"
+        template = "line.txt"
+        baseline = false
+        context = true
 
         [waiting]
         kind = "nats"
@@ -226,6 +233,7 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
         columns = ["public.cases.kind"]
         where = { "public.cases.kind" = ["CF", "CM"] }
         deliver = "transactions"
+        large_objects = false
     };
     for (_, target) in fleet.section("targets") {
         target.as_table_mut().unwrap().extend(shared.clone());
@@ -264,10 +272,13 @@ fn assert_every_key_is_among(facts: &Facts) {
         fs::write(&path, format!("data_dir = 'd'\n{section}no_such_key = 1")).unwrap();
         let refusal = run_failing(waltee_command().args(["run", "--config"]).arg(path));
         let (_, keys) = refusal.split_once("the keys here are ").expect(&refusal);
-        for key in keys.trim_end().split(", ") {
-            let fact = format!("key {prefix}{key}");
-            assert!(facts.contains(&fact), "the survey does not set the {fact}");
-        }
+        let unset = (keys.trim_end().split(", "))
+            .filter(|it| !facts.contains(&format!("key {prefix}{it}")));
+        let unset = Vec::from_iter(unset);
+        assert!(
+            unset.is_empty(),
+            "the survey does not set {prefix}{unset:?}"
+        );
     }
 }
 
