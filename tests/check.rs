@@ -128,25 +128,29 @@ fn its_fixes_make_a_standby_and_a_target_work() {
 }
 
 #[test]
-fn it_warns_of_a_table_with_no_key_unless_old_rows_covers_it() {
+fn it_warns_of_a_table_with_no_key_unless_its_old_rows_are_whole() {
     let (primary, central, mut fleet) = (Cluster::start(), Cluster::start(), Fleet::new());
-    primary.sql("CREATE TABLE notes (note text); CREATE TABLE memos (memo text)");
+    primary.sql(
+        "CREATE TABLE counts (n int); CREATE TABLE notes (note text);
+         CREATE TABLE memos (id int PRIMARY KEY, memo text); ALTER TABLE memos REPLICA IDENTITY NOTHING",
+    );
     fleet.add_source("dane", &primary);
     fleet.add_target("cir", &central.conninfo());
-    fleet.set("sources.dane", "old_rows", "full");
-    assert_clean(&fleet);
-
-    fleet.set("sources.dane", "old_rows_tables", vec!["public.memos"]);
-    let assert_warns = |fleet: &Fleet, outcome: &str| {
+    let warned_of = |fleet: &Fleet, outcome: &str| {
         let output = run(&mut fleet.command(&["check"]));
-        let warning = format!("\"notes\" has no key, so an UPDATE or DELETE there {outcome}");
-        assert!(output.contains(&warning), "{output}");
-        assert!(!output.contains("memos"), "{output}");
+        let warning = |it| format!("\"{it}\" has no key, so an UPDATE or DELETE there {outcome}");
+        let tables = ["counts", "memos", "notes"].into_iter();
+        Vec::from_iter(tables.filter(|it| output.contains(&warning(*it))))
     };
-    assert_warns(&fleet, "stops the table");
+    assert_eq!(warned_of(&fleet, "stops"), ["counts", "memos", "notes"]);
+    fleet.set("sources.dane", "old_rows", "full");
+    assert_eq!(warned_of(&fleet, "stops"), ["notes"]);
+
     let standby = primary.standby(&primary);
     fleet.set("sources.dane", "standby", standby.conninfo());
-    assert_warns(&fleet, "has a mirror copy the whole table again");
+    fleet.set("sources.dane", "toast", "fill");
+    fleet.set("sources.dane", "old_rows_tables", vec!["public.notes"]);
+    assert_eq!(warned_of(&fleet, "has a mirror copy"), ["counts", "memos"]);
 }
 
 #[test]

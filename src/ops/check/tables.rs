@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::{CheckedServer, Findings, quote};
 use crate::config::SourceConfig;
+use crate::decode::TableScope;
 use crate::names::{Pattern, TableNames, spell};
 use crate::targets::{TargetConfig, TargetKind};
 
@@ -18,7 +19,8 @@ const TABLES: &str = "SELECT n.nspname::text, c.relname::text, \
         has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT'), \
         c.relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid \
             AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END), \
-        row_security_active(c.oid) \
+        row_security_active(c.oid), \
+        c.reltoastrelid <> 0 AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary) \
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, \
         LATERAL (SELECT array_agg(an.nspname::text) AS schemas, array_agg(a.relname::text) AS names \
             FROM pg_partition_ancestors(c.oid) AS up JOIN pg_class a ON a.oid = up.relid \
@@ -101,7 +103,10 @@ pub async fn check(
                 .or_default()
                 .push(qualified.clone());
         }
-        let has_old_rows = source.decoding.old_rows.covers(|| &names.lineage);
+        // With no key a row is found by all its values, and an old row lacks the long ones unless they are filled in.
+        let covers = |scope: &TableScope| scope.covers(|| &names.lineage);
+        let has_old_rows = covers(&source.decoding.old_rows)
+            && (covers(&source.decoding.toast) || !row.try_get::<_, bool>(7)?);
         if !target.baseline && !has_old_rows && !row.try_get::<_, bool>(5)? {
             let outcome = match source.standby {
                 Some(_) => "has a mirror copy the whole table again",
