@@ -148,6 +148,8 @@ fn configure(fleet: &mut Fleet, primary: &Cluster, standby: &Cluster, edge: &Edg
     fs::write(fleet.path("line.txt"), "{{ op }}\n").unwrap();
     fs::copy(&edge.key_file, fleet.path("edge.key")).unwrap();
     let (standby, edge) = (standby.conninfo(), format!("127.0.0.1:{}", edge.port()));
+    let defaults = toml::toml! { keep_history = "2h" };
+    fleet.config.insert("defaults".into(), defaults.into());
     fleet.add_source("dane", primary);
     fleet.section("sources.dane").extend(toml::toml! {
         standby = standby
