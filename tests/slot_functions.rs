@@ -205,7 +205,7 @@ fn a_statement_that_fails_consumes_nothing() {
 
 #[test]
 fn a_backlog_is_read_in_bounded_memory() {
-    const MIB_OF_TEXT: usize = 48;
+    const MIB_OF_TEXT: usize = 128;
     let mut centre = Centre::start();
     centre.primary.sql("CREATE TABLE scan (text text)");
     let mut client = centre.waltee.connect();
