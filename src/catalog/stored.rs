@@ -165,7 +165,7 @@ impl Xacts {
             versions: versions::Versions {
                 indexes: indexes.collect::<Option<_>>()?,
                 written: self.written.load()?,
-                ..Default::default()
+                history: Default::default(),
             },
             creations: self.creations.load()?,
             aborted: self.aborted.load()?,

@@ -17,10 +17,6 @@ use super::pool::WeakPool;
 use super::tuple::Tuple;
 use crate::wal::{Lsn, Oid, XactRecord, Xid};
 
-/// So many lists of up to so many versions are kept for the next rows that change.
-const SPARES: usize = 256;
-const SPARE_CAPACITY: usize = 4;
-
 /// The transaction or subtransaction that writes a record, and the top-level one around it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Writer {
@@ -100,46 +96,29 @@ impl Default for RowVersions {
 
 impl From<Vec<Version>> for RowVersions {
     fn from(mut versions: Vec<Version>) -> Self {
-        Self::take(&mut versions)
+        match &mut versions[..] {
+            [only] if only.inserter.is_none() && only.deleter.is_none() => {
+                Self::Committed(only.tuple.take())
+            }
+            _ => Self::Changing(versions),
+        }
     }
 }
 
 impl From<RowVersions> for Vec<Version> {
     fn from(versions: RowVersions) -> Self {
-        versions.into_list(Vec::new)
+        match versions {
+            RowVersions::Committed(tuple) => vec![Version {
+                tuple,
+                inserter: None,
+                deleter: None,
+            }],
+            RowVersions::Changing(versions) => versions,
+        }
     }
 }
 
 impl RowVersions {
-    /// Empties the list, and leaves it its memory unless that is needed.
-    fn take(versions: &mut Vec<Version>) -> Self {
-        match &versions[..] {
-            [] => Self::default(),
-            [only] if only.inserter.is_none() && only.deleter.is_none() => {
-                Self::Committed(versions.remove(0).tuple)
-            }
-            _ => Self::Changing(std::mem::take(versions)),
-        }
-    }
-
-    /// `empty` gives a list if it has none.
-    fn into_list(self, empty: impl FnOnce() -> Vec<Version>) -> Vec<Version> {
-        match self {
-            Self::Changing(versions) if versions.is_empty() => empty(),
-            Self::Changing(versions) => versions,
-            Self::Committed(tuple) => {
-                let mut versions = empty();
-                versions.reserve_exact(1);
-                versions.push(Version {
-                    tuple,
-                    inserter: None,
-                    deleter: None,
-                });
-                versions
-            }
-        }
-    }
-
     /// Returns its tuple, if it has just one version and that is committed.
     pub fn committed(&self) -> Option<&Tuple> {
         match self {
@@ -174,9 +153,6 @@ pub struct Versions {
     /// The keys that each open transaction or subtransaction has written.
     pub written: FxHashMap<Xid, Vec<RowKey>>,
     pub history: History<RowKey, RowVersions>,
-    /// Empty lists from rows whose changes have ended. New ones would come from the holes among
-    /// the tuples, which are the less likely to be in the processor's cache the more there are.
-    pub spares: Vec<Vec<Version>>,
 }
 
 type Indexes = FxHashMap<(Oid, IndexId), Arc<RowIndex>>;
@@ -348,13 +324,9 @@ impl Versions {
         let place = packed(key.first, key.second);
         let row = index.entry(place).or_default();
         self.history.note(key, || row.clone());
-        let spare = || self.spares.pop().unwrap_or_default();
-        let mut versions = std::mem::take(row).into_list(spare);
+        let mut versions = std::mem::take(row).into();
         let outcome = change(&mut versions);
-        *row = RowVersions::take(&mut versions);
-        if (1..=SPARE_CAPACITY).contains(&versions.capacity()) && self.spares.len() < SPARES {
-            self.spares.push(versions);
-        }
+        *row = versions.into();
         if row.is_empty() {
             index.remove(&place);
         }
