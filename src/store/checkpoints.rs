@@ -109,21 +109,8 @@ impl Checkpoints {
         checkpoint: &Checkpoint,
         (first, second): &(impl Serialize + Sync, impl Serialize),
     ) -> disk::Result<()> {
-        let (path, is_large) = (self.path(checkpoint.position), self.newest_size() >= LARGE);
-        let packed = thread::scope(|scope| {
-            let spawn = || {
-                thread::Builder::new()
-                    .spawn_scoped(scope, || pack(first))
-                    .ok()
-            };
-            let (helper, second) = (is_large.then(spawn).flatten(), pack(second));
-            let first = match helper {
-                Some(helper) => helper.join().unwrap_or_else(|it| panic::resume_unwind(it)),
-                None => pack(first),
-            };
-            io::Result::Ok([first?, second?].concat())
-        });
-        let packed = packed.at("encode", &path)?;
+        let path = self.path(checkpoint.position);
+        let packed = pack_both(first, second, self.newest_size() >= LARGE).at("encode", &path)?;
         CHECKPOINT.save(
             &path,
             &(stored::Checkpoint::of(checkpoint), Bytes::new(&packed)),
@@ -200,6 +187,23 @@ fn split(body: &[u8]) -> Option<(Checkpoint, &[u8])> {
     Some((checkpoint.load()?, state))
 }
 
+/// Packs `first` on another thread if they are large and one can be had.
+fn pack_both(
+    first: &(impl Serialize + Sync),
+    second: &impl Serialize,
+    is_large: bool,
+) -> io::Result<Vec<u8>> {
+    thread::scope(|scope| {
+        let spawn = || thread::Builder::new().spawn_scoped(scope, || pack(first));
+        let (helper, second) = (is_large.then(spawn), pack(second));
+        let first = match helper {
+            Some(Ok(helper)) => helper.join().unwrap_or_else(|it| panic::resume_unwind(it)),
+            _ => pack(first),
+        };
+        Ok([first?, second?].concat())
+    })
+}
+
 fn pack(state: &impl Serialize) -> io::Result<Vec<u8>> {
     let encoder = zstd::Encoder::new(Vec::new(), 1)?;
     let mut buffered = io::BufWriter::new(encoder);
@@ -208,4 +212,45 @@ fn pack(state: &impl Serialize) -> io::Result<Vec<u8>> {
         .into_inner()
         .map_err(io::IntoInnerError::into_error)?
         .finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::LogMark;
+    use crate::wal::Timeline;
+
+    #[test]
+    fn a_large_state_is_stored_alike_by_one_thread_and_by_two() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut part = || Vec::from_iter((0..LARGE).map(|_| random.u8(..)));
+        let state = (part(), part());
+        let checkpoint = Checkpoint {
+            position: Lsn(1),
+            timeline: Timeline(1),
+            log: LogMark {
+                file: Lsn::ZERO,
+                length: 0,
+            },
+            spilled: Vec::new(),
+        };
+        let mut checkpoints = Checkpoints::open(dir.path().to_owned()).unwrap();
+        let mut save = || {
+            let is_large = checkpoints.newest_size() >= LARGE;
+            checkpoints.save(&checkpoint, &state).unwrap();
+            let stored = std::fs::read(checkpoints.path(checkpoint.position)).unwrap();
+            (is_large, stored)
+        };
+        let (first, second) = (save(), save());
+        assert_eq!((first.0, second.0), (false, true));
+        assert!(first.1 == second.1);
+
+        let parse = |_, bytes: &mut dyn io::Read| {
+            let (parts, _) = postcard::from_io((bytes, &mut [0; 0][..])).ok()?;
+            Some(parts)
+        };
+        let loaded: (Vec<u8>, Vec<u8>) = checkpoints.load(checkpoint.position, parse).unwrap();
+        assert!(loaded == state);
+    }
 }
