@@ -221,7 +221,7 @@ fn with_remedy(error: anyhow::Error) -> anyhow::Error {
     let remedy = match SqlState::of(&error) {
         Some(SqlState::INVALID_PASSWORD) => "check the user and the password",
         Some(SqlState::INVALID_AUTHORIZATION) => {
-            "the role needs LOGIN, and pg_hba.conf must admit it both for replication and to a database"
+            "the role needs LOGIN, and pg_hba.conf must admit it both for replication and to a database, with sslcert and sslkey if it asks for a certificate"
         }
         Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
             "the role needs REPLICATION (ALTER ROLE ... REPLICATION) and CONNECT on the database"
