@@ -52,8 +52,8 @@ struct Pool {
     polls: Vec<Instant>,
     /// The threads that wait or are starting. A thread that takes a task leaves one behind if it can.
     idle: usize,
-    /// Those that wait. The last is woken first, so that a task stays on a few threads. Each thread
-    /// has its own arena in `malloc`, which would otherwise keep a copy of the task's peak.
+    /// Those that wait. The last is woken first, so that a task stays on a few threads. Each
+    /// thread has its own stack and cache of allocations, which a task fills.
     parked: Vec<Thread>,
     /// Whether an idle thread is waiting for a poll to become long.
     is_watched: bool,

@@ -79,7 +79,7 @@ pub struct Plans {
     recent: Box<[Option<(RelFile, Validity, Plan)>; RECENT_SLOTS]>,
     files: LruCache<RelFile, (Validity, Plan), FxBuildHasher>,
     /// The catalog's generation when `files` was last emptied. Outdated plans that stayed would be
-    /// freed much later, and leave holes among the catalog's tuples, which slow `malloc` down.
+    /// freed much later, and leave holes among the catalog's tuples.
     files_generation: u64,
     tables: LastDefinitions,
     databases: FxHashMap<Oid, Definition>,
