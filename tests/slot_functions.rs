@@ -236,9 +236,7 @@ fn a_backlog_is_read_in_bounded_memory() {
         WHERE data LIKE 'table public.scan%'";
     assert_eq!(client.value(read), format!("{rows}|{MIB_OF_TEXT}"));
     for (before, after) in before.into_iter().zip(peaks()) {
-        assert!(
-            after < before + MIB_OF_TEXT / 2,
-            "from {before} to {after} MiB"
-        );
+        println!("the peak went from {before} to {after} MiB");
+        assert!(after < before + 24);
     }
 }
