@@ -4,6 +4,7 @@
 
 mod support;
 
+mod allocator;
 mod audit;
 mod back_pressure;
 mod bad_input;

@@ -72,7 +72,7 @@ pub fn present(
     let private = PKey::private_key_from_pem_callback(pem, answer);
     let private = private.or_else(|_| PKey::private_key_from_der(&bytes));
     let private = private.map_err(|_| {
-        anyhow!("{key} holds no private key that can be opened; give one with no passphrase, or set sslpassword for an sslkey")
+        anyhow!("{key} holds no private key that can be opened; give one with no passphrase, or for sslkey the right sslpassword")
     })?;
     let fitted = (context.set_private_key(&private)).and_then(|()| context.check_private_key());
     fitted.map_err(|error| anyhow!("{key} does not fit {chain}: {}", reason(&error)))
