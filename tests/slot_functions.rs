@@ -237,6 +237,6 @@ fn a_backlog_is_read_in_bounded_memory() {
     assert_eq!(client.value(read), format!("{rows}|{MIB_OF_TEXT}"));
     for (before, after) in before.into_iter().zip(peaks()) {
         println!("the peak went from {before} to {after} MiB");
-        assert!(after < before + 24);
+        assert!(after < before + MIB_OF_TEXT / 4);
     }
 }
