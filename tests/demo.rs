@@ -33,7 +33,10 @@ impl Demo {
     #[track_caller]
     fn assert_nothing_is_left(&self) {
         assert_eq!(fs::read_dir(&self.directory).unwrap().count(), 0);
-        assert!(killpg(self.group(), None).is_err(), "a process lives on");
+        // An interrupted initdb leaves its children to init, which reaps them in its own time.
+        wait_until("every process to end", || {
+            killpg(self.group(), None).is_err()
+        });
     }
 }
 
