@@ -30,13 +30,14 @@ impl Demo {
         Pid::from_raw(self.process.id() as i32)
     }
 
+    fn has_processes(&self) -> bool {
+        killpg(self.group(), None).is_ok()
+    }
+
     #[track_caller]
     fn assert_nothing_is_left(&self) {
         assert_eq!(fs::read_dir(&self.directory).unwrap().count(), 0);
-        // An interrupted initdb leaves its children to init, which reaps them in its own time.
-        wait_until("every process to end", || {
-            killpg(self.group(), None).is_err()
-        });
+        assert!(!self.has_processes(), "a process lives on");
     }
 }
 
@@ -74,6 +75,10 @@ fn cleans_up_on_ctrl_c() {
         // The last scenes are short, so the demo may have been quicker than the signal.
         let finished = demo.process.wait().success();
         assert!(finished || demo.process.log().contains("interrupted"));
+        if moment == "Starting" {
+            // An interrupted initdb leaves its shell to init, which reaps it in its own time.
+            wait_until("every process to end", || !demo.has_processes());
+        }
         demo.assert_nothing_is_left();
     }
 }
