@@ -7,6 +7,9 @@ use nix::sys::signal::Signal;
 use super::*;
 
 const OWNERS: &str = "SELECT count(*) FROM pg_replication_slots WHERE slot_name ~ '^waltee_owner_'";
+/// Two requests of a spare, in postcard's encoding.
+const JOIN: [u8; 2] = [1, 7];
+const COPY: [u8; 1] = [2];
 
 /// A primary, its waltee with an entry that the slot `queue` has yet to confirm, and a second
 /// waltee that has not started.
@@ -340,4 +343,50 @@ fn slots_stop_if_the_primary_failed_over_where_the_spare_could_not_see() {
         first.kill();
         status.to_string().contains("replaced")
     });
+}
+
+/// Joins as a spare does, and goes no further.
+fn join(first: &Waltee) -> Client {
+    let mut spare = first.login().physical().connect();
+    let command = format!("WALTEE_SPARE '{}'\0", env!("CARGO_PKG_VERSION"));
+    spare.send(b'Q', command.as_bytes()).unwrap();
+    assert_eq!(spare.receive().unwrap().0, b'W');
+    spare.send(b'd', &JOIN).unwrap();
+    assert_eq!(spare.receive().unwrap().0, b'd');
+    spare
+}
+
+#[test]
+fn a_spare_is_retired_however_soon_its_slot_is_dropped() {
+    let primary = Cluster::start();
+    let first = Waltee::start(&primary);
+    let mut operator = first.login().physical().connect();
+    for retired in 1..=5 {
+        let mut spare = join(&first);
+        operator.sql("DROP_REPLICATION_SLOT waltee_spare");
+        wait_until("the spare's retirement", || {
+            first.log().matches("the spare is retired").count() == retired
+        });
+        assert_eq!(primary.value(OWNERS), "0");
+
+        // A copy must not bring the slot back, now that the primary names no owner.
+        spare.send(b'd', &COPY).unwrap();
+        assert_eq!(spare.receive().unwrap().0, b'E');
+        while spare.receive().is_ok() {}
+    }
+}
+
+#[test]
+fn a_retirement_that_the_primary_refuses_is_tried_again() {
+    let primary = Cluster::start();
+    let first = Waltee::start(&primary);
+    drop(join(&first));
+    let owner = primary.value(&OWNERS.replace("count(*)", "slot_name"));
+    let command = format!("START_REPLICATION SLOT {owner} {}", primary.flush());
+    let in_use = primary.login().physical().connect().stream(&command);
+
+    run(&mut first.tool(&["slot", "drop", "waltee_spare"]));
+    first.wait_for_log("is active for PID");
+    drop(in_use);
+    primary.wait_for_value(OWNERS, "0");
 }

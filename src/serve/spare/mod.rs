@@ -18,8 +18,9 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::alerts::{AlertKind, Alerts};
+use crate::backoff::Backoff;
 use crate::store::{
-    Owner, PairRole, Pairing, Slot, SlotInfo, SlotName, SlotState, Slots, SourceDir, Spool,
+    Lease, Owner, PairRole, Pairing, Slot, SlotInfo, SlotName, SlotState, Slots, SourceDir, Spool,
 };
 use crate::upstream::{Feedback, Fence, OwnerLease, Primary};
 use crate::wal::{Lsn, Timeline};
@@ -28,6 +29,7 @@ use crate::wire::scram::random;
 const TICK: Duration = Duration::from_millis(100);
 /// A spare reports its position every second.
 const SILENCE: Duration = Duration::from_secs(5);
+const RETIREMENT_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// Clones share it.
 #[derive(Clone)]
@@ -46,7 +48,12 @@ struct Shared {
     heard: Mutex<Heard>,
     lease: OwnerLease,
     /// Held while the file `pairing` or the owner's slot on the primary changes.
-    pairing: tokio::sync::Mutex<()>,
+    pairing: tokio::sync::Mutex<Membership>,
+}
+
+struct Membership {
+    /// The file `pairing` may name a spare. Only a retirement that has succeeded clears this.
+    may_have_spare: bool,
 }
 
 struct Heard {
@@ -78,7 +85,9 @@ impl Spare {
                 flushed: Lsn::ZERO,
             }),
             lease: OwnerLease::expired(),
-            pairing: Default::default(),
+            pairing: tokio::sync::Mutex::new(Membership {
+                may_have_spare: true,
+            }),
         }));
         spare.hold_primary();
         if spare.listed().is_none() {
@@ -107,9 +116,14 @@ impl Spare {
         }
     }
 
-    /// Reports a spare that is away, and gives up waiting for it after `timeout`.
+    /// Reports a spare that is away, gives up waiting for it after `timeout`, and retires it once
+    /// its slot is dropped.
     pub async fn watch(self, timeout: Duration, alerts: Alerts) {
-        let (mut had_slot, patience) = (true, format_duration(timeout));
+        tokio::join!(self.watch_progress(timeout, alerts), self.watch_slot());
+    }
+
+    async fn watch_progress(&self, timeout: Duration, alerts: Alerts) {
+        let patience = format_duration(timeout);
         let retire = "start it, or retire it with: waltee slot drop waltee_spare";
         loop {
             sleep(TICK).await;
@@ -134,10 +148,22 @@ impl Spare {
                 AlertKind::SpareAbsent,
                 absent.into_iter().chain(unsure).collect(),
             );
-            if listed.is_some() {
-                had_slot = true;
-            } else if self.0.primary.is_streaming() && std::mem::take(&mut had_slot) {
-                (self.retire().await).unwrap_or_else(|error| warn!("{error:#}"));
+        }
+    }
+
+    async fn watch_slot(&self) {
+        let mut backoff = RETIREMENT_BACKOFF;
+        loop {
+            sleep(TICK).await;
+            if self.listed().is_some() || !self.0.primary.is_streaming() {
+                continue;
+            }
+            match self.retire().await {
+                Ok(()) => backoff.reset(),
+                Err(error) => {
+                    warn!("cannot retire the spare yet: {error:#}");
+                    backoff.wait().await;
+                }
             }
         }
     }
@@ -174,46 +200,51 @@ impl Spare {
     /// Makes `id` the spare. Only the primary can tell that an earlier one has not taken over.
     async fn join(&self, id: u32, session: u32) -> Result<()> {
         let mut pairing = self.pairing().await?;
-        let _changing = self.0.pairing.lock().await;
+        let mut membership = self.0.pairing.lock().await;
         if pairing.spare != Some(id) || self.listed().is_none() {
+            membership.may_have_spare = true;
             let streaming = timeout(SILENCE, self.0.primary.streaming()).await;
             streaming.context("a new spare can join only while it streams from the primary")?;
             self.fence().await?.claim(pairing.owner).await?;
             pairing.spare = Some(id);
             block_in_place(|| pairing.save(&self.0.dir))?;
             if self.listed().is_none() {
-                self.keep_wal(session).await?;
+                let name = SlotName::of_spare();
+                self.keep_wal(self.0.slots.create(&name, self.whole_spool(), session)?)?;
             }
             info!("a spare has joined");
         }
         Ok(())
     }
 
-    /// Has the spare's slot keep all of the spool.
-    async fn keep_wal(&self, session: u32) -> Result<()> {
-        let (Shared { spool, slots, .. }, name) = (&*self.0, SlotName::of_spare());
-        let slot = Slot::physical(spool.head().timeline, spool.start());
-        let lease = match self.listed() {
-            Some(_) => super::slots::acquire(slots, &name, session).await?,
-            None => slots.create(&name, slot.clone(), session)?,
-        };
+    /// Has the spare's slot keep all of the spool. Only [`Self::join`] creates that slot, so there
+    /// is none while the primary names no owner.
+    fn keep_wal(&self, lease: Lease) -> Result<()> {
         ensure!(
             lease.slot().logical.is_none(),
-            "its slot \"{name}\" belongs to a consumer; drop that"
+            "its slot \"{}\" belongs to a consumer; drop that",
+            lease.name()
         );
         self.heard().progressed = Instant::now();
+        let slot = self.whole_spool();
         lease.update(|it| *it = slot);
         block_in_place(|| lease.persist())?;
         self.hold_primary();
         Ok(())
     }
 
+    fn whole_spool(&self) -> Slot {
+        Slot::physical(self.0.spool.head().timeline, self.0.spool.start())
+    }
+
     /// Forgets a spare whose slot was dropped. After a takeover the primary goes on naming the
     /// owner, since the waltee that was replaced may yet come back.
     async fn retire(&self) -> Result<()> {
-        let (_changing, dir) = (self.0.pairing.lock().await, &self.0.dir);
-        let pairing = block_in_place(|| Pairing::load(dir))?;
-        if let Some(mut pairing) = pairing.filter(|_| self.listed().is_none())
+        let (mut membership, dir) = (self.0.pairing.lock().await, &self.0.dir);
+        if !membership.may_have_spare || self.listed().is_some() {
+            return Ok(());
+        }
+        if let Some(mut pairing) = block_in_place(|| Pairing::load(dir))?
             && pairing.spare.take().is_some()
         {
             if pairing.owner.generation == 0 {
@@ -222,6 +253,7 @@ impl Spare {
             block_in_place(|| pairing.save(dir))?;
             info!("the spare is retired");
         }
+        membership.may_have_spare = false;
         Ok(())
     }
 

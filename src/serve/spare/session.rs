@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Spare;
-use crate::serve::{ClientSession, Failure, Shared};
+use crate::serve::{ClientSession, Failure, Shared, slots};
 use crate::store::disk::{self, At};
 use crate::store::{Ancestry, Owner, SlotName, SourceDir, SpareRounds, Staging};
 use crate::upstream::{
@@ -115,7 +115,8 @@ impl SpareSession<'_> {
     /// any part of them that a checkpoint counts on.
     async fn copy(&mut self) -> Result<FirstState> {
         let shared = self.shared;
-        self.joined()?.spare.keep_wal(self.id).await?;
+        let spare = &self.joined()?.spare;
+        spare.keep_wal(slots::acquire(&shared.slots, &SlotName::of_spare(), self.id).await?)?;
         let timeline = match shared.spool.cluster().major.is_decoded() {
             true => {
                 let head = timeout(LONGEST_SILENCE / 2, shared.readable_log()).await;
