@@ -26,7 +26,8 @@ pub enum AlertKind {
     /// The spare is away, and is still waited for.
     SpareAbsent,
     SpareLost,
-    /// This spare is taking a copy, or has other settings than its first.
+    /// This spare is taking a copy or has other settings than its first, or this first cannot make
+    /// or drop the slot that names the owner.
     SpareUnready,
 }
 

@@ -1,7 +1,7 @@
 //! The parts of a running source, and how they are joined.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::sync::watch;
@@ -29,6 +29,8 @@ use crate::withholding::Withholding;
 
 /// How soon targets stop or start when it becomes doubtful or clear that this is the first.
 const ROLE_CHECK: Duration = Duration::from_millis(50);
+/// How soon a target that could not be started is tried again.
+const START_RETRY: Duration = Duration::from_secs(10);
 
 /// A spare's `config` has its first as the primary.
 pub struct Source {
@@ -97,6 +99,11 @@ impl Source {
             let absence = spare.clone().watch(config.spare_timeout, alerts.clone());
             background(absence, &mut tasks, &stop);
             background(spare.clone().keep_lease(), &mut tasks, &stop);
+            background(
+                spare.clone().keep_pairing(alerts.clone()),
+                &mut tasks,
+                &stop,
+            );
             let (standby, slot) = (config.standby.clone(), config.slot.to_string());
             let leftovers = (primary.clone()).watch_leftovers(standby, slot, alerts.clone());
             background(leftovers, &mut tasks, &stop);
@@ -263,17 +270,21 @@ async fn run_targets(
             tracing::info!("stopped target {}", target.name);
         }
         block_in_place(|| configure(&next));
+        let mut failed: Option<Instant> = None;
         for target in next.iter().cloned() {
             if writes && !is_among(&running, target.clone()) {
                 match targets.start(target.clone()) {
                     Ok(()) => running.push(target),
-                    Err(error) => tracing::error!("{error:#}; a reload tries again"),
+                    Err(error) => {
+                        tracing::error!("{error:#}; waltee keeps trying");
+                        failed = Some(Instant::now());
+                    }
                 }
             }
         }
         started.send_replace(next);
         let changed = async {
-            while may_write() == writes {
+            while may_write() == writes && failed.is_none_or(|it| it.elapsed() < START_RETRY) {
                 if let Ok(changed) = timeout(ROLE_CHECK, wanted.changed()).await {
                     return changed;
                 }

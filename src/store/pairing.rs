@@ -19,6 +19,11 @@ impl Pairing {
     pub fn save(&self, dir: &SourceDir) -> disk::Result<()> {
         PAIRING.save(&dir.pairing(), &stored::Pairing::of(self))
     }
+
+    /// Returns whether there is another waltee, so that the primary must name the owner.
+    pub fn is_paired(&self) -> bool {
+        self.owner.generation > 0 || self.spare.is_some()
+    }
 }
 
 impl SourceDir {

@@ -30,6 +30,15 @@ const OTHER_SERVER_TIMEOUT: Duration = Duration::from_secs(1);
 )]
 pub struct Replaced;
 
+/// What a waltee that owns the source finds on the primary.
+#[derive(Default)]
+pub struct Passed {
+    /// What its slot has been acknowledged, if it has had a spare or has been one.
+    pub acknowledged: Lsn,
+    /// The slot that names it as the owner could not be made.
+    pub is_unnamed: bool,
+}
+
 /// A connection to the primary, for what concerns waltee's `slot` there.
 pub struct Fence {
     client: Client,
@@ -44,16 +53,16 @@ impl Fence {
     }
 
     /// Fails with [`Replaced`], and records that, if the source in `dir` is no longer this waltee's.
-    /// Otherwise it frees the slot for this one, and returns what that has been acknowledged.
+    /// Otherwise it frees the slot for this one.
     pub async fn pass(
         primary: &Conninfo,
         standby: Option<&Conninfo>,
         server: &str,
         slot: &str,
         dir: &SourceDir,
-    ) -> Result<Lsn> {
+    ) -> Result<Passed> {
         let Some(mut pairing) = block_in_place(|| Pairing::load(dir))? else {
-            return Ok(Lsn::ZERO);
+            return Ok(Passed::default());
         };
         let fence = Self::open(primary, server, slot).await?;
         let owners = fence.owners().await?;
@@ -66,19 +75,21 @@ impl Fence {
             return Err(Replaced.into());
         }
         // A failover or an upgrade leaves the name behind. The relay does not wait for it.
-        let is_paired = pairing.owner.generation > 0 || pairing.spare.is_some();
-        if is_paired && let Err(error) = fence.name(Some(pairing.owner), &owners).await {
-            tracing::warn!("{error:#}");
-        }
+        let is_unnamed =
+            pairing.is_paired() && fence.name(Some(pairing.owner), &owners).await.is_err();
         if pairing.owner.generation > 0 {
             fence.evict().await;
         }
         let query = "SELECT restart_lsn::text FROM pg_catalog.pg_replication_slots \
             WHERE slot_name = $1 AND restart_lsn IS NOT NULL";
-        match fence.query(query, &[&slot]).await?.first() {
-            Some(row) => Ok(row.try_get::<_, &str>(0)?.parse()?),
-            None => Ok(Lsn::ZERO),
-        }
+        let acknowledged = match fence.query(query, &[&slot]).await?.first() {
+            Some(row) => row.try_get::<_, &str>(0)?.parse()?,
+            None => Lsn::ZERO,
+        };
+        Ok(Passed {
+            acknowledged,
+            is_unnamed,
+        })
     }
 
     /// Returns the owners that the primary names. There are several only during a race.

@@ -1,7 +1,7 @@
 //! The handle through which the rest of a source reaches its primary.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -35,6 +35,8 @@ pub struct Primary {
     pub(super) receiver_state: watch::Sender<ReceiverState>,
     pub(super) server: watch::Sender<String>,
     pub(super) wal_end: Arc<AtomicU64>,
+    /// It is false while the primary lacks a slot that should name the owner. See [`super::Fence`].
+    pub names_owner: Arc<AtomicBool>,
 }
 
 /// The state of the receiver's connection to the primary.
@@ -99,6 +101,7 @@ impl Primary {
             receiver_state: watch::Sender::new(ReceiverState::Connecting),
             server: watch::Sender::default(),
             wal_end: Arc::default(),
+            names_owner: Arc::new(AtomicBool::new(true)),
         }
     }
 

@@ -137,8 +137,10 @@ impl WalReceiver {
         let mut acknowledged = Lsn::ZERO;
         if let Some((dir, standby)) = &self.fenced {
             let conninfo = self.primary.conninfo();
-            acknowledged =
+            let passed =
                 Fence::pass(conninfo, standby.as_ref(), &session.server, &self.slot, dir).await?;
+            acknowledged = passed.acknowledged;
+            (self.primary.names_owner).store(!passed.is_unnamed, Relaxed);
         }
         self.primary.server.send_replace(session.server.clone());
         self.primary.profile.send_replace(session.profile.clone());

@@ -7,9 +7,10 @@ use nix::sys::signal::Signal;
 use super::*;
 
 const OWNERS: &str = "SELECT count(*) FROM pg_replication_slots WHERE slot_name ~ '^waltee_owner_'";
-/// Two requests of a spare, in postcard's encoding.
+/// Requests of a spare, in postcard's encoding.
 const JOIN: [u8; 2] = [1, 7];
 const COPY: [u8; 1] = [2];
+const FOLLOW: [u8; 1] = [3];
 
 /// A primary, its waltee with an entry that the slot `queue` has yet to confirm, and a second
 /// waltee that has not started.
@@ -369,8 +370,8 @@ fn a_spare_is_retired_however_soon_its_slot_is_dropped() {
         });
         assert_eq!(primary.value(OWNERS), "0");
 
-        // A copy must not bring the slot back, now that the primary names no owner.
-        spare.send(b'd', &COPY).unwrap();
+        // It could not take over now, so it gets nothing until it has joined again.
+        spare.send(b'd', &[COPY, FOLLOW][retired % 2]).unwrap();
         assert_eq!(spare.receive().unwrap().0, b'E');
         while spare.receive().is_ok() {}
     }
@@ -379,14 +380,41 @@ fn a_spare_is_retired_however_soon_its_slot_is_dropped() {
 #[test]
 fn a_retirement_that_the_primary_refuses_is_tried_again() {
     let primary = Cluster::start();
-    let first = Waltee::start(&primary);
+    let mut first = Waltee::start(&primary);
     drop(join(&first));
     let owner = primary.value(&OWNERS.replace("count(*)", "slot_name"));
     let command = format!("START_REPLICATION SLOT {owner} {}", primary.flush());
     let in_use = primary.login().physical().connect().stream(&command);
 
     run(&mut first.tool(&["slot", "drop", "waltee_spare"]));
-    first.wait_for_log("is active for PID");
+    wait_for_fault(&first, "spare_unready", "is active for PID");
     drop(in_use);
     primary.wait_for_value(OWNERS, "0");
+    wait_until_sound(&first);
+
+    // This is what a first leaves that dies between its claim and its record of a new spare.
+    first.stop();
+    primary.sql(&format!(
+        "SELECT pg_create_physical_replication_slot('{owner}')"
+    ));
+    first.start_again();
+    primary.wait_for_value(OWNERS, "0");
+}
+
+#[test]
+fn the_owner_is_named_as_soon_as_the_primary_has_room_for_its_slot() {
+    let primary = Cluster::builder().setting("max_replication_slots", "2");
+    let (primary, mut first, mut spare) = county(primary);
+    start_spare(&mut spare, &first);
+    first.stop();
+    primary.sql(&OWNERS.replace("count(*)", "pg_drop_replication_slot(slot_name)"));
+    primary.sql("SELECT pg_create_physical_replication_slot('other')");
+    first.start_again();
+    wait_for_fault(&first, "spare_unready", "max_replication_slots");
+
+    primary.sql("SELECT pg_drop_replication_slot('other')");
+    wait_until_sound(&first);
+    destroy(&mut first);
+    take_over(&mut spare);
+    assert_eq!(read_ids(&spare, "queue", &primary), [1]);
 }

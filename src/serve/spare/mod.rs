@@ -4,32 +4,28 @@
 //! beyond that slot. A spare that makes no progress for `spare_timeout` loses its place. Dropping
 //! the slot retires it.
 
+mod pairing;
 mod session;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
 use humantime::format_duration;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tokio::time::sleep;
+use tracing::warn;
 
 use crate::alerts::{AlertKind, Alerts};
-use crate::backoff::Backoff;
-use crate::store::{
-    Lease, Owner, PairRole, Pairing, Slot, SlotInfo, SlotName, SlotState, Slots, SourceDir, Spool,
-};
-use crate::upstream::{Feedback, Fence, OwnerLease, Primary};
+use crate::store::{SlotInfo, SlotName, SlotState, Slots, SourceDir, Spool};
+use crate::upstream::{Feedback, OwnerLease, Primary};
 use crate::wal::{Lsn, Timeline};
-use crate::wire::scram::random;
 
 const TICK: Duration = Duration::from_millis(100);
 /// A spare reports its position every second.
 const SILENCE: Duration = Duration::from_secs(5);
-const RETIREMENT_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// Clones share it.
 #[derive(Clone)]
@@ -48,12 +44,9 @@ struct Shared {
     heard: Mutex<Heard>,
     lease: OwnerLease,
     /// Held while the file `pairing` or the owner's slot on the primary changes.
-    pairing: tokio::sync::Mutex<Membership>,
-}
-
-struct Membership {
-    /// The file `pairing` may name a spare. Only a retirement that has succeeded clears this.
-    may_have_spare: bool,
+    pairing: tokio::sync::Mutex<()>,
+    /// Only a retirement that has succeeded clears this, and only a spare that joins sets it again.
+    may_have_spare: AtomicBool,
 }
 
 struct Heard {
@@ -85,9 +78,8 @@ impl Spare {
                 flushed: Lsn::ZERO,
             }),
             lease: OwnerLease::expired(),
-            pairing: tokio::sync::Mutex::new(Membership {
-                may_have_spare: true,
-            }),
+            pairing: Default::default(),
+            may_have_spare: AtomicBool::new(true),
         }));
         spare.hold_primary();
         if spare.listed().is_none() {
@@ -116,13 +108,8 @@ impl Spare {
         }
     }
 
-    /// Reports a spare that is away, gives up waiting for it after `timeout`, and retires it once
-    /// its slot is dropped.
+    /// Reports a spare that is away, and gives up waiting for it after `timeout`.
     pub async fn watch(self, timeout: Duration, alerts: Alerts) {
-        tokio::join!(self.watch_progress(timeout, alerts), self.watch_slot());
-    }
-
-    async fn watch_progress(&self, timeout: Duration, alerts: Alerts) {
         let patience = format_duration(timeout);
         let retire = "start it, or retire it with: waltee slot drop waltee_spare";
         loop {
@@ -151,23 +138,6 @@ impl Spare {
         }
     }
 
-    async fn watch_slot(&self) {
-        let mut backoff = RETIREMENT_BACKOFF;
-        loop {
-            sleep(TICK).await;
-            if self.listed().is_some() || !self.0.primary.is_streaming() {
-                continue;
-            }
-            match self.retire().await {
-                Ok(()) => backoff.reset(),
-                Err(error) => {
-                    warn!("cannot retire the spare yet: {error:#}");
-                    backoff.wait().await;
-                }
-            }
-        }
-    }
-
     /// Notes a status update of the spare's stream. It acknowledges nothing during its copy.
     pub(super) fn note_flushed(&self, timeline: Timeline, flushed: Lsn, sent: Lsn) {
         let mut heard = self.heard();
@@ -178,88 +148,6 @@ impl Spare {
         if flushed != Lsn::ZERO {
             self.set_hold(Some((timeline, flushed)));
         }
-    }
-
-    /// Returns this waltee's record, which it makes when a spare first looks at it.
-    async fn pairing(&self) -> Result<Pairing> {
-        let (_changing, Shared { dir, slot, .. }) = (self.0.pairing.lock().await, &*self.0);
-        if let Some(pairing) = block_in_place(|| Pairing::load(dir))? {
-            return Ok(pairing);
-        }
-        let (generation, id) = (0, u32::from_ne_bytes(random()?));
-        let pairing = Pairing {
-            role: PairRole::First,
-            owner: Owner { generation, id },
-            slot: slot.clone(),
-            spare: None,
-        };
-        block_in_place(|| pairing.save(dir))?;
-        Ok(pairing)
-    }
-
-    /// Makes `id` the spare. Only the primary can tell that an earlier one has not taken over.
-    async fn join(&self, id: u32, session: u32) -> Result<()> {
-        let mut pairing = self.pairing().await?;
-        let mut membership = self.0.pairing.lock().await;
-        if pairing.spare != Some(id) || self.listed().is_none() {
-            membership.may_have_spare = true;
-            let streaming = timeout(SILENCE, self.0.primary.streaming()).await;
-            streaming.context("a new spare can join only while it streams from the primary")?;
-            self.fence().await?.claim(pairing.owner).await?;
-            pairing.spare = Some(id);
-            block_in_place(|| pairing.save(&self.0.dir))?;
-            if self.listed().is_none() {
-                let name = SlotName::of_spare();
-                self.keep_wal(self.0.slots.create(&name, self.whole_spool(), session)?)?;
-            }
-            info!("a spare has joined");
-        }
-        Ok(())
-    }
-
-    /// Has the spare's slot keep all of the spool. Only [`Self::join`] creates that slot, so there
-    /// is none while the primary names no owner.
-    fn keep_wal(&self, lease: Lease) -> Result<()> {
-        ensure!(
-            lease.slot().logical.is_none(),
-            "its slot \"{}\" belongs to a consumer; drop that",
-            lease.name()
-        );
-        self.heard().progressed = Instant::now();
-        let slot = self.whole_spool();
-        lease.update(|it| *it = slot);
-        block_in_place(|| lease.persist())?;
-        self.hold_primary();
-        Ok(())
-    }
-
-    fn whole_spool(&self) -> Slot {
-        Slot::physical(self.0.spool.head().timeline, self.0.spool.start())
-    }
-
-    /// Forgets a spare whose slot was dropped. After a takeover the primary goes on naming the
-    /// owner, since the waltee that was replaced may yet come back.
-    async fn retire(&self) -> Result<()> {
-        let (mut membership, dir) = (self.0.pairing.lock().await, &self.0.dir);
-        if !membership.may_have_spare || self.listed().is_some() {
-            return Ok(());
-        }
-        if let Some(mut pairing) = block_in_place(|| Pairing::load(dir))?
-            && pairing.spare.take().is_some()
-        {
-            if pairing.owner.generation == 0 {
-                self.fence().await?.withdraw(pairing.owner).await?;
-            }
-            block_in_place(|| pairing.save(dir))?;
-            info!("the spare is retired");
-        }
-        membership.may_have_spare = false;
-        Ok(())
-    }
-
-    async fn fence(&self) -> Result<Fence> {
-        let Shared { primary, slot, .. } = &*self.0;
-        Fence::open(primary.conninfo(), &primary.server(), slot).await
     }
 
     fn listed(&self) -> Option<SlotInfo> {

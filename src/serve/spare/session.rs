@@ -141,6 +141,7 @@ impl SpareSession<'_> {
     /// A target's slot never passes its note, so the slots are listed before the files are read.
     async fn follow(&mut self) -> Result<FirstState> {
         let Joined { spare, rounds } = self.joined()?;
+        ensure!(!spare.is_retired(), "it has retired this spare");
         spare.0.lease.renew(self.answered);
         rounds.next(self.sent.is_some(), ROUND).await;
         let (state, dir) = (self.state(), &self.shared.dir);
