@@ -242,7 +242,13 @@ fn report_xmin(waltee: &Waltee, name: &str, from: Lsn, xmin: u32) -> Stream {
         .login()
         .physical()
         .parameter("application_name", name);
-    let mut stream = login.connect().stream(&format!("START_REPLICATION {from}"));
+    send_xmin(
+        login.connect().stream(&format!("START_REPLICATION {from}")),
+        xmin,
+    )
+}
+
+fn send_xmin(mut stream: Stream, xmin: u32) -> Stream {
     let feedback = [&b"h"[..], &[0; 8], &xmin.to_be_bytes(), &[0; 12]];
     stream.client.send(b'd', &feedback.concat()).unwrap();
     stream
@@ -277,6 +283,34 @@ fn an_older_xmin_counts_though_it_comes_late_or_is_yet_to_come_back() {
     held(oldest);
     let _late = report_xmin(&waltee, "late", from, older);
     held(older);
+}
+
+#[test]
+fn the_xmin_of_a_dropped_slot_does_not_pass_to_a_new_one_of_its_name() {
+    let primary = Cluster::start();
+    let waltee = Waltee::start(&primary);
+    let [older, newer] = [(); 2].map(|()| primary.value("SELECT pg_current_xact_id()"));
+    let from = primary.wait_until_acknowledged();
+    let held = |xmin| primary.wait_for_value("SELECT xmin FROM pg_replication_slots", xmin);
+    let _other = report_xmin(&waltee, "other", from, newer.parse().unwrap());
+    let drops: [&dyn Fn(); 2] = [
+        &|| drop(waltee.physical().sql("DROP_REPLICATION_SLOT east WAIT")),
+        &|| drop(run(&mut waltee.tool(&["slot", "drop", "east"]))),
+    ];
+    waltee
+        .physical()
+        .sql("CREATE_REPLICATION_SLOT east PHYSICAL");
+    for drop_slot in drops {
+        let stream = (waltee.physical()).stream(&format!("START_REPLICATION SLOT east {from}"));
+        let stream = send_xmin(stream, older.parse().unwrap());
+        held(&older);
+        stream.finish();
+        drop_slot();
+        waltee
+            .physical()
+            .sql("CREATE_REPLICATION_SLOT east PHYSICAL");
+        held(&newer);
+    }
 }
 
 #[test]

@@ -129,6 +129,25 @@ fn a_full_disk_stops_acknowledgements_until_there_is_room() {
 }
 
 #[test]
+fn a_standbys_new_slot_is_stored_once_there_is_room() {
+    let primary = primary().start();
+    let (mut waltee, disk) = Disk::start(Waltee::builder(&primary));
+    let from = primary.wait_until_acknowledged();
+    disk.set_full(true);
+    let mut stream = (waltee.physical()).stream(&format!("START_REPLICATION SLOT east {from}"));
+    waltee.wait_for_log("the slot ends with this stream");
+
+    disk.set_full(false);
+    wait_until("the slot to be stored", || {
+        stream.confirm(from);
+        waltee.log().contains("created slot east")
+    });
+    disk.cut_power(&mut waltee);
+    waltee.start_again();
+    assert!(run(&mut waltee.tool(&["slot", "list"])).contains("east"));
+}
+
+#[test]
 fn a_failed_sync_is_final_and_acknowledges_nothing() {
     let primary = primary().start();
     let (mut waltee, disk) = Disk::start(Waltee::builder(&primary));

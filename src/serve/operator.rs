@@ -73,8 +73,12 @@ impl SlotRequest {
                 move_slot(running?, lease, *to).await?;
             }
             Self::Drop(name) => {
-                let lease = slots::acquire(slots, &name.parse()?, OPERATOR).await?;
+                let name = name.parse()?;
+                let lease = slots::acquire(slots, &name, OPERATOR).await?;
                 blocking(move || lease.remove()).await?;
+                if let Ok(shared) = running {
+                    shared.standbys.forget_slot(&name);
+                }
                 info!("an operator dropped slot {name}");
             }
             Self::Resume(name) => {

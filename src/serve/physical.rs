@@ -74,6 +74,7 @@ impl ClientSession {
             };
             let (outcome, lease) = (sender.run().await, &sender.slot.lease);
             switch = outcome.inspect_err(|failure| failure.record(lease, sender.stream.sent()))?;
+            drop(sender.reporter);
             sender.slot.release().await;
         }
         if let Some(Switch { at, next }) = switch {
@@ -120,9 +121,10 @@ async fn ensure_available(shared: &Shared, start: Lsn) -> Result<(), Failure> {
 struct PhysicalSender<'a> {
     stream: CopyStream<'a>,
     shared: Arc<Shared>,
+    /// It is dropped before `slot`, so that whoever then drops that slot finds its last report.
+    reporter: Reporter,
     slot: PhysicalSlot,
     is_spare: bool,
-    reporter: Reporter,
     /// The timeline that is streamed, and where the spool's `history` says that it ends.
     timeline: Timeline,
     history: TimelineHistory,
@@ -221,6 +223,7 @@ impl PhysicalSender<'_> {
                 (self.shared.standbys).note_past_fork(self.slot.client(), switch.at);
             }
         }
+        self.slot.persist();
         if self.is_spare {
             (self.shared.spare).note_flushed(self.timeline, flushed, self.stream.sent());
         }

@@ -4,6 +4,7 @@
 //! is created on first use, and a standby that names none is given one.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{Span, error, info};
@@ -14,14 +15,21 @@ use crate::store::{Lease, Slot, SlotError, SlotName};
 use crate::wal::{Lsn, Timeline};
 use crate::wire::SqlState;
 
+const PERSIST_RETRY: Duration = Duration::from_secs(5);
+
 pub struct PhysicalSlot {
     shared: Arc<Shared>,
     session: u32,
     application: String,
     pub lease: Arc<Lease>,
     origin: Origin,
-    /// The task that persists a new slot, which shares the lease.
-    persisting: Option<JoinHandle<()>>,
+    persisting: Option<Persisting>,
+}
+
+/// The last attempt to persist a new slot. Its task shares the lease.
+struct Persisting {
+    task: JoinHandle<()>,
+    began: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,24 +86,33 @@ impl PhysicalSlot {
         }
     }
 
-    /// Persists a new slot. The stream does not wait for that, and goes on if it fails.
+    /// Persists a new slot. The stream does not wait for that. It goes on after a failure, and a
+    /// later call tries again.
     pub fn persist(&mut self) {
-        if self.origin == Origin::Created {
-            self.origin = Origin::Existing;
-            let (lease, span) = (self.lease.clone(), Span::current());
-            let persist = move || match lease.persist() {
-                Ok(()) => info!(parent: span, "created slot {}", lease.name()),
-                Err(cause) => error!(parent: span, "{cause}; the slot ends with this stream"),
-            };
-            self.persisting = Some(spawn_blocking(persist));
+        let is_due = |it: &Persisting| it.task.is_finished() && it.began.elapsed() >= PERSIST_RETRY;
+        if self.origin != Origin::Created || !self.persisting.as_ref().is_none_or(is_due) {
+            return;
         }
+        if (self.shared.slots.get(self.lease.name())).is_some_and(|it| !it.temporary) {
+            self.origin = Origin::Existing;
+            return;
+        }
+        let (lease, span) = (self.lease.clone(), Span::current());
+        let task = spawn_blocking(move || match lease.persist() {
+            Ok(()) => info!(parent: span, "created slot {}", lease.name()),
+            Err(cause) => {
+                error!(parent: span, "{cause}; until that is mended, the slot ends with this stream")
+            }
+        });
+        let began = Instant::now();
+        self.persisting = Some(Persisting { task, began });
     }
 
     /// Lets the slot go. A standby that goes on to the next timeline asks again at once, and would
     /// be given a second slot if this one were still in use.
     pub async fn release(self) {
         if let Some(persisting) = self.persisting {
-            persisting.await.ok();
+            persisting.task.await.ok();
         }
     }
 
@@ -124,7 +141,6 @@ impl PhysicalSlot {
         if let (Ok(lease), origin) = taken {
             lease.update(|slot| *slot = self.lease.slot());
             (self.lease, self.origin) = (Arc::new(lease), origin);
-            self.persist();
         }
     }
 

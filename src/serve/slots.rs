@@ -186,6 +186,7 @@ impl ClientSession {
         };
         self.temporary.retain(|own| own.name() != name);
         blocking(move || lease.remove()).await?;
+        self.shared.standbys.forget_slot(name);
         self.shared.slots.reach_spare().await;
         info!("dropped slot {name}");
         Ok(())

@@ -61,6 +61,8 @@ struct AbsentStandby {
     name: StandbyName,
     horizons: Horizons,
     since: Instant,
+    /// Its slot was gone when waltee started, so any slot of that name is another.
+    has_lost_slot: bool,
 }
 
 /// One stream's entry among the reports.
@@ -90,6 +92,7 @@ impl Standbys {
             };
             let horizons = [it.xmin, it.catalog_xmin].map(|xid| xid.map(EpochXid));
             Some(AbsentStandby {
+                has_lost_slot: matches!(&name, StandbyName::Slot(it) if !physical_slots.contains(it)),
                 name,
                 horizons,
                 since,
@@ -157,6 +160,12 @@ impl Standbys {
         recent.map(describe).collect()
     }
 
+    /// Lets the horizons of a dropped slot go, so that no later slot of its name inherits them.
+    pub(super) fn forget_slot(&self, slot: &SlotName) {
+        let name = StandbyName::Slot(slot.clone());
+        (self.reports).send_modify(|reports| reports.absent.retain(|it| it.name != name));
+    }
+
     pub(super) fn note_past_fork(&self, name: StandbyName, fork: Lsn) {
         self.reports.send_modify(|reports| {
             (reports.forked).retain(|it| it.0 != name && it.2.elapsed() < FORKED_RETENTION);
@@ -185,7 +194,7 @@ impl Standbys {
         self.reports.send_if_modified(|reports| {
             reports.absent.retain(|it| {
                 now < it.since + XMIN_RETENTION
-                    || matches!(&it.name, StandbyName::Slot(slot) if is_current(slot))
+                    || matches!(&it.name, StandbyName::Slot(slot) if !it.has_lost_slot && is_current(slot))
             });
             false
         });
@@ -283,6 +292,7 @@ impl Drop for Reporter {
                     name,
                     horizons,
                     since,
+                    has_lost_slot: false,
                 });
             }
         });
@@ -377,5 +387,16 @@ mod tests {
         assert_eq!(sum(&standbys, XMIN_RETENTION * 100), expected(0, 10));
         let dropped = standbys.horizons(Instant::now() + XMIN_RETENTION, |_| false);
         assert_eq!(oldest(&dropped.unwrap()), [None, None]);
+    }
+
+    #[test]
+    fn a_slot_that_was_dropped_between_two_runs_leaves_its_xmin_to_no_namesake() {
+        let before = Standbys::new(None, Vec::new());
+        drop(report(&before, 1, StandbyName::Slot(slot("east")), 10));
+        drop(report(&before, 2, StandbyName::Slot(slot("west")), 20));
+        let saved = before.horizons(Instant::now(), |_| true);
+        let after = Standbys::new(saved, vec![slot("west")]);
+        assert_eq!(sum(&after, Duration::ZERO), expected(0, 10));
+        assert_eq!(sum(&after, XMIN_RETENTION), expected(0, 20));
     }
 }
