@@ -74,10 +74,11 @@ impl Adoption {
         }
         open(&next)?.set_all(slots)?;
         next.replace(dir)?;
+        let dropped = match &mut session {
+            Some(session) => session.drop_slot(config.slot.as_str()).await,
+            None => Ok(()),
+        };
         disk::remove_tree(previous.path())?;
-        if let Some(session) = &mut session {
-            session.drop_slot(config.slot.as_str()).await.ok();
-        }
         let mut report = format!(
             "went back to cluster {} (PostgreSQL {}), which goes on from {end}",
             old.system_id, old.major
@@ -86,6 +87,12 @@ impl Adoption {
             report += &format!(
                 "; the new cluster could not be asked, so keep it until you know that nothing was written to it after {}",
                 spool.head().written
+            );
+        }
+        if let Err(error) = dropped {
+            report += &format!(
+                "; drop the slot \"{}\" on the new cluster, which waltee could not: {error:#}",
+                config.slot
             );
         }
         Ok(report)

@@ -166,8 +166,13 @@ impl AckedIds {
     fn write(&mut self, sequence: u64) -> Result<()> {
         let through = self.acked.map(MessageId::stored);
         if (through, sequence) != (self.saved.through, self.saved.sequence) {
-            (self.saved.through, self.saved.sequence) = (through, sequence);
-            (NOTE_FORMAT.save(&self.path, &self.saved)).map_err(Halt::waiting)?;
+            let note = StoredNote {
+                stream: self.saved.stream.clone(),
+                through,
+                sequence,
+            };
+            NOTE_FORMAT.save(&self.path, &note).map_err(Halt::waiting)?;
+            self.saved = note;
         }
         Ok(())
     }
