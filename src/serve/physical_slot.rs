@@ -98,8 +98,10 @@ impl PhysicalSlot {
             return;
         }
         let (lease, span) = (self.lease.clone(), Span::current());
+        let is_retry = self.persisting.is_some();
         let task = spawn_blocking(move || match lease.persist() {
             Ok(()) => info!(parent: span, "created slot {}", lease.name()),
+            Err(_) if is_retry => {}
             Err(cause) => {
                 error!(parent: span, "{cause}; until that is mended, the slot ends with this stream")
             }

@@ -35,7 +35,7 @@ pub struct Primary {
     pub(super) receiver_state: watch::Sender<ReceiverState>,
     pub(super) server: watch::Sender<String>,
     pub(super) wal_end: Arc<AtomicU64>,
-    /// It is false while the primary lacks a slot that should name the owner. See [`super::Fence`].
+    /// It is false while the primary may lack a slot that should name the owner. See [`super::Fence`].
     pub names_owner: Arc<AtomicBool>,
 }
 

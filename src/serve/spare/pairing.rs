@@ -27,9 +27,10 @@ impl Spare {
             if !self.0.primary.is_streaming() {
                 continue;
             }
-            let retired = self.retire().await.context("the spare is not yet retired");
-            let named = self.name_owner().await.context("no spare can take over");
-            let failure = retired.and(named).err();
+            let failure = match self.retire().await {
+                Ok(()) => (self.name_owner().await.context("no spare can take over")).err(),
+                Err(error) => Some(error.context("the spare is not yet retired")),
+            };
             let message = failure
                 .iter()
                 .map(|it| format!("{it:#}; waltee keeps trying"));
@@ -65,13 +66,17 @@ impl Spare {
         if pairing.spare != Some(id) || self.listed().is_none() || self.is_retired() {
             let streaming = timeout(SILENCE, self.0.primary.streaming()).await;
             streaming.context("a new spare can join only while it streams from the primary")?;
+            self.heard().progressed = Instant::now();
+            // The slot ends with its lease, unless all the rest succeeds.
+            let create =
+                || (self.0.slots).create(&SlotName::of_spare(), self.whole_spool(), session);
+            let created = self.listed().is_none().then(create).transpose()?;
             self.0.may_have_spare.store(true, Relaxed);
             self.fence().await?.claim(pairing.owner).await?;
             pairing.spare = Some(id);
             block_in_place(|| pairing.save(&self.0.dir))?;
-            if self.listed().is_none() {
-                let name = SlotName::of_spare();
-                self.keep_wal(self.0.slots.create(&name, self.whole_spool(), session)?)?;
+            if let Some(lease) = created {
+                self.keep_wal(lease)?;
             }
             info!("a spare has joined");
         }
@@ -112,6 +117,7 @@ impl Spare {
         let mut had_spare = false;
         if let Some(mut pairing) = block_in_place(|| Pairing::load(dir))? {
             if pairing.owner.generation == 0 {
+                self.0.primary.names_owner.store(false, Relaxed);
                 self.fence().await?.withdraw(pairing.owner).await?;
             }
             had_spare = pairing.spare.take().is_some();
@@ -126,7 +132,7 @@ impl Spare {
         Ok(())
     }
 
-    /// Has the primary name the owner, if the receiver could not when it connected.
+    /// Has the primary name the owner, if the receiver could not or a retirement came to nothing.
     async fn name_owner(&self) -> Result<()> {
         let Shared { primary, dir, .. } = &*self.0;
         if primary.names_owner.swap(true, Relaxed) {
