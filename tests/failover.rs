@@ -252,6 +252,40 @@ fn wait_for_standby_rules_orphans_out() {
 }
 
 #[test]
+fn decoding_and_a_base_backup_wait_for_waltee_to_follow_a_promotion() {
+    let mut primary = primary(NEWEST);
+    let (mut waltee, disk) = Disk::start(Waltee::builder(&primary));
+    let promoted = primary.standby(&waltee);
+    waltee.logical().create_slot("slow", "test_decoding");
+    enter(&primary, "filed");
+    promoted.catch_up_with(&primary);
+    promoted.promote();
+    enter(&primary, "orphan");
+    waltee.wait_until_decoded(&primary);
+    waltee.stop();
+    primary.stop();
+    enter(&promoted, "served");
+
+    // The spool needs room to change its timeline.
+    disk.set_full(true);
+    waltee.set("primary", promoted.conninfo());
+    waltee.start_again();
+    assert!(!waltee.log().contains("decoding from"));
+    let mut backup = promoted.program_for(&waltee, "pg_basebackup");
+    backup.args([
+        "--target=blackhole",
+        "--wal-method=none",
+        "--checkpoint=fast",
+    ]);
+    let mut backup = Process::spawn(&mut backup);
+    waltee.wait_for_log("passing a base backup through");
+    disk.set_full(false);
+    backup.success();
+    let entries = consume(&waltee, "slow", promoted.flush());
+    assert_eq!(entries, ["filed", "served"]);
+}
+
+#[test]
 fn a_copy_of_the_primary_that_went_its_own_way_is_refused() {
     let mut primary = primary(NEWEST);
     let mut copy = primary.backup(&primary, &[]);

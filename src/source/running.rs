@@ -63,6 +63,8 @@ impl Source {
             spool.hold();
         }
         let head = spool.head();
+        let has_failed_over =
+            (session.as_ref()).is_some_and(|it| it.history.timeline() > head.timeline);
         let backlog_end = (head.timeline, backlog_end(&dir, &spool).await);
         let slots = block_in_place(|| Slots::open(&dir.slots(), head.timeline, head.written))?;
         let primary = Primary::new(config.primary.clone(), spool.clone(), self.profile);
@@ -146,7 +148,15 @@ impl Source {
         let (floors, of_first) = watch::channel(Floors::default());
         let retention = Retention::new(&decoding, (!is_first).then_some(of_first));
         let (notices, toast) = (retention.notices(), decoding.toast.subscribe());
-        let decoder = threads::spawn(Priority::Ordinary, decoding.run());
+        let decoding = async move {
+            // Until then the log would give its readers transactions that the failover has undone.
+            if has_failed_over {
+                let switch = decoding.primary.await_switch(head.timeline);
+                decoding.stop.run_until_cancelled(switch).await;
+            }
+            decoding.run().await;
+        };
+        let decoder = threads::spawn(Priority::Ordinary, decoding);
         let decoder = decoder.context("cannot start a thread")?;
         background(retention.run(), &mut tasks, &stop);
         background(

@@ -12,11 +12,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::session::{ReplicationSession, StreamEvent, receive};
 use super::{ClientLogin, Conninfo, UserSession};
 use crate::store::{Backfill, Profile, Spool};
-use crate::wal::{Cluster, Lsn, Timestamp};
+use crate::wal::{Cluster, Lsn, Timeline, Timestamp};
 use crate::wire::{FromSender, StatusUpdate};
 
 /// How long [`Primary::position`] waits for a busy or silent link.
 const POSITION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// How long [`Primary::await_switch`] waits.
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long the WAL of an unfinished fetch is kept for another attempt.
 const BACKFILL_RETENTION: Duration = Duration::from_secs(600);
@@ -162,16 +165,35 @@ impl Primary {
         timeout(POSITION_TIMEOUT, asked).await.ok()?
     }
 
-    /// Opens another replication connection, to a host whose WAL is the spool's.
+    /// Opens another replication connection, to a host whose WAL is the spool's. If the receiver
+    /// has yet to follow a promotion, this waits for it.
     pub async fn connect(&self) -> Result<ReplicationSession> {
-        let spool = &self.spool;
+        let (spool, is_behind) = (&self.spool, AtomicBool::new(false));
+        let before = spool.head().timeline;
         let check_host = |session: &ReplicationSession| {
             WrongCluster::check(session, spool.cluster())?;
             let (found, ours) = (session.history.timeline(), spool.head().timeline);
-            ensure!(found == ours, "it is on timeline {found}, not {ours}");
+            is_behind.fetch_or(found > ours, Ordering::Relaxed);
+            ensure!(
+                found == ours,
+                "it is on timeline {found}, and waltee is on {ours}; see what waltee status says of the primary"
+            );
             Ok(())
         };
-        ReplicationSession::open(self.conninfo(), check_host).await
+        let open = || ReplicationSession::open(self.conninfo(), check_host);
+        match open().await {
+            Err(_) if is_behind.load(Ordering::Relaxed) && self.await_switch(before).await => {
+                open().await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Gives the receiver time to follow a promotion. Returns whether the spool has left `timeline`.
+    pub async fn await_switch(&self, timeline: Timeline) -> bool {
+        let mut heads = self.spool.watch();
+        let switch = heads.wait_for(|head| head.timeline != timeline);
+        timeout(SWITCH_TIMEOUT, switch).await.is_ok()
     }
 
     /// Logs in as `login`, on a host whose WAL is the spool's.
