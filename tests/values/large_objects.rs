@@ -143,6 +143,13 @@ fn a_mirror_copies_follows_and_verifies_the_objects_of_each_source() {
         .error("SELECT waltee.lo_get('dane', 8)");
     assert!(error.message.contains("has not been copied"), "{error}");
     hub.stop();
+    // However long the note that a copy is due takes to commit, the copy is made.
+    hub.central.script(
+        "CREATE FUNCTION delay() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1); RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER delay AFTER INSERT ON waltee.large_object_copies
+             INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION public.delay();
+         ALTER TABLE waltee.large_object_copies ENABLE ALWAYS TRIGGER delay;",
+    );
     hub.source_keys = "large_objects = true".into();
     hub.start();
     assert_all(&hub);

@@ -71,6 +71,11 @@ impl PostgresConfig {
     pub fn commit_admission() -> Admission {
         Admission::new(*CORES, Duration::from_millis(20))
     }
+
+    /// Whether what the source has is copied. `overwrite` says that an operator asked for a new copy.
+    pub fn copies_all(&self, overwrite: bool) -> bool {
+        self.copy || overwrite
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

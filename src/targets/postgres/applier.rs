@@ -129,6 +129,8 @@ async fn attempt(
         (tables, audience) = (owner.on(&session).mappings().await?, Audience::Mirror);
         stopped::retain_log(worker, tables.iter());
         verify::load_checks(worker, &session).await?;
+        let copies = config.copies_all(start.overwrite);
+        (owner.on(&session).open_large_objects(worker, copies)).await?;
     }
     attempts.generation = start.generation;
     let mut applier = Applier {

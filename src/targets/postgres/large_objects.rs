@@ -152,8 +152,10 @@ impl StateOwner {
 impl StateTables<'_> {
     /// Brings what is stored in line with the settings, and shows whether a copy is due. Objects that
     /// the target no longer asks for are removed, and those that the source no longer tells of stay.
+    /// It commits before it shows anything, since the copy reads in another session whether it is due.
     pub async fn open_large_objects(&self, pair: &Pair, copies: bool) -> Result<()> {
         let own = "target = $1 AND source = $2";
+        self.session.script("BEGIN").await?;
         if pair.has_large_objects() {
             let sql = "INSERT INTO waltee.large_object_copies VALUES ($1, $2, $3, CASE WHEN $4 THEN 0::oid END, 0) \
                 ON CONFLICT (target, source) DO UPDATE SET database = excluded.database";
@@ -171,6 +173,7 @@ impl StateTables<'_> {
                 self.query(&sql, &[]).await?;
             }
         }
+        self.session.script("COMMIT").await?;
         let is_due = self.next_large_object_page().await?.is_some();
         pair.status
             .send_modify(|it| it.copies_large_objects = is_due);

@@ -72,11 +72,6 @@ impl MirrorLayout {
             unsettled: Unsettled::default(),
         };
         let mut editor = layout.edit(pipeline).await?;
-        (editor
-            .owner
-            .on(editor.session)
-            .open_large_objects(worker, editor.copies_all()))
-        .await?;
         if start.listed != Some(editor.scope.table_settings()) {
             editor.relist().await?;
         }
@@ -110,7 +105,7 @@ impl MirrorLayout {
 
     /// Whether the tables that the source has are to be found and copied.
     pub fn copies_all(&self) -> bool {
-        self.config.copy || self.overwrite
+        self.config.copies_all(self.overwrite)
     }
 
     /// Returns the column that tells this source's rows from others', and its value in them.
