@@ -266,4 +266,5 @@ fn lines_that_cannot_be_restored_stop_it_and_each_remedy_works() {
     retry(&waltee);
     wait_until_synced(&waltee, &primary);
     assert_eq!(inserted_in(&open), [5]);
+    waltee.wait_for_log("its files start at number 1");
 }

@@ -11,7 +11,7 @@ use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::open_file::{OpenFile, has_path};
 use super::stored::{POSITION_FILE, POSITION_FORMAT, StoredPosition};
@@ -187,6 +187,9 @@ impl<'a> FileSeries<'a> {
             failed: false,
         };
         series.recover()?;
+        if found.is_none() {
+            info!("{shown} had no {POSITION_FILE}, so its files start at number 1, from {lsn}");
+        }
         Ok(series)
     }
 
