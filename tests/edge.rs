@@ -182,9 +182,12 @@ fn an_altered_byte_ends_the_link_and_never_reaches_the_spool() {
     let wan = Wan::to(&edge);
     let waltee = edge.waltee(&wan).start();
     let mut twins = Twins::new(&primary, &waltee, Format::test_decoding());
-    wan.damage();
-    scan(&primary, 100);
-    waltee.wait_for_log("bytes were altered on the way");
+    // A short connection for a query may be the one that is hit.
+    wait_until("the stream of WAL to be hit", || {
+        wan.damage();
+        scan(&primary, 10);
+        waltee.log().contains("bytes were altered on the way")
+    });
     twins.assert_same();
     primary.wait_until_acknowledged();
     waltee.assert_spool_matches(&primary);
