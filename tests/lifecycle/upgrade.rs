@@ -310,6 +310,27 @@ fn it_is_taken_back_and_done_again_after_a_failover() {
 }
 
 #[test]
+fn it_is_not_taken_back_past_a_promotion_that_waltee_has_yet_to_follow() {
+    let (mut old, mut waltee) = old_county(Cluster::builder());
+    let mut new = upgraded(&mut old);
+    run(&mut adopt(&waltee, &[]));
+    let promoted = new.standby(&new);
+    new.wait_until_acknowledged();
+    new.stop();
+    waltee.stop();
+    promoted.promote();
+    promoted.sql(Filing::ONE);
+    waltee.set("primary", promoted.conninfo());
+
+    let refusal = run_failing(&mut adopt(&waltee, &["--undo"]));
+    assert_says(&refusal, &["has been promoted", "start waltee"]);
+    waltee.start_again();
+    waltee.wait_until_decoded(&promoted);
+    assert!(run_failing(&mut adopt(&waltee, &["--undo"])).contains("too late"));
+    assert_eq!(read_ids(&waltee, "queue", &promoted), [1, 2]);
+}
+
+#[test]
 fn a_kill_at_any_moment_of_it_loses_nothing() {
     let (mut old, mut waltee) = old_county(Cluster::builder());
     let new = upgraded(&mut old);

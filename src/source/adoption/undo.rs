@@ -12,6 +12,7 @@ use crate::store::{
     Ancestry, ChangeLog, Cursor, CursorError, Entry, FormerCluster, Slots, SourceDir, Spool,
     Staging, disk,
 };
+use crate::upstream::{Conninfo, ReplicationSession, WrongCluster};
 use crate::wal::{Lsn, Timeline};
 
 const WRITTEN: &str = "the new cluster has been written to, and consumers may have those changes";
@@ -35,7 +36,7 @@ impl Adoption {
         let spool = block_in_place(|| Spool::open(&dir.wal()))?;
         let new = Decoding::of_stopped(config, dir, &spool, stop)?;
         // If the new cluster still runs, it may have writes that waltee has yet to receive.
-        let mut session = new.primary.connect().await.ok();
+        let mut session = connect_if_up(&config.primary, &spool).await?;
         if let Some(session) = &session {
             let all = received(&spool, session.position);
             while_receiving(&new.primary, &spool, &config.slot, stop, all).await?;
@@ -97,6 +98,26 @@ impl Adoption {
         }
         Ok(report)
     }
+}
+
+/// Connects to the new cluster, if it runs. The spool cannot tell what was written after a promotion
+/// that it has not followed.
+async fn connect_if_up(primary: &Conninfo, spool: &Spool) -> Result<Option<ReplicationSession>> {
+    let ours = spool.head().timeline;
+    let check_host = |session: &ReplicationSession| {
+        WrongCluster::check(session, spool.cluster())?;
+        ensure!(session.history.timeline() >= ours, "it is a former primary");
+        Ok(())
+    };
+    let Ok(session) = ReplicationSession::open(primary, check_host).await else {
+        return Ok(None);
+    };
+    ensure!(
+        session.history.timeline() == ours,
+        "{} has been promoted, and may have been written to; start waltee, so that it follows, and try again",
+        session.server
+    );
+    Ok(Some(session))
 }
 
 /// Removes the source's previous directory, as soon as there is no way back to it.
