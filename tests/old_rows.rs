@@ -189,6 +189,60 @@ fn listed_tables_get_whole_rows_from_the_restart_that_lists_them() {
     );
 }
 
+/// A primary that keeps its WAL, with one row in `cases`, and a waltee with a slot.
+fn primary_with_a_case() -> (Cluster, Waltee) {
+    let primary = Cluster::with_small_segments().setting("wal_keep_size", "1GB");
+    let primary = primary.start();
+    primary.sql("CREATE TABLE cases (id int PRIMARY KEY, stage text)");
+    primary.sql("INSERT INTO cases VALUES (1, 'filed')");
+    let waltee = Waltee::builder(&primary).set("keep_history", "0").start();
+    format().create_slot(&waltee, "slot");
+    (primary, waltee)
+}
+
+#[track_caller]
+fn assert_whole_delete(primary: &Cluster, waltee: &Waltee) {
+    primary.sql("DELETE FROM cases");
+    let lines = lines(waltee, primary.flush());
+    let delete = "table public.cases: DELETE: id[integer]:1 stage[text]:'filed'";
+    assert_eq!(lines[lines.len() - 2], delete);
+}
+
+#[test]
+fn the_restart_that_turns_them_on_waits_for_a_primary_that_is_away() {
+    let (primary, mut waltee) = primary_with_a_case();
+    let oldest = || waltee.segments()[0].with_extension("");
+    let first = oldest();
+    primary.write_filings(4);
+    wait_until("the oldest WAL to be trimmed", || oldest() > first);
+    waltee.stop();
+
+    primary.hba("host replication all 127.0.0.1/32 reject");
+    waltee.set("old_rows", "full");
+    waltee.start_again();
+    waltee.wait_for_log("there is no stream from the primary yet");
+    primary.hba("host replication all 127.0.0.1/32 trust");
+    assert_whole_delete(&primary, &waltee);
+}
+
+#[test]
+fn the_restart_that_follows_a_failover_can_turn_them_on() {
+    let (mut primary, mut waltee) = primary_with_a_case();
+    let promoted = primary.standby(&waltee);
+    promoted.catch_up_with(&primary);
+    promoted.promote();
+    primary.sql("CHECKPOINT");
+    waltee.wait_until_decoded(&primary);
+    waltee.stop();
+    primary.stop();
+
+    waltee.set("primary", promoted.conninfo());
+    waltee.set("old_rows", "full");
+    waltee.start_again();
+    waltee.wait_for_log("timeline 2 forked");
+    assert_whole_delete(&promoted, &waltee);
+}
+
 #[test]
 fn a_page_that_was_never_imaged_stops_the_consumer() {
     let primary = Cluster::builder().setting("wal_level", "replica").start();

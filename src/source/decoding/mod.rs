@@ -25,8 +25,8 @@ use crate::backoff::Backoff;
 use crate::catalog::{Catalog, Directory};
 use crate::decode::{DecodeError, Decoder, DecoderSettings, Files, State};
 use crate::store::{
-    ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output, ReadError,
-    Slots, SourceDir, Spill, Spool, Switch, disk,
+    Archive, ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output,
+    ReadError, Slots, SourceDir, Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Major, Timeline};
@@ -39,6 +39,11 @@ const REPORT_WAIT_AFTER: Duration = Duration::from_secs(1);
 const STANDBY_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
+
+/// Marks a failed fetch of older WAL that may succeed once the receiver has its stream.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no stream from the primary yet")]
+struct NotStreaming;
 
 /// The files, connections and settings of a source's decoder.
 pub struct Decoding {
@@ -88,19 +93,24 @@ impl Decoding {
         }
     }
 
-    /// Calls to the disk wait out a shortage. One that a connection meets on the way to the start
-    /// is waited out here, while the log has no readers yet.
+    /// Calls to the disk wait out a shortage. What a connection meets on the way to the start is
+    /// waited out here.
     async fn decode_when_able(&self) -> Result<()> {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
             match self.decode().await {
-                Err(cause) if disk::is_shortage(&cause) && self.log.start().is_none() => {
+                Err(cause) if self.can_wait_out(&cause) => {
                     self.report_waiting(format!("{cause:#}"));
                 }
                 outcome => return outcome,
             }
             self.block_on(backoff.wait()).context("stopped")?;
         }
+    }
+
+    /// Whether `cause` may pass by itself, and the log has no readers yet.
+    fn can_wait_out(&self, cause: &anyhow::Error) -> bool {
+        (disk::is_shortage(cause) || cause.is::<NotStreaming>()) && self.log.start().is_none()
     }
 
     async fn decode(&self) -> Result<()> {
@@ -123,7 +133,7 @@ impl Decoding {
                 .filter(|it| it.position < self.spool.start())
                 && let Err(cause) = self.backfill(newest.position)
             {
-                if disk::is_shortage(&cause) {
+                if disk::is_shortage(&cause) || self.can_wait_out(&cause) {
                     return Err(cause);
                 }
                 bail!(
@@ -267,7 +277,9 @@ impl Decoding {
             self.backfill(redo).context(
                 "old_rows and large_objects need the WAL since the last checkpoint; start waltee without the new setting, run CHECKPOINT on the primary, and set it again",
             )?;
-            let mut wal = self.spool.reader(timeline, redo, Follow::Flushed);
+            // The spool may have left that timeline before the decoder's position.
+            let history = (self.spool.history_of(timeline)).unwrap_or_else(|| self.spool.history());
+            let mut wal = Archive::new(vec![self.dir.wal()], self.spool.cluster(), history, redo);
             Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))
         })
     }
@@ -277,7 +289,12 @@ impl Decoding {
         if from < self.spool.start() {
             self.headroom.set_decoded(None);
         }
-        self.block_on(self.primary.backfill(from)).unwrap_or(Ok(()))
+        let was_streaming = self.primary.is_streaming();
+        let fetched = self.block_on(self.primary.backfill(from)).unwrap_or(Ok(()));
+        match was_streaming {
+            true => fetched,
+            false => fetched.context(NotStreaming),
+        }
     }
 
     /// Returns the redo point from which the standby would go on if promoted. It would log an
