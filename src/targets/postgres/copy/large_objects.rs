@@ -29,12 +29,16 @@ pub async fn copy_large_objects(pair: &Pair, config: &PostgresConfig) -> Result<
         next = end.map(|row| (row.get(0), row.get(1)));
         (state.replace_large_objects(&round.standby, &[PageRange { start, end: next }])).await?;
         state.set_next_large_object_page(next).await?;
-        round.target.script("COMMIT").await?;
     }
+    round.target.script("COMMIT").await?;
     if next.is_none() {
-        info!("the large objects are consistent at {}", round.position.lsn);
-        pair.status
-            .send_modify(|it| it.copies_large_objects = false);
+        let show_due = |is_due| (pair.status).send_modify(|it| it.copies_large_objects = is_due);
+        show_due(false);
+        // An operator may have asked for a new copy in the moment before.
+        match state.next_large_object_page().await {
+            Ok(None) => info!("the large objects are consistent at {}", round.position.lsn),
+            _ => show_due(true),
+        }
     }
     Ok(Duration::ZERO)
 }
