@@ -1,5 +1,7 @@
 //! Promotions: the relay, other standbys and logical slots across a timeline switch.
 
+use std::time::Duration;
+
 use crate::support::*;
 
 fn primary(major: u32) -> Cluster {
@@ -283,6 +285,23 @@ fn decoding_and_a_base_backup_wait_for_waltee_to_follow_a_promotion() {
     backup.success();
     let entries = consume(&waltee, "slow", promoted.flush());
     assert_eq!(entries, ["filed", "served"]);
+}
+
+#[test]
+fn a_slot_that_is_created_as_waltee_starts_gets_nothing_from_before() {
+    let primary = primary(NEWEST);
+    let mut waltee = Waltee::start(&primary);
+    waltee.wait_until_decoded(&primary);
+    waltee.stop();
+    enter(&primary, "earlier");
+
+    // The port is served a round trip before the receiver has its stream.
+    let link = Wan::slow(&primary, 1 << 30, Duration::from_millis(100));
+    waltee.set("primary", link.conninfo());
+    waltee.start_again();
+    waltee.logical().create_slot("new", "test_decoding");
+    enter(&primary, "later");
+    assert_eq!(consume(&waltee, "new", primary.flush()), ["later"]);
 }
 
 #[test]

@@ -24,6 +24,8 @@ const SWITCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the WAL of an unfinished fetch is kept for another attempt.
 const BACKFILL_RETENTION: Duration = Duration::from_secs(600);
 
+type PositionRequests = mpsc::Sender<oneshot::Sender<Lsn>>;
+
 /// A shared handle on a source's primary.
 #[derive(Clone)]
 pub struct Primary {
@@ -31,8 +33,8 @@ pub struct Primary {
     pub(super) spool: Spool,
     /// What the primary reported when the receiver last connected.
     pub profile: watch::Sender<Profile>,
-    /// Takes the calls of [`Self::position`] to the receiver, while it streams.
-    pub(super) position_requests: watch::Sender<Option<mpsc::Sender<oneshot::Sender<Lsn>>>>,
+    /// The timeline that the receiver streams, and the way to ask its walsender where that ends.
+    pub(super) position_requests: watch::Sender<Option<(Timeline, PositionRequests)>>,
     /// Held during a fetch of older WAL. It has the time at which the last one was under way.
     backfilling: Arc<Mutex<Option<Instant>>>,
     pub(super) receiver_state: watch::Sender<ReceiverState>,
@@ -154,13 +156,31 @@ impl Primary {
     }
 
     /// Returns how far the primary's WAL is flushed, as of a moment after this call. It is learnt
-    /// on the receiver's connection, and is `None` while that is down.
+    /// on the receiver's connection. It is `None` while that is down or still streams an earlier
+    /// timeline, whose walsender tells nothing beyond the fork.
     pub async fn position(&self) -> Option<Lsn> {
-        let requests = self.position_requests.borrow().clone()?;
-        let (request, answer) = oneshot::channel();
+        let (timeline, end) = self.ask_walsender().await?;
+        (timeline == self.spool.head().timeline).then_some(end)
+    }
+
+    /// Returns whether the receiver's connection was up a moment after this call.
+    pub async fn answers(&self) -> bool {
+        self.ask_walsender().await.is_some()
+    }
+
+    /// Returns the timeline that is streamed, and its end. It waits for a receiver that has just started.
+    async fn ask_walsender(&self) -> Option<(Timeline, Lsn)> {
+        let mut streams = self.position_requests.subscribe();
+        let mut states = self.receiver_state.subscribe();
         let asked = async {
+            tokio::select! {
+                _ = streams.wait_for(Option::is_some) => {}
+                _ = states.wait_for(|it| !matches!(it, ReceiverState::Connecting)) => {}
+            }
+            let (timeline, requests) = streams.borrow().clone()?;
+            let (request, answer) = oneshot::channel();
             requests.send(request).await.ok()?;
-            answer.await.ok()
+            Some((timeline, answer.await.ok()?))
         };
         timeout(POSITION_TIMEOUT, asked).await.ok()?
     }

@@ -176,7 +176,7 @@ impl WalReceiver {
                 &mut self.newest_horizons,
             );
             let (connection, feedback) = (&mut session.connection, &mut self.feedback);
-            let streaming = stream.run(connection, &self.primary, feedback);
+            let streaming = stream.run(timeline, connection, &self.primary, feedback);
             announce_when_running(streaming, announce).await?;
             session.finish().await?;
             ensure!(

@@ -92,9 +92,10 @@ impl<'a> WalStream<'a> {
         }
     }
 
-    /// Runs until the timeline ends.
+    /// Runs until `timeline` ends.
     pub async fn run(
         mut self,
+        timeline: Timeline,
         connection: &mut Connection,
         primary: &Primary,
         feedback: &mut watch::Receiver<Feedback>,
@@ -102,7 +103,9 @@ impl<'a> WalStream<'a> {
         let Connection { inbox, outbox } = connection;
         let mut head = primary.spool.watch();
         let (sender, mut requests) = mpsc::channel(64);
-        primary.position_requests.send_replace(Some(sender));
+        primary
+            .position_requests
+            .send_replace(Some((timeline, sender)));
         let timer = sleep_until(self.report_at);
         tokio::pin!(timer);
         loop {

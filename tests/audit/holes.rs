@@ -96,6 +96,40 @@ fn what_a_failover_took_back_is_an_entry_and_counts_no_longer() {
 }
 
 #[test]
+fn the_end_of_an_old_timeline_is_not_taken_for_the_present() {
+    let primary = Cluster::with_small_segments().setting("wal_keep_size", "1GB");
+    let (mut primary, central) = (primary.start(), Cluster::start());
+    let conninfo = central.conninfo();
+    let keys = format!(
+        "kind = 'postgres'\nmode = 'history'\nconninfo = '{conninfo}'\ntables = ['public.cases']"
+    );
+    primary.sql(CASES);
+    let mut waltee = Waltee::builder(&primary).target("audit", &keys).start();
+    let heir = primary.standby(&primary);
+    waltee.wait_for_target("streaming");
+    waltee.stop();
+    primary.write_filings(6);
+    heir.catch_up_with(&primary);
+    primary.stop();
+    heir.promote();
+    heir.write_filings(3);
+    heir.sql("INSERT INTO cases VALUES (1, 1)");
+    let now = heir.value("SELECT clock_timestamp()");
+
+    let link = Wan::slow(&heir, 20_000_000, std::time::Duration::ZERO);
+    waltee.set("primary", link.conninfo());
+    waltee.start_again();
+    let inserts = format!(
+        "SELECT (SELECT count(*) FROM waltee.history WHERE operation = 'insert') \
+         FROM waltee.history_trails WHERE complete_until >= '{now}'"
+    );
+    let found = wait_for("the trail to be complete", || {
+        Some(central.sql(&inserts).text()).filter(|it| !it.is_empty())
+    });
+    assert_eq!(found, "1");
+}
+
+#[test]
 fn a_change_to_a_large_object_is_an_entry_even_where_it_is_not_decoded() {
     let mut audit = Audit::start(CASES, "");
     let file = |id| format!("INSERT INTO cases VALUES ({id}, lo_from_bytea({id}, 'scan')::int)");

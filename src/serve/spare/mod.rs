@@ -101,7 +101,7 @@ impl Spare {
                 Some(_) => lease.limit(OwnerLease::LENGTH),
             }
             let asked = Instant::now();
-            if !lease.lasts(OwnerLease::LENGTH / 4 * 3) && primary.position().await.is_some() {
+            if !lease.lasts(OwnerLease::LENGTH / 4 * 3) && primary.answers().await {
                 lease.renew(asked);
             }
             sleep(TICK).await;
