@@ -271,7 +271,14 @@ fn decoding_and_a_base_backup_wait_for_waltee_to_follow_a_promotion() {
     // The spool needs room to change its timeline.
     disk.set_full(true);
     waltee.set("primary", promoted.conninfo());
-    waltee.start_again();
+    wait_until("a start that hears from the primary in time", || {
+        waltee.start_again();
+        let has_heard = waltee.log().contains("decoding waits");
+        if !has_heard {
+            waltee.kill();
+        }
+        has_heard
+    });
     assert!(!waltee.log().contains("decoding from"));
     let mut backup = promoted.program_for(&waltee, "pg_basebackup");
     backup.args([

@@ -392,6 +392,7 @@ fn a_failover_that_loses_transactions_stops_only_the_slots_that_were_sent_them()
     assert!(standby.flush() < old_end);
     waltee.set("primary", standby.conninfo());
     waltee.start_again();
+    waltee.wait_for_log("timeline 2 forked");
 
     assert_eq!(pending(&standby, &waltee, "absent"), [1, 2]);
     assert_eq!(

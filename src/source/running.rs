@@ -151,6 +151,7 @@ impl Source {
         let decoding = async move {
             // Until then the log would give its readers transactions that the failover has undone.
             if has_failed_over {
+                tracing::info!("the primary has failed over; decoding waits for the new timeline");
                 let switch = decoding.primary.await_switch(head.timeline);
                 decoding.stop.run_until_cancelled(switch).await;
             }

@@ -94,7 +94,8 @@ impl Archive {
     fn open(&self, start: Lsn) -> disk::Result<Option<(Lsn, File, PathBuf)>> {
         let name = self.segment_name(start);
         let partial = format!("{name}.partial");
-        for path in [&name, &partial]
+        // A spool may complete the segment between two looks.
+        for path in [&name, &partial, &name]
             .iter()
             .flat_map(|name| self.dirs.iter().map(move |dir| dir.join(name)))
         {

@@ -98,13 +98,18 @@ impl Decoding {
     async fn decode_when_able(&self) -> Result<()> {
         let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
         loop {
-            match self.decode().await {
-                Err(cause) if self.can_wait_out(&cause) => {
-                    self.report_waiting(format!("{cause:#}"));
-                }
+            let cause = match self.decode().await {
+                Err(cause) if self.can_wait_out(&cause) => cause,
                 outcome => return outcome,
-            }
-            self.block_on(backoff.wait()).context("stopped")?;
+            };
+            self.report_waiting(format!("{cause:#}"));
+            let pause = async {
+                tokio::select! {
+                    () = backoff.wait() => {}
+                    () = self.primary.streaming(), if cause.is::<NotStreaming>() => {}
+                }
+            };
+            self.block_on(pause).context("stopped")?;
         }
     }
 
@@ -273,12 +278,18 @@ impl Decoding {
             pages: open(self.dir.pages())?,
             toast: Spill::at(self.dir.toast(), &self.stop),
         };
+        let position = state.position();
         Decoder::new(state, files, self.settings.clone(), |redo| {
             self.backfill(redo).context(
                 "old_rows and large_objects need the WAL since the last checkpoint; start waltee without the new setting, run CHECKPOINT on the primary, and set it again",
             )?;
             // The spool may have left that timeline before the decoder's position.
-            let history = (self.spool.history_of(timeline)).unwrap_or_else(|| self.spool.history());
+            let is_past_fork = self
+                .spool
+                .fork_from(timeline)
+                .is_some_and(|at| at < position);
+            let abandoned = self.spool.history_of(timeline).filter(|_| is_past_fork);
+            let history = abandoned.unwrap_or_else(|| self.spool.history());
             let mut wal = Archive::new(vec![self.dir.wal()], self.spool.cluster(), history, redo);
             Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))
         })
@@ -291,7 +302,7 @@ impl Decoding {
         }
         let was_streaming = self.primary.is_streaming();
         let fetched = self.block_on(self.primary.backfill(from)).unwrap_or(Ok(()));
-        match was_streaming {
+        match was_streaming && self.primary.is_streaming() {
             true => fetched,
             false => fetched.context(NotStreaming),
         }
