@@ -110,11 +110,6 @@ impl BlockWriter {
         disk::sync(&self.file, &self.path)
     }
 
-    /// Starts to write to the disk what was flushed from `offset` on, as `pg_flush_data` does.
-    pub fn start_writeback(&self, offset: u64) {
-        disk::advise_dont_need(&self.file, offset);
-    }
-
     fn append_blocks(&mut self, mut entries: &[u8]) -> disk::Result<()> {
         while !entries.is_empty() {
             let block;

@@ -300,13 +300,12 @@ pub fn sync(file: &File, path: &Path) -> Result<()> {
     file.sync_data().map_err(|cause| sync_failed(path, cause))
 }
 
-/// Has Linux drop a file's clean pages from `offset` on, and start to write the dirty ones, which
-/// stay in its cache. It is only advice, and makes nothing durable.
-pub fn advise_dont_need(file: &File, offset: u64) {
+/// Has Linux drop a file's clean pages from its cache. It is only advice.
+pub fn advise_dont_need(file: &File) {
     #[cfg(target_os = "linux")]
     {
         use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
-        posix_fadvise(file, offset as _, 0, POSIX_FADV_DONTNEED).ok();
+        posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED).ok();
     }
 }
 

@@ -6,7 +6,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use tokio_util::sync::CancellationToken;
 
@@ -16,16 +19,17 @@ use super::{Spilled, entry};
 use crate::wal::Lsn;
 
 const EXTENSION: &str = ".spill";
-/// A file of this size outlasts checkpoints. The rest of it goes to the disk in steps as it grows,
-/// so that the decoder does not stand still while each checkpoint syncs it.
-const WRITEBACK_FROM: u64 = 256 << 20;
-const WRITEBACK_STEP: u64 = 8 << 20;
+/// A file of this size outlasts checkpoints. Another thread syncs it in steps as it grows, so that
+/// the decoder does not stand still while each checkpoint does.
+const SYNC_AHEAD_FROM: u64 = 256 << 20;
+const SYNC_AHEAD_STEP: u64 = 16 << 20;
 
 /// A directory of such files.
 #[derive(Clone)]
 pub struct Spill {
     dir: PathBuf,
     stop: CancellationToken,
+    ahead: SyncAhead,
 }
 
 impl Spill {
@@ -36,8 +40,8 @@ impl Spill {
 
     /// Names a directory that need not exist before [`Self::create`].
     pub fn at(dir: PathBuf, stop: &CancellationToken) -> Self {
-        let stop = stop.clone();
-        Self { dir, stop }
+        let (stop, ahead) = (stop.clone(), SyncAhead::default());
+        Self { dir, stop, ahead }
     }
 
     pub fn create(&self) -> disk::Result<()> {
@@ -60,7 +64,7 @@ impl Spill {
         std::fs::create_dir(&dir).at("create directory", &dir)?;
         let stop = CancellationToken::new();
         stop.cancel();
-        Ok(Self { dir, stop })
+        Ok(Self::at(dir, &stop))
     }
 
     /// Goes on after `so_far`, or without that starts the file `key`.
@@ -74,7 +78,13 @@ impl Spill {
                 BlockWriter::create(self.path(key), &self.stop)?
             }
         };
-        Ok(SpillWriter { key, blocks })
+        let (path, ahead) = (self.path(key), self.ahead.clone());
+        Ok(SpillWriter {
+            key,
+            blocks,
+            path,
+            ahead,
+        })
     }
 
     pub fn reader(&self, spilled: Spilled) -> disk::Result<SpillReader> {
@@ -128,6 +138,7 @@ impl Spill {
     }
 
     pub fn sync(&self, keys: impl Iterator<Item = Lsn>) -> disk::Result<()> {
+        self.ahead.finish()?;
         for path in keys.map(|key| self.path(key)) {
             disk::sync(&disk::open(&path)?, &path)?;
         }
@@ -164,16 +175,18 @@ impl Spill {
 pub struct SpillWriter {
     key: Lsn,
     blocks: BlockWriter,
+    path: PathBuf,
+    ahead: SyncAhead,
 }
 
 impl SpillWriter {
     /// Writes whole entries, starting with a new block.
     pub fn append(&mut self, entries: &[u8]) -> disk::Result<()> {
-        let step = self.blocks.length() / WRITEBACK_STEP * WRITEBACK_STEP;
+        let step = (self.blocks.length() + 1).next_multiple_of(SYNC_AHEAD_STEP);
         self.blocks.append(entries)?;
         self.blocks.flush()?;
-        if step >= WRITEBACK_FROM && self.blocks.length() >= step + WRITEBACK_STEP {
-            self.blocks.start_writeback(step);
+        if step > SYNC_AHEAD_FROM && self.blocks.length() >= step {
+            self.ahead.start(self.path.clone())?;
         }
         Ok(())
     }
@@ -182,6 +195,31 @@ impl SpillWriter {
         Spilled {
             key: self.key,
             length: self.blocks.length(),
+        }
+    }
+}
+
+/// The sync that runs beside the writer, if there is one. The kernel may report a failed write to
+/// this sync alone, so no later one counts until it has been finished.
+#[derive(Clone, Default)]
+struct SyncAhead(Arc<Mutex<Option<JoinHandle<disk::Result<()>>>>>);
+
+impl SyncAhead {
+    /// Does nothing while the last one runs, or if no thread can be had.
+    fn start(&self, path: PathBuf) -> disk::Result<()> {
+        if self.0.lock().as_ref().is_none_or(JoinHandle::is_finished) {
+            self.finish()?;
+            let file = disk::open(&path)?;
+            let sync = move || disk::sync(&file, &path);
+            *self.0.lock() = thread::Builder::new().spawn(sync).ok();
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> disk::Result<()> {
+        match self.0.lock().take().map(JoinHandle::join) {
+            None => Ok(()),
+            Some(outcome) => outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
         }
     }
 }
@@ -207,5 +245,24 @@ impl SpillReader {
 
     pub fn entries(&self) -> &[u8] {
         self.blocks.entries()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sync_fails_if_the_one_that_ran_ahead_has() {
+        let root = tempfile::tempdir().unwrap();
+        let spill = Spill::temporary(root.path().join("spill")).unwrap();
+        let writer = spill.writer(Lsn(1), None).unwrap();
+        writer.ahead.start(writer.path.clone()).unwrap();
+        spill.sync([Lsn(1)].into_iter()).unwrap();
+
+        // This device cannot be synced.
+        writer.ahead.start("/dev/null".into()).unwrap();
+        let error = spill.sync([Lsn(1)].into_iter()).unwrap_err();
+        assert!(error.to_string().contains("/dev/null"), "{error}");
     }
 }

@@ -208,7 +208,7 @@ impl Spool {
 fn settle(path: &Path) -> disk::Result<u64> {
     let file = disk::open(path)?;
     disk::sync(&file, path)?;
-    disk::advise_dont_need(&file, 0);
+    disk::advise_dont_need(&file);
     Ok(file.metadata().at("read", path)?.len())
 }
 
