@@ -351,9 +351,9 @@ fn the_live_stream_goes_before_a_backup_under_the_cap() {
     let mut backup = large_backup(&primary, &waltee, 30, copy.path());
     wait_until("the backup to be under way", || wan.bytes() > mark);
 
-    // Two megabytes of WAL that are all there at once. Equal shares would carry four.
+    // A megabyte of WAL that is all there at once. Equal shares would carry two.
     let mut client = primary.connect();
-    client.sql("INSERT INTO scan SELECT string_agg(sha512(random()::text::bytea), '') FROM generate_series(1, 32768)");
+    client.sql("INSERT INTO scan SELECT string_agg(sha512(random()::text::bytea), '') FROM generate_series(1, 16384)");
     let (end, before) = (
         client.value("SELECT pg_current_wal_flush_lsn()"),
         wan.bytes(),
@@ -363,7 +363,7 @@ fn the_live_stream_goes_before_a_backup_under_the_cap() {
     );
     primary.wait_for_value(&arrived, "t");
     assert!(
-        wan.bytes() - before < 32 * MIB / 10,
+        wan.bytes() - before < 16 * MIB / 10,
         "{}",
         wan.bytes() - before
     );
