@@ -101,7 +101,8 @@ fn end_of(history: &TimelineHistory, timeline: Timeline) -> Result<Option<Switch
 /// Makes sure that the WAL at `start` is in the spool, or on its way there.
 async fn ensure_available(shared: &Shared, start: Lsn) -> Result<(), Failure> {
     if start > shared.spool.head().written
-        && let Some(end) = shared.primary.position().await.filter(|&end| end < start)
+        && let Some((_, end)) = shared.primary.position().await
+        && end < start
     {
         let message = format!(
             "requested starting point {start} is ahead of the primary's WAL, which ends at {end}"

@@ -124,7 +124,7 @@ impl Shared {
     pub(super) async fn wal_end(&self) -> (Timeline, Lsn) {
         loop {
             let timeline = self.spool.head().timeline;
-            let position = self.primary.position().await;
+            let position = self.primary.position().await.map(|(_, end)| end);
             let head = self.spool.head();
             if head.timeline == timeline {
                 return (timeline, head.written.max(position.unwrap_or_default()));

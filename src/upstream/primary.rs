@@ -155,12 +155,12 @@ impl Primary {
         Lsn(self.wal_end.load(Ordering::Relaxed))
     }
 
-    /// Returns how far the primary's WAL is flushed, as of a moment after this call. It is learnt
-    /// on the receiver's connection. It is `None` while that is down or still streams an earlier
+    /// Returns the primary's timeline and flushed position, as of a moment after this call. They are
+    /// learnt on the receiver's connection, so not while that is down or still streams an earlier
     /// timeline, whose walsender tells nothing beyond the fork.
-    pub async fn position(&self) -> Option<Lsn> {
-        let (timeline, end) = self.ask_walsender().await?;
-        (timeline == self.spool.head().timeline).then_some(end)
+    pub async fn position(&self) -> Option<(Timeline, Lsn)> {
+        let answer = self.ask_walsender().await;
+        answer.filter(|&(timeline, _)| timeline == self.spool.head().timeline)
     }
 
     /// Returns whether the receiver's connection was up a moment after this call.

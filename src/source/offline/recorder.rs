@@ -83,7 +83,7 @@ async fn seed_and_wait(
         None => info!("recording from {start}; Ctrl-C ends it"),
     }
     finish.cancelled().await;
-    let end = primary.position().await.unwrap_or(spool.head().flushed);
+    let end = (primary.position().await).map_or(spool.head().flushed, |(_, end)| end);
     let mut head = spool.watch();
     let timeline = head.wait_for(|head| head.flushed >= end).await?.timeline;
     if let Some(fork) = spool

@@ -418,8 +418,7 @@ impl Probe {
             loop {
                 tokio::time::sleep(std::mem::replace(&mut pause, PROBE_INTERVAL)).await;
                 let time = Timestamp::now();
-                if let Some(lsn) = source.primary.position().await {
-                    let timeline = source.spool.head().timeline;
+                if let Some((timeline, lsn)) = source.primary.position().await {
                     return (time, FeedPosition { timeline, lsn });
                 }
             }

@@ -260,7 +260,7 @@ pub async fn moment_before(source: &TargetSource, lsn: Lsn, time: Timestamp) -> 
             match end {
                 None => match source.primary.position().await {
                     None => return Ok::<_, Halt>(None),
-                    known => end = known,
+                    Some((_, known)) => end = Some(known),
                 },
                 Some(end) if cursor.position() >= end => return Ok(Some(time)),
                 Some(_) => drop(heads.changed().await),
