@@ -199,9 +199,8 @@ impl Format {
         path: &Path,
         parse: impl FnOnce(u32, &[u8]) -> Option<T>,
     ) -> Result<Option<T>> {
-        let bytes = match attempt("read", path, || fs::read(path)) {
-            Err(error) if error.is_missing() => return Ok(None),
-            other => other?,
+        let Some(bytes) = unless_missing(attempt("read", path, || fs::read(path)))? else {
+            return Ok(None);
         };
         let (checked, checksum) = bytes.split_last_chunk().unwrap_or((&[], &[0; 4]));
         let (version, body) = self.split_header(path, checked)?;
@@ -279,25 +278,36 @@ pub fn rename(from: &Path, to: &Path) -> Result<()> {
     synced.map_err(|cause| sync_failed(path, cause))
 }
 
+/// Turns the outcome of a call for a file that does not exist into `None`.
+pub fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is_missing() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// Removes a file if it exists. That is durable after [`sync_dir`].
 pub fn remove(path: &Path) -> Result<()> {
-    match attempt("remove", path, || fs::remove_file(path)) {
-        Err(error) if error.is_missing() => Ok(()),
-        other => other,
-    }
+    unless_missing(attempt("remove", path, || fs::remove_file(path))).map(drop)
 }
 
 /// Removes a directory with all in it, if it exists.
 pub fn remove_tree(path: &Path) -> Result<()> {
-    match attempt("remove", path, || fs::remove_dir_all(path)) {
-        Err(error) if error.is_missing() => Ok(()),
-        other => other,
-    }
+    unless_missing(attempt("remove", path, || fs::remove_dir_all(path))).map(drop)
 }
 
 /// Makes a file's content and length durable.
 pub fn sync(file: &File, path: &Path) -> Result<()> {
     file.sync_data().map_err(|cause| sync_failed(path, cause))
+}
+
+/// Syncs a file that an earlier run wrote, and returns its length. Its cached pages are dropped,
+/// so that what is read next is what the disk holds, also after a failed sync.
+pub fn settle(path: &Path) -> Result<u64> {
+    let file = open(path)?;
+    sync(&file, path)?;
+    advise_dont_need(&file);
+    Ok(file.metadata().at("read", path)?.len())
 }
 
 /// Has Linux drop a file's clean pages from its cache. It is only advice.
@@ -455,7 +465,7 @@ fn sync_failed(path: &Path, cause: io::Error) -> Error {
     Error::Sync { path, cause }
 }
 
-fn parent(path: &Path) -> &Path {
+pub(super) fn parent(path: &Path) -> &Path {
     let named = path.parent().filter(|dir| !dir.as_os_str().is_empty());
     named.unwrap_or(Path::new("."))
 }

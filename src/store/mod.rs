@@ -15,6 +15,7 @@ mod slot;
 mod spill;
 mod spool;
 pub mod stored;
+mod sync_ahead;
 mod toast;
 
 pub use ancestry::Ancestry;

@@ -6,21 +6,18 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use tokio_util::sync::CancellationToken;
 
 use super::block::{BlockReader, BlockWriter};
 use super::disk::{self, At};
+use super::sync_ahead::SyncAhead;
 use super::{Spilled, entry};
 use crate::wal::Lsn;
 
 const EXTENSION: &str = ".spill";
-/// A file of this size outlasts checkpoints. Another thread syncs it in steps as it grows, so that
-/// the decoder does not stand still while each checkpoint does.
+/// A file of this size outlasts checkpoints, so it is synced ahead of them, in steps as it grows.
 const SYNC_AHEAD_FROM: u64 = 256 << 20;
 const SYNC_AHEAD_STEP: u64 = 16 << 20;
 
@@ -29,7 +26,8 @@ const SYNC_AHEAD_STEP: u64 = 16 << 20;
 pub struct Spill {
     dir: PathBuf,
     stop: CancellationToken,
-    ahead: SyncAhead,
+    /// A temporary directory has none.
+    ahead: Option<SyncAhead>,
 }
 
 impl Spill {
@@ -40,7 +38,7 @@ impl Spill {
 
     /// Names a directory that need not exist before [`Self::create`].
     pub fn at(dir: PathBuf, stop: &CancellationToken) -> Self {
-        let (stop, ahead) = (stop.clone(), SyncAhead::default());
+        let (stop, ahead) = (stop.clone(), Some(SyncAhead::default()));
         Self { dir, stop, ahead }
     }
 
@@ -50,10 +48,7 @@ impl Spill {
 
     /// Returns the key and the size of each file.
     pub fn list(&self) -> disk::Result<BTreeMap<Lsn, u64>> {
-        let names = match disk::list(&self.dir) {
-            Err(error) if error.is_missing() => Vec::new(),
-            names => names?,
-        };
+        let names = disk::unless_missing(disk::list(&self.dir))?.unwrap_or_default();
         let key = |name: &String| u64::from_str_radix(name.strip_suffix(EXTENSION)?, 16).ok();
         let keys = names.iter().filter_map(key).map(Lsn);
         Ok(keys.map(|key| (key, disk::size(&self.path(key)))).collect())
@@ -62,9 +57,9 @@ impl Spill {
     /// Makes a directory that need not survive a crash, and whose writes fail on a full disk.
     pub fn temporary(dir: PathBuf) -> disk::Result<Self> {
         std::fs::create_dir(&dir).at("create directory", &dir)?;
-        let stop = CancellationToken::new();
+        let (stop, ahead) = (CancellationToken::new(), None);
         stop.cancel();
-        Ok(Self::at(dir, &stop))
+        Ok(Self { dir, stop, ahead })
     }
 
     /// Goes on after `so_far`, or without that starts the file `key`.
@@ -78,13 +73,8 @@ impl Spill {
                 BlockWriter::create(self.path(key), &self.stop)?
             }
         };
-        let (path, ahead) = (self.path(key), self.ahead.clone());
-        Ok(SpillWriter {
-            key,
-            blocks,
-            path,
-            ahead,
-        })
+        let ahead = self.ahead.clone();
+        Ok(SpillWriter { key, blocks, ahead })
     }
 
     pub fn reader(&self, spilled: Spilled) -> disk::Result<SpillReader> {
@@ -138,7 +128,7 @@ impl Spill {
     }
 
     pub fn sync(&self, keys: impl Iterator<Item = Lsn>) -> disk::Result<()> {
-        self.ahead.finish()?;
+        self.ahead.iter().try_for_each(SyncAhead::finish)?;
         for path in keys.map(|key| self.path(key)) {
             disk::sync(&disk::open(&path)?, &path)?;
         }
@@ -175,8 +165,7 @@ impl Spill {
 pub struct SpillWriter {
     key: Lsn,
     blocks: BlockWriter,
-    path: PathBuf,
-    ahead: SyncAhead,
+    ahead: Option<SyncAhead>,
 }
 
 impl SpillWriter {
@@ -185,8 +174,11 @@ impl SpillWriter {
         let step = (self.blocks.length() + 1).next_multiple_of(SYNC_AHEAD_STEP);
         self.blocks.append(entries)?;
         self.blocks.flush()?;
-        if step > SYNC_AHEAD_FROM && self.blocks.length() >= step {
-            self.ahead.start(self.path.clone())?;
+        if let Some(ahead) = &self.ahead
+            && step > SYNC_AHEAD_FROM
+            && self.blocks.length() >= step
+        {
+            ahead.take(&mut vec![self.blocks.path().to_owned()])?;
         }
         Ok(())
     }
@@ -195,31 +187,6 @@ impl SpillWriter {
         Spilled {
             key: self.key,
             length: self.blocks.length(),
-        }
-    }
-}
-
-/// The sync that runs beside the writer, if there is one. The kernel may report a failed write to
-/// this sync alone, so no later one counts until it has been finished.
-#[derive(Clone, Default)]
-struct SyncAhead(Arc<Mutex<Option<JoinHandle<disk::Result<()>>>>>);
-
-impl SyncAhead {
-    /// Does nothing while the last one runs, or if no thread can be had.
-    fn start(&self, path: PathBuf) -> disk::Result<()> {
-        if self.0.lock().as_ref().is_none_or(JoinHandle::is_finished) {
-            self.finish()?;
-            let file = disk::open(&path)?;
-            let sync = move || disk::sync(&file, &path);
-            *self.0.lock() = thread::Builder::new().spawn(sync).ok();
-        }
-        Ok(())
-    }
-
-    fn finish(&self) -> disk::Result<()> {
-        match self.0.lock().take().map(JoinHandle::join) {
-            None => Ok(()),
-            Some(outcome) => outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
         }
     }
 }
@@ -255,13 +222,13 @@ mod tests {
     #[test]
     fn a_sync_fails_if_the_one_that_ran_ahead_has() {
         let root = tempfile::tempdir().unwrap();
-        let spill = Spill::temporary(root.path().join("spill")).unwrap();
-        let writer = spill.writer(Lsn(1), None).unwrap();
-        writer.ahead.start(writer.path.clone()).unwrap();
+        let spill = Spill::open(root.path().join("spill"), &CancellationToken::new()).unwrap();
+        let ahead = spill.writer(Lsn(1), None).unwrap().ahead.unwrap();
+        ahead.take(&mut vec![spill.path(Lsn(1))]).unwrap();
         spill.sync([Lsn(1)].into_iter()).unwrap();
 
         // This device cannot be synced.
-        writer.ahead.start("/dev/null".into()).unwrap();
+        ahead.take(&mut vec!["/dev/null".into()]).unwrap();
         let error = spill.sync([Lsn(1)].into_iter()).unwrap_err();
         assert!(error.to_string().contains("/dev/null"), "{error}");
     }

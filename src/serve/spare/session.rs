@@ -244,10 +244,8 @@ fn small_files(dir: &SourceDir) -> disk::Result<Vec<(PathBuf, Vec<u8>)>> {
     let mut files = Vec::new();
     for part in dir.small_files() {
         for path in disk::files_under(&part)? {
-            match std::fs::read(&path).at("read", &path) {
-                Err(removed) if removed.is_missing() => {}
-                content => files.push((path, content?)),
-            }
+            let content = disk::unless_missing(std::fs::read(&path).at("read", &path))?;
+            files.extend(content.map(|it| (path, it)));
         }
     }
     Ok(files)

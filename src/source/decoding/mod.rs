@@ -25,8 +25,8 @@ use crate::backoff::Backoff;
 use crate::catalog::{Catalog, Directory};
 use crate::decode::{DecodeError, Decoder, DecoderSettings, Files, State};
 use crate::store::{
-    Archive, ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output,
-    ReadError, Slots, SourceDir, Spill, Spool, Switch, disk,
+    ChangeLog, Checkpoint, Checkpoints, Follow, Headroom, LogStatus, LogWriter, Output, ReadError,
+    Slots, SourceDir, Spill, Spool, Switch, disk,
 };
 use crate::upstream::{Conninfo, Primary};
 use crate::wal::{Lsn, Major, Timeline};
@@ -290,7 +290,7 @@ impl Decoding {
                 .is_some_and(|at| at < position);
             let abandoned = self.spool.history_of(timeline).filter(|_| is_past_fork);
             let history = abandoned.unwrap_or_else(|| self.spool.history());
-            let mut wal = Archive::new(vec![self.dir.wal()], self.spool.cluster(), history, redo);
+            let mut wal = self.spool.archive(history, redo);
             Ok(move |buffer: &mut [u8]| Ok(wal.read(buffer)?))
         })
     }

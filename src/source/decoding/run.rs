@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use tracing::{error, info, warn};
 
@@ -11,8 +11,7 @@ use super::toast::{DecoderOwner, Filler};
 use crate::decode::{DecodeError, Decoder, State};
 use crate::source::seeding::BATCH;
 use crate::store::{
-    Archive, Checkpoint, Checkpoints, Follow, Fork, LogWriter, SlotInfo, SpoolReader, Switch,
-    anchor, disk,
+    Checkpoint, Checkpoints, Follow, Fork, LogWriter, SlotInfo, SpoolReader, Switch, anchor, disk,
 };
 use crate::wal::{Lsn, Timeline};
 
@@ -89,12 +88,8 @@ impl<'a> Run<'a> {
                 let fork = spool.fork_from(self.timeline).unwrap_or_default();
                 self.finish_timeline()?;
                 let major = spool.cluster().major;
-                if let Some(new) = self.source.log.new_fork(timeline, fork, major)
-                    && let Err(cause) = self.keep_state(&new)
-                {
-                    warn!(
-                        "{cause:#}; transactions that never left the old primary can be read only with a base backup"
-                    );
+                if let Some(new) = self.source.log.new_fork(timeline, fork, major) {
+                    self.keep_state(&new)?;
                 }
                 if self.position() > fork {
                     report_fork(&self.log.abandon(timeline, fork, major)?);
@@ -180,7 +175,7 @@ impl<'a> Run<'a> {
     /// Decodes, unpublished, all that the spool has of the timeline that has ended. Before a
     /// restart consumers may have been sent any of it, so its orphans must all be found.
     fn finish_timeline(&mut self) -> Result<()> {
-        let Decoding { spool, dir, .. } = self.source;
+        let spool = &self.source.spool;
         let (timeline, mut filler) = (self.timeline, Filler::new(self.source));
         filler.prepare(self, timeline)?;
         let Some(history) = spool.history_of(self.timeline) else {
@@ -188,8 +183,7 @@ impl<'a> Run<'a> {
         };
         let reopen = |decoder: &mut Decoder| {
             decoder.restart_record();
-            let position = decoder.state().position();
-            Archive::new(vec![dir.wal()], spool.cluster(), history.clone(), position)
+            spool.archive(history.clone(), decoder.state().position())
         };
         let mut wal = reopen(&mut self.decoder);
         loop {
@@ -207,24 +201,31 @@ impl<'a> Run<'a> {
     }
 
     /// Keeps the state at the end of the old timeline among the orphans. The old primary's disk may
-    /// have WAL that follows it.
-    fn keep_state(&mut self, fork: &Fork) -> Result<()> {
-        let (source, kept) = (self.source, fork.decoder_files());
-        let needed = disk::size(&source.dir.spill()) + self.decoder.page_bytes();
-        let space = source.headroom.adjust();
-        ensure!(
-            !space.is_low() && space.room() > 2 * needed,
-            "the disk has no room for the decoder's state at the fork"
-        );
-        let checkpoint = Checkpoint {
-            position: self.position(),
-            timeline: self.timeline,
-            log: self.log.sync()?,
-            spilled: self.decoder.sync()?,
+    /// have WAL that follows it. Decoding can go on without that copy, but not after a failed sync.
+    fn keep_state(&mut self, fork: &Fork) -> disk::Result<()> {
+        let needed = disk::size(&self.source.dir.spill()) + self.decoder.page_bytes();
+        let space = self.source.headroom.adjust();
+        let outcome = if !space.is_low() && space.room() > 2 * needed {
+            let checkpoint = self.sync()?;
+            self.copy_state(&checkpoint, fork)
+        } else {
+            Err(anyhow!(
+                "the disk has no room for the decoder's state at the fork"
+            ))
         };
-        kept.take_decoder_files(&source.dir, &checkpoint.spilled)?;
+        if let Err(cause) = outcome {
+            warn!(
+                "{cause:#}; transactions that never left the old primary can be read only with a base backup"
+            );
+        }
+        Ok(())
+    }
+
+    fn copy_state(&self, checkpoint: &Checkpoint, fork: &Fork) -> Result<()> {
+        let kept = fork.decoder_files();
+        kept.take_decoder_files(&self.source.dir, &checkpoint.spilled)?;
         let state = self.decoder.state().stored();
-        Checkpoints::open(kept.checkpoints())?.save(&checkpoint, &state)?;
+        Checkpoints::open(kept.checkpoints())?.save(checkpoint, &state)?;
         // One that has orphans is saved with them.
         if checkpoint.position <= fork.at {
             fork.save()?;
@@ -292,12 +293,7 @@ impl<'a> Run<'a> {
         }
         let unneeded = self.decoder.reclaim_toast(headroom.space().room() / 4)?;
         self.log.close_before(unneeded)?;
-        let checkpoint = Checkpoint {
-            position: self.position(),
-            timeline: self.timeline,
-            log: self.log.sync()?,
-            spilled: self.decoder.sync()?,
-        };
+        let checkpoint = self.sync()?;
         let state = self.decoder.state();
         disk::retry_while_full(&self.source.stop, || {
             self.checkpoints.save(&checkpoint, &state.stored())
@@ -308,6 +304,17 @@ impl<'a> Run<'a> {
         self.logged = self.source.log.size_from(checkpoint.position);
         self.source.report_toast(&self.decoder);
         self.release()
+    }
+
+    /// Syncs the files that a checkpoint names. A failure must end the run: the kernel reports a
+    /// lost write once, and another sync would succeed.
+    fn sync(&mut self) -> disk::Result<Checkpoint> {
+        Ok(Checkpoint {
+            position: self.position(),
+            timeline: self.timeline,
+            log: self.log.sync()?,
+            spilled: self.decoder.sync()?,
+        })
     }
 
     /// Fails if the decoder's own files are past `max_size` and about to fill the disk under a

@@ -3,7 +3,6 @@
 //! Decoding waits for a fill, and so every row has its values. It does not wait for a standby that
 //! is away: updates then go on with what the store has, and a fault tells of the rest.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +16,7 @@ use crate::backoff::Backoff;
 use crate::catalog::{RELSEG_SIZE, segment_path};
 use crate::decode::{Decoder, FileSource, Miss, PAGES_PER_READ, ToastFill};
 use crate::source::file_server::FileServer;
-use crate::store::disk::{self, At};
+use crate::store::disk;
 use crate::store::{Follow, Spill, SpoolReader};
 use crate::wal::headers::BlockNumber;
 use crate::wal::{Lsn, PAGE_SIZE, RelFile, Timeline};
@@ -128,7 +127,9 @@ impl<'a> Filler<'a> {
         let (source, started) = (self.source, Instant::now());
         let followed = source.spool.head().timeline;
         let mut outcome = source.fill(owner, timeline);
-        if outcome.is_err() && source.spool.head().timeline != followed {
+        let is_standby_fault = |cause: &anyhow::Error| !cause.is::<disk::Error>();
+        if outcome.as_ref().is_err_and(is_standby_fault) && source.spool.head().timeline != followed
+        {
             source.remove_toast_pages()?;
             outcome = source.fill(owner, timeline);
         }
@@ -193,11 +194,7 @@ impl Decoding {
     }
 
     pub(super) fn remove_toast_pages(&self) -> disk::Result<()> {
-        let dir = self.dir.toast_pages();
-        match fs::remove_dir_all(&dir).at("remove", &dir) {
-            Err(error) if error.is_missing() => Ok(()),
-            removed => removed,
-        }
+        disk::remove_tree(&self.dir.toast_pages())
     }
 
     /// The store cannot be trimmed, so it must leave room for the WAL and the changes, which can.

@@ -261,10 +261,7 @@ fn newest_history(archive: &Path, timeline: Timeline, start: Lsn) -> Result<Time
 }
 
 fn read_if_exists(path: &Path) -> disk::Result<Option<Vec<u8>>> {
-    match fs::read(path).at("read", path) {
-        Err(error) if error.is_missing() => Ok(None),
-        other => other.map(Some),
-    }
+    disk::unless_missing(fs::read(path).at("read", path))
 }
 
 struct ArchivedWal {

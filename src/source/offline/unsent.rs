@@ -159,10 +159,7 @@ impl OldWal {
 
 /// Gives `to` the files of `from` that it lacks: copies if they may be written to, and else links.
 fn borrow(from: &Path, to: &Path, is_written: bool) -> Result<()> {
-    let names = match disk::list(from) {
-        Err(error) if error.is_missing() => Vec::new(),
-        names => names?,
-    };
+    let names = disk::unless_missing(disk::list(from))?.unwrap_or_default();
     for name in names {
         let (old, new) = (std::path::absolute(from.join(&name))?, to.join(&name));
         if old.is_file() && !new.exists() {

@@ -177,10 +177,7 @@ pub(super) fn set_aside(
 /// Returns the forks that `log` has been through, oldest first.
 pub(super) fn list(log: &ChangeLog) -> disk::Result<Vec<Fork>> {
     let root = root(log);
-    let names = match disk::list(&root) {
-        Err(error) if error.is_missing() => return Ok(Vec::new()),
-        other => other?,
-    };
+    let names = disk::unless_missing(disk::list(&root))?.unwrap_or_default();
     let paths = names.iter().map(|name| root.join(name));
     paths
         .filter(|path| {
@@ -200,9 +197,8 @@ fn root(log: &ChangeLog) -> PathBuf {
 }
 
 fn copy_file(from: &Path, to: &Path) -> disk::Result<()> {
-    let mut source = match disk::open(from) {
-        Err(trimmed) if trimmed.is_missing() => return Ok(()),
-        other => other?,
+    let Some(mut source) = disk::unless_missing(disk::open(from))? else {
+        return Ok(());
     };
     let mut copy = disk::create(to)?;
     io::copy(&mut source, &mut copy).at("write", to)?;

@@ -8,8 +8,12 @@ use tokio_util::sync::CancellationToken;
 use super::{ChangeLog, LogHead, LogStatus, Output, fork, list_files};
 use crate::store::block::{self, BLOCK_SIZE, BlockReader, BlockWriter};
 use crate::store::entry::{self, Begin, Definition, DefinitionId, tag};
+use crate::store::sync_ahead::SyncAhead;
 use crate::store::{Fork, LogMark, Spill, Spilled, disk};
 use crate::wal::{Lsn, Major, Timeline};
+
+/// So many closed files show that the log grows fast, and they are synced ahead of the checkpoint.
+const SYNC_AHEAD_FILES: usize = 4;
 
 pub struct LogWriter {
     log: ChangeLog,
@@ -26,6 +30,7 @@ pub struct LogWriter {
     /// Closed files that readers have not been told of, and those that are not synced.
     unpublished: Vec<(Lsn, u64)>,
     unsynced: Vec<PathBuf>,
+    ahead: SyncAhead,
 }
 
 impl LogWriter {
@@ -66,19 +71,23 @@ impl LogWriter {
         limit: Lsn,
         stop: &CancellationToken,
     ) -> disk::Result<Option<Self>> {
-        let files = match list_files(&log.0.dir) {
-            Err(error) if error.is_missing() => return Ok(None),
-            other => other?,
+        let Some(files) = disk::unless_missing(list_files(&log.0.dir))? else {
+            return Ok(None);
         };
+        // No checkpoint tells which of them were synced.
+        let linked = log.0.spills.list()?;
+        let own = files.range(..limit).map(|(&file, _)| log.path(file));
+        for path in own.chain(
+            linked
+                .range(..limit)
+                .map(|(&key, _)| log.0.spills.path(key)),
+        ) {
+            disk::unless_missing(disk::settle(&path))?;
+        }
         for (&file, &length) in files.range(..limit).rev() {
             if let Ok(reader) = BlockReader::open(log.path(file)) {
                 let (length, _) = whole_transactions(log, reader, length, limit);
-                let mut writer = Self::recover(log, LogMark { file, length }, limit, stop)?;
-                let kept = log.0.spills.list()?.into_keys();
-                writer
-                    .unsynced
-                    .extend(kept.map(|key| log.0.spills.path(key)));
-                return Ok(Some(writer));
+                return Self::recover(log, LogMark { file, length }, limit, stop).map(Some);
             }
         }
         Ok(None)
@@ -114,6 +123,7 @@ impl LogWriter {
             defined: FxHashSet::default(),
             unpublished: Vec::new(),
             unsynced: Vec::new(),
+            ahead: SyncAhead::default(),
         })
     }
 
@@ -150,6 +160,9 @@ impl LogWriter {
         self.unsynced.push(closed.path().to_owned());
         (self.name, self.linked) = (name, 0);
         self.defined.clear();
+        if self.unsynced.len() >= SYNC_AHEAD_FILES {
+            self.ahead.take(&mut self.unsynced)?;
+        }
         Ok(())
     }
 
@@ -177,12 +190,12 @@ impl LogWriter {
     /// Makes all that was appended durable. It is called between transactions.
     pub fn sync(&mut self) -> disk::Result<LogMark> {
         for path in self.unsynced.drain(..) {
-            match disk::open(&path) {
-                Err(trimmed) if trimmed.is_missing() => {}
-                file => disk::sync(&file?, &path)?,
+            if let Some(untrimmed) = disk::unless_missing(disk::open(&path))? {
+                disk::sync(&untrimmed, &path)?;
             }
         }
         self.file.sync()?;
+        self.ahead.finish()?;
         disk::sync_dir(&self.log.0.dir)?;
         Ok(LogMark {
             file: self.name,
@@ -194,6 +207,7 @@ impl LogWriter {
     /// aside. Cursors wait until another writer has cut the log back and taken over.
     pub fn abandon(mut self, timeline: Timeline, at: Lsn, major: Major) -> disk::Result<Fork> {
         self.file.flush()?;
+        self.ahead.finish()?;
         let fork = fork::set_aside(&self.log, timeline, at, major, &self.stop)?;
         let forks = fork::list(&self.log)?;
         let mut state = self.log.state();

@@ -35,6 +35,7 @@ impl SlotFile {
     }
 
     pub fn open(path: PathBuf) -> disk::Result<Self> {
+        disk::settle(&path)?;
         let mut bytes = Vec::new();
         let mut file = disk::open(&path)?.take(2 * COPY_SIZE as u64);
         file.read_to_end(&mut bytes).at("read", &path)?;

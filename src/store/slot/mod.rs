@@ -102,7 +102,9 @@ impl Slots {
             } else if let Ok(name) = file_name.parse::<SlotName>() {
                 let file = match SlotFile::open(path) {
                     Ok(file) => file,
-                    Err(error @ disk::Error::Version { .. }) => return Err(error),
+                    Err(error @ (disk::Error::Version { .. } | disk::Error::Sync { .. })) => {
+                        return Err(error);
+                    }
                     Err(error) if error.is_shortage() => return Err(error),
                     Err(error) => {
                         damaged.insert(name, error.to_string());

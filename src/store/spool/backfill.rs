@@ -138,9 +138,8 @@ impl Backfill {
     /// Removes the chosen files, and the directory if that leaves it empty.
     fn remove(spool: &Spool, chosen: impl Fn(&str) -> bool) -> disk::Result<()> {
         let directory = directory(spool);
-        let names = match disk::list(&directory) {
-            Err(error) if error.is_missing() => return Ok(()),
-            names => names?,
+        let Some(names) = disk::unless_missing(disk::list(&directory))? else {
+            return Ok(());
         };
         for name in names.iter().filter(|name| chosen(name)) {
             disk::remove(&directory.join(name))?;

@@ -3,7 +3,7 @@
 //! One [`SpoolWriter`] appends, and each [`SpoolReader`] follows at its own pace. A segment's name
 //! ends in `.partial` until it is complete and synced, so a restart checks only those. The spool
 //! is one line of WAL, that of the current timeline's history; the files of abandoned branches
-//! stay until they are trimmed, and are never read.
+//! stay until they are trimmed, and only [`Spool::archive`] reads them.
 
 mod backfill;
 mod headroom;
@@ -24,6 +24,7 @@ use std::time::SystemTime;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
+use super::Archive;
 use super::disk::{self, At};
 use super::stored::{SPOOL, SpoolManifest};
 use crate::stored::Stores;
@@ -137,6 +138,11 @@ impl Spool {
     /// A reader at `from`, for someone who knows the WAL before it as that of `timeline`.
     pub fn reader(&self, timeline: Timeline, from: Lsn, follow: Follow) -> SpoolReader {
         SpoolReader::new(self.clone(), timeline, from, follow)
+    }
+
+    /// Reads the files of any timeline's `history`, also those of an abandoned branch.
+    pub fn archive(&self, history: TimelineHistory, from: Lsn) -> Archive {
+        Archive::new(vec![self.0.dir.clone()], self.cluster(), history, from)
     }
 
     /// Returns the file and offset that hold `lsn`, for a report of damage.

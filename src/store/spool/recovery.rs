@@ -107,7 +107,7 @@ impl Spool {
         let mut stored = trusted;
         for segment in tail {
             if segment.start == stored {
-                stored += settle(&segment.path)?.min(size.bytes());
+                stored += disk::settle(&segment.path)?.min(size.bytes());
             }
         }
         self.set_extent(start, stored);
@@ -201,15 +201,6 @@ impl Spool {
             (state.head.written, state.head.flushed) = (end, end);
         });
     }
-}
-
-/// Syncs a file and gives its length. Its cached pages are dropped, so that what is checked is
-/// what the disk holds, also after a failed sync.
-fn settle(path: &Path) -> disk::Result<u64> {
-    let file = disk::open(path)?;
-    disk::sync(&file, path)?;
-    disk::advise_dont_need(&file);
-    Ok(file.metadata().at("read", path)?.len())
 }
 
 fn read_manifest(dir: &Path) -> disk::Result<(Cluster, Timeline)> {

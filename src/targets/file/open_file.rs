@@ -112,10 +112,7 @@ pub fn has_path(file: &File, path: &Path) -> disk::Result<bool> {
 }
 
 fn metadata_at(path: &Path) -> disk::Result<Option<Metadata>> {
-    match fs::metadata(path).at("read", path) {
-        Err(error) if error.is_missing() => Ok(None),
-        found => found.map(Some),
-    }
+    disk::unless_missing(fs::metadata(path).at("read", path))
 }
 
 fn options() -> OpenOptions {
