@@ -93,7 +93,7 @@ impl Opening {
     }
 
     async fn open(&mut self) -> Result<Opened> {
-        block_in_place(|| self.state.dir.finish_replacement())?;
+        block_in_place(|| self.state.dir.recover())?;
         if !self.is_new() {
             tokio::select! {
                 biased;

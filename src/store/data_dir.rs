@@ -188,6 +188,18 @@ impl SourceDir {
         Self(disk::with_suffix(&self.0, &format!(".{suffix}")))
     }
 
+    /// Makes the directory fit to be opened after a crash. A process that was killed may have left
+    /// names that a power cut would still take back, and nothing may be trimmed on their word.
+    pub fn recover(&self) -> disk::Result<()> {
+        self.finish_replacement()?;
+        let parts = [self.checkpoints(), self.slots(), self.orphans()];
+        let dirs = [disk::parent(&self.0), &self.0].into_iter();
+        for dir in dirs.chain(parts.iter().map(PathBuf::as_path)) {
+            disk::unless_missing(disk::sync_dir(dir))?;
+        }
+        Ok(())
+    }
+
     /// Whether a source has run here.
     pub fn holds_source(&self) -> bool {
         self.0.extension().is_none() && Spool::exists(&self.wal())

@@ -96,6 +96,7 @@ impl SourceDir {
         if !ready.path().exists() {
             return Ok(());
         }
+        disk::sync_dir(disk::parent(ready.path()))?;
         if self.path().exists() {
             disk::remove_tree(self.previous().path())?;
             disk::rename(self.path(), self.previous().path())?;
@@ -106,10 +107,7 @@ impl SourceDir {
 
 /// Returns the name and the inode of each checkpoint.
 fn checkpoint_files(dir: &SourceDir) -> disk::Result<Vec<(String, Option<u64>)>> {
-    let mut names = match disk::list(&dir.checkpoints()) {
-        Err(error) if error.is_missing() => Vec::new(),
-        names => names?,
-    };
+    let mut names = disk::unless_missing(disk::list(&dir.checkpoints()))?.unwrap_or_default();
     names.retain(|name| !name.ends_with(disk::TEMPORARY));
     let with_inode = |name: String| {
         let file = dir.checkpoints().join(&name).metadata();
@@ -121,10 +119,7 @@ fn checkpoint_files(dir: &SourceDir) -> disk::Result<Vec<(String, Option<u64>)>>
 /// Files are trimmed in the order of their names, so going the other way leaves no hole among them.
 fn link_tree(from: &Path, to: &Path, except: &[PathBuf]) -> disk::Result<()> {
     if !from.is_dir() {
-        return match fs::hard_link(from, to).at("link", from) {
-            Err(removed) if removed.is_missing() => Ok(()),
-            linked => linked,
-        };
+        return disk::unless_missing(fs::hard_link(from, to).at("link", from)).map(drop);
     }
     disk::create_dir(to)?;
     for name in disk::list(from)?.iter().rev() {

@@ -111,7 +111,7 @@ impl AdoptRequest {
         // A catalog stays on the thread that made it.
         let work = move || {
             let _span = span.enter();
-            dir.finish_replacement()?;
+            dir.recover()?;
             let adoption = Adoption { config, dir, stop };
             let work = async {
                 match (self.survey(&adoption.config, &adoption.dir).await?, &self) {
@@ -243,10 +243,10 @@ fn file_orphans(dir: &SourceDir, cluster: &str) -> disk::Result<()> {
     for fork in names.iter().filter(|name| name.ends_with(".fork")) {
         disk::create_dir(&root.join(cluster))?;
         for name in [fork, fork.trim_end_matches(".fork")] {
-            match disk::rename(&root.join(name), &root.join(cluster).join(name)) {
-                Err(removed) if removed.is_missing() => {}
-                moved => moved?,
-            }
+            disk::unless_missing(disk::rename(
+                &root.join(name),
+                &root.join(cluster).join(name),
+            ))?;
         }
         disk::sync_dir(&root)?;
     }

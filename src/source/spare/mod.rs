@@ -57,7 +57,7 @@ pub async fn run(
     targets: &watch::Receiver<TargetConfigs>,
     stop: &CancellationToken,
 ) -> Result<()> {
-    block_in_place(|| state.dir.finish_replacement())?;
+    block_in_place(|| state.dir.recover())?;
     let (id, mut needs_copy) = (u32::from_ne_bytes(random()?), None);
     let mut backoff = Backoff::new(FIRST_RETRY, SLOWEST_RETRY);
     while !stop.is_cancelled() {

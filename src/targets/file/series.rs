@@ -126,6 +126,11 @@ impl<'a> FileSeries<'a> {
             "move it away and run waltee target retry, or give this target a directory of its own";
         let taken = |by: &str| Halt::stop(format!("{shown} belongs to {by}"), remedy);
         disk::create_dir(&dir).map_err(disk_failure)?;
+        // A kill may have come between making these and syncing them. Those that are not
+        // waltee's own may refuse.
+        for above in dir.ancestors().skip(1) {
+            disk::sync_dir(above).ok();
+        }
         let lock = File::open(&dir).at("open", &dir).map_err(disk_failure)?;
         match lock.try_lock() {
             Ok(()) => {}
@@ -279,10 +284,7 @@ impl<'a> FileSeries<'a> {
         let saved = POSITION_FORMAT.save(&self.dir.join(POSITION_FILE), &self.saved);
         saved.map_err(disk_failure)?;
         let StoredPosition { number, length, .. } = self.saved;
-        match self.finish(number.saturating_sub(1)) {
-            Err(error) if error.is_missing() => {}
-            other => other.map_err(disk_failure)?,
-        }
+        disk::unless_missing(self.finish(number.saturating_sub(1))).map_err(disk_failure)?;
         let path = self.path(number, OPEN);
         if length == 0 {
             return disk::remove(&path).map_err(disk_failure);
