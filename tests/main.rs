@@ -49,6 +49,7 @@ mod snapshots;
 mod spilling;
 mod spool;
 mod subscriptions;
+mod syncs;
 mod targets;
 mod test_decoding;
 mod topoff;

@@ -145,6 +145,15 @@ static void copy_entries(const char *alias, int out)
     closedir(dir);
 }
 
+/* Whether this is the first sync of a file in the directory to which "failing-once" points. */
+static int fails_once(const char *alias)
+{
+    char fault[PATH_MAX], dir[PATH_MAX] = "", target[PATH_MAX] = "";
+    ssize_t length = readlink(control(fault, "failing-once", 0), dir, sizeof dir - 1);
+    return length > 0 && readlink(alias, target, sizeof target - 1) > length
+        && !strncmp(target, dir, length) && target[length] == '/' && unlink(fault) == 0;
+}
+
 int fsync(int fd)
 {
     char alias[PATH_MAX], draft[PATH_MAX], path[PATH_MAX];
@@ -153,7 +162,7 @@ int fsync(int fd)
         return 0;
     while (is_on("stalled"))
         usleep(10000);
-    if (is_on("failing")) {
+    if (is_on("failing") || fails_once(alias)) {
         errno = EIO;
         return -1;
     }

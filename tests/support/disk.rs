@@ -1,7 +1,7 @@
 //! A simulated disk under waltee's data directory. `disk.c` is its other half.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -63,6 +63,12 @@ impl Disk {
     /// Whether syncs fail.
     pub fn set_failing(&self, on: bool) {
         self.switch("failing", on);
+    }
+
+    /// Fails the next sync of a file in `dir`, and no later one, as Linux does after a lost write.
+    pub fn fail_once(&self, dir: &Path) {
+        let fault = self.control.path().join("failing-once");
+        symlink(dir.canonicalize().unwrap(), fault).unwrap();
     }
 
     /// Kills waltee if it runs, and takes back every byte and every name that was not synced.
