@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const WINDOW: Duration = Duration::from_millis(100);
+/// It lies well between three long rows and four, with the short ones around them. NATS 2.9 drops
+/// its oldest message for one that fits only without the record's overhead.
+const MAX_BYTES: u64 = 13_500;
 
 fn publisher(primary: &Cluster, nats: &Nats, keys: &str) -> Waltee {
     let keys = format!("kind = 'nats'\nurl = 'nats://{}'\n{keys}", nats.address());
@@ -274,7 +277,7 @@ fn a_stream_that_is_drained_at_its_limit_gets_each_message_in_order() {
     for (server, settings) in [
         (
             String::new(),
-            json!({"discard": "new", "max_bytes": 12_000}),
+            json!({"discard": "new", "max_bytes": MAX_BYTES}),
         ),
         (String::new(), per_subject),
         (account("jetstream { max_file: 12000 }"), json!({})),
@@ -300,7 +303,7 @@ fn a_limit_that_is_set_later_is_noticed() {
     primary.sql("CREATE TABLE docket (id int, entry text)");
     let _waltee = publisher(&primary, &nats, "");
     let mut settings = nats.call("INFO.waltee_bus", json!({}))["config"].take();
-    (settings["discard"], settings["max_bytes"]) = (json!("new"), json!(12_000));
+    (settings["discard"], settings["max_bytes"]) = (json!("new"), json!(MAX_BYTES));
     nats.call("UPDATE.waltee_bus", settings);
     primary.sql(
         "INSERT INTO docket SELECT n, repeat('x', n % 2 * 3000) FROM generate_series(1, 70) n",
